@@ -1,0 +1,1 @@
+"""The frozen values that the coordinator, the search, the workers and the store exchange."""

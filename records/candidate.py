@@ -1,0 +1,40 @@
+"""What a search proposes, and what it is told in return."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+Value = int | bool | str
+Config = Mapping[str, Value]
+Shape = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A config and a sequence of PTX transforms."""
+
+    values: tuple[tuple[str, Value], ...]
+    transforms: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, config: Config, transforms: tuple[str, ...] = ()) -> "Candidate":
+        # Sorted, so that reordering a spec's parameters does not make a stored candidate look new.
+        return cls(tuple(sorted(config.items())), transforms)
+
+    @property
+    def config(self) -> dict[str, Value]:
+        return dict(self.values)
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A candidate's time, or None if it failed."""
+
+    candidate: Candidate
+    time_ms: float | None
+
+
+def assignments(values: Config) -> str:
+    """A config or a shape as the command line takes it: `M=64,N=64`."""
+    return ",".join(
+        f"{name}={str(value).lower() if isinstance(value, bool) else value}" for name, value in values.items()
+    )

@@ -1,0 +1,51 @@
+"""What a node reports about itself."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from records.digest import digest
+
+# The limits that every device of a kind reports. A spec's expressions see them as `device_NAME`.
+LIMITS: Mapping[str, tuple[str, ...]] = {
+    "cpu": ("vector_bytes", "vector_registers", "l1_bytes", "l2_bytes"),
+    "cuda": ("capability", "multiprocessors", "max_threads", "shared_bytes", "l2_bytes"),
+}
+
+
+@dataclass(frozen=True)
+class Device:
+    """One thing that times candidates: a node's CPU, or one GPU."""
+
+    kind: str  # a key of LIMITS
+    name: str
+    arch: str  # what code is built for: `sm_86`, or a CPU's instruction set
+    driver: str
+    memory_bytes: int
+    limits: Mapping[str, int]
+    cores: int = 1  # how many threads a CPU kernel may ask for
+    index: int = 0  # its place among the node's devices of this kind
+    uid: str = "cpu"  # names the physical device on its machine, so that all farms lock the same thing
+
+
+@dataclass(frozen=True)
+class Model:
+    """A device model with a toolchain. Its devices are interchangeable: they share a search and a winner."""
+
+    device: Device  # any one of them
+    toolchain: str
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.device.kind, self.device.name, self.device.arch, self.device.driver, self.toolchain)
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    """What one node can do for one target."""
+
+    name: str
+    cores: int
+    toolchain: str | None
+    devices: tuple[Device, ...]
+    problems: tuple[str, ...] = ()  # why the toolchain or the devices are missing

@@ -1,0 +1,70 @@
+"""What a worker is asked to do, and the build that passes from one job to the next."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from records.candidate import Value
+from records.kernel import Arg, Geometry, Launch, Workload
+
+
+@dataclass(frozen=True)
+class Sources:
+    """A kernel's text with all that it includes, flattened so that it builds in any one folder."""
+
+    main: bytes
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    flags: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class BuildJob:
+    """Everything that decides a build, so its digest keys the build cache."""
+
+    target: str
+    toolchain: str
+    arch: str
+    device: str  # its name: a C compiler tunes for the very CPU
+    sources: Sources
+    entry: str
+    macros: Mapping[str, Value]
+    args: tuple[Arg, ...]
+    geometry: Geometry | None
+    timeout_s: float
+
+
+@dataclass(frozen=True)
+class Build:
+    """A compiled candidate: modules, scratch buffers and an ordered list of launches."""
+
+    target: str
+    files: Mapping[str, bytes]  # self-contained source and the binary, as `export` writes them
+    command: str  # a shell command that makes the binary from the source, in their folder
+    args: tuple[Arg, ...]  # a scalar's value may depend on the config
+    launches: tuple[Launch, ...]
+    code: str  # equal for builds that do the same thing: machine code, launches and scalars
+    scratch: Mapping[str, int] = field(default_factory=dict)  # bytes by name
+    symbols: Mapping[str, str] = field(default_factory=dict)  # a `symbol` arg's name in the binary
+    resources: Mapping[str, Any] = field(default_factory=dict)
+    support: Mapping[str, bytes] = field(default_factory=dict)  # for the runner alone; never exported
+
+
+@dataclass(frozen=True)
+class Plan:
+    """When to stop sampling."""
+
+    min_samples: int
+    max_samples: int
+    budget_ms: float  # kernel time for each build, once it has `min_samples`
+    precision: float  # stop when every build's relative standard error is below this
+    best_ms: float | None = None  # a build that is clearly slower than this is cut short
+
+
+@dataclass(frozen=True)
+class MeasureJob:
+    """Check and time some builds on one device, interleaved."""
+
+    workload: Workload
+    builds: tuple[Build, ...]
+    plan: Plan | None  # None: one checked call and nothing more
+    baseline: Build | None = None  # its output is the reference, where the workload has none

@@ -1,0 +1,68 @@
+"""What comes back from a worker, and what the store keeps of it."""
+
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, get_args
+
+from records import timing
+from records.candidate import Candidate
+
+Status = Literal["ok", "compile_error", "launch_error", "wrong_result", "crash", "timeout"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+Purpose = Literal["search", "confirm"]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """How one candidate fared. A failed build is a measurement too, with no samples."""
+
+    status: Status
+    samples_ms: tuple[float, ...] = ()
+    error: str | None = None
+    # The circumstances: node, device, calls in a sample, clocks, throttling, other processes.
+    conditions: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def time_ms(self) -> float | None:
+        return timing.typical(self.samples_ms) if self.status == "ok" else None
+
+    @property
+    def spread_ms(self) -> float | None:
+        return timing.spread(self.samples_ms) if self.status == "ok" else None
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A candidate with its measurement."""
+
+    candidate: Candidate
+    purpose: Purpose
+    measurement: Measurement
+    code: str | None = None  # Build.code; None if there was no build
+    resources: Mapping[str, Any] = field(default_factory=dict)
+    strategy: str | None = None
+    evidence: str = "measured"
+    # Lets a commit be repeated after a lost connection without doubling the trial.
+    uid: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+class CandidateError(Exception):
+    """Raised by a toolchain, a runner or a check for a failure that is the candidate's own."""
+
+    def __init__(self, status: Status, message: str) -> None:
+        super().__init__(status, message)
+        self.status = status
+        self.message = message
+        self.owner = 0  # which of a measuring job's builds it is
+
+    def __str__(self) -> str:
+        return self.message
+
+    def measurement(self) -> Measurement:
+        return Measurement(self.status, error=self.message)
+
+
+class WorkerError(Exception):
+    """A failure that is not the candidate's, such as a killed process or a full disk: try the job again."""
