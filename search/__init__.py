@@ -1,0 +1,1 @@
+"""Spaces and strategies: ask and tell on plain values."""

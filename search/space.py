@@ -1,0 +1,189 @@
+"""A constrained space of configs, which is sampled, walked and searched without being listed."""
+
+import contextlib
+import functools
+import itertools
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+
+from records.candidate import Config, Value
+from search.expression import Expression
+from search.solver import (
+    Chooser,
+    Domains,
+    Group,
+    OutOfEffortError,
+    holds,
+    in_listed_order,
+    independent_groups,
+)
+
+# In evaluations of a constraint, so that a seed gives the same search on any machine. About a second.
+EFFORT = 400_000
+_REJECTIONS = 40
+
+
+class EmptySpaceError(ValueError):
+    """No config meets the constraints, or none could be found."""
+
+
+class Parameter:
+    """A parameter's values, the default first."""
+
+    def __init__(self, values: Sequence[Value]) -> None:
+        self.values = tuple(values)
+        self._ordered = not any(isinstance(value, str) for value in values)
+        self._rank = {value: rank for rank, value in enumerate(sorted(values) if self._ordered else values)}
+
+    def __contains__(self, value: Value) -> bool:
+        return value in self._rank
+
+    def distance(self, a: Value, b: Value) -> int:
+        """How many steps apart two values are. Strings have no order: any two are neighbours."""
+        return abs(self._rank[a] - self._rank[b]) if self._ordered else int(a != b)
+
+    def other(self, value: Value, generator: random.Random) -> Value:
+        """Another value, more likely a near one."""
+        others = [other for other in self.values if other != value]
+        return generator.choices(others, [1 / self.distance(value, other) for other in others])[0]
+
+
+class Space:
+    """The configs of one shape on one device. `fixed` has the shape's variables and the device's limits."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Sequence[Value]],
+        constraints: Sequence[Expression] = (),
+        fixed: Config | None = None,
+    ) -> None:
+        self.parameters = {name: Parameter(values) for name, values in parameters.items()}
+        parts = [part for constraint in constraints for part in constraint.conjuncts()]
+        for part in parts:
+            if part.names.isdisjoint(parameters) and not holds(part, fixed or {}):
+                raise EmptySpaceError(f"no config meets {part}")
+        self._groups = independent_groups(parameters, parts, fixed or {})
+        self._varying = [name for name, values in parameters.items() if len(values) > 1]
+        self.listed_default = {name: values[0] for name, values in parameters.items()}
+        # The first values or, where the constraints forbid those, the first config that they allow.
+        self.default = self._in_order([self._first(group) for group in self._groups])
+
+    @property
+    def combinations(self) -> int:
+        """How many configs there would be without the constraints."""
+        return math.prod(len(parameter.values) for parameter in self.parameters.values())
+
+    def __contains__(self, config: Config) -> bool:
+        return (
+            config.keys() == self.parameters.keys()
+            and all(value in self.parameters[name] for name, value in config.items())
+            and all(group.allows(config) for group in self._groups)
+        )
+
+    def __iter__(self) -> Iterator[dict[str, Value]]:
+        """Every config once. Raises `OutOfEffortError` if the constraints hide the next one too well."""
+        # Each group is solved once, as far as is needed, however often the product goes through it.
+        streams = [itertools.tee(group.solutions(in_listed_order, EFFORT), 1)[0] for group in self._groups]
+
+        def product(chosen: list[dict[str, Value]]) -> Iterator[dict[str, Value]]:
+            if len(chosen) == len(streams):
+                yield self._in_order(chosen)
+                return
+            streams[len(chosen)], stream = itertools.tee(streams[len(chosen)])
+            for part in stream:
+                yield from product([*chosen, part])
+
+        return product([])
+
+    def size(self, limit: int) -> int | None:
+        """How many configs there are, or None if more than `limit`."""
+        size = 1
+        for group in sorted(self._groups, key=lambda group: len(group.constraints)):
+            solutions = group.solutions(in_listed_order, EFFORT // 20)
+            try:
+                size *= sum(1 for _ in itertools.islice(solutions, limit // size + 1))
+            except OutOfEffortError:
+                return None
+            if size > limit:
+                return None
+        return size
+
+    def sample(self, generator: random.Random) -> dict[str, Value]:
+        """A random config: uniform, unless the constraints are so tight that drawing blindly finds none."""
+        return self._in_order([self._sample(group, generator) for group in self._groups])
+
+    def repair(self, config: Config, generator: random.Random, keep: str | None = None) -> dict[str, Value]:
+        """A valid config near `config`, if possible with the same value for the parameter `keep`."""
+
+        def nearest_first(domains: Domains) -> tuple[str, Sequence[Value]]:
+            name = keep if keep in domains else generator.choice(list(domains))
+            assert name is not None
+            distance = functools.partial(self.parameters[name].distance, config[name])
+            return name, sorted(domains[name], key=lambda value: distance(value) + generator.random())
+
+        return self._in_order(
+            [
+                {name: config[name] for name in group.domains}
+                if group.allows(config)
+                else self._solve(group, nearest_first, EFFORT // 100) or self._sample(group, generator)
+                for group in self._groups
+            ]
+        )
+
+    def neighbour(self, config: Config, generator: random.Random) -> dict[str, Value]:
+        """`config` with one parameter changed, and any others that the constraints then need changed."""
+        if not self._varying:
+            return dict(config)
+        name = generator.choice(self._varying)
+        return self.repair({**config, name: self.parameters[name].other(config[name], generator)}, generator, name)
+
+    def _in_order(self, parts: Sequence[Config]) -> dict[str, Value]:
+        merged = {name: value for part in parts for name, value in part.items()}
+        return {name: merged[name] for name in self.parameters}
+
+    @staticmethod
+    def _solve(group: Group, choose: Chooser, effort: int) -> dict[str, Value] | None:
+        with contextlib.suppress(OutOfEffortError):
+            return next(group.solutions(choose, effort), None)
+        return None
+
+    def _draw(self, group: Group, generator: random.Random, effort: int) -> dict[str, Value] | None:
+        def at_random(domains: Domains) -> tuple[str, Sequence[Value]]:
+            # The parameter with the fewest values left goes first: a dead end shows there soonest.
+            name = min(
+                domains,
+                key=lambda name: len(domains[name]) / len(group.domains[name]) + generator.random() / 8,
+            )
+            return name, generator.sample(domains[name], len(domains[name]))
+
+        for _ in range(_REJECTIONS):
+            drawn = {name: generator.choice(values) for name, values in group.domains.items()}
+            if group.allows(drawn):
+                return drawn
+        # A bad early choice can cost any amount of backtracking, so start afresh often.
+        allowance = 2000
+        while effort > 0:
+            if found := self._solve(group, at_random, allowance):
+                return found
+            effort, allowance = effort - allowance, allowance * 5 // 4
+        return None
+
+    def _sample(self, group: Group, generator: random.Random) -> dict[str, Value]:
+        return self._draw(group, generator, EFFORT // 10) or {name: self.default[name] for name in group.domains}
+
+    def _first(self, group: Group) -> dict[str, Value]:
+        listed = {name: self.listed_default[name] for name in group.domains}
+        if group.allows(listed):
+            return listed
+        blamed = " together with ".join(map(str, group.constraints[:8])) + " ..." * (len(group.constraints) > 8)
+        try:
+            if found := next(group.solutions(in_listed_order, EFFORT // 2), None):
+                return found
+        except OutOfEffortError:
+            if found := self._draw(group, random.Random(0), EFFORT):
+                return found
+            raise EmptySpaceError(
+                f"found no config that meets {blamed}; if there is one, list its values first"
+            ) from None
+        raise EmptySpaceError(f"no config meets {blamed}")

@@ -1,0 +1,24 @@
+"""Random configs."""
+
+from records.candidate import Candidate, Observation
+from search.strategies import Setting
+
+_DRAWS = 50
+
+
+class Random:
+    def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+
+    def propose(self) -> Candidate | None:
+        for _ in range(_DRAWS):
+            candidate = Candidate.of(self._setting.space.sample(self._setting.generator))
+            if candidate not in self._setting.taken:
+                return candidate
+        return None
+
+    def tell(self, observation: Observation) -> None:
+        """The draws do not depend on results."""
+
+
+STRATEGY = Random

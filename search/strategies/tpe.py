@@ -1,0 +1,99 @@
+"""Optuna's tree-structured Parzen estimator, on a study that lives in memory and stays small."""
+
+import bisect
+import collections
+import math
+import warnings
+
+import optuna
+
+from records.candidate import Candidate, Observation
+from search.strategies import Setting
+
+# A proposal's cost grows with the study, so the study holds only the fastest trials and the latest.
+FASTEST, LATEST, SLACK = 60, 120, 40
+_DETOURS = 30
+
+
+def _loss(observation: Observation) -> float:
+    # TPE ignores a trial that is told as failed, and goes on proposing its like. It only ranks values,
+    # so a failure is told as the worst of them.
+    return math.inf if observation.time_ms is None else observation.time_ms
+
+
+class Tpe:
+    def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+        # Optuna sees each value's index, so it need not know what kind of value that stands for.
+        self._values = {name: parameter.values for name, parameter in setting.space.parameters.items()}
+        self._distributions: dict[str, optuna.distributions.BaseDistribution] = {
+            name: optuna.distributions.CategoricalDistribution(range(len(values)))
+            for name, values in self._values.items()
+        }
+        self._fastest: list[Observation] = []
+        self._latest: collections.deque[Observation] = collections.deque(maxlen=LATEST)
+        self._study: optuna.Study | None = None
+        self._size = 0
+        self._in_flight: dict[Candidate, optuna.Trial] = {}
+
+    def propose(self) -> Candidate | None:
+        space, generator = self._setting.space, self._setting.generator
+        study = self._study or self._rebuild()
+        trial = study.ask(self._distributions)
+        self._size += 1
+        wanted = {name: values[trial.params[name]] for name, values in self._values.items()}
+        # TPE knows neither the constraints nor what is taken: go to the nearest config that is free.
+        config = space.repair(wanted, generator)
+        for _ in range(_DETOURS):
+            if (candidate := Candidate.of(config)) not in self._setting.taken:
+                if config != wanted:
+                    study.tell(trial, state=optuna.trial.TrialState.FAIL)
+                    trial = self._begin(study, candidate)
+                self._in_flight[candidate] = trial
+                return candidate
+            config = space.neighbour(config, generator)
+        study.tell(trial, state=optuna.trial.TrialState.FAIL)
+        return None
+
+    def tell(self, observation: Observation) -> None:
+        self._latest.append(observation)
+        bisect.insort(self._fastest, observation, key=_loss)
+        del self._fastest[FASTEST:]
+        trial = self._in_flight.pop(observation.candidate, None)
+        if self._study is None or self._size > FASTEST + LATEST + SLACK:
+            self._study = None  # the next proposal rebuilds it
+        elif trial is not None:
+            self._study.tell(trial, _loss(observation))
+        else:
+            self._add(self._study, observation)
+
+    def _indices(self, candidate: Candidate) -> dict[str, int]:
+        return {name: self._values[name].index(value) for name, value in candidate.values}
+
+    def _add(self, study: optuna.Study, observation: Observation) -> None:
+        indices = self._indices(observation.candidate)
+        study.add_trial(
+            optuna.create_trial(params=indices, distributions=self._distributions, value=_loss(observation))
+        )
+        self._size += 1
+
+    def _begin(self, study: optuna.Study, candidate: Candidate) -> optuna.Trial:
+        """A running trial of just this candidate. TPE steers away from running trials."""
+        study.enqueue_trial(self._indices(candidate))
+        return study.ask(self._distributions)
+
+    def _rebuild(self) -> optuna.Study:
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        with warnings.catch_warnings(action="ignore"):
+            seed = self._setting.generator.getrandbits(32)
+            sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, constant_liar=True)
+        self._study, self._size = optuna.create_study(sampler=sampler), 0
+        optuna.logging.set_verbosity(verbosity)
+        for observation in dict.fromkeys([*self._fastest, *self._latest]):
+            self._add(self._study, observation)
+        self._in_flight = {candidate: self._begin(self._study, candidate) for candidate in self._in_flight}
+        return self._study
+
+
+STRATEGY = Tpe
