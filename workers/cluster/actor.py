@@ -1,0 +1,26 @@
+"""The Ray actor that serves one node."""
+
+from pathlib import Path
+
+import ray
+
+from records.errors import FarmError
+from workers.node import Node
+from workers.sandbox import lifeline
+from workers.version import code_key
+
+
+class FarmWorker(Node):
+    def __init__(self, target: str, code: str, data_folder: Path | None, environment: dict[str, str]) -> None:
+        if code != code_key():
+            raise FarmError("it runs another version of kernelfarm than the coordinator")
+        lifeline.die_with_parent()  # a busy actor would outlive its raylet
+        super().__init__(target, data_folder, environment)
+
+    def ping(self) -> None:
+        """Answering is all that it does."""
+
+
+# The actor reserves nothing from Ray: its life is a whole run, and the machine's locks already share
+# each device between farms job by job.
+RemoteWorker = ray.remote(num_cpus=0)(FarmWorker)

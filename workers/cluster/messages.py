@@ -1,0 +1,92 @@
+"""What passes between the coordinator and the Ray driver."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from records.device import Model
+from records.job import Build, BuildJob, MeasureJob
+from records.measurement import Measurement
+
+
+@dataclass(frozen=True)
+class Start:
+    target: str
+    address: str | None  # None: start an embedded Ray
+    folder: Path  # the coordinator's scratch folder, which holds each workload's data under its key
+    ray_folder: Path
+    home: str
+
+
+@dataclass(frozen=True)
+class Submit:
+    ticket: int
+    model: str  # Model.key
+    job: BuildJob | MeasureJob
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Drop these jobs. One that has begun runs to its end, but its result is not reported."""
+
+    tickets: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Forget:
+    """No more jobs will use this workload's data."""
+
+    workload: str
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The devices of one model, and the cores that can build for them."""
+
+    model: Model
+    devices: int
+    build_slots: int
+
+
+@dataclass(frozen=True)
+class Roster:
+    """Sent once the nodes present at the start have reported, and after every change."""
+
+    pools: Mapping[str, Pool]  # by Model.key
+    nodes: int
+    problems: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Connected:
+    """Ray is up."""
+
+
+@dataclass(frozen=True)
+class Done:
+    ticket: int
+    result: Build | Measurement | list[Measurement]
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The job was tried several times, and each time something other than the candidate failed."""
+
+    ticket: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+@dataclass(frozen=True)
+class Fatal:
+    """The fleet is gone."""
+
+    text: str
+
+
+Request = Submit | Cancel | Forget
+Event = Connected | Roster | Done | Lost | Notice | Fatal

@@ -1,0 +1,93 @@
+"""Whether an output agrees with the expected one."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from records.kernel import Arg, Method
+from workers.arrays import Array, Bytes, dtype_of, is_inexact
+
+RTOL: Mapping[str, float] = {
+    "bfloat16": 3e-2,
+    "float16": 5e-3,
+    "float32": 1e-4,
+    "float64": 1e-10,
+    "complex64": 1e-4,
+    "complex128": 1e-10,
+}
+_CHUNK = 1 << 15  # elements: the temporaries stay in cache, and a large output needs no large ones
+_MAGNITUDE_SAMPLE = 2047
+
+
+def same_bytes(a: Bytes, b: Bytes) -> bool:
+    whole = a.size // 8 * 8
+    wide_a, wide_b = a[:whole].view(np.uint64), b[:whole].view(np.uint64)
+    return bool((wide_a == wide_b).all() and (a[whole:] == b[whole:]).all())
+
+
+def _widen(values: Array) -> Array:
+    """Values in a dtype that NumPy subtracts quickly and without wrapping round."""
+    if values.dtype.kind in "iub":
+        return values.astype(np.longdouble if values.itemsize == 8 else np.float64)
+    return values.astype(np.float32) if values.itemsize == 2 else values
+
+
+def _magnitude(expected: Array) -> float:
+    """A typical element's size. It is a median, so that a few huge elements cannot excuse errors in the rest."""
+    for values in (expected[:: max(1, expected.size // _MAGNITUDE_SAMPLE) | 1], expected):
+        sizes = np.abs(_widen(values))
+        sizes = np.sort(sizes[np.isfinite(sizes) & (sizes > 0)])
+        if sizes.size:
+            return float(sizes[(sizes.size - 1) // 2])
+    return 0.0
+
+
+class Expectation:
+    """One output's expected contents, with the tolerance: |got - expected| <= atol + rtol * |expected|."""
+
+    def __init__(self, arg: Arg, expected: Bytes, method: Method) -> None:
+        self._arg, self._bytes = arg, expected
+        self._values = expected.view(dtype_of(arg.dtype))
+        inexact = is_inexact(arg.dtype)
+        self.rtol = RTOL.get(arg.dtype, 0.0) if method.rtol is None else method.rtol
+        if method.atol is not None:
+            self.atol = method.atol
+        else:
+            self.atol = self.rtol * _magnitude(self._values) if inexact else 0.0
+
+    def objection(self, content: Bytes, poison: Bytes | None) -> str | None:
+        """What is wrong with `content`, or None. `poison` is what an unwritten element holds."""
+        if same_bytes(content, self._bytes):
+            return None
+        got = content.view(self._values.dtype)
+        count, first = 0, -1
+        with np.errstate(all="ignore"):
+            for start in range(0, got.size, _CHUNK):
+                wrong = self._wrong(got[start : start + _CHUNK], self._values[start : start + _CHUNK])
+                if wrong.size and first < 0:
+                    first = start + int(wrong[0])
+                count += wrong.size
+        if not count:
+            return None
+        unwritten = poison is not None and got[first : first + 1].tobytes() == poison.tobytes()
+        return (
+            f"{element_name(self._arg, first)} {'was not written' if unwritten else f'is {got[first]!s}'}, "
+            f"expected {self._values[first]!s}; {count} of {got.size} elements differ "
+            f"(rtol {self.rtol:g}, atol {self.atol:.3g})"
+        )
+
+    def _wrong(self, got: Array, expected: Array) -> Array:
+        if self._arg.dtype == "bool":
+            return np.flatnonzero(got.view(np.uint8) != expected.view(np.uint8))
+        got, expected = _widen(got), _widen(expected)
+        error = np.abs(got - expected)
+        # An infinite allowance, from an infinite expected value, must excuse nothing: inf - inf is NaN.
+        error -= self.rtol * np.abs(expected)
+        if error.max() <= self.atol:
+            return np.empty(0, np.intp)
+        return np.flatnonzero(~((error <= self.atol) | (got == expected) | (np.isnan(got) & np.isnan(expected))))
+
+
+def element_name(arg: Arg, flat_index: int) -> str:
+    position = np.unravel_index(flat_index, arg.shape or (1,))
+    return f"{arg.name}[{', '.join(str(int(index)) for index in position)}]"

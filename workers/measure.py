@@ -1,0 +1,146 @@
+"""A measuring job from the inside of its sandbox: check, time, and check again."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from records.device import Device
+from records.job import Build, MeasureJob, Plan
+from records.kernel import Arg, Workload
+from records.measurement import CandidateError, Measurement
+from workers import sampling
+from workers.arrays import Bytes, dtype_of, expected_path, input_path, is_inexact, map_file
+from workers.check import Checker, poison
+from workers.compare import Expectation, element_name
+from workers.runners import Loaded, Runner
+from workers.sandbox import child
+from workers.targets import TARGETS
+
+TIMING_ATTEMPTS = 3
+_COSTLY_CALL_MS = 5.0
+
+
+@contextlib.contextmanager
+def _blaming(owner: int) -> Iterator[None]:
+    child.step(owner)
+    try:
+        yield
+    except CandidateError as error:
+        error.owner = owner
+        raise
+
+
+class _Session:
+    """A runner with a workload's data on it."""
+
+    def __init__(self, runner: Runner, checker: Checker) -> None:
+        self.runner, self.checker = runner, checker
+        self.expectations: dict[str, Expectation] = {}
+
+    def load(self, owner: int, build: Build) -> Loaded:
+        with _blaming(owner):
+            return self.runner.load(build)
+
+    def checked_call(self, owner: int, kernel: Loaded, second: bool) -> tuple[float, dict[str, Bytes]]:
+        with child.waiting():
+            self.checker.prepare(second)
+        with _blaming(owner):
+            time_ms = kernel.call()
+            with child.waiting(owner):
+                return time_ms, self.checker.inspect(self.expectations)
+
+
+@contextlib.contextmanager
+def _session(target: str, device: Device, workload: Workload, data_folder: Path, folder: Path) -> Iterator[_Session]:
+    with child.waiting():
+        data = {arg.name: map_file(input_path(data_folder, arg)) for arg in workload.args if arg.has_data}
+        runner = TARGETS[target].runner()(device, workload, data, folder)
+    with contextlib.closing(runner):
+        yield _Session(runner, Checker(runner, workload, data))
+
+
+def measure(
+    job: MeasureJob, device: Device, data_folder: Path, expected_folder: Path | None, folder: Path
+) -> list[Measurement]:
+    """Measure every build of the job, or raise `CandidateError` for the first that fails."""
+    workload = job.workload
+    with _session(job.builds[0].target, device, workload, data_folder, folder) as session:
+        if expected_folder is not None:
+            session.expectations = {
+                arg.name: Expectation(arg, map_file(expected_path(expected_folder, arg)), workload.method)
+                for arg in workload.args
+                if arg.is_output
+            }
+        kernels, first_ms = [], []
+        for owner, build in enumerate(job.builds):
+            kernels.append(session.load(owner, build))
+            first_ms.append(session.checked_call(owner, kernels[owner], second=False)[0])
+        if job.plan is None:
+            return [Measurement("ok", (time_ms,)) for time_ms in first_ms]
+
+        results, conditions = _time(session.runner, kernels, job.plan)
+        if len(kernels) == 1:
+            with _blaming(0), child.waiting(0):
+                session.checker.inspect(session.expectations)  # what the timed calls left
+        else:
+            session.checker.forget()  # damage cannot be traced to one of several builds
+        for owner, (_, samples) in enumerate(results):
+            # A kernel that works only once would look very fast, and its first output would still be there.
+            # A loser cannot win without being checked again as a finalist, so a costly one is spared this.
+            if min(samples) < _COSTLY_CALL_MS or not sampling.is_loser(samples, job.plan.best_ms):
+                session.checked_call(owner, kernels[owner], second=True)
+    return [
+        Measurement("ok", tuple(samples), conditions={**conditions, "calls_per_sample": calls})
+        for calls, samples in results
+    ]
+
+
+def _time(runner: Runner, kernels: list[Loaded], plan: Plan) -> tuple[list[tuple[int, list[float]]], dict[str, Any]]:
+    def timer(owner: int, calls: int) -> float:
+        with _blaming(owner):
+            return kernels[owner].time(calls)
+
+    timers = [functools.partial(timer, owner) for owner in range(len(kernels))]
+    for attempt in range(1, TIMING_ATTEMPTS + 1):
+        with runner.timing() as conditions:
+            results = sampling.take_samples(timers, plan, runner.MIN_SAMPLE_MS)
+        conditions["attempts"] = attempt
+        if "disturbed" not in conditions:
+            break
+    return results, conditions
+
+
+def record_baseline(
+    build: Build, workload: Workload, device: Device, data_folder: Path, expected_folder: Path, folder: Path
+) -> None:
+    """Write a build's outputs as the expected ones, once they have passed what can be checked without any."""
+    with _session(build.target, device, workload, data_folder, folder) as session:
+        kernel = session.load(0, build)
+        outputs = [arg for arg in workload.args if arg.is_output]
+        first = {name: content.copy() for name, content in session.checked_call(0, kernel, second=False)[1].items()}
+        second = session.checked_call(0, kernel, second=True)[1]
+        with _blaming(0), child.waiting(0):
+            for arg in outputs:
+                _reject_unfit_baseline(arg, first[arg.name], second[arg.name])
+                first[arg.name].tofile(expected_path(expected_folder, arg))
+
+
+def _reject_unfit_baseline(arg: Arg, first: Bytes, second: Bytes) -> None:
+    if not arg.has_data:
+        width = poison(arg, False).size
+        untouched = (first == poison(arg, False)[0]) & (second == poison(arg, True)[0])
+        if (unwritten := untouched.reshape(-1, width).all(axis=1)).any():
+            raise CandidateError(
+                "wrong_result",
+                f"{element_name(arg, int(unwritten.argmax()))} was not written, nor were {unwritten.sum() - 1} "
+                f'other elements; if that is meant, give {arg.name} a `fill` or the role "inout"',
+            )
+    if is_inexact(arg.dtype) and (nans := np.isnan(first.view(dtype_of(arg.dtype)))).any():
+        raise CandidateError(
+            "wrong_result",
+            f"{element_name(arg, int(nans.argmax()))} is NaN; if the inputs are to blame, give them a `range`",
+        )

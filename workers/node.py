@@ -1,0 +1,194 @@
+"""One machine's worker: it builds on the free cores and measures on the devices, all in sandboxes."""
+
+import contextlib
+import dataclasses
+import os
+import queue
+import shutil
+import socket
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from records.device import Device, NodeReport
+from records.errors import FarmError
+from records.job import Build, BuildJob, MeasureJob
+from records.measurement import CandidateError, Measurement, Status, WorkerError
+from workers import locks, sandboxed
+from workers.cache import BuildCache, default_folder
+from workers.sandbox.child import NOBODY
+from workers.sandbox.forkserver import ForkServer
+from workers.sandbox.sandbox import ChildError, Sandbox
+from workers.scratch import Scratch
+from workers.targets import TARGETS
+
+T = TypeVar("T")
+
+_PROBE_TIMEOUT_S = 120.0
+# A process that is killed from outside is tried again. One that is killed every time brings it on itself,
+# most likely by running out of memory.
+_KILLS = 3
+
+
+class _Failed(Exception):
+    def __init__(self, owner: int, measurement: Measurement) -> None:
+        self.owner, self.measurement = owner, measurement
+
+
+class Node:
+    """Thread-safe: the caller decides how many builds run at once. `WorkerError` means "try again"."""
+
+    def __init__(
+        self,
+        target: str,
+        data_folder: Path | None = None,
+        environment: Mapping[str, str] | None = None,
+        show_output: bool = False,
+    ) -> None:
+        self._target_name, self._target = target, TARGETS[target]
+        self._scratch = Scratch()
+        self._data_folder = data_folder or self._scratch.path
+        self._cache = BuildCache(default_folder())
+        preload = [
+            "workers.sandboxed",
+            "workers.measure",
+            self._target.toolchain_module,
+            self._target.runner_module,
+        ]
+        self._server = ForkServer(preload, {**(environment or {}), "TMPDIR": str(self._scratch.path)})
+        self._builders: queue.LifoQueue[Sandbox] = queue.LifoQueue()
+        self._measurers: dict[str, Sandbox] = {}
+        self._show_output = show_output
+        self._name = socket.gethostname()
+
+    def report(self) -> NodeReport:
+        problems = []
+
+        def probe(function: Callable[[str], T]) -> T | None:
+            sandbox = Sandbox(self._server)
+            try:
+                return sandbox.call(function, self._target_name, timeout_s=_PROBE_TIMEOUT_S)
+            except FarmError as error:
+                problems.append(str(error))
+            except ChildError as error:
+                problems.append(f"looking for the toolchain and the devices {error}")
+            finally:
+                sandbox.discard()
+            return None
+
+        devices = tuple(probe(sandboxed.find_devices) or ())
+        toolchain = probe(sandboxed.identify_toolchain)
+        threading.Thread(target=self._cache.prune, daemon=True).start()
+        return NodeReport(self._name, len(os.sched_getaffinity(0)), toolchain, devices, tuple(problems))
+
+    def build(self, job: BuildJob) -> Build | Measurement:
+        """The build, or the failure that stands in for its measurement."""
+        if cached := self._cache.get(job):
+            return cached
+        try:
+            sandbox = self._builders.get_nowait()
+        except queue.Empty:
+            sandbox = Sandbox(self._server)
+        try:
+            built = self._call(sandbox, sandboxed.build, job, timeout_s=job.timeout_s, yielding=True)
+        except ChildError as error:
+            status: Status = "timeout" if error.status == "timeout" else "compile_error"
+            conditions = {"node": self._name, "build_timeout_s": job.timeout_s}
+            return Measurement(status, error=f"the compiler {error}", conditions=conditions)
+        finally:
+            self._builders.put(sandbox)
+        if isinstance(built, Measurement):
+            return dataclasses.replace(built, conditions={"node": self._name})
+        self._cache.put(job, built)
+        return built
+
+    def measure(self, job: MeasureJob, device: Device, compare: bool = True) -> list[Measurement]:
+        """One measurement for each build. A build that fails is taken out, and the others start again."""
+        sandbox = self._measurers.setdefault(device.uid, Sandbox(self._server, self._show_output))
+        data = self._data_folder / job.workload.key
+        results: dict[int, Measurement] = {}
+        with locks.device_lock(device.uid):
+            try:
+                expected = self._expected_folder(sandbox, job, device, data) if compare else None
+            except _Failed as failed:
+                if job.baseline not in job.builds:
+                    raise WorkerError(f"the default, which is the reference, {failed.measurement.error}") from None
+                return [self._placed(failed.measurement, job, device) for _ in job.builds]
+            while left := [index for index in range(len(job.builds)) if index not in results]:
+                rest = dataclasses.replace(job, builds=tuple(job.builds[index] for index in left), baseline=None)
+                try:
+                    measured = self._run(sandbox, job, sandboxed.measure, rest, device, data, expected)
+                    results.update(zip(left, measured, strict=True))
+                except _Failed as failed:
+                    results[left[failed.owner]] = failed.measurement
+        return [self._placed(results[index], job, device) for index in range(len(job.builds))]
+
+    def receive(self, workload_key: str, name: str, offset: int, chunk: bytes) -> None:
+        """Take part of a file of a workload's data."""
+        path = self._data_folder / workload_key / name
+        path.parent.mkdir(exist_ok=True)
+        with path.open("r+b" if offset else "wb") as file:
+            file.seek(offset)
+            file.write(chunk)
+
+    def forget(self, workload_key: str) -> None:
+        for folder in self._scratch.path.glob(f"{workload_key}*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def close(self) -> None:
+        self._server.close()
+        while not self._builders.empty():
+            self._builders.get().discard()
+        for sandbox in self._measurers.values():
+            sandbox.discard()
+        self._scratch.close()
+
+    def _placed(self, measurement: Measurement, job: MeasureJob, device: Device) -> Measurement:
+        place = {"node": self._name, "device": device.uid, "timeout_s": job.workload.method.timeout_s}
+        return dataclasses.replace(measurement, conditions={**measurement.conditions, **place})
+
+    def _expected_folder(self, sandbox: Sandbox, job: MeasureJob, device: Device, data: Path) -> Path:
+        if job.baseline is None:
+            return data
+        expected = self._scratch.path / f"{job.workload.key}.{job.baseline.code}.{device.index}"
+        if not expected.exists():
+            with self._temporary_folder() as partial:
+                self._run(sandbox, job, sandboxed.record_baseline, job.baseline, job.workload, device, data, partial)
+                partial.rename(expected)
+        return expected
+
+    def _run(self, sandbox: Sandbox, job: MeasureJob, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function that runs candidates. Raise `_Failed` for the one that is to blame."""
+        try:
+            return self._call(sandbox, function, *arguments, timeout_s=job.workload.method.timeout_s)
+        except CandidateError as error:
+            raise _Failed(error.owner, error.measurement()) from None
+        except ChildError as error:
+            if error.owner == NOBODY:
+                raise WorkerError(f"the runner {error}") from None
+            raise _Failed(error.owner, Measurement(error.status, error=str(error))) from None
+        finally:
+            if not self._target.reuse_sandbox:
+                sandbox.discard()
+
+    def _call(self, sandbox: Sandbox, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
+        """Call `function(*arguments, folder)` with an empty folder."""
+        kills = 0
+        while True:
+            try:
+                with self._temporary_folder() as folder:
+                    return sandbox.call(function, *arguments, folder, **options)
+            except ChildError as error:
+                kills += 1
+                if not error.killed or kills == _KILLS:
+                    raise
+
+    @contextlib.contextmanager
+    def _temporary_folder(self) -> Iterator[Path]:
+        folder = Path(tempfile.mkdtemp(dir=self._scratch.path))
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,62 @@
+"""Runners hold a device's memory and call builds on it. Each module names its class in `RUNNER`.
+
+A runner lives for one measuring job, in a sandbox. It moves bytes and reads clocks; what to check and
+how many samples to take is the same for every target, and is decided elsewhere.
+"""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from records.device import Device
+from records.job import Build
+from records.kernel import Workload
+from workers.arrays import Bytes
+
+GUARD_BYTES = 16384
+
+
+class Loaded(Protocol):
+    """A build that is ready to call. A failure to launch, or a fault, raises `CandidateError`."""
+
+    def call(self) -> float:
+        """Call it once on the buffers as they are, wait for it, and return the milliseconds that it took."""
+
+    def time(self, calls: int) -> float:
+        """Return the mean milliseconds of `calls` calls, by the workload's method.
+
+        Each call finds the outputs that have data (`inout` ones) restored and, for `cache = "cold"`,
+        the caches flushed. Neither is counted.
+        """
+
+
+class Runner(Protocol):
+    # Shorter kernels are called several times for one sample.
+    MIN_SAMPLE_MS: ClassVar[float]
+
+    @staticmethod
+    def devices() -> list[Device]:
+        """This machine's devices. Raise `FarmError`, with the remedy, if there are none."""
+
+    def __init__(self, device: Device, workload: Workload, data: Mapping[str, Bytes], folder: Path) -> None:
+        """Allocate each buffer with `GUARD_BYTES` before and after it.
+
+        `data` has the contents of each arg that has any. `folder` is empty and is removed after the job.
+        """
+
+    def write(self, name: str, offset: int, content: Bytes) -> None:
+        """Copy into a buffer's allocation. Offset 0 is the start of its first guard zone."""
+
+    def read(self, name: str) -> Bytes:
+        """A buffer's whole allocation, guard zones included. Valid until the next call or write."""
+
+    def load(self, build: Build) -> Loaded: ...
+
+    def timing(self) -> AbstractContextManager[dict[str, Any]]:
+        """Surround the timed calls. By its end the dict holds the conditions, as JSON values.
+
+        A key `disturbed`, whose value says why, asks for the timing to be repeated.
+        """
+
+    def close(self) -> None: ...

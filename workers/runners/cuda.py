@@ -1,0 +1,200 @@
+"""Launches kernels with pycuda, and times them between events."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from records.device import Device
+from records.job import Build
+from records.kernel import Launch, Workload
+from records.measurement import CandidateError, Status, WorkerError
+from workers.arrays import Array, Bytes, as_bytes, packed, scalar
+from workers.runners import GUARD_BYTES, cuda_device, nvml
+
+# More dynamic shared memory than this, with the static counted in, must be asked for.
+USUAL_SHARED_BYTES = 48 << 10
+_MAX_QUEUED = 512  # launches; the driver blocks at about twice that
+_DELAY_NS = (50_000, 15_000)  # to begin with: in all, and for each launch
+_LONGEST_DELAY_NS = 200_000_000
+
+
+@functools.cache
+def _context(index: int) -> tuple[Any, Any]:
+    """A stream and the delay kernel, in a context that lasts as long as the process."""
+    cuda = cuda_device.driver()
+    cuda.Device(index).retain_primary_context().push()
+    module = cuda.module_from_buffer(Path(__file__).with_name("delay.ptx").read_bytes())
+    return cuda.Stream(), module.get_function("kernelfarm_delay").prepare("Q")
+
+
+@contextlib.contextmanager
+def _failing_as(status: Status | None) -> Iterator[None]:
+    """Turn the driver's errors into the candidate's failure or, for None, the worker's."""
+    try:
+        yield
+    except cuda_device.driver().Error as error:
+        if status is None:
+            raise WorkerError(f"the GPU failed: {error}") from None
+        raise CandidateError(status, str(error)) from None
+
+
+class _Kernel:
+    def __init__(self, runner: "CudaRunner", launches: list[Callable[[], None]]) -> None:
+        self._runner, self._launches = runner, launches
+
+    def call(self) -> float:
+        runner = self._runner
+        runner.start.record(runner.stream)
+        for launch in self._launches:
+            with _failing_as("launch_error"):
+                launch()
+        with _failing_as("crash"):
+            runner.end.record(runner.stream)
+            return runner.elapsed_ms()
+
+    def time(self, calls: int) -> float:
+        with _failing_as("crash"):
+            if self._runner.resets:
+                return sum(self._batch(1) for _ in range(calls)) / calls
+            calls = min(calls, max(1, _MAX_QUEUED // len(self._launches)))
+            return self._batch(calls) / calls
+
+    def _batch(self, calls: int) -> float:
+        """Python launches more slowly than a short kernel runs. So the launches queue up behind a delay, and
+        the events then see the GPU's time alone."""
+        runner = self._runner
+        delay_ns = _DELAY_NS[0] + _DELAY_NS[1] * calls * len(self._launches)
+        while True:
+            for reset in runner.resets:
+                reset()
+            runner.delay.prepared_async_call((1, 1, 1), (1, 1, 1), runner.stream, delay_ns)
+            runner.start.record(runner.stream)
+            for launch in self._launches * calls:
+                launch()
+            runner.end.record(runner.stream)
+            ran_dry = runner.start.query()
+            elapsed_ms = runner.elapsed_ms()
+            # A gap cannot be longer than the queueing took, which is nothing beside a long kernel.
+            if not ran_dry or elapsed_ms * 1e6 > 1000 * delay_ns or delay_ns >= _LONGEST_DELAY_NS:
+                return elapsed_ms
+            delay_ns *= 4
+
+
+class CudaRunner:
+    MIN_SAMPLE_MS: ClassVar[float] = 0.2  # events tick in about half a microsecond
+
+    @staticmethod
+    def devices() -> list[Device]:
+        return cuda_device.describe_all()
+
+    def __init__(self, device: Device, workload: Workload, data: Mapping[str, Bytes], folder: Path) -> None:
+        self._cuda, self._device, self._data = cuda_device.driver(), device, data
+        self._allocations: list[Any] = []
+        self._modules: list[Any] = []
+        self._buffers: dict[str, tuple[int, Bytes]] = {}  # the address, and room on the host to read it into
+        self.resets: list[Callable[[], None]] = []  # queued before each timed call
+        with _failing_as(None):
+            self.stream, self.delay = _context(device.index)
+            self.start, self.end = self._cuda.Event(), self._cuda.Event()
+            for arg in filter(lambda arg: arg.is_buffer, workload.args):
+                address = self._allocate(size := arg.nbytes + 2 * GUARD_BYTES)
+                self._buffers[arg.name] = (address, np.empty(size, np.uint8))
+                if arg.is_output and arg.has_data:
+                    self._cuda.memcpy_htod(original := self._allocate(arg.nbytes), data[arg.name])
+                    restore = (address + GUARD_BYTES, original, arg.nbytes, self.stream)
+                    self.resets.append(functools.partial(self._cuda.memcpy_dtod_async, *restore))
+            if workload.method.cache == "cold":
+                # Twice its size, since the cache does not simply drop what is oldest.
+                size = 2 * device.limits["l2_bytes"]
+                self.resets.append(
+                    functools.partial(self._cuda.memset_d8_async, self._allocate(size), 0, size, self.stream)
+                )
+
+    def write(self, name: str, offset: int, content: Bytes) -> None:
+        # The stream is a blocking one, so what is launched on it next waits for this copy.
+        with _failing_as(None):
+            self._cuda.memcpy_htod(self._buffers[name][0] + offset, content)
+
+    def read(self, name: str) -> Bytes:
+        address, copy = self._buffers[name]
+        with _failing_as(None):
+            self._cuda.memcpy_dtoh(copy, address)
+        return copy
+
+    def load(self, build: Build) -> _Kernel:
+        values: dict[str, Array] = {arg.name: scalar(arg) for arg in build.args if arg.shape is None}
+        values |= {name: np.array(address + GUARD_BYTES, np.uint64) for name, (address, _) in self._buffers.items()}
+        with _failing_as("launch_error"):
+            values |= {name: np.array(self._allocate(size), np.uint64) for name, size in build.scratch.items()}
+            names = dict.fromkeys(launch.module for launch in build.launches)
+            modules = {name: self._cuda.module_from_buffer(build.files[name]) for name in names}
+            self._modules += modules.values()
+            for name, symbol in build.symbols.items():
+                content = self._data[name] if name in self._data else as_bytes(values[name])
+                for module in modules.values():
+                    self._set_symbol(module, symbol, name, content)
+            return _Kernel(self, [self._launcher(modules[launch.module], launch, values) for launch in build.launches])
+
+    def timing(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
+        return nvml.watching(self._device.uid)
+
+    def close(self) -> None:
+        # After a fault nothing can be freed, and the process is about to be replaced.
+        with contextlib.suppress(self._cuda.Error):
+            self._cuda.Context.synchronize()
+            for allocation in self._allocations:
+                allocation.free()
+            self._modules.clear()
+
+    def elapsed_ms(self) -> float:
+        self.end.synchronize()
+        return max(float(self.start.time_till(self.end)), 1e-6)
+
+    def _allocate(self, nbytes: int) -> int:
+        self._allocations.append(self._cuda.mem_alloc(nbytes))
+        return int(self._allocations[-1])
+
+    def _set_symbol(self, module: Any, symbol: str, name: str, content: Bytes) -> None:
+        address, size = module.get_global(symbol)
+        if content.size > size:
+            raise CandidateError("launch_error", f"{name} has {content.size} bytes, but the module's variable {size}")
+        self._cuda.memcpy_htod(address, content)
+
+    def _launcher(self, module: Any, launch: Launch, values: Mapping[str, Array]) -> Callable[[], None]:
+        function, geometry, limits = (
+            module.get_function(launch.function),
+            launch.geometry,
+            self._device.limits,
+        )
+        assert geometry is not None
+        attribute = self._cuda.function_attribute
+        # The driver would only say "invalid argument" or "too many resources".
+        shared_bytes = geometry.shared_bytes + function.get_attribute(attribute.SHARED_SIZE_BYTES)
+        threads = geometry.block[0] * geometry.block[1] * geometry.block[2]
+        for what, needed, limit in (
+            ("bytes of shared memory", shared_bytes, limits["shared_bytes"]),
+            ("threads in a block", threads, function.get_attribute(attribute.MAX_THREADS_PER_BLOCK)),
+            ("blocks along x", geometry.grid[0], 2**31 - 1),
+            ("blocks along y or z", max(geometry.grid[1:]), 65535),
+        ):
+            if needed > limit:
+                raise CandidateError("launch_error", f"needs {needed} {what}; the limit for it on this GPU is {limit}")
+        if shared_bytes > USUAL_SHARED_BYTES:
+            function.set_attribute(attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, geometry.shared_bytes)
+        arguments = packed([values[name] for name in launch.arguments])
+        function.prepare([f"{len(arguments)}s"])
+        return functools.partial(
+            function.prepared_async_call,
+            geometry.grid,
+            geometry.block,
+            self.stream,
+            arguments,
+            shared_size=geometry.shared_bytes,
+        )
+
+
+RUNNER = CudaRunner

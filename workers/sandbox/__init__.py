@@ -1,0 +1,1 @@
+"""Child processes with deadlines, in which everything that a spec names is run."""

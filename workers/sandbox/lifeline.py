@@ -1,0 +1,73 @@
+"""Ways to have the kernel end a process when its owner dies, even by `kill -9`."""
+
+import ctypes
+import fcntl
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of every descendant whose own parent dies."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def tie_group_to(pipe: int) -> None:
+    """Have this whole process group killed when the write end of `pipe` closes.
+
+    `die_with_parent` reaches one process; a compiler is several. The owner never writes to the pipe, so
+    the only event on it is the hang-up, and the kernel's notice of that event is set to be SIGKILL.
+    """
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    try:
+        os.read(pipe, 1)
+    except BlockingIOError:
+        return
+    os.killpg(0, signal.SIGKILL)  # the owner went before the line was tied
+
+
+def children() -> list[int]:
+    """The process ids of this process's children, dead ones included."""
+    lists = Path("/proc/self/task").glob("*/children")
+    return [int(pid) for path in lists for pid in path.read_text().split()]
+
+
+def python_command(module: str) -> list[str]:
+    """A command that runs `module.main()` from this copy of the project, whatever the working folder holds."""
+    root = str(Path(__file__).parents[2])
+    # Only the two packages are pinned: `root` may be site-packages, which must not overtake the standard library.
+    code = (
+        "import sys; sys.path.insert(0, sys.argv.pop(1)); import records, workers; del sys.path[0]; "
+        f"import {module} as module; module.main()"
+    )
+    return [sys.executable, "-P", "-c", code, root]
+
+
+def await_group(group: int, timeout_s: float) -> None:
+    """Wait until no process of a killed group is still running. They are not our children, so we poll."""
+    deadline = time.monotonic() + timeout_s
+    while time.monotonic() < deadline and any(_runs_in(path, group) for path in Path("/proc").glob("[0-9]*")):
+        time.sleep(0.01)
+
+
+def _runs_in(process: Path, group: int) -> bool:
+    try:
+        state, _, its_group = (process / "stat").read_text().rpartition(")")[2].split()[:3]
+    except (OSError, ValueError):
+        return False
+    return int(its_group) == group and state != "Z"

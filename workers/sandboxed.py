@@ -1,0 +1,45 @@
+"""The functions that a node calls in its sandboxes.
+
+They import their work when called, so that the node's own process loads neither NumPy nor a driver.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from records.device import Device
+from records.job import Build, BuildJob
+from records.measurement import CandidateError, Measurement
+from workers.targets import TARGETS
+
+
+def find_devices(target: str) -> list[Device]:
+    return TARGETS[target].runner().devices()
+
+
+def identify_toolchain(target: str) -> str:
+    return TARGETS[target].toolchain().identify()
+
+
+def build(job: BuildJob, folder: Path) -> Build | Measurement:
+    try:
+        return TARGETS[job.target].toolchain().build(job, folder)
+    except CandidateError as error:
+        return error.measurement()  # returned, not raised: the sandbox is still good
+
+
+def measure(*arguments: Any) -> list[Measurement]:
+    from workers.measure import measure
+
+    return measure(*arguments)
+
+
+def record_baseline(*arguments: Any) -> None:
+    from workers.measure import record_baseline
+
+    record_baseline(*arguments)
+
+
+def write_data(*arguments: Any) -> None:
+    from workers.workload import write_data
+
+    write_data(*arguments)

@@ -1,0 +1,124 @@
+"""C with gcc or clang, for the instruction set of the node that builds it."""
+
+import functools
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from records.digest import digest
+from records.errors import FarmError
+from records.job import Build, BuildJob
+from records.kernel import Arg, Launch
+from records.measurement import CandidateError
+from workers.toolchains import elf
+from workers.toolchains.source import candidate_files, write_files
+from workers.toolchains.tool import run_tool
+
+SOURCE, BINARY, TIMER = "kernel.c", "kernel.so", "timer.so"
+
+# -z defs makes a missing function a compile error, not a failure to load. -Bsymbolic keeps a function
+# that shares its name with one in libc from being replaced by it.
+_LINK = ("-shared", "-fPIC", "-Wl,-z,defs,-Bsymbolic,--as-needed")
+_OPENMP = re.compile(rb"\bomp\b|\b_OPENMP\b")
+_SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH")
+_SCALAR_TYPES = {
+    "bool": "_Bool",
+    **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    "float16": "_Float16",
+    "bfloat16": "uint16_t",
+    "float32": "float",
+    "float64": "double",
+    "complex64": "float _Complex",
+    "complex128": "double _Complex",
+}
+
+
+@functools.cache
+def compiler() -> tuple[str, ...]:
+    """The command in CC, or else the first of gcc, clang and cc."""
+    if chosen := shlex.split(os.environ.get("CC", "")):
+        if shutil.which(chosen[0]) is None:
+            raise FarmError(f"the C compiler {chosen[0]!r} that CC names was not found; install it or unset CC")
+        return tuple(chosen)
+    for name in ("gcc", "clang", "cc"):
+        if shutil.which(name):
+            return (name,)
+    raise FarmError("no C compiler was found on PATH; install gcc or clang, or name one in CC")
+
+
+def native_flag() -> str:
+    return "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+
+
+def _optimise() -> list[str]:
+    return ["-O3", native_flag(), "-pipe"]
+
+
+def _try_build(text: str, *flags: str) -> str | None:
+    """What the compiler says against a small library, or None if it builds."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, SOURCE).write_text(text)
+        try:
+            run_tool([*compiler(), native_flag(), *_LINK, *flags, SOURCE, "-o", BINARY], Path(folder))
+        except CandidateError as error:
+            return error.message
+    return None
+
+
+def identify() -> str:
+    name = shlex.join(compiler())
+    with_openmp = "#include <omp.h>\n#include <stdlib.h>\nint f(void) { return omp_get_max_threads(); }\n"
+    lacks_openmp = _try_build(with_openmp, "-fopenmp")
+    if lacks_openmp and (complaint := _try_build("#include <stdlib.h>\nint f(void) { return 0; }\n")):
+        raise FarmError(f"the C compiler {name} cannot build a library; repair it or set CC:\n{complaint}")
+    banner = subprocess.run([*compiler(), "--version"], capture_output=True, text=True).stdout
+    parts = [banner.partition("\n")[0] or name, *compiler()[1:], " ".join(platform.libc_ver()).strip()]
+    parts += ["without OpenMP"] if lacks_openmp else []
+    parts += [f"{variable}={os.environ[variable]}" for variable in _SEARCH_PATHS if os.environ.get(variable)]
+    return ", ".join(filter(None, parts))
+
+
+def build(job: BuildJob, folder: Path) -> Build:
+    files = candidate_files(job, SOURCE)
+    write_files(files, folder)
+    openmp = ["-fopenmp"] if any(_OPENMP.search(text) for text in files.values()) else []
+    command = [*compiler(), *_optimise(), *openmp, *_LINK, SOURCE, "-o", BINARY, *job.sources.flags, "-lm"]
+    run_tool(command, folder)
+    if not (folder / BINARY).exists():
+        raise CandidateError("compile_error", "the compiler wrote no library; check the spec's `flags`")
+    binary = (folder / BINARY).read_bytes()
+    if job.entry not in elf.exported_functions(binary):
+        raise CandidateError(
+            "compile_error", f"the library exports no function {job.entry!r}; is it static, or misspelt?"
+        )
+    launches = (Launch(BINARY, job.entry, tuple(arg.name for arg in job.args)),)
+    return Build(
+        target=job.target,
+        files={**files, BINARY: binary},
+        command=shlex.join(command),
+        args=job.args,
+        launches=launches,
+        code=digest(elf.loaded_sections(binary), launches, [arg.value for arg in job.args]),
+        resources={"code_bytes": elf.code_bytes(binary)},
+        support={TIMER: _timer(tuple(map(_c_type, job.args)))},
+    )
+
+
+def _c_type(arg: Arg) -> str:
+    return "void *" if arg.is_buffer else _SCALAR_TYPES[arg.dtype]
+
+
+@functools.cache
+def _timer(types: tuple[str, ...]) -> bytes:
+    """The timing loop for one signature. A call through ctypes costs more than a short kernel."""
+    arguments = ", ".join(f"*({name} *)slots[{index}]" for index, name in enumerate(types))
+    with tempfile.TemporaryDirectory() as folder:
+        source = str(Path(__file__).with_name("timer.c"))
+        macros = [f"-DSIGNATURE={', '.join(types)}", f"-DARGUMENTS={arguments}"]
+        run_tool([*compiler(), "-O1", native_flag(), *_LINK, *macros, source, "-o", TIMER], Path(folder))
+        return Path(folder, TIMER).read_bytes()

@@ -1,0 +1,109 @@
+"""From PTX to a build: the step that the cuda and ptx targets share."""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from records.digest import digest
+from records.job import Build, BuildJob
+from records.kernel import Launch
+from records.measurement import CandidateError
+from workers.toolchains import cuda_tools, elf
+from workers.toolchains.tool import run_tool
+
+PTX, CUBIN = "kernel.ptx", "kernel.cubin"
+
+_RESOURCES = {
+    "registers": r"Used (\d+) registers",
+    "shared_bytes": r"(\d+) bytes smem",
+    "stack_bytes": r"(\d+) bytes stack frame",
+    "spill_store_bytes": r"(\d+) bytes spill stores",
+    "spill_load_bytes": r"(\d+) bytes spill loads",
+}
+_PARAMETER = re.compile(r"\.param\b.*?\.([usbf])(\d+)\b.*?[\w$%]+\s*(?:\[(\d+)\])?\s*$", re.DOTALL)
+
+
+def split_flags(flags: Sequence[str]) -> tuple[list[str], list[str]]:
+    """nvcc's flags, as those for the CUDA C++ compiler and those for ptxas."""
+    front: list[str] = []
+    back: list[str] = []
+    words: Iterator[str] = iter(flags)
+    for word in words:
+        option, _, value = word.partition("=")
+        if option in ("-Xptxas", "--ptxas-options"):
+            back += (value or next(words, "")).split(",")
+        elif option in ("-Xcompiler", "--compiler-options"):
+            value = value or next(words, "")  # there is no host code
+        elif option in ("-maxrregcount", "--maxrregcount"):
+            back.append(f"--maxrregcount={value or next(words, '')}")
+        elif not re.fullmatch(r"-O\d", word):  # to nvcc, too, this is about host code
+            front.append("--use_fast_math" if word == "-ffast-math" else word)
+            back += ["--fmad=false"] if word in ("-fmad=false", "--fmad=false") else []
+            back += ["-lineinfo"] if word in ("-lineinfo", "--generate-line-info") else []
+    return front, back
+
+
+def _check_signature(ptx: str, function: str, job: BuildJob) -> None:
+    """The driver takes the arguments as bytes, and would launch with any."""
+    code = re.sub(r"//[^\n]*|/\*.*?\*/", "", ptx, flags=re.DOTALL)
+    entry = re.search(rf"\.entry\s+{re.escape(function)}(?![\w$])\s*(?:\(([^)]*)\))?", code)
+    if entry is None:
+        names = ", ".join(re.findall(r"\.entry\s+([\w$]+)", code)) or "none"
+        raise CandidateError("compile_error", f"there is no kernel {function!r}; the module has {names}")
+    declared = [match for text in (entry[1] or "").split(",") if (match := _PARAMETER.search(text))]
+    passed = [arg for arg in job.args if not arg.symbol]
+    if len(declared) != len(passed):
+        raise CandidateError(
+            "launch_error", f"{job.entry} takes {len(declared)} arguments; `args` passes {len(passed)}"
+        )
+    for arg, (kind, bits, count) in zip(passed, (match.groups() for match in declared), strict=True):
+        size, is_float = int(bits) // 8 * int(count or 1), not arg.is_buffer and "float" in arg.dtype
+        if size != (8 if arg.is_buffer else arg.nbytes) or (kind != "b" and (kind == "f") != is_float):
+            given = "a pointer" if arg.is_buffer else arg.dtype
+            raise CandidateError(
+                "launch_error", f"{job.entry} takes {arg.name} as .{kind}{bits}; `args` passes {given}"
+            )
+
+
+def _resources(log: str, function: str) -> dict[str, int]:
+    # The log has a part for each kernel of the module.
+    part = log.partition(f"Compiling entry function '{function}'")[2].partition("Compiling entry function")[0]
+    own = part[part.find(f"Function properties for {function}\n") :]
+    return {name: int(found[1]) if (found := re.search(pattern, own)) else 0 for name, pattern in _RESOURCES.items()}
+
+
+def machine_code(cubin: bytes) -> list[tuple[str, int, bytes]]:
+    """What decides how a cubin runs: its code, its constants and variables, and the kernels' attributes."""
+    wanted = (".text", ".nv.constant", ".nv.global", ".nv.shared", ".nv.local", ".nv.info", ".rel")
+    return [
+        (section.name, section.size, section.content)
+        for section in elf.sections(cubin)
+        if section.name.startswith(wanted) and "debug" not in section.name
+    ]
+
+
+def assemble(
+    job: BuildJob,
+    folder: Path,
+    ptx: bytes,
+    function: str,
+    symbols: Mapping[str, str],
+    sources: Mapping[str, bytes],
+) -> Build:
+    (folder / PTX).write_bytes(ptx)
+    arguments = [f"-arch={job.arch}", "-O3", *split_flags(job.sources.flags)[1], PTX, "-o", CUBIN]
+    log = run_tool([str(cuda_tools.tool("ptxas")), "-v", *arguments], folder)
+    _check_signature(ptx.decode(errors="replace"), function, job)
+    cubin = (folder / CUBIN).read_bytes()
+    launches = (Launch(CUBIN, function, tuple(arg.name for arg in job.args if not arg.symbol), job.geometry),)
+    return Build(
+        target=job.target,
+        files={**sources, PTX: ptx, CUBIN: cubin},
+        command=shlex.join(["ptxas", *arguments]),
+        args=job.args,
+        launches=launches,
+        code=digest(machine_code(cubin), launches, [arg.value for arg in job.args]),
+        symbols=symbols,
+        resources=_resources(log, function),
+    )

@@ -1,0 +1,60 @@
+"""Running a compiler, and telling the candidate's faults from the machine's."""
+
+import os
+import re
+import resource
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from records.measurement import CandidateError, WorkerError
+
+MEMORY_LIMIT_BYTES = 8 << 30
+MESSAGE_CHARS = 4000
+_KEPT_BYTES = 1 << 20
+_MACHINE_FAULT = re.compile(
+    r"^(?! +\d* +\|).*(No space left on device|Disk quota exceeded|(Killed|Terminated) signal terminated"
+    r"|unable to execute command: (Killed|Terminated)|terminated with signal (9|15)\b).*",
+    re.MULTILINE,
+)
+
+
+def compile_error(log: str) -> CandidateError:
+    """A compiler's log as a failure. A long one is cut so that the first error is kept."""
+    log = log.strip()
+    if len(log) > MESSAGE_CHARS:
+        first = re.search(r"^.*\berror\b", log, re.MULTILINE)
+        log = log[first.start() if first else 0 :][:MESSAGE_CHARS] + " ..."
+    return CandidateError("compile_error", log)
+
+
+def run_tool(command: Sequence[str], folder: Path) -> str:
+    """Run a compiler in `folder`, and return the start of what it printed. The sandbox keeps the deadline."""
+    with subprocess.Popen(
+        command,
+        cwd=folder,
+        env={**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    ) as process:
+        assert process.stdout is not None
+        _limit_memory(process.pid)
+        log = process.stdout.read(_KEPT_BYTES).decode(errors="replace")
+        while process.stdout.read(_KEPT_BYTES):
+            pass
+    if process.returncode == 0:
+        return log
+    if fault := _MACHINE_FAULT.search(log):
+        raise WorkerError(fault.group())
+    if process.returncode in (-9, -15):
+        raise WorkerError(f"{Path(command[0]).name} was killed")
+    raise compile_error(log or f"{Path(command[0]).name} ended with status {process.returncode}")
+
+
+def _limit_memory(pid: int) -> None:
+    """A runaway macro or template must not take the node's memory."""
+    try:
+        resource.prlimit(pid, resource.RLIMIT_AS, (MEMORY_LIMIT_BYTES, MEMORY_LIMIT_BYTES))
+    except (ProcessLookupError, PermissionError, ValueError):
+        return  # it has ended already, or a tighter limit is in force

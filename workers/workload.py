@@ -1,0 +1,145 @@
+"""Makes a workload's data: the inputs, and the outputs that the user's reference computes from them."""
+
+import importlib.util
+import os
+import sys
+import traceback
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from records.errors import FarmError
+from records.kernel import Arg, Workload
+from workers.arrays import Array, as_bytes, dtype_of, expected_path, input_path, is_inexact, scalar
+
+_CHUNK = 1 << 20
+
+
+def _random(arg: Arg, count: int, generator: np.random.Generator) -> Array:
+    if not is_inexact(arg.dtype):
+        usual = (0, 1) if arg.dtype == "bool" else (0, 200) if arg.dtype[0] == "u" else (-100, 100)
+        low, high = arg.range or usual
+        return generator.integers(int(low), int(high), count, dtype_of(arg.dtype), endpoint=True)
+    low, high = arg.range or (-1, 1)
+    if "complex" in arg.dtype:
+        return generator.uniform(low, high, 2 * count).view(np.complex128)
+    return generator.uniform(low, high, count)
+
+
+def _convert(values: Array, arg: Arg, origin: str) -> Array:
+    """`values` in the arg's dtype and shape. Only rounding may change them, and only flattening the shape."""
+    shape = arg.shape or ()
+    size = int(np.prod(shape))
+    flat = values.squeeze().ndim <= 1 or sum(length > 1 for length in shape) <= 1
+    if values.size != size or not (flat or values.squeeze().shape == tuple(n for n in shape if n != 1)):
+        raise FarmError(f"{origin} has the shape {list(values.shape)}, but {arg.name} has {list(shape)}")
+    if values.dtype.kind in "OUSMm" or values.dtype.names or (values.dtype.kind == "c" and "complex" not in arg.dtype):
+        raise FarmError(f"{origin} holds {values.dtype} values, but {arg.name} is {arg.dtype}")
+    with np.errstate(all="ignore"):
+        converted = values.astype(dtype_of(arg.dtype), copy=False)
+    if not is_inexact(arg.dtype) and values.dtype.kind == "f" and not np.array_equal(converted, values):
+        raise FarmError(f"{origin} holds {values.dtype} values that {arg.name}, an {arg.dtype} array, cannot")
+    return converted
+
+
+def _read_file(arg: Arg, path: str) -> Array:
+    try:
+        values = np.load(path, mmap_mode="r", allow_pickle=False)
+        if not isinstance(values, np.ndarray):
+            raise ValueError("it is an archive of several arrays")
+    except (ValueError, EOFError, OSError) as error:
+        reason = "it is not in NumPy's format" if "pickle" in str(error) else error
+        raise FarmError(f"args.{arg.name}.file: cannot read {path} ({reason}); write it with numpy.save") from None
+    if values.dtype.kind == "V" and values.itemsize == 2 and arg.dtype == "bfloat16":
+        values = values.view(dtype_of(arg.dtype))  # how numpy.save writes bfloat16
+    origin = f"args.{arg.name}.file: {path}"
+    converted = _convert(values, arg, origin)
+    if not is_inexact(arg.dtype) and not np.array_equal(converted.reshape(values.shape), values):
+        raise FarmError(f"{origin} holds values outside the range of {arg.dtype}")
+    return converted
+
+
+def _write_input(arg: Arg, path: Path) -> None:
+    with path.open("wb") as file:
+        if arg.file is not None:
+            file.write(as_bytes(_read_file(arg, arg.file)).data)
+            return
+        # Seeded by the name alone: every run, whatever its --seed, times the same data.
+        generator = np.random.default_rng(zlib.crc32(arg.name.encode()))
+        size = int(np.prod(arg.shape or ()))
+        for start in range(0, size, _CHUNK):
+            count = min(_CHUNK, size - start)
+            values = _random(arg, count, generator) if arg.fill is None else np.full(count, arg.fill)
+            file.write(as_bytes(values.astype(dtype_of(arg.dtype))).data)
+
+
+def _load_function(path: Path, name: str) -> Callable[..., Any]:
+    os.chdir(path.parent)
+    sys.path.insert(0, str(path.parent))
+    sys.dont_write_bytecode = True  # bytecode is keyed by size and second, so a quick edit would be missed
+    for module in [module for module in sys.modules if module.partition(".")[0] in ("records", "workers")]:
+        del sys.modules[module]  # the user may have modules of these names
+    spec = importlib.util.spec_from_file_location("kernelfarm_reference", path)
+    assert spec is not None and spec.loader is not None
+    sys.modules[spec.name] = loaded = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(loaded)
+    if not callable(function := getattr(loaded, name, None)):
+        raise FarmError(f"reference: {path.name} defines no function {name!r}")
+    return function  # type: ignore[no-any-return]
+
+
+def _call_reference(path: Path, name: str, inputs: Mapping[str, Any]) -> Any:
+    modules = dict(sys.modules)
+    try:
+        return _load_function(path, name)(**inputs)
+    except FarmError:
+        raise
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        place = f", line {lines[-1]}" if lines else ""
+        hint = f"; it is called with the keywords {', '.join(inputs)}" if isinstance(error, TypeError) else ""
+        raise FarmError(f"reference: {path.name}{place}: {type(error).__name__}: {error}{hint}") from None
+    finally:
+        sys.modules.update(modules)
+
+
+def _write_expected(workload: Workload, path: Path, name: str, folder: Path) -> None:
+    inputs = {
+        arg.name: (
+            scalar(arg)[()]
+            if arg.shape is None
+            else np.fromfile(input_path(folder, arg), dtype_of(arg.dtype)).reshape(arg.shape)
+        )
+        for arg in workload.args
+        if arg.role != "out"
+    }
+    returned = _call_reference(path, name, inputs)
+    outputs = {arg.name: arg for arg in workload.args if arg.is_output}
+    if not isinstance(returned, Mapping) and len(outputs) == 1 and returned is not None:
+        returned = dict.fromkeys(outputs, returned)
+    if not isinstance(returned, Mapping) or set(returned) != set(outputs):
+        got = f"the keys {list(returned)}" if isinstance(returned, Mapping) else type(returned).__name__
+        raise FarmError(f"reference: {name} must return its one output, or a dict of {list(outputs)}, not {got}")
+    for arg in outputs.values():
+        origin = f"reference: what {name} returns"
+        try:
+            values = np.asarray(returned[arg.name])
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise FarmError(f"{origin} for {arg.name} is not an array: {error}") from None
+        values = _convert(values, arg, origin)
+        if is_inexact(arg.dtype) and np.isnan(values).all():
+            raise FarmError(f"{origin} for {arg.name} is all NaN, which checks nothing; give the inputs a `range`")
+        as_bytes(values).tofile(expected_path(folder, arg))
+
+
+def write_data(workload: Workload, reference: tuple[Path, str] | None, folder: Path) -> None:
+    """Fill `folder`. This runs the user's code, so call it in a sandbox that is then discarded."""
+    folder.mkdir(exist_ok=True)
+    for arg in workload.args:
+        if arg.has_data:
+            _write_input(arg, input_path(folder, arg))
+    if reference is not None:
+        _write_expected(workload, *reference, folder)
