@@ -1,0 +1,1 @@
+"""The store: SQLAlchemy tables, Alembic migrations and queries, on SQLite or Postgres."""

@@ -1,0 +1,159 @@
+"""Opening a store, checking its format, and running transactions that survive a busy or restarting server."""
+
+import contextlib
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Self, TypeVar
+
+from sqlalchemy import Connection, create_engine, event, inspect, text
+from sqlalchemy.exc import DBAPIError, OperationalError
+from sqlalchemy.pool import StaticPool
+
+from db.location import Location
+from db.tables import FORMAT_VERSION, VERSION_TABLE
+from records.errors import FarmError
+
+T = TypeVar("T")
+
+OUTAGE_S = 60.0  # how long a write waits for a store that is locked or away
+_CONNECT_TIMEOUT_S = 5
+_MIGRATION_LOCK = 0x6661726D  # "farm"
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
+    connection.isolation_level = None  # we say BEGIN ourselves: the driver would not, before DDL or reads
+    connection.execute("PRAGMA foreign_keys = ON")
+
+
+class Database:
+    """A connection to a store. Reading one that does not exist yet finds it `empty`, and creates nothing."""
+
+    def __init__(self, location: Location, writable: bool) -> None:
+        self.location = location
+        self.give_up: Callable[[], bool] = lambda: False  # asked while a write waits
+        self._sqlite = location.path is not None
+        self._engine = self._create_engine(writable)
+        try:
+            self.empty = not self._prepare(writable)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Connection]:
+        """A connection whose queries all see one state of the store."""
+        with self._explained("read"), self._engine.connect() as connection:
+            if self._sqlite:
+                connection.exec_driver_sql("BEGIN")
+            else:
+                connection.execution_options(isolation_level="REPEATABLE READ")
+            yield connection
+
+    def transact(self, work: Callable[[Connection], T]) -> T:
+        """Commit `work`, which may be run again if the store was locked or the connection broke."""
+        deadline = time.monotonic() + OUTAGE_S
+        with self._explained("write to"):
+            while True:
+                try:
+                    with self._engine.begin() as connection:
+                        if self._sqlite:
+                            # A transaction that reads first and asks for the write lock later can be refused it.
+                            connection.exec_driver_sql("BEGIN IMMEDIATE")
+                        return work(connection)
+                except DBAPIError as error:
+                    if not self._will_pass(error) or time.monotonic() > deadline or self.give_up():
+                        raise
+                    time.sleep(0.2)
+
+    def _will_pass(self, error: DBAPIError) -> bool:
+        if self._sqlite:
+            return getattr(error.orig, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
+        return error.connection_invalidated or isinstance(error, OperationalError)
+
+    @contextlib.contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except (DBAPIError, sqlite3.Error) as error:
+            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
+            raise FarmError(
+                f"cannot {verb} the store {self.location}: {self.location.scrub(cause)}; check --db or FARM_DB"
+            ) from None
+
+    def _create_engine(self, writable: bool) -> Any:
+        path = self.location.path
+        if path is None:
+            given = self.location.url.query
+            # Without the keep-alives, a cut link would leave a commit waiting for a quarter of an hour.
+            defaults = {
+                "connect_timeout": _CONNECT_TIMEOUT_S,
+                "keepalives_idle": 10,
+                "tcp_user_timeout": 20_000,
+            }
+            return create_engine(
+                self.location.url,
+                connect_args={key: value for key, value in defaults.items() if key not in given},
+            )
+        if path.is_dir():
+            raise FarmError(f"the store {path} is a folder; give --db a file's path")
+        if not path.parent.is_dir():
+            raise FarmError(f"cannot open the store {path}: the folder {path.parent} does not exist; check --db")
+        url = self.location.url if writable or path.exists() else "sqlite://"
+        engine = create_engine(url, poolclass=StaticPool, connect_args={"timeout": 2 if writable else 30})
+        event.listen(engine, "connect", _configure_sqlite)
+        return engine
+
+    def _format(self, connection: Connection) -> int:
+        """The store's format version; 0 if it has no tables of ours yet."""
+        if not inspect(connection).has_table(VERSION_TABLE):
+            return 0
+        found = str(connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}")))
+        if found not in map(str, range(1, int(FORMAT_VERSION) + 1)):
+            raise FarmError(
+                f"the store {self.location} has format version {found}, from a newer release of kernelfarm; "
+                f"this one reads up to {FORMAT_VERSION}. Upgrade kernelfarm. The store was not changed."
+            )
+        return int(found)
+
+    def _prepare(self, writable: bool) -> bool:
+        """Migrate if need be, and return whether the store has our tables."""
+        with self._explained("open"), self._engine.connect() as connection:
+            version = self._format(connection)
+        if not version and not writable:
+            return False
+        if self._sqlite and writable:
+            self._use_write_ahead_log()
+        if version < int(FORMAT_VERSION):
+            self.transact(self._migrate)
+        return True
+
+    def _use_write_ahead_log(self) -> None:
+        """So that readers and a writer do not block each other. Switching does not wait for locks by itself."""
+        deadline = time.monotonic() + OUTAGE_S
+        with self._explained("open"), self._engine.connect() as connection:
+            while True:
+                try:
+                    connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+                    return
+                except DBAPIError as error:
+                    if not self._will_pass(error) or time.monotonic() > deadline:
+                        raise
+                    time.sleep(0.05)
+
+    def _migrate(self, connection: Connection) -> None:
+        from db.migrations import upgrade  # Alembic takes longer to import than `farm best` takes to run
+
+        if not self._sqlite:
+            connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _MIGRATION_LOCK})
+        if self._format(connection) < int(FORMAT_VERSION):  # another farm may have been first
+            upgrade(connection)

@@ -1,0 +1,81 @@
+"""What readers ask of a store. Rows come back as plain dicts."""
+
+from collections.abc import Generator
+from typing import Any
+
+from sqlalchemy import Connection, select
+
+from db.database import Database
+from db.tables import runs, tasks, trials, winner_files, winners
+
+Row = dict[str, Any]
+
+
+def kernels(database: Database) -> list[str]:
+    if database.empty:
+        return []
+    with database.reading() as connection:
+        return list(connection.scalars(select(tasks.c.kernel).distinct().order_by(tasks.c.kernel)))
+
+
+def _standings(connection: Connection, kernel: str | None) -> list[Row]:
+    won, default = trials.alias("won"), trials.alias("usual")
+    query = (
+        select(
+            tasks,
+            *(won.c[name] for name in ("config", "transforms", "purpose", "evidence", "time_ms", "spread_ms")),
+            won.c.resources,
+            winners.c.build,
+            default.c.time_ms.label("default_time_ms"),
+        )
+        .outerjoin(winners, winners.c.task_id == tasks.c.id)
+        .outerjoin(won, won.c.id == winners.c.trial_id)
+        .outerjoin(default, default.c.id == winners.c.default_trial_id)
+        .order_by(tasks.c.kernel, tasks.c.id)
+    )
+    if kernel is not None:
+        query = query.where(tasks.c.kernel == kernel)
+    return [dict(row) for row in connection.execute(query).mappings()]
+
+
+def standings(database: Database, kernel: str | None = None) -> list[Row]:
+    """Every task with its winner. The winner's columns are None for a task that has none."""
+    if database.empty:
+        return []
+    with database.reading() as connection:
+        return _standings(connection, kernel)
+
+
+def winner_with_files(database: Database, kernel: str, task_id: int) -> tuple[Row, dict[str, bytes]]:
+    """A task's row of `standings` and its winner's files, from one state of the store."""
+    with database.reading() as connection:
+        (row,) = (row for row in _standings(connection, kernel) if row["id"] == task_id)
+        query = select(winner_files.c.name, winner_files.c.content).where(winner_files.c.task_id == task_id)
+        return row, {name: content for name, content in connection.execute(query)}
+
+
+def trial_log(
+    database: Database, kernel: str | None = None, run: int | None = None, status: str | None = None
+) -> Generator[Row, None, None]:
+    """Trials in the order stored, streamed."""
+    if database.empty:
+        return
+    query = (
+        select(
+            trials.c.id,
+            trials.c.run_id.label("run"),
+            *(tasks.c[name] for name in ("kernel", "shape", "device")),
+            *(trials.c[name] for name in ("config", "transforms", "purpose", "status", "time_ms", "evidence")),
+            *(trials.c[name] for name in ("error", "spread_ms", "resources", "strategy")),
+            runs.c.seed,
+        )
+        .join_from(trials, tasks)
+        .join(runs, runs.c.id == trials.c.run_id)
+        .order_by(trials.c.id)
+    )
+    for column, wanted in ((tasks.c.kernel, kernel), (trials.c.run_id, run), (trials.c.status, status)):
+        if wanted is not None:
+            query = query.where(column == wanted)
+    with database.reading() as connection:
+        for row in connection.execution_options(yield_per=1000).execute(query).mappings():
+            yield dict(row)

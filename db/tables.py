@@ -1,0 +1,103 @@
+"""The schema. docs/store.md describes it for users; any change to it needs a migration.
+
+Every name starts with `farm_`, since a database may be shared with Optuna and others.
+"""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+FORMAT_VERSION = "1"  # the newest migration
+VERSION_TABLE = "farm_format"
+
+metadata = MetaData()
+
+runs = Table(
+    "farm_runs",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("kernel", Text, nullable=False),
+    Column("strategy", Text, nullable=False),
+    Column("seed", BigInteger, nullable=False),
+    Column("options", JSON, nullable=False),
+    Column("host", Text, nullable=False),
+    Column("started_at", DateTime(timezone=True), nullable=False),
+    Column("ended_at", DateTime(timezone=True)),
+    Column("outcome", Text),
+)
+
+tasks = Table(
+    "farm_tasks",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("key", Text, nullable=False, unique=True),
+    Column("kernel", Text, nullable=False, index=True),
+    Column("version", Text, nullable=False),
+    Column("target", Text, nullable=False),
+    Column("shape", JSON, nullable=False),
+    Column("device", Text, nullable=False),
+    Column("device_kind", Text, nullable=False),
+    Column("arch", Text, nullable=False),
+    Column("driver", Text, nullable=False),
+    Column("toolchain", Text, nullable=False),
+    Column("limits", JSON, nullable=False),
+    Column("spec", JSON, nullable=False),
+    Column("flops", Double),
+    Column("bytes", Double),
+    Column("last_run_id", ForeignKey(runs.c.id), nullable=False),
+)
+
+_TRIAL_ID = BigInteger().with_variant(Integer, "sqlite")  # SQLite numbers only INTEGER keys
+
+trials = Table(
+    "farm_trials",
+    metadata,
+    Column("id", _TRIAL_ID, primary_key=True),
+    Column("uid", Text, nullable=False, unique=True),
+    Column("run_id", ForeignKey(runs.c.id), nullable=False, index=True),
+    Column("task_id", ForeignKey(tasks.c.id), nullable=False),
+    Column("config", JSON, nullable=False),
+    Column("transforms", JSON, nullable=False),
+    Column("purpose", Text, nullable=False),
+    Column("strategy", Text),
+    Column("status", Text, nullable=False),
+    Column("error", Text),
+    Column("evidence", Text, nullable=False),
+    Column("time_ms", Double),
+    Column("spread_ms", Double),
+    Column("samples_ms", JSON, nullable=False),
+    Column("code", Text),
+    Column("resources", JSON, nullable=False),
+    Column("conditions", JSON, nullable=False),
+    Column("created_at", DateTime(timezone=True), nullable=False),
+    Index("ix_farm_trials_task", "task_id", "id"),
+)
+
+# Kept up to date with the trials, so that `farm best` need not read them.
+winners = Table(
+    "farm_winners",
+    metadata,
+    Column("task_id", ForeignKey(tasks.c.id), primary_key=True, autoincrement=False),
+    Column("trial_id", _TRIAL_ID, ForeignKey(trials.c.id), nullable=False),
+    Column("default_trial_id", _TRIAL_ID, ForeignKey(trials.c.id)),
+    Column("build", JSON, nullable=False),
+)
+
+winner_files = Table(
+    "farm_winner_files",
+    metadata,
+    Column("task_id", ForeignKey(tasks.c.id), primary_key=True, autoincrement=False),
+    Column("name", Text, primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
