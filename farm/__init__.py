@@ -1,0 +1,72 @@
+"""kernelfarm finds the fastest correct version of a compute kernel for each device and shape.
+
+The names in `__all__` are the whole Python interface; docs/python.md describes them.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from farm.own_packages import own_packages
+from farm.result import Result
+
+with own_packages():
+    from records.errors import FarmError, NoResultError
+
+__all__ = ["FarmError", "NoResultError", "Result", "best", "load", "tune"]
+
+_Path = str | os.PathLike[str]
+
+
+def tune(
+    spec: _Path,
+    *,
+    shape: Mapping[str, int] | str | None = None,
+    trials: int | None = None,
+    time: float | str | None = None,
+    strategy: str = "auto",
+    seed: int | None = None,
+    device: str | None = None,
+    address: str | None = None,
+    db: _Path | None = None,
+    progress: bool = False,
+) -> list[Result]:
+    """Search a spec's space, as `farm tune` does, and return the winner for each shape and device model.
+
+    `time` is in seconds, or text such as "90s". On Ctrl-C all results so far are in the store, and
+    KeyboardInterrupt is raised.
+    """
+    with own_packages():
+        from farm import options
+        from farm.tuning import session
+
+        request = options.Request.of(spec, shape, trials, time, strategy, seed, device, address, db)
+        outcome = session.tune(request, progress)
+    if outcome.interrupted:
+        raise KeyboardInterrupt
+    if outcome.error and not (isinstance(outcome.error, NoResultError) and outcome.results):
+        raise outcome.error
+    return outcome.results
+
+
+def best(
+    kernel: str | None = None,
+    *,
+    shape: Mapping[str, int] | str | None = None,
+    device: str | None = None,
+    nearest: bool = False,
+    db: _Path | None = None,
+) -> list[Result]:
+    """The stored winners, as `farm best` gives them. Raises `NoResultError` if there are none."""
+    with own_packages():
+        from farm import answers, options
+
+        return answers.best(db, kernel, options.parse_shape(shape), device, nearest)
+
+
+def load(folder: _Path) -> Callable[..., Any]:
+    """An exported kernel as a function: inputs in order, and back the one output or a tuple of them."""
+    with own_packages():
+        from farm import loader
+
+        return loader.load(folder)

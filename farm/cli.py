@@ -1,0 +1,107 @@
+"""The command line's grammar, and the exit status. Each command imports only what it uses."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from farm import commands
+from farm.options import DEFAULT_TRIALS
+from farm.text import plain
+from records.errors import FarmError, NoResultError
+from records.measurement import STATUSES
+
+INTERRUPTED = 130
+
+_OPTIONS: dict[str, dict[str, object]] = {
+    "--shape": {"metavar": "M=64,N=64", "help": "the shape, or those of its variables that pick it"},
+    "--device": {"metavar": "NAME", "help": "cpu, cuda, or part of a device's name"},
+    "--address": {
+        "metavar": "RAY",
+        "help": "an existing Ray cluster: HOST:PORT or auto (default: an embedded one)",
+    },
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="farm", description="Find the fastest correct version of a compute kernel.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="store_true", help="print the version")
+    parser.set_defaults(db=None, json=False, command=None)
+    subparsers = parser.add_subparsers(metavar="COMMAND")
+
+    def add_shared(to: argparse.ArgumentParser) -> None:
+        # Suppressed defaults let these stand before the command's name or after it.
+        store = "the store: a file or a postgresql:// URL (default: $FARM_DB, or farm.db)"
+        to.add_argument("--db", metavar="URL", default=argparse.SUPPRESS, help=store)
+        to.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON value")
+
+    def add(name: str, run: Callable[[argparse.Namespace], int], *options: str) -> argparse.ArgumentParser:
+        command = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
+        command.set_defaults(command=run)
+        for option in options:
+            command.add_argument(option, **_OPTIONS[option])  # type: ignore[arg-type]
+        add_shared(command)
+        return command
+
+    add_shared(parser)
+    tune = add("tune", commands.tune, "--shape", "--device", "--address")
+    tune.add_argument("spec", metavar="SPEC", type=Path)
+    each = "for each shape and device model"
+    tune.add_argument("--trials", metavar="N", type=int, help=f"new candidates {each} (default {DEFAULT_TRIALS})")
+    tune.add_argument("--time", metavar="90s", help=f"search time {each}")
+    tune.add_argument("--strategy", metavar="NAME", default="auto", help="auto (default), random, grid or tpe")
+    tune.add_argument("--seed", metavar="S", type=int, help="the strategy's seed (default: a random one)")
+
+    best = add("best", commands.best, "--shape", "--device")
+    best.add_argument("kernel", metavar="KERNEL", nargs="?")
+    best.add_argument("--nearest", action="store_true", help="answer with the tuned shape nearest to --shape")
+
+    trials = add("trials", commands.trials)
+    trials.add_argument("kernel", metavar="KERNEL", nargs="?")
+    trials.add_argument("--run", metavar="ID", type=int)
+    trials.add_argument("--status", type=str.lower, choices=STATUSES)
+    trials.add_argument("--csv", action="store_true")
+
+    export = add("export", commands.export, "--shape", "--device")
+    export.add_argument("kernel", metavar="KERNEL")
+    export.add_argument("--to", metavar="DIR", type=Path, required=True)
+
+    run = add("run", commands.run, "--shape", "--device")
+    run.add_argument("spec", metavar="SPEC", type=Path)
+    run.add_argument("--config", metavar="TILE=8,UNROLL=2", help="the values that differ from the default")
+    run.add_argument("--debug", action="store_true", help="build with -g; call in this process, with no deadline")
+
+    add("doctor", commands.doctor, "--address")
+    return parser
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = _parser()
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown:  # argparse would repeat them all, and one may be a URL with a password
+        parser.error(f"unrecognized argument: {unknown[0].partition('=')[0].partition('://')[0]}")
+    if options.version:
+        from importlib import metadata
+
+        print(f"kernelfarm {metadata.version('kernelfarm')}")
+        return 0
+    if options.command is None:
+        parser.error("name a command")
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        status: int = options.command(options)
+        sys.stdout.flush()
+    except FarmError as error:
+        print(f"farm: error: {plain(str(error))}", file=sys.stderr)
+        return 1 if isinstance(error, NoResultError) else 2
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:  # as in `farm trials | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    return status

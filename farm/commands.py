@@ -1,0 +1,130 @@
+"""One function for each command. Its docstring is the command's help."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+
+from farm import output
+from farm.options import Request, parse_assignments, parse_shape
+from farm.text import plain, time_text
+from records.candidate import assignments
+from records.errors import FarmError, NoResultError
+
+
+def _note(text: str) -> None:
+    print(plain(text), file=sys.stderr)
+
+
+def tune(options: Namespace) -> int:
+    """Search a spec's space and store every trial."""
+    from farm.tuning import session
+
+    names = ("spec", "shape", "trials", "time", "strategy", "seed", "device", "address", "db")
+    outcome = session.tune(Request.of(*(getattr(options, name) for name in names)), show_progress=True)
+    if outcome.interrupted:
+        _note("interrupted; every finished trial is stored" + "; the best so far:" * bool(outcome.results))
+    if outcome.results or outcome.error is None or isinstance(outcome.error, NoResultError):
+        output.print_results(outcome.results, options.json)
+    if outcome.interrupted:
+        raise KeyboardInterrupt
+    if outcome.error:
+        raise outcome.error
+    return 0
+
+
+def best(options: Namespace) -> int:
+    """Show the stored winners."""
+    from farm import answers
+
+    shape = parse_shape(options.shape)
+    try:
+        results = answers.best(options.db, options.kernel, shape, options.device, options.nearest)
+    except NoResultError:
+        output.print_results([], options.json)
+        raise
+    if shape and any(not shape.items() <= result.shape.items() for result in results):
+        _note(f"note: {assignments(shape)} was not tuned; the config was checked and timed only at the shape shown")
+    output.print_results(results, options.json)
+    return 0
+
+
+def trials(options: Namespace) -> int:
+    """List the stored trials."""
+    from db import queries
+    from db.database import Database
+    from db.location import Location
+
+    if options.csv and options.json:
+        raise FarmError("choose one of --csv and --json")
+    if options.run is not None and not 0 <= options.run < 2**31:
+        raise FarmError(f"--run {options.run} is not a run's id")
+    with Database(Location.parse(options.db), writable=False) as database:
+        known = queries.kernels(database)
+        if not known or options.kernel not in (None, *known):
+            _note(f"note: the store {database.location} has no trials" + f" of {options.kernel!r}" * bool(known))
+        show = output.print_trials_csv if options.csv else output.print_trials_table
+        with contextlib.closing(queries.trial_log(database, options.kernel, options.run, options.status)) as rows:
+            (output.print_trials_json if options.json else show)(rows)
+    return 0
+
+
+def export(options: Namespace) -> int:
+    """Write a winner's source and binary to a folder."""
+    from farm.export import export
+
+    manifest = export(options.db, options.kernel, parse_shape(options.shape), options.device, options.to)
+    if options.json:
+        output.print_json(manifest)
+    else:
+        print(plain(f"{options.to}: {', '.join(['kernel.json', *manifest['files']])}"))
+    return 0
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """What a kernel prints must not get among the results."""
+    import ctypes
+
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def run(options: Namespace) -> int:
+    """Build one config and call it once, for a profiler or a debugger."""
+    from farm.once import run_once
+
+    config = parse_assignments(options.config, "--config") if options.config else {}
+    with _stdout_to_stderr():
+        trial = run_once(options.spec, config, parse_shape(options.shape), options.device, options.debug)
+    if options.json:
+        output.print_json(trial)
+    subject = " ".join(filter(None, (trial["kernel"], assignments(trial["shape"]), assignments(trial["config"]))))
+    if trial["status"] != "ok":
+        raise NoResultError(f"{subject}: {trial['status']}: {trial['error']}")
+    if not options.json:
+        verdict = "agrees with the reference" if trial["compared"] else "output not compared: no reference"
+        print(plain(f"{subject} on {trial['device']}: ok, {verdict}; one cold call took {time_text(trial['time_ms'])}"))
+    return 0
+
+
+def doctor(options: Namespace) -> int:
+    """Check the compilers, the devices, Ray and the store."""
+    from farm.doctor import examine
+
+    findings = examine(options.db, options.address)
+    if options.json:
+        output.print_json([dataclasses.asdict(finding) for finding in findings])
+    else:
+        for finding in findings:
+            verdict = "ok" if finding.ok else "FAILED" if finding.needed else "missing"
+            print(f"{verdict:<8}{finding.subject:<15}" + plain(finding.detail).replace("\n", "\n" + " " * 23))
+    return 0 if all(finding.ok for finding in findings if finding.needed) else 2

@@ -1,0 +1,88 @@
+"""`farm doctor`: what this machine, or a cluster, can build and run, and whether the store opens."""
+
+import asyncio
+import contextlib
+import platform
+from dataclasses import dataclass
+from importlib import metadata
+
+from db import queries
+from db.database import Database
+from db.location import Location
+from farm.tuning.remote import Remote
+from records.errors import FarmError
+from workers.cache import default_folder
+from workers.cluster.messages import Roster
+from workers.cluster.placement import Placement
+from workers.node import Node
+from workers.scratch import Scratch
+from workers.targets import TARGETS
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    ok: bool
+    detail: str
+    needed: bool = False  # whether the farm is of no use without it
+
+
+def _versions() -> Finding:
+    versions = [f"Python {platform.python_version()}"]
+    for name in ("kernelfarm", "ray", "optuna", "sqlalchemy", "numpy"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions.append(f"{name} {metadata.version(name)}")
+    return Finding("versions", True, ", ".join(versions))
+
+
+def _store(db: str | None) -> Finding:
+    try:
+        with Database(Location.parse(db), writable=False) as database:
+            state = "not created yet" if database.empty else f"kernels: {len(queries.kernels(database))}"
+            return Finding("store", True, f"{database.location} ({state})", needed=True)
+    except FarmError as error:
+        return Finding("store", False, str(error), needed=True)
+
+
+def _devices(target: str, roster: Roster) -> list[Finding]:
+    findings = []
+    for pool in roster.pools.values():
+        device = pool.model.device
+        driver = f", driver {device.driver}" if device.driver else ""
+        limits = ", ".join(f"device_{name}={value}" for name, value in device.limits.items())
+        detail = f"{pool.devices} x {device.name}{driver}; {pool.build_slots} cores build with {pool.model.toolchain}"
+        findings.append(Finding(target, True, f"{detail}\n{limits}"))
+    return findings + [Finding(target, False, problem) for problem in roster.problems]
+
+
+def _here(target: str) -> list[Finding]:
+    with contextlib.closing(Node(target)) as node:
+        report = node.report()
+    pools = Placement(TARGETS[target], [report]).pools
+    idle = [Finding(f"{target} compiler", True, report.toolchain)] if report.toolchain and not pools else []
+    return idle + _devices(target, Roster(pools, 1, report.problems))
+
+
+async def _roster(target: str, address: str | None) -> Roster:
+    with contextlib.closing(Scratch()) as scratch:
+        with contextlib.closing(Remote(target, address, scratch.path, lambda _: None)) as remote:
+            return await remote.next_roster()
+
+
+def examine(db: str | None, address: str | None) -> list[Finding]:
+    findings = [_versions(), _store(db), Finding("build cache", True, str(default_folder()))]
+    try:
+        if address is None:
+            findings += [finding for target in TARGETS for finding in _here(target)]
+            asyncio.run(_roster("c", None))
+            findings.append(Finding("ray", True, "an embedded Ray starts", needed=True))
+        else:
+            for target in TARGETS:
+                roster = asyncio.run(_roster(target, address))
+                findings += _devices(target, roster)
+            findings.append(Finding("ray", True, f"{address}: workers on {roster.nodes} nodes", needed=True))
+    except FarmError as error:
+        return [*findings, Finding("ray", False, str(error), needed=True)]
+    if not any(finding.ok and finding.subject in TARGETS for finding in findings):
+        findings.append(Finding("targets", False, "no kernel of any target can be tuned", needed=True))
+    return findings

@@ -1,0 +1,110 @@
+"""Writes a winner's stored source and binary to a folder, with `kernel.json` to describe them."""
+
+import contextlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from db import queries
+from db.database import Database
+from db.location import Location
+from db.queries import Row
+from farm import answers
+from farm.loader.manifest import FORMAT_VERSION, MANIFEST
+from farm.result import result_of
+from records.candidate import Shape, assignments
+from records.errors import FarmError, NoResultError
+from workers.targets import TARGETS
+
+
+def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
+    build, measure = row["build"], row["spec"]["measure"]
+    assumes = {
+        "arch": row["arch"],
+        "contiguous": True,
+        "no_alias": True,
+        "aligned": TARGETS[row["target"]].alignment,
+    }
+    return {
+        "format_version": FORMAT_VERSION,
+        **result_of(row),
+        "target": row["target"],
+        "entry": build["launches"][0]["function"],
+        "args": [{key: value for key, value in arg.items() if value is not False} for arg in build["args"]],
+        "launches": [
+            {key: value for key, value in launch.items() if key != "geometry"} | (launch["geometry"] or {})
+            for launch in build["launches"]
+        ],
+        "scratch": build["scratch"],
+        "symbols": build["symbols"],
+        "build_command": build["command"],
+        "assumes": assumes | ({"threads": measure["threads"]} if row["device_kind"] == "cpu" else {}),
+        "resources": row["resources"],
+        "toolchain": row["toolchain"],
+        "driver": row["driver"] or None,
+        "files": sorted(files),
+    }
+
+
+def _inside(folder: Path, name: str) -> Path:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise FarmError(f"the file name {name!r} leads out of {folder}")
+    return folder / name
+
+
+def _earlier_files(folder: Path) -> set[Path]:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        earlier = json.loads((folder / MANIFEST).read_bytes())
+        if earlier["format_version"]:
+            return {_inside(folder, name) for name in (MANIFEST, *earlier["files"])}
+    return set()
+
+
+def _write(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Replace an earlier export, and nothing else. All is written before anything is replaced."""
+    contents, earlier = (
+        {_inside(folder, name): content for name, content in files.items()},
+        _earlier_files(folder),
+    )
+    for path, content in contents.items():
+        if path not in earlier and path.exists() and path.read_bytes() != content:
+            raise FarmError(f"{path} exists and is not from an export; choose another folder for --to")
+    partials = {path: path.with_name(f".{path.name}.{os.getpid()}.partial") for path in contents}
+    try:
+        for path, partial in partials.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(contents[path])
+        for path, partial in partials.items():
+            partial.replace(path)  # a program that has the old library loaded keeps it
+    finally:
+        for partial in partials.values():
+            with contextlib.suppress(OSError):
+                partial.unlink()
+    for path in earlier - contents.keys():
+        path.unlink(missing_ok=True)
+
+
+def export(
+    db: str | os.PathLike[str] | None, kernel: str, shape: Shape | None, device: str | None, folder: Path
+) -> dict[str, Any]:
+    """Returns what `kernel.json` holds."""
+    with Database(Location.parse(db), writable=False) as database:
+        rows = answers.select(database, kernel, shape, device, nearest=False)
+        for option, choices in (
+            ("--shape", [assignments(row["shape"]) for row in rows]),
+            ("--device", [row["device"] for row in rows]),
+        ):
+            if len(distinct := dict.fromkeys(choices)) > 1:
+                raise FarmError(f"{kernel} has several winners; choose one with {option}: {'; '.join(distinct)}")
+        # Several are left only if nodes of one device name had different drivers or compilers.
+        row, files = queries.winner_with_files(database, kernel, min(rows, key=lambda row: row["time_ms"])["id"])
+    if not files:
+        raise NoResultError(f"a run has just withdrawn the winner of {kernel}; try again")
+    manifest = _manifest(row, files)
+    try:
+        _write(folder, {**files, MANIFEST: json.dumps(manifest, indent=2).encode() + b"\n"})
+    except OSError as error:
+        raise FarmError(f"cannot export to {folder}: {error.strerror}; check --to") from None
+    return manifest

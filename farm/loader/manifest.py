@@ -1,0 +1,73 @@
+"""An export's `kernel.json`."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from records.errors import FarmError
+from records.kernel import DTYPE_BYTES, Arg, Geometry, Launch
+
+MANIFEST = "kernel.json"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Export:
+    name: str
+    target: str
+    args: tuple[Arg, ...]
+    launches: tuple[Launch, ...]
+    modules: dict[str, bytes]
+    scratch: dict[str, int]
+    symbols: dict[str, str]
+    assumes: dict[str, Any]
+
+
+def _arg(entry: dict[str, Any]) -> Arg:
+    if entry["dtype"] not in DTYPE_BYTES:
+        raise ValueError(f"unknown dtype {entry['dtype']!r}")
+    shape = tuple(map(int, entry["shape"])) if "shape" in entry else None
+    value = entry["value"] if shape is None else None
+    return Arg(
+        entry["name"],
+        entry["dtype"],
+        entry["role"],
+        shape,
+        value,
+        entry.get("fill"),
+        symbol="symbol" in entry,
+    )
+
+
+def _launch(entry: dict[str, Any]) -> Launch:
+    geometry = None
+    if "grid" in entry:
+        geometry = Geometry(tuple(entry["grid"]), tuple(entry["block"]), entry["shared_bytes"])
+    return Launch(entry["module"], entry["function"], tuple(entry["arguments"]), geometry)
+
+
+def read_export(folder: Path) -> Export:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise FarmError(
+                f"{path} has format version {manifest['format_version']}, from a newer release of kernelfarm; "
+                f"this one reads up to {FORMAT_VERSION}. Upgrade kernelfarm."
+            )
+        launches = tuple(map(_launch, manifest["launches"]))
+        return Export(
+            name=manifest["kernel"],
+            target=manifest["target"],
+            args=tuple(map(_arg, manifest["args"])),
+            launches=launches,
+            modules={launch.module: (folder / launch.module).read_bytes() for launch in launches},
+            scratch=manifest["scratch"],
+            symbols=manifest["symbols"],
+            assumes=manifest["assumes"],
+        )
+    except OSError as error:
+        raise FarmError(f"cannot read {error.filename}: {error.strerror}; `farm export` writes it") from None
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise FarmError(f"{path} is damaged ({type(error).__name__}: {error}); export the kernel again") from None

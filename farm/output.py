@@ -1,0 +1,92 @@
+"""What the commands print on stdout."""
+
+import csv
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from farm.result import Result
+from farm.text import gist, plain, table, time_text
+from records.candidate import assignments
+
+TRIAL_COLUMNS = "id run kernel shape device config transforms purpose status time_ms evidence error".split()
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def _describe(result: Result) -> str:
+    spread = f" ± {100 * result.spread_ms / result.time_ms:.1f}%" if result.spread_ms is not None else ""
+    rates = [f"{rate:.4g} {unit}" for rate, unit in ((result.gflops, "GFLOP/s"), (result.gbytes_per_s, "GB/s")) if rate]
+    label = result.evidence + ("" if result.confirmed else ", not yet confirmed")
+    rows = {
+        "config": assignments(result.config) or "(no parameters)",
+        "transforms": " ".join(result.transforms),
+        "time": f"{', '.join([time_text(result.time_ms) + spread, *rates])} ({label})",
+        "speed-up": (
+            f"{result.speedup:.2f}x over the default's {time_text(result.default_time_ms)}"
+            if result.speedup
+            else "unknown: the default has no time"
+        ),
+    }
+    title = " ".join(filter(None, (result.kernel, assignments(result.shape), "on", result.device)))
+    return "\n".join([title, *(f"  {key:<10} {text}" for key, text in rows.items() if text)])
+
+
+def print_results(results: Sequence[Result], as_json: bool) -> None:
+    if as_json:
+        print_json(results)
+    elif results:
+        print(plain("\n\n".join(map(_describe, results))))
+
+
+def print_trials_json(rows: Iterable[Mapping[str, Any]]) -> None:
+    """Row by row, since a store may hold millions."""
+    opening = "[\n"
+    for row in rows:
+        sys.stdout.write(opening + json.dumps(row))
+        opening = ",\n"
+    print("[]" if opening == "[\n" else "\n]")
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, dict | list):
+        return json.dumps(value)
+    # A spreadsheet would run such text as a formula.
+    if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
+        return f"'{value}"
+    return value
+
+
+def print_trials_csv(rows: Iterable[Mapping[str, Any]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(TRIAL_COLUMNS)
+    writer.writerows([_cell(row[column]) for column in TRIAL_COLUMNS] for row in rows)
+
+
+def print_trials_table(rows: Iterable[Mapping[str, Any]]) -> None:
+    """In blocks, each under the kernel, shape and device that its trials share."""
+    block: list[list[str]] = []
+    title = ""
+
+    def flush() -> None:
+        if block:
+            print(
+                plain(title),
+                table(("id", "run", "purpose", "status", "time", "config", ""), block),
+                "",
+                sep="\n",
+            )
+            block.clear()
+
+    for row in rows:
+        its_title = f"{row['kernel']} {assignments(row['shape'])} on {row['device']} ({row['evidence']})"
+        if its_title != title or len(block) == 1000:
+            flush()
+            title = its_title
+        cells = [str(row[key]) for key in ("id", "run", "purpose", "status")]
+        candidate = " ".join([assignments(row["config"]), *row["transforms"]])
+        block.append([*cells, time_text(row["time_ms"]), candidate, gist(row["error"] or "")])
+    flush()

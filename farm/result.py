@@ -1,0 +1,35 @@
+"""A winner, as users get it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class Result(dict[str, Any]):
+    """The object that `--json` prints for one winner. Its keys can also be read as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+def result_of(standing: Mapping[str, Any]) -> Result:
+    """From a row of `db.queries.standings` that has a winner."""
+    time_ms, default_ms = standing["time_ms"], standing["default_time_ms"]
+    order = [name for name in standing["spec"].get("params", ()) if name in standing["config"]]
+    return Result(
+        kernel=standing["kernel"],
+        shape=standing["shape"],
+        device=standing["device"],
+        config={**dict.fromkeys(order), **standing["config"]},
+        transforms=standing["transforms"],
+        time_ms=time_ms,
+        default_time_ms=default_ms,
+        speedup=default_ms and default_ms / time_ms,
+        evidence=standing["evidence"],
+        spread_ms=standing["spread_ms"],
+        confirmed=standing["purpose"] == "confirm",
+        gflops=standing["flops"] and standing["flops"] / time_ms / 1e6,
+        gbytes_per_s=standing["bytes"] and standing["bytes"] / time_ms / 1e6,
+    )

@@ -1,0 +1,55 @@
+"""A spec's expressions, each with the key that it stands under, and the numbers that they yield."""
+
+import math
+from collections.abc import Collection
+
+from records.candidate import Config
+from records.errors import FarmError
+from records.kernel import DTYPE_BYTES, Number
+from search.expression import Expression, ExpressionError
+
+_LARGEST = {"float16": 65504.0, "bfloat16": 3.38e38, "float32": 3.4028235e38, "complex64": 3.4028235e38}
+
+
+def fitted(value: Number, dtype: str, key: str) -> Number:
+    """`value` as a number of `dtype`, which must be able to hold it."""
+    if "int" not in dtype and dtype != "bool":
+        if not abs(value) <= _LARGEST.get(dtype, 1.7976931348623157e308):
+            raise FarmError(f"{key}: {value} is out of range for {dtype}")
+        return float(value)
+    bits = 1 if dtype == "bool" else 8 * DTYPE_BYTES[dtype]
+    low = -(2 ** (bits - 1)) if dtype.startswith("int") else 0
+    if not low <= value < low + 2**bits or value != int(value):
+        raise FarmError(f"{key}: {value} does not fit {dtype}; choose another dtype, or divide with //")
+    return int(value)
+
+
+class Formula:
+    def __init__(self, key: str, text: str) -> None:
+        self.key = key
+        try:
+            self.expression = Expression(text)
+        except ExpressionError as error:
+            raise FarmError(f"{key}: {error}") from None
+
+    def require_names(self, known: Collection[str]) -> None:
+        try:
+            self.expression.require_names(known)
+        except ExpressionError as error:
+            raise FarmError(f"{self.key}: {error}") from None
+
+    def number(self, names: Config) -> Number:
+        try:
+            value = self.expression(names)
+        except ExpressionError as error:
+            raise FarmError(f"{self.key}: {error}") from None
+        if isinstance(value, str) or not abs(value) < 1e300 or math.isnan(value):
+            raise FarmError(f"{self.key}: {self.expression} is {value!r}, not a number of a usable size")
+        return int(value) if isinstance(value, bool) else value
+
+    def count(self, names: Config, least: int = 1) -> int:
+        value = self.number(names)
+        if value != int(value) or value < least:
+            hint = "; divide with // or ceil_div" if value != int(value) else ""
+            raise FarmError(f"{self.key}: {self.expression} is {value}, not an integer of at least {least}{hint}")
+        return int(value)

@@ -1,0 +1,134 @@
+"""A kernel at one shape: its arguments as numbers and, given a device model, its space and its build jobs."""
+
+import dataclasses
+
+from farm.spec.formulas import fitted
+from farm.spec.kernel import Kernel
+from farm.spec.schema import ArgSpec
+from farm.text import size_text
+from records.candidate import Candidate, Config, Shape, assignments
+from records.device import Model
+from records.errors import FarmError
+from records.job import BuildJob
+from records.kernel import Arg, Geometry
+from records.task import Task
+from search.expression import Expression, ExpressionError
+from search.solver import holds
+from search.space import EmptySpaceError, Space
+
+
+def _limits(model: Model) -> Config:
+    return {f"device_{name}": value for name, value in model.device.limits.items()}
+
+
+class Problem:
+    """Making one checks all that can be checked without a device."""
+
+    def __init__(self, kernel: Kernel, shape: Shape) -> None:
+        self.kernel, self.shape = kernel, shape
+        self._any_device = self._space({})
+        with kernel.blamed():
+            # Where a scalar depends on the config, the reference gets the default's.
+            self.args = self._args(self._any_device.default)
+            self._amounts = {key: float(formula.number(shape)) for key, formula in kernel.amounts.items()}
+            launch_names = {name for each in kernel.launch.values() for part in each for name in part.expression.names}
+            if launch_names.isdisjoint(kernel.limit_names):
+                self._geometry({**shape, **self._any_device.default})
+
+    def __str__(self) -> str:
+        return f"{self.kernel.spec.name} {assignments(self.shape)}".strip()
+
+    def require_room(self, available_bytes: int, where: str, with_data_only: bool = False) -> None:
+        arrays = [arg for arg in self.args if arg.has_data or (arg.shape is not None and not with_data_only)]
+        if (total := sum(arg.nbytes for arg in arrays)) > available_bytes:
+            largest = max(arrays, key=lambda arg: arg.nbytes)
+            raise FarmError(
+                f"{self.kernel.path}: args.{largest.name} takes {size_text(largest.nbytes)}, and all arguments "
+                f"{size_text(total)}, but {where} is {size_text(available_bytes)}; choose a smaller shape"
+            )
+
+    def space(self, model: Model) -> Space:
+        """Raises `FarmError` if the kernel cannot run on this model at this shape."""
+        device, threads = model.device, self.kernel.method.threads
+        self.require_room(device.memory_bytes, f"the memory of {device.name}")
+        if threads > device.cores:
+            raise FarmError(
+                f"{self.kernel.path}: measure.threads is {threads}, but {device.name} has {device.cores} cores"
+            )
+        used = {name for constraint in self.kernel.constraints for name in constraint.expression.names}
+        return self._any_device if used.isdisjoint(self.kernel.limit_names) else self._space(_limits(model))
+
+    def broken_constraint(self, config: Config, model: Model) -> Expression | None:
+        names = {**self.shape, **_limits(model), **config}
+        try:
+            return next(
+                (each.expression for each in self.kernel.constraints if not holds(each.expression, names)),
+                None,
+            )
+        except ExpressionError as error:
+            raise FarmError(f"{self.kernel.path}: constraints: {error}") from None
+
+    def task(self, model: Model) -> Task:
+        spec = self.kernel.spec
+        record = spec.model_dump(exclude_none=True)
+        return Task(spec.name, self.kernel.version, spec.target, self.shape, model, record, **self._amounts)
+
+    def build_job(self, candidate: Candidate, model: Model, debuggable: bool = False) -> BuildJob:
+        """Raises `FarmError` if an expression of the launch or of a scalar has no fit value for this config."""
+        kernel, names = self.kernel, {**self.shape, **candidate.config}
+        macros = {kernel.spec.macro_prefix + name: value for name, value in names.items()}
+        debug_flags = ("-g" if kernel.device_kind == "cpu" else "-lineinfo",) if debuggable else ()
+        return BuildJob(
+            target=kernel.spec.target,
+            toolchain=model.toolchain,
+            arch=model.device.arch,
+            device=model.device.name,
+            sources=dataclasses.replace(kernel.sources, flags=kernel.sources.flags + debug_flags),
+            entry=kernel.spec.entry,
+            macros=macros | ({"FARM_THREADS": kernel.method.threads} if kernel.device_kind == "cpu" else {}),
+            args=self._args(candidate.config),
+            geometry=self._geometry({**names, **_limits(model)}),
+            timeout_s=kernel.build_timeout_s,
+        )
+
+    def _space(self, limits: Config) -> Space:
+        """Under the constraints whose names are all known."""
+        unknown = set(self.kernel.limit_names) - limits.keys()
+        constraints = [each.expression for each in self.kernel.constraints if unknown.isdisjoint(each.expression.names)]
+        try:
+            return Space(self.kernel.spec.params, constraints, {**self.shape, **limits})
+        except ExpressionError as error:
+            raise FarmError(f"{self.kernel.path}: constraints: {error}") from None
+        except EmptySpaceError as error:
+            at = f" at {assignments(self.shape)}" if self.shape else ""
+            raise FarmError(f"{self.kernel.path}: constraints{at}: {error}; loosen them, or add values") from None
+
+    def _args(self, config: Config) -> tuple[Arg, ...]:
+        return tuple(self._arg(arg, config) for arg in self.kernel.spec.args)
+
+    def _arg(self, arg: ArgSpec, config: Config) -> Arg:
+        kernel, key = self.kernel, f"args.{arg.name}"
+        if arg.shape is None:
+            value = fitted(kernel.values[arg.name].number({**self.shape, **config}), arg.dtype, f"{key}.value")
+            return Arg(arg.name, arg.dtype, value=value, symbol=arg.symbol)
+        ends = [fitted(end, arg.dtype, f"{key}.range") for end in arg.range or ()]
+        return Arg(
+            arg.name,
+            arg.dtype,
+            arg.role,
+            shape=tuple(formula.count(self.shape) for formula in kernel.dimensions[arg.name]),
+            fill=None if arg.fill is None else fitted(arg.fill, arg.dtype, f"{key}.fill"),
+            range=(ends[0], ends[1]) if ends else None,
+            file=str(kernel.data_files[arg.name]) if arg.file else None,
+            symbol=arg.symbol,
+        )
+
+    def _geometry(self, names: Config) -> Geometry | None:
+        if not (launch := self.kernel.launch):
+            return None
+
+        def extent(key: str) -> tuple[int, int, int]:
+            x, y, z = [*(formula.count(names) for formula in launch[key]), 1, 1][:3]
+            return x, y, z
+
+        return Geometry(extent("grid"), extent("block"), launch["shared_bytes"][0].count(names, least=0))

@@ -1,0 +1,56 @@
+"""Finds a spec's reference function, and keys it by its code, without running any of it."""
+
+import ast
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from farm.spec.reading import locate
+from records.digest import digest
+from records.errors import FarmError
+
+
+@dataclass(frozen=True)
+class Reference:
+    path: Path
+    function: str
+    key: str  # of its file and of the modules beside it that it imports
+
+
+def _parse(path: Path) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(path.read_bytes(), path.name)
+    except (OSError, SyntaxError, ValueError, RecursionError) as error:
+        raise FarmError(f"reference: cannot read {path}: {error}") from None
+
+
+def _imported_files(tree: ast.Module, path: Path, root: Path) -> Iterator[Path]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            base, modules = root, [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = path.joinpath(*[".."] * node.level).resolve() if node.level else root
+            modules = [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
+        else:
+            continue
+        for parts in (module.split(".") for module in modules):
+            for stem in (base.joinpath(*parts[:length]) for length in range(1, len(parts) + 1)):
+                yield from filter(Path.is_file, (stem.with_name(f"{stem.name}.py"), stem / "__init__.py"))
+
+
+def find_reference(folder: Path, written: str) -> Reference:
+    file, _, function = (part.strip() for part in written.rpartition(":"))
+    if not file.endswith(".py") or not function.isidentifier():
+        raise FarmError(f'reference: {written!r} is not of the form "FILE.py:FUNCTION"')
+    if not (path := locate(folder, file).resolve()).is_file():
+        raise FarmError(f"reference: {path} does not exist")
+    texts: dict[Path, bytes] = {}
+    unread = [path]
+    while unread:
+        if (current := unread.pop()) not in texts:
+            tree = _parse(current)
+            texts[current] = current.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+            unread += _imported_files(tree, current, path.parent)
+    return Reference(path, function, digest(function, list(texts.values())))

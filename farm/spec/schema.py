@@ -1,0 +1,257 @@
+"""The keys of a spec and their types."""
+
+import difflib
+import keyword
+import math
+import re
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    model_validator,
+)
+
+from records.candidate import Value
+from records.kernel import DTYPE_BYTES, Number, Role
+from workers.targets import TARGETS
+
+MAX_PARAMS = 256
+MAX_VALUES = 100_000
+
+_NUMPY_ALIASES = {
+
+        "half": "float16",
+        "single": "float32",
+        "double": "float64",
+        "csingle": "complex64",
+        "cdouble": "complex128"
+    ,
+
+        "byte": "int8",
+        "short": "int16",
+        "intc": "int32",
+        "longlong": "int64",
+        "intp": "int64",
+        "bool_": "bool"
+    ,
+    "ubyte": "uint8", "ushort": "uint16", "uintc": "uint32", "ulonglong": "uint64", "uintp": "uint64",
+}
+# NumPy's `float` and `int` are twice the size of C's, and a wrong guess would garble every element.
+_AMBIGUOUS = {
+    "float": "float32 or float64",
+    "int": "int32 or int64",
+    "uint": "uint32 or uint64",
+    "long": "int64",
+}
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), known, 1)
+    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _identifier(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w{0,199}", name, re.ASCII):
+        raise ValueError(f"{name!r} is not a name; use letters, digits and _")
+    return name
+
+
+def _variable(name: str) -> str:
+    if keyword.iskeyword(name) or name in ("true", "false", "defined"):
+        raise ValueError(f"{name!r} is a reserved word; choose another name")
+    return _identifier(name)
+
+
+def _one_line(text: str) -> str:
+    if not text.strip() or not text.isprintable():
+        raise ValueError(f"{text!r} must be one line of printable text")
+    return text
+
+
+def _target(name: str) -> str:
+    if name not in TARGETS:
+        raise ValueError(f"{name!r} is not a target of this release; {suggestion(name, TARGETS)}")
+    return name
+
+
+def _dtype(name: str) -> str:
+    if name in _AMBIGUOUS:
+        raise ValueError(f"{name!r} has different sizes in C and NumPy; write {_AMBIGUOUS[name]}")
+    if (name := _NUMPY_ALIASES.get(name, name)) not in DTYPE_BYTES:
+        raise ValueError(f"{name!r} is not a dtype; {suggestion(name, DTYPE_BYTES)}")
+    return name
+
+
+def _value(value: Any) -> Value:
+    if not isinstance(value, int | str):
+        hint = f'; to pass it to the source, write "{value}"' if isinstance(value, float) else ""
+        raise ValueError(f"{value!r} is not an integer, a boolean or a string{hint}")
+    # It becomes a macro's text, and must end where its line does.
+    if isinstance(value, str) and (not value.isprintable() or re.search(r"/\*|(\\|\?\?/)\s*$", value)):
+        raise ValueError(f"{value!r} must be one line, with no /* in it and no backslash at its end")
+    return value
+
+
+def _distinct(values: list[Value]) -> list[Value]:
+    if len({isinstance(value, bool) for value in values if value in (0, 1)}) > 1:
+        raise ValueError("mixes true and false with 1 and 0, which are the same to the source")
+    return list(dict.fromkeys(values))
+
+
+def _number(value: Any) -> Number:
+    if not isinstance(value, int | float) or (isinstance(value, float) and not math.isfinite(value)):
+        raise ValueError(f"{value!r} is not a finite number")
+    return int(value) if isinstance(value, bool) else value
+
+
+def _formula(value: Any) -> str:
+    """A number or an expression, as an expression's text."""
+    return value if isinstance(value, str) else repr(_number(value))
+
+
+Name = Annotated[str, AfterValidator(_identifier)]
+Variable = Annotated[str, AfterValidator(_variable)]
+Line = Annotated[str, AfterValidator(_one_line)]
+Formula = Annotated[str, PlainValidator(_formula)]
+Finite = Annotated[Number, PlainValidator(_number)]
+Formulas = Annotated[list[Formula], BeforeValidator(_listed)]
+Values = Annotated[
+    list[Annotated[Value, PlainValidator(_value)]],
+    Field(min_length=1, max_length=MAX_VALUES),
+    BeforeValidator(_listed),
+    AfterValidator(_distinct),
+]
+Seconds = Annotated[float, Field(gt=0, le=86400)]
+Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, table: Any) -> Any:
+        if not isinstance(table, Mapping):
+            raise ValueError(f"must be a table with keys such as {', '.join(list(cls.model_fields)[:3])}")
+        lowered: dict[str, Any] = {}
+        for key, value in table.items():
+            name = key.lower().replace("-", "_")
+            if name == "op" and cls is Spec:
+                raise ValueError("op: this release tunes hand-written kernels only; give `source` and `entry`")
+            if name not in cls.model_fields:
+                misplaced = name in Spec.model_fields and cls is not Spec
+                hint = "move it above the first [table]" if misplaced else suggestion(key, cls.model_fields)
+                raise ValueError(f"unknown key {key!r}; {hint}")
+            if name in lowered:
+                raise ValueError(f"the key {name!r} is given twice")
+            lowered[name] = value
+        return lowered
+
+
+class ArgSpec(_Table):
+    name: Name
+    dtype: Annotated[str, BeforeValidator(_lower), AfterValidator(_dtype)]
+    shape: Annotated[Formulas, Field(max_length=32)] | None = None
+    value: Formula | None = None
+    role: Annotated[Role, BeforeValidator(_lower)] = "in"
+    fill: Finite | None = None
+    range: Annotated[list[Finite], Field(min_length=2, max_length=2)] | None = None
+    file: Line | None = None
+    symbol: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        contents = [key for key in ("fill", "range", "file") if getattr(self, key) is not None]
+        if (self.shape is None) == (self.value is None):
+            raise ValueError("give either `shape`, for an array, or `value`, for a scalar")
+        if self.value is not None and (contents or self.role != "in"):
+            raise ValueError(f"a scalar takes no `{[*contents, 'role'][0]}`; for an array of one, give shape = [1]")
+        if len(contents) > 1:
+            raise ValueError(f"give only one of {' and '.join(contents)}")
+        if self.role == "out" and contents not in ([], ["fill"]):
+            raise ValueError(f'an output takes no `{contents[0]}`; if the kernel reads it, its role is "inout"')
+        if self.symbol and self.role != "in":
+            raise ValueError('a `symbol` must have the role "in"')
+        if self.range is not None and self.range[0] > self.range[1]:
+            raise ValueError(f"range {self.range} is empty; write the low end first")
+        return self
+
+
+class LaunchSpec(_Table):
+    grid: Annotated[Formulas, Field(min_length=1, max_length=3)]
+    block: Annotated[Formulas, Field(min_length=1, max_length=3)]
+    shared_bytes: Formula = "0"
+
+
+class MeasureSpec(_Table):
+    timeout_s: Seconds = 10.0
+    build_timeout_s: Seconds | None = None
+    threads: Annotated[int, Field(ge=1)] = 1
+    cache: Annotated[Literal["warm", "cold"], BeforeValidator(_lower)] = "warm"
+    timer: Annotated[Literal["events"], BeforeValidator(_lower)] = "events"
+    rtol: Tolerance | None = None
+    atol: Tolerance | None = None
+
+
+class Spec(_Table):
+    name: Annotated[Line, Field(max_length=200)]
+    target: Annotated[str, BeforeValidator(_lower), AfterValidator(_target)]
+    source: Line
+    entry: Line
+    reference: Line | None = None
+    flags: Annotated[list[Line], BeforeValidator(_listed)] = []
+    macro_prefix: Annotated[str, AfterValidator(lambda prefix: prefix and _identifier(prefix))] = ""
+    flops: Formula | None = None
+    bytes: Formula | None = None
+    shapes: Annotated[list[dict[Variable, int]], BeforeValidator(_listed)] = []
+    constraints: Annotated[list[str], BeforeValidator(_listed)] = []
+    transforms: bool = True
+    params: Annotated[dict[Variable, Values], Field(max_length=MAX_PARAMS)] = {}
+    args: Annotated[list[ArgSpec], Field(min_length=1, max_length=256)]
+    launch: LaunchSpec | None = None
+    measure: MeasureSpec = Field(default_factory=MeasureSpec)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_key_among_params(cls, table: Any) -> Any:
+        """In TOML, a key that is written below `[params]` is a parameter, whatever its name."""
+        params = table.get("params") if isinstance(table, Mapping) else None
+        for key in ("constraints", "shapes", "flags", "reference"):
+            if isinstance(params, Mapping) and key in params:
+                raise ValueError(f"params: `{key}` is not a parameter; move it above the first [table]")
+        return table
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        names = [arg.name for arg in self.args]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"args: two are named {twice[0]}")
+        if all(arg.role == "in" for arg in self.args):
+            raise ValueError('args: none has the role "out" or "inout", so there would be nothing to check')
+        for shape in self.shapes:
+            if shape.keys() != self.shapes[0].keys():
+                raise ValueError(f"shapes: one has {', '.join(self.shapes[0])} and another {', '.join(shape)}")
+        on_cpu = TARGETS[self.target].device_kind == "cpu"
+        if not re.fullmatch(r"[A-Za-z_$][\w$:<>,()*/+\- ]*" if self.target == "cuda" else r"[\w$]+", self.entry):
+            raise ValueError(f"entry: {self.entry!r} is not a function's name")
+        if on_cpu and (self.launch or any(arg.symbol for arg in self.args)):
+            raise ValueError(f"{'launch' if self.launch else 'symbol'}: only cuda and ptx kernels take it")
+        if not on_cpu and self.launch is None:
+            raise ValueError(f"launch: a {self.target} kernel needs a [launch] table with grid and block")
+        if not on_cpu and self.measure.threads != 1:
+            raise ValueError("measure.threads: only c kernels take it; a GPU's threads are in launch.block")
+        return self

@@ -1,0 +1,153 @@
+"""Gathers a kernel's source and all that it includes, so that it can travel to a node and into an export.
+
+Each header gets a name of its own in one folder, and each `#include` of it is rewritten to that name. So
+no include path is needed afterwards, and moving the user's folder changes no key. Every branch of an `#if`
+is followed, since which one counts depends on the config.
+"""
+
+import hashlib
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+from farm.spec.reading import locate, read_utf8
+from records.errors import FarmError
+from records.job import Sources
+
+MAX_BYTES = 64 << 20
+MAX_FILES = 10_000
+
+_DIRECTIVE = rb"^[ \t]*\#[ \t]*include[ \t]*(?:/\*.*?\*/[ \t]*)*"
+_INCLUDE = re.compile(rb"(%s|__has_include[ \t]*\([ \t]*)([\"<])([^\"<>\n]+)[\">]" % _DIRECTIVE, re.MULTILINE)
+_COMPUTED_INCLUDE = re.compile(_DIRECTIVE + rb"(?<=[ \t/])[A-Za-z_]", re.MULTILINE)
+_FILE_NAME = re.compile(rb"[\w./+-]+")
+_FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter", "--include-path")
+_FILE_FLAGS = ("-include", "--pre-include")
+_COMPILED, _LINKED = (".c", ".S", ".s"), (".o", ".a")
+_RESERVED = re.compile(r"kernel\.(c|cu|ptx|cubin|so|json|i)|timer\.so")
+
+
+def _words(flags: Sequence[str]) -> Iterator[str]:
+    """`"-O2 -g"` is two flags, but `"-DNAME=a b"` and `"-Imy headers"` are one each."""
+    for flag in flags:
+        try:
+            several = re.search(r"\s-[-A-Za-z]", flag) or re.match(r"-[-\w]+\s", flag)
+            yield from shlex.split(flag) if several else [flag.strip()]
+        except ValueError as error:
+            raise FarmError(f"flags: {flag!r}: {error}") from None
+
+
+def _argument(word: str, options: Sequence[str], rest: Iterator[str]) -> str | None:
+    """The value of one of these options, joined to it or in the next word."""
+    for option in options:
+        if word.startswith(option):
+            return word.removeprefix(option).removeprefix("=") or next(rest, "")
+    return None
+
+
+class _Bundle:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.include_folders: list[Path] = []
+        self.files: dict[str, bytes] = {}
+        self._names: dict[Path, str] = {}
+        self._unread: list[tuple[str, Path]] = []
+        self._bytes = 0
+        self._computed_in: list[Path] = []
+
+    def name_of(self, path: Path, suffix: str | None = None) -> str:
+        """The file's name in the bundle, to which it is added."""
+        if (real := path.resolve()) not in self._names:
+            # The prefix keeps a header from standing in for a system one. An included .c file must not look
+            # like one to compile.
+            stem = "_" + re.sub(r"[^\w.+-]", "_", path.stem, flags=re.ASCII)[:100]
+            suffix = suffix or (path.suffix if path.suffix in (".h", ".cuh", ".hpp", ".inc") else ".inc")
+            name, taken = stem + suffix, set(self._names.values())
+            while name in taken:
+                name = f"{(stem := stem + '_')}{suffix}"
+            self._names[real] = name
+            self._unread.append((name, path))
+        return self._names[real]
+
+    def find(self, written: str, beside: Path | None) -> Path | None:
+        folders = [*([beside] if beside else []), *self.include_folders]
+        return next((path for folder in folders if (path := locate(folder, written)).is_file()), None)
+
+    def rewritten(self, path: Path) -> bytes:
+        def redirect(match: re.Match[bytes]) -> bytes:
+            found = self.find(match[3].decode(errors="replace"), path.parent if match[2] == b'"' else None)
+            return match[0] if found is None else b'%s"%s"' % (match[1], self.name_of(found).encode())
+
+        text = read_utf8(path, MAX_BYTES)
+        self._bytes += len(text)
+        if self._bytes > MAX_BYTES or len(self._names) > MAX_FILES:
+            raise FarmError(f"with its includes it exceeds the limit of {MAX_BYTES >> 20} MiB or {MAX_FILES} files")
+        if _COMPUTED_INCLUDE.search(text):
+            self._computed_in.append(path.parent)
+        if path.suffix == ".s":
+            return text
+        # Errors and debuggers then speak of the user's file and line.
+        shown = re.sub(r'["\\\n]', "_", path.name).encode(errors="replace")
+        return b'#line 1 "%s"\n%s\n' % (shown, _INCLUDE.sub(redirect, text))
+
+    def complete(self, main: bytes, macro_texts: Iterable[str]) -> None:
+        """Read all that is included. For `#include MACRO`, that is each file whose name is spelt anywhere."""
+        unscanned = [main, *(text.encode() for text in macro_texts)]
+        while self._unread or (self._computed_in and unscanned):
+            while self._unread:
+                name, path = self._unread.pop()
+                self.files[name] = path.read_bytes() if name.endswith(_LINKED) else self.rewritten(path)
+                unscanned += [] if name.endswith(_LINKED) else [self.files[name]]
+            if self._computed_in:
+                texts = (re.sub(rb"(?m)^#line .*", b"", text) for text in unscanned)
+                for word in sorted({word for text in texts for word in _FILE_NAME.findall(text) if b"." in word}):
+                    self._add_spelt(word.decode())
+                unscanned = []
+
+    def _add_spelt(self, written: str) -> None:
+        found = next(filter(None, (self.find(written, beside) for beside in self._computed_in)), None)
+        if found is None or written in self.files or _RESERVED.fullmatch(written) or found.suffix in (".py", ".toml"):
+            return
+        spelt = PurePosixPath(written)
+        if spelt.is_absolute() or ".." in spelt.parts:
+            raise FarmError(f"an #include through a macro cannot name {written}; add its folder to `flags` with -I")
+        self.files[str(spelt)] = f'#include "{"../" * (len(spelt.parts) - 1)}{self.name_of(found)}"\n'.encode()
+
+
+def gather(folder: Path, source: str, flags: Sequence[str], macro_texts: Iterable[str]) -> Sources:
+    """`macro_texts` are the string values of the parameters, any of which may name a header."""
+    bundle, kept, forced = _Bundle(folder), [], []
+    words = _words(flags)
+    for word in words:
+        if (written := _argument(word, _FILE_FLAGS, words)) is not None:
+            forced.append(written)
+        elif (written := _argument(word, _FOLDER_FLAGS, words)) is not None:
+            if not (path := locate(folder, written)).is_dir():
+                raise FarmError(f"flags: the include folder {path} does not exist")
+            bundle.include_folders.append(path)
+        elif (written := _argument(word, ["-L"], words)) is not None:
+            if not Path(written).is_absolute():
+                raise FarmError(f"flags: -L{written} would not reach the workers; name the .a or .o file itself")
+            kept.append(f"-L{written}")
+        elif not word.startswith("-") and word.endswith(_COMPILED + _LINKED):
+            if not (path := locate(folder, word)).is_file():
+                raise FarmError(f"flags: {path} does not exist")
+            kept.append(bundle.name_of(path, path.suffix))
+        else:
+            kept.append(word)
+    main = b""
+    for written in forced:
+        found = bundle.find(written, folder)
+        main += f'#include "{bundle.name_of(found) if found else written}"\n'.encode()
+    try:
+        main += bundle.rewritten(locate(folder, source))
+        bundle.complete(main, [*macro_texts, *kept])
+    except (FarmError, OSError) as error:
+        raise FarmError(f"source: {error}") from None
+    return Sources(main, bundle.files, tuple(kept))
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

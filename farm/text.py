@@ -1,0 +1,37 @@
+"""Numbers and tables for people to read."""
+
+from collections.abc import Sequence
+
+
+def plain(text: str) -> str:
+    """Text that cannot steer a terminal: it may come from a compiler, a candidate or another's store."""
+    return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
+
+
+def size_text(nbytes: int) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB", "TiB"):
+        if nbytes < 10 * 1024:
+            return f"{nbytes} {unit}"
+        nbytes //= 1024
+    return f"{nbytes} PiB"
+
+
+def time_text(time_ms: float | None) -> str:
+    if time_ms is None:
+        return "-"
+    for unit, size_ms in (("s", 1e3), ("ms", 1.0), ("us", 1e-3)):
+        if time_ms >= size_ms:
+            return f"{time_ms / size_ms:.4g} {unit}"
+    return f"{time_ms * 1e6:.4g} ns"
+
+
+def gist(error: str) -> str:
+    """The one line of a failure's message that says most."""
+    lines = error.strip().splitlines() or [""]
+    return next((line for line in lines if "error" in line or "undefined" in line), lines[0]).strip()[:200]
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    cells = [[plain(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

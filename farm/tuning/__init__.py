@@ -1,0 +1,1 @@
+"""The coordinator: it joins the search, the workers and the store."""

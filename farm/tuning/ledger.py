@@ -1,0 +1,93 @@
+"""What is known of one task's candidates. It is rebuilt from the store at the start of each run."""
+
+import math
+from collections import Counter
+
+from records import timing
+from records.candidate import Candidate, assignments
+from records.measurement import Trial
+from search.space import Space
+
+MAX_FINALISTS = 16
+# A candidate this close to the leader may be the faster of the two: the machine drifts during a search.
+_DRIFT = 0.10
+_STANDARD_ERRORS = 3
+
+
+class Ledger:
+    """`judge` names the default whose output is the reference, if it is; the timeouts are today's."""
+
+    def __init__(self, space: Space, judge: Candidate | None, timeout_s: float, build_timeout_s: float) -> None:
+        self._space = space
+        self.judge = assignments(judge.config) if judge else None
+        self._timeouts = {"timeout_s": timeout_s, "build_timeout_s": build_timeout_s}
+        self.by_candidate: dict[Candidate, Trial] = {}  # the latest trial of each
+        self.by_code: dict[str, Trial] = {}  # the same for each machine code; a failure is final
+        self.leader: Trial | None = None
+
+    def restore(self, stored: list[Trial]) -> list[Trial]:
+        """Take in earlier runs' trials. Returns the latest of each candidate, without those to be tried again."""
+        # If nothing has ever built, the fault may lie in the machine, such as a missing system header.
+        has_built = bool(self.by_code) or any(trial.code for trial in stored)
+        usable = [
+            trial
+            for trial in stored
+            if trial.evidence == "measured"
+            and (has_built or trial.measurement.status != "compile_error")
+            and self._still_holds(trial)
+            and trial.candidate.config in self._space
+        ]
+        for trial in usable:
+            self.add(trial)
+        return list({trial.candidate: trial for trial in usable}.values())
+
+    def _still_holds(self, trial: Trial) -> bool:
+        conditions = trial.measurement.conditions
+        match trial.measurement.status:
+            case "timeout":
+                return all(conditions.get(key, math.inf) >= limit for key, limit in self._timeouts.items())
+            case "wrong_result":
+                return conditions.get("reference_config") == self.judge
+        return True
+
+    def add(self, trial: Trial) -> None:
+        self.by_candidate[trial.candidate] = trial
+        if trial.code is None:
+            return
+        earlier = self.by_code.get(trial.code)
+        if earlier is not None and earlier.measurement.status != "ok":
+            return
+        # Of candidates with one machine code, the first stands for all.
+        if earlier is None or trial.purpose == "confirm" or trial.measurement.status != "ok":
+            self.by_code[trial.code] = trial
+            if self.leader is not None and self.leader.code == trial.code:
+                self.leader = min(self._sound(), key=_time, default=None)
+            elif trial.measurement.status == "ok" and (self.leader is None or _time(trial) < _time(self.leader)):
+                self.leader = trial
+
+    def is_sound(self, trial: Trial | None) -> bool:
+        """Whether the trial's candidate is in the space, and neither it nor its machine code has failed."""
+        latest = trial and self.by_candidate.get(trial.candidate)
+        if latest is None or latest.code is None or latest.measurement.status != "ok":
+            return False
+        return self.by_code[latest.code].measurement.status == "ok"
+
+    def finalists(self) -> list[Trial]:
+        """The candidates that noise could have kept from leading, fastest first."""
+        ranked = sorted(self._sound(), key=_time)[:MAX_FINALISTS]
+        errors = sorted(timing.standard_error(trial.measurement.samples_ms) / _time(trial) for trial in ranked)
+        known = [error for error in errors if error < math.inf]
+        margin = max(_DRIFT, _STANDARD_ERRORS * math.sqrt(2) * known[len(known) // 2] if known else 0)
+        return [trial for trial in ranked if _time(trial) <= _time(ranked[0]) * (1 + margin)]
+
+    def failures(self) -> Counter[str]:
+        return Counter(
+            trial.measurement.status for trial in self.by_candidate.values() if trial.measurement.status != "ok"
+        )
+
+    def _sound(self) -> list[Trial]:
+        return [trial for trial in self.by_code.values() if self.is_sound(trial)]
+
+
+def _time(trial: Trial) -> float:
+    return trial.measurement.time_ms or math.inf

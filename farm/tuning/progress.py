@@ -1,0 +1,125 @@
+"""What a run shows on stderr. On a terminal the last line is a status that is redrawn."""
+
+import contextlib
+import shutil
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from farm.options import Request
+from farm.text import gist, plain, time_text
+from records.candidate import assignments
+from records.measurement import Trial
+from search.space import Space
+
+_REDRAW_S = 0.1
+_LOG_S = 10.0  # between status lines, where they cannot be redrawn
+
+
+class Progress:
+    """Warnings are always shown; the rest only if `shown`."""
+
+    def __init__(self, shown: bool) -> None:
+        self._shown, self._live = shown, shown and sys.stderr.isatty()
+        self._status_at = time.monotonic()
+        self.lanes = 1
+
+    def say(self, text: str) -> None:
+        if self._shown:
+            self._write(f"{plain(text)}\n")
+
+    def warn(self, text: str) -> None:
+        self._write(f"warning: {plain(text)}\n")
+
+    def status_is_due(self) -> bool:
+        return self._shown and time.monotonic() - self._status_at >= (_REDRAW_S if self._live else _LOG_S)
+
+    def status(self, text: str) -> None:
+        self._status_at = time.monotonic()
+        self._write(plain(text)[: shutil.get_terminal_size().columns - 1] if self._live else f"{plain(text)}\n")
+
+    def close(self) -> None:
+        self._write("")
+
+    def _write(self, text: str) -> None:
+        with contextlib.suppress(OSError):  # a closed terminal must not end the run
+            print("\r\x1b[K" * self._live + text, end="", file=sys.stderr, flush=True)
+
+
+class TaskProgress:
+    def __init__(self, progress: Progress, request: Request, title: str, device: str) -> None:
+        self._progress, self._request, self._title, self._device = progress, request, title, device
+        self._began = time.monotonic()
+        self._statuses: Counter[str] = Counter()
+        self._best_ms: float | None = None
+        self._default_ms: float | None = None
+        self._order: Sequence[str] = ()
+        self._told_of_disturbance = False
+
+    def start(self, space: Space, known: int, winner: Trial | None, default: Trial | None) -> None:
+        self._order = list(space.parameters)
+        self._best_ms = winner.measurement.time_ms if winner else None
+        self._default_ms = default.measurement.time_ms if default else None
+        stored = f", {known} known already" if known else ""
+        self._progress.say(f"{self._title} on {self._device}: up to {space.combinations:,} configs{stored}")
+        if space.default != space.listed_default:
+            self.warn(f"the first values break a constraint, so the default is {assignments(space.default)}")
+
+    def warn(self, text: str) -> None:
+        self._progress.warn(f"{self._title} on {self._device}: {text}")
+
+    def trial(self, trial: Trial, wins: bool, is_default: bool) -> None:
+        measurement = trial.measurement
+        self._statuses[measurement.status] += 1
+        if is_default:
+            self._default_ms = measurement.time_ms
+        if wins:
+            self._best_ms = measurement.time_ms
+        if measurement.status != "ok" and self._statuses[measurement.status] == 1:
+            self._say(f"{measurement.status:<13} {self._config(trial)}: {gist(measurement.error or '')}")
+        elif wins or is_default:
+            label = "default" if is_default else f"best{self._gain()}"
+            self._say(f"{label:<13} {time_text(measurement.time_ms):>9}  {self._config(trial)}")
+        self._note_disturbance(trial)
+        self.tick()
+
+    def tick(self) -> None:
+        if self._progress.status_is_due():
+            self._progress.status(f"{self._prefix()}{self._tally()}; best {time_text(self._best_ms)}{self._gain()}")
+
+    def confirming(self, finalists: int) -> None:
+        self._say(f"{self._tally()}; timing {finalists} finalist{'s' * (finalists != 1)} and the default again")
+
+    def confirmed(self, trials: Sequence[Trial]) -> None:
+        for trial in trials:
+            self._note_disturbance(trial)
+            if (measurement := trial.measurement).status != "ok":
+                cause = f"{measurement.status}: {gist(measurement.error or '')}"
+                self.warn(f"{self._config(trial)} failed when it was timed again, and is out: {cause}")
+
+    def _note_disturbance(self, trial: Trial) -> None:
+        if (cause := trial.measurement.conditions.get("disturbed")) and not self._told_of_disturbance:
+            self._told_of_disturbance = True
+            self.warn(f"timings stay disturbed when repeated: {cause}")
+
+    def _tally(self) -> str:
+        done, request = self._statuses.total(), self._request
+        failed = f" ({done - self._statuses['ok']} failed)" if done > self._statuses["ok"] else ""
+        trials = f"{done}{f' of {request.trials}' if request.trials else ''} trials{failed}"
+        return (
+            f"{trials} in {time.monotonic() - self._began:.0f}{f' of {request.time_s:g}' if request.time_s else ''} s"
+        )
+
+    def _gain(self) -> str:
+        return f" {self._default_ms / self._best_ms:.2f}x" if self._default_ms and self._best_ms else ""
+
+    def _config(self, trial: Trial) -> str:
+        config = trial.candidate.config
+        return assignments({name: config[name] for name in self._order})
+
+    def _prefix(self) -> str:
+        return f"  [{self._device}] " if self._progress.lanes > 1 else "  "
+
+    def _say(self, text: str) -> None:
+        self._progress.say(self._prefix() + text)

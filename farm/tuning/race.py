@@ -1,0 +1,75 @@
+"""Decides among the finalists, and gives the winner a time that the choosing has not biased.
+
+The fastest of many noisy times is too low. So the finalists race in rounds, interleaved, the slower half
+dropping out each time, and then the survivor and the default are timed on fresh samples. Those are reported.
+"""
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
+
+from records import timing
+from records.job import Plan
+from records.measurement import Trial
+
+# Times some trials' candidates again, interleaved, and returns a new trial for each.
+Retime = Callable[[Sequence[Trial], Plan], Awaitable[list[Trial]]]
+
+_ROUND_SAMPLES = 240  # shared by all who are still in the race
+_FINAL_SAMPLES = 400
+_ROUND_PRECISION = 0.004
+_FINAL_PRECISION = 0.0025
+_FINAL_SHARE = 0.35
+_STANDARD_ERRORS = 3
+
+
+def search_plan(best_ms: float | None) -> Plan:
+    """For a candidate's first trial: enough to tell whether it is a finalist."""
+    return Plan(min_samples=3, max_samples=7, budget_ms=150, precision=0.01, best_ms=best_ms)
+
+
+def race_budget_ms(search_s: float) -> float:
+    """The kernel time that a race may use. A quiet machine needs far less, and stops early."""
+    return 1000 * max(3.0, min(0.15 * search_s, 10.0), 0.02 * search_s)
+
+
+async def _narrow(finalists: Sequence[Trial], retime: Retime, budget_ms: float) -> Trial | None:
+    pooled: dict[str | None, list[float]] = {trial.code: [] for trial in finalists}
+    running = list(finalists)
+    while len(running) > 1:
+        round_ms = budget_ms / math.ceil(math.log2(len(running)))
+        plan = Plan(4, _ROUND_SAMPLES // len(running), round_ms / len(running), _ROUND_PRECISION)
+        running = [trial for trial in await retime(running, plan) if trial.measurement.status == "ok"]
+        if not running:
+            return None
+        budget_ms -= round_ms
+        for trial in running:
+            pooled[trial.code] += trial.measurement.samples_ms
+        times = {trial.code: timing.typical(pooled[trial.code]) for trial in running}
+        errors = {trial.code: timing.standard_error(pooled[trial.code]) for trial in running}
+        running.sort(key=lambda trial: times[trial.code])
+        first = running[0].code
+        running = [
+            trial
+            for trial in running[: (len(running) + 1) // 2]
+            if times[trial.code] - times[first] <= _STANDARD_ERRORS * math.hypot(errors[trial.code], errors[first])
+        ]
+        if all(errors[trial.code] <= _FINAL_PRECISION * times[first] for trial in running):
+            break  # more samples would only split hairs
+    return running[0]
+
+
+async def race(
+    finalists: Sequence[Trial], default: Trial | None, retime: Retime, budget_ms: float
+) -> tuple[Trial, Trial | None] | None:
+    """The winner's final trial and the default's. None if the winner failed, so that others must race."""
+    survivor = await _narrow(finalists, retime, budget_ms * (1 - _FINAL_SHARE))
+    if survivor is None:
+        return None
+    pair = [survivor] if default is None else list({survivor.code: survivor, default.code: default}.values())
+    plan = Plan(5, _FINAL_SAMPLES, budget_ms * _FINAL_SHARE / len(pair), _FINAL_PRECISION)
+    final = await retime(pair, plan)
+    if final[0].measurement.time_ms is None:
+        return None
+    if default is None or final[-1].measurement.time_ms is None:
+        return final[0], None
+    return final[0] if final[0].measurement.time_ms < final[-1].measurement.time_ms else final[-1], final[-1]

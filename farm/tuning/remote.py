@@ -1,0 +1,106 @@
+"""The fleet as coroutines see it: a job is a call to await."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from records.errors import FarmError
+from records.job import Build, BuildJob, MeasureJob
+from records.measurement import Measurement
+from workers.cluster.fleet import Fleet
+from workers.cluster.messages import Done, Event, Fatal, Lost, Notice, Pool, Roster
+
+ABSENCE_S = 120.0  # how long jobs wait for a device model whose last node has gone
+
+
+class LostJobError(Exception):
+    """The workers failed at a job again and again, through no fault of the candidate's."""
+
+
+class ModelGoneError(Exception):
+    """No device of the model is left."""
+
+
+class Remote:
+    def __init__(self, target: str, address: str | None, folder: Path, warn: Callable[[str], None]) -> None:
+        self._loop, self._warn = asyncio.get_running_loop(), warn
+        self._waiting: dict[int, tuple[str, asyncio.Future[Any]]] = {}
+        self._absent: dict[str, asyncio.TimerHandle] = {}
+        self._gone: set[str] = set()
+        self._fatal: str | None = None
+        self._unseen: Roster | None = None
+        self._news = asyncio.Event()
+        self.pools: dict[str, Pool] = {}  # as each was last seen
+        self._fleet = Fleet(target, address, folder, self._deliver)
+
+    async def next_roster(self) -> Roster:
+        """The roster, once it differs from the one that this last returned."""
+        await self._news.wait()
+        if self._fatal is not None:
+            raise FarmError(self._fatal)
+        self._news.clear()
+        assert self._unseen is not None
+        return self._unseen
+
+    async def build(self, model: str, job: BuildJob) -> Build | Measurement:
+        return await self._run(model, job)  # type: ignore[no-any-return]
+
+    async def measure(self, model: str, job: MeasureJob) -> list[Measurement]:
+        return await self._run(model, job)  # type: ignore[no-any-return]
+
+    def forget(self, workload_key: str) -> None:
+        self._fleet.forget(workload_key)
+
+    def close(self) -> None:
+        self._fleet.close()
+
+    async def _run(self, model: str, job: BuildJob | MeasureJob) -> Any:
+        if model in self._gone:
+            raise ModelGoneError
+        ticket, future = self._fleet.submit(model, job), self._loop.create_future()
+        self._waiting[ticket] = (model, future)
+        try:
+            return await future
+        finally:
+            if self._waiting.pop(ticket, None):
+                self._fleet.cancel([ticket])
+
+    def _deliver(self, event: Event) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._handle, event)
+
+    def _handle(self, event: Event) -> None:
+        match event:
+            case Done() | Lost() if event.ticket in self._waiting:
+                _, future = self._waiting.pop(event.ticket)
+                if future.done():
+                    return
+                if isinstance(event, Done):
+                    future.set_result(event.result)
+                else:
+                    future.set_exception(LostJobError(event.reason))
+            case Notice():
+                self._warn(event.text)
+            case Fatal():
+                self._fatal = self._fatal or event.text
+                self._news.set()
+            case Roster():
+                self._follow(event)
+
+    def _follow(self, roster: Roster) -> None:
+        for model in self.pools.keys() - roster.pools.keys() - self._absent.keys():
+            self._absent[model] = self._loop.call_later(ABSENCE_S, self._give_up, model)
+        for model in self._absent.keys() & roster.pools.keys():
+            self._absent.pop(model).cancel()
+            self._gone.discard(model)
+        self.pools.update(roster.pools)
+        self._unseen = roster
+        self._news.set()
+
+    def _give_up(self, model: str) -> None:
+        self._gone.add(model)
+        for its_model, future in self._waiting.values():
+            if its_model == model and not future.done():
+                future.set_exception(ModelGoneError())

@@ -1,0 +1,131 @@
+"""One `tune` from start to end: check the input, start the workers, open the store, run, and clean up."""
+
+import asyncio
+import contextlib
+import shutil
+import tempfile
+import threading
+from dataclasses import dataclass, field
+
+from farm.devices import require_kind
+from farm.options import Request
+from farm.result import Result, result_of
+from farm.spec.kernel import Kernel
+from farm.spec.problem import Problem
+from farm.tuning.progress import Progress
+from farm.tuning.remote import Remote
+from farm.tuning.workloads import Workloads
+from records.candidate import Shape
+from records.errors import FarmError, NoResultError
+from workers.runners.cpu_device import memory_bytes
+from workers.scratch import Scratch
+
+
+@dataclass
+class Outcome:
+    results: list[Result] = field(default_factory=list)
+    interrupted: bool = False
+    error: FarmError | None = None  # it may come with results, of the shapes and devices that it spared
+
+
+def checked_problems(kernel: Kernel, shapes: list[Shape], on_this_machine: bool) -> list[Problem]:
+    problems = [Problem(kernel, shape) for shape in shapes]
+    temp = tempfile.gettempdir()
+    for problem in problems:
+        if on_this_machine or kernel.reference:
+            problem.require_room(memory_bytes(), "this machine's memory")
+        problem.require_room(shutil.disk_usage(temp).free, f"the free space in {temp}", with_data_only=True)
+    return problems
+
+
+class _Session:
+    def __init__(self, request: Request, problems: list[Problem], progress: Progress) -> None:
+        self._request, self._problems, self._progress = request, problems, progress
+        self._main: tuple[asyncio.AbstractEventLoop, asyncio.Task[None]] | None = None
+        self.outcome = Outcome()
+        self.crash: BaseException | None = None
+        self.over = threading.Event()
+
+    def run(self) -> None:
+        try:
+            asyncio.run(self._run())
+        except FarmError as error:
+            self.outcome.error = self.outcome.error or error
+        except asyncio.CancelledError:
+            pass
+        except BaseException as error:
+            self.crash = error
+        finally:
+            self._progress.close()
+            self.over.set()
+
+    def interrupt(self) -> None:
+        """From another thread."""
+        self.outcome.interrupted = True
+        if self._main is not None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._main[0].call_soon_threadsafe(self._main[1].cancel)
+
+    async def _run(self) -> None:
+        request, spec, main = self._request, self._problems[0].kernel.spec, asyncio.current_task()
+        assert main is not None
+        self._main = (asyncio.get_running_loop(), main)
+        if self.outcome.interrupted:
+            return
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(contextlib.closing(Scratch())).path
+            remote = Remote(spec.target, request.address, folder, self._progress.warn)
+            stack.callback(remote.close)
+            workloads = stack.enter_context(contextlib.closing(Workloads(folder, remote.forget)))
+            first_workload = workloads.prepare(self._problems[0])
+
+            # These load, and the store opens, while Ray starts.
+            from db import queries
+            from db.database import Database
+            from db.journal import Journal
+            from db.location import Location
+            from farm.tuning.coordinator import Coordinator
+
+            database = stack.enter_context(Database(Location.parse(request.db), writable=True))
+            database.give_up = lambda: self.outcome.interrupted
+            self._progress.say(f"joining Ray at {request.address}" if request.address else "starting Ray")
+            await first_workload
+            roster = await remote.next_roster()
+            options = {key: getattr(request, key) for key in ("trials", "time_s", "device", "address")}
+            journal = Journal(database, spec.name, request.strategy, request.seed, options)
+            self._progress.say(f"run {journal.run_id}, seed {request.seed}, stored in {database.location}")
+            coordinator = Coordinator(request, self._problems, remote, workloads, journal, self._progress)
+            outcome = "interrupted"
+            try:
+                await coordinator.run(roster)
+                outcome = "done"
+            except asyncio.CancelledError:
+                pass
+            except FarmError as error:
+                self.outcome.error, outcome = (
+                    error,
+                    "no result" if isinstance(error, NoResultError) else "error",
+                )
+                database.give_up = lambda: True  # the store may be what failed
+            rows = {row["id"]: row for row in queries.standings(database, spec.name) if row["time_ms"] is not None}
+            self.outcome.results = [result_of(rows[task]) for task in coordinator.task_ids if task in rows]
+            journal.end(outcome)
+
+
+def tune(request: Request, show_progress: bool) -> Outcome:
+    """Raises `FarmError` for bad input. What goes wrong later is in the outcome, with the results so far."""
+    kernel = Kernel(request.spec)
+    require_kind(request.device, kernel.spec.target, kernel.device_kind)
+    problems = checked_problems(kernel, kernel.shapes(request.shape), request.address is None)
+    session = _Session(request, problems, Progress(show_progress))
+    # In a thread of its own, the run is never cut in the middle of a commit by Ctrl-C, and it works where
+    # the caller has an event loop already, as in a notebook.
+    threading.Thread(target=session.run, name="coordinator", daemon=True).start()
+    try:
+        session.over.wait()
+    except KeyboardInterrupt:
+        session.interrupt()
+        session.over.wait()
+    if session.crash is not None:
+        raise session.crash
+    return session.outcome

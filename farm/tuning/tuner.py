@@ -1,0 +1,190 @@
+"""Tunes one task: the default first, then the search, then the race among the finalists."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Sequence
+
+from db.journal import Journal
+from farm.options import Request
+from farm.spec.problem import Problem
+from farm.tuning import race
+from farm.tuning.bench import Bench
+from farm.tuning.ledger import Ledger
+from farm.tuning.progress import TaskProgress
+from farm.tuning.remote import LostJobError
+from farm.tuning.standing import Standing
+from records.candidate import Candidate, Observation, assignments
+from records.errors import NoResultError
+from records.job import Build, Plan
+from records.measurement import Measurement, Purpose, Trial
+from records.task import Task, Winner
+from search.space import Space
+from search.study import Study
+
+_LOST_IN_A_ROW = 5
+_CATCH_UP_S = 1.0
+
+
+class Tuner:
+    def __init__(
+        self,
+        request: Request,
+        problem: Problem,
+        task: Task,
+        space: Space,
+        bench: Bench,
+        journal: Journal,
+        progress: TaskProgress,
+    ) -> None:
+        self._request, self._bench, self._progress = request, bench, progress
+        self._default, kernel = Candidate.of(space.default), problem.kernel
+        judge = self._default if kernel.reference is None else None
+        self._ledger = Ledger(space, judge, kernel.method.timeout_s, kernel.build_timeout_s)
+        self._standing = Standing(journal, task, self._ledger, self._default)
+        self.task_id = self._standing.task_id
+        known = self._standing.restore()
+        # With the same draws as last time, a run that carries on would begin by meeting all of its old ones.
+        self._study = Study(space, request.strategy, request.seed + len(known) * 2**64, request.trials)
+        self._tell(known)
+        self._asked = self._lost_in_a_row = 0
+        self._default_settled = asyncio.Event()
+        self._measuring: dict[str, asyncio.Event] = {}  # by machine code
+        self._builds: dict[Candidate, Build] = {}  # of the finalists
+        progress.start(space, len(known), self._standing.winner, self._standing.default_trial)
+
+    async def run(self) -> None:
+        """Raises `NoResultError` if no candidate is sound."""
+        began = time.monotonic()
+        await self._search(began + (self._request.time_s or float("inf")))
+        if self._study.gave_up:
+            self._progress.warn("the search ends early: the constraints hide any configs that are left")
+        await self._confirm(race.race_budget_ms(time.monotonic() - began))
+
+    async def _search(self, deadline: float) -> None:
+        if self._default not in self._ledger.by_candidate:
+            self._ask()  # the study's first
+        opening = asyncio.create_task(self._open())
+        running, caught_up = {opening}, time.monotonic()
+        try:
+            while True:
+                while len(running) < self._bench.width and time.monotonic() < deadline and (new := self._ask()):
+                    running.add(asyncio.create_task(self._try(new)))
+                    await asyncio.sleep(0)  # send it off before thinking about the next
+                left_s = deadline - time.monotonic()
+                if not running or (left_s <= 0 and opening not in running):
+                    return
+                timeout_s = min(left_s, _CATCH_UP_S) if left_s > 0 else None
+                done, running = await asyncio.wait(running, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+                if errors := [error for task in done if (error := task.exception())]:
+                    raise errors[0]
+                if time.monotonic() - caught_up > _CATCH_UP_S:
+                    self._tell(self._standing.catch_up())  # another farm may be on the same task
+                    self._progress.tick()
+                    caught_up = time.monotonic()
+        finally:
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
+
+    def _ask(self) -> Candidate | None:
+        if self._asked == self._request.trials or (candidate := self._study.ask()) is None:
+            return None
+        self._asked += 1
+        return candidate
+
+    def _tell(self, trials: Sequence[Trial]) -> None:
+        for trial in trials:
+            self._study.tell(Observation(trial.candidate, trial.measurement.time_ms))
+
+    async def _open(self) -> None:
+        """Settle the default. Other candidates are built meanwhile, but wait to be measured."""
+        is_new, judges = self._default not in self._ledger.by_candidate, self._ledger.judge is not None
+        built = await self._bench.build(self._default) if is_new or judges else None
+        if judges and isinstance(built, Build):
+            self._bench.judge_by(self._default, built)
+        if built is not None and (is_new or isinstance(built, Measurement)):
+            await self._finish(self._default, built)
+        if judges and self._standing.default_trial is None:
+            failure = self._ledger.by_candidate[self._default].measurement
+            raise NoResultError(
+                f"the default config, whose output is the reference, failed: {failure.status}: {failure.error}\n"
+                "Repair it, list other values first, or give the spec a `reference`."
+            )
+        if self._standing.winner is None and (leader := self._ledger.leader):
+            if isinstance(build := await self._bench.build(leader.candidate), Build):
+                self._standing.crown(Winner(leader, build, self._standing.default_trial))
+        self._default_settled.set()
+
+    async def _try(self, candidate: Candidate) -> None:
+        try:
+            built = await self._bench.build(candidate)
+            await self._default_settled.wait()
+            await self._finish(candidate, built)
+            self._lost_in_a_row = 0
+        except LostJobError as error:
+            # Nothing is stored, so the next run tries the candidate again.
+            self._progress.warn(f"gave up on {assignments(candidate.config)}: {error}")
+            self._lost_in_a_row += 1
+            if self._lost_in_a_row >= _LOST_IN_A_ROW:
+                raise
+
+    async def _finish(self, candidate: Candidate, built: Build | Measurement) -> None:
+        if isinstance(built, Measurement):
+            self._record(self._trial(candidate, "search", built, None), None)
+            return
+        while twin_done := self._measuring.get(built.code):
+            await twin_done.wait()
+        if twin := self._ledger.by_code.get(built.code):
+            conditions = {**twin.measurement.conditions, "same_code_as": twin.uid}
+            measurement = dataclasses.replace(twin.measurement, conditions=conditions)
+        else:
+            self._measuring[built.code] = asyncio.Event()
+            try:
+                leader = self._ledger.leader
+                # The default is never cut short: every speed-up is figured from it.
+                best_ms = leader.measurement.time_ms if leader and candidate != self._default else None
+                (measurement,) = await self._bench.measure([built], race.search_plan(best_ms))
+            finally:
+                self._measuring.pop(built.code).set()
+        self._record(self._trial(candidate, "search", measurement, built), built)
+
+    def _trial(self, candidate: Candidate, purpose: Purpose, measurement: Measurement, build: Build | None) -> Trial:
+        strategy = self._request.strategy if purpose == "search" else None
+        code, resources = (build.code, build.resources) if build else (None, {})
+        return Trial(candidate, purpose, measurement, code, resources, strategy)
+
+    def _record(self, trial: Trial, build: Build | None) -> None:
+        wins = self._standing.commit([trial], build)
+        self._tell([trial])
+        self._progress.trial(trial, wins, trial.candidate == self._default)
+
+    async def _confirm(self, budget_ms: float) -> None:
+        while finalists := self._ledger.finalists():
+            # Today's figures decide whether the standing winner keeps its place, however it looked before.
+            if (winner := self._standing.winner) and all(winner.code != trial.code for trial in finalists):
+                finalists.append(winner)
+            self._progress.confirming(len(finalists))
+            if outcome := await race.race(finalists, self._standing.default_trial, self._retime, budget_ms):
+                self._standing.crown(Winner(outcome[0], self._builds[outcome[0].candidate], outcome[1]))
+                return
+        counts = ", ".join(f"{count} {status}" for status, count in self._ledger.failures().most_common())
+        first = self._ledger.by_candidate[self._default].measurement
+        raise NoResultError(f"no candidate works ({counts}). The default's {first.status}: {first.error}")
+
+    async def _retime(self, earlier: Sequence[Trial], plan: Plan) -> list[Trial]:
+        candidates = [trial.candidate for trial in earlier]
+        unbuilt = [candidate for candidate in candidates if candidate not in self._builds]
+        results: dict[Candidate, Measurement] = {}
+        for candidate, built in zip(unbuilt, await asyncio.gather(*map(self._bench.build, unbuilt)), strict=True):
+            if isinstance(built, Build):
+                self._builds[candidate] = built
+            else:
+                results[candidate] = built
+        if built_ones := [candidate for candidate in candidates if candidate not in results]:
+            measurements = await self._bench.measure([self._builds[each] for each in built_ones], plan)
+            results.update(zip(built_ones, measurements, strict=True))
+        trials = [self._trial(each, "confirm", results[each], self._builds.get(each)) for each in candidates]
+        self._standing.commit(trials)
+        self._progress.confirmed(trials)
+        return trials
