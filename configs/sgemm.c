@@ -36,8 +36,12 @@
 #define PRAGMA(text) _Pragma(#text)
 #define UNROLLED(times) PRAGMA(GCC unroll times)
 #define INLINE static inline __attribute__((always_inline))
-#if defined(__clang__) && LANES == 16
-#pragma clang attribute push(__attribute__((min_vector_width(512))), apply_to = function)
+#ifdef __clang__
+#define FLAT PRAGMA(clang loop unroll(full))
+#define APART __attribute__((noinline, min_vector_width(32 * LANES))) static
+#else
+#define FLAT UNROLLED(32)
+#define APART __attribute__((noinline)) static
 #endif
 
 enum {
@@ -56,27 +60,39 @@ enum {
 
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
+/* gcc splits a chain of FMAs into multiplies and adds when it tunes for Zen, unless they are spelt out.
+ * These builtins are what <immintrin.h> wraps, and that header takes longer to compile than all of this. */
+INLINE vector add_product(vector sum, float a, vector b) {
+#if !defined(__clang__) && LANES == 16 && defined(__AVX512F__)
+    return __builtin_ia32_vfmaddps512_mask(a - (vector){0}, b, sum, -1, 4 /* the current rounding mode */);
+#elif !defined(__clang__) && LANES == 8 && defined(__FMA__)
+    return __builtin_ia32_vfmaddps256(a - (vector){0}, b, sum);
+#else
+    return sum + a * b;
+#endif
+}
+
 /* `rows`, `vectors` and `columns` are constants at each call, so every edge gets code of its own size. */
 INLINE void tile(int rows, int vectors, int columns, long depth, const float *a, const float *b, float *c,
                  int accumulate) {
     vector sum[MR][NV];
-    UNROLLED(32) for (int i = 0; i < rows; i++) {
-        UNROLLED(8) for (int j = 0; j < vectors; j++) sum[i][j] = (vector){0};
-        UNROLLED(8) for (int j = 0; j < columns; j += 16) __builtin_prefetch(c + (long)i * N + j, 1);
+    FLAT for (int i = 0; i < rows; i++) {
+        FLAT for (int j = 0; j < vectors; j++) sum[i][j] = (vector){0};
+        FLAT for (int j = 0; j < columns; j += 16) __builtin_prefetch(c + (long)i * N + j, 1);
         __builtin_prefetch(c + (long)i * N + columns - 1, 1);
     }
     UNROLLED(UNROLL) for (const float *end = a + depth; a != end; a++, b += NR) {
         vector row[NV];
-        UNROLLED(8) for (int j = 0; j < vectors; j++) row[j] = ((const vector *)b)[j];
+        FLAT for (int j = 0; j < vectors; j++) row[j] = ((const vector *)b)[j];
         if (AHEAD) {
-            UNROLLED(8) for (int j = 0; j < vectors * LANES; j += 16) __builtin_prefetch(b + AHEAD * NR + j);
+            FLAT for (int j = 0; j < vectors * LANES; j += 16) __builtin_prefetch(b + AHEAD * NR + j);
         }
-        UNROLLED(32) for (int i = 0; i < rows; i++) {
-            UNROLLED(8) for (int j = 0; j < vectors; j++) sum[i][j] += a[(long)i * A_STRIDE] * row[j];
+        FLAT for (int i = 0; i < rows; i++) {
+            FLAT for (int j = 0; j < vectors; j++) sum[i][j] = add_product(sum[i][j], a[(long)i * A_STRIDE], row[j]);
         }
     }
-    UNROLLED(32) for (int i = 0; i < rows; i++) {
-        UNROLLED(8) for (int j = 0; j < vectors; j++) {
+    FLAT for (int i = 0; i < rows; i++) {
+        FLAT for (int j = 0; j < vectors; j++) {
             float *to = c + (long)i * N + j * LANES;
             if ((j + 1) * LANES <= columns) {
                 if (accumulate) sum[i][j] += *(vector *)to;
@@ -100,24 +116,22 @@ INLINE void strip(int rows, long width, long depth, const float *a, const float 
 }
 
 /* Kept out of their caller, whose variables would compete with the tile for registers. */
-__attribute__((noinline)) static void full_strip(long width, long depth, const float *a, const float *b,
-                                                 float *c, int accumulate) {
+APART void full_strip(long width, long depth, const float *a, const float *b, float *c, int accumulate) {
     strip(MR, width, depth, a, b, c, accumulate);
 }
 
-__attribute__((noinline)) static void edge_strip(long width, long depth, const float *a, const float *b,
-                                                 float *c, int accumulate) {
+APART void edge_strip(long width, long depth, const float *a, const float *b, float *c, int accumulate) {
     strip(EDGE_ROWS, width, depth, a, b, c, accumulate);
 }
 
 /* Into panels of `depth` rows of NR floats, padded with zeros. A few rows at a time, so that both the reads
  * and the writes run along cache lines. */
-__attribute__((noinline)) static void pack_b(long width, long depth, const float *from, float *to) {
+APART void pack_b(long width, long depth, const float *from, float *to) {
     for (long top = 0; top < depth; top += 8) {
         long bottom = MIN(top + 8, depth), j = 0;
         for (; j + NR <= width; j += NR)
             for (long k = top; k < bottom; k++) {
-                UNROLLED(8) for (int v = 0; v < NV; v++)
+                FLAT for (int v = 0; v < NV; v++)
                     ((vector *)(to + j * depth + k * NR))[v] = ((const vector *)(from + k * N + j))[v];
             }
         if (EDGE_COLUMNS != 0 && j < width)
@@ -170,7 +184,3 @@ void sgemm(const float *A, const float *B, float *C) {
         multiply(A, B, C, top, MIN(top + SHARE_M, M), left, MIN(left + SHARE_N, N));
     }
 }
-
-#if defined(__clang__) && LANES == 16
-#pragma clang attribute pop
-#endif
