@@ -1,0 +1,29 @@
+"""What all benchmarks print: the machine, and each figure beside its target."""
+
+import os
+import platform
+
+from workers.runners import cpu_device
+from workers.toolchains import c
+
+
+def print_machine() -> None:
+    cores = len(os.sched_getaffinity(0))
+    print(f"{cpu_device.describe().name}, {cores} cores; {c.identify()}; Python {platform.python_version()}")
+    if (load := os.getloadavg()[0]) > 0.75 * cores:
+        print(f"warning: the load average is {load:.1f}; these figures need an idle machine")
+
+
+class Targets:
+    def __init__(self) -> None:
+        self.missed = 0
+
+    def at_least(self, what: str, figure: float, target: float) -> None:
+        self._judge(what, figure, f">= {target:g}", figure >= target)
+
+    def at_most(self, what: str, figure: float, target: float) -> None:
+        self._judge(what, figure, f"<= {target:g}", figure <= target)
+
+    def _judge(self, what: str, figure: float, target: str, met: bool) -> None:
+        self.missed += not met
+        print(f"{'met   ' if met else 'MISSED'} {what}: {figure:.3g} (target {target})")

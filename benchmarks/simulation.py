@@ -1,0 +1,79 @@
+"""The real tuner, sampling rules and store, with a formula in place of the workers."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import cast
+
+import farm
+from db.database import Database
+from db.journal import Journal
+from db.location import Location
+from farm.options import Request
+from farm.spec.kernel import Kernel
+from farm.spec.problem import Problem
+from farm.tuning.bench import Bench
+from farm.tuning.progress import Progress, TaskProgress
+from farm.tuning.tuner import Tuner
+from records.candidate import Candidate, Config, assignments
+from records.device import Model
+from records.job import Build, Plan
+from records.measurement import Measurement
+from workers import sampling
+from workers.runners import cpu_device
+from workers.runners.cpu import CpuRunner
+
+
+def write_spec(folder: Path, params: Mapping[str, Sequence[int]], constraints: Sequence[str] = ()) -> Path:
+    """A spec of a trivial kernel whose code depends on every parameter."""
+    terms = " + ".join(f"{name} * {3 + 2 * index}.0f" for index, name in enumerate(params))
+    (folder / "trivial.c").write_text(f"volatile float sink;\nvoid f(float *y) {{ sink = {terms}; *y = 1; }}\n")
+    lines = ['name = "trivial"', 'target = "c"', 'source = "trivial.c"', 'entry = "f"']
+    lines += [f"constraints = {list(constraints)}", "[params]", *(f"{k} = {list(v)}" for k, v in params.items())]
+    lines += ["[[args]]", 'name = "y"', 'dtype = "float32"', "shape = [1]", 'role = "out"']
+    (folder / "trivial.toml").write_text("\n".join(lines))
+    return folder / "trivial.toml"
+
+
+class SimulatedBench:
+    """`clock(config)` is the milliseconds of one timed run."""
+
+    width = 4
+
+    def __init__(self, clock: Callable[[Config], float]) -> None:
+        self._clock = clock
+        self._configs: dict[str, Config] = {}
+        self.timed_runs = 0
+
+    def judge_by(self, default: Candidate, build: Build) -> None:
+        """Simulated candidates have no output to judge."""
+
+    async def build(self, candidate: Candidate) -> Build:
+        self._configs[code := assignments(candidate.config)] = candidate.config
+        return Build("c", {"kernel.so": bytes(16_000)}, "", (), (), code)
+
+    async def measure(self, builds: Sequence[Build], plan: Plan) -> list[Measurement]:
+        await asyncio.sleep(0)
+        timers = [functools.partial(self._time, self._configs[build.code]) for build in builds]
+        results = sampling.take_samples(timers, plan, CpuRunner.MIN_SAMPLE_MS)
+        return [Measurement("ok", tuple(samples)) for _, samples in results]
+
+    def _time(self, config: Config, calls: int) -> float:
+        self.timed_runs += calls
+        return sum(self._clock(config) for _ in range(calls)) / calls
+
+
+def simulate(spec: Path, bench: SimulatedBench, trials: int, seed: int, db: Path) -> farm.Result:
+    request = Request.of(spec, None, trials, None, "auto", seed, None, None, db)
+    problem, model = Problem(Kernel(spec), {}), Model(cpu_device.describe(), "simulated")
+
+    async def run() -> None:
+        with Database(Location.parse(db), writable=True) as database:
+            journal = Journal(database, "trivial", request.strategy, seed, {})
+            progress = TaskProgress(Progress(shown=False), request, str(problem), model.device.name)
+            task, space = problem.task(model), problem.space(model)
+            await Tuner(request, problem, task, space, cast(Bench, bench), journal, progress).run()
+
+    asyncio.run(run())
+    return farm.best(db=db)[0]
