@@ -8,36 +8,39 @@ from collections.abc import Callable, Sequence
 from records import timing
 from records.job import Plan
 
-MAX_CALLS = 10_000
+MAX_CALLS = 100_000
+_UNTIMED_PER_TIMED = 10
+# A core that has just woken runs a short kernel 20% to 50% slower for about a millisecond.
+_WARM_UP_MS = 1.5
 # A kernel this long is warm within its first call, so that call is a sample and not a warm-up.
-_SELF_WARMING_MS = 2.0
+_SELF_WARMING_MS = 10.0
 # (samples, factor): a build is a clear loser if its fastest of so many is this many times the best time.
 _LOSING = ((1, 3.0), (2, 1.5), (3, 1.15))
+_LOSING_QUICKLY = ((3, 2.0), (5, 1.25))
 
 
 def is_loser(samples: Sequence[float], best_ms: float | None) -> bool:
     if best_ms is None or not samples:
         return False
-    # One short sample may be one interruption.
-    rules = _LOSING if samples[0] >= 10 * _SELF_WARMING_MS else _LOSING[1:]
+    # One interruption can spoil several short samples, and more of them cost little.
+    rules = _LOSING if samples[0] >= 2 * _SELF_WARMING_MS else _LOSING[1:] if samples[0] >= 1 else _LOSING_QUICKLY
     return any(len(samples) >= count and min(samples) > factor * best_ms for count, factor in rules)
 
 
 def _calibrate(timer: Callable[[int], float], min_sample_ms: float) -> tuple[int, list[float]]:
-    """The calls in one sample, and the samples that finding this out has yielded."""
-    calls = 1
+    """Warm a build up. Returns the calls in one sample, and any sample that this has yielded."""
+    calls, warmed_ms = 1, 0.0
     while True:
         start = time.perf_counter()
         each_ms = timer(calls)
-        wall_ms = (time.perf_counter() - start) * 1000
-        if calls == 1 and each_ms >= _SELF_WARMING_MS:
+        if not warmed_ms and each_ms >= _SELF_WARMING_MS:
             return 1, [each_ms]
         # Restoring and flushing are not timed, but they do take time: they bound the batch too.
-        wanted = min(math.ceil(min_sample_ms / max(each_ms, 1e-9)), int(20 * min_sample_ms * calls / wall_ms))
-        wanted = max(1, min(wanted, MAX_CALLS))
-        if wanted <= calls * 1.5:
-            return wanted, []
-        calls = wanted
+        cost_ms = max(each_ms, (time.perf_counter() - start) * 1000 / calls / _UNTIMED_PER_TIMED)
+        warmed_ms += cost_ms * calls
+        calls = min(math.ceil(min_sample_ms / cost_ms), MAX_CALLS)
+        if warmed_ms >= _WARM_UP_MS:
+            return calls, []
 
 
 def take_samples(

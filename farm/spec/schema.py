@@ -25,22 +25,22 @@ MAX_PARAMS = 256
 MAX_VALUES = 100_000
 
 _NUMPY_ALIASES = {
-
-        "half": "float16",
-        "single": "float32",
-        "double": "float64",
-        "csingle": "complex64",
-        "cdouble": "complex128"
-    ,
-
-        "byte": "int8",
-        "short": "int16",
-        "intc": "int32",
-        "longlong": "int64",
-        "intp": "int64",
-        "bool_": "bool"
-    ,
-    "ubyte": "uint8", "ushort": "uint16", "uintc": "uint32", "ulonglong": "uint64", "uintp": "uint64",
+    "half": "float16",
+    "single": "float32",
+    "double": "float64",
+    "csingle": "complex64",
+    "cdouble": "complex128",
+    "byte": "int8",
+    "short": "int16",
+    "intc": "int32",
+    "longlong": "int64",
+    "intp": "int64",
+    "bool_": "bool",
+    "ubyte": "uint8",
+    "ushort": "uint16",
+    "uintc": "uint32",
+    "ulonglong": "uint64",
+    "uintp": "uint64",
 }
 # NumPy's `float` and `int` are twice the size of C's, and a wrong guess would garble every element.
 _AMBIGUOUS = {

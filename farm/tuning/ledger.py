@@ -8,9 +8,11 @@ from records.candidate import Candidate, assignments
 from records.measurement import Trial
 from search.space import Space
 
-MAX_FINALISTS = 16
-# A candidate this close to the leader may be the faster of the two: the machine drifts during a search.
-_DRIFT = 0.10
+# The most finalists, and how far behind the leader one may be, since the machine drifts during a search.
+# A quick kernel's first trial is over within one slow spell, and it costs little to time again.
+_FIELD = (16, 0.10)
+_QUICK_FIELD = (32, 0.25)
+_QUICK_MS = 2.0
 _STANDARD_ERRORS = 3
 
 
@@ -74,10 +76,11 @@ class Ledger:
 
     def finalists(self) -> list[Trial]:
         """The candidates that noise could have kept from leading, fastest first."""
-        ranked = sorted(self._sound(), key=_time)[:MAX_FINALISTS]
+        most, drift = _QUICK_FIELD if self.leader and _time(self.leader) < _QUICK_MS else _FIELD
+        ranked = sorted(self._sound(), key=_time)[:most]
         errors = sorted(timing.standard_error(trial.measurement.samples_ms) / _time(trial) for trial in ranked)
         known = [error for error in errors if error < math.inf]
-        margin = max(_DRIFT, _STANDARD_ERRORS * math.sqrt(2) * known[len(known) // 2] if known else 0)
+        margin = max(drift, _STANDARD_ERRORS * math.sqrt(2) * known[len(known) // 2] if known else 0)
         return [trial for trial in ranked if _time(trial) <= _time(ranked[0]) * (1 + margin)]
 
     def failures(self) -> Counter[str]:

@@ -4,7 +4,10 @@ The fastest of many noisy times is too low. So the finalists race in rounds, int
 dropping out each time, and then the survivor and the default are timed on fresh samples. Those are reported.
 """
 
+import asyncio
 import math
+import statistics
+import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from records import timing
@@ -14,22 +17,54 @@ from records.measurement import Trial
 # Times some trials' candidates again, interleaved, and returns a new trial for each.
 Retime = Callable[[Sequence[Trial], Plan], Awaitable[list[Trial]]]
 
-_ROUND_SAMPLES = 240  # shared by all who are still in the race
-_FINAL_SAMPLES = 400
+_ROUND_SAMPLES = 200  # shared by all who are still in the race
+_FINAL_SAMPLES = 480
 _ROUND_PRECISION = 0.004
 _FINAL_PRECISION = 0.0025
 _FINAL_SHARE = 0.35
 _STANDARD_ERRORS = 3
+# A round this much slower than the same candidates' earlier trials fell into a slow spell of the machine.
+_SLOW_SPELL = 1.2
+_SLOW_SPELL_PAUSE_S = 0.3
+_SLOW_SPELL_PATIENCE_S = 3.0  # for a whole race
 
 
 def search_plan(best_ms: float | None) -> Plan:
     """For a candidate's first trial: enough to tell whether it is a finalist."""
-    return Plan(min_samples=3, max_samples=7, budget_ms=150, precision=0.01, best_ms=best_ms)
+    return Plan(min_samples=3, max_samples=6, budget_ms=150, precision=0.01, best_ms=best_ms)
 
 
 def race_budget_ms(search_s: float) -> float:
     """The kernel time that a race may use. A quiet machine needs far less, and stops early."""
     return 1000 * max(3.0, min(0.15 * search_s, 10.0), 0.02 * search_s)
+
+
+class _Steady:
+    """Repeats a round that fell into a slow spell.
+
+    Interleaving makes such a round fair, but not telling: when a neighbour takes half of a core, other
+    configs are the fast ones. If the machine stays slow, that is how it is now, and the round counts.
+    """
+
+    def __init__(self, retime: Retime, earlier: Sequence[Trial]) -> None:
+        self._retime = retime
+        self._usual_ms = {trial.code: trial.measurement.time_ms for trial in earlier}
+        self._patience_s = _SLOW_SPELL_PATIENCE_S
+
+    async def __call__(self, running: Sequence[Trial], plan: Plan) -> list[Trial]:
+        trials = await self._retime(running, plan)
+        while self._patience_s > 0 and self._slowdown(trials) > _SLOW_SPELL:
+            began = time.monotonic()
+            await asyncio.sleep(_SLOW_SPELL_PAUSE_S)
+            trials = await self._retime(running, plan)
+            self._patience_s -= time.monotonic() - began
+        return trials
+
+    def _slowdown(self, trials: Sequence[Trial]) -> float:
+        pairs = [(trial.measurement.time_ms, self._usual_ms.get(trial.code)) for trial in trials]
+        # A failure must stand, so a round that has one is never repeated.
+        ratios = [now / usual for now, usual in pairs if now and usual]
+        return statistics.median_low(ratios) if len(ratios) == len(trials) else 1.0
 
 
 async def _narrow(finalists: Sequence[Trial], retime: Retime, budget_ms: float) -> Trial | None:
@@ -62,6 +97,7 @@ async def race(
     finalists: Sequence[Trial], default: Trial | None, retime: Retime, budget_ms: float
 ) -> tuple[Trial, Trial | None] | None:
     """The winner's final trial and the default's. None if the winner failed, so that others must race."""
+    retime = _Steady(retime, [*finalists, *filter(None, [default])])
     survivor = await _narrow(finalists, retime, budget_ms * (1 - _FINAL_SHARE))
     if survivor is None:
         return None

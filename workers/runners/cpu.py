@@ -85,7 +85,7 @@ class _Function:
 
 
 class CpuRunner:
-    MIN_SAMPLE_MS: ClassVar[float] = 0.05
+    MIN_SAMPLE_MS: ClassVar[float] = 0.4
 
     @staticmethod
     def devices() -> list[Device]:
