@@ -51,7 +51,7 @@ def winner_with_files(database: Database, kernel: str, task_id: int) -> tuple[Ro
     with database.reading() as connection:
         (row,) = (row for row in _standings(connection, kernel) if row["id"] == task_id)
         query = select(winner_files.c.name, winner_files.c.content).where(winner_files.c.task_id == task_id)
-        return row, dict(connection.execute(query).tuples().all())
+        return row, dict(connection.execute(query).all())
 
 
 def trial_log(

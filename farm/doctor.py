@@ -64,9 +64,11 @@ def _here(target: str) -> list[Finding]:
 
 
 async def _roster(target: str, address: str | None) -> Roster:
-    with contextlib.closing(Scratch()) as scratch:
-        with contextlib.closing(Remote(target, address, scratch.path, lambda _: None)) as remote:
-            return await remote.next_roster()
+    with (
+        contextlib.closing(Scratch()) as scratch,
+        contextlib.closing(Remote(target, address, scratch.path, lambda _: None)) as remote,
+    ):
+        return await remote.next_roster()
 
 
 def examine(db: str | None, address: str | None) -> list[Finding]:

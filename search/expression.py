@@ -202,6 +202,9 @@ class Expression:
         """Expressions that all hold just when this one does. Each can be tested on fewer names."""
         if isinstance(self.tree, ast.BoolOp) and isinstance(self.tree.op, ast.And):
             return [part for value in self.tree.values for part in Expression(ast.unparse(value)).conjuncts()]
+        if isinstance(self.tree, ast.Compare) and len(self.tree.ops) > 1:
+            links = zip([self.tree.left, *self.tree.comparators], self.tree.ops, self.tree.comparators, strict=False)
+            return [Expression(ast.unparse(ast.Compare(left, [op], [right]))) for left, op, right in links]
         return [self]
 
     def __call__(self, names: Names) -> Any:

@@ -88,9 +88,13 @@ class CpuKernel:
     def _buffer(self, arg: Arg, value: Any) -> Array:
         """The caller's own array where the kernel may use it as it is, and otherwise a new one."""
         given = None if arg.role == "out" else host_array(arg, value)
-        if arg.role == "in" and given is not None and given.flags.c_contiguous:
-            if given.ctypes.data % self._alignment == 0:
-                return given
+        if (
+            given is not None
+            and arg.role == "in"
+            and given.flags.c_contiguous
+            and given.ctypes.data % self._alignment == 0
+        ):
+            return given
         memory = np.empty(arg.nbytes + self._alignment, np.uint8)
         start = -memory.ctypes.data % self._alignment
         array = memory[start : start + arg.nbytes].view(dtype_of(arg.dtype)).reshape(arg.shape or ())

@@ -111,9 +111,10 @@ class Tuner:
                 f"the default config, whose output is the reference, failed: {failure.status}: {failure.error}\n"
                 "Repair it, list other values first, or give the spec a `reference`."
             )
-        if self._standing.winner is None and (leader := self._ledger.leader):
-            if isinstance(build := await self._bench.build(leader.candidate), Build):
-                self._standing.crown(Winner(leader, build, self._standing.default_trial))
+        # If the spec has just lost its winner, the next best stands in until the race.
+        heir = self._ledger.leader if self._standing.winner is None else None
+        if heir is not None and isinstance(build := await self._bench.build(heir.candidate), Build):
+            self._standing.crown(Winner(heir, build, self._standing.default_trial))
         self._default_settled.set()
 
     async def _try(self, candidate: Candidate) -> None:

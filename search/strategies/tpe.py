@@ -80,6 +80,7 @@ class Tpe:
     def _begin(self, study: optuna.Study, candidate: Candidate) -> optuna.Trial:
         """A running trial of just this candidate. TPE steers away from running trials."""
         study.enqueue_trial(self._indices(candidate))
+        self._size += 1
         return study.ask(self._distributions)
 
     def _rebuild(self) -> optuna.Study:
