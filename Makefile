@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo install test lint bench
+
+demo: .venv/base
+	$(BIN)/farm tune configs/sgemm.toml --time 45s
+	$(BIN)/python -m benchmarks.openblas
+
+install: .venv/dev .venv/standin/built
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+# Each prints its figures beside their targets. About 20 minutes, on an idle machine.
+bench: .venv/dev
+	@missed=0; for name in sgemm versus_kernel_tuner noise scaling; do \
+		$(BIN)/python -m benchmarks.$$name || missed=1; done; exit $$missed
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/base: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable '.[bench]'
+	@touch $@
+
+.venv/dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable '.[dev]'
+	@touch .venv/base $@
+
+# The real pycuda and a stand-in driver, for the tests alone.
+.venv/standin/built: $(wildcard tests/standin/*.py tests/standin/*.h) | .venv/dev
+	$(BIN)/python tests/standin/build.py .venv/standin
+	@touch $@

@@ -1,0 +1,75 @@
+"""The shipped kernels are right at awkward shapes, for any config."""
+
+import random
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from records.job import MeasureJob
+from tests.support.project import ROOT
+from tests.support.rig import Rig
+
+CONFIGS = ROOT / "configs"
+
+
+def variant(tmp_path, name, *changes):
+    spec = shutil.copytree(CONFIGS, tmp_path / "configs") / f"{name}.toml"
+    text = spec.read_text()
+    for old, new in changes:
+        assert old in text
+        text = text.replace(old, new)
+    spec.write_text(text)
+    return spec
+
+
+def check_some_configs(spec, shape, count=4, environment=None, **fixed):
+    with Rig(spec, shape, environment) as rig:
+        generator = random.Random(repr(shape))
+        for config in [rig.space.default, *(rig.space.sample(generator) for _ in range(count))]:
+            build = rig.build(**config | fixed)
+            assert not getattr(build, "error", None), build.error
+            (measurement,) = rig.node.measure(MeasureJob(rig.workload, (build,), None), rig.model.device)
+            assert measurement.status == "ok", (config, measurement.error)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 67, 300), (97, 1, 5), (64, 64, 64), (301, 263, 1031), (530, 2100, 7)])
+def test_sgemm(sizes):
+    check_some_configs(CONFIGS / "sgemm.toml", dict(zip("MNK", sizes, strict=True)))
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (301, 67, 130), (45, 263, 130)])
+def test_sgemm_on_two_threads(tmp_path, sizes):
+    check_some_configs(variant(tmp_path, "sgemm", ("threads = 1", "threads = 2")), dict(zip("MNK", sizes, strict=True)))
+
+
+@pytest.mark.parametrize("lanes", [4, 16])
+def test_sgemm_with_other_vector_widths(tmp_path, lanes):
+    spec = variant(tmp_path, "sgemm", ('"-O2"', f'"-O2", "-DLANES={lanes}"'))
+    check_some_configs(spec, {"M": 45, "N": 203, "K": 130}, count=2)
+
+
+def test_sgemm_with_clang():
+    if not shutil.which("clang"):
+        pytest.skip("clang is not installed")
+    check_some_configs(CONFIGS / "sgemm.toml", {"M": 45, "N": 203, "K": 130}, 2, {"CC": "clang"})
+
+
+@pytest.mark.parametrize(
+    ("arch", "register", "rows", "vectors"), [("znver3", "ymm", 6, 2), ("skylake-avx512", "zmm", 6, 4)]
+)
+def test_sgemms_inner_loop_is_fused_multiply_adds_in_registers(arch, register, rows, vectors):
+    macros = f"MR={rows} NV={vectors} KC=256 NC=256 MC=512 UNROLL=1 PACK_A=1 AHEAD=0 M=1024 N=1024 K=1024".split()
+    command = ["gcc", "-O2", f"-march={arch}", "-S", "-o-", *(f"-D{macro}" for macro in macros), CONFIGS / "sgemm.c"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if "bad value" in done.stderr or "unknown value" in done.stderr:
+        pytest.skip(f"this gcc does not know {arch}")
+    loop = max(re.split(r"\n\.L\w+:|\n\tj\w+\t.*", done.stdout), key=lambda block: block.count("vfmadd"))
+    assert len(re.findall(rf"vfmadd\d+ps\t%{register}", loop)) == rows * vectors
+    assert "%rsp" not in loop
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (9, 4099), (64, 512)])
+def test_stencil(sizes):
+    check_some_configs(CONFIGS / "stencil.toml", dict(zip("HW", sizes, strict=True)))

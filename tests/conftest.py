@@ -1,0 +1,44 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support import postgres
+from tests.support.project import Project
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _environment(tmp_path_factory):
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="disabled")
+    os.environ["FARM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    for name in ("FARM_DB", "RAY_ADDRESS", "CC"):
+        os.environ.pop(name, None)
+
+
+@pytest.fixture
+def project(tmp_path):
+    with Project(tmp_path) as project:
+        yield project
+
+
+@pytest.fixture(scope="module")
+def module_project(tmp_path_factory):
+    with Project(tmp_path_factory.mktemp("project")) as project:
+        yield project
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with postgres.Server() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def store_url(request, tmp_path):
+    """An empty store of each kind."""
+    if request.param == "sqlite":
+        return str(tmp_path / "farm.db")
+    return request.getfixturevalue("postgres_server").new_database()

@@ -1,0 +1,184 @@
+"""One suite for SQLite and Postgres."""
+
+import concurrent.futures
+import dataclasses
+import sqlite3
+import threading
+
+import optuna
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import text
+
+from db import queries, tables
+from db.database import Database
+from db.journal import Journal
+from db.location import Location
+from records.candidate import Candidate
+from records.device import Device, Model
+from records.errors import FarmError
+from records.job import Build
+from records.measurement import Measurement, Trial
+from records.task import Task, Winner
+from tests.support import postgres
+
+NASTY = "k'; DROP TABLE farm_trials; -- %s :x"
+TASK = Task(NASTY, "v1", "c", {"N": 8}, Model(Device("cpu", "CPU", "x86_64", "", 1, {"l1_bytes": 1}), "gcc"), {})
+BUILD = Build("c", {"kernel.c": b"source", "kernel.so": bytes(range(256))}, "cc", (), (), "code")
+
+
+def trial(x, status="ok", error=None):
+    measurement = Measurement(status, (1.0, 2.0, 9.0) if status == "ok" else (), error, {"node": "n"})
+    candidate = Candidate.of({"X": x, "FLAG": True, "KIND": "a'b"}, ("vec_ld",))
+    return Trial(candidate, "search", measurement, "code", {"registers": 32}, "auto")
+
+
+def opened(url, writable=True):
+    return Database(Location.parse(url), writable)
+
+
+def begin(database):
+    journal = Journal(database, NASTY, "auto", 2**62, {})
+    return journal, journal.open_task(TASK)
+
+
+def test_a_later_run_gets_back_what_was_stored(store_url):
+    trials = [trial(1), trial(2, "crash", "died \N{SKULL}")]
+    with opened(store_url) as database:
+        journal, task = begin(database)
+        journal.commit(task, trials, Winner(trials[0], BUILD, trials[0]))
+    with opened(store_url) as database:
+        journal, same_task = begin(database)
+        assert same_task == task
+        assert journal.others_trials(task, 0)[0] == trials
+        assert journal.winning_trial(task) == trials[0]
+        row, files = queries.winner_with_files(database, NASTY, task)
+        assert (row["time_ms"], row["default_time_ms"], files) == (2.0, 2.0, BUILD.files)
+        assert [row["status"] for row in queries.trial_log(database, NASTY, run=1, status="crash")] == ["crash"]
+
+
+def test_a_repeated_commit_stores_a_trial_once(store_url):
+    with opened(store_url) as database:
+        journal, task = begin(database)
+        for each in [trial(1)] * 2:
+            journal.commit(task, [each], Winner(each, BUILD, None))
+        assert len(list(queries.trial_log(database))) == 1
+
+
+def test_a_candidates_output_may_hold_anything(store_url):
+    with opened(store_url) as database:
+        journal, task = begin(database)
+        journal.commit(task, [trial(1, "crash", "a\0b\udc80c")])
+        assert next(queries.trial_log(database))["error"] == "a\ufffdb?c"
+
+
+def test_plain_sql_reaches_into_configs(store_url):
+    with opened(store_url) as database:
+        journal, task = begin(database)
+        journal.commit(task, [trial(7), trial(8)])
+        with database.reading() as connection:
+            query = "SELECT seed, toolchain FROM farm_log WHERE CAST(config ->> 'X' AS integer) = 8"
+            assert connection.execute(text(query)).all() == [(2**62, "gcc")]
+
+
+def test_the_migrations_build_the_declared_schema(store_url):
+    with opened(store_url) as database, database.reading() as connection:
+        context = MigrationContext.configure(connection, opts={"version_table": tables.VERSION_TABLE})
+        assert compare_metadata(context, tables.metadata) == []
+        assert context.get_current_revision() == tables.FORMAT_VERSION
+
+
+def fill(url, index):
+    with opened(url) as database:
+        journal, task = begin(database)
+        for x in range(100 * index, 100 * index + 25):
+            each, build = trial(x), dataclasses.replace(BUILD, files={"kernel.c": b"%d" % x})
+            journal.commit(task, [each], Winner(each, build, None))
+
+
+def test_several_farms_create_and_fill_one_store_beside_a_reader(store_url):
+    with concurrent.futures.ProcessPoolExecutor(4) as pool:
+        writers = [pool.submit(fill, store_url, index) for index in range(4)]
+        while not all(writer.done() for writer in writers):
+            with opened(store_url, writable=False) as database:
+                for standing in queries.standings(database):
+                    row, files = queries.winner_with_files(database, NASTY, standing["id"])
+                    assert not files or int(files["kernel.c"]) == row["config"]["X"]
+        assert [writer.result() for writer in writers] == [None] * 4
+    with opened(store_url, writable=False) as database:
+        assert len({row["config"]["X"] for row in queries.trial_log(database)}) == 100
+
+
+@pytest.mark.parametrize("writable", [False, True])
+def test_a_newer_store_is_refused_untouched(store_url, writable):
+    with opened(store_url) as database:
+        database.transact(lambda connection: connection.execute(text("UPDATE farm_format SET version_num = '999'")))
+    path = Location.parse(store_url).path
+    if path:
+        sqlite3.connect(path).execute("PRAGMA journal_mode = DELETE").connection.close()
+    before = path and path.read_bytes()
+    with pytest.raises(FarmError, match="format version 999, from a newer release"):
+        opened(store_url, writable)
+    assert before == (path and path.read_bytes())
+
+
+def test_shares_a_database_with_optuna(store_url):
+    url = Location.parse(store_url).url.render_as_string(hide_password=False)
+    optuna.create_study(storage=url, study_name="theirs").optimize(lambda _: 1.0, n_trials=1)
+    with opened(store_url) as database:
+        journal, task = begin(database)
+        journal.commit(task, [trial(1)])
+    assert len(optuna.load_study(storage=url, study_name="theirs").trials) == 1
+
+
+def test_reading_creates_nothing(tmp_path):
+    with opened(tmp_path / "absent.db", writable=False) as database:
+        assert queries.standings(database) == list(queries.trial_log(database)) == []
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_file_that_is_no_store_is_left_alone(tmp_path):
+    (path := tmp_path / "notes.txt").write_text("not a database, but precious")
+    with pytest.raises(FarmError, match=r"notes\.txt: file is not a database"):
+        opened(path)
+    assert path.read_text() == "not a database, but precious"
+
+
+def test_a_commit_waits_for_a_server_that_restarts(postgres_server):
+    with opened(postgres_server.new_database()) as database:
+        journal, task = begin(database)
+        postgres_server.control("-m fast stop")
+        (restart := threading.Timer(1, postgres_server.control, ["start"])).start()
+        journal.commit(task, [trial(1)])
+        restart.join()
+        assert len(list(queries.trial_log(database))) == 1
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://farm:hunter2@127.0.0.1:{port}/postgres",
+        "postgres://farm:hunter2@127.0.0.1:1/postgres",
+        "postgresql://farm:x@hunter2/y@127.0.0.1:{port}/postgres",
+        "postgresql://farm@127.0.0.1:{port}/postgres?password=hunter2",
+        "postgresql://farm:hunter2@127.0.0.1:port/postgres",
+        "postgresql:/farm:hunter2@127.0.0.1/postgres",
+        "mysql://farm:hunter2@127.0.0.1/postgres",
+        "host=127.0.0.1 password=hunter2",
+    ],
+)
+def test_no_error_shows_the_password(postgres_server, url):
+    with pytest.raises(FarmError) as error:
+        opened(url.format(port=postgres_server.port))
+    assert "hunter2" not in str(error.value)
+
+
+def test_a_run_neither_prints_nor_stores_the_password(postgres_server, project):
+    url = postgres_server.new_database()
+    done = project.farm("tune", project.spec(), env={"FARM_DB": url})
+    assert project.json("best", "--db", url)[0]["config"] == {"MICROSECONDS": 300}
+    with opened(url) as database, database.reading() as connection:
+        stored = [connection.execute(table.select()).all() for table in tables.metadata.sorted_tables]
+    assert "127.0.0.1" in done.stderr
+    assert postgres.PASSWORD not in done.stdout + done.stderr + repr([list(map(tuple, rows)) for rows in stored])

@@ -1,0 +1,47 @@
+"""Choosing the winner under noise, with the real tuner and a simulated clock."""
+
+import random
+
+import pytest
+
+from benchmarks import noise
+from benchmarks.simulation import SimulatedBench, simulate, write_spec
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_finds_a_5_percent_gain_under_5_percent_noise(seed):
+    verdict, _ = noise.contest(seed)
+    assert verdict.found
+    assert abs(verdict.error) < 0.01
+    assert verdict.runs <= 3000
+
+
+def tune(tmp_path, count, clock):
+    return simulate(write_spec(tmp_path, {"X": range(count)}), SimulatedBench(clock), count, 0, tmp_path / "farm.db")
+
+
+def test_a_lucky_first_trial_neither_wins_nor_is_reported(tmp_path):
+    calls = {}
+
+    def clock(config):
+        calls[config["X"]] = calls.get(config["X"], 0) + 1
+        return {1: 0.9 if calls[config["X"]] < 9 else 1.1, 2: 0.95}.get(config["X"], 1.0)
+
+    result = tune(tmp_path, 5, clock)
+    assert (result.config, result.time_ms, result.default_time_ms) == ({"X": 2}, pytest.approx(0.95), 1.0)
+
+
+def test_the_speed_up_is_never_below_one(tmp_path):
+    generator = random.Random(1)
+    assert tune(tmp_path, 20, lambda _: generator.gauss(1, 0.05)).speedup >= 1
+
+
+def test_a_round_in_a_slow_spell_is_repeated(tmp_path):
+    calls = []
+
+    def clock(config):
+        calls.append(config)
+        in_spell = 15 <= len(calls) <= 30  # the search takes 14 calls, and the first round 20
+        return [2.0, 2.4][config["X"]] if in_spell else [1.05, 1.0][config["X"]]
+
+    assert tune(tmp_path, 2, clock).config == {"X": 1}

@@ -1,0 +1,201 @@
+"""`farm tune` from end to end, on an embedded Ray."""
+
+import json
+import os
+import signal
+import socket
+import sqlite3
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests.support.project import KERNELS, wait_until
+from tests.workers.test_faults import FAULTS, faulty_spec
+
+SLOW = {"MICROSECONDS": list(range(20_000, 20_030))}
+
+
+def stored(project, query="SELECT count(*) FROM farm_trials"):
+    try:
+        with sqlite3.connect(f"file:{project.folder}/farm.db?mode=ro", uri=True) as connection:
+            return connection.execute(query).fetchall()
+    except sqlite3.OperationalError:
+        return [(0,)]
+
+
+def await_trials(project, count):
+    wait_until(lambda: stored(project)[0][0] >= count, what=f"{count} trials")
+
+
+def values(trials, name="MICROSECONDS"):
+    return [trial["config"][name] for trial in trials]
+
+
+def test_a_run_goes_on_past_every_fault_and_no_wrong_candidate_wins(project):
+    # The last works until it has been called often, which only happens among the finalists.
+    faults = [fault for fault in FAULTS if fault not in ("daemon", "floods")]
+    done = project.farm("tune", faulty_spec(project, [*faults, "late_crash"]), "--json")
+    (result,) = json.loads(done.stdout)
+    assert (result["config"], result["speedup"]) == ({"FAULT": "none"}, 1)
+    trials = project.json("trials")
+    assert trials[0]["config"] == {"FAULT": "none"}
+    last = {trial["config"]["FAULT"]: trial["status"] for trial in trials}
+    assert last == {fault: FAULTS[fault][0] for fault in faults} | {"late_crash": "crash"}
+    assert all((trial["time_ms"] is None) == (trial["status"] != "ok") for trial in trials)
+    assert project.json("best") == [result]
+    assert project.processes() == []
+
+
+def test_what_is_known_is_kept_and_what_is_stale_is_not(project):
+    def tune(*microseconds):
+        (result,) = project.json("tune", project.spec(params={"MICROSECONDS": microseconds}, reference=None))
+        assert project.json("best") == [result]
+        return result["config"]["MICROSECONDS"], sorted(values(project.searched("--run", stored(project, runs)[0][0])))
+
+    runs = "SELECT max(id) FROM farm_runs"
+    assert tune(900, 600) == (600, [600, 900])
+    assert tune(1200, 900, 600, 300) == (300, [300, 1200])
+    assert tune(900, 600) == (600, [])
+    project.write("paced.c", (KERNELS / "paced.c").read_text().replace("+ MICROSECONDS", "+ 1500 - MICROSECONDS"))
+    assert tune(900, 600) == (900, [600, 900])
+    project.write("paced.c", "void twice(void) { oops }")
+    assert "oops" in project.farm("tune", "spec.toml", status=1).stderr
+    assert project.json("best", status=1) == []
+
+
+def test_budgets_are_for_each_shape_and_twins_are_measured_once(project):
+    spec = project.spec(params={"MICROSECONDS": [500], "UNUSED": range(9)}, shapes=[{"N": 10}, {"N": 20}])
+    results = project.json("tune", spec, "--trials", 4, "--strategy", "tpe", "--seed", 7)
+    assert [(result["shape"], result["config"]["UNUSED"]) for result in results] == [({"N": 10}, 0), ({"N": 20}, 0)]
+    query = "SELECT count(*), count(DISTINCT samples_ms), seed FROM farm_log WHERE purpose = 'search' GROUP BY shape"
+    assert stored(project, query) == [(4, 1, 7)] * 2
+
+
+def test_a_time_budget_ends_the_search(project):
+    project.json("tune", project.spec(params={"MICROSECONDS": range(100, 90_000)}), "--time", "1.5s")
+    span = "86400 * (julianday(max(created_at)) - julianday(min(created_at)))"
+    assert 0 < stored(project, f"SELECT {span} FROM farm_trials WHERE purpose = 'search'")[0][0] <= 2
+
+
+def test_after_kill_9_nothing_is_left_or_lost(project):
+    spec = project.spec(params=SLOW)
+    process = project.start("tune", spec)
+    await_trials(project, 5)
+    assert any("raylet" in each.name() for each in project.processes())
+    ours = {each.pid for each in project.processes()}
+    listening = [each for each in psutil.net_connections() if each.pid in ours and each.status == "LISTEN"]
+    assert listening
+    assert {connection.laddr.ip for connection in listening} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    process.kill()
+    process.communicate()
+    wait_until(lambda: not project.processes(), 5, "every process to end")
+    before = project.searched()
+    assert 5 <= len(before) < 30
+    assert project.json("best")[0]["confirmed"] is False
+    project.farm("tune", spec)
+    after = project.searched()
+    assert after[: len(before)] == before
+    assert sorted(values(after)) == SLOW["MICROSECONDS"]
+
+
+@pytest.mark.parametrize("fault", ["compiler_hangs", "hangs"])
+def test_kill_9_also_ends_a_hanging_compiler_or_candidate(project, fault):
+    process = project.start(
+        "tune", project.spec("faulty.c", params={"FAULT": ["none", fault]}, measure={"timeout_s": 99})
+    )
+    await_trials(project, 1)
+    time.sleep(1)
+    process.kill()
+    process.communicate()
+    wait_until(lambda: not project.processes(), 5, "every process to end")
+
+
+def test_a_killed_workers_jobs_are_run_again(project):
+    process = project.start("tune", project.spec(params=SLOW), "--json")
+    await_trials(project, 3)
+    (worker,) = [each for each in project.processes() if each.cmdline()[0].startswith("ray::FarmWorker")]
+    worker.kill()
+    stdout, stderr = process.communicate(timeout=120)
+    assert (process.returncode, len(json.loads(stdout))) == (0, 1), stderr
+    assert "its worker died" in stderr
+    assert sorted(values(project.searched("--status", "ok"))) == SLOW["MICROSECONDS"]
+
+
+def test_ctrl_c_shows_the_best_so_far(project):
+    spec = project.spec("faulty.c", params={"FAULT": ["none", "hangs"]}, measure={"timeout_s": 200})
+    process = project.start("tune", spec, "--json")
+    await_trials(project, 1)
+    os.killpg(process.pid, signal.SIGINT)
+    stdout, stderr = process.communicate(timeout=15)
+    assert (process.returncode, "Traceback" in stderr) == (130, False)
+    assert json.loads(stdout) == project.json("best")
+    assert stored(project, "SELECT outcome FROM farm_runs") == [("interrupted",)]
+    wait_until(lambda: not project.processes(), 2, "every process to end")
+
+
+def test_two_farms_share_a_store(project):
+    specs = [project.spec(file=f"{name}.toml", name=name) for name in ("one", "other")]
+    processes = [project.start("tune", spec) for spec in specs]
+    assert [process.communicate(timeout=120) and process.returncode for process in processes] == [0, 0]
+    assert [(each["kernel"], values([each])) for each in project.json("best")] == [("one", [300]), ("other", [300])]
+
+
+SCRIPT = """
+import asyncio, db, farm
+async def main():
+    (result,) = farm.tune("spec.toml", trials=3)
+    assert result == farm.best("twice")[0] and result.config == {"MICROSECONDS": 300}
+asyncio.run(main())
+import search, records
+assert (db.MINE, search.MINE, records.MINE) == (1, 1, 1)
+try:
+    farm.best("absent")
+except farm.NoResultError:
+    print("fine")
+"""
+
+
+def test_a_users_modules_of_our_names_change_nothing(project):
+    for name in ("db.py", "search.py", "records.py", "workers/__init__.py"):
+        project.write(name, "MINE = 1\n")
+    project.write("reference.py", "import db, workers\ndef twice(x):\n    return x * (db.MINE + workers.MINE)\n")
+    project.spec()
+    assert project.farm(project.write("script.py", SCRIPT), program=[sys.executable]).stdout == "fine\n"
+    assert project.json("tune", "spec.toml", program=[sys.executable, "-m", "farm"], env={"PYTHONPATH": "."})
+
+
+class TestMissingThings:
+    def test_compiler(self, project):
+        assert "no C compiler" in project.farm("tune", project.spec(), status=2, env={"PATH": "/absent"}).stderr
+
+    def test_gpu(self, project):
+        spec = project.spec(target="cuda", launch={"grid": 1, "block": 1})
+        assert "no GPU" in project.farm("tune", spec, status=2, env={"CUDA_VISIBLE_DEVICES": ""}).stderr
+
+    def test_cores(self, project):
+        spec = project.spec(measure={"threads": psutil.cpu_count() + 1})
+        assert "measure.threads" in project.farm("tune", spec, status=2).stderr
+
+    def test_store(self, project):
+        for db, cause in (("postgresql://u:hunter2@127.0.0.1:1/x", "refused"), ("no/folder/x.db", "does not exist")):
+            stderr = project.farm("tune", project.spec(), "--db", db, status=2).stderr
+            assert cause in stderr
+            assert "hunter2" not in stderr
+        assert project.processes() == []
+
+    def test_cluster(self, project):
+        with socket.socket() as unused:
+            unused.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{unused.getsockname()[1]}"
+            stderr = project.farm("tune", project.spec(), "--address", address, status=2).stderr
+        assert f"cannot reach the Ray cluster at {address}" in stderr
+
+    @pytest.mark.parametrize(
+        "option", ["--trials 0", "--time soon", "--strategy best", "--shape N", "--shape N=1.5", "--device cuda"]
+    )
+    def test_bad_option(self, project, option):
+        done = project.farm("tune", project.spec(), "--json", *option.split(), status=2)
+        assert (option.split()[0] in done.stderr, done.stdout) == (True, "")
+        assert not (project.folder / "farm.db").exists()

@@ -1,0 +1,99 @@
+"""One suite for every strategy."""
+
+import collections
+import statistics
+
+import pytest
+
+from records.candidate import Candidate, Observation
+from search import strategies
+from search.expression import Expression
+from search.space import Space
+from search.strategies import tpe
+from search.study import Study
+
+every_strategy = pytest.mark.parametrize("strategy", strategies.NAMES)
+learners = pytest.mark.parametrize("strategy", ["tpe", "auto"])
+
+SMALL = Space(
+    {"A": [4, 1, 2, 8], "B": [1, 2, 3], "FAST": [True, False], "KIND": ["x", "y"]}, [Expression("A * B <= 8")]
+)
+LARGE = Space({name: list(range(8)) for name in "ABCDEF"}, [Expression("A + B <= 10")])
+
+
+def bowl(config):
+    return 1 + sum((value - 5) ** 2 for value in config.values())
+
+
+def search(study, objective, trials, in_flight=4):
+    asked, waiting = [], collections.deque()
+    while len(asked) < trials and (candidate := study.ask()):
+        asked.append(candidate)
+        waiting.append(candidate)
+        if len(waiting) >= in_flight:
+            told = waiting.popleft()
+            study.tell(Observation(told, objective(told.config)))
+    return asked
+
+
+@every_strategy
+def test_starts_at_the_default_and_proposes_each_valid_config_once(strategy):
+    asked = search(Study(SMALL, strategy, 0), lambda config: config["A"] if config["FAST"] else None, 1000)
+    assert asked[0].config == {"A": 4, "B": 1, "FAST": True, "KIND": "x"}
+    assert collections.Counter(asked) == collections.Counter(map(Candidate.of, SMALL))
+
+
+@every_strategy
+def test_leaves_out_what_it_is_told_beforehand(strategy):
+    everything, study = list(map(Candidate.of, SMALL)), Study(SMALL, strategy, 0)
+    for candidate in everything[:-5]:
+        study.tell(Observation(candidate, 1.0))
+    assert set(search(study, lambda _: 1.0, 1000)) == set(everything[-5:])
+
+
+@every_strategy
+def test_a_seed_decides_the_search(strategy):
+    first, again, other = (search(Study(LARGE, strategy, seed), bowl, 30) for seed in (1, 1, 2))
+    assert first == again
+    assert (first == other) == (strategy == "grid")
+
+
+@every_strategy
+def test_goes_on_when_everything_fails(strategy):
+    assert len(set(search(Study(LARGE, strategy, 0), lambda _: None, 40))) == 40
+
+
+@every_strategy
+def test_works_in_a_space_of_10_to_the_18(strategy):
+    names = [f"P{index}" for index in range(18)]
+    space = Space({name: list(range(10)) for name in names}, [Expression(" + ".join(names) + " <= 60")])
+    asked = search(Study(space, strategy, 0, trials=25), bowl, 25)
+    assert len(set(asked)) == 25
+    assert all(sum(candidate.config.values()) <= 60 for candidate in asked)
+
+
+@learners
+def test_beats_random(strategy):
+    def mean_best(name):
+        runs = (search(Study(LARGE, name, seed), bowl, 80) for seed in range(5))
+        return statistics.fmean(min(bowl(candidate.config) for candidate in run) for run in runs)
+
+    assert mean_best(strategy) < 0.75 * mean_best("random")
+
+
+@learners
+def test_failures_teach_it(strategy):
+    def objective(config):
+        return None if config["C"] < 6 else 1.0 + config["D"] / 100
+
+    late = [each for seed in range(3) for each in search(Study(LARGE, strategy, seed), objective, 80)[40:]]
+    assert statistics.fmean(objective(candidate.config) is None for candidate in late) < 0.5  # blindly: 0.75
+
+
+def test_tpe_sees_a_bounded_number_of_trials(monkeypatch):
+    sizes, ask = [], tpe.optuna.Study.ask
+    monkeypatch.setattr(
+        tpe.optuna.Study, "ask", lambda self, *a: sizes.append(len(self.get_trials(False))) or ask(self, *a)
+    )
+    search(Study(LARGE, "tpe", 0), bowl, 400)
+    assert tpe.LATEST < max(sizes) <= tpe.FASTEST + tpe.LATEST + tpe.SLACK + 10

@@ -1,0 +1,42 @@
+"""A real node without Ray, for tests of building and measuring."""
+
+import contextlib
+
+from farm.spec.kernel import Kernel
+from farm.spec.problem import Problem
+from farm.tuning.race import search_plan
+from farm.tuning.workloads import make_workload
+from records.candidate import Candidate
+from records.device import Model
+from records.job import MeasureJob
+from records.measurement import Measurement
+from workers.data import DataMaker
+from workers.node import Node
+from workers.scratch import Scratch
+
+
+class Rig(contextlib.ExitStack):
+    def __init__(self, spec, shape=None, environment=None):
+        super().__init__()
+        kernel = Kernel(spec)
+        self.problem = Problem(kernel, kernel.shapes(shape)[0])
+        folder = self.enter_context(contextlib.closing(Scratch())).path
+        self.node = self.enter_context(contextlib.closing(Node(kernel.spec.target, folder, environment)))
+        report = self.node.report()
+        assert not report.problems
+        self.model = Model(report.devices[0], report.toolchain)
+        self.space = self.problem.space(self.model)
+        with contextlib.closing(DataMaker(folder)) as maker:
+            self.workload = make_workload(self.problem, maker)
+
+    def build(self, **config):
+        return self.node.build(self.problem.build_job(Candidate.of(self.space.default | config), self.model))
+
+    def measure(self, *builds, plan=None):
+        baseline = None if self.problem.kernel.reference else self.build()
+        job = MeasureJob(self.workload, builds, plan or search_plan(None), baseline)
+        return self.node.measure(job, self.model.device)
+
+    def trial(self, **config):
+        built = self.build(**config)
+        return built if isinstance(built, Measurement) else self.measure(built)[0]

@@ -1,0 +1,161 @@
+"""NVRTC and ptxas, which need no GPU."""
+
+import subprocess
+
+import pytest
+
+from farm.spec.kernel import Kernel
+from farm.spec.problem import Problem
+from records.candidate import Candidate
+from records.device import Device, Model
+from records.measurement import CandidateError
+from tests.support.project import DOUBLE_ARGS
+from workers.targets import TARGETS
+from workers.toolchains import cuda_tools
+
+LAUNCH = {"grid": ["ceil_div(N, 128)"], "block": [128]}
+BODY = "(float *y, const float *x) { int i = blockIdx.x * 128 + threadIdx.x; if (i < N) y[i] = 2 * x[i]; }"
+
+
+def gpu_model(arch="sm_86"):
+    limits = {"capability": int(arch[3:]), "multiprocessors": 80, "max_threads": 1024, "shared_bytes": 65536}
+    return Model(Device("cuda", "GPU", arch, "", 1 << 34, limits | {"l2_bytes": 1 << 22}), "")
+
+
+def build_spec(spec, folder, arch="sm_86", shape=None, **config):
+    kernel, model = Kernel(spec), gpu_model(arch)
+    problem = Problem(kernel, kernel.shapes(shape)[0])
+    job = problem.build_job(Candidate.of(problem.space(model).default | config), model)
+    folder.mkdir(exist_ok=True)
+    return TARGETS[kernel.spec.target].toolchain().build(job, folder)
+
+
+@pytest.fixture
+def build(project):
+    def build(source, target="cuda", config=None, arch="sm_86", **keys):
+        project.write("own.src", source)
+        spec = project.spec("own.src", target=target, **{"launch": LAUNCH} | keys)
+        return build_spec(spec, project.folder / "build", arch, **(config or {}))
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("source", "entry", "function"),
+    [
+        ('extern "C" __global__ void twice' + BODY, "twice", "twice"),
+        ("__global__ void twice" + BODY, "twice", "_Z5twicePfPKf"),
+        ("namespace a { __global__ void twice" + BODY + "}", "a::twice", "_ZN1a5twiceEPfPKf"),
+        ("template <int> __global__ void twice" + BODY, "twice<TILE>", "_Z5twiceILi8EEvPfPKf"),
+    ],
+)
+def test_finds_the_entry_however_it_is_declared(build, source, entry, function):
+    (launch,) = build(source, entry=entry, params={"TILE": [8]}).launches
+    assert (launch.function, launch.arguments, launch.geometry.grid) == (function, ("y", "x"), (8, 1, 1))
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
+def test_the_build_command_gives_the_same_cubin(build, project, arch):
+    built = build("__global__ void twice" + BODY, arch=arch)
+    project.write("again/kernel.ptx", built.files["kernel.ptx"])
+    path = {"PATH": str(cuda_tools.tool("ptxas").parent)}
+    subprocess.run(
+        built.command.replace("ptxas", "ptxas -v"), shell=True, cwd=project.folder / "again", env=path, check=True
+    )
+    assert (project.folder / "again/kernel.cubin").read_bytes() == built.files["kernel.cubin"]
+
+
+def test_takes_source_and_flags_written_for_nvcc(build):
+    headers = "stdint.h stdio.h math.h cstdint float.h cuda_runtime.h cuda_fp16.h cuda_bf16.h"
+    source = "".join(f"#include <{name}>\n" for name in headers.split())
+    source += "float least(uint32_t) { return -FLT_MAX + __half2float(__float2half(sqrtf(INFINITY))); }\n"
+    flags = ["-O3", "--use_fast_math", "-std=c++17", "-Xptxas", "-O2", "-maxrregcount=32", "-Xcompiler", "-fPIC"]
+    assert (
+        "-O2 --maxrregcount=32"
+        in build(source + "__global__ void twice" + BODY, flags=flags, macro_prefix="", shapes=[{"N": 9}]).command
+    )
+
+
+def test_a_macro_prefix_makes_room_for_cub(build):
+    source = "#include <stdint.h>\n#include <cub/warp/warp_reduce.cuh>\n__global__ void twice" + BODY.replace(
+        "N", "P_N"
+    )
+    assert build(source, macro_prefix="P_").resources["registers"] > 0
+
+
+def test_reports_the_entrys_own_resources(build):
+    source = """
+        __global__ void other(float *y) { __shared__ float s[999]; s[threadIdx.x] = *y; __syncthreads(); *y = s[1]; }
+        __global__ void twice(float *y, const float *x) {
+            __shared__ float s[256];
+            float kept[64];
+            for (int i = 0; i < 64; i++) kept[i] = x[i * threadIdx.x];
+            s[threadIdx.x] = kept[0];
+            __syncthreads();
+            for (int i = 0; i < 64; i++) y[i] = kept[i] * s[i];
+        }"""
+    roomy, tight = build(source).resources, build(source, flags=["-maxrregcount=24"]).resources
+    assert roomy["shared_bytes"] == tight["shared_bytes"] == 1024
+    assert tight["registers"] <= 24 < roomy["registers"]
+    assert roomy["spill_store_bytes"] == 0 < tight["spill_store_bytes"]
+
+
+def test_code_follows_the_machine_code_and_the_launch(build):
+    keys = {"params": {"UNUSED": [0, 1], "BLOCKS": [8, 9], "F": [2, 3]}, "launch": {"grid": "BLOCKS", "block": 128}}
+    source = "__global__ void twice" + BODY.replace("2 *", "F *")
+    codes = [build(source, config=config, **keys).code for config in ({}, {"UNUSED": 1}, {"BLOCKS": 9}, {"F": 3})]
+    assert codes[0] == codes[1]
+    assert len(set(codes)) == 3
+
+
+@pytest.mark.parametrize(
+    ("source", "args", "status", "cause"),
+    [
+        ("\n__global__ void twice() { oops; }", DOUBLE_ARGS, "compile_error", r"own.src\(2\): error"),
+        ("__global__ void twice(float *y) {}", DOUBLE_ARGS, "launch_error", "takes 1 arguments; `args` passes 2"),
+        (
+            "__global__ void twice(float *y, int x) {}",
+            DOUBLE_ARGS,
+            "launch_error",
+            r"x as \.u32; `args` passes a pointer",
+        ),
+        (
+            "__global__ void twice(float *y, float n) {}",
+            [DOUBLE_ARGS[0], {"name": "n", "dtype": "int32", "value": 1}],
+            "launch_error",
+            r"n as \.f32; `args` passes int32",
+        ),
+    ],
+)
+def test_failures(build, source, args, status, cause):
+    with pytest.raises(CandidateError, match=cause) as failure:
+        build(source, args=args)
+    assert failure.value.status == status
+
+
+PTX = """// Macros reach PTX too, but not the x of %tid.x.
+.version 8.0
+.target sm_75
+.address_size 64
+.visible .entry twice(.param .u64 out, .param .u64 in)
+{
+    .reg .u32 %r;
+    .reg .u64 %p;
+    ld.param.u64 %p, [out];
+    mov.u32 %r, %tid.x;
+#if x > 1
+    add.u32 %r, %r, x;
+#else
+    oops;
+#endif
+    st.global.u32 [%p], %r;
+}
+"""
+
+
+def test_ptx_is_preprocessed(build):
+    ptx = build(PTX, "ptx", params={"x": [7]}).files["kernel.ptx"].decode()
+    assert "add.u32 %r, %r, 7;" in ptx
+    assert "%tid.x" in ptx
+    with pytest.raises(CandidateError, match="line 14"):
+        build(PTX, "ptx", params={"x": [1]})

@@ -1,0 +1,75 @@
+"""Each way in which a C candidate can go wrong, on a real node."""
+
+import pytest
+
+from records.job import Plan
+from tests.support.project import wait_until
+from tests.support.rig import Rig
+
+FAULTS = {
+    "none": ("ok", None),
+    "floods": ("ok", None),
+    "daemon": ("ok", None),
+    "syntax": ("compile_error", "faulty.c:37:2: error: #error this config is no good"),
+    "undefined_function": ("compile_error", "nowhere"),
+    "compiler_hangs": ("timeout", "the compiler did not finish within 3 s"),
+    "hangs": ("timeout", "did not finish within 1 s"),
+    "endless_flood": ("timeout", "did not finish"),
+    "segfault": ("crash", "SIGSEGV"),
+    "later_crash": ("crash", "SIGSEGV"),
+    "far_overrun": ("crash", "SIGSEGV"),
+    "exits": ("crash", "exit(0)"),
+    "asserts": ("crash", "Assertion"),
+    "kills_itself": ("crash", "SIGKILL"),
+    "half": ("wrong_result", "y[500] was not written"),
+    "not_a_number": ("wrong_result", "y[7] is nan"),
+    "slightly_off": ("wrong_result", "1 of 1000 elements differ"),
+    "accumulates": ("wrong_result", "1000 of 1000"),
+    "works_once": ("wrong_result", "y[0] was not written"),
+    "overrun": ("wrong_result", "past the end of the buffer y"),
+    "copies_too_many": ("wrong_result", "past the end of the buffer y"),
+    "adds_zero_beyond": ("wrong_result", "past the end of the buffer y"),
+    "underrun": ("wrong_result", "before the start of the buffer y"),
+    "reads_beyond": ("wrong_result", "y[0] is nan"),
+    "alters_input": ("wrong_result", "altered the input x[5]"),
+}
+
+
+def faulty_spec(project, faults=tuple(FAULTS), **keys):
+    return project.spec("faulty.c", params={"FAULT": faults}, measure={"timeout_s": 1, "build_timeout_s": 3}, **keys)
+
+
+@pytest.fixture(scope="module")
+def rig(module_project):
+    with Rig(faulty_spec(module_project), environment=module_project.env) as rig:
+        yield rig
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_gets_its_status(rig, module_project, fault):
+    status, cause = FAULTS[fault]
+    measurement = rig.trial(FAULT=fault)
+    assert measurement.status == status, measurement.error
+    assert cause in measurement.error if cause else measurement.time_ms > 0.9
+    # What may stay is the fork server and one idle builder.
+    wait_until(lambda: len(module_project.processes()) <= 2, 5, "the candidate's processes to end")
+
+
+def test_among_interleaved_builds_only_the_guilty_fail(rig):
+    faults = ("none", "later_crash", "floods", "alters_input", "works_once", "hangs")
+    measurements = rig.measure(*(rig.build(FAULT=fault) for fault in faults), plan=Plan(5, 5, 1000, 0))
+    assert [each.status for each in measurements] == [FAULTS[fault][0] for fault in faults]
+
+
+@pytest.mark.parametrize("fault", ["half", "slightly_off", "not_a_number"])
+def test_without_a_reference_the_default_judges(project, fault):
+    with Rig(faulty_spec(project, reference=None)) as rig:
+        assert (rig.trial().status, rig.trial(FAULT=fault).status) == ("ok", "wrong_result")
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("half", "y[500] was not written"), ("not_a_number", "y[7] is NaN")])
+def test_a_default_that_is_plainly_wrong_is_no_reference(project, fault, cause):
+    with Rig(faulty_spec(project, [fault], reference=None)) as rig:
+        measurement = rig.trial()
+    assert measurement.status == "wrong_result"
+    assert cause in measurement.error
