@@ -1,0 +1,21 @@
+"""A register budget."""
+
+import dataclasses
+import math
+
+from ptxopt.analysis.kernel import Kernel
+from ptxopt.occupancy import most_threads
+from ptxopt.syntax import Directive
+
+
+def limit_registers(count: str, kernel: Kernel) -> Kernel:
+    """ptxas may use all of a budget, and accepts one that then leaves the block too large to launch."""
+    head = kernel.head
+    declared = head.directive("reqntid") or head.directive("maxntid")
+    threads = kernel.assumptions.threads or (math.prod(declared.numbers) if declared and declared.text else 1)
+    if threads > most_threads(int(count)) or head.directive("maxnreg") == Directive("maxnreg", count):
+        return kernel
+    others = tuple(directive for directive in head.directives if directive.name != "maxnreg")
+    return dataclasses.replace(
+        kernel, head=dataclasses.replace(head, directives=(*others, Directive("maxnreg", count)))
+    )
