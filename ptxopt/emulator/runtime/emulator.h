@@ -1,0 +1,88 @@
+/* What translated PTX and the runtime share.
+ *
+ * Each PTX thread is a fiber that runs until it must wait for others: at a barrier, at a warp-wide
+ * instruction, or now and then in a loop that may be spinning. Blocks run one after another.
+ */
+#ifndef EMULATOR_H
+#define EMULATOR_H
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef unsigned __int128 u128;
+typedef signed char s8;
+typedef short s16;
+typedef int s32;
+typedef long long s64;
+typedef __int128 s128;
+
+/* A generic address has its window in the bits above WINDOW_BITS. Each global allocation is a window. */
+#define WINDOW_BITS 40
+enum { GENERIC, SHARED, LOCAL, CONSTANT, PARAMETER, FUNCTION, GLOBAL };
+#define WINDOW(space) ((u64)(space) << WINDOW_BITS)
+
+/* A memory instruction. `index` numbers the kernel's memory instructions. */
+typedef struct {
+    u32 line, index;
+    u8 space, bytes, ordered; /* ordered: volatile in effect, so it takes no part in a race */
+} site_t;
+
+typedef struct {
+    u32 tid[3], ntid[3], ctaid[3], nctaid[3], lane, warp, dynamic_shared, total_shared;
+    u64 clock;   /* instructions executed */
+    u32 *visits; /* of each basic block */
+    u32 stack;   /* bytes of local memory in use */
+    u32 carry, loops;
+} thread_t;
+
+#pragma GCC visibility push(default)
+
+void emu_fail(thread_t *t, u32 line, const char *format, ...) __attribute__((noreturn, format(printf, 3, 4)));
+
+u64 emu_load(thread_t *t, const site_t *site, u64 address);
+void emu_store(thread_t *t, const site_t *site, u64 address, u64 value);
+void emu_load_wide(thread_t *t, const site_t *site, u64 address, void *to);
+void emu_store_wide(thread_t *t, const site_t *site, u64 address, const void *from);
+void *emu_atomic(thread_t *t, const site_t *site, u64 address);
+u32 emu_push(thread_t *t, u32 line, u32 bytes, u32 alignment);
+void emu_copy_local(thread_t *t, u64 to, u64 from, u32 bytes);
+void emu_assert_failed(thread_t *t, u32 line, u64 message);
+
+void emu_yield(thread_t *t);
+void emu_exit(thread_t *t) __attribute__((noreturn));
+/* Returns how many threads arrived with `predicate` set in its low half, and how many in all in its high. */
+u32 emu_barrier(thread_t *t, u32 line, u32 id, u32 expected, int waits, int aligned, int predicate);
+/* Waits for the lanes in `mask`, and returns the value that each brought. `present` gets those that came. */
+const u64 *emu_exchange(thread_t *t, u32 line, u32 kind, u32 mask, u64 value, u32 *present);
+u32 emu_active_mask(thread_t *t, u32 line);
+u64 emu_shuffle(thread_t *t, u32 line, u32 mode, u32 a, u32 b, u32 c, u32 mask);
+
+enum { NEAREST, TO_ZERO, DOWN, UP, AWAY };
+enum { ADD, SUB, MUL, DIV, FMA, SQRT, RCP };
+double emu_directed(int operation, int single, int mode, double a, double b, double c);
+double emu_round(long double value, int precision, int max_exponent, int mode);
+double emu_from_half(u32 bits);
+u32 emu_half_bits(double exact);
+double emu_min_max(double a, double b, int maximum, int keep_nan);
+u32 emu_permute(u32 a, u32 b, u32 selector);
+u64 emu_extract(u64 a, u32 position, u32 length, u32 bits, int is_signed);
+u64 emu_insert(u64 a, u64 b, u32 position, u32 length, u32 bits);
+u64 emu_reverse(u64 a, u32 bits);
+
+#pragma GCC visibility pop
+
+/* Macros, since a very long kernel is compiled without inlining. */
+#define PUN(from, to, value) (((union { from given; to wanted; }){value}).wanted)
+#define F32(bits) PUN(u32, float, (u32)(bits))
+#define F64(bits) PUN(u64, double, bits)
+#define BITS32(value) ({ float f_ = (value); f_ != f_ ? 0x7fffffffu : PUN(float, u32, f_); })
+#define BITS64(value) ({ double d_ = (value); d_ != d_ ? 0xfff8000000000000ull : PUN(double, u64, d_); })
+#define FLUSH(value, least) ({ __auto_type z_ = (value); z_ > -(least) && z_ < (least) ? z_ * 0 : z_; })
+#define SATURATE(value) ({ __auto_type s_ = (value); s_ > 1 ? 1 : s_ > 0 ? s_ : 0; })
+#define RELU(value) ({ __auto_type r_ = (value); r_ <= 0 ? 0 : r_; })
+#define CLAMP(value, low, high) ({ __auto_type c_ = (value); c_ < (low) ? (low) : c_ > (high) ? (high) : c_; })
+#define ENTER(block, instructions) (t->visits[block]++, t->clock += (instructions))
+#define MAY_SPIN() do { if (++t->loops % 256 == 0) emu_yield(t); } while (0)
+
+#endif

@@ -1,0 +1,163 @@
+/* Every access to memory: its bounds and alignment and, in shared memory, whether it races or reads nothing. */
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "state.h"
+
+#define MAX_SHARED_SPAN (1 << 20)
+/* An allocation begins in the middle of its window, so that a negative index is reported against it. */
+#define GLOBAL_START (1ull << (WINDOW_BITS - 1))
+
+typedef struct {
+    u32 stamp; /* 0: none */
+    u32 thread : 10, line : 22;
+} access_t;
+
+/* Of the reads that nothing has ordered yet, the first and the latest are kept. */
+typedef struct {
+    access_t write, update, reads[2];
+} history_t;
+
+static _Alignas(16) u8 shared[MAX_SHARED_SPAN];
+static u8 *local;
+static history_t history[MAX_SHARED_SPAN];
+/* Until a word is accessed in parts, the history of its first byte stands for all four. */
+static u8 in_parts[MAX_SHARED_SPAN / 4];
+static u32 block_began;
+
+static const char *const VERBS[] = {[LOAD] = "reads", [STORE] = "writes", [UPDATE] = "updates"};
+
+void memory_begin_launch(void) {
+    if (!local) local = mmap(NULL, (u64)MAX_THREADS * LOCAL_BYTES, 3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (local == MAP_FAILED || launch->shared_span > MAX_SHARED_SPAN) abort();
+    now = ~0u;
+}
+
+void memory_begin_block(void) {
+    if (now >= 1u << 30) {
+        order_reset();
+        memset(history, 0, sizeof *history * launch->shared_span);
+        memset(in_parts, 0, launch->shared_span / 4 + 1);
+    }
+    /* Stamps go on rising from block to block, so the history needs no clearing. */
+    order_block();
+    block_began = now;
+}
+
+static void race(thread_t *t, const site_t *site, int kind, u32 offset, const access_t *other, const char *what) {
+    char who[64];
+    describe_thread(other->thread, who);
+    emu_fail(t, site->line, "shared-memory race: it %s byte %u, which %s %s on line %u, with no barrier between",
+             VERBS[kind], offset, who, what, other->line);
+}
+
+static inline void check_shared(thread_t *t, const site_t *site, int kind, u32 offset, int changes) {
+    history_t *past = &history[offset];
+    access_t mine = {now, number(t), site->line};
+#define UNORDERED(access) !ordered((access).thread, (access).stamp, mine.thread)
+    if (kind != STORE && past->write.stamp < block_began && past->update.stamp < block_began)
+        emu_fail(t, site->line, "%s shared memory that was never written, at byte %u", VERBS[kind], offset);
+    /* Threads that store the same value do not race: in any order the result is the same. */
+    if (changes && UNORDERED(past->write)) race(t, site, kind, offset, &past->write, "wrote");
+    if (kind != UPDATE && !site->ordered && changes && UNORDERED(past->update))
+        race(t, site, kind, offset, &past->update, "updated");
+    if (kind != LOAD && changes)
+        for (int which = 0; which < 2; which++)
+            if (UNORDERED(past->reads[which])) race(t, site, kind, offset, &past->reads[which], "read");
+    if (kind == UPDATE || (kind == STORE && site->ordered))
+        past->update = mine;
+    else if (kind == STORE)
+        past->write = mine;
+    else if (!site->ordered)
+        past->reads[UNORDERED(past->reads[0])] = mine;
+#undef UNORDERED
+}
+
+static inline u8 *locate_shared(thread_t *t, const site_t *site, int kind, u32 offset, const u8 *stored) {
+    u32 bytes = site->bytes;
+    if ((u64)offset + bytes > launch->shared_span || !launch->shared_layout[offset] ||
+        !launch->shared_layout[offset + bytes - 1])
+        emu_fail(t, site->line, "%s %u bytes out of bounds, outside every shared array", VERBS[kind], bytes);
+    for (u32 at = offset, step; at < offset + bytes; at += step) {
+        if (bytes < 4 && !in_parts[at / 4]) {
+            in_parts[at / 4] = 1;
+            for (int part = 1; part < 4; part++) history[at / 4 * 4 + part] = history[at / 4 * 4];
+        }
+        step = in_parts[at / 4] ? 1 : 4;
+        check_shared(t, site, kind, at, !stored || memcmp(shared + at, stored + (at - offset), step));
+    }
+    return shared + offset;
+}
+
+static u8 *locate_in_window(thread_t *t, const site_t *site, int kind, u64 window, s64 offset) {
+    allocation_t *allocation = window < launch->window_count ? &launch->windows[window] : NULL;
+    if (!allocation || !allocation->bytes)
+        emu_fail(t, site->line, "%s %u bytes out of bounds, at an address in no allocation", VERBS[kind], site->bytes);
+    if (offset < 0 || offset + site->bytes > (s64)allocation->size)
+        emu_fail(t, site->line, "%s %u bytes out of bounds, at offset %lld of %s, which has %llu bytes", VERBS[kind],
+                 site->bytes, offset, allocation->name, allocation->size);
+    if (kind != LOAD && window < GLOBAL) emu_fail(t, site->line, "writes to %s, which is read-only", allocation->name);
+    if (kind != LOAD) launch->counts.written_bytes += site->bytes;
+    if (kind != LOAD && allocation->marks)
+        for (u32 at = 0; at < site->bytes; at++) allocation->marks[offset + at] |= kind == UPDATE ? ATOMIC : WRITTEN;
+    return allocation->bytes + offset;
+}
+
+static inline u8 *locate(thread_t *t, const site_t *site, int kind, u64 address, const void *stored) {
+    u64 window = address >> WINDOW_BITS;
+    int space = site->space;
+    s64 offset = (u32)address; /* an address within a named space has 32 bits */
+    if (space == GENERIC || space == PARAMETER) {
+        space = window > GENERIC && window < FUNCTION ? (int)window : GLOBAL;
+        offset = address - WINDOW(window);
+        if (space != GLOBAL && offset >> 32) space = GLOBAL;
+    }
+    if (address & (site->bytes - 1))
+        emu_fail(t, site->line, "%s %u bytes at a misaligned address, %u past a multiple of %u", VERBS[kind],
+                 site->bytes, (u32)(address & (site->bytes - 1)), site->bytes);
+    if (site->space != PARAMETER) requests_note(t, site, space, kind, space == GLOBAL ? address : (u64)offset);
+    switch (space) {
+    case SHARED:
+        return locate_shared(t, site, kind, offset, stored);
+    case LOCAL:
+        if (offset + site->bytes > t->stack)
+            emu_fail(t, site->line, "%s %u bytes out of bounds, beyond its local memory", VERBS[kind], site->bytes);
+        return local + (u64)number(t) * LOCAL_BYTES + offset;
+    case GLOBAL:
+        return locate_in_window(t, site, kind, window < GLOBAL ? GENERIC : window,
+                                address - WINDOW(window) - GLOBAL_START);
+    default:
+        return locate_in_window(t, site, kind, space, offset);
+    }
+}
+
+u64 emu_load(thread_t *t, const site_t *site, u64 address) {
+    const u8 *from = locate(t, site, LOAD, address, NULL);
+    return site->bytes == 4 ? *(u32 *)from : site->bytes == 8 ? *(u64 *)from : site->bytes == 2 ? *(u16 *)from : *from;
+}
+
+void emu_load_wide(thread_t *t, const site_t *site, u64 address, void *to) {
+    memcpy(to, locate(t, site, LOAD, address, NULL), site->bytes);
+}
+
+void emu_store_wide(thread_t *t, const site_t *site, u64 address, const void *from) {
+    memcpy(locate(t, site, STORE, address, from), from, site->bytes);
+}
+
+void emu_store(thread_t *t, const site_t *site, u64 address, u64 value) { emu_store_wide(t, site, address, &value); }
+
+/* Fibers switch only when they ask to, so what the caller does with the bytes is atomic. */
+void *emu_atomic(thread_t *t, const site_t *site, u64 address) { return locate(t, site, UPDATE, address, NULL); }
+
+void emu_copy_local(thread_t *t, u64 to, u64 from, u32 bytes) {
+    u8 *own = local + (u64)number(t) * LOCAL_BYTES;
+    memmove(own + (u32)to, own + (u32)from, bytes);
+}
+
+void emu_assert_failed(thread_t *t, u32 line, u64 message) {
+    const site_t site = {line, 0, PARAMETER, 1, 0};
+    char text[200] = "";
+    for (u32 at = 0; at + 1 < sizeof text && (text[at] = emu_load(t, &site, message + at)); at++) {}
+    emu_fail(t, line, "the assertion `%s` failed", text);
+}
