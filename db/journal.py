@@ -32,7 +32,9 @@ def _storable(text: str | None) -> str | None:
 def _trial(row: Row[Any]) -> Trial:
     measurement = Measurement(row.status, tuple(row.samples_ms), row.error, row.conditions)
     candidate = Candidate.of(row.config, tuple(row.transforms))
-    return Trial(candidate, row.purpose, measurement, row.code, row.resources, row.strategy, row.evidence, row.uid)
+    return Trial(
+        candidate, row.purpose, measurement, row.code, row.resources, row.strategy, row.evidence, row.features, row.uid
+    )
 
 
 def _manifest(build: Build) -> dict[str, Any]:
@@ -148,6 +150,7 @@ class Journal:
             "samples_ms": measurement.samples_ms,
             "code": trial.code,
             "resources": trial.resources,
+            "features": trial.features,
             "conditions": measurement.conditions,
             "created_at": datetime.now(UTC),
         }

@@ -66,7 +66,7 @@ def trial_log(
             trials.c.run_id.label("run"),
             *(tasks.c[name] for name in ("kernel", "shape", "device")),
             *(trials.c[name] for name in ("config", "transforms", "purpose", "status", "time_ms", "evidence")),
-            *(trials.c[name] for name in ("error", "spread_ms", "resources", "strategy")),
+            *(trials.c[name] for name in ("error", "spread_ms", "resources", "features", "conditions", "strategy")),
             runs.c.seed,
         )
         .join_from(trials, tasks)

@@ -79,6 +79,7 @@ trials = Table(
     Column("samples_ms", JSON, nullable=False),
     Column("code", Text),
     Column("resources", JSON, nullable=False),
+    Column("features", JSON(none_as_null=True)),
     Column("conditions", JSON, nullable=False),
     Column("created_at", DateTime(timezone=True), nullable=False),
     Index("ix_farm_trials_task", "task_id", "id"),

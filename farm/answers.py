@@ -33,6 +33,11 @@ def _current(rows: Sequence[Row]) -> list[Row]:
     )
 
 
+def _strongest(rows: Sequence[Row], group: Callable[[Row], Hashable]) -> list[Row]:
+    """An estimate answers only where there is nothing better."""
+    return _least(rows, group, lambda row: ("measured", "imported", "estimated").index(row["evidence"]))
+
+
 def _distance(wanted: Shape, shape: Shape) -> float:
     """In ratios: 96 is nearer to 128 than to 64."""
     return math.hypot(*(math.log((abs(shape[name]) or 0.5) / (abs(wanted[name]) or 0.5)) for name in wanted))
@@ -68,16 +73,17 @@ def select(database: Database, kernel: str | None, shape: Shape | None, device: 
     if not (on_device := exact or [row for row in rows if matches(device, row["device_kind"], row["device"])]):
         raise NoResultError(f"{subject} has no result on {device!r}, only on {_listing([r['device'] for r in rows])}")
     if shape is None:
-        return on_device
+        return _strongest(on_device, lambda row: (row["kernel"], frozenset(row["shape"].items())))
     tuned = _listing([assignments(row["shape"]) or "no shape" for row in on_device])
     if not (comparable := [row for row in on_device if shape.keys() <= row["shape"].keys()]):
         raise FarmError(f"--shape {assignments(shape)} names a variable that {subject} lacks; it has {tuned}")
     if nearest:
+        comparable = _strongest(comparable, lambda row: row["kernel"])
         return _least(
             comparable, lambda row: (row["kernel"], row["device"]), lambda row: _distance(shape, row["shape"])
         )
     if found := [row for row in comparable if shape.items() <= row["shape"].items()]:
-        return found
+        return _strongest(found, lambda row: (row["kernel"], frozenset(row["shape"].items())))
     raise NoResultError(
         f"{subject} has no result at {assignments(shape)}, only at {tuned}; "
         "tune that shape, or ask `farm best` for the --nearest"

@@ -6,8 +6,9 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from farm import commands
+from farm import commands, ptx_commands
 from farm.options import DEFAULT_TRIALS
 from farm.text import plain
 from records.errors import FarmError, NoResultError
@@ -17,7 +18,7 @@ INTERRUPTED = 130
 
 _OPTIONS: dict[str, dict[str, object]] = {
     "--shape": {"metavar": "M=64,N=64", "help": "the shape, or those of its variables that pick it"},
-    "--device": {"metavar": "NAME", "help": "cpu, cuda, or part of a device's name"},
+    "--device": {"metavar": "NAME", "help": "cpu, cuda, emulator:sm_90, or part of a device's name"},
     "--address": {
         "metavar": "RAY",
         "help": "an existing Ray cluster: HOST:PORT or auto (default: an embedded one)",
@@ -39,8 +40,12 @@ def _parser() -> argparse.ArgumentParser:
         to.add_argument("--db", metavar="URL", default=argparse.SUPPRESS, help=store)
         to.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print one JSON value")
 
-    def add(name: str, run: Callable[[argparse.Namespace], int], *options: str) -> argparse.ArgumentParser:
-        command = subparsers.add_parser(name, help=run.__doc__, description=run.__doc__, allow_abbrev=False)
+    def add(
+        name: str, run: Callable[[argparse.Namespace], int], *options: str, under: Any = subparsers
+    ) -> argparse.ArgumentParser:
+        command: argparse.ArgumentParser = under.add_parser(
+            name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+        )
         command.set_defaults(command=run)
         for option in options:
             command.add_argument(option, **_OPTIONS[option])  # type: ignore[arg-type]
@@ -73,9 +78,21 @@ def _parser() -> argparse.ArgumentParser:
     run = add("run", commands.run, "--shape", "--device")
     run.add_argument("spec", metavar="SPEC", type=Path)
     run.add_argument("--config", metavar="TILE=8,UNROLL=2", help="the values that differ from the default")
+    run.add_argument("--transforms", metavar="vec_ld,vec_st", help="a sequence of PTX transforms")
     run.add_argument("--debug", action="store_true", help="build with -g; call in this process, with no deadline")
 
     add("doctor", commands.doctor, "--address")
+
+    ptx = subparsers.add_parser("ptx", help="Work on a PTX file.").add_subparsers(metavar="COMMAND", required=True)
+    features = add("features", ptx_commands.features, under=ptx)
+    features.add_argument("file", metavar="FILE", type=Path)
+    features.add_argument("--entry", metavar="NAME", help="the kernel, if the module has several")
+    apply = add("apply", ptx_commands.apply, under=ptx)
+    apply.add_argument("file", metavar="FILE", type=Path)
+    apply.add_argument("transforms", metavar="TRANSFORM", nargs="*")
+    apply.add_argument("--aligned", metavar="BYTES", type=int, default=1, help="assume it of every pointer argument")
+    apply.add_argument("--no-alias", action="store_true", help="assume that pointer arguments do not overlap")
+    apply.add_argument("--block", metavar="THREADS", type=int, help="the block size that a register budget must fit")
     return parser
 
 

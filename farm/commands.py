@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from farm import output
-from farm.options import Request, parse_assignments, parse_shape
+from farm.options import Request, parse_assignments, parse_shape, parse_transforms
 from farm.text import plain, time_text
 from records.candidate import assignments
 from records.errors import FarmError, NoResultError
@@ -103,8 +103,9 @@ def run(options: Namespace) -> int:
     from farm.once import run_once
 
     config = parse_assignments(options.config, "--config") if options.config else {}
+    sequence = parse_transforms([options.transforms or ""])
     with _stdout_to_stderr():
-        trial = run_once(options.spec, config, parse_shape(options.shape), options.device, options.debug)
+        trial = run_once(options.spec, config, sequence, parse_shape(options.shape), options.device, options.debug)
     if options.json:
         output.print_json(trial)
     subject = " ".join(filter(None, (trial["kernel"], assignments(trial["shape"]), assignments(trial["config"]))))
@@ -112,7 +113,9 @@ def run(options: Namespace) -> int:
         raise NoResultError(f"{subject}: {trial['status']}: {trial['error']}")
     if not options.json:
         verdict = "agrees with the reference" if trial["compared"] else "output not compared: no reference"
-        print(plain(f"{subject} on {trial['device']}: ok, {verdict}; one cold call took {time_text(trial['time_ms'])}"))
+        verdict += " in the sampled blocks" * bool(trial["conditions"].get("sampled"))
+        timed = "estimated at" if trial["evidence"] == "estimated" else "one cold call took"
+        print(plain(f"{subject} on {trial['device']}: ok, {verdict}; {timed} {time_text(trial['time_ms'])}"))
     return 0
 
 

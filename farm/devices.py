@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ptxopt.emulator.architectures import ARCHITECTURES
 from records.device import LIMITS
 from records.errors import FarmError
 
@@ -17,9 +18,16 @@ def matches(wanted: str | None, kind: str, name: str) -> bool:
     return wanted == kind if wanted in LIMITS else wanted in name.casefold()
 
 
-def require_kind(wanted: str | None, target: str, kind: str) -> None:
-    if wanted is not None and wanted.lower() in LIMITS and wanted.lower() != kind:
+def emulated_arch(wanted: str | None, target: str, kind: str) -> str | None:
+    """The architecture that `wanted` asks to emulate, if it does. Raises if it cannot run the target."""
+    wanted_kind, _, arch = (wanted or "").strip().lower().partition(":")
+    if wanted_kind in LIMITS and {"emulator": "cuda"}.get(wanted_kind, wanted_kind) != kind:
         raise FarmError(f"--device {wanted} cannot run the target {target!r}; use --device {kind}")
+    if wanted_kind != "emulator":
+        return None
+    if arch not in ARCHITECTURES:
+        raise FarmError(f"--device {wanted} is unknown; write emulator:ARCH, with one of {', '.join(ARCHITECTURES)}")
+    return arch
 
 
 def no_device(target: str, wanted: str | None, roster: "Roster") -> FarmError:

@@ -66,7 +66,7 @@ def _here(target: str) -> list[Finding]:
 async def _roster(target: str, address: str | None) -> Roster:
     with (
         contextlib.closing(Scratch()) as scratch,
-        contextlib.closing(Remote(target, address, scratch.path, lambda _: None)) as remote,
+        contextlib.closing(Remote(target, None, address, scratch.path, lambda _: None)) as remote,
     ):
         return await remote.next_roster()
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from farm.devices import matches, no_device, require_kind
+from farm.devices import emulated_arch, matches, no_device
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from farm.spec.schema import suggestion
@@ -76,25 +76,32 @@ def _in_this_process(job: MeasureJob, model: Model, data: Path, checked: bool) -
 
 
 def run_once(
-    path: Path, given: Mapping[str, str], shape: Shape | None, device: str | None, debug: bool
+    path: Path,
+    given: Mapping[str, str],
+    sequence: tuple[str, ...],
+    shape: Shape | None,
+    device: str | None,
+    debug: bool,
 ) -> dict[str, Any]:
     """Runs at the first shape that `shape` picks. With `debug`, in this very process and with no deadline."""
     kernel = Kernel(path)
     target = kernel.spec.target
-    require_kind(device, target, kernel.device_kind)
+    emulate = emulated_arch(device, target, kernel.device_kind)
+    if sequence and kernel.device_kind != "cuda":
+        raise FarmError(f"--transforms: only cuda and ptx kernels take them, and {path} is for {target}")
     problem = checked_problems(kernel, kernel.shapes(shape)[:1], on_this_machine=True)[0]
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(contextlib.closing(Scratch())).path
-        node = stack.enter_context(contextlib.closing(Node(target, folder, show_output=True)))
+        node = stack.enter_context(contextlib.closing(Node(target, folder, show_output=True, emulate=emulate)))
         try:
             model = _model(node, target, device)
             space = problem.space(model)
             config = _config(problem, model, space, given)
             workload = make_workload(problem, stack.enter_context(contextlib.closing(DataMaker(folder))))
             with kernel.blamed():
-                build_job = problem.build_job(Candidate.of(config), model, debuggable=debug)
+                build_job = problem.build_job(Candidate.of(config, sequence), model, debuggable=debug)
             built = node.build(build_job)
-            by_default = kernel.reference is None and config != space.default and not debug
+            by_default = kernel.reference is None and (config != space.default or bool(sequence)) and not debug
             baseline = _baseline(node, problem, model, space) if by_default else None
             checked = kernel.reference is not None or baseline is not None
             if not isinstance(built, Build):
@@ -110,10 +117,11 @@ def run_once(
         "shape": problem.shape,
         "device": model.device.name,
         "config": config,
-        "transforms": [],
+        "transforms": list(sequence),
         "status": result.status,
         "time_ms": result.time_ms,
-        "evidence": "measured",
+        "evidence": model.device.evidence,
         "error": result.error,
         "compared": checked,
+        "conditions": result.conditions,
     }

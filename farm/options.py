@@ -5,11 +5,12 @@ import numbers
 import os
 import random
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ptxopt import actions
 from records.errors import FarmError
 
 DEFAULT_TRIALS = 200
@@ -21,8 +22,8 @@ def parse_assignments(text: str, option: str) -> dict[str, str]:
     """`A=1,B=x` as a dict. A comma that no `NAME=` follows is part of a value."""
     values: dict[str, str] = {}
     for part in re.split(r"[,;\s]+(?=\w+\s*=(?!=))", text.strip().rstrip(",;")):
-        name, _, value = (piece.strip() for piece in part.partition("="))
-        if not name.isidentifier() or not value:
+        name, sign, value = (piece.strip() for piece in part.partition("="))
+        if not name.isidentifier() or not sign:
             raise FarmError(f"{option} {text!r} is not of the form NAME=VALUE,NAME=VALUE")
         if name in values:
             raise FarmError(f"{option} gives {name} twice")
@@ -38,6 +39,13 @@ def parse_shape(shape: Mapping[str, int] | str | None) -> dict[str, int] | None:
         if not re.fullmatch(r"[-+]?[0-9](_?[0-9]){0,17}", str(value)):
             raise FarmError(f"--shape gives {name} the value {value!r}; it must be an integer below 10^18")
     return {name: int(value) for name, value in given.items()}
+
+
+def parse_transforms(words: Sequence[str]) -> tuple[str, ...]:
+    try:
+        return actions.checked(" ".join(words).replace(",", " ").split())
+    except ValueError as error:
+        raise FarmError(str(error)) from None
 
 
 def parse_duration(duration: float | str, option: str = "--time") -> float:

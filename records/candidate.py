@@ -24,6 +24,11 @@ class Candidate:
     def config(self) -> dict[str, Value]:
         return dict(self.values)
 
+    @property
+    def plain(self) -> "Candidate":
+        """The same config with no transforms."""
+        return Candidate(self.values)
+
 
 @dataclass(frozen=True)
 class Observation:

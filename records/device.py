@@ -6,16 +6,18 @@ from functools import cached_property
 
 from records.digest import digest
 
+_GPU_LIMITS = ("capability", "multiprocessors", "max_threads", "shared_bytes", "l2_bytes")
 # The limits that every device of a kind reports. A spec's expressions see them as `device_NAME`.
 LIMITS: Mapping[str, tuple[str, ...]] = {
     "cpu": ("vector_bytes", "vector_registers", "l1_bytes", "l2_bytes"),
-    "cuda": ("capability", "multiprocessors", "max_threads", "shared_bytes", "l2_bytes"),
+    "cuda": _GPU_LIMITS,
+    "emulator": _GPU_LIMITS,
 }
 
 
 @dataclass(frozen=True)
 class Device:
-    """One thing that times candidates: a node's CPU, or one GPU."""
+    """One thing that times candidates: a node's CPU, one GPU, or one core's emulator of a GPU."""
 
     kind: str  # a key of LIMITS
     name: str
@@ -26,6 +28,11 @@ class Device:
     cores: int = 1  # how many threads a CPU kernel may ask for
     index: int = 0  # its place among the node's devices of this kind
     uid: str = "cpu"  # names the physical device on its machine, so that all farms lock the same thing
+
+    @property
+    def evidence(self) -> str:
+        """What the times that it gives are."""
+        return "estimated" if self.kind == "emulator" else "measured"
 
 
 @dataclass(frozen=True)

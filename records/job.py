@@ -31,6 +31,8 @@ class BuildJob:
     args: tuple[Arg, ...]
     geometry: Geometry | None
     timeout_s: float
+    transforms: tuple[str, ...] | None = None  # None: they are not searched, so none need be offered
+    counts_cycles: bool = False  # whether the runner needs a copy of the kernel that times itself
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Build:
     scratch: Mapping[str, int] = field(default_factory=dict)  # bytes by name
     symbols: Mapping[str, str] = field(default_factory=dict)  # a `symbol` arg's name in the binary
     resources: Mapping[str, Any] = field(default_factory=dict)
+    features: Mapping[str, float] | None = None  # of the PTX before any transform
+    offered: tuple[str, ...] = ()  # the transforms that apply to it; worked out only when none is applied
     support: Mapping[str, bytes] = field(default_factory=dict)  # for the runner alone; never exported
 
 
@@ -58,6 +62,7 @@ class Plan:
     budget_ms: float  # kernel time for each build, once it has `min_samples`
     precision: float  # stop when every build's relative standard error is below this
     best_ms: float | None = None  # a build that is clearly slower than this is cut short
+    decoy: bool = False  # first call each build on other data, to catch one that keeps what it saw
 
 
 @dataclass(frozen=True)

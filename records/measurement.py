@@ -44,6 +44,7 @@ class Trial:
     resources: Mapping[str, Any] = field(default_factory=dict)
     strategy: str | None = None
     evidence: str = "measured"
+    features: Mapping[str, float] | None = None
     # Lets a commit be repeated after a lost connection without doubling the trial.
     uid: str = field(default_factory=lambda: uuid.uuid4().hex)
 

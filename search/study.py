@@ -1,36 +1,86 @@
-"""One search of one space: whatever the strategy, the default goes first and nothing is proposed twice."""
+"""One search of one space: whatever the strategy, the default goes first and nothing is proposed twice.
 
+Where transforms are searched too, asking has two steps, since which of them apply depends on the config's
+PTX. `ask` gives a config with the sequence that the strategy would like. Once a worker has compiled that
+config, `settle` gives the candidate.
+"""
+
+import collections
 import random
+from collections.abc import Iterator, Sequence
 
 from records.candidate import Candidate, Observation
 from search import strategies
+from search.sequences import Menu
 from search.solver import OutOfEffortError
 from search.space import Space
 from search.strategies.grid import Grid
 from search.strategies.random import Random
 
 
+class _Taken(set[Candidate]):
+    def __init__(self) -> None:
+        super().__init__()
+        self.spent: set[Candidate] = set()  # configs that have no sequence left
+
+    def __contains__(self, candidate: object) -> bool:
+        return super().__contains__(candidate) or (isinstance(candidate, Candidate) and candidate.plain in self.spent)
+
+
 class Study:
-    def __init__(self, space: Space, strategy: str, seed: int, trials: int | None = None) -> None:
+    def __init__(self, space: Space, strategy: str, seed: int, trials: int | None = None, joint: bool = False) -> None:
         self.default = Candidate.of(space.default)
         self.gave_up = False  # whether configs may be left that the constraints hide too well
-        self._taken: set[Candidate] = set()
-        setting = strategies.Setting(space, random.Random(seed), self._taken, trials)
+        self._joint, self._in_order, self._taken = joint, strategy == "grid", _Taken()
+        self._setting = setting = strategies.Setting(space, random.Random(seed), self._taken, trials, joint)
         self._strategy = strategies.create(strategy, setting)
         # A strategy with nothing to offer does not end the search: only the grid knows that nothing is left.
-        self._proposers = [self._strategy] if strategy == "grid" else [self._strategy, Random(setting), Grid(setting)]
+        self._proposers = [self._strategy] if self._in_order else [self._strategy, Random(setting), Grid(setting)]
+        self._unsettled: set[Candidate] = set()
+        self._revisits: collections.OrderedDict[Candidate, None] = collections.OrderedDict()
+        self._walks: dict[Candidate, Iterator[Candidate]] = {}
 
     def ask(self) -> Candidate | None:
         """A new candidate, or None when the space has run out."""
         candidate = self.default if self.default not in self._taken else self._propose()
+        if candidate is None:
+            return self._revisit()
+        self._take(candidate)
+        self._unsettled |= {candidate} if self._joint else set()
+        return candidate
+
+    def settle(self, wish: Candidate, offered: Sequence[str]) -> Candidate | None:
+        """What to try for a wish from `ask`. None if its config has no new sequence of those `offered`."""
+        menu, is_new = Menu(wish.plain, tuple(offered)), wish in self._unsettled
+        self._unsettled.discard(wish)
+        if is_new and menu.candidate(wish.transforms) == wish:
+            return wish
+        candidate = None if self._in_order else menu.free_near(wish.transforms, self._taken, self._setting.generator)
+        if candidate is None:
+            walk = self._walks.setdefault(menu.config, iter(menu))
+            candidate = next((each for each in walk if each not in self._taken), None)
+        if candidate is None or not offered:
+            self._taken.spent.add(menu.config)
+            self._revisits.pop(menu.config, None)
         if candidate is not None:
-            self._taken.add(candidate)
+            self._take(candidate)
         return candidate
 
     def tell(self, observation: Observation) -> None:
         """Give a result for a candidate of the space, asked for or not."""
-        self._taken.add(observation.candidate)
+        self._take(observation.candidate)
         self._strategy.tell(observation)
+
+    def _take(self, candidate: Candidate) -> None:
+        self._taken.add(candidate)
+        if self._joint and candidate.plain not in self._taken.spent:
+            self._revisits.setdefault(candidate.plain)
+
+    def _revisit(self) -> Candidate | None:
+        """Once every config has been tried, each in turn, for another sequence."""
+        if config := next(iter(self._revisits), None):
+            self._revisits.move_to_end(config)
+        return config
 
     def _propose(self) -> Candidate | None:
         for proposer in self._proposers:

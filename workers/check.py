@@ -8,7 +8,7 @@ import numpy as np
 
 from records.kernel import DTYPE_BYTES, Arg, Workload
 from records.measurement import CandidateError
-from workers.arrays import Bytes, as_bytes
+from workers.arrays import Array, Bytes, as_bytes
 from workers.compare import Expectation, element_name, same_bytes
 from workers.runners import GUARD_BYTES, Runner
 
@@ -64,11 +64,18 @@ class Checker:
                 self._runner.write(arg.name, GUARD_BYTES, self._data[arg.name])
         self._intact = False
 
+    def prepare_decoy(self) -> None:
+        """Set up a call whose result does not count: random floats are moved along by one place."""
+        self.prepare(second=False)
+        for arg in self._buffers:
+            if arg.has_data and arg.dtype in _INFINITY and arg.file is None:
+                self._runner.write(arg.name, GUARD_BYTES, np.roll(self._data[arg.name], DTYPE_BYTES[arg.dtype]))
+
     def forget(self) -> None:
         """Have the next `prepare` trust nothing that is in the buffers."""
         self._intact = False
 
-    def inspect(self, expectations: Mapping[str, Expectation]) -> dict[str, Bytes]:
+    def inspect(self, expectations: Mapping[str, Expectation], unchecked: Mapping[str, Array]) -> dict[str, Bytes]:
         """Raise `CandidateError` if the calls since `prepare` did wrong. Otherwise return the outputs."""
         self._intact = False
         contents = {arg.name: self._content(arg) for arg in self._buffers}
@@ -84,7 +91,8 @@ class Checker:
         for arg in outputs:
             if arg.name in expectations:
                 unwritten = None if arg.has_data else poison(arg, self._second)
-                if objection := expectations[arg.name].objection(contents[arg.name], unwritten):
+                content = expectations[arg.name].completed(contents[arg.name], unchecked.get(arg.name))
+                if objection := expectations[arg.name].objection(content, unwritten):
                     raise CandidateError("wrong_result", objection)
         return {arg.name: contents[arg.name] for arg in outputs}
 

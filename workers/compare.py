@@ -17,6 +17,8 @@ RTOL: Mapping[str, float] = {
 }
 _CHUNK = 1 << 15  # elements: the temporaries stay in cache, and a large output needs no large ones
 _MAGNITUDE_SAMPLE = 2047
+_ENOUGH_SIZES = 32
+_WIDEST_SPREAD = 100  # from the smallest twentieth of the sizes to the typical one
 
 
 def same_bytes(a: Bytes, b: Bytes) -> bool:
@@ -33,20 +35,25 @@ def _widen(values: Array) -> Array:
 
 
 def _magnitude(expected: Array) -> float:
-    """A typical element's size. It is a median, so that a few huge elements cannot excuse errors in the rest."""
+    """A typical element's size, such that huge elements cannot excuse errors in the rest.
+
+    It is the median of the distinct sizes, so a mask's -1e9 counts once however much of the output it fills.
+    """
     for values in (expected[:: max(1, expected.size // _MAGNITUDE_SAMPLE) | 1], expected):
         sizes = np.abs(_widen(values))
-        sizes = np.sort(sizes[np.isfinite(sizes) & (sizes > 0)])
-        if sizes.size:
-            return float(sizes[(sizes.size - 1) // 2])
-    return 0.0
+        sizes = np.unique(sizes[np.isfinite(sizes) & (sizes > 0)])
+        if sizes.size >= _ENOUGH_SIZES:
+            break
+    return (
+        float(min(sizes[(sizes.size - 1) // 2], _WIDEST_SPREAD * float(sizes[sizes.size // 20]))) if sizes.size else 0.0
+    )
 
 
 class Expectation:
     """One output's expected contents, with the tolerance: |got - expected| <= atol + rtol * |expected|."""
 
-    def __init__(self, arg: Arg, expected: Bytes, method: Method) -> None:
-        self._arg, self._bytes = arg, expected
+    def __init__(self, arg: Arg, expected: Bytes, method: Method, unknown: Array | None = None) -> None:
+        self._arg, self._bytes, self._unknown = arg, expected, unknown
         self._values = expected.view(dtype_of(arg.dtype))
         inexact = is_inexact(arg.dtype)
         self.rtol = RTOL.get(arg.dtype, 0.0) if method.rtol is None else method.rtol
@@ -54,6 +61,12 @@ class Expectation:
             self.atol = method.atol
         else:
             self.atol = self.rtol * _magnitude(self._values) if inexact else 0.0
+
+    def completed(self, content: Bytes, unchecked: Array | None) -> Bytes:
+        """`content`, with the expected bytes wherever either side has none to compare."""
+        for mask in (unchecked, self._unknown):
+            content = content if mask is None else np.where(mask, self._bytes, content)
+        return content
 
     def objection(self, content: Bytes, poison: Bytes | None) -> str | None:
         """What is wrong with `content`, or None. `poison` is what an unwritten element holds."""

@@ -1,6 +1,7 @@
 """A measuring job from the inside of its sandbox: check, time, and check again."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ from workers.check import Checker, poison
 from workers.compare import Expectation, element_name
 from workers.runners import Loaded, Runner
 from workers.sandbox import child
-from workers.targets import TARGETS
+from workers.targets import runner as runner_of
 
 TIMING_ATTEMPTS = 3
 _COSTLY_CALL_MS = 5.0
@@ -51,16 +52,30 @@ class _Session:
         with _blaming(owner):
             time_ms = kernel.call()
             with child.waiting(owner):
-                return time_ms, self.checker.inspect(self.expectations)
+                return time_ms, self.checker.inspect(self.expectations, kernel.unchecked)
 
 
 @contextlib.contextmanager
-def _session(target: str, device: Device, workload: Workload, data_folder: Path, folder: Path) -> Iterator[_Session]:
+def _session(device: Device, workload: Workload, data_folder: Path, folder: Path) -> Iterator[_Session]:
     with child.waiting():
         data = {arg.name: map_file(input_path(data_folder, arg)) for arg in workload.args if arg.has_data}
-        runner = TARGETS[target].runner()(device, workload, data, folder)
+        runner = runner_of(device.kind)(device, workload, data, folder)
     with contextlib.closing(runner):
         yield _Session(runner, Checker(runner, workload, data))
+
+
+def _unknown_path(folder: Path, arg: Arg) -> Path:
+    """Where a baseline that ran only a part of its launch says which bytes it did not settle."""
+    return expected_path(folder, arg).with_suffix(".unknown")
+
+
+def _expectation(arg: Arg, workload: Workload, folder: Path) -> Expectation:
+    unknown = map_file(path).view(bool) if (path := _unknown_path(folder, arg)).exists() else None
+    method = workload.method
+    # Beside floats, an integer output is an index or a count, and a tolerance is not meant for it.
+    if not is_inexact(arg.dtype) and any(other.is_output and is_inexact(other.dtype) for other in workload.args):
+        method = dataclasses.replace(method, rtol=None, atol=None)
+    return Expectation(arg, map_file(expected_path(folder, arg)), method, unknown)
 
 
 def measure(
@@ -68,24 +83,30 @@ def measure(
 ) -> list[Measurement]:
     """Measure every build of the job, or raise `CandidateError` for the first that fails."""
     workload = job.workload
-    with _session(job.builds[0].target, device, workload, data_folder, folder) as session:
+    with _session(device, workload, data_folder, folder) as session:
         if expected_folder is not None:
             session.expectations = {
-                arg.name: Expectation(arg, map_file(expected_path(expected_folder, arg)), workload.method)
-                for arg in workload.args
-                if arg.is_output
+                arg.name: _expectation(arg, workload, expected_folder) for arg in workload.args if arg.is_output
             }
         kernels, first_ms = [], []
         for owner, build in enumerate(job.builds):
             kernels.append(session.load(owner, build))
+            if job.plan and job.plan.decoy and device.evidence == "measured":
+                with child.waiting():
+                    session.checker.prepare_decoy()
+                with _blaming(owner):
+                    kernels[owner].call()
             first_ms.append(session.checked_call(owner, kernels[owner], second=False)[0])
-        if job.plan is None:
-            return [Measurement("ok", (time_ms,)) for time_ms in first_ms]
+        if job.plan is None or device.evidence == "estimated":  # an estimate is the same every time
+            return [
+                Measurement("ok", (time_ms,), conditions=dict(kernel.conditions))
+                for kernel, time_ms in zip(kernels, first_ms, strict=True)
+            ]
 
         results, conditions = _time(session.runner, kernels, job.plan)
         if len(kernels) == 1:
             with _blaming(0), child.waiting(0):
-                session.checker.inspect(session.expectations)  # what the timed calls left
+                session.checker.inspect(session.expectations, {})  # what the timed calls left
         else:
             session.checker.forget()  # damage cannot be traced to one of several builds
         for owner, (_, samples) in enumerate(results):
@@ -118,14 +139,18 @@ def record_baseline(
     build: Build, workload: Workload, device: Device, data_folder: Path, expected_folder: Path, folder: Path
 ) -> None:
     """Write a build's outputs as the expected ones, once they have passed what can be checked without any."""
-    with _session(build.target, device, workload, data_folder, folder) as session:
+    with _session(device, workload, data_folder, folder) as session:
         kernel = session.load(0, build)
         outputs = [arg for arg in workload.args if arg.is_output]
         first = {name: content.copy() for name, content in session.checked_call(0, kernel, second=False)[1].items()}
         second = session.checked_call(0, kernel, second=True)[1]
         with _blaming(0), child.waiting(0):
             for arg in outputs:
-                _reject_unfit_baseline(arg, first[arg.name], second[arg.name])
+                settled = np.ones(arg.nbytes, bool)
+                if (unknown := kernel.unchecked.get(arg.name)) is not None:
+                    unknown.tofile(_unknown_path(expected_folder, arg))
+                    settled = ~unknown
+                _reject_unfit_baseline(arg, first[arg.name] * settled, second[arg.name] * settled)
                 first[arg.name].tofile(expected_path(expected_folder, arg))
 
 

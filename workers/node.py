@@ -22,7 +22,7 @@ from workers.sandbox.child import NOBODY
 from workers.sandbox.forkserver import ForkServer
 from workers.sandbox.sandbox import ChildError, Sandbox
 from workers.scratch import Scratch
-from workers.targets import TARGETS
+from workers.targets import TARGETS, runner_module
 
 T = TypeVar("T")
 
@@ -38,7 +38,10 @@ class _Failed(Exception):
 
 
 class Node:
-    """Thread-safe: the caller decides how many builds run at once. `WorkerError` means "try again"."""
+    """Thread-safe: the caller decides how many builds run at once. `WorkerError` means "try again".
+
+    With `emulate`, an architecture such as sm_90, its devices are emulators of that.
+    """
 
     def __init__(
         self,
@@ -46,8 +49,10 @@ class Node:
         data_folder: Path | None = None,
         environment: Mapping[str, str] | None = None,
         show_output: bool = False,
+        emulate: str | None = None,
     ) -> None:
         self._target_name, self._target = target, TARGETS[target]
+        self._emulate, self._kind = emulate, "emulator" if emulate else self._target.device_kind
         self._scratch = Scratch()
         self._data_folder = data_folder or self._scratch.path
         self._cache = BuildCache(default_folder())
@@ -55,7 +60,7 @@ class Node:
             "workers.sandboxed",
             "workers.measure",
             self._target.toolchain_module,
-            self._target.runner_module,
+            runner_module(self._kind),
         ]
         self._server = ForkServer(preload, {**(environment or {}), "TMPDIR": str(self._scratch.path)})
         self._builders: queue.LifoQueue[Sandbox] = queue.LifoQueue()
@@ -66,10 +71,10 @@ class Node:
     def report(self) -> NodeReport:
         problems = []
 
-        def probe(function: Callable[[str], T]) -> T | None:
+        def probe(function: Callable[..., T], *arguments: str | None) -> T | None:
             sandbox = Sandbox(self._server)
             try:
-                return sandbox.call(function, self._target_name, timeout_s=_PROBE_TIMEOUT_S)
+                return sandbox.call(function, *arguments, timeout_s=_PROBE_TIMEOUT_S)
             except FarmError as error:
                 problems.append(str(error))
             except ChildError as error:
@@ -78,8 +83,8 @@ class Node:
                 sandbox.discard()
             return None
 
-        devices = tuple(probe(sandboxed.find_devices) or ())
-        toolchain = probe(sandboxed.identify_toolchain)
+        devices = tuple(probe(sandboxed.find_devices, self._kind, self._emulate) or ())
+        toolchain = probe(sandboxed.identify_toolchain, self._target_name)
         threading.Thread(target=self._cache.prune, daemon=True).start()
         return NodeReport(self._name, len(os.sched_getaffinity(0)), toolchain, devices, tuple(problems))
 
@@ -162,7 +167,8 @@ class Node:
     def _run(self, sandbox: Sandbox, job: MeasureJob, function: Callable[..., T], *arguments: Any) -> T:
         """Call a function that runs candidates. Raise `_Failed` for the one that is to blame."""
         try:
-            return self._call(sandbox, function, *arguments, timeout_s=job.workload.method.timeout_s)
+            timeout_s = job.workload.method.timeout_s
+            return self._call(sandbox, function, *arguments, timeout_s=timeout_s, yielding=self._emulate is not None)
         except CandidateError as error:
             raise _Failed(error.owner, error.measurement()) from None
         except ChildError as error:

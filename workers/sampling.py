@@ -38,8 +38,9 @@ def _calibrate(timer: Callable[[int], float], min_sample_ms: float) -> tuple[int
         # Restoring and flushing are not timed, but they do take time: they bound the batch too.
         cost_ms = max(each_ms, (time.perf_counter() - start) * 1000 / calls / _UNTIMED_PER_TIMED)
         warmed_ms += cost_ms * calls
-        calls = min(math.ceil(min_sample_ms / cost_ms), MAX_CALLS)
-        if warmed_ms >= _WARM_UP_MS:
+        tried, calls = calls, min(math.ceil(min_sample_ms / cost_ms), MAX_CALLS)
+        # A first call may be slow for once, so the batch must also have stopped growing.
+        if warmed_ms >= _WARM_UP_MS and calls <= 1.5 * tried:
             return calls, []
 
 

@@ -9,11 +9,11 @@ from typing import Any
 from records.device import Device
 from records.job import Build, BuildJob
 from records.measurement import CandidateError, Measurement
-from workers.targets import TARGETS
+from workers.targets import TARGETS, runner
 
 
-def find_devices(target: str) -> list[Device]:
-    return TARGETS[target].runner().devices()
+def find_devices(device_kind: str, arch: str | None) -> list[Device]:
+    return runner(device_kind).devices(arch)
 
 
 def identify_toolchain(target: str) -> str:

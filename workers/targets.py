@@ -1,4 +1,4 @@
-"""The targets: each is a toolchain and a runner. Their modules load on first use."""
+"""The targets: each is a toolchain and a kind of device, which has a runner. Their modules load on first use."""
 
 import importlib
 from collections.abc import Mapping
@@ -14,8 +14,7 @@ if TYPE_CHECKING:
 class Target:
     device_kind: str
     toolchain_module: str
-    runner_module: str
-    alignment: int  # of every buffer that the runner passes, in bytes
+    alignment: int  # that a kernel, and a transform of it, may assume of every buffer, in bytes
     # Whether a build is for the building node's own CPU, so that only nodes with that CPU can make it.
     native: bool = False
     # Whether a sandbox serves candidates until one fails. A GPU context is slow to make, and a kernel on
@@ -25,12 +24,17 @@ class Target:
     def toolchain(self) -> "Toolchain":
         return cast("Toolchain", importlib.import_module(self.toolchain_module))
 
-    def runner(self) -> "type[Runner]":
-        return cast("type[Runner]", importlib.import_module(self.runner_module).RUNNER)
+
+def runner_module(device_kind: str) -> str:
+    return f"workers.runners.{device_kind}"
+
+
+def runner(device_kind: str) -> "type[Runner]":
+    return cast("type[Runner]", importlib.import_module(runner_module(device_kind)).RUNNER)
 
 
 TARGETS: Mapping[str, Target] = {
-    "c": Target("cpu", "workers.toolchains.c", "workers.runners.cpu", 64, native=True),
-    "cuda": Target("cuda", "workers.toolchains.cuda", "workers.runners.cuda", 256, reuse_sandbox=True),
-    "ptx": Target("cuda", "workers.toolchains.ptx", "workers.runners.cuda", 256, reuse_sandbox=True),
+    "c": Target("cpu", "workers.toolchains.c", 64, native=True),
+    "cuda": Target("cuda", "workers.toolchains.cuda", 16, reuse_sandbox=True),
+    "ptx": Target("cuda", "workers.toolchains.ptx", 16, reuse_sandbox=True),
 }

@@ -10,5 +10,5 @@ from records.digest import digest
 def code_key() -> str:
     """A key of all the code that runs on a worker. It changes with any upgrade, released or not."""
     root = Path(__file__).parents[1]
-    paths = [path for package in ("records", "workers") for path in sorted((root / package).rglob("*"))]
-    return digest([path.read_bytes() for path in paths if path.suffix in (".py", ".c", ".h")])
+    paths = [path for package in ("ptxopt", "records", "workers") for path in sorted((root / package).rglob("*"))]
+    return digest([path.read_bytes() for path in paths if path.suffix in (".py", ".c", ".h", ".ptx")])

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from farm.files import file_digest, locate
 from farm.spec.formulas import Formula
-from farm.spec.reading import locate, read_spec
+from farm.spec.reading import read_spec
 from farm.spec.reference import find_reference
-from farm.spec.sources import file_digest, gather
+from farm.spec.sources import gather
 from records.candidate import Shape, assignments
 from records.device import LIMITS
 from records.digest import digest
@@ -25,6 +26,7 @@ class Kernel:
         self.path = path
         self.spec = spec = read_spec(path)
         self.device_kind = TARGETS[spec.target].device_kind
+        self.searches_transforms = spec.transforms and self.device_kind == "cuda"
         self.limit_names = [f"device_{name}" for name in LIMITS[self.device_kind]]
         self.method = Method(**spec.measure.model_dump(exclude={"build_timeout_s"}))
         self.build_timeout_s = spec.measure.build_timeout_s or max(20.0, 6 * spec.measure.timeout_s)

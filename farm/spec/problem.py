@@ -89,6 +89,8 @@ class Problem:
             args=self._args(candidate.config),
             geometry=self._geometry({**names, **_limits(model)}),
             timeout_s=kernel.build_timeout_s,
+            transforms=candidate.transforms if kernel.searches_transforms or candidate.transforms else None,
+            counts_cycles=kernel.method.timer == "cycles" and model.device.kind == "cuda",
         )
 
     def _space(self, limits: Config) -> Space:

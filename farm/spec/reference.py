@@ -1,12 +1,14 @@
 """Finds a spec's reference function, and keys it by its code, without running any of it."""
 
 import ast
+import os
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from farm.spec.reading import locate
+from farm.files import file_digest, locate
 from records.digest import digest
 from records.errors import FarmError
 
@@ -15,7 +17,7 @@ from records.errors import FarmError
 class Reference:
     path: Path
     function: str
-    key: str  # of its file and of the modules beside it that it imports
+    key: str  # of its file, the modules beside it that it imports, and the data files that they name
 
 
 def _parse(path: Path) -> ast.Module:
@@ -40,6 +42,17 @@ def _imported_files(tree: ast.Module, path: Path, root: Path) -> Iterator[Path]:
                 yield from filter(Path.is_file, (stem.with_name(f"{stem.name}.py"), stem / "__init__.py"))
 
 
+def _named_files(tree: ast.Module, root: Path) -> Iterator[tuple[str, Path]]:
+    texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    for text in texts:
+        if (
+            re.fullmatch(r"[\w./ -]{1,200}\.\w+", text)
+            and os.path.isfile(root / text)
+            and os.access(root / text, os.R_OK)
+        ):
+            yield text, root / text
+
+
 def find_reference(folder: Path, written: str) -> Reference:
     file, _, function = (part.strip() for part in written.rpartition(":"))
     if not file.endswith(".py") or not function.isidentifier():
@@ -47,10 +60,12 @@ def find_reference(folder: Path, written: str) -> Reference:
     if not (path := locate(folder, file).resolve()).is_file():
         raise FarmError(f"reference: {path} does not exist")
     texts: dict[Path, bytes] = {}
+    data: dict[str, str] = {}
     unread = [path]
     while unread:
         if (current := unread.pop()) not in texts:
             tree = _parse(current)
             texts[current] = current.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
             unread += _imported_files(tree, current, path.parent)
-    return Reference(path, function, digest(function, list(texts.values())))
+            data |= {name: file_digest(file) for name, file in _named_files(tree, path.parent)}
+    return Reference(path, function, digest(function, list(texts.values()), data))

@@ -202,7 +202,7 @@ class MeasureSpec(_Table):
     build_timeout_s: Seconds | None = None
     threads: Annotated[int, Field(ge=1)] = 1
     cache: Annotated[Literal["warm", "cold"], BeforeValidator(_lower)] = "warm"
-    timer: Annotated[Literal["events"], BeforeValidator(_lower)] = "events"
+    timer: Annotated[Literal["events", "graph", "cycles"], BeforeValidator(_lower)] = "events"
     rtol: Tolerance | None = None
     atol: Tolerance | None = None
 
@@ -250,6 +250,8 @@ class Spec(_Table):
             raise ValueError(f"entry: {self.entry!r} is not a function's name")
         if on_cpu and (self.launch or any(arg.symbol for arg in self.args)):
             raise ValueError(f"{'launch' if self.launch else 'symbol'}: only cuda and ptx kernels take it")
+        if on_cpu and self.measure.timer != "events":
+            raise ValueError("measure.timer: only cuda and ptx kernels take it")
         if not on_cpu and self.launch is None:
             raise ValueError(f"launch: a {self.target} kernel needs a [launch] table with grid and block")
         if not on_cpu and self.measure.threads != 1:

@@ -5,13 +5,12 @@ no include path is needed afterwards, and moving the user's folder changes no ke
 is followed, since which one counts depends on the config.
 """
 
-import hashlib
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from farm.spec.reading import locate, read_utf8
+from farm.files import file_digest, locate, read_utf8
 from records.errors import FarmError
 from records.job import Sources
 
@@ -23,7 +22,7 @@ _INCLUDE = re.compile(rb"(%s|__has_include[ \t]*\([ \t]*)([\"<])([^\"<>\n]+)[\">
 _COMPUTED_INCLUDE = re.compile(_DIRECTIVE + rb"(?<=[ \t/])[A-Za-z_]", re.MULTILINE)
 _FILE_NAME = re.compile(rb"[\w./+-]+")
 _FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter", "--include-path")
-_FILE_FLAGS = ("-include", "--pre-include")
+_FILE_FLAGS = ("-include", "-imacros", "--pre-include")
 _COMPILED, _LINKED = (".c", ".S", ".s"), (".o", ".a")
 _RESERVED = re.compile(r"kernel\.(c|cu|ptx|cubin|so|json|i)|timer\.so")
 
@@ -93,7 +92,7 @@ class _Bundle:
 
     def complete(self, main: bytes, macro_texts: Iterable[str]) -> None:
         """Read all that is included. For `#include MACRO`, that is each file whose name is spelt anywhere."""
-        unscanned = [main, *(text.encode() for text in macro_texts)]
+        unscanned = [main, *(f"{text} {text}.h {text}.cuh".encode() for text in macro_texts)]
         while self._unread or (self._computed_in and unscanned):
             while self._unread:
                 name, path = self._unread.pop()
@@ -113,6 +112,13 @@ class _Bundle:
         if spelt.is_absolute() or ".." in spelt.parts:
             raise FarmError(f"an #include through a macro cannot name {written}; add its folder to `flags` with -I")
         self.files[str(spelt)] = f'#include "{"../" * (len(spelt.parts) - 1)}{self.name_of(found)}"\n'.encode()
+
+
+def _library_keys(flags: Sequence[str]) -> bytes:
+    """Comments that change with the libraries that -L and -l name, so that rebuilding one makes results stale."""
+    folders, names = ([flag[2:] for flag in flags if flag.startswith(option)] for option in ("-L", "-l"))
+    paths = [Path(folder, f"lib{name}{suffix}") for folder in folders for name in names for suffix in (".a", ".so")]
+    return "".join(f"/* linked with {file_digest(path)} */\n" for path in paths if path.is_file()).encode()
 
 
 def gather(folder: Path, source: str, flags: Sequence[str], macro_texts: Iterable[str]) -> Sources:
@@ -136,7 +142,7 @@ def gather(folder: Path, source: str, flags: Sequence[str], macro_texts: Iterabl
             kept.append(bundle.name_of(path, path.suffix))
         else:
             kept.append(word)
-    main = b""
+    main = _library_keys(kept)
     for written in forced:
         found = bundle.find(written, folder)
         main += f'#include "{bundle.name_of(found) if found else written}"\n'.encode()
@@ -146,8 +152,3 @@ def gather(folder: Path, source: str, flags: Sequence[str], macro_texts: Iterabl
     except (FarmError, OSError) as error:
         raise FarmError(f"source: {error}") from None
     return Sources(main, bundle.files, tuple(kept))
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -20,6 +20,10 @@ class Bench:
         self._conditions: dict[str, str] = {}
 
     @property
+    def devices(self) -> int:
+        return self._remote.pools[self._model.key].devices
+
+    @property
     def width(self) -> int:
         """How many candidates to keep in flight: enough to keep the devices busy, and no more, since a
         strategy learns nothing from a candidate that is still waiting."""

@@ -91,7 +91,7 @@ class Coordinator:
             return
         self._served.add(problem)
         async with self._workloads.use(problem) as workload:
-            progress = TaskProgress(self._progress, self._request, str(problem), model.device.name)
+            progress = TaskProgress(self._progress, self._request, str(problem), model.device)
             bench = Bench(self._remote, problem, model, workload)
             tuner = Tuner(self._request, problem, problem.task(model), space, bench, self._journal, progress)
             self.task_ids.append(tuner.task_id)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 
+from farm.spec.kernel import Kernel
 from records import timing
 from records.candidate import Candidate, assignments
 from records.measurement import Trial
@@ -17,31 +18,35 @@ _STANDARD_ERRORS = 3
 
 
 class Ledger:
-    """`judge` names the default whose output is the reference, if it is; the timeouts are today's."""
-
-    def __init__(self, space: Space, judge: Candidate | None, timeout_s: float, build_timeout_s: float) -> None:
-        self._space = space
-        self.judge = assignments(judge.config) if judge else None
-        self._timeouts = {"timeout_s": timeout_s, "build_timeout_s": build_timeout_s}
+    def __init__(self, kernel: Kernel, space: Space, evidence: str) -> None:
+        self._space, self._evidence, self._joint = space, evidence, kernel.searches_transforms
+        # The default, if its output is the reference.
+        self.judge = assignments(Candidate.of(space.default).config) if kernel.reference is None else None
+        self._timeouts = {"timeout_s": kernel.method.timeout_s, "build_timeout_s": kernel.build_timeout_s}
         self.by_candidate: dict[Candidate, Trial] = {}  # the latest trial of each
         self.by_code: dict[str, Trial] = {}  # the same for each machine code; a failure is final
         self.leader: Trial | None = None
 
     def restore(self, stored: list[Trial]) -> list[Trial]:
         """Take in earlier runs' trials. Returns the latest of each candidate, without those to be tried again."""
-        # If nothing has ever built, the fault may lie in the machine, such as a missing system header.
-        has_built = bool(self.by_code) or any(trial.code for trial in stored)
+        # If nothing has ever worked, the fault may have lain in the machine, as with a missing library. And a
+        # default that is the reference gets another chance, since nothing can be checked without it.
+        has_worked = self.leader is not None or any(trial.measurement.status == "ok" for trial in stored)
         usable = [
             trial
             for trial in stored
-            if trial.evidence == "measured"
-            and (has_built or trial.measurement.status != "compile_error")
+            if trial.evidence == self._evidence
+            and (self._joint or not trial.candidate.transforms)
+            and (trial.measurement.status == "ok" or (has_worked and not self._is_judge(trial.candidate)))
             and self._still_holds(trial)
             and trial.candidate.config in self._space
         ]
         for trial in usable:
             self.add(trial)
         return list({trial.candidate: trial for trial in usable}.values())
+
+    def _is_judge(self, candidate: Candidate) -> bool:
+        return not candidate.transforms and assignments(candidate.config) == self.judge
 
     def _still_holds(self, trial: Trial) -> bool:
         conditions = trial.measurement.conditions
@@ -74,8 +79,17 @@ class Ledger:
             return False
         return self.by_code[latest.code].measurement.status == "ok"
 
+    def may_win(self, trial: Trial) -> bool:
+        """A trial that was checked against an earlier default's output must first be checked again, as a finalist."""
+        return self.is_sound(trial) and trial.measurement.conditions.get("reference_config") == self.judge
+
+    def heir(self) -> Trial | None:
+        return min(filter(self.may_win, self._sound()), key=_time, default=None)
+
     def finalists(self) -> list[Trial]:
         """The candidates that noise could have kept from leading, fastest first."""
+        if self._evidence == "estimated":
+            return [self.leader] if self.leader else []
         most, drift = _QUICK_FIELD if self.leader and _time(self.leader) < _QUICK_MS else _FIELD
         ranked = sorted(self._sound(), key=_time)[:most]
         errors = sorted(timing.standard_error(trial.measurement.samples_ms) / _time(trial) for trial in ranked)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from farm.options import Request
 from farm.text import gist, plain, time_text
 from records.candidate import assignments
+from records.device import Device
 from records.measurement import Trial
 from search.space import Space
 
@@ -48,14 +49,15 @@ class Progress:
 
 
 class TaskProgress:
-    def __init__(self, progress: Progress, request: Request, title: str, device: str) -> None:
-        self._progress, self._request, self._title, self._device = progress, request, title, device
+    def __init__(self, progress: Progress, request: Request, title: str, device: Device) -> None:
+        self._progress, self._request, self._title, self._device = progress, request, title, device.name
+        self._label = " (estimated)" if device.evidence == "estimated" else ""
         self._began = time.monotonic()
         self._statuses: Counter[str] = Counter()
         self._best_ms: float | None = None
         self._default_ms: float | None = None
         self._order: Sequence[str] = ()
-        self._told_of_disturbance = False
+        self._noted: set[str] = set()
 
     def start(self, space: Space, known: int, winner: Trial | None, default: Trial | None) -> None:
         self._order = list(space.parameters)
@@ -80,28 +82,35 @@ class TaskProgress:
             self._say(f"{measurement.status:<13} {self._config(trial)}: {gist(measurement.error or '')}")
         elif wins or is_default:
             label = "default" if is_default else f"best{self._gain()}"
-            self._say(f"{label:<13} {time_text(measurement.time_ms):>9}  {self._config(trial)}")
-        self._note_disturbance(trial)
+            self._say(f"{label:<13} {time_text(measurement.time_ms):>9}{self._label}  {self._config(trial)}")
+        self._note_conditions(trial)
         self.tick()
 
     def tick(self) -> None:
         if self._progress.status_is_due():
-            self._progress.status(f"{self._prefix()}{self._tally()}; best {time_text(self._best_ms)}{self._gain()}")
+            self._progress.status(
+                f"{self._prefix()}{self._tally()}; best {time_text(self._best_ms)}{self._label}{self._gain()}"
+            )
 
     def confirming(self, finalists: int) -> None:
         self._say(f"{self._tally()}; timing {finalists} finalist{'s' * (finalists != 1)} and the default again")
 
     def confirmed(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
-            self._note_disturbance(trial)
+            self._note_conditions(trial)
             if (measurement := trial.measurement).status != "ok":
                 cause = f"{measurement.status}: {gist(measurement.error or '')}"
                 self.warn(f"{self._config(trial)} failed when it was timed again, and is out: {cause}")
 
-    def _note_disturbance(self, trial: Trial) -> None:
-        if (cause := trial.measurement.conditions.get("disturbed")) and not self._told_of_disturbance:
-            self._told_of_disturbance = True
-            self.warn(f"timings stay disturbed when repeated: {cause}")
+    def _note_conditions(self, trial: Trial) -> None:
+        conditions = trial.measurement.conditions
+        for key, text in (
+            ("disturbed", "timings stay disturbed when repeated: {disturbed}"),
+            ("sampled", "the launch is too large to emulate: {blocks_run} of {blocks} blocks are run and checked"),
+        ):
+            if conditions.get(key) and key not in self._noted:
+                self._noted.add(key)
+                self.warn(text.format(**conditions))
 
     def _tally(self) -> str:
         done, request = self._statuses.total(), self._request
@@ -116,7 +125,9 @@ class TaskProgress:
 
     def _config(self, trial: Trial) -> str:
         config = trial.candidate.config
-        return assignments({name: config[name] for name in self._order})
+        return " ".join(
+            [assignments({name: config[name] for name in self._order}), *trial.candidate.transforms]
+        ).strip()
 
     def _prefix(self) -> str:
         return f"  [{self._device}] " if self._progress.lanes > 1 else "  "

@@ -102,7 +102,7 @@ async def race(
     if survivor is None:
         return None
     pair = [survivor] if default is None else list({survivor.code: survivor, default.code: default}.values())
-    plan = Plan(5, _FINAL_SAMPLES, budget_ms * _FINAL_SHARE / len(pair), _FINAL_PRECISION)
+    plan = Plan(5, _FINAL_SAMPLES, budget_ms * _FINAL_SHARE / len(pair), _FINAL_PRECISION, decoy=True)
     final = await retime(pair, plan)
     if final[0].measurement.time_ms is None:
         return None

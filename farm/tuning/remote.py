@@ -24,7 +24,9 @@ class ModelGoneError(Exception):
 
 
 class Remote:
-    def __init__(self, target: str, address: str | None, folder: Path, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, target: str, emulate: str | None, address: str | None, folder: Path, warn: Callable[[str], None]
+    ) -> None:
         self._loop, self._warn = asyncio.get_running_loop(), warn
         self._waiting: dict[int, tuple[str, asyncio.Future[Any]]] = {}
         self._absent: dict[str, asyncio.TimerHandle] = {}
@@ -33,7 +35,7 @@ class Remote:
         self._unseen: Roster | None = None
         self._news = asyncio.Event()
         self.pools: dict[str, Pool] = {}  # as each was last seen
-        self._fleet = Fleet(target, address, folder, self._deliver)
+        self._fleet = Fleet(target, emulate, address, folder, self._deliver)
 
     async def next_roster(self) -> Roster:
         """The roster, once it differs from the one that this last returned."""

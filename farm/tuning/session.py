@@ -7,7 +7,7 @@ import tempfile
 import threading
 from dataclasses import dataclass, field
 
-from farm.devices import require_kind
+from farm.devices import emulated_arch
 from farm.options import Request
 from farm.result import Result, result_of
 from farm.spec.kernel import Kernel
@@ -39,8 +39,9 @@ def checked_problems(kernel: Kernel, shapes: list[Shape], on_this_machine: bool)
 
 
 class _Session:
-    def __init__(self, request: Request, problems: list[Problem], progress: Progress) -> None:
+    def __init__(self, request: Request, emulate: str | None, problems: list[Problem], progress: Progress) -> None:
         self._request, self._problems, self._progress = request, problems, progress
+        self._emulate = emulate
         self._main: tuple[asyncio.AbstractEventLoop, asyncio.Task[None]] | None = None
         self.outcome = Outcome()
         self.crash: BaseException | None = None
@@ -74,7 +75,7 @@ class _Session:
             return
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(contextlib.closing(Scratch())).path
-            remote = Remote(spec.target, request.address, folder, self._progress.warn)
+            remote = Remote(spec.target, self._emulate, request.address, folder, self._progress.warn)
             stack.callback(remote.close)
             workloads = stack.enter_context(contextlib.closing(Workloads(folder, remote.forget)))
             first_workload = workloads.prepare(self._problems[0])
@@ -115,9 +116,9 @@ class _Session:
 def tune(request: Request, show_progress: bool) -> Outcome:
     """Raises `FarmError` for bad input. What goes wrong later is in the outcome, with the results so far."""
     kernel = Kernel(request.spec)
-    require_kind(request.device, kernel.spec.target, kernel.device_kind)
+    emulate = emulated_arch(request.device, kernel.spec.target, kernel.device_kind)
     problems = checked_problems(kernel, kernel.shapes(request.shape), request.address is None)
-    session = _Session(request, problems, Progress(show_progress))
+    session = _Session(request, emulate, problems, Progress(show_progress))
     # In a thread of its own, the run is never cut in the middle of a commit by Ctrl-C, and it works where
     # the caller has an event loop already, as in a notebook.
     threading.Thread(target=session.run, name="coordinator", daemon=True).start()

@@ -19,18 +19,31 @@ class Standing:
         self.task_id = journal.open_task(task)
         self._seen = 0
         self.winner: Trial | None = None
+        self.displaced: Trial | None = None  # an earlier run's winner that this spec does not allow
+        self._crowned: Winner | None = None  # by this run
 
     def restore(self) -> list[Trial]:
         """What earlier runs found. A winner that the spec no longer allows is removed."""
         known = self.catch_up()
-        self.winner = self._journal.winning_trial(self.task_id)
+        self.winner = earlier = self._journal.winning_trial(self.task_id)
         self.commit([])
+        self.displaced = earlier if self.winner is None else None
         return known
 
     def catch_up(self) -> list[Trial]:
         """What other runs have stored since the last call."""
         stored, self._seen = self._journal.others_trials(self.task_id, self._seen)
-        return self._ledger.restore(stored)
+        known = self._ledger.restore(stored)
+        self._defend()
+        return known
+
+    def _defend(self) -> None:
+        """Another farm, with other values in its spec, may have put a slower winner in the place of ours."""
+        if self._crowned is None or not self._ledger.may_win(ours := self._crowned.trial):
+            return
+        theirs = self._journal.winning_trial(self.task_id)
+        if theirs is None or (ours.measurement.time_ms or 0) < _CLEARLY * (theirs.measurement.time_ms or 0):
+            self.crown(self._crowned)
 
     @property
     def default_trial(self) -> Trial | None:
@@ -41,19 +54,20 @@ class Standing:
         """Store trials. One search trial comes with its `build`; returns whether it is the new winner."""
         for trial in trials:
             self._ledger.add(trial)
-        depose = self.winner is not None and not self._ledger.is_sound(self.winner)
+        depose = self.winner is not None and not self._ledger.may_win(self.winner)
         if depose:
-            self.winner = None
-        wins = build is not None and self._ledger.leader is trials[0] and self._beats_winner(trials[0])
+            self.winner = self._crowned = None
+        wins = build is not None and self._ledger.may_win(trials[0]) and self._beats_winner(trials[0])
         winner = Winner(trials[0], build, self.default_trial) if build and wins else None
         if trials or depose:
             self._journal.commit(self.task_id, trials, winner, depose)
-        self.winner = trials[0] if wins else self.winner
+        if winner is not None:
+            self.winner, self._crowned = winner.trial, winner
         return wins
 
     def crown(self, winner: Winner) -> None:
         self._journal.commit(self.task_id, [], winner)
-        self.winner = winner.trial
+        self.winner, self._crowned = winner.trial, winner
 
     def _beats_winner(self, trial: Trial) -> bool:
         if self.winner is None:

@@ -14,6 +14,7 @@ from farm.tuning.ledger import Ledger
 from farm.tuning.progress import TaskProgress
 from farm.tuning.remote import LostJobError
 from farm.tuning.standing import Standing
+from ptxopt.actions import TRANSFORMS
 from records.candidate import Candidate, Observation, assignments
 from records.errors import NoResultError
 from records.job import Build, Plan
@@ -39,19 +40,22 @@ class Tuner:
     ) -> None:
         self._request, self._bench, self._progress = request, bench, progress
         self._default, kernel = Candidate.of(space.default), problem.kernel
-        judge = self._default if kernel.reference is None else None
-        self._ledger = Ledger(space, judge, kernel.method.timeout_s, kernel.build_timeout_s)
+        self._evidence, self._joint = task.model.device.evidence, kernel.searches_transforms
+        self._ledger = Ledger(kernel, space, self._evidence)
         self._standing = Standing(journal, task, self._ledger, self._default)
         self.task_id = self._standing.task_id
         known = self._standing.restore()
         # With the same draws as last time, a run that carries on would begin by meeting all of its old ones.
-        self._study = Study(space, request.strategy, request.seed + len(known) * 2**64, request.trials)
+        self._study = Study(space, request.strategy, request.seed + len(known) * 2**64, request.trials, self._joint)
         self._tell(known)
         self._asked = self._lost_in_a_row = 0
         self._default_settled = asyncio.Event()
-        self._measuring: dict[str, asyncio.Event] = {}  # by machine code
+        self._measuring: dict[str, tuple[object, asyncio.Event]] = {}  # by machine code: the task, and its end
         self._builds: dict[Candidate, Build] = {}  # of the finalists
         progress.start(space, len(known), self._standing.winner, self._standing.default_trial)
+        if displaced := self._standing.displaced:
+            config = assignments(displaced.candidate.config)
+            progress.warn(f"the spec has changed, and the stored winner {config} no longer stands; its trials are kept")
 
     async def run(self) -> None:
         """Raises `NoResultError` if no candidate is sound."""
@@ -64,6 +68,8 @@ class Tuner:
     async def _search(self, deadline: float) -> None:
         if self._default not in self._ledger.by_candidate:
             self._ask()  # the study's first
+            if self._joint:
+                self._study.settle(self._default, TRANSFORMS)  # with no transforms, whichever may apply
         opening = asyncio.create_task(self._open())
         running, caught_up = {opening}, time.monotonic()
         try:
@@ -72,11 +78,16 @@ class Tuner:
                     running.add(asyncio.create_task(self._try(new)))
                     await asyncio.sleep(0)  # send it off before thinking about the next
                 left_s = deadline - time.monotonic()
-                if not running or (left_s <= 0 and opening not in running):
+                if left_s <= 0:
+                    # A candidate that is on a device holds it to the end anyway, so its result is worth having.
+                    on_devices = [task for task, _ in self._measuring.values()][: self._bench.devices]
+                    for task in running - {opening, *on_devices}:
+                        task.cancel()
+                if not running:
                     return
                 timeout_s = min(left_s, _CATCH_UP_S) if left_s > 0 else None
                 done, running = await asyncio.wait(running, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
-                if errors := [error for task in done if (error := task.exception())]:
+                if errors := [error for task in done if not task.cancelled() and (error := task.exception())]:
                     raise errors[0]
                 if time.monotonic() - caught_up > _CATCH_UP_S:
                     self._tell(self._standing.catch_up())  # another farm may be on the same task
@@ -112,14 +123,20 @@ class Tuner:
                 "Repair it, list other values first, or give the spec a `reference`."
             )
         # If the spec has just lost its winner, the next best stands in until the race.
-        heir = self._ledger.leader if self._standing.winner is None else None
+        heir = self._ledger.heir() if self._standing.winner is None else None
         if heir is not None and isinstance(build := await self._bench.build(heir.candidate), Build):
             self._standing.crown(Winner(heir, build, self._standing.default_trial))
         self._default_settled.set()
 
     async def _try(self, candidate: Candidate) -> None:
         try:
-            built = await self._bench.build(candidate)
+            built = await self._bench.build(candidate.plain)
+            if self._joint:
+                settled = self._study.settle(candidate, built.offered if isinstance(built, Build) else ())
+                if settled is None:
+                    self._asked -= 1
+                    return
+                candidate, built = settled, await self._bench.build(settled) if settled.transforms else built
             await self._default_settled.wait()
             await self._finish(candidate, built)
             self._lost_in_a_row = 0
@@ -134,26 +151,26 @@ class Tuner:
         if isinstance(built, Measurement):
             self._record(self._trial(candidate, "search", built, None), None)
             return
-        while twin_done := self._measuring.get(built.code):
-            await twin_done.wait()
+        while built.code in self._measuring:
+            await self._measuring[built.code][1].wait()
         if twin := self._ledger.by_code.get(built.code):
             conditions = {**twin.measurement.conditions, "same_code_as": twin.uid}
             measurement = dataclasses.replace(twin.measurement, conditions=conditions)
         else:
-            self._measuring[built.code] = asyncio.Event()
+            self._measuring[built.code] = (asyncio.current_task(), asyncio.Event())
             try:
                 leader = self._ledger.leader
                 # The default is never cut short: every speed-up is figured from it.
                 best_ms = leader.measurement.time_ms if leader and candidate != self._default else None
                 (measurement,) = await self._bench.measure([built], race.search_plan(best_ms))
             finally:
-                self._measuring.pop(built.code).set()
+                self._measuring.pop(built.code)[1].set()
         self._record(self._trial(candidate, "search", measurement, built), built)
 
     def _trial(self, candidate: Candidate, purpose: Purpose, measurement: Measurement, build: Build | None) -> Trial:
         strategy = self._request.strategy if purpose == "search" else None
-        code, resources = (build.code, build.resources) if build else (None, {})
-        return Trial(candidate, purpose, measurement, code, resources, strategy)
+        code, resources, features = (build.code, build.resources, build.features) if build else (None, {}, None)
+        return Trial(candidate, purpose, measurement, code, resources, strategy, self._evidence, features)
 
     def _record(self, trial: Trial, build: Build | None) -> None:
         wins = self._standing.commit([trial], build)

@@ -20,6 +20,7 @@ class Setting:
     generator: random.Random
     taken: Container[Candidate]  # proposed or known already; it grows as the search goes on
     trials: int | None  # how many more it will be asked for at most, if that is known
+    joint: bool = False  # whether it also proposes transforms; those that turn out not to apply are dropped
 
 
 class Strategy(Protocol):

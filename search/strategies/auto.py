@@ -17,7 +17,7 @@ class Auto:
         self._told = 0
         self._learners: list[Strategy] = []
         # A budget that covers the whole space leaves nothing to decide, so nothing is spent on deciding.
-        if setting.trials is None or setting.space.size(min(setting.trials, _COUNTABLE)) is None:
+        if setting.joint or setting.trials is None or setting.space.size(min(setting.trials, _COUNTABLE)) is None:
             self._learners = [Local(setting), create("tpe", setting)]
         self._turns = itertools.cycle([*self._learners, *self._learners, self._random])
 

@@ -3,6 +3,7 @@
 import bisect
 
 from records.candidate import Candidate, Observation
+from search.sequences import Menu
 from search.strategies import Setting
 
 _ELITE = 32
@@ -15,14 +16,17 @@ class Local:
         self._elite: list[tuple[float, Candidate]] = []
 
     def propose(self) -> Candidate | None:
-        space, generator = self._setting.space, self._setting.generator
+        space, generator, taken = self._setting.space, self._setting.generator, self._setting.taken
         for draw in range(_DRAWS if self._elite else 0):
             # Start at the very best, and go down the list and further afield as the near ones prove taken.
             rank = min(int(generator.expovariate(1 / (0.7 + draw / 8))), len(self._elite) - 1)
-            config = self._elite[rank][1].config
+            parent = self._elite[rank][1]
+            config, changes_sequence = parent.config, self._setting.joint and generator.random() < 0.4
+            if changes_sequence and (near := Menu(parent.plain).free_near(parent.transforms, taken, generator)):
+                return near
             for _ in range(1 + draw // 20):
                 config = space.neighbour(config, generator)
-            if (candidate := Candidate.of(config)) not in self._setting.taken:
+            if (candidate := Candidate.of(config, parent.transforms)) not in taken:
                 return candidate
         return None
 

@@ -1,6 +1,7 @@
-"""Random configs."""
+"""Random candidates."""
 
 from records.candidate import Candidate, Observation
+from search.sequences import Menu
 from search.strategies import Setting
 
 _DRAWS = 50
@@ -13,6 +14,8 @@ class Random:
     def propose(self) -> Candidate | None:
         for _ in range(_DRAWS):
             candidate = Candidate.of(self._setting.space.sample(self._setting.generator))
+            if self._setting.joint:
+                candidate = Menu(candidate).sample(self._setting.generator)
             if candidate not in self._setting.taken:
                 return candidate
         return None

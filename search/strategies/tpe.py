@@ -7,7 +7,9 @@ import warnings
 
 import optuna
 
+from ptxopt.actions import GROUPS, TRANSFORMS
 from records.candidate import Candidate, Observation
+from search.sequences import Menu
 from search.strategies import Setting
 
 # A proposal's cost grows with the study, so the study holds only the fastest trials and the latest.
@@ -26,9 +28,11 @@ class Tpe:
         self._setting = setting
         # Optuna sees each value's index, so it need not know what kind of value that stands for.
         self._values = {name: parameter.values for name, parameter in setting.space.parameters.items()}
+        # Each group of transforms is one more parameter: which of them is taken, if any.
+        self._groups = {f"transform {group}": (None, *names) for group, names in GROUPS.items() if setting.joint}
         self._distributions: dict[str, optuna.distributions.BaseDistribution] = {
             name: optuna.distributions.CategoricalDistribution(range(len(values)))
-            for name, values in self._values.items()
+            for name, values in (self._values | self._groups).items()
         }
         self._fastest: list[Observation] = []
         self._latest: collections.deque[Observation] = collections.deque(maxlen=LATEST)
@@ -42,11 +46,13 @@ class Tpe:
         trial = study.ask(self._distributions)
         self._size += 1
         wanted = {name: values[trial.params[name]] for name, values in self._values.items()}
-        # TPE knows neither the constraints nor what is taken: go to the nearest config that is free.
+        transforms = [name for group, names in self._groups.items() if (name := names[trial.params[group]])]
+        # TPE knows neither the constraints nor what is taken: go to the nearest candidate that is free.
         config = space.repair(wanted, generator)
         for _ in range(_DETOURS):
-            if (candidate := Candidate.of(config)) not in self._setting.taken:
-                if config != wanted:
+            menu = Menu(Candidate.of(config), TRANSFORMS if self._setting.joint else ())
+            if candidate := menu.free_near(tuple(transforms), self._setting.taken, generator):
+                if self._indices(candidate) != trial.params:
                     study.tell(trial, state=optuna.trial.TrialState.FAIL)
                     trial = self._begin(study, candidate)
                 self._in_flight[candidate] = trial
@@ -59,16 +65,23 @@ class Tpe:
         self._latest.append(observation)
         bisect.insort(self._fastest, observation, key=_loss)
         del self._fastest[FASTEST:]
-        trial = self._in_flight.pop(observation.candidate, None)
+        # The result may be of another sequence than was proposed, if some of that did not apply.
+        proposed = next((each for each in self._in_flight if each.values == observation.candidate.values), None)
+        trial = self._in_flight.pop(proposed) if proposed else None
         if self._study is None or self._size > FASTEST + LATEST + SLACK:
             self._study = None  # the next proposal rebuilds it
-        elif trial is not None:
+        elif trial is not None and proposed == observation.candidate:
             self._study.tell(trial, _loss(observation))
         else:
+            if trial is not None:
+                self._study.tell(trial, state=optuna.trial.TrialState.FAIL)
             self._add(self._study, observation)
 
     def _indices(self, candidate: Candidate) -> dict[str, int]:
-        return {name: self._values[name].index(value) for name, value in candidate.values}
+        indices = {name: self._values[name].index(value) for name, value in candidate.values}
+        for group, names in self._groups.items():
+            indices[group] = next((at for at, name in enumerate(names) if name in candidate.transforms), 0)
+        return indices
 
     def _add(self, study: optuna.Study, observation: Observation) -> None:
         indices = self._indices(observation.candidate)

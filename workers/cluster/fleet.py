@@ -89,19 +89,21 @@ def _environment(start: Start) -> dict[str, str]:
 
 
 def _shadows(folder: Path, root: Path) -> bool:
-    names = ("records", "workers")
+    names = ("ptxopt", "records", "workers")
     return folder != root and any((folder / f"{name}.py").exists() or (folder / name).is_dir() for name in names)
 
 
 class Fleet:
     """Starts Ray, or joins a cluster, without waiting. `deliver` is called with each event, from a thread."""
 
-    def __init__(self, target: str, address: str | None, folder: Path, deliver: Callable[[Event], None]) -> None:
+    def __init__(
+        self, target: str, emulate: str | None, address: str | None, folder: Path, deliver: Callable[[Event], None]
+    ) -> None:
         if address is not None:
             _require_reachable(address)
         # Ray's sockets lie below this folder, and a socket's path has at most 107 bytes.
         self._scratch = Scratch(None if len(bytes(folder.parent)) <= 12 else Path("/tmp"))
-        start = Start(target, address, folder, self._scratch.path, str(Path.home()))
+        start = Start(target, emulate, address, folder, self._scratch.path, str(Path.home()))
         self._address, self._deliver = address, deliver
         self._tickets = itertools.count()
         self._log = folder / "driver.log"

@@ -30,9 +30,10 @@ class Member:
         self._gpus = _EMBEDDED_THREADS if self._embedded else int(node["Resources"].get("GPU", 0))
         self._actor: Any = RemoteWorker.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(self.node_id, soft=False),
-            max_concurrency=self._cores + self._gpus + 4,
+            max_concurrency=2 * self._cores + self._gpus + 4,
         ).remote(
             start.target,
+            start.emulate,
             code_key(),
             start.folder if self._embedded else None,
             {"HOME": start.home} if self._embedded else {},
@@ -46,12 +47,12 @@ class Member:
 
     def fetch_report(self) -> NodeReport:
         full: NodeReport = ray.get(self._actor.report.remote(), timeout=_REPORT_TIMEOUT_S)
-        gpus = [device for device in full.devices if device.kind != "cpu"]
-        devices = [device for device in full.devices if device.kind == "cpu" and self._cores] + gpus[: self._gpus]
+        on_gpus = any(device.kind == "cuda" for device in full.devices)
+        devices = full.devices[: self._gpus if on_gpus else self._cores]
         problems = full.problems
         if full.devices and not devices:
-            problems += (f"it declares no {'GPU' if gpus else 'CPU'} to Ray",)
-        return NodeReport(self.name, min(self._cores, full.cores), full.toolchain, tuple(devices), problems)
+            problems += (f"it declares no {'GPU' if on_gpus else 'CPU'} to Ray",)
+        return NodeReport(self.name, min(self._cores, full.cores), full.toolchain, devices, problems)
 
     def build(self, job: BuildJob) -> Build | Measurement:
         return ray.get(self._actor.build.remote(job))  # type: ignore[no-any-return]

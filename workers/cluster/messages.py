@@ -12,6 +12,7 @@ from records.measurement import Measurement
 @dataclass(frozen=True)
 class Start:
     target: str
+    emulate: str | None  # the architecture whose emulator is to stand in for the devices
     address: str | None  # None: start an embedded Ray
     folder: Path  # the coordinator's scratch folder, which holds each workload's data under its key
     ray_folder: Path

@@ -4,25 +4,33 @@ A runner lives for one measuring job, in a sandbox. It moves bytes and reads clo
 how many samples to take is the same for every target, and is decided elsewhere.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, ClassVar, Protocol
 
 from records.device import Device
 from records.job import Build
 from records.kernel import Workload
-from workers.arrays import Bytes
+from workers.arrays import Array, Bytes
 
 GUARD_BYTES = 16384
 
 
-class Loaded(Protocol):
+class Loaded(ABC):
     """A build that is ready to call. A failure to launch, or a fault, raises `CandidateError`."""
 
+    # About the last call. If it ran only a part of the launch: for each output, the bytes that it did not settle.
+    unchecked: Mapping[str, Array] = MappingProxyType({})
+    conditions: Mapping[str, Any] = MappingProxyType({})
+
+    @abstractmethod
     def call(self) -> float:
         """Call it once on the buffers as they are, wait for it, and return the milliseconds that it took."""
 
+    @abstractmethod
     def time(self, calls: int) -> float:
         """Return the mean milliseconds of `calls` calls, by the workload's method.
 
@@ -36,8 +44,8 @@ class Runner(Protocol):
     MIN_SAMPLE_MS: ClassVar[float]
 
     @staticmethod
-    def devices() -> list[Device]:
-        """This machine's devices. Raise `FarmError`, with the remedy, if there are none."""
+    def devices(arch: str | None) -> list[Device]:
+        """This machine's devices; `arch` is for an emulator. Raise `FarmError`, with the remedy, if there are none."""
 
     def __init__(self, device: Device, workload: Workload, data: Mapping[str, Bytes], folder: Path) -> None:
         """Allocate each buffer with `GUARD_BYTES` before and after it.

@@ -17,7 +17,7 @@ from records.kernel import Workload
 from records.measurement import CandidateError, WorkerError
 from workers import locks
 from workers.arrays import Array, Bytes, scalar
-from workers.runners import GUARD_BYTES, cpu_device
+from workers.runners import GUARD_BYTES, Loaded, cpu_device
 from workers.sandbox import child
 from workers.targets import TARGETS
 from workers.toolchains.c import TIMER
@@ -65,7 +65,7 @@ def _open_library(content: bytes, path: Path) -> ctypes.CDLL:
         raise CandidateError("launch_error", str(error).replace(f"{path}: ", "")) from None
 
 
-class _Function:
+class _Function(Loaded):
     def __init__(self, timer: ctypes.CDLL, entry: Any, values: list[Array], buffers: list[_Buffer], cold: bool):
         self._values = values  # the slots point into these
         slots = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
@@ -88,7 +88,7 @@ class CpuRunner:
     MIN_SAMPLE_MS: ClassVar[float] = 0.4
 
     @staticmethod
-    def devices() -> list[Device]:
+    def devices(arch: str | None) -> list[Device]:
         return [cpu_device.describe()]
 
     def __init__(self, device: Device, workload: Workload, data: Mapping[str, Bytes], folder: Path) -> None:

@@ -1,19 +1,23 @@
-"""Launches kernels with pycuda, and times them between events."""
+"""Launches kernels with pycuda, and times them: between events, as a graph, or by their own clock."""
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
+from ptxopt.cycles import COUNTER
 from records.device import Device
 from records.job import Build
 from records.kernel import Launch, Workload
 from records.measurement import CandidateError, Status, WorkerError
 from workers.arrays import Array, Bytes, as_bytes, packed, scalar
-from workers.runners import GUARD_BYTES, cuda_device, nvml
+from workers.runners import GUARD_BYTES, Loaded, cuda_device, launch_limits, nvml
+from workers.runners.cuda_graph import Graph
+from workers.toolchains.ptxas import CUBIN
 
 # More dynamic shared memory than this, with the static counted in, must be asked for.
 USUAL_SHARED_BYTES = 48 << 10
@@ -42,7 +46,7 @@ def _failing_as(status: Status | None) -> Iterator[None]:
         raise CandidateError(status, str(error)) from None
 
 
-class _Kernel:
+class _Kernel(Loaded):
     def __init__(self, runner: "CudaRunner", launches: list[Callable[[], None]]) -> None:
         self._runner, self._launches = runner, launches
 
@@ -68,13 +72,13 @@ class _Kernel:
         the events then see the GPU's time alone."""
         runner = self._runner
         delay_ns = _DELAY_NS[0] + _DELAY_NS[1] * calls * len(self._launches)
+        enqueue = self._enqueuer(calls)
         while True:
             for reset in runner.resets:
                 reset()
             runner.delay.prepared_async_call((1, 1, 1), (1, 1, 1), runner.stream, delay_ns)
             runner.start.record(runner.stream)
-            for launch in self._launches * calls:
-                launch()
+            enqueue()
             runner.end.record(runner.stream)
             ran_dry = runner.start.query()
             elapsed_ms = runner.elapsed_ms()
@@ -83,12 +87,50 @@ class _Kernel:
                 return elapsed_ms
             delay_ns *= 4
 
+    def _enqueuer(self, calls: int) -> Callable[[], None]:
+        def enqueue() -> None:
+            for launch in self._launches * calls:
+                launch()
+
+        if self._runner.timer != "graph":
+            return enqueue
+        if (self, calls) not in self._runner.graphs:
+            self._runner.graphs[self, calls] = Graph(self._runner.stream.handle, enqueue)
+        return self._runner.graphs[self, calls].launch
+
+
+class _SelfTimed(Loaded):
+    """Checked as it will be exported, and timed as a copy that reads its multiprocessor's clock."""
+
+    def __init__(self, runner: "CudaRunner", plain: _Kernel, timed: _Kernel, counter: int, kilohertz: int) -> None:
+        self._runner, self._plain, self._timed, self._counter, self._kilohertz = (
+            runner,
+            plain,
+            timed,
+            counter,
+            kilohertz,
+        )
+
+    def call(self) -> float:
+        return self._plain.call()
+
+    def time(self, calls: int) -> float:
+        cuda, cycles = cuda_device.driver(), np.zeros((calls, 1), np.uint64)
+        with _failing_as("crash"):
+            for count in cycles:
+                cuda.memcpy_htod(self._counter, count)
+                for reset in self._runner.resets:
+                    reset()
+                self._timed.call()
+                cuda.memcpy_dtoh(count, self._counter)
+        return max(float(np.median(cycles)), 1) / self._kilohertz
+
 
 class CudaRunner:
     MIN_SAMPLE_MS: ClassVar[float] = 0.2  # events tick in about half a microsecond
 
     @staticmethod
-    def devices() -> list[Device]:
+    def devices(arch: str | None) -> list[Device]:
         return cuda_device.describe_all()
 
     def __init__(self, device: Device, workload: Workload, data: Mapping[str, Bytes], folder: Path) -> None:
@@ -96,6 +138,8 @@ class CudaRunner:
         self._allocations: list[Any] = []
         self._modules: list[Any] = []
         self._buffers: dict[str, tuple[int, Bytes]] = {}  # the address, and room on the host to read it into
+        self.timer = workload.method.timer
+        self.graphs: dict[tuple[_Kernel, int], Graph] = {}
         self.resets: list[Callable[[], None]] = []  # queued before each timed call
         with _failing_as(None):
             self.stream, self.delay = _context(device.index)
@@ -125,13 +169,25 @@ class CudaRunner:
             self._cuda.memcpy_dtoh(copy, address)
         return copy
 
-    def load(self, build: Build) -> _Kernel:
+    def load(self, build: Build) -> Loaded:
+        plain = self._load(build, build.files)
+        if self.timer != "cycles":
+            return plain
+        # Each multiprocessor has a clock of its own, so blocks that run one after another cannot be added up.
+        blocks = sum(math.prod(launch.geometry.grid) for launch in build.launches if launch.geometry)
+        if blocks > (most := self._device.limits["multiprocessors"]):
+            raise CandidateError("launch_error", f'the timer "cycles" takes at most {most} blocks, not {blocks}')
+        timed = self._load(build, {CUBIN: build.support[CUBIN]})
+        kilohertz = self._cuda.Device(self._device.index).get_attribute(self._cuda.device_attribute.CLOCK_RATE)
+        return _SelfTimed(self, plain, timed, self._modules[-1].get_global(COUNTER)[0], kilohertz)
+
+    def _load(self, build: Build, files: Mapping[str, bytes]) -> _Kernel:
         values: dict[str, Array] = {arg.name: scalar(arg) for arg in build.args if arg.shape is None}
         values |= {name: np.array(address + GUARD_BYTES, np.uint64) for name, (address, _) in self._buffers.items()}
         with _failing_as("launch_error"):
             values |= {name: np.array(self._allocate(size), np.uint64) for name, size in build.scratch.items()}
             names = dict.fromkeys(launch.module for launch in build.launches)
-            modules = {name: self._cuda.module_from_buffer(build.files[name]) for name in names}
+            modules = {name: self._cuda.module_from_buffer(files[name]) for name in names}
             self._modules += modules.values()
             for name, symbol in build.symbols.items():
                 content = self._data[name] if name in self._data else as_bytes(values[name])
@@ -144,8 +200,10 @@ class CudaRunner:
 
     def close(self) -> None:
         # After a fault nothing can be freed, and the process is about to be replaced.
-        with contextlib.suppress(self._cuda.Error):
+        with contextlib.suppress(self._cuda.Error, CandidateError):
             self._cuda.Context.synchronize()
+            while self.graphs:
+                self.graphs.popitem()[1].destroy()
             for allocation in self._allocations:
                 allocation.free()
             self._modules.clear()
@@ -160,30 +218,17 @@ class CudaRunner:
 
     def _set_symbol(self, module: Any, symbol: str, name: str, content: Bytes) -> None:
         address, size = module.get_global(symbol)
-        if content.size > size:
-            raise CandidateError("launch_error", f"{name} has {content.size} bytes, but the module's variable {size}")
+        launch_limits.require_room(name, content.size, size)
         self._cuda.memcpy_htod(address, content)
 
     def _launcher(self, module: Any, launch: Launch, values: Mapping[str, Array]) -> Callable[[], None]:
-        function, geometry, limits = (
-            module.get_function(launch.function),
-            launch.geometry,
-            self._device.limits,
-        )
+        function, geometry = module.get_function(launch.function), launch.geometry
         assert geometry is not None
         attribute = self._cuda.function_attribute
-        # The driver would only say "invalid argument" or "too many resources".
-        shared_bytes = geometry.shared_bytes + function.get_attribute(attribute.SHARED_SIZE_BYTES)
-        threads = geometry.block[0] * geometry.block[1] * geometry.block[2]
-        for what, needed, limit in (
-            ("bytes of shared memory", shared_bytes, limits["shared_bytes"]),
-            ("threads in a block", threads, function.get_attribute(attribute.MAX_THREADS_PER_BLOCK)),
-            ("blocks along x", geometry.grid[0], 2**31 - 1),
-            ("blocks along y or z", max(geometry.grid[1:]), 65535),
-        ):
-            if needed > limit:
-                raise CandidateError("launch_error", f"needs {needed} {what}; the limit for it on this GPU is {limit}")
-        if shared_bytes > USUAL_SHARED_BYTES:
+        static_bytes = function.get_attribute(attribute.SHARED_SIZE_BYTES)
+        most_threads = function.get_attribute(attribute.MAX_THREADS_PER_BLOCK)
+        launch_limits.require_fit(launch, self._device, static_bytes, most_threads)
+        if static_bytes + geometry.shared_bytes > USUAL_SHARED_BYTES:
             function.set_attribute(attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, geometry.shared_bytes)
         arguments = packed([values[name] for name in launch.arguments])
         function.prepare([f"{len(arguments)}s"])

@@ -18,7 +18,8 @@ def driver() -> Any:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         raise FarmError(
-            "no GPU: NVIDIA's driver (libcuda.so.1) is not installed; use --address for a GPU cluster"
+            "no GPU: NVIDIA's driver (libcuda.so.1) is not installed; "
+            "use --address for a GPU cluster, or --device emulator:sm_90"
         ) from None
     try:
         import pycuda.driver

@@ -80,6 +80,7 @@ def build(job: BuildJob, folder: Path) -> Build:
     options = [
         f"--gpu-architecture={job.arch.replace('sm_', 'compute_')}",
         "--device-as-default-execution-space",
+        "--no-cache",  # its own cache would have every builder start the driver
         *(f"-I{include}" for include in (".", *cuda_tools.include_folders())),
         *ptxas.split_flags(job.sources.flags)[0],
     ]

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -10,10 +11,12 @@ from records.job import Build, BuildJob
 from records.kernel import Launch
 from records.measurement import CandidateError
 from workers.toolchains import cuda_tools, elf
+from workers.toolchains.rewrite import rewrite
 from workers.toolchains.tool import run_tool
 
 PTX, CUBIN = "kernel.ptx", "kernel.cubin"
 
+_SIZED_FORM, _REGISTER_BUDGET = 4, 0x1B  # in a .nv.info section
 _RESOURCES = {
     "registers": r"Used (\d+) registers",
     "shared_bytes": r"(\d+) bytes smem",
@@ -73,14 +76,32 @@ def _resources(log: str, function: str) -> dict[str, int]:
     return {name: int(found[1]) if (found := re.search(pattern, own)) else 0 for name, pattern in _RESOURCES.items()}
 
 
-def machine_code(cubin: bytes) -> list[tuple[str, int, bytes]]:
+def _attributes(content: bytes) -> bytes:
+    """A kernel's attributes without its register budget, which matters only through the code that came of it."""
+    kept, at = b"", 0
+    while at + 4 <= len(content):
+        form, attribute, value = struct.unpack_from("<BBH", content, at)
+        end = at + 4 + (value if form == _SIZED_FORM else 0)
+        kept, at = kept + (b"" if attribute == _REGISTER_BUDGET else content[at:end]), end
+    return kept
+
+
+def machine_code(cubin: bytes) -> list[tuple[str, bytes | int]]:
     """What decides how a cubin runs: its code, its constants and variables, and the kernels' attributes."""
     wanted = (".text", ".nv.constant", ".nv.global", ".nv.shared", ".nv.local", ".nv.info", ".rel")
     return [
-        (section.name, section.size, section.content)
-        for section in elf.sections(cubin)
-        if section.name.startswith(wanted) and "debug" not in section.name
+        (each.name, _attributes(each.content) if each.name.startswith(".nv.info") else each.content or each.size)
+        for each in elf.sections(cubin)
+        if each.name.startswith(wanted) and "debug" not in each.name
     ]
+
+
+def _run_ptxas(job: BuildJob, folder: Path, ptx: bytes) -> tuple[bytes, list[str], str]:
+    """The cubin, the arguments that made it, and the log."""
+    (folder / PTX).write_bytes(ptx)
+    arguments = [f"-arch={job.arch}", "-O3", *split_flags(job.sources.flags)[1], PTX, "-o", CUBIN]
+    log = run_tool([str(cuda_tools.tool("ptxas")), "-v", *arguments], folder)
+    return (folder / CUBIN).read_bytes(), arguments, log
 
 
 def assemble(
@@ -91,11 +112,15 @@ def assemble(
     symbols: Mapping[str, str],
     sources: Mapping[str, bytes],
 ) -> Build:
-    (folder / PTX).write_bytes(ptx)
-    arguments = [f"-arch={job.arch}", "-O3", *split_flags(job.sources.flags)[1], PTX, "-o", CUBIN]
-    log = run_tool([str(cuda_tools.tool("ptxas")), "-v", *arguments], folder)
+    rewritten = rewrite(job, ptx, function)
+    ptx = rewritten.ptx
+    cubin, arguments, log = _run_ptxas(job, folder, ptx)
     _check_signature(ptx.decode(errors="replace"), function, job)
-    cubin = (folder / CUBIN).read_bytes()
+    support = {}
+    if job.counts_cycles:
+        if rewritten.timed is None:
+            raise CandidateError("compile_error", 'its PTX cannot be parsed, so it cannot have the timer "cycles"')
+        support = {PTX: rewritten.timed, CUBIN: _run_ptxas(job, folder, rewritten.timed)[0]}
     launches = (Launch(CUBIN, function, tuple(arg.name for arg in job.args if not arg.symbol), job.geometry),)
     return Build(
         target=job.target,
@@ -106,4 +131,7 @@ def assemble(
         code=digest(machine_code(cubin), launches, [arg.value for arg in job.args]),
         symbols=symbols,
         resources=_resources(log, function),
+        features=rewritten.features,
+        offered=rewritten.offered,
+        support=support,
     )

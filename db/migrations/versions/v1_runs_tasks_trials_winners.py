@@ -54,6 +54,7 @@ def upgrade() -> None:
         sa.Column("samples_ms", sa.JSON, nullable=False),
         sa.Column("code", sa.Text),
         *_required(sa.JSON, "resources", "conditions"),
+        sa.Column("features", sa.JSON),
         sa.Column("created_at", sa.DateTime(timezone=True), nullable=False),
         sa.Index("ix_farm_trials_task", "task_id", "id"),
     )
@@ -75,7 +76,7 @@ def upgrade() -> None:
         CREATE VIEW farm_log AS
         SELECT t.id, t.run_id AS run, k.kernel, k.version, k.shape, k.device, k.driver, k.toolchain,
                t.config, t.transforms, t.purpose, t.status, t.time_ms, t.spread_ms, t.samples_ms,
-               t.evidence, t.error, t.resources, t.conditions, t.strategy, r.seed, t.created_at
+               t.evidence, t.error, t.resources, t.features, t.conditions, t.strategy, r.seed, t.created_at
         FROM farm_trials t JOIN farm_tasks k ON k.id = t.task_id JOIN farm_runs r ON r.id = t.run_id
         """
     )
