@@ -15,3 +15,15 @@ def stencil(src: np.ndarray) -> np.ndarray:
 
 def total(x: np.ndarray) -> np.ndarray:
     return x.sum(dtype=np.float64, keepdims=True)
+
+
+def matvec(A: np.ndarray, x: np.ndarray) -> np.ndarray:
+    return matmul(A, x)
+
+
+def transpose(A: np.ndarray) -> np.ndarray:
+    return A.T
+
+
+def correlate(x: np.ndarray, taps: np.ndarray) -> np.ndarray:
+    return np.correlate(x.astype(np.float64), taps)
