@@ -39,15 +39,16 @@ def write_spec(folder: Path, params: Mapping[str, Sequence[int]], constraints: S
 class SimulatedBench:
     """`clock(config)` is the milliseconds of one timed run."""
 
-    width = 4
+    devices, width = 1, 4
 
     def __init__(self, clock: Callable[[Config], float]) -> None:
         self._clock = clock
         self._configs: dict[str, Config] = {}
+        self._conditions: dict[str, str] = {}
         self.timed_runs = 0
 
     def judge_by(self, default: Candidate, build: Build) -> None:
-        """Simulated candidates have no output to judge."""
+        self._conditions = {"reference_config": assignments(default.config)}
 
     async def build(self, candidate: Candidate) -> Build:
         self._configs[code := assignments(candidate.config)] = candidate.config
@@ -57,7 +58,7 @@ class SimulatedBench:
         await asyncio.sleep(0)
         timers = [functools.partial(self._time, self._configs[build.code]) for build in builds]
         results = sampling.take_samples(timers, plan, CpuRunner.MIN_SAMPLE_MS)
-        return [Measurement("ok", tuple(samples)) for _, samples in results]
+        return [Measurement("ok", tuple(samples), conditions=self._conditions) for _, samples in results]
 
     def _time(self, config: Config, calls: int) -> float:
         self.timed_runs += calls
@@ -71,7 +72,7 @@ def simulate(spec: Path, bench: SimulatedBench, trials: int, seed: int, db: Path
     async def run() -> None:
         with Database(Location.parse(db), writable=True) as database:
             journal = Journal(database, "trivial", request.strategy, seed, {})
-            progress = TaskProgress(Progress(shown=False), request, str(problem), model.device.name)
+            progress = TaskProgress(Progress(shown=False), request, str(problem), model.device)
             task, space = problem.task(model), problem.space(model)
             await Tuner(request, problem, task, space, cast(Bench, bench), journal, progress).run()
 

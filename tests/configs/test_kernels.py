@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from benchmarks import estimates
 from records.job import MeasureJob
 from tests.support.project import ROOT
 from tests.support.rig import Rig
@@ -24,11 +25,11 @@ def variant(tmp_path, name, *changes):
     return spec
 
 
-def check_some_configs(spec, shape, count=4, environment=None, **fixed):
-    with Rig(spec, shape, environment) as rig:
+def check_some_configs(spec, shape, count=4, environment=None, emulate=None):
+    with Rig(spec, shape, environment, emulate) as rig:
         generator = random.Random(repr(shape))
         for config in [rig.space.default, *(rig.space.sample(generator) for _ in range(count))]:
-            build = rig.build(**config | fixed)
+            build = rig.build(**config)
             assert not getattr(build, "error", None), build.error
             (measurement,) = rig.node.measure(MeasureJob(rig.workload, (build,), None), rig.model.device)
             assert measurement.status == "ok", (config, measurement.error)
@@ -73,3 +74,32 @@ def test_sgemms_inner_loop_is_fused_multiply_adds_in_registers(arch, register, r
 @pytest.mark.parametrize("sizes", [(1, 1), (9, 4099), (64, 512)])
 def test_stencil(sizes):
     check_some_configs(CONFIGS / "stencil.toml", dict(zip("HW", sizes, strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("sgemm_cuda", {"M": 256, "N": 256, "K": 64}),
+        ("sgemm_cuda", {"M": 67, "N": 131, "K": 35}),
+        ("sgemm_cuda", {"M": 1, "N": 260, "K": 4}),
+        ("reduce_cuda", {"N": 3}),
+        ("reduce_cuda", {"N": 100_003}),
+        ("stencil_cuda", {"H": 37, "W": 259}),
+    ],
+)
+def test_cuda_kernels_on_the_emulator(name, shape):
+    check_some_configs(CONFIGS / f"{name}.toml", shape, count=3, emulate="sm_86")
+
+
+@pytest.mark.parametrize("name", ["gemm", "gemv", "transpose", "filter"])
+def test_tiles_on_the_emulator(name):
+    with Rig(CONFIGS / "tiles" / f"{name}_tile.toml", emulate="sm_89") as rig:
+        assert rig.trial("vec_ld", "vec_st").time_ms < rig.trial().time_ms
+
+
+def test_the_shared_convolution_on_the_emulator(tmp_path):
+    if not (shared := ROOT.parent / "shared").is_dir():
+        pytest.skip("the Benchmark Hub's convolution is not beside the checkout, in ../shared")
+    with Rig(estimates.write_spec(shared, tmp_path), emulate="sm_80") as rig:
+        measurement = rig.trial(block_size_x=48, block_size_y=4, tile_size_y=3)
+    assert (measurement.status, measurement.conditions["blocks_run"]) == ("ok", 9)

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+import farm
 from benchmarks import noise
 from benchmarks.simulation import SimulatedBench, simulate, write_spec
 
@@ -45,3 +46,14 @@ def test_a_round_in_a_slow_spell_is_repeated(tmp_path):
         return [2.0, 2.4][config["X"]] if in_spell else [1.05, 1.0][config["X"]]
 
     assert tune(tmp_path, 2, clock).config == {"X": 1}
+
+
+def test_a_new_default_that_is_the_reference_withdraws_the_winner_until_it_is_checked_again(tmp_path):
+    def stop(config):
+        raise InterruptedError
+
+    assert tune(tmp_path, 2, lambda config: 2.0 - config["X"]).config == {"X": 1}
+    with pytest.raises(InterruptedError):
+        simulate(write_spec(tmp_path, {"X": [2, 1, 0]}), SimulatedBench(stop), 1, 0, tmp_path / "farm.db")
+    with pytest.raises(farm.NoResultError):
+        farm.best(db=tmp_path / "farm.db")

@@ -82,7 +82,7 @@ def test_bad_input_names_the_file_and_the_cause(project, keys, cause):
     ("content", "cause"),
     [
         (b"name = ", "not valid TOML"),
-        (b"\x7fELF\0\0\1", "not a text file"),
+        (b"\x7fELF\0\0\1", "binary, not a text file"),
         (b"a = " + b"[" * 5000, "nested too deeply"),
     ],
     ids=["cut", "binary", "deep"],
@@ -148,13 +148,21 @@ class TestVersion:
         project.write("own.c", '#include "inc/a.h"\nvoid twice(void);')
         project.write("inc/a.h", "#include <b.h>")
         project.write("lib/b.h", "// b")
-        project.write("reference.py", "import sibling\n")
+        project.write("reference.py", "import sibling\nTABLE = 'table.txt'\n")
+        project.write("table.txt", "")
+        project.write("libs/libm2.a", "")
         project.write("sibling.py", "")
         np.save(project.folder / "x.npy", np.zeros(1000, np.float32))
-        usual = {"flags": ["-Ilib"], "args": [Y, X | {"file": "x.npy"}], "params": {"A": [1]}}
+        usual = {
+            "flags": ["-Ilib", f"-L{project.folder}/libs", "-lm2"],
+            "args": [Y, X | {"file": "x.npy"}],
+            "params": {"A": [1]},
+        }
         return lambda **keys: Kernel(project.spec("own.c", **usual | keys)).version
 
-    @pytest.mark.parametrize("name", ["own.c", "inc/a.h", "lib/b.h", "reference.py", "sibling.py", "x.npy"])
+    @pytest.mark.parametrize(
+        "name", ["own.c", "inc/a.h", "lib/b.h", "reference.py", "sibling.py", "table.txt", "libs/libm2.a", "x.npy"]
+    )
     def test_follows_every_file(self, project, version, name):
         before = version()
         project.write(name, (project.folder / name).read_bytes() + b"\n\n")
@@ -191,7 +199,7 @@ def test_headers_travel_from_wherever_they_are(project, tmp_path_factory):
     project.write("b/same.h", "#define B 1\n")
     project.write("src/impl/two.h", "#define TWO 2\n")
     project.write("forced.h", "#define FORCED 1\n")
-    project.write("extra.c", "float one(void) { return 1; }\n")
+    project.write("extra.c", "float one(void) { return N / 1000; }\n")
     project.write(
         "src/own.c",
         f'''#include "../up.h"\n# include "own.h"\n#include "{far}"\n#include <same.h>\n#include "..\\b\\same.h"

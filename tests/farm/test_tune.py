@@ -76,7 +76,13 @@ def test_budgets_are_for_each_shape_and_twins_are_measured_once(project):
 def test_a_time_budget_ends_the_search(project):
     project.json("tune", project.spec(params={"MICROSECONDS": range(100, 90_000)}), "--time", "1.5s")
     span = "86400 * (julianday(max(created_at)) - julianday(min(created_at)))"
-    assert 0 < stored(project, f"SELECT {span} FROM farm_trials WHERE purpose = 'search'")[0][0] <= 2
+    assert 0 < stored(project, f"SELECT {span} FROM farm_trials WHERE purpose = 'search'")[0][0] <= 2.5
+
+
+def test_a_candidate_that_is_on_the_device_when_time_is_up_is_stored(project):
+    spec = project.spec("faulty.c", params={"FAULT": ["none", "hangs"]}, measure={"timeout_s": 4})
+    project.farm("tune", spec, "--time", "2s")
+    assert [trial["status"] for trial in project.searched()] == ["ok", "timeout"]
 
 
 def test_after_kill_9_nothing_is_left_or_lost(project):

@@ -5,6 +5,7 @@ import statistics
 
 import pytest
 
+from ptxopt.actions import TRANSFORMS
 from records.candidate import Candidate, Observation
 from search import strategies
 from search.expression import Expression
@@ -97,3 +98,38 @@ def test_tpe_sees_a_bounded_number_of_trials(monkeypatch):
     )
     search(Study(LARGE, "tpe", 0), bowl, 400)
     assert tpe.LATEST < max(sizes) <= tpe.FASTEST + tpe.LATEST + tpe.SLACK + 10
+
+
+OFFERS = {1: ("vec_ld", "vec_st", "cache_cs", "cache_cg"), 2: ("maxnreg_32",), 3: ()}
+
+
+def joint_search(study, offers, objective, trials):
+    tried = []
+    while len(tried) < trials and (wishes := list(filter(None, (study.ask() for _ in range(3))))):
+        for candidate in filter(None, [study.settle(wish, offers(wish.config)) for wish in wishes]):
+            tried.append(candidate)
+            study.tell(Observation(candidate, objective(candidate)))
+    return tried
+
+
+@every_strategy
+def test_jointly_it_proposes_each_offered_sequence_once(strategy):
+    study = Study(Space({"A": list(OFFERS)}), strategy, 0, joint=True)
+    tried = joint_search(study, lambda config: OFFERS[config["A"]], lambda each: 9.0 - len(each.transforms), 1000)
+    merges = [(), ("vec_ld",), ("vec_st",), ("vec_ld", "vec_st"), ("vec_st", "vec_ld")]
+    expected = [(1, merge + hint) for merge in merges for hint in [(), ("cache_cs",), ("cache_cg",)]]
+    expected += [(2, ()), (2, ("maxnreg_32",)), (3, ())]
+    assert sorted((each.config["A"], each.transforms) for each in tried) == sorted(expected)
+    assert tried[0] == Candidate.of({"A": 1})
+
+
+@learners
+def test_jointly_it_learns_which_transforms_pay(strategy):
+    def objective(candidate):
+        return bowl(candidate.config) / 100 + sum(name not in candidate.transforms for name in ("vec_ld", "reorder_lf"))
+
+    runs = [
+        joint_search(Study(LARGE, strategy, seed, joint=True), lambda _: TRANSFORMS, objective, 90) for seed in range(3)
+    ]
+    late = [{"vec_ld", "reorder_lf"} <= set(each.transforms) for run in runs for each in run[60:]]
+    assert statistics.fmean(late) > 0.3  # blindly: about 0.02

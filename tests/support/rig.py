@@ -16,27 +16,30 @@ from workers.scratch import Scratch
 
 
 class Rig(contextlib.ExitStack):
-    def __init__(self, spec, shape=None, environment=None):
+    def __init__(self, spec, shape=None, environment=None, emulate=None):
         super().__init__()
         kernel = Kernel(spec)
         self.problem = Problem(kernel, kernel.shapes(shape)[0])
         folder = self.enter_context(contextlib.closing(Scratch())).path
-        self.node = self.enter_context(contextlib.closing(Node(kernel.spec.target, folder, environment)))
+        self.node = self.enter_context(
+            contextlib.closing(Node(kernel.spec.target, folder, environment, emulate=emulate))
+        )
         report = self.node.report()
-        assert not report.problems
+        assert not report.problems, report.problems
         self.model = Model(report.devices[0], report.toolchain)
         self.space = self.problem.space(self.model)
         with contextlib.closing(DataMaker(folder)) as maker:
             self.workload = make_workload(self.problem, maker)
 
-    def build(self, **config):
-        return self.node.build(self.problem.build_job(Candidate.of(self.space.default | config), self.model))
+    def build(self, *transforms, **config):
+        candidate = Candidate.of(self.space.default | config, transforms)
+        return self.node.build(self.problem.build_job(candidate, self.model))
 
     def measure(self, *builds, plan=None):
         baseline = None if self.problem.kernel.reference else self.build()
         job = MeasureJob(self.workload, builds, plan or search_plan(None), baseline)
         return self.node.measure(job, self.model.device)
 
-    def trial(self, **config):
-        built = self.build(**config)
+    def trial(self, *transforms, **config):
+        built = self.build(*transforms, **config)
         return built if isinstance(built, Measurement) else self.measure(built)[0]

@@ -32,6 +32,12 @@ def test_one_huge_element_excuses_no_other():
     assert not accepts([1e30, 1, 2, 0], [1e30, 1, 2, 3])
 
 
+@pytest.mark.parametrize("real", [5, 3000])
+def test_a_mask_that_fills_most_of_the_output_excuses_nothing(real):
+    expected = np.concatenate([np.full(100_000, -1e9), np.linspace(0.1, 2, real)])
+    assert not accepts(np.where(expected < 0, expected, 0), expected)
+
+
 def test_integers_are_exact_even_beyond_what_a_double_holds():
     assert not accepts([2**62 + 1], [2**62], "int64")
     assert not accepts([0], [255], "uint8", atol=1)

@@ -174,3 +174,25 @@ def test_a_fork_server_that_is_killed_takes_the_compiler_with_it(project):
         wait_until(lambda: not assembler.is_running() or assembler.status() == psutil.STATUS_ZOMBIE, 2)
         assert "fork server" in str(building.exception())
         assert rig.trial().status == "ok"
+
+
+def test_a_tolerance_for_floats_does_not_loosen_an_index(project):
+    args = [
+        {"name": name, "dtype": dtype, "shape": [1], "role": "out"}
+        for name, dtype in (("y", "float32"), ("at", "int32"))
+    ]
+    source = "void twice(float *y, int *at) { *y = 1.0001f; *at = 100000 + OFF; }"
+    keys = {"args": args, "params": {"OFF": [0, 1]}, "measure": {"rtol": 1e-3}}
+    with Rig(own_kernel(project, source, "{'y': [1], 'at': [100000]}", **keys)) as rig:
+        assert (rig.trial().status, rig.trial(OFF=1).status) == ("ok", "wrong_result")
+
+
+def test_a_finalist_that_keeps_its_first_input_is_caught(project):
+    source = """void twice(float *y, const float *x) {
+        static float kept[N], done;
+        for (int i = 0; i < N; i++) y[i] = 2 * (done && KEEPS ? kept[i] : (kept[i] = x[i]));
+        done = 1;
+    }"""
+    with Rig(own_kernel(project, source, params={"KEEPS": [0, 1]})) as rig:
+        measurements = rig.measure(rig.build(), rig.build(KEEPS=1), plan=Plan(3, 3, 1, 0, decoy=True))
+    assert [each.status for each in measurements] == ["ok", "wrong_result"]

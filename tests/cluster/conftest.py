@@ -1,0 +1,20 @@
+import secrets
+
+import pytest
+
+from tests.support import network, postgres
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    """A head, with Postgres, and a second machine."""
+    network.require()
+    token = secrets.token_hex()
+    with network.Host("head", "10.77.0.1") as head, network.Host("second", "10.77.0.2") as second:
+        network.connect(head, second)
+        for host in (head, second):
+            host.run(f"mkdir .ray && echo {token} > .ray/auth_token")
+        head.path("/tmp/setup.sh").write_text(postgres.setup_script("/tmp/postgres", head.address, 5432))
+        head.run("install -d -o postgres /tmp/postgres && setpriv --reuid postgres sh /tmp/setup.sh > /dev/null")
+        head.db = f"postgresql://farm:{postgres.PASSWORD}@{head.address}/postgres"
+        yield head, second

@@ -1,0 +1,38 @@
+"""Two Ray nodes with two GPU models, on the stand-in driver."""
+
+import json
+import tempfile
+
+from tests.support import standin
+from tests.support.project import ROOT
+
+START = "ray start --num-cpus 1 --object-store-memory 200000000 --disable-usage-stats"
+
+
+def test_from_spec_to_best(hosts):
+    head, second = hosts
+    # The stand-in finds a cubin's PTX in the build cache, so the hosts share that, and nothing else.
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as cache:
+        ampere = standin.environment("Ampere:sm_86,Ampere:sm_86,Undeclared:sm_90", FARM_CACHE=cache)
+        head.run(f"{START} --head --include-dashboard false --num-gpus 2", **ampere)
+        second.run(
+            f"{START} --address {head.address}:6379 --num-gpus 1",
+            **standin.environment("Turing:sm_75", FARM_CACHE=cache),
+        )
+        tune = f"farm tune {ROOT}/configs/stencil_cuda.toml --shape H=8,W=64 --trials 8 --address auto"
+        results = json.loads(head.run(f"{tune} --json --db {head.db}"))
+    assert sorted((result["device"], result["evidence"]) for result in results) == [
+        ("Ampere", "measured"),
+        ("Turing", "measured"),
+    ]
+    assert json.loads(head.run(f"farm best --device turing --json --db {head.db}")) == [
+        r for r in results if r["device"] == "Turing"
+    ]
+    trials = json.loads(head.run(f"farm trials --json --db {head.db}"))
+    assert {trial["status"] for trial in trials} == {"ok"}
+    assert sum(trial["purpose"] == "search" for trial in trials) == 16
+    assert {(trial["device"], trial["conditions"]["node"]) for trial in trials} == {
+        ("Ampere", "head"),
+        ("Turing", "second"),
+    }
+    assert any(trial["transforms"] for trial in trials)

@@ -1,0 +1,70 @@
+"""Nodes that join, differ and die during a run. The second host sees none of the head's files."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.support.network import HOME
+from tests.support.project import DOUBLE_ARGS, KERNELS, Project, wait_until
+
+ADDRESS = "10.77.0.1:6379"
+START = "ray start --num-cpus 1 --object-store-memory 200000000 --disable-usage-stats"
+# Ray would take 15 s to notice that a node has gone.
+IMPATIENT = {f"RAY_health_check_{key}": value for key, value in (("period_ms", "500"), ("timeout_ms", "2000"))}
+
+
+@pytest.fixture(scope="module")
+def head(hosts):
+    hosts[0].run(f"{START} --head --include-dashboard false", **IMPATIENT)
+    return hosts[0]
+
+
+def count(head, condition):
+    sql = f"SELECT count(*) FROM farm_log WHERE purpose = 'search' AND {condition}"
+    return int(head.run(f'psql -At {head.db} -c "{sql}" || echo 0'))
+
+
+def raylets(host):
+    return [process for process in host.processes() if process.name() == "raylet"]
+
+
+def test_a_node_joins_works_and_dies(head, hosts):
+    second, project = hosts[1], Project(head.path(HOME))
+    project.write("inc/factor.h", "#define FACTOR 2\n")
+    project.write("own.c", "#include <factor.h>\n" + (KERNELS / "paced.c").read_text().replace("2 * x", "FACTOR * x"))
+    np.save(project.folder / "x.npy", np.arange(5_000_000, dtype=np.float32))  # more than one chunk
+    keys = {
+        "flags": ["-Iinc"],
+        "shapes": [{"N": 5_000_000}],
+        "args": [DOUBLE_ARGS[0], DOUBLE_ARGS[1] | {"file": "x.npy"}],
+    }
+    project.spec("own.c", params={"MICROSECONDS": [20_000, *range(50_000, 50_069)]}, **keys)
+    tuning = head.start(f"farm tune spec.toml --json --address {ADDRESS} --db {head.db}")
+    wait_until(lambda: count(head, "true"), what="the first trial")
+    second.run(f"{START} --address {ADDRESS}")
+    wait_until(lambda: count(head, "conditions ->> 'node' = 'second'"), what="a trial on the new node")
+    raylets(second)[0].kill()
+    stdout, stderr = tuning.communicate(timeout=180)
+    assert tuning.returncode == 0, stderr
+    assert "lost second" in stderr
+    assert json.loads(stdout)[0]["config"] == {"MICROSECONDS": 20_000}
+    assert count(head, "status = 'ok'") == count(head, "true") == 70
+    for host in hosts:
+        wait_until(lambda host=host: not any("workers" in " ".join(p.cmdline()[2:4]) for p in host.processes()), 10)
+
+
+def test_each_model_gets_its_own_search_and_winner(head, hosts):
+    if not shutil.which("clang"):
+        pytest.skip("clang is not installed")
+    hosts[1].run(f"{START} --address {ADDRESS}", CC="clang")
+    project = Project(head.path(HOME))
+    source = "#ifdef __clang__\n#define MICROSECONDS (1200 - X)\n#else\n#define MICROSECONDS X\n#endif\n"
+    project.write("own.c", source + (KERNELS / "paced.c").read_text())
+    project.spec("own.c", name="mixed", reference=None, params={"X": [600, 300, 900]})
+    results = json.loads(head.run(f"farm tune spec.toml --json --address auto --db {head.db}"))
+    assert sorted(result["config"]["X"] for result in results) == [300, 900]
+    assert count(head, "kernel = 'mixed'") == 6
+    assert count(head, "toolchain LIKE '%clang%' AND conditions ->> 'node' = 'second'") == 3
+    assert head.run(f"farm doctor --address {ADDRESS}").count("1 cores build with") == 2

@@ -1,0 +1,73 @@
+"""A stand-in for NVML, for tests alone.
+
+STANDIN_NVML is a JSON list of what the GPU is like at each reading; the last entry then stays. An entry may set
+`sm_mhz`, `reasons` and `others`, and a null is a field that the GPU does not support.
+"""
+
+import ctypes
+import json
+import os
+
+from standin_cuda import put, put_text
+
+NOT_SUPPORTED, INSUFFICIENT_SIZE = 3, 7
+_readings = json.loads(os.environ.get("STANDIN_NVML", "[{}]"))
+_now = {}
+_error = ctypes.create_string_buffer(b"Not Supported")
+
+
+def dispatch(name, arguments):
+    function = globals()[name]
+    return function(*arguments[: function.__code__.co_argcount]) or 0
+
+
+def _answer(out, value, kind=ctypes.c_uint):
+    return NOT_SUPPORTED if value is None else put(out, value, kind)
+
+
+def nvmlInitWithFlags(flags):
+    return 0
+
+
+def nvmlErrorString(code):
+    return ctypes.addressof(_error)
+
+
+def nvmlSystemGetDriverVersion(out, room):
+    put_text(out, room, "580.00-standin")
+
+
+def nvmlDeviceGetHandleByPciBusId_v2(bus_id, out):
+    put(out, 0x1000)
+
+
+def nvmlDeviceGetCurrentClocksThrottleReasons(device, out):
+    """A reading asks this first."""
+    _now.update(
+        {"sm_mhz": 1700, "reasons": 0, "others": 0} | (_readings.pop(0) if len(_readings) > 1 else _readings[0])
+    )
+    return _answer(out, _now["reasons"], ctypes.c_ulonglong)
+
+
+def nvmlDeviceGetClockInfo(device, clock, out):
+    return _answer(out, _now["sm_mhz"] if clock & 255 == 1 else 9000)
+
+
+def nvmlDeviceGetTemperature(device, sensor, out):
+    return _answer(out, 55)
+
+
+def nvmlDeviceGetGraphicsRunningProcesses_v3(device, count, out):
+    return _answer(count, 0)
+
+
+def nvmlDeviceGetComputeRunningProcesses_v3(device, count, out):
+    if _now["others"] is None:
+        return NOT_SUPPORTED
+    room = ctypes.c_uint.from_address(count).value
+    put(count, needed := 1 + _now["others"], ctypes.c_uint)
+    if room < needed:
+        return INSUFFICIENT_SIZE
+    for index in range(needed):  # as in a container, the ids are the host's and none is ours
+        put(out + 24 * index, 4_000_000 + index, ctypes.c_uint)
+    return 0

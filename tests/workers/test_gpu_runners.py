@@ -1,0 +1,194 @@
+"""One suite for the emulator and for the real pycuda runner on the stand-in driver, and then what is each's own."""
+
+import json
+import os
+
+import pytest
+
+from tests.support import standin
+from tests.support.project import ROOT
+from tests.support.rig import Rig
+from workers.runners import emulator
+
+LAUNCH = {"grid": ["ceil_div(N, 128)"], "block": [128], "shared_bytes": 512}
+# Each fault's status, with a part of the emulator's message and of the GPU's.
+FAULTS = {
+    "none": ("ok", None, None),
+    "half": ("wrong_result", "y[500] was not written", "y[500] was not written"),
+    "alters_input": ("wrong_result", "altered the input x[5]", "altered the input x[5]"),
+    "wild": ("crash", "thread (0,0,0) of block (0,0,0): writes 4 bytes out of bounds", "illegal memory access"),
+    "misaligned": ("crash", "misaligned address", "misaligned address"),
+    "asserts": ("crash", "the assertion `10 != 10` failed", "launch failure"),
+    "hangs": ("timeout", "within 3 s", "within 3 s"),
+}
+
+
+def gpu_spec(project, faults=("none",), **keys):
+    usual = {"target": "cuda", "params": {"FAULT": faults}, "launch": LAUNCH, "measure": {"timeout_s": 3}}
+    return project.spec("gpu.cu", **usual | keys)
+
+
+def own_spec(project, source, reference=None, **keys):
+    project.write("own.cu", source)
+    if reference:
+        project.write("own.py", f"import numpy as np\ndef f(**a):\n    return {reference}\n")
+        keys["reference"] = "own.py:f"
+    return project.spec("own.cu", **{"target": "cuda", "launch": LAUNCH} | keys)
+
+
+def on(device, spec, shape=None, **environment):
+    if device == "emulator":
+        return Rig(spec, shape, emulate="sm_86")
+    return Rig(spec, shape, standin.environment(**environment))
+
+
+@pytest.fixture(params=["emulator", "standin"])
+def device(request):
+    return request.param
+
+
+def test_each_fault_gets_its_status_and_harms_no_later_candidate(project, device):
+    with on(device, gpu_spec(project, list(FAULTS))) as rig:
+        for fault, (status, *causes) in FAULTS.items():
+            measurement = rig.trial(FAULT=fault)
+            assert measurement.status == status, (fault, measurement.error)
+            assert status == "ok" or causes[device == "standin"] in measurement.error
+            if fault in ("wild", "hangs"):
+                assert rig.trial().status == "ok"
+
+
+def test_launch_limits_and_large_shared_memory(project, device):
+    launch = {"grid": ["ceil_div(N, BLOCK)", "ROWS"], "block": ["BLOCK"], "shared_bytes": "SHARED"}
+    params = {"FAULT": ["none"], "BLOCK": [128], "SHARED": [99 << 10], "ROWS": [1]}
+    with on(device, gpu_spec(project, launch=launch, params=params)) as rig:
+        assert rig.trial().status == "ok"
+        for config, cause in (
+            ({"BLOCK": 2048}, "threads"),
+            ({"SHARED": 100 << 10}, "shared"),
+            ({"ROWS": 70000}, "along y"),
+        ):
+            measurement = rig.trial(**config)
+            assert (measurement.status, cause in measurement.error) == ("launch_error", True)
+
+
+MIXED = """
+    __constant__ float taps[4];
+    __device__ int offset;
+    __global__ void twice(signed char small, double *y, short middle, double wide) {
+        y[threadIdx.x] += taps[threadIdx.x] * wide + small + middle + offset;
+    }"""
+MIXED_ARGS = [
+    {"name": "small", "dtype": "int8", "value": -3},
+    {"name": "y", "dtype": "float64", "shape": [4], "role": "inout"},
+    {"name": "taps", "dtype": "float32", "shape": [4], "symbol": True},
+    {"name": "middle", "dtype": "int16", "value": 300},
+    {"name": "offset", "dtype": "int32", "value": 7, "symbol": True},
+    {"name": "wide", "dtype": "float64", "value": 0.5},
+]
+
+
+def mixed_spec(project, **keys):
+    reference = "a['y'] + a['taps'].astype(float) * 0.5 + 304"
+    return own_spec(project, MIXED, reference, args=MIXED_ARGS, launch={"grid": 1, "block": 4}, **keys)
+
+
+def test_scalars_symbols_and_an_inout_buffer(project, device):
+    with on(device, mixed_spec(project)) as rig:
+        measurement = rig.trial()
+    assert measurement.status == "ok", measurement.error
+    assert measurement.time_ms < 0.1  # restoring y, which the stand-in makes slow, is not counted
+
+
+class TestEmulator:
+    def test_finds_what_a_gpu_would_let_pass(self, project):
+        faults = {
+            "overrun": (
+                "crash",
+                "thread (104,0,0) of block (7,0,0): writes 4 bytes out of bounds, at offset 4000 of y",
+            ),
+            "shared_overrun": ("crash", "outside every shared array"),
+            "races": ("wrong_result", "shared memory"),
+            "reads_unwritten": ("wrong_result", "never written"),
+            "deadlocks": ("crash", "deadlocked barrier"),
+            "unsupported": ("launch_error", "`brkpt;`: the emulator lacks this instruction"),
+        }
+        with on("emulator", gpu_spec(project, ["none", *faults])) as rig:
+            for fault, (status, cause) in faults.items():
+                measurement = rig.trial(FAULT=fault)
+                assert (measurement.status, measurement.error[:9]) == (status, "PTX line "), measurement.error
+                assert cause in measurement.error
+
+    @pytest.mark.parametrize("reference", ["reference.py:twice", None])
+    def test_samples_a_large_launch_and_checks_what_it_ran(self, project, reference):
+        size = emulator.BUDGET // 40 + 1
+        source = """__global__ void twice(float *y, const float *x) {
+            int i = blockIdx.x * blockDim.x + threadIdx.x;
+            if (i < N && !(FAULT == 2 && i % 2)) y[i] = FAULT == 1 && i == N - 1 ? 0 : 2 * x[i];
+        }"""
+        keys = {"launch": {"grid": "ceil_div(N, BLOCK)", "block": "BLOCK"}, "params": {"FAULT": [0], "BLOCK": [128]}}
+        project.write("own.cu", source)
+        with on("emulator", project.spec("own.cu", target="cuda", reference=reference, **keys), {"N": size}) as rig:
+            conditions = rig.trial().conditions
+            assert (conditions["sampled"], conditions["blocks_run"]) == (True, 3)
+            assert conditions["counts"]["store_sectors"] == -(-size // 8)
+            assert rig.trial(BLOCK=96).status == "ok"
+            assert f"y[{size - 1}] is 0" in rig.trial(FAULT=1).error
+            assert "cannot fill" in rig.trial(FAULT=2).error
+
+
+class TestPycuda:
+    def test_a_write_into_a_guard_zone_is_found(self, project):
+        with on("standin", gpu_spec(project, ["none", "overrun"])) as rig:
+            assert "past the end of the buffer y" in rig.trial(FAULT="overrun").error
+
+    @pytest.mark.parametrize("timer", ["events", "graph"])
+    def test_a_short_kernel_is_batched_and_the_hosts_slowness_does_not_count(self, project, timer):
+        log, spec = project.folder / "log", gpu_spec(project, measure={"timer": timer})
+        with on("standin", spec, STANDIN_LOG=str(log)) as rig, on("emulator", spec) as emulated:
+            measurement = rig.trial()
+            assert measurement.time_ms == pytest.approx(emulated.trial().time_ms, rel=1e-3)
+        assert measurement.conditions["calls_per_sample"] > 10
+        assert (" graph " in log.read_text()) == (timer == "graph")
+
+    def test_cycles_are_counted_in_the_kernel_and_the_export_stays_plain(self):
+        spec = ROOT / "configs/tiles/gemm_tile.toml"
+        with on("standin", spec, {"M": 4, "N": 4, "K": 4}) as rig:
+            build, plain, merged = rig.build(), rig.trial(), rig.trial("vec_ld", "vec_st")
+        # The emulator's clock ticks once for each instruction, and the merged accesses are 36 fewer.
+        assert (plain.time_ms - merged.time_ms) * 1.7e6 == pytest.approx(36)
+        assert b"clock" not in build.files["kernel.ptx"]
+
+    def test_a_cold_timing_flushes_before_each_call_off_the_clock(self, project):
+        log = project.folder / "log"
+        with on("standin", gpu_spec(project, measure={"cache": "cold"}), STANDIN_LOG=str(log)) as rig:
+            assert rig.trial().time_ms < 0.1
+        calls = [line.split()[1:3] for line in log.read_text().splitlines()][1:-1]  # less the two checked calls
+        assert calls[::2] == [["memset", str(2 << 16)]] * (len(calls) // 2)
+        assert {name for name, _ in calls[1::2]} == {"launch"}
+
+    @pytest.mark.parametrize(
+        ("readings", "attempts", "disturbed"),
+        [
+            ([{}], 1, None),
+            ([{"reasons": 0x4}], 1, None),
+            ([{"sm_mhz": None, "reasons": None, "others": None}], 1, None),
+            ([{}, {"others": 1}, {}], 2, None),
+            ([{"sm_mhz": 1000}, {}], 2, None),
+            ([{"reasons": 0x40}], 3, "the GPU was throttled (hardware thermal slowdown)"),
+        ],
+    )
+    def test_a_disturbed_timing_is_repeated(self, project, readings, attempts, disturbed):
+        with on("standin", gpu_spec(project), STANDIN_NVML=json.dumps(readings)) as rig:
+            conditions = rig.trial().conditions
+        assert (conditions["attempts"], conditions.get("disturbed")) == (attempts, disturbed)
+        assert conditions["nvml"]["after"]["sm_mhz"] == readings[-1].get("sm_mhz", 1700)
+        assert rig.model.device.driver == "580.00-standin"
+
+    def test_the_context_is_kept_until_a_candidate_fails(self, project):
+        log = project.folder / "log"
+        with on("standin", gpu_spec(project, ["none", "wild"]), STANDIN_LOG=str(log)) as rig:
+            processes = []
+            for fault in ("none", "none", "wild", "none"):
+                rig.trial(FAULT=fault)
+                processes.append(log.read_text().splitlines()[-1].split()[0])
+        assert processes[0] == processes[1] == processes[2] != processes[3] != str(os.getpid())
