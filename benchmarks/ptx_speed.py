@@ -59,7 +59,7 @@ def emulator(folder: Path, targets: Targets) -> None:
     arguments, grid = packed([*addresses, np.array(SIZE, np.int32)]), (SIZE // 16, SIZE // 16, 1)
     native.runtime()
     emulated_s = _seconds(
-        lambda: Program(parse(ptx), memory).kernel("sgemm").launch(grid, (16, 16, 1), 0, arguments), 3
+        lambda: Program(parse(ptx), memory).kernel("sgemm").launch(grid, (16, 16, 1), 0, arguments), 5
     )
     scalar_s = _seconds(lambda: scalar(a.ctypes, b.ctypes, theirs.ctypes, SIZE), 20)
     np.testing.assert_allclose(ours, theirs, atol=1e-4)

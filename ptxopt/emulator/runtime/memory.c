@@ -5,6 +5,7 @@
 
 #include "state.h"
 
+#define INLINE static inline __attribute__((always_inline)) /* so that each kind of access gets its own code */
 #define MAX_SHARED_SPAN (1 << 20)
 /* An allocation begins in the middle of its window, so that a negative index is reported against it. */
 #define GLOBAL_START (1ull << (WINDOW_BITS - 1))
@@ -45,14 +46,14 @@ void memory_begin_block(void) {
     block_began = now;
 }
 
-static void race(thread_t *t, const site_t *site, int kind, u32 offset, const access_t *other, const char *what) {
+static __attribute__((noreturn, cold)) void race(thread_t *t, const site_t *site, int kind, u32 offset, const access_t *other, const char *what) {
     char who[64];
     describe_thread(other->thread, who);
     emu_fail(t, site->line, "shared-memory race: it %s byte %u, which %s %s on line %u, with no barrier between",
              VERBS[kind], offset, who, what, other->line);
 }
 
-static inline void check_shared(thread_t *t, const site_t *site, int kind, u32 offset, int changes) {
+INLINE void check_shared(thread_t *t, const site_t *site, int kind, u32 offset, int changes) {
     history_t *past = &history[offset];
     access_t mine = {now, number(t), site->line};
 #define UNORDERED(access) !ordered((access).thread, (access).stamp, mine.thread)
@@ -74,11 +75,15 @@ static inline void check_shared(thread_t *t, const site_t *site, int kind, u32 o
 #undef UNORDERED
 }
 
-static inline u8 *locate_shared(thread_t *t, const site_t *site, int kind, u32 offset, const u8 *stored) {
+INLINE u8 *locate_shared(thread_t *t, const site_t *site, int kind, u32 offset, const u8 *stored) {
     u32 bytes = site->bytes;
     if ((u64)offset + bytes > launch->shared_span || !launch->shared_layout[offset] ||
         !launch->shared_layout[offset + bytes - 1])
         emu_fail(t, site->line, "%s %u bytes out of bounds, outside every shared array", VERBS[kind], bytes);
+    if (bytes == 4 && !in_parts[offset / 4]) {
+        check_shared(t, site, kind, offset, !stored || *(u32 *)(shared + offset) != *(const u32 *)stored);
+        return shared + offset;
+    }
     for (u32 at = offset, step; at < offset + bytes; at += step) {
         if (bytes < 4 && !in_parts[at / 4]) {
             in_parts[at / 4] = 1;
@@ -104,7 +109,7 @@ static u8 *locate_in_window(thread_t *t, const site_t *site, int kind, u64 windo
     return allocation->bytes + offset;
 }
 
-static inline u8 *locate(thread_t *t, const site_t *site, int kind, u64 address, const void *stored) {
+INLINE u8 *locate(thread_t *t, const site_t *site, int kind, u64 address, const void *stored) {
     u64 window = address >> WINDOW_BITS;
     int space = site->space;
     s64 offset = (u32)address; /* an address within a named space has 32 bits */

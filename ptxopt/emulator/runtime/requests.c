@@ -45,7 +45,8 @@ void requests_begin_launch(void) {
     generation++;
 }
 
-void requests_note(thread_t *t, const site_t *site, int space, int kind, u64 address) {
+inline __attribute__((always_inline)) void requests_note(thread_t *t, const site_t *site, int space, int kind,
+                                                         u64 address) {
     log_t *log = &logs[site->index];
     if (!log->count) touched[touched_count++] = site->index;
     if (!log->count || log->lane != t->lane) log->lane = t->lane, log->next = 0;
@@ -103,8 +104,22 @@ static u32 passes(const request_t *request, u32 lanes, u32 *words_wanted) {
     return most;
 }
 
+/* Most requests want one word of each bank at most, and that is quickly seen. */
+static int conflict_free(const request_t *request) {
+    u32 word_in[BANKS] = {0}, clashes = 0;
+    if (request->lanes != ~0u || request->bytes > 4) return 0;
+    for (int lane = 0; lane < 32; lane++) word_in[request->addresses[lane] / 4 % BANKS] = request->addresses[lane] / 4;
+    for (int lane = 0; lane < 32; lane++)
+        clashes |= word_in[request->addresses[lane] / 4 % BANKS] ^ (u32)(request->addresses[lane] / 4);
+    return !clashes;
+}
+
 /* Wide accesses go by half or quarter warps, though fewer where lanes share what they read. */
 static void count_shared(const request_t *request, counts_t *counts) {
+    if (conflict_free(request)) {
+        counts->shared_requests++, counts->shared_wavefronts++;
+        return;
+    }
     u32 words, ignored, together = passes(request, request->lanes, &words), apart = 0, groups = 0;
     u32 width = request->bytes <= 4 ? 32 : 128 / request->bytes;
     for (u32 first = 0; first < 32 && width < 32; first += width) {
