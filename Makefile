@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# A run starts several interpreters, and each would compile the sources again where bytecode is not written.
+COMPILE := $(BIN)/python -m compileall -q db farm ptxopt records search workers
 
 .PHONY: demo install test lint bench
 
@@ -19,9 +21,9 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Each prints its figures beside their targets. About 20 minutes, on an idle machine.
+# Each prints its figures beside their targets. About 25 minutes, on an idle machine.
 bench: .venv/dev
-	@missed=0; for name in sgemm versus_kernel_tuner noise scaling; do \
+	@missed=0; for name in sgemm versus_kernel_tuner noise scaling ptx_speed; do \
 		$(BIN)/python -m benchmarks.$$name || missed=1; done; exit $$missed
 
 $(BIN)/python:
@@ -29,10 +31,12 @@ $(BIN)/python:
 
 .venv/base: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable '.[bench]'
+	$(COMPILE)
 	@touch $@
 
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable '.[dev]'
+	$(COMPILE)
 	@touch .venv/base $@
 
 # The real pycuda and a stand-in driver, for the tests alone.

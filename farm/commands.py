@@ -106,6 +106,8 @@ def run(options: Namespace) -> int:
     sequence = parse_transforms([options.transforms or ""])
     with _stdout_to_stderr():
         trial = run_once(options.spec, config, sequence, parse_shape(options.shape), options.device, options.debug)
+    if read := trial["conditions"].get("harmless_read"):
+        _note(f"warning: {read}; the outputs do not depend on it")
     if options.json:
         output.print_json(trial)
     subject = " ".join(filter(None, (trial["kernel"], assignments(trial["shape"]), assignments(trial["config"]))))

@@ -1,5 +1,6 @@
 """A PTX module as immutable values. `str()` of any of them is its PTX."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -119,6 +120,12 @@ class Directive:
     def numbers(self) -> tuple[int, ...]:
         """The values of one like `.maxntid 256, 1, 1`."""
         return tuple(integer_value(word.strip()) for word in self.text.split(","))
+
+    @property
+    def used_bytes(self) -> int | None:
+        """Of the pragma by which a compiler says which bytes of the next load, which it has widened, matter."""
+        match = re.match(r'"used_bytes_mask\s+(0x[0-9a-fA-F]{1,8}|[1-9][0-9]{0,9})"', self.text)
+        return int(match[1], 0) if match and self.name == "pragma" else None
 
     def __str__(self) -> str:
         return f".{self.name} {self.text}".rstrip()

@@ -12,6 +12,8 @@ from farm.files import file_digest, locate
 from records.digest import digest
 from records.errors import FarmError
 
+_WRITING_MODES = {mode + rest for mode in "wax" for rest in ("", "b", "t", "+", "b+")}
+
 
 @dataclass(frozen=True)
 class Reference:
@@ -44,6 +46,11 @@ def _imported_files(tree: ast.Module, path: Path, root: Path) -> Iterator[Path]:
 
 def _named_files(tree: ast.Module, root: Path) -> Iterator[tuple[str, Path]]:
     texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    # A file that it writes, such as a log, must not make each run a new version.
+    for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+        words = {node.value for node in ast.walk(call) if isinstance(node, ast.Constant)}
+        if words & _WRITING_MODES or re.search(r"write|save|dump|tofile|touch", ast.unparse(call.func)):
+            texts -= words
     for text in texts:
         if (
             re.fullmatch(r"[\w./ -]{1,200}\.\w+", text)

@@ -106,6 +106,7 @@ class TaskProgress:
         conditions = trial.measurement.conditions
         for key, text in (
             ("disturbed", "timings stay disturbed when repeated: {disturbed}"),
+            ("harmless_read", "{harmless_read}; the outputs do not depend on it"),
             ("sampled", "the launch is too large to emulate: {blocks_run} of {blocks} blocks are run and checked"),
         ):
             if conditions.get(key) and key not in self._noted:

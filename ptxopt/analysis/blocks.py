@@ -22,7 +22,7 @@ class Node:
     writes: Sequence[str]
     reads: Sequence[str]
     pinned: bool  # nothing moves across it: it is volatile, atomic, ordered, a barrier, a branch or unknown
-    notes: tuple[Directive, ...] = ()  # its `.loc`s, which go where it goes
+    notes: tuple[Directive, ...] = ()  # its `.loc`s and its pragma, which go where it goes
     access: "Access | None" = None  # set for each load and store that is not pinned
 
     @classmethod
@@ -52,7 +52,7 @@ def flatten(scope: Scope) -> list[Item]:
             notes.clear()
             if statement.opcode in _ENDS_BLOCK:
                 end_block()
-        elif isinstance(statement, Directive) and statement.name == "loc":
+        elif isinstance(statement, Directive) and (statement.name == "loc" or statement.used_bytes is not None):
             notes.append(statement)
         elif isinstance(statement, Scope) and (effects := scope_effects(statement)):
             block.append(Node(statement, *effects, False, tuple(notes)))
@@ -66,10 +66,25 @@ def flatten(scope: Scope) -> list[Item]:
 
 def rebuild(items: Sequence[Item]) -> Scope:
     open_scopes: list[list[Statement]] = [[]]
+    located: set[str] = set()
+
+    def note(directive: Directive) -> None:
+        """ptxas wants the place that a line was inlined at to have had a `.loc` earlier, but that may have moved."""
+        place, _, parent = (" ".join(text.split()) for text in directive.text.partition("inlined_at"))
+        if directive.name == "loc" and parent and parent not in located:
+            note(Directive("loc", parent))
+        located.add(place.partition(",")[0].strip())
+        open_scopes[-1].append(directive)
+
     for item in items:
         if isinstance(item, tuple):
             for node in item:
-                open_scopes[-1] += (*node.notes, node.statement)
+                inner_notes = node.statement.body if isinstance(node.statement, Scope) else ()
+                for directive in (*(each for each in inner_notes if isinstance(each, Directive)), *node.notes):
+                    note(directive)
+                open_scopes[-1].append(node.statement)
+        elif isinstance(item, Directive):
+            note(item)
         elif not isinstance(item, str):
             open_scopes[-1].append(item)
         elif item == "{":

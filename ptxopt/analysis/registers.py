@@ -210,10 +210,10 @@ class Registers:
             return None
         everything = _NO_POINTER
         for at, value in enumerate(values):
-            # What is scaled is an index, unless it was first shifted the other way, as rounding a pointer does.
+            # What is scaled is an index, unless it is a pointer shifted the other way, or a distance between two.
             scaled = instruction.opcode in ("mul", "shl") or (instruction.opcode == "mad" and at < 2)
             everything = self._joined(everything, value & {_SHIFTED} if scaled else value)
-        if instruction.opcode in ("shr", "div") and everything:
+        if (instruction.opcode in ("shr", "div") and everything) or (instruction.opcode == "sub" and all(values)):
             return frozenset([_SHIFTED])
         return everything if instruction.opcode not in ("ld", "atom", "call") else _UNKNOWN
 

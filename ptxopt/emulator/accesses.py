@@ -1,5 +1,8 @@
 """Moves, loads, stores and atomics."""
 
+import functools
+from collections.abc import Callable
+
 from ptxopt.emulator.errors import UnsupportedError
 from ptxopt.emulator.floats import format_of
 from ptxopt.emulator.layout import SPACE_NAMES
@@ -29,23 +32,34 @@ def _move(step: Step) -> str:
     return f"u64 whole = {step.bits(sources[0], step.type)}; {' '.join(parts)}"
 
 
-def _site(step: Step, operand: Operand, nbytes: int, ordered: bool) -> str:
+def _site(step: Step, operand: Operand, nbytes: int, order: str) -> str:
     """The first arguments of the runtime's accessors."""
     space, address = SPACE_NAMES.get(step.take(*SPACE_NAMES) or "", "GENERIC"), step.address(operand)
     if space == "GENERIC" and isinstance(operand, Address) and operand.base:
         address += step.function.window_of(operand.base)
     step.ignore(_HINTS + _SCOPES + _ORDERS, _CACHE_LEVELS)
-    return f"t, {step.function.site(step.line, space, nbytes, ordered)}, {address}"
+    return f"t, {step.function.site(step.line, space, nbytes, order)}, {address}"
+
+
+def _fenced(step: Step, access: Callable[[str], str]) -> str:
+    """`access` takes the kind of its site. A release is a fence before it, and an acquire one after."""
+    order = step.take(*_ORDERS)
+    before, after = ("emu_fence(t);" * (order in (kind, "acq_rel")) for kind in ("release", "acquire"))
+    return f"{before} {access('ORDERED' if order else 'PLAIN')} {after}"
 
 
 @handles("ld", "ldu", "st")
 def _load_or_store(step: Step) -> str:
+    return _fenced(step, functools.partial(_transfer, step))
+
+
+def _transfer(step: Step, order: str) -> str:
     step.expect(2, 3)  # the third is a cache policy
     address, data = step.operands[:2] if step.opcode == "st" else step.operands[1::-1]
     lanes, element = int((step.take("v2", "v4", "v8") or "v1")[1]), c_integer(step.type)
     if len(registers := step.function.components(data)) != lanes:
         raise UnsupportedError(f"{len(registers)} values in a vector of {lanes}")
-    site = _site(step, address, lanes * step.width // 8, step.take(*_ORDERS) is not None)
+    site = _site(step, address, lanes * step.width // 8, order)
     if step.opcode == "st":
         values = [step.bits(register, step.type) for register in registers]
         if lanes == 1:
@@ -86,10 +100,14 @@ def _float_sum(step: Step, in_shared: bool) -> str:
 
 @handles("atom", "red")
 def _atomic(step: Step) -> str:
+    return _fenced(step, lambda _: _update(step))
+
+
+def _update(step: Step) -> str:
     operation, element, first = step.require(*_UPDATES), c_integer(step.type), int(step.opcode == "atom")
     step.expect(*(first + 2 + (operation == "cas") + policy for policy in (0, 1)))
     step.take("noftz")
-    site = _site(step, step.operands[first], step.width // 8, ordered=True)
+    site = _site(step, step.operands[first], step.width // 8, "SWAPPING" if operation == "cas" else "ORDERED")
     new = _UPDATES[operation]
     if step.type in FLOATS:
         if operation != "add":
@@ -118,10 +136,10 @@ def _test_space(step: Step) -> str:
 
 
 @handles("prefetch", "prefetchu", "membar", "fence")
-def _no_effect(step: Step) -> str:
-    """A prefetch never faults, and with one thread running at a time all memory is in order."""
+def _prefetch_or_fence(step: Step) -> str:
+    """A prefetch never faults. With one thread running at a time, a fence matters only to the race check."""
     step.ignore((*SPACE_NAMES, *_SCOPES, *_ORDERS, "gl", "sc"), _CACHE_LEVELS)
-    return ""
+    return "" if step.opcode.startswith("prefetch") else "emu_fence(t);"
 
 
 @handles("createpolicy")

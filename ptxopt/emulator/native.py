@@ -42,7 +42,7 @@ class Launch(ctypes.Structure):
         ("shared_layout", ctypes.c_char_p),
         *(
             (name, ctypes.c_uint32)
-            for name in ("shared_span", "dynamic_shared", "total_shared", "sites", "basic_blocks")
+            for name in ("shared_span", "dynamic_shared", "total_shared", "sites", "basic_blocks", "unwritten")
         ),
         ("grid", ctypes.c_uint32 * 3),
         ("block", ctypes.c_uint32 * 3),

@@ -68,9 +68,18 @@ class Kernel:
         self.static_shared_bytes = translation.shared.static_bytes
 
     def launch(
-        self, grid: Extent, block: Extent, shared_bytes: int, parameters: bytes, budget: int | None = None
+        self,
+        grid: Extent,
+        block: Extent,
+        shared_bytes: int,
+        parameters: bytes,
+        budget: int | None = None,
+        unwritten: int | None = None,
     ) -> Counts:
-        """Run every block or, if that would take more than `budget` thread instructions, `sampled_blocks`."""
+        """Run every block or, if that would take more than `budget` thread instructions, `sampled_blocks`.
+
+        Reading shared memory that was never written is a fault, unless `unwritten` gives the byte that it holds.
+        """
         _check_geometry(self._function, grid, block)
         if len(parameters) < self.parameter_bytes:
             raise LaunchError(f"the kernel takes {self.parameter_bytes} bytes of arguments, not {len(parameters)}")
@@ -79,7 +88,7 @@ class Kernel:
         total = math.prod(grid)
 
         def run(blocks: Sequence[int]) -> collections.Counter[str]:
-            return self._run(grid, block, shared_bytes, parameters, blocks)
+            return self._run(grid, block, shared_bytes, parameters, blocks, unwritten)
 
         first = run([0])
         # Starting a thread costs about as much as this many instructions.
@@ -100,7 +109,13 @@ class Kernel:
         return math.prod(1 if at in (0, length - 1) else length - 2 for at, length in zip(place, grid, strict=True))
 
     def _run(
-        self, grid: Extent, block: Extent, shared_bytes: int, parameters: bytes, blocks: Sequence[int]
+        self,
+        grid: Extent,
+        block: Extent,
+        shared_bytes: int,
+        parameters: bytes,
+        blocks: Sequence[int],
+        unwritten: int | None,
     ) -> collections.Counter[str]:
         translation, allocations = self._translation, self._memory.windows
         windows = (native.Window * (max(allocations, default=native.GLOBAL) + 1))()
@@ -120,6 +135,7 @@ class Kernel:
             total_shared=self.static_shared_bytes + shared_bytes,
             sites=len(translation.sites),
             basic_blocks=len(visits),
+            unwritten=256 if unwritten is None else unwritten,
             grid=tuple(grid),
             block=tuple(block),
             warp_visits=visits.ctypes.data,

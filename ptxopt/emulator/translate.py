@@ -86,6 +86,7 @@ class FunctionTranslator:
         self._labels: dict[tuple[int, str], str] = {}
         self._passed: set[str] = set()
         self._lines: list[str | int] = []  # a number stands for the start of that basic block
+        self._used_bytes: int | None = None  # of the next load
         self.last_space = ""
 
     def translate(self) -> str:
@@ -162,6 +163,8 @@ class FunctionTranslator:
                     self._passed.add(label := self._label(statement.name))
                     self._lines.append(f"{label}:;")
                     self._begin_block()
+                case Directive() if statement.used_bytes:
+                    self._used_bytes = statement.used_bytes
                 case Scope():
                     self._scope(statement)
         self._scopes.pop()
@@ -249,9 +252,11 @@ class FunctionTranslator:
         width = register.partition("_")[2]
         return f"{register} = ({bits}) & 1;" if width == "1" else f"{register} = (u{width})({bits});"
 
-    def site(self, line: int, space: str, nbytes: int, ordered: bool) -> str:
+    def site(self, line: int, space: str, nbytes: int, order: str) -> str:
         index, self.last_space = len(self._whole.sites), space
-        self._whole.sites.append(f"{{{line}, {index}, {space}, {nbytes}, {int(ordered)}}}")
+        everything, used, self._used_bytes = 2**nbytes - 1, self._used_bytes, None
+        unused = everything & ~used if used and used & everything else 0
+        self._whole.sites.append(f"{{{line}, {index}, {space}, {nbytes}, {order}, {unused}}}")
         return f"sites + {index}"
 
     def jump(self, name: str) -> str:

@@ -11,7 +11,7 @@ from ptxopt.analysis.blocks import Node
 from ptxopt.analysis.effects import address_of, names_in
 from ptxopt.analysis.kernel import Kernel
 from ptxopt.analysis.registers import add, known
-from ptxopt.syntax import Address, Group, Instruction, Literal, Name, Operand
+from ptxopt.syntax import TYPE_BITS, Address, Group, Instruction, Literal, Name, Operand
 
 _MAX_BYTES = 16
 _MAX_DISTANCE = 1024  # in instructions; it keeps the work linear
@@ -41,33 +41,49 @@ def _parts(run: Sequence[Node], stores: bool) -> Iterator[_Part]:
         assert isinstance(instruction, Instruction)
         data = instruction.operands[int(stores)]
         values = data.items if isinstance(data, Group) else (data,)
-        if len(instruction.operands) == 2 and len(values) == access.reach.lanes:
+        annotated = any(note.name == "pragma" for note in node.notes)  # it speaks of this very access
+        if len(instruction.operands) == 2 and not annotated and len(values) == access.reach.lanes:
             yield _Part(place, instruction, access, values)
 
 
-def _resized(part: _Part, shift: int, values: Sequence[Operand]) -> tuple[Instruction, Access]:
+def _resized(part: _Part, shift: int, values: Sequence[Operand], type_name: str) -> tuple[Instruction, Access]:
     """An access like `part`, of these values, that starts `shift` bytes further on."""
     old, access = part.instruction, part.access
-    modifiers = [word for word in old.modifiers if word not in _VECTORS]
+    modifiers = [type_name if word in TYPE_BITS else word for word in old.modifiers if word not in _VECTORS]
     if len(values) > 1:
-        modifiers.insert(modifiers.index(access.reach.type), f"v{len(values)}")
+        modifiers.insert(modifiers.index(type_name), f"v{len(values)}")
     address = Address(part.address.base, part.address.offset + shift)
     data = Group("{", tuple(values)) if len(values) > 1 else values[0]
     operands = (address, data) if access.reach.stores else (data, address)
-    reach = dataclasses.replace(access.reach, lanes=len(values))
+    reach = dataclasses.replace(access.reach, type=type_name, lanes=len(values))
     moved = Access(reach, access.base, access.offset + shift, add(access.low_bits, known(64, shift)), access.origins)
     return Instruction(old.opcode, tuple(modifiers), operands, old.guard, old.line), moved
 
 
-def _value_type(kernel: Kernel, part: _Part) -> str | None:
-    """ptxas wants a vector's values to be of one type."""
-    own = part.access.reach.type
-    types = {
-        kernel.register_type(value.text) if isinstance(value, Name) else None
-        for value in part.values
-        if not (isinstance(value, Literal) and (value.value is None) == (own[0] == "f") and own[1:] in ("32", "64"))
-    }
-    return "literal" if not types else types.pop() if len(types) == 1 else None
+def _common_type(kernel: Kernel, parts: Sequence[_Part]) -> str | None:
+    """The type of one access for all of these, if ptxas takes their values in one vector.
+
+    It wants them of one width, and takes untyped registers beside floats or integers, but not those two together.
+    """
+    own, kinds, widths = {part.access.reach.type for part in parts}, set(), set()
+    width = 8 * parts[0].access.reach.element_bytes
+    for part in parts:
+        for value in part.values:
+            if isinstance(value, Name) and (declared := kernel.register_type(value.text)):
+                kinds.add(
+                    declared if declared[0] == "f" or declared.startswith("bf") else declared[0].replace("s", "u")
+                )
+                widths.add(TYPE_BITS[declared])
+            elif isinstance(value, Literal) and len(own) == 1 and width >= 32:
+                if (value.value is None) != (part.access.reach.type[0] == "f"):
+                    return None
+                kinds.add(f"f{width}" if value.value is None else "u")
+                widths.add(width)
+            else:
+                return None
+    if len(kinds - {"b"}) > 1 or len(widths) > 1:
+        return None
+    return own.pop() if len(own) == 1 else f"b{width}" if widths == {width} else None
 
 
 def _can_move(part: _Part, to: int, slots: list[Node | None], fellows: set[int], no_alias: bool) -> bool:
@@ -85,19 +101,19 @@ def _can_move(part: _Part, to: int, slots: list[Node | None], fellows: set[int],
     return True
 
 
-def _merge(parts: Sequence[_Part], slots: list[Node | None], no_alias: bool) -> bool:
+def _merge(kernel: Kernel, parts: Sequence[_Part], slots: list[Node | None]) -> bool:
     """Put one access in the place of the first or the last of these adjacent ones, if the others can go there."""
     values, places = [value for part in parts for value in part.values], {part.place for part in parts}
     stores, by_place = parts[0].access.reach.stores, sorted(parts, key=lambda part: part.place)
-    if max(places) - min(places) > _MAX_DISTANCE:
+    if max(places) - min(places) > _MAX_DISTANCE or (type_name := _common_type(kernel, parts)) is None:
         return False
     loaded = [] if stores else [str(value) for value in values]
     if len(set(loaded)) < len(loaded) or any(part.address.base in loaded for part in parts):
         return False  # one overwrites what another loads, or its address
     # Loads are better early and stores late.
     for anchor in (by_place[-1], by_place[0]) if stores else (by_place[0], by_place[-1]):
-        if all(_can_move(part, anchor.place, slots, places, no_alias) for part in parts):
-            instruction, access = _resized(anchor, parts[0].access.offset - anchor.access.offset, values)
+        if all(_can_move(part, anchor.place, slots, places, kernel.assumptions.no_alias) for part in parts):
+            instruction, access = _resized(anchor, parts[0].access.offset - anchor.access.offset, values, type_name)
             stayer = slots[anchor.place]
             for place in places:
                 slots[place] = None
@@ -111,11 +127,10 @@ def _merged(kernel: Kernel, stores: bool, run: list[Node]) -> list[Node]:
     sets: dict[Hashable, dict[int, _Part]] = defaultdict(dict)
     repeats: dict[Hashable, int] = defaultdict(int)
     for part in _parts(run, stores):
-        if (value_type := _value_type(kernel, part)) is not None:
-            modifiers = tuple(word for word in part.instruction.modifiers if word not in _VECTORS)
-            kind = (part.access.base, modifiers, part.instruction.guard, value_type)
-            sets[kind, repeats[kind, part.access.offset]][part.access.offset] = part
-            repeats[kind, part.access.offset] += 1
+        modifiers = tuple(word for word in part.instruction.modifiers if word not in _VECTORS and word not in TYPE_BITS)
+        kind = (part.access.base, modifiers, part.instruction.guard, part.access.reach.element_bytes)
+        sets[kind, repeats[kind, part.access.offset]][part.access.offset] = part
+        repeats[kind, part.access.offset] += 1
     slots: list[Node | None] = list(run)
     for free in sets.values():
         for lanes in (4, 2):
@@ -129,7 +144,7 @@ def _merged(kernel: Kernel, stores: bool, run: list[Node]) -> list[Node]:
                 while end < offset + size and end in free:
                     parts.append(free[end])
                     end += free[end].access.reach.nbytes
-                if end == offset + size and len(parts) > 1 and _merge(parts, slots, kernel.assumptions.no_alias):
+                if end == offset + size and len(parts) > 1 and _merge(kernel, parts, slots):
                     for part in parts:
                         del free[part.access.offset]
     return [node for node in slots if node is not None]
@@ -150,7 +165,10 @@ def _split(run: list[Node]) -> list[Node]:
         # The widest loads have eviction hints that no narrower one may.
         if len(part.values) > 1 and wanted and part.access.reach.nbytes <= _MAX_BYTES:
             wanted.sort(key=lambda pair: str(pair[1]) == part.address.base)  # what overwrites the address goes last
-            resized = [_resized(part, at * part.access.reach.element_bytes, [value]) for at, value in wanted]
+            resized = [
+                _resized(part, at * part.access.reach.element_bytes, [value], part.access.reach.type)
+                for at, value in wanted
+            ]
             pieces[part.place] = [
                 Node.of(instruction, run[part.place].notes, access) for instruction, access in resized
             ]

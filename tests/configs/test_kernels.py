@@ -103,3 +103,4 @@ def test_the_shared_convolution_on_the_emulator(tmp_path):
     with Rig(estimates.write_spec(shared, tmp_path), emulate="sm_80") as rig:
         measurement = rig.trial(block_size_x=48, block_size_y=4, tile_size_y=3)
     assert (measurement.status, measurement.conditions["blocks_run"]) == ("ok", 9)
+    assert "of block (85,0,0): reads shared memory" in measurement.conditions["harmless_read"]  # beyond the edge

@@ -183,6 +183,12 @@ class TestVersion:
     def test_follows_what_decides_a_result(self, version, keys):
         assert version(**keys) != version()
 
+    def test_ignores_a_file_that_the_reference_writes(self, project, version):
+        project.write("sibling.py", "open('table.txt.log', 'a').write('called')")
+        before = version()
+        project.write("table.txt.log", "called")
+        assert version() == before
+
     def test_ignores_what_only_chooses_among_results(self, project, version, tmp_path_factory):
         keys = {"params": {"A": [2, 1]}, "constraints": ["A < 2"], "shapes": [{"N": 5}], "measure": {"timeout_s": 1}}
         moved = shutil.copytree(project.folder, tmp_path_factory.mktemp("moved"), dirs_exist_ok=True)

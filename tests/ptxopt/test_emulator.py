@@ -153,6 +153,8 @@ def test_carries():
 
 
 OWN = "mov.u32 %r0, s; mad.lo.u32 %r1, %t, 4, %r0; xor.b32 %r2, %t, DISTANCE; mad.lo.u32 %r2, %r2, 4, %r0;"
+LOCKED = """st.shared.u32 [s], 0; bar.sync 0; lock: atom.shared.cas.b32 %r3, [s], 0, 1; setp.ne.u32 %q0, %r3, 0;
+    @%q0 bra lock; membar.cta; st.shared.u32 [s+4], %t; membar.cta; atom.shared.exch.b32 %r3, [s], 0;"""
 WRITE, READ = "st.shared.u32 [%r1], %t;\n", "ld.shared.u32 %r3, [%r2];\n"
 
 
@@ -185,6 +187,11 @@ WRITE, READ = "st.shared.u32 [%r1], %t;\n", "ld.shared.u32 %r3, [%r2];\n"
         (0, WRITE + "bar.sync 0; red.shared.add.u32 [s], 1; ld.shared.u32 %r3, [s];", "race"),
         (64, WRITE + "bar.sync 0;" + READ, "line 3.*never written"),
         (0, "st.shared.u16 [%r1], 1; ld.shared.u32 %r3, [%r1];", "never written"),
+        (0, 'st.shared.u32 [s], 1; .pragma "used_bytes_mask 15"; ld.shared.v2.u32 {%r3, %r4}, [s];', None),
+        (0, 'st.shared.u32 [s], 1; .pragma "used_bytes_mask 240"; ld.shared.v2.u32 {%r3, %r4}, [s];', "never written"),
+        (0, WRITE + "bar.sync 0; ld.shared.u32 %r3, [s]; atom.shared.cas.b32 %r4, [s], %r3, %t;", None),
+        (0, LOCKED, None),
+        (0, LOCKED.replace("membar.cta;", ""), "race"),
         (0, "st.shared.u32 [s+8192], 1;", "out of bounds"),
         (0, "ld.global.u32 %r3, [%p0+-4];", "out of bounds, at offset -4 of x"),
         (0, "ld.global.v4.u32 {%r0, %r1, %r2, %r3}, [%p0+8];", "16 bytes at a misaligned address"),

@@ -356,7 +356,7 @@ def cuLaunchKernel(handle, gx, gy, gz, bx, by, bz, shared, stream, pointers, ext
         launch, before = (handle, grid, block, shared, arguments), _fingerprint(program)
         if settled.get("as") != (launch, before):
             try:
-                counts = kernel.launch(grid, block, shared, arguments)
+                counts = kernel.launch(grid, block, shared, arguments, unwritten=0xFF)
             except (KernelFaultError, LaunchError) as fault:
                 state.fault = 716 if "misaligned" in str(fault) else 700 if "out of bounds" in str(fault) else 719
                 return 0.0

@@ -71,3 +71,12 @@ def nvmlDeviceGetComputeRunningProcesses_v3(device, count, out):
     for index in range(needed):  # as in a container, the ids are the host's and none is ours
         put(out + 24 * index, 4_000_000 + index, ctypes.c_uint)
     return 0
+
+
+def nvmlDeviceGetCount_v2(out):
+    """Ray asks this as it starts. The tests declare their GPUs to it themselves."""
+    return _answer(out, 0)
+
+
+def nvmlShutdown():
+    return 0

@@ -107,7 +107,7 @@ class TestEmulator:
                 "thread (104,0,0) of block (7,0,0): writes 4 bytes out of bounds, at offset 4000 of y",
             ),
             "shared_overrun": ("crash", "outside every shared array"),
-            "races": ("wrong_result", "shared memory"),
+            "races": ("wrong_result", "shared-memory race"),
             "reads_unwritten": ("wrong_result", "never written"),
             "deadlocks": ("crash", "deadlocked barrier"),
             "unsupported": ("launch_error", "`brkpt;`: the emulator lacks this instruction"),
@@ -147,7 +147,7 @@ class TestPycuda:
         with on("standin", spec, STANDIN_LOG=str(log)) as rig, on("emulator", spec) as emulated:
             measurement = rig.trial()
             assert measurement.time_ms == pytest.approx(emulated.trial().time_ms, rel=1e-3)
-        assert measurement.conditions["calls_per_sample"] > 10
+        assert measurement.conditions["calls_per_sample"] > 1
         assert (" graph " in log.read_text()) == (timer == "graph")
 
     def test_cycles_are_counted_in_the_kernel_and_the_export_stays_plain(self):

@@ -24,6 +24,7 @@ from records.job import Build
 from records.kernel import Workload
 from records.measurement import CandidateError
 from workers.arrays import Array, Bytes, as_bytes, packed, scalar
+from workers.compare import same_bytes
 from workers.runners import GUARD_BYTES, Loaded, cpu_device, launch_limits
 from workers.sandbox import child
 from workers.toolchains import c
@@ -42,14 +43,36 @@ class _Emulated(Loaded):
         self._kernel = program.kernel(self._launch.function)
         self._arguments = packed([values[name] for name in self._launch.arguments])
         self._estimate_ms = math.nan
+        self._outputs_before: Mapping[str, Bytes] = {}
+        self._notes: Mapping[str, str] = {}
 
-    def _run(self, budget: int | None) -> Counts:
+    def _launch_once(self, budget: int | None, unwritten: int | None) -> Counts:
         geometry = self._launch.geometry
         assert geometry is not None
-        for marks in self._runner.marks.values():
-            marks.fill(0)
+        self._runner.set_outputs(self._outputs_before)
+        return self._kernel.launch(
+            geometry.grid, geometry.block, geometry.shared_bytes, self._arguments, budget, unwritten
+        )
+
+    def _launch_past_padding(self, budget: int | None) -> Counts:
+        """Threads beyond an edge often read shared memory that nobody filled, and throw the result away. Such a
+        read is let pass, and noted, if two very different contents of that memory give the same outputs."""
         try:
-            return self._kernel.launch(geometry.grid, geometry.block, geometry.shared_bytes, self._arguments, budget)
+            return self._launch_once(budget, None)
+        except KernelFaultError as fault:
+            if not fault.is_unwritten_read:
+                raise
+            self._launch_once(budget, 0xFF)
+            with_nans = self._runner.outputs()
+            counts = self._launch_once(budget, 0x00)
+            if not all(same_bytes(with_nans[name], content) for name, content in self._runner.outputs().items()):
+                raise
+            self._notes = {"harmless_read": str(fault)}
+            return counts
+
+    def _run(self, budget: int | None) -> Counts:
+        try:
+            return self._launch_past_padding(budget)
         except LaunchError as error:
             raise CandidateError("launch_error", str(error)) from None
         except KernelFaultError as fault:
@@ -58,12 +81,12 @@ class _Emulated(Loaded):
     def call(self) -> float:
         runner, geometry = self._runner, self._launch.geometry
         assert geometry is not None
+        self._outputs_before = runner.outputs()
         counts, checked = self._run(BUDGET), {}
         if counts.blocks_run < counts.blocks:
             checked = {name: marks == WRITTEN for name, marks in runner.marks.items()}
             if not any(mask.any() for mask in checked.values()):
                 # Only sums over all blocks come out, so only all blocks can be checked. These have shown that they end.
-                runner.restore_outputs()
                 with child.waiting(0):
                     counts, checked = self._run(None), {}
             elif (counts.most_written_by_a_block or 0) * counts.blocks < (needed := runner.poisoned_bytes):
@@ -71,7 +94,7 @@ class _Emulated(Loaded):
                 raise CandidateError("wrong_result", f"{most} cannot fill {needed} bytes of output")
         self.unchecked = {name: ~mask for name, mask in checked.items()}
         extent = {"sampled": bool(checked), "blocks": counts.blocks, "blocks_run": counts.blocks_run}
-        self.conditions = {**extent, "counts": dict(counts.totals)}
+        self.conditions = {**extent, **self._notes, "counts": dict(counts.totals)}
         method = runner.workload.method
         self._estimate_ms = estimate_ms(
             ARCHITECTURES[runner.device.arch],
@@ -125,9 +148,13 @@ class EmulatorRunner:
     def read(self, name: str) -> Bytes:
         return self._buffers[name]
 
-    def restore_outputs(self) -> None:
-        for name in self.marks.keys() & self._data.keys():
-            self.write(name, GUARD_BYTES, self._data[name])
+    def outputs(self) -> dict[str, Bytes]:
+        return {name: self._buffers[name].copy() for name in self.marks}
+
+    def set_outputs(self, contents: Mapping[str, Bytes]) -> None:
+        for name, marks in self.marks.items():
+            self.write(name, 0, contents[name])
+            marks.fill(0)
 
     def load(self, build: Build) -> _Emulated:
         values = {arg.name: scalar(arg) for arg in build.args if arg.shape is None}

@@ -22,10 +22,13 @@ typedef __int128 s128;
 enum { GENERIC, SHARED, LOCAL, CONSTANT, PARAMETER, FUNCTION, GLOBAL };
 #define WINDOW(space) ((u64)(space) << WINDOW_BITS)
 
+enum { PLAIN, ORDERED, SWAPPING };
+
 /* A memory instruction. `index` numbers the kernel's memory instructions. */
 typedef struct {
     u32 line, index;
-    u8 space, bytes, ordered; /* ordered: volatile in effect, so it takes no part in a race */
+    u8 space, bytes, order;
+    u32 unused; /* a bit for each byte of a widened load that nothing looks at */
 } site_t;
 
 typedef struct {
@@ -34,6 +37,7 @@ typedef struct {
     u32 *visits; /* of each basic block */
     u32 stack;   /* bytes of local memory in use */
     u32 carry, loops;
+    u32 observed; /* whether it has made an atomic or ordered access, which a fence then acquires by */
 } thread_t;
 
 #pragma GCC visibility push(default)
@@ -49,6 +53,7 @@ u32 emu_push(thread_t *t, u32 line, u32 bytes, u32 alignment);
 void emu_copy_local(thread_t *t, u64 to, u64 from, u32 bytes);
 void emu_assert_failed(thread_t *t, u32 line, u64 message);
 
+void emu_fence(thread_t *t);
 void emu_yield(thread_t *t);
 void emu_exit(thread_t *t) __attribute__((noreturn));
 /* Returns how many threads arrived with `predicate` set in its low half, and how many in all in its high. */

@@ -12,7 +12,7 @@
 
 typedef struct {
     u32 stamp; /* 0: none */
-    u32 thread : 10, line : 22;
+    u32 thread : 10, swapping : 1, line : 21;
 } access_t;
 
 /* Of the reads that nothing has ordered yet, the first and the latest are kept. */
@@ -44,6 +44,7 @@ void memory_begin_block(void) {
     /* Stamps go on rising from block to block, so the history needs no clearing. */
     order_block();
     block_began = now;
+    memset(shared, launch->unwritten, launch->shared_span);
 }
 
 static __attribute__((noreturn, cold)) void race(thread_t *t, const site_t *site, int kind, u32 offset, const access_t *other, const char *what) {
@@ -55,41 +56,48 @@ static __attribute__((noreturn, cold)) void race(thread_t *t, const site_t *site
 
 INLINE void check_shared(thread_t *t, const site_t *site, int kind, u32 offset, int changes) {
     history_t *past = &history[offset];
-    access_t mine = {now, number(t), site->line};
+    access_t mine = {now, number(t), site->order == SWAPPING, site->line};
 #define UNORDERED(access) !ordered((access).thread, (access).stamp, mine.thread)
-    if (kind != STORE && past->write.stamp < block_began && past->update.stamp < block_began)
+    if (kind != STORE && past->write.stamp < block_began && past->update.stamp < block_began && launch->unwritten > 255)
         emu_fail(t, site->line, "%s shared memory that was never written, at byte %u", VERBS[kind], offset);
     /* Threads that store the same value do not race: in any order the result is the same. */
     if (changes && UNORDERED(past->write)) race(t, site, kind, offset, &past->write, "wrote");
-    if (kind != UPDATE && !site->ordered && changes && UNORDERED(past->update))
+    /* A compare-and-swap loop begins with a plain read, and does not mind if that is stale. */
+    if (!site->order && changes && !(kind == LOAD && past->update.swapping) && UNORDERED(past->update))
         race(t, site, kind, offset, &past->update, "updated");
-    if (kind != LOAD && changes)
+    if (kind != LOAD && changes && site->order != SWAPPING)
         for (int which = 0; which < 2; which++)
             if (UNORDERED(past->reads[which])) race(t, site, kind, offset, &past->reads[which], "read");
-    if (kind == UPDATE || (kind == STORE && site->ordered))
+    if (kind == UPDATE || (kind == STORE && site->order))
         past->update = mine;
     else if (kind == STORE)
         past->write = mine;
-    else if (!site->ordered)
+    else if (!site->order)
         past->reads[UNORDERED(past->reads[0])] = mine;
 #undef UNORDERED
 }
 
+/* Up to the last byte that matters. */
+INLINE u32 extent(const site_t *site) {
+    return site->unused ? 32 - __builtin_clz(~site->unused & ~0u >> (32 - site->bytes)) : site->bytes;
+}
+
 INLINE u8 *locate_shared(thread_t *t, const site_t *site, int kind, u32 offset, const u8 *stored) {
-    u32 bytes = site->bytes;
+    u32 bytes = extent(site);
     if ((u64)offset + bytes > launch->shared_span || !launch->shared_layout[offset] ||
         !launch->shared_layout[offset + bytes - 1])
         emu_fail(t, site->line, "%s %u bytes out of bounds, outside every shared array", VERBS[kind], bytes);
-    if (bytes == 4 && !in_parts[offset / 4]) {
+    if (bytes == 4 && !site->unused && !in_parts[offset / 4]) {
         check_shared(t, site, kind, offset, !stored || *(u32 *)(shared + offset) != *(const u32 *)stored);
         return shared + offset;
     }
     for (u32 at = offset, step; at < offset + bytes; at += step) {
-        if (bytes < 4 && !in_parts[at / 4]) {
+        if ((bytes < 4 || site->unused) && !in_parts[at / 4]) {
             in_parts[at / 4] = 1;
             for (int part = 1; part < 4; part++) history[at / 4 * 4 + part] = history[at / 4 * 4];
         }
         step = in_parts[at / 4] ? 1 : 4;
+        if (site->unused >> (at - offset) & 1) continue;
         check_shared(t, site, kind, at, !stored || memcmp(shared + at, stored + (at - offset), step));
     }
     return shared + offset;
@@ -99,7 +107,7 @@ static u8 *locate_in_window(thread_t *t, const site_t *site, int kind, u64 windo
     allocation_t *allocation = window < launch->window_count ? &launch->windows[window] : NULL;
     if (!allocation || !allocation->bytes)
         emu_fail(t, site->line, "%s %u bytes out of bounds, at an address in no allocation", VERBS[kind], site->bytes);
-    if (offset < 0 || offset + site->bytes > (s64)allocation->size)
+    if (offset < 0 || offset + extent(site) > (s64)allocation->size)
         emu_fail(t, site->line, "%s %u bytes out of bounds, at offset %lld of %s, which has %llu bytes", VERBS[kind],
                  site->bytes, offset, allocation->name, allocation->size);
     if (kind != LOAD && window < GLOBAL) emu_fail(t, site->line, "writes to %s, which is read-only", allocation->name);
@@ -121,12 +129,13 @@ INLINE u8 *locate(thread_t *t, const site_t *site, int kind, u64 address, const 
     if (address & (site->bytes - 1))
         emu_fail(t, site->line, "%s %u bytes at a misaligned address, %u past a multiple of %u", VERBS[kind],
                  site->bytes, (u32)(address & (site->bytes - 1)), site->bytes);
+    t->observed |= site->order;
     if (site->space != PARAMETER) requests_note(t, site, space, kind, space == GLOBAL ? address : (u64)offset);
     switch (space) {
     case SHARED:
         return locate_shared(t, site, kind, offset, stored);
     case LOCAL:
-        if (offset + site->bytes > t->stack)
+        if (offset + extent(site) > t->stack)
             emu_fail(t, site->line, "%s %u bytes out of bounds, beyond its local memory", VERBS[kind], site->bytes);
         return local + (u64)number(t) * LOCAL_BYTES + offset;
     case GLOBAL:
@@ -143,7 +152,7 @@ u64 emu_load(thread_t *t, const site_t *site, u64 address) {
 }
 
 void emu_load_wide(thread_t *t, const site_t *site, u64 address, void *to) {
-    memcpy(to, locate(t, site, LOAD, address, NULL), site->bytes);
+    memcpy(to, locate(t, site, LOAD, address, NULL), extent(site));
 }
 
 void emu_store_wide(thread_t *t, const site_t *site, u64 address, const void *from) {

@@ -7,8 +7,11 @@
 u32 now, known_to_all;
 static u32 between_warps[MAX_WARPS][MAX_WARPS]; /* [the one who knows][of whom] */
 static u32 between_lanes[MAX_WARPS][32][32];
+static u32 released[MAX_THREADS], acquired[MAX_THREADS];
 
 void order_reset(void) {
+    memset(released, 0, sizeof released);
+    memset(acquired, 0, sizeof acquired);
     memset(between_warps, 0, sizeof between_warps);
     memset(between_lanes, 0, sizeof between_lanes);
     now = known_to_all = 1;
@@ -38,7 +41,14 @@ void order_lanes(u32 warp, u32 mask) {
         join(between_lanes[warp], mask, mask);
 }
 
+/* Locks and flags. Which word the two threads met at is not followed, so this errs towards silence. */
+void emu_fence(thread_t *t) {
+    released[number(t)] = ++now;
+    if (t->observed) acquired[number(t)] = now;
+}
+
 int ordered_slowly(u32 earlier, u32 stamp, u32 later) {
+    if (stamp < released[earlier] && stamp < acquired[later]) return 1;
     if (stamp < between_warps[later / 32][earlier / 32]) return 1;
     return earlier / 32 == later / 32 && stamp < between_lanes[later / 32][later % 32][earlier % 32];
 }

@@ -32,6 +32,7 @@ typedef struct {
     u64 window_count;
     const u8 *shared_layout; /* for each byte, whether it belongs to a variable */
     u32 shared_span, dynamic_shared, total_shared, sites, basic_blocks;
+    u32 unwritten; /* the byte that unwritten shared memory reads as; above 255, reading it is a fault */
     u32 grid[3], block[3];
     u64 *warp_visits; /* for each basic block, how often a warp went through it */
     counts_t counts;
