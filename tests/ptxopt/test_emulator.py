@@ -234,8 +234,9 @@ def test_what_it_lacks_is_an_error_even_where_it_would_not_run(instruction):
 
 @pytest.mark.parametrize(
     ("stride", "form", "sectors", "conflicts"),
-    [(4, "u32 %r3", 4, 0), (0, "u32 %r3", 1, 0), (8, "u32 %r3", 8, 1), (128, "u32 %r3", 32, 31), (132, "u32 %r3", 32, 0),
-     (16, "v4.u32 {%r2, %r3, %r4, %r5}", 16, 0), (32, "v4.u32 {%r2, %r3, %r4, %r5}", 32, 4)],
+    [(4, "u32 %r3", 4, 0), (0, "u32 %r3", 1, 0), (8, "u32 %r3", 8, 1), (128, "u32 %r3", 32, 31),
+     (132, "u32 %r3", 32, 0), (16, "v4.u32 {%r2, %r3, %r4, %r5}", 16, 0),
+     (32, "v4.u32 {%r2, %r3, %r4, %r5}", 32, 4)],
 )  # fmt: skip
 def test_counts_sectors_and_bank_conflicts(stride, form, sectors, conflicts):
     kind, values = form.split(" ", 1)
