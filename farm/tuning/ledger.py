@@ -103,7 +103,9 @@ class Ledger:
         )
 
     def _sound(self) -> list[Trial]:
-        return [trial for trial in self.by_code.values() if self.is_sound(trial)]
+        # A source with __TIME__ in it gives one candidate another code with each build. The latest counts.
+        current = (trial for trial in self.by_code.values() if self.by_candidate[trial.candidate].code == trial.code)
+        return [trial for trial in current if self.is_sound(trial)]
 
 
 def _time(trial: Trial) -> float:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from records import timing
+from records.candidate import Candidate
 from records.job import Plan
 from records.measurement import Trial
 
@@ -48,7 +49,7 @@ class _Steady:
 
     def __init__(self, retime: Retime, earlier: Sequence[Trial]) -> None:
         self._retime = retime
-        self._usual_ms = {trial.code: trial.measurement.time_ms for trial in earlier}
+        self._usual_ms = {trial.candidate: trial.measurement.time_ms for trial in earlier}
         self._patience_s = _SLOW_SPELL_PATIENCE_S
 
     async def __call__(self, running: Sequence[Trial], plan: Plan) -> list[Trial]:
@@ -61,14 +62,14 @@ class _Steady:
         return trials
 
     def _slowdown(self, trials: Sequence[Trial]) -> float:
-        pairs = [(trial.measurement.time_ms, self._usual_ms.get(trial.code)) for trial in trials]
+        pairs = [(trial.measurement.time_ms, self._usual_ms.get(trial.candidate)) for trial in trials]
         # A failure must stand, so a round that has one is never repeated.
         ratios = [now / usual for now, usual in pairs if now and usual]
         return statistics.median_low(ratios) if len(ratios) == len(trials) else 1.0
 
 
 async def _narrow(finalists: Sequence[Trial], retime: Retime, budget_ms: float) -> Trial | None:
-    pooled: dict[str | None, list[float]] = {trial.code: [] for trial in finalists}
+    pooled: dict[Candidate, list[float]] = {trial.candidate: [] for trial in finalists}
     running = list(finalists)
     while len(running) > 1:
         round_ms = budget_ms / math.ceil(math.log2(len(running)))
@@ -78,17 +79,18 @@ async def _narrow(finalists: Sequence[Trial], retime: Retime, budget_ms: float) 
             return None
         budget_ms -= round_ms
         for trial in running:
-            pooled[trial.code] += trial.measurement.samples_ms
-        times = {trial.code: timing.typical(pooled[trial.code]) for trial in running}
-        errors = {trial.code: timing.standard_error(pooled[trial.code]) for trial in running}
-        running.sort(key=lambda trial: times[trial.code])
-        first = running[0].code
+            pooled[trial.candidate] += trial.measurement.samples_ms
+        times = {trial.candidate: timing.typical(pooled[trial.candidate]) for trial in running}
+        errors = {trial.candidate: timing.standard_error(pooled[trial.candidate]) for trial in running}
+        running.sort(key=lambda trial: times[trial.candidate])
+        first = running[0].candidate
         running = [
             trial
             for trial in running[: (len(running) + 1) // 2]
-            if times[trial.code] - times[first] <= _STANDARD_ERRORS * math.hypot(errors[trial.code], errors[first])
+            if times[trial.candidate] - times[first]
+            <= _STANDARD_ERRORS * math.hypot(errors[trial.candidate], errors[first])
         ]
-        if all(errors[trial.code] <= _FINAL_PRECISION * times[first] for trial in running):
+        if all(errors[trial.candidate] <= _FINAL_PRECISION * times[first] for trial in running):
             break  # more samples would only split hairs
     return running[0]
 

@@ -1,6 +1,8 @@
 """Choosing the winner under noise, with the real tuner and a simulated clock."""
 
+import dataclasses
 import random
+import uuid
 
 import pytest
 
@@ -57,3 +59,15 @@ def test_a_new_default_that_is_the_reference_withdraws_the_winner_until_it_is_ch
         simulate(write_spec(tmp_path, {"X": [2, 1, 0]}), SimulatedBench(stop), 1, 0, tmp_path / "farm.db")
     with pytest.raises(farm.NoResultError):
         farm.best(db=tmp_path / "farm.db")
+
+
+def test_a_source_that_never_builds_alike_still_gets_a_winner(tmp_path):
+    class Stamping(SimulatedBench):
+        async def build(self, candidate):
+            build = dataclasses.replace(await super().build(candidate), code=uuid.uuid4().hex)
+            self._configs[build.code] = candidate.config
+            return build
+
+    for _ in range(2):
+        bench = Stamping(lambda config: 1 - config["X"] / 50)
+        assert simulate(write_spec(tmp_path, {"X": range(3)}), bench, 3, 0, tmp_path / "farm.db").config == {"X": 2}
