@@ -10,6 +10,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# Farms on one machine take turns on its CPU, so these would hold up each other's deadlines.
+TIMING_ON_THE_CPU = "test_commands test_cpu test_faults test_install test_spec test_store test_tune".split()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """When the tests are run in parallel, each file stays in one process, and those above all in the same one."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("cpu" if item.path.stem in TIMING_ON_THE_CPU else item.path.stem))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _environment(tmp_path_factory):
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="disabled")

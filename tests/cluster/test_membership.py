@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support.network import HOME
-from tests.support.project import DOUBLE_ARGS, KERNELS, Project, wait_until
+from tests.support.project import DOUBLE_ARGS, KERNELS, Project, matching, named, wait_until
 
 ADDRESS = "10.77.0.1:6379"
 START = "ray start --num-cpus 1 --object-store-memory 200000000 --disable-usage-stats"
@@ -26,8 +26,8 @@ def count(head, condition):
     return int(head.run(f'psql -At {head.db} -c "{sql}" || echo 0'))
 
 
-def raylets(host):
-    return [process for process in host.processes() if process.name() == "raylet"]
+def sandboxes(host):
+    return matching(host.processes(), lambda process: "workers.sandbox" in " ".join(process.cmdline()))
 
 
 def test_a_node_joins_works_and_dies(head, hosts):
@@ -45,14 +45,14 @@ def test_a_node_joins_works_and_dies(head, hosts):
     wait_until(lambda: count(head, "true"), what="the first trial")
     second.run(f"{START} --address {ADDRESS}")
     wait_until(lambda: count(head, "conditions ->> 'node' = 'second'"), what="a trial on the new node")
-    raylets(second)[0].kill()
+    named(second.processes(), "raylet")[0].kill()
     stdout, stderr = tuning.communicate(timeout=180)
     assert tuning.returncode == 0, stderr
     assert "lost second" in stderr
     assert json.loads(stdout)[0]["config"] == {"MICROSECONDS": 20_000}
     assert count(head, "status = 'ok'") == count(head, "true") == 70
     for host in hosts:
-        wait_until(lambda host=host: not any("workers" in " ".join(p.cmdline()[2:4]) for p in host.processes()), 10)
+        wait_until(lambda host=host: not sandboxes(host), 10)
 
 
 def test_each_model_gets_its_own_search_and_winner(head, hosts):

@@ -9,7 +9,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 
 from tests.support import network
 from tests.support.network import HOME
-from tests.support.project import ROOT, Project, wait_until
+from tests.support.project import ROOT, Project, named, wait_until
 
 
 def query(head, sql):
@@ -35,7 +35,7 @@ def head(hosts):
         text.replace("192.0.2.10", head.address).replace("192.0.2.11", second.address)
     )
     head.run("cd /tmp/clone && ray up -y configs/cluster.yaml", RAY_UP_enable_autoscaler_v2="0")
-    wait_until(lambda: any(each.name() == "raylet" for each in second.processes()), 120, "the second node")
+    wait_until(lambda: named(second.processes(), "raylet"), 120, "the second node")
     wait_until(lambda: "/4.0 CPU" in head.run("ray status") or "2 local" in head.run("ray status"), 60, "Ray to see it")
     second.run("rm -r configs")
     return head

@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from tests.support.project import KERNELS, wait_until
+from tests.support.project import KERNELS, matching, named, wait_until
 from tests.workers.test_faults import FAULTS, faulty_spec
 
 SLOW = {"MICROSECONDS": list(range(20_000, 20_030))}
@@ -74,14 +74,14 @@ def test_budgets_are_for_each_shape_and_twins_are_measured_once(project):
 
 
 def test_a_time_budget_ends_the_search(project):
-    project.json("tune", project.spec(params={"MICROSECONDS": range(100, 90_000)}), "--time", "1.5s")
+    project.json("tune", project.spec(params={"MICROSECONDS": range(100, 90_000)}), "--time", "3s")
     span = "86400 * (julianday(max(created_at)) - julianday(min(created_at)))"
-    assert 0 < stored(project, f"SELECT {span} FROM farm_trials WHERE purpose = 'search'")[0][0] <= 2.5
+    assert 0 < stored(project, f"SELECT {span} FROM farm_trials WHERE purpose = 'search'")[0][0] <= 5
 
 
 def test_a_candidate_that_is_on_the_device_when_time_is_up_is_stored(project):
-    spec = project.spec("faulty.c", params={"FAULT": ["none", "hangs"]}, measure={"timeout_s": 4})
-    project.farm("tune", spec, "--time", "2s")
+    spec = project.spec("faulty.c", params={"FAULT": ["none", "hangs"]}, measure={"timeout_s": 6})
+    project.farm("tune", spec, "--time", "5s")
     assert [trial["status"] for trial in project.searched()] == ["ok", "timeout"]
 
 
@@ -89,7 +89,7 @@ def test_after_kill_9_nothing_is_left_or_lost(project):
     spec = project.spec(params=SLOW)
     process = project.start("tune", spec)
     await_trials(project, 5)
-    assert any("raylet" in each.name() for each in project.processes())
+    assert named(project.processes(), "raylet")
     ours = {each.pid for each in project.processes()}
     listening = [each for each in psutil.net_connections() if each.pid in ours and each.status == "LISTEN"]
     assert listening
@@ -121,7 +121,7 @@ def test_kill_9_also_ends_a_hanging_compiler_or_candidate(project, fault):
 def test_a_killed_workers_jobs_are_run_again(project):
     process = project.start("tune", project.spec(params=SLOW), "--json")
     await_trials(project, 3)
-    (worker,) = [each for each in project.processes() if each.cmdline()[0].startswith("ray::FarmWorker")]
+    (worker,) = matching(project.processes(), lambda each: "".join(each.cmdline()).startswith("ray::FarmWorker"))
     worker.kill()
     stdout, stderr = process.communicate(timeout=120)
     assert (process.returncode, len(json.loads(stdout))) == (0, 1), stderr

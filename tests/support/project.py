@@ -39,6 +39,19 @@ def wait_until(condition, timeout_s=60, what="the condition"):
     return result
 
 
+def matching(processes, test):
+    """The processes that pass `test`. One that ends while it is looked at does not."""
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            found += [process] if test(process) else []
+    return found
+
+
+def named(processes, *names):
+    return matching(processes, lambda process: process.name() in names)
+
+
 class Project:
     def __init__(self, folder):
         self.folder = Path(folder)
@@ -103,9 +116,4 @@ class Project:
         return [trial for trial in self.json("trials", *arguments) if trial["purpose"] == "search"]
 
     def processes(self):
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
-                if process.environ().get("KERNELFARM_TEST_MARK") == self._mark:
-                    found.append(process)
-        return found
+        return matching(psutil.process_iter(), lambda each: each.environ().get("KERNELFARM_TEST_MARK") == self._mark)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from records.job import Plan
-from tests.support.project import DOUBLE_ARGS, wait_until
+from tests.support.project import DOUBLE_ARGS, matching, named, wait_until
 from tests.support.rig import Rig
 from tests.workers.test_faults import faulty_spec
 from workers.cache import BuildCache
@@ -118,7 +118,7 @@ def test_builds_are_cached_by_content(project, monkeypatch):
 
 
 def running(project, *names):
-    return [process for process in project.processes() if process.name() in names]
+    return named(project.processes(), *names)
 
 
 def test_builds_pause_while_any_farm_times_on_the_cpu(project):
@@ -170,8 +170,8 @@ def test_a_fork_server_that_is_killed_takes_the_compiler_with_it(project):
     with Rig(faulty_spec(project), environment=project.env) as rig, concurrent.futures.ThreadPoolExecutor() as threads:
         building = threads.submit(rig.build, FAULT="compiler_hangs")
         (assembler,) = wait_until(lambda: running(project, "as", "x86_64-linux-gnu-as"), 10)
-        min(project.processes(), key=lambda process: process.create_time()).kill()
-        wait_until(lambda: not assembler.is_running() or assembler.status() == psutil.STATUS_ZOMBIE, 2)
+        matching(project.processes(), lambda process: process.ppid() == os.getpid())[0].kill()
+        wait_until(lambda: not matching([assembler], lambda each: each.status() != psutil.STATUS_ZOMBIE), 2)
         assert "fork server" in str(building.exception())
         assert rig.trial().status == "ok"
 
