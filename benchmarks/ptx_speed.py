@@ -101,9 +101,14 @@ def transforming(folder: Path, targets: Targets) -> None:
     for name, ptx in _modules(folder).items():
         (folder / "in.ptx").write_text(ptx)
         command = [str(cuda_tools.tool("ptxas")), "-arch=sm_80", "in.ptx", "-o", "out.cubin"]
-        rounds = 5 if len(ptx) < 100_000 else 1
-        ptxas_s = _seconds(functools.partial(subprocess.run, command, cwd=folder, check=True), rounds)
-        ours_s = max(_seconds(functools.partial(_transform, ptx, sequence), max(rounds, 2)) for sequence in SEQUENCES)
+        calls: list[Callable[[], object]] = [functools.partial(_transform, ptx, sequence) for sequence in SEQUENCES]
+        calls.append(functools.partial(subprocess.run, command, cwd=folder, check=True))
+        # In turns, so that a slow spell of the machine cannot fall on one side alone. ptxas is too slow on the
+        # large modules for more than one turn.
+        turns = [calls] * 9 if len(ptx) < 100_000 else [calls, calls[:-1]]
+        times = [[_seconds(call, 1) for call in turn] for turn in turns]
+        *ours, ptxas_s = (min(turn[at] for turn in times if at < len(turn)) for at in range(len(calls)))
+        ours_s = max(ours)
         print(f"{name}, {len(ptx) / 1000:.0f} kB: {1000 * ours_s:.1f} ms at worst, ptxas {1000 * ptxas_s:.0f} ms")
         ratios.append(ours_s / ptxas_s)
         rates += [ours_s / len(ptx)] * name.startswith("one block")
