@@ -9,17 +9,19 @@ from typing import Any
 from sqlalchemy import Connection, Row, Table, bindparam, delete, insert, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
+from db import logs
 from db.database import Database
 from db.tables import runs, tasks, trials, winner_files, winners
 from records.candidate import Candidate
 from records.job import Build
+from records.log import Log, Subject
 from records.measurement import Measurement, Trial
 from records.task import Task, Winner
 
 _TRIAL_ID = select(trials.c.id).where(trials.c.uid == bindparam("uid"))
 
 
-def _insert(connection: Connection, table: Table) -> Any:
+def insert_or(connection: Connection, table: Table) -> Any:
     """An INSERT that has `ON CONFLICT`, which both databases spell alike."""
     return (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
 
@@ -32,9 +34,33 @@ def _storable(text: str | None) -> str | None:
 def _trial(row: Row[Any]) -> Trial:
     measurement = Measurement(row.status, tuple(row.samples_ms), row.error, row.conditions)
     candidate = Candidate.of(row.config, tuple(row.transforms))
-    return Trial(
-        candidate, row.purpose, measurement, row.code, row.resources, row.strategy, row.evidence, row.features, row.uid
-    )
+    stored = {name: getattr(row, name) for name in "code resources strategy evidence features uid policy".split()}
+    return Trial(candidate, row.purpose, measurement, **stored)
+
+
+def trial_row(run_id: int, task_id: int, trial: Trial) -> dict[str, Any]:
+    measurement = trial.measurement
+    return {
+        "uid": trial.uid,
+        "run_id": run_id,
+        "task_id": task_id,
+        "config": trial.candidate.config,
+        "transforms": trial.candidate.transforms,
+        "purpose": trial.purpose,
+        "strategy": trial.strategy,
+        "policy": _storable(trial.policy),
+        "status": measurement.status,
+        "error": _storable(measurement.error),
+        "evidence": trial.evidence,
+        "time_ms": measurement.time_ms,
+        "spread_ms": measurement.spread_ms,
+        "samples_ms": measurement.samples_ms,
+        "code": trial.code,
+        "resources": trial.resources,
+        "features": trial.features,
+        "conditions": measurement.conditions,
+        "created_at": datetime.now(UTC),
+    }
 
 
 def _manifest(build: Build) -> dict[str, Any]:
@@ -87,7 +113,7 @@ class Journal:
         }
 
         def work(connection: Connection) -> int:
-            statement = _insert(connection, tasks).values(**fixed, **fresh)
+            statement = insert_or(connection, tasks).values(**fixed, **fresh)
             statement = statement.on_conflict_do_update(index_elements=["key"], set_=fresh).returning(tasks.c.id)
             return int(connection.execute(statement).scalar_one())
 
@@ -99,6 +125,9 @@ class Journal:
         rows = self._database.transact(lambda connection: connection.execute(query).all())
         return [_trial(row) for row in rows if row.run_id != self.run_id], rows[-1].id if rows else after
 
+    def history(self, subject: Subject, task_id: int, estimates: bool) -> list[Log]:
+        return logs.history(self._database, subject, task_id, estimates)
+
     def winning_trial(self, task_id: int) -> Trial | None:
         query = select(trials).join(winners, winners.c.trial_id == trials.c.id).where(winners.c.task_id == task_id)
         row = self._database.transact(lambda connection: connection.execute(query).first())
@@ -106,11 +135,11 @@ class Journal:
 
     def commit(self, task_id: int, new: Sequence[Trial], winner: Winner | None = None, depose: bool = False) -> None:
         """Store trials and, in the same transaction, replace the task's winner or (`depose`) remove it."""
-        rows = [self._row(task_id, trial) for trial in new]
+        rows = [trial_row(self.run_id, task_id, trial) for trial in new]
 
         def work(connection: Connection) -> None:
             if rows:
-                connection.execute(_insert(connection, trials).on_conflict_do_nothing(index_elements=["uid"]), rows)
+                connection.execute(insert_or(connection, trials).on_conflict_do_nothing(index_elements=["uid"]), rows)
             if winner is None and not depose:
                 return
             # Farms that share the task take turns here, so a winner never has another's files.
@@ -131,26 +160,3 @@ class Journal:
         connection.execute(insert(winners), {**row, "build": _manifest(winner.build)})
         files = [{"task_id": task_id, "name": name, "content": text} for name, text in winner.build.files.items()]
         connection.execute(insert(winner_files), files)
-
-    def _row(self, task_id: int, trial: Trial) -> dict[str, Any]:
-        measurement = trial.measurement
-        return {
-            "uid": trial.uid,
-            "run_id": self.run_id,
-            "task_id": task_id,
-            "config": trial.candidate.config,
-            "transforms": trial.candidate.transforms,
-            "purpose": trial.purpose,
-            "strategy": trial.strategy,
-            "status": measurement.status,
-            "error": _storable(measurement.error),
-            "evidence": trial.evidence,
-            "time_ms": measurement.time_ms,
-            "spread_ms": measurement.spread_ms,
-            "samples_ms": measurement.samples_ms,
-            "code": trial.code,
-            "resources": trial.resources,
-            "features": trial.features,
-            "conditions": measurement.conditions,
-            "created_at": datetime.now(UTC),
-        }

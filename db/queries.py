@@ -67,6 +67,7 @@ def trial_log(
             *(tasks.c[name] for name in ("kernel", "shape", "device")),
             *(trials.c[name] for name in ("config", "transforms", "purpose", "status", "time_ms", "evidence")),
             *(trials.c[name] for name in ("error", "spread_ms", "resources", "features", "conditions", "strategy")),
+            trials.c.policy,
             runs.c.seed,
         )
         .join_from(trials, tasks)

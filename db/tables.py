@@ -18,8 +18,9 @@ from sqlalchemy import (
     Text,
 )
 
-FORMAT_VERSION = "1"  # the newest migration
+FORMAT_VERSION = "2"  # the newest migration
 VERSION_TABLE = "farm_format"
+IMPORTED = "imported"  # the version, and the kind of device, of a task that was read from a file
 
 metadata = MetaData()
 
@@ -82,6 +83,7 @@ trials = Table(
     Column("features", JSON(none_as_null=True)),
     Column("conditions", JSON, nullable=False),
     Column("created_at", DateTime(timezone=True), nullable=False),
+    Column("policy", Text),
     Index("ix_farm_trials_task", "task_id", "id"),
 )
 

@@ -18,8 +18,11 @@ GROUPS: Mapping[str, tuple[str, ...]] = {
 }
 GROUP_OF = {name: group for group, names in GROUPS.items() for name in names}
 TRANSFORMS = tuple(GROUP_OF)
+STOP = "stop"
+ACTIONS = (*TRANSFORMS, STOP)
 # These only annotate, so it makes no difference where in a sequence they stand.
 _UNORDERED = ("load hint", "store hint", "budget")
+ORDERED_GROUPS = tuple(group for group in GROUPS if group not in _UNORDERED)
 
 
 def allowed_after(sequence: Sequence[str], names: Iterable[str] = TRANSFORMS) -> list[str]:
@@ -36,7 +39,7 @@ def checked(words: Sequence[str]) -> tuple[str, ...]:
     """A user's sequence, in any letter case and perhaps ending in `stop`. Raises ValueError with what is wrong."""
     known = {name.lower(): name for name in TRANSFORMS}
     sequence: list[str] = []
-    for word in words[:-1] if words and words[-1].lower() == "stop" else words:
+    for word in words[:-1] if words and words[-1].lower() == STOP else words:
         if (name := known.get(word.lower())) is None:
             close = difflib.get_close_matches(word, TRANSFORMS, 1)
             hint = f"did you mean {close[0]}?" if close else f"choose from {', '.join(TRANSFORMS)}"

@@ -4,12 +4,18 @@ from collections import Counter
 
 from ptxopt.syntax import Function, Instruction, Variable
 
+# In the order of a policy's inputs.
+NAMES = """
+    n_instructions n_ld_global n_st_global n_fma n_ld_param n_prefetch n_branch n_ld_global_vec n_st_global_vec
+    vec_ld_ratio vec_st_ratio n_cache_hint_ld n_cache_hint_st hint_ld_ratio hint_st_ratio load_ratio store_ratio
+    fma_ratio compute_ratio mem_ratio compute_to_mem total_regs n_f32_regs n_b64_regs maxnreg
+""".split()
 CACHE_OPERATORS = frozenset(("ca", "cg", "cs", "lu", "cv", "wb", "wt"))
 _VECTORS = frozenset(("v2", "v4", "v8"))
 
 
 def features(kernel: Function) -> dict[str, int | float]:
-    """In the order of a policy's inputs. They count the kernel's own body, not the functions that it calls."""
+    """In the order of `NAMES`. They count the kernel's own body, not the functions that it calls."""
     assert kernel.scope is not None
     count: Counter[str] = Counter()
     registers: Counter[str | None] = Counter()

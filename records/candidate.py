@@ -1,7 +1,8 @@
 """What a search proposes, and what it is told in return."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Value = int | bool | str
 Config = Mapping[str, Value]
@@ -36,6 +37,7 @@ class Observation:
 
     candidate: Candidate
     time_ms: float | None
+    features: Mapping[str, float] | None = field(default=None, compare=False)  # of its config's PTX
 
 
 def assignments(values: Config) -> str:
@@ -43,3 +45,8 @@ def assignments(values: Config) -> str:
     return ",".join(
         f"{name}={str(value).lower() if isinstance(value, bool) else value}" for name, value in values.items()
     )
+
+
+def shape_distance(wanted: Shape, shape: Shape) -> float:
+    """Over the variables of `wanted`, in ratios: 96 is nearer to 128 than to 64."""
+    return math.hypot(*(math.log((abs(shape[name]) or 0.5) / (abs(wanted[name]) or 0.5)) for name in wanted))

@@ -47,6 +47,7 @@ class Trial:
     features: Mapping[str, float] | None = None
     # Lets a commit be repeated after a lost connection without doubling the trial.
     uid: str = field(default_factory=lambda: uuid.uuid4().hex)
+    policy: str | None = None  # the name of the policy that proposed it
 
 
 class CandidateError(Exception):

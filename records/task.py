@@ -9,6 +9,7 @@ from records.candidate import Shape
 from records.device import Model
 from records.digest import digest
 from records.job import Build
+from records.log import Subject
 from records.measurement import Trial
 
 
@@ -28,6 +29,11 @@ class Task:
     @cached_property
     def key(self) -> str:
         return digest(self.kernel, self.version, self.shape, self.model.key)
+
+    @property
+    def subject(self) -> Subject:
+        device = self.model.device
+        return Subject(self.kernel, self.shape, device.name, device.arch, device.limits)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,71 @@
+"""Stores recorded tables. A row's uid is a digest of what it says, so it is stored once however often it comes."""
+
+import socket
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import Connection, delete, insert, select, update
+
+from db.database import Database
+from db.journal import insert_or, trial_row
+from db.tables import IMPORTED, runs, tasks, trials, winners
+from records.candidate import Shape
+from records.digest import digest
+from records.measurement import Measurement, Trial
+from records.table import Table
+
+_BATCH = 5000
+
+
+def _task_key(table: Table, shape: Shape) -> str:
+    return digest(table.kernel, IMPORTED, sorted(table.parameters), shape, table.device)
+
+
+def _trials(table: Table, key: str) -> list[Trial]:
+    found: dict[str, Trial] = {}
+    for row in table.rows:
+        uid = digest(key, row.candidate.values, row.candidate.transforms, row.status, row.time_ms)
+        while uid in found:  # a file may hold one result twice
+            uid = digest(uid)
+        measurement = Measurement(row.status, () if row.time_ms is None else (row.time_ms,))
+        found[uid] = Trial(row.candidate, "search", measurement, evidence="imported", uid=uid)
+    return list(found.values())
+
+
+def _open_task(connection: Connection, table: Table, shape: Shape, run_id: int) -> int:
+    row: dict[str, Any] = dict.fromkeys(("target", "arch", "driver", "toolchain"), "")
+    row |= {"key": _task_key(table, shape), "kernel": table.kernel, "version": IMPORTED, "shape": shape}
+    row |= {"device": table.device, "device_kind": IMPORTED, "limits": {}, "last_run_id": run_id}
+    configs = [each.candidate.config for each in table.rows]
+    row["spec"] = {"params": {name: list(dict.fromkeys(each[name] for each in configs)) for name in table.parameters}}
+    statement = insert_or(connection, tasks).values(**row)
+    statement = statement.on_conflict_do_update(index_elements=["key"], set_={"last_run_id": run_id})
+    return int(connection.execute(statement.returning(tasks.c.id)).scalar_one())
+
+
+def _store(connection: Connection, table: Table, shape: Shape, its_trials: Sequence[Trial]) -> int:
+    of_table = select(trials.c.uid).join(tasks).where(tasks.c.key == _task_key(table, shape))
+    stored = set(connection.scalars(of_table))
+    if not (new := [trial for trial in its_trials if trial.uid not in stored]):
+        return 0
+    run = {"kernel": table.kernel, "strategy": "import", "seed": 0, "options": {}, "host": socket.gethostname()}
+    run_id = connection.execute(
+        insert(runs).values(**run, started_at=datetime.now(UTC)).returning(runs.c.id)
+    ).scalar_one()
+    task_id = _open_task(connection, table, shape, run_id)  # which also locks it against another import
+    statement = insert_or(connection, trials).on_conflict_do_nothing(index_elements=["uid"])
+    for start in range(0, len(new), _BATCH):
+        connection.execute(statement, [trial_row(run_id, task_id, trial) for trial in new[start : start + _BATCH]])
+    working = select(trials.c.id).where(trials.c.task_id == task_id, trials.c.status == "ok")
+    if fastest := connection.scalar(working.order_by(trials.c.time_ms, trials.c.id).limit(1)):
+        connection.execute(delete(winners).where(winners.c.task_id == task_id))
+        connection.execute(insert(winners), {"task_id": task_id, "trial_id": fastest, "build": {}})
+    connection.execute(update(runs).where(runs.c.id == run_id).values(ended_at=datetime.now(UTC), outcome="done"))
+    return len(new)
+
+
+def store_tables(database: Database, tables: Sequence[Table], shape: Shape) -> list[int]:
+    """All of them, or none. Returns how many of each one's rows were new."""
+    prepared = [(table, _trials(table, _task_key(table, shape))) for table in tables]
+    return database.transact(lambda connection: [_store(connection, table, shape, its) for table, its in prepared])

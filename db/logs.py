@@ -1,0 +1,75 @@
+"""What learners read: each task's trials as a log, cut to a size that does not grow with the store."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, select
+
+from db.database import Database
+from db.tables import tasks, trials
+from records.candidate import Candidate, Observation, shape_distance
+from records.log import Log, Subject
+
+HISTORY_TASKS, TRIALS_OF_A_TASK = 8, 4000
+_FEWEST_OK = 3
+_TASK = select(*(tasks.c[name] for name in "id kernel shape device device_kind arch limits last_run_id".split()))
+
+
+def _log(connection: Connection, task: Any) -> Log:
+    """All of its trials or, of a large task, the fastest quarter of the limit and a random draw."""
+    columns = (trials.c[name] for name in ("id", "config", "transforms", "time_ms", "features", "evidence"))
+    query = select(*columns).where(trials.c.task_id == task.id)
+    # A uid is random, or a digest.
+    rows = list(connection.execute(query.order_by(trials.c.uid).limit(TRIALS_OF_A_TASK)))
+    if len(rows) == TRIALS_OF_A_TASK:
+        fastest = query.where(trials.c.time_ms.is_not(None)).order_by(trials.c.time_ms, trials.c.id)
+        rows[: TRIALS_OF_A_TASK // 4] = connection.execute(fastest.limit(TRIALS_OF_A_TASK // 4))
+    latest = {}
+    for row in sorted(rows, key=lambda row: row.id):
+        candidate = Candidate.of(row.config, tuple(row.transforms))
+        latest[candidate] = Observation(candidate, row.time_ms, row.features)
+    subject = Subject(task.kernel, task.shape, task.device, task.arch, task.limits)
+    return Log(subject, list(latest.values()), rows[0].evidence if rows else "")
+
+
+def _tasks(connection: Connection, kernels: Collection[str], estimates: bool) -> list[Any]:
+    query = _TASK.order_by(tasks.c.id)
+    query = query.where(tasks.c.kernel.in_(kernels)) if kernels else query
+    return list(connection.execute(query if estimates else query.where(tasks.c.device_kind != "emulator")))
+
+
+def logs(database: Database, kernels: Collection[str], estimates: bool) -> list[Log]:
+    """Of every task of these kernels, or of all if none is named."""
+    if database.empty:
+        return []
+    with database.reading() as connection:
+        return [_log(connection, task) for task in _tasks(connection, kernels, estimates)]
+
+
+def _nearest_first(others: Sequence[Any], subject: Subject) -> list[Any]:
+    """By shape and device. The older versions at one shape and device come late: the latest says most of it."""
+    seen: list[tuple[Any, str]] = []
+
+    def distance(task: Any) -> float:
+        newer = seen.count((task.shape, task.device))
+        seen.append((task.shape, task.device))
+        shared = {name: size for name, size in subject.shape.items() if name in task.shape}
+        device = 0 if task.device == subject.device else 1 if task.arch and task.arch == subject.arch else 2
+        return shape_distance(shared, task.shape) + device + 2 * newer + (4 if task.device_kind == "emulator" else 0)
+
+    return sorted(sorted(others, key=lambda task: -task.last_run_id), key=distance)
+
+
+def history(database: Database, subject: Subject, own_task: int | None = None, estimates: bool = False) -> list[Log]:
+    """The logs of the kernel's other tasks that are likeliest to resemble `subject`."""
+    if database.empty:
+        return []
+    found: list[Log] = []
+    with database.reading() as connection:
+        for task in _nearest_first(_tasks(connection, [subject.kernel], estimates), subject):
+            some = select(trials.c.id).where(trials.c.task_id == task.id, trials.c.status == "ok").limit(_FEWEST_OK)
+            if task.id != own_task and len(connection.execute(some).all()) == _FEWEST_OK:
+                found.append(_log(connection, task))
+            if len(found) == HISTORY_TASKS:
+                break
+    return found

@@ -1,0 +1,31 @@
+"""What learners read of a store."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from records.candidate import Observation, Shape
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is tuned and where, as far as a learner may use it."""
+
+    kernel: str = ""
+    shape: Shape = field(default_factory=dict)
+    device: str = ""
+    arch: str = ""
+    limits: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Log:
+    """The latest result of each candidate of one task."""
+
+    subject: Subject
+    observations: Sequence[Observation]
+    evidence: str = "measured"
+
+    @property
+    def compares(self) -> bool:
+        """Whether it tells one candidate from another."""
+        return len(self.observations) > 1 and any(each.time_ms for each in self.observations)

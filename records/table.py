@@ -1,0 +1,27 @@
+"""Results that were recorded elsewhere."""
+
+from dataclasses import dataclass
+
+from records.candidate import Candidate
+from records.measurement import Status
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    candidate: Candidate
+    status: Status
+    time_ms: float | None
+
+
+@dataclass(frozen=True)
+class Table:
+    """Candidates of one kernel at one shape on one device, with how each fared."""
+
+    kernel: str
+    device: str
+    parameters: tuple[str, ...]
+    rows: tuple[Row, ...]
+
+    @property
+    def optimum_ms(self) -> float | None:
+        return min((row.time_ms for row in self.rows if row.time_ms is not None), default=None)
