@@ -2,10 +2,10 @@
 
 import itertools
 import random
-from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
-from ptxopt.actions import GROUP_OF, MAX_STEPS, TRANSFORMS, allowed_after, canonical
+from ptxopt.actions import GROUP_OF, MAX_STEPS, STOP, TRANSFORMS, allowed_after, canonical
 from records.candidate import Candidate
 
 Sequence = tuple[str, ...]
@@ -17,6 +17,7 @@ class Menu:
 
     config: Candidate
     offered: tuple[str, ...] = TRANSFORMS
+    features: Mapping[str, float] | None = field(default=None, compare=False)  # of the config's PTX
 
     def candidate(self, wished: Iterable[str]) -> Candidate:
         """With as much of `wished` as is offered and keeps the rules."""
@@ -32,6 +33,9 @@ class Menu:
             for chosen in itertools.combinations(groups, length):
                 for names in itertools.product(*chosen):
                     yield from dict.fromkeys(map(self.candidate, itertools.permutations(names)))
+
+    def steps_after(self, begun: Sequence) -> list[str]:
+        return [*allowed_after(begun, self.offered), STOP]
 
     def sample(self, generator: random.Random) -> Candidate:
         sequence: list[str] = []

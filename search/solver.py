@@ -44,6 +44,16 @@ class Group:
         names = {**self._fixed, **config}
         return all(holds(constraint, names) for constraint in self.constraints)
 
+    def may_be_met(self, domains: Domains, effort: int) -> bool:
+        """False only if the constraints are shown to allow nothing within these narrower domains."""
+        # Those that are settled go first, so that the constraints strike out the others' values early.
+        settled_first = dict(sorted(domains.items(), key=lambda entry: len(entry[1])))
+        try:
+            solutions = Group(settled_first, self.constraints, self._fixed).solutions(in_listed_order, effort)
+            return next(solutions, None) is not None
+        except OutOfEffortError:
+            return True
+
     def solutions(self, choose: Chooser, effort: int) -> Iterator[dict[str, Value]]:
         """Every valid assignment, once. It may spend `effort` constraint evaluations on finding each."""
         names = dict(self._fixed)

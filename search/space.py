@@ -6,9 +6,13 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
-from records.candidate import Config, Value
+import numpy as np
+
+from records.candidate import Candidate, Config, Value
 from search.expression import Expression
+from search.sequences import Menu
 from search.solver import (
     Chooser,
     Domains,
@@ -22,6 +26,7 @@ from search.solver import (
 # In evaluations of a constraint, so that a seed gives the same search on any machine. About a second.
 EFFORT = 400_000
 _REJECTIONS = 40
+_OPTION_EFFORT = 300
 
 
 class EmptySpaceError(ValueError):
@@ -33,15 +38,25 @@ class Parameter:
 
     def __init__(self, values: Sequence[Value]) -> None:
         self.values = tuple(values)
-        self._ordered = not any(isinstance(value, str) for value in values)
-        self._rank = {value: rank for rank, value in enumerate(sorted(values) if self._ordered else values)}
+        self.ordered = not any(isinstance(value, str) for value in values)
+        self._rank = {value: rank for rank, value in enumerate(sorted(values) if self.ordered else values)}
 
     def __contains__(self, value: Value) -> bool:
         return value in self._rank
 
+    def place(self, number: int) -> float:
+        """From 0 for the least value to 1 for the greatest, also for a number between two."""
+        return float(np.interp(number, cast(list[int], list(self._rank)), np.linspace(0, 1, len(self._rank))))
+
+    def nearest(self, value: Value) -> Value:
+        """For a value from another version of the spec. A string that is no longer listed becomes the default."""
+        if self.ordered and not isinstance(value, str):
+            return list(self._rank)[round(self.place(value) * (len(self._rank) - 1))]
+        return value if value in self else self.values[0]
+
     def distance(self, a: Value, b: Value) -> int:
         """How many steps apart two values are. Strings have no order: any two are neighbours."""
-        return abs(self._rank[a] - self._rank[b]) if self._ordered else int(a != b)
+        return abs(self._rank[a] - self._rank[b]) if self.ordered else int(a != b)
 
     def other(self, value: Value, generator: random.Random) -> Value:
         """Another value, more likely a near one."""
@@ -51,6 +66,8 @@ class Parameter:
 
 class Space:
     """The configs of one shape on one device. `fixed` has the shape's variables and the device's limits."""
+
+    has_default = True
 
     def __init__(
         self,
@@ -108,6 +125,23 @@ class Space:
             if size > limit:
                 return None
         return size
+
+    def listing(self, limit: int, joint: bool) -> list[Candidate] | None:
+        """Every candidate, or None if there are more than `limit`, or if that depends on the transforms that apply."""
+        if joint or self.combinations > 100 * limit or self.size(limit) is None:
+            return None
+        return list(map(Candidate.of, self))
+
+    def menu(self, config: Candidate, offered: Sequence[str], features: Mapping[str, float] | None = None) -> Menu:
+        return Menu(config, tuple(offered), features)
+
+    def options(self, chosen: Config, name: str) -> list[Value]:
+        """The values of one parameter with which `chosen` can be completed, or at least not be shown not to."""
+        (group,) = (group for group in self._groups if name in group.domains)
+        if not group.constraints:
+            return list(group.domains[name])
+        domains = {other: [chosen[other]] if other in chosen else values for other, values in group.domains.items()}
+        return [value for value in domains[name] if group.may_be_met({**domains, name: [value]}, _OPTION_EFFORT)]
 
     def sample(self, generator: random.Random) -> dict[str, Value]:
         """A random config: uniform, unless the constraints are so tight that drawing blindly finds none."""

@@ -7,11 +7,11 @@ config, `settle` gives the candidate.
 
 import collections
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from records.candidate import Candidate, Observation
 from search import strategies
-from search.sequences import Menu
+from search.menus import Menus
 from search.solver import OutOfEffortError
 from search.space import Space
 from search.strategies.grid import Grid
@@ -28,11 +28,21 @@ class _Taken(set[Candidate]):
 
 
 class Study:
-    def __init__(self, space: Space, strategy: str, seed: int, trials: int | None = None, joint: bool = False) -> None:
-        self.default = Candidate.of(space.default)
+    def __init__(
+        self,
+        space: Space,
+        strategy: str,
+        seed: int,
+        trials: int | None = None,
+        joint: bool = False,
+        knowledge: strategies.Knowledge | None = None,
+    ) -> None:
+        self._default = Candidate.of(space.default) if space.has_default else None
         self.gave_up = False  # whether configs may be left that the constraints hide too well
         self._joint, self._in_order, self._taken = joint, strategy == "grid", _Taken()
-        self._setting = setting = strategies.Setting(space, random.Random(seed), self._taken, trials, joint)
+        self._setting = setting = strategies.Setting(
+            space, random.Random(seed), self._taken, trials, joint, Menus(space), knowledge or strategies.Knowledge()
+        )
         self._strategy = strategies.create(strategy, setting)
         # A strategy with nothing to offer does not end the search: only the grid knows that nothing is left.
         self._proposers = [self._strategy] if self._in_order else [self._strategy, Random(setting), Grid(setting)]
@@ -42,29 +52,45 @@ class Study:
 
     def ask(self) -> Candidate | None:
         """A new candidate, or None when the space has run out."""
-        candidate = self.default if self.default not in self._taken else self._propose()
+        candidate = self._propose() if self._default is None or self._default in self._taken else self._default
         if candidate is None:
             return self._revisit()
+        self._unsettled |= {candidate} if self._joint and candidate not in self._taken else set()
         self._take(candidate)
-        self._unsettled |= {candidate} if self._joint else set()
         return candidate
 
-    def settle(self, wish: Candidate, offered: Sequence[str]) -> Candidate | None:
-        """What to try for a wish from `ask`. None if its config has no new sequence of those `offered`."""
-        menu, is_new = Menu(wish.plain, tuple(offered)), wish in self._unsettled
+    def keep(self, wish: Candidate) -> None:
+        """Settle a wish that has no transforms as it is, without waiting to hear which apply."""
         self._unsettled.discard(wish)
-        if is_new and menu.candidate(wish.transforms) == wish:
+
+    def settle(
+        self, wish: Candidate, offered: Sequence[str], features: Mapping[str, float] | None = None
+    ) -> Candidate | None:
+        """What to try for a wish from `ask`. None if its config has no new sequence of those `offered`."""
+        menu = self._setting.menus.learn(wish.plain, offered, features)
+        is_held = wish in self._unsettled and menu.candidate(wish.transforms) == wish
+        self._unsettled.discard(wish)
+        chosen = self._strategy.sequence(wish, menu) if isinstance(self._strategy, strategies.Sequencer) else wish
+        if is_held and chosen == wish:
             return wish
-        candidate = None if self._in_order else menu.free_near(wish.transforms, self._taken, self._setting.generator)
+        if is_held:
+            self._give_back(wish)
+        candidate = None if self._in_order else menu.free_near(chosen.transforms, self._taken, self._setting.generator)
         if candidate is None:
             walk = self._walks.setdefault(menu.config, iter(menu))
             candidate = next((each for each in walk if each not in self._taken), None)
-        if candidate is None or not offered:
+        if candidate is None or not menu.offered:
             self._taken.spent.add(menu.config)
             self._revisits.pop(menu.config, None)
         if candidate is not None:
             self._take(candidate)
+            self._setting.advised.update([candidate] * (chosen in self._setting.advised))
         return candidate
+
+    def policy_of(self, candidate: Candidate) -> str | None:
+        """The name of the policy that chose it, if one did."""
+        policy = self._setting.knowledge.policy
+        return policy.name if policy and candidate in self._setting.advised else None
 
     def tell(self, observation: Observation) -> None:
         """Give a result for a candidate of the space, asked for or not."""
@@ -75,6 +101,11 @@ class Study:
         self._taken.add(candidate)
         if self._joint and candidate.plain not in self._taken.spent:
             self._revisits.setdefault(candidate.plain)
+
+    def _give_back(self, wish: Candidate) -> None:
+        self._taken.discard(wish)
+        self._taken.spent.discard(wish.plain)
+        self._walks.pop(wish.plain, None)  # it may have gone past
 
     def _revisit(self) -> Candidate | None:
         """Once every config has been tried, each in turn, for another sequence."""

@@ -2,14 +2,30 @@
 
 import importlib
 import random
-from collections.abc import Container
-from dataclasses import dataclass
-from typing import Protocol, cast
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol, cast, runtime_checkable
 
 from records.candidate import Candidate, Observation
+from records.log import Log, Subject
+from search.menus import Menus
+from search.sequences import Menu
 from search.space import Space
 
-NAMES = ("auto", "random", "grid", "tpe")
+if TYPE_CHECKING:
+    from search.policy.file import Policy
+
+NAMES = ("auto", "random", "grid", "tpe", "gp", "rl")
+WITH_POLICY = ("auto", "rl")
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """What a search knows before it starts."""
+
+    subject: Subject = field(default_factory=Subject)
+    history: Callable[[], Sequence[Log]] = list  # the kernel's other tasks; read only by those who use them
+    policy: "Policy | None" = None
 
 
 @dataclass(frozen=True)
@@ -20,7 +36,10 @@ class Setting:
     generator: random.Random
     taken: Container[Candidate]  # proposed or known already; it grows as the search goes on
     trials: int | None  # how many more it will be asked for at most, if that is known
-    joint: bool = False  # whether it also proposes transforms; those that turn out not to apply are dropped
+    joint: bool  # whether it also proposes transforms; those that turn out not to apply are dropped
+    menus: Menus
+    knowledge: Knowledge
+    advised: set[Candidate] = field(default_factory=set)  # a strategy adds those that the policy chose
 
 
 class Strategy(Protocol):
@@ -29,11 +48,19 @@ class Strategy(Protocol):
     def propose(self) -> Candidate | None:
         """A valid candidate that is not taken, or None if it has none to offer just now.
 
-        It is called again before earlier proposals have their results.
+        It is called again before earlier proposals have their results. In a joint search, a config that is taken
+        asks for another of its sequences.
         """
 
     def tell(self, observation: Observation) -> None:
         """Learn a result, which may be of a candidate that another proposed."""
+
+
+@runtime_checkable
+class Sequencer(Protocol):
+    """A strategy that chooses the transforms anew once it has seen the config's PTX."""
+
+    def sequence(self, wish: Candidate, menu: Menu) -> Candidate: ...
 
 
 def create(name: str, setting: Setting) -> Strategy:

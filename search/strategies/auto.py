@@ -1,33 +1,41 @@
-"""The default: random configs first, then TPE to find good regions and local search to climb them."""
-
-import itertools
+"""The default: the Gaussian process, with the help of a policy if one is given."""
 
 from records.candidate import Candidate, Observation
-from search.strategies import Setting, Strategy, create
-from search.strategies.local import Local
+from search.sequences import Menu
+from search.strategies import Sequencer, Setting, create
 from search.strategies.random import Random
 
-_OPENING = 10
 _COUNTABLE = 1000
+_POLICY_OPENING, _POLICY_TURN = 4, 8  # a policy makes the first proposals, and then one in so many
 
 
 class Auto:
     def __init__(self, setting: Setting) -> None:
-        self._random = Random(setting)
-        self._told = 0
-        self._learners: list[Strategy] = []
+        self._random, self._proposed = Random(setting), 0
+        self._gp = self._rl = None
         # A budget that covers the whole space leaves nothing to decide, so nothing is spent on deciding.
         if setting.joint or setting.trials is None or setting.space.size(min(setting.trials, _COUNTABLE)) is None:
-            self._learners = [Local(setting), create("tpe", setting)]
-        self._turns = itertools.cycle([*self._learners, *self._learners, self._random])
+            from search.strategies.gp import Gp
+
+            self._gp = Gp(setting)
+        if policy := setting.knowledge.policy:
+            knows_values = policy.knows(setting.knowledge.subject.kernel)
+            self._rl = create("rl", setting) if setting.joint or knows_values else None
 
     def propose(self) -> Candidate | None:
-        chosen = self._random if self._told < _OPENING else next(self._turns)
-        return chosen.propose()
+        self._proposed += 1
+        is_policys_turn = self._proposed <= _POLICY_OPENING or self._proposed % _POLICY_TURN == 0
+        if self._rl is not None and is_policys_turn and (candidate := self._rl.propose()):
+            if self._gp is not None:
+                self._gp.expect(candidate)
+            return candidate
+        return (self._gp or self._random).propose()
+
+    def sequence(self, wish: Candidate, menu: Menu) -> Candidate:
+        return self._rl.sequence(wish, menu) if isinstance(self._rl, Sequencer) else wish
 
     def tell(self, observation: Observation) -> None:
-        self._told += 1
-        for learner in self._learners:
+        for learner in filter(None, (self._gp, self._rl)):
             learner.tell(observation)
 
 

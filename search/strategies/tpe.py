@@ -7,7 +7,7 @@ import warnings
 
 import optuna
 
-from ptxopt.actions import GROUPS, TRANSFORMS
+from ptxopt.actions import GROUPS
 from records.candidate import Candidate, Observation
 from search.sequences import Menu
 from search.strategies import Setting
@@ -50,7 +50,7 @@ class Tpe:
         # TPE knows neither the constraints nor what is taken: go to the nearest candidate that is free.
         config = space.repair(wanted, generator)
         for _ in range(_DETOURS):
-            menu = Menu(Candidate.of(config), TRANSFORMS if self._setting.joint else ())
+            menu = self._setting.menus[Candidate.of(config)] if self._setting.joint else Menu(Candidate.of(config), ())
             if candidate := menu.free_near(tuple(transforms), self._setting.taken, generator):
                 if self._indices(candidate) != trial.params:
                     study.tell(trial, state=optuna.trial.TrialState.FAIL)

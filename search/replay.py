@@ -1,0 +1,53 @@
+"""A search whose results come from a recorded table, as they would from workers."""
+
+import collections
+import math
+import random
+from collections.abc import Sequence
+
+from records.candidate import Candidate, Observation
+from records.table import Table
+from search.listed import ListedSpace
+from search.strategies import Knowledge
+from search.study import Study
+
+
+class Replay:
+    def __init__(self, table: Table) -> None:
+        self._table, self._rows = table, dict[Candidate, int]()
+        for number, row in enumerate(table.rows):
+            known = self._rows.setdefault(row.candidate, number)
+            # Of a candidate's several rows the fastest stands for it, as it would in the store.
+            if (row.time_ms or math.inf) < (table.rows[known].time_ms or math.inf):
+                self._rows[row.candidate] = number
+        self._space = ListedSpace(table.parameters, self._rows)
+        self.joint = self._space.has_sequences
+
+    def run(
+        self,
+        strategy: str,
+        trials: int,
+        seed: int,
+        knowledge: Knowledge | None = None,
+        in_flight: int = 1,
+        noise: float = 0,
+    ) -> list[int]:
+        """The rows tried, in order. A strategy hears of a result once `in_flight` - 1 more have been proposed."""
+        joint, errors = self.joint, random.Random(f"noise {seed}")
+        study = Study(self._space, strategy, seed, trials, joint, knowledge)
+        tried: list[int] = []
+        waiting: collections.deque[Candidate] = collections.deque()
+        while len(tried) < trials and (wish := study.ask()):
+            if candidate := study.settle(wish, ()) if joint else wish:
+                tried.append(self._rows[candidate])
+                waiting.append(candidate)
+            if len(waiting) >= in_flight:
+                time_ms = self._table.rows[self._rows[done := waiting.popleft()]].time_ms
+                study.tell(Observation(done, time_ms and time_ms * errors.lognormvariate(0, noise)))
+        return tried
+
+
+def regret(table: Table, rows: Sequence[int]) -> float:
+    """1 - the optimum's time over the best time in `rows`. It is 1 if none of them works."""
+    best_ms = min((time_ms for row in rows if (time_ms := table.rows[row].time_ms)), default=math.inf)
+    return 1 - (table.optimum_ms or 0) / best_ms

@@ -1,0 +1,156 @@
+"""A Gaussian process, informed by the kernel's other tasks, proposes the candidate of most expected improvement."""
+
+import bisect
+import functools
+import math
+
+import numpy as np
+
+from records.candidate import Candidate, Observation
+from search.strategies import Setting
+from search.strategies.random import Random
+from search.surrogate import process
+from search.surrogate.encoding import Array
+from search.surrogate.outlook import Outlook
+from search.surrogate.pool import Pool
+from search.surrogate.posterior import Posterior
+
+_OPENING, _WARM_OPENING, _COPIES = 6, 2, 2  # proposals before the process takes over; of those, sources' winners
+# The process holds the fastest results, the latest, and others at random, so its cost does not grow with the run.
+_FASTEST, _LATEST, _OTHERS = 120, 60, 60
+_ROOM = 48  # candidates between two fits, at most
+_GROWTH = 1.25  # of the results, between two fits
+_MARGIN, _DOUBT, _SPEED_WEIGHT = 0.3, 0.6, 1.0
+_LOCAL_TURN = 3
+_IN_FLIGHT = 256  # a proposal that is older than so many others is taken to be lost
+_STRANGERS, _CLIMBS = 12, 2
+
+
+class Gp:
+    def __init__(self, setting: Setting) -> None:
+        self._setting, self._random = setting, Random(setting)
+        self._times: dict[Candidate, float | None] = {}
+        self._fastest: list[tuple[float, Candidate]] = []
+        self._waiting: dict[Candidate, None] = {}
+        self._unheard: list[Candidate] = []  # by the posterior
+        self._posterior: Posterior | None = None
+        self._kernel: process.Kernel | None = None
+        self._next_fit = 0.0
+
+    @functools.cached_property
+    def _outlook(self) -> Outlook:
+        setting = self._setting
+        return Outlook(setting.space, setting.joint, setting.knowledge.history(), setting.generator)
+
+    @functools.cached_property
+    def _pool(self) -> Pool:
+        pool = Pool(self._setting, self._outlook)
+        pool.close(self._times)
+        if not pool.is_whole:
+            favourites = [[self._offered(each) for each in its] for its in self._outlook.favourites]
+            pool.explore([its[0] for its in favourites], [each for its in favourites for each in its])
+        return pool
+
+    def propose(self) -> Candidate | None:
+        with process.one_thread():
+            candidate = self._open() or self._choose()
+        if candidate is not None:
+            self.expect(candidate)
+        return candidate
+
+    def expect(self, candidate: Candidate) -> None:
+        """Keep away from a candidate that is under way."""
+        self._waiting[candidate] = None
+        self._unheard.append(candidate)
+        if len(self._waiting) > _IN_FLIGHT:
+            del self._waiting[next(iter(self._waiting))]
+
+    def tell(self, observation: Observation) -> None:
+        candidate, time_ms = observation.candidate, observation.time_ms
+        # The result may be of another sequence than was proposed, if some of that did not apply.
+        wishes = (each for each in self._waiting if each.values == candidate.values)
+        self._waiting.pop(candidate if candidate in self._waiting else next(wishes, candidate), None)
+        if candidate in self._times:
+            self._fastest = [entry for entry in self._fastest if entry[1] != candidate]
+        self._times[candidate] = time_ms
+        self._unheard.append(candidate)
+        if time_ms is not None:
+            bisect.insort(self._fastest, (time_ms, candidate), key=lambda entry: entry[0])
+            del self._fastest[_FASTEST:]
+
+    def _offered(self, candidate: Candidate) -> Candidate:
+        return (
+            self._setting.menus[candidate.plain].candidate(candidate.transforms) if self._setting.joint else candidate
+        )
+
+    def _open(self) -> Candidate | None:
+        """The winners of the nearest sources, and then random candidates, until there is something to learn from."""
+        outlook, begun = self._outlook, len(self._times) + len(self._waiting)
+        for copy in (self._offered(its[0]) for its in outlook.favourites[:_COPIES]):
+            if copy not in self._setting.taken:
+                return copy
+        if begun >= (_WARM_OPENING if outlook.is_warm else _OPENING) and (outlook.is_warm or len(self._times) > 2):
+            return None
+        drawn = self._draw(16)
+        return self._setting.generator.choices(drawn, outlook.chances(drawn))[0] if drawn else None
+
+    def _draw(self, count: int) -> list[Candidate]:
+        drawn: list[Candidate] = []
+        while len(drawn) < count and (candidate := self._random.propose()):
+            drawn.append(candidate)
+        return drawn
+
+    def _choose(self) -> Candidate | None:
+        pool, posterior = self._pool, self._catch_up()
+        if not pool.is_whole:
+            pool.explore([candidate for _, candidate in self._fastest[:3]], self._draw(_STRANGERS))
+        scores = self._scores(posterior.design)
+        for climb in range(_CLIMBS + 1):
+            posterior.grow(pool.points)
+            if self._fastest and self._outlook.is_warm and (len(self._times) + len(self._waiting)) % _LOCAL_TURN == 0:
+                closed = pool.closed_beyond(self._fastest[0][1])
+                if near := pool.best(posterior.promise(scores, _MARGIN, closed)):
+                    return near
+            best = pool.best(posterior.promise(scores, _MARGIN, pool.closed))
+            if best is None or pool.is_whole or climb == _CLIMBS or not pool.explore([best]):
+                break
+        return best
+
+    def _scores(self, design: list[int]) -> Array:
+        members, scores = [self._pool.members[number] for number in design], np.full(len(design), math.nan)
+        if told := [at for at, member in enumerate(members) if member in self._times]:
+            scores[told] = process.scores(
+                [self._times[members[at]] for at in told], _SPEED_WEIGHT * self._outlook.is_warm
+            )
+        return scores
+
+    def _catch_up(self) -> Posterior:
+        pool, posterior, unheard, self._unheard = self._pool, self._posterior, self._unheard, []
+        pool.close(unheard)
+        if posterior is not None and len(self._times) < self._next_fit and len(unheard) <= posterior.room:
+            numbers = pool.admit(unheard)
+            posterior.grow(pool.points)
+            for number in numbers:
+                if number not in posterior.design:
+                    posterior.add(number)
+            return posterior
+        if posterior is not None and not pool.is_whole:
+            pool.thin(posterior.promise(self._scores(posterior.design), _MARGIN, pool.closed))
+        self._posterior = self._fit()
+        return self._posterior
+
+    def _fit(self) -> Posterior:
+        pool, expected, told = self._pool, self._outlook.kernel, list(self._times)
+        if len(told) > _FASTEST + _LATEST + _OTHERS:
+            others = self._setting.generator.sample(told, _OTHERS)
+            told = list(dict.fromkeys([*(candidate for _, candidate in self._fastest), *told[-_LATEST:], *others]))
+        design = pool.admit([*told, *(each for each in self._waiting if each not in self._times)])
+        if len(told) > 2:
+            points = pool.points[design[: len(told)]]
+            residuals = self._scores(design[: len(told)]) - points.prior + points.prior.mean()
+            self._kernel = process.fit(points, residuals, expected, _DOUBT, self._kernel or expected, steps=12)
+        self._next_fit = max(len(self._times) + 2, _GROWTH * len(self._times))
+        return Posterior(self._kernel or expected, pool.points, design, _ROOM)
+
+
+STRATEGY = Gp

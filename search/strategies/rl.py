@@ -1,0 +1,68 @@
+"""A policy builds each candidate step by step, and goes on learning from the results."""
+
+from records.candidate import Candidate, Observation
+from search.policy.agent import Agent
+from search.policy.file import Policy
+from search.sequences import Menu, Sequence
+from search.strategies import Setting
+
+# A policy that is sure of itself draws what it has tried already, so each further draw is made hotter.
+_HEATS = tuple(1.1**draw for draw in range(24))
+
+
+class Rl:
+    def __init__(self, setting: Setting) -> None:
+        self._setting, self._policy = setting, setting.knowledge.policy
+        self._agent = Agent(self._policy or Policy(), setting.knowledge.subject, setting.space, setting.generator)
+        self._wishes: set[Candidate] = set()  # made before their config was compiled
+        self._drawn: dict[Candidate, Sequence] = {}
+        # The first thing to ask a trained policy is what it would do to the default.
+        self._opens = setting.joint and self._policy is not None and setting.space.has_default
+        self._opening: Candidate | None = None
+
+    def propose(self) -> Candidate | None:
+        setting = self._setting
+        self._agent.learn()
+        if self._opens:
+            self._opens, self._opening = False, Candidate.of(setting.space.default)
+            return self._opening
+        for heat in _HEATS:
+            candidate = self._agent.config(heat)
+            if setting.joint:
+                candidate = self._with_sequence(setting.menus[candidate], heat)
+            if candidate not in setting.taken:
+                self._wishes |= {candidate} if setting.joint and candidate.plain not in setting.menus else set()
+                return self._credited(candidate)
+        return None
+
+    def sequence(self, wish: Candidate, menu: Menu) -> Candidate:
+        if wish == self._opening:
+            self._opening, heats = None, (0, *_HEATS)
+        elif wish in self._wishes:
+            self._wishes.remove(wish)
+            heats = _HEATS
+        else:
+            return wish
+        for heat in heats:
+            candidate = self._with_sequence(menu, heat)
+            if candidate not in self._setting.taken or (candidate == wish and heats is _HEATS):
+                return self._credited(candidate)
+        return wish
+
+    def tell(self, observation: Observation) -> None:
+        menu = self._setting.menus[observation.candidate.plain] if self._setting.joint else None
+        self._agent.note(observation, menu, self._drawn.pop(observation.candidate, None))
+
+    def _with_sequence(self, menu: Menu, heat: float) -> Candidate:
+        candidate = menu.candidate(drawn := self._agent.sequence(menu, heat))
+        if candidate not in self._setting.taken:
+            self._drawn[candidate] = drawn
+        return candidate
+
+    def _credited(self, candidate: Candidate) -> Candidate:
+        if self._policy is not None:
+            self._setting.advised.add(candidate)
+        return candidate
+
+
+STRATEGY = Rl

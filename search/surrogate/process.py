@@ -1,0 +1,124 @@
+"""A Gaussian process on scores: a Matérn 3/2 kernel with a length scale for each input, a constant, and trends."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+from scipy import linalg, optimize, special
+
+from search.surrogate.encoding import Array, Points
+
+JITTER = 2e-3  # added to the noise, so that single precision will do
+_LOG_NOISE = -4.0
+# Standard deviations of the priors on the logs of the amplitude, of the trends' variance and of the noise.
+_DOUBTS = (0.7, 1.5, 1.5)
+
+
+@functools.cache
+def _libraries() -> Any:
+    return threadpoolctl.ThreadpoolController()
+
+
+def one_thread() -> contextlib.AbstractContextManager[Any]:
+    """BLAS threads spin after their work, which would disturb a kernel that is being timed."""
+    limit: contextlib.AbstractContextManager[Any] = _libraries().limit(limits=1, user_api="blas")
+    return limit
+
+
+def _standard(values: Array) -> Array:
+    standard: Array = (values - values.mean()) / (values.std() or 1)
+    return standard
+
+
+def scores(times_ms: Sequence[float | None], speed_weight: float = 0) -> Array:
+    """Higher is faster: the normal scores of the ranks, which no outlier can sway. A failure ranks last.
+
+    `speed_weight` mixes in the speed itself, which spreads the fast ones out and packs the slow ones together.
+    """
+    times = np.array([math.inf if time_ms is None else time_ms for time_ms in times_ms])
+    distinct, which, counts = np.unique(times, return_inverse=True, return_counts=True)
+    ranked = _standard(-special.ndtri((counts.cumsum() - counts / 2)[which] / len(times)))
+    if not speed_weight or len(distinct) == 1:
+        return ranked
+    return _standard(ranked + speed_weight * _standard(distinct[0] / np.maximum(times, 1e-12)))
+
+
+def _distances(a: Array, b: Array) -> Array:
+    """Times the root of three."""
+    squares = a @ (-6 * b.T)
+    squares += 3 * (a * a).sum(1)[:, None]
+    squares += 3 * (b * b).sum(1)
+    distances: Array = np.sqrt(np.maximum(squares, 0, out=squares), out=squares)
+    return distances
+
+
+@dataclass(frozen=True)
+class Kernel:
+    logs: Array  # of each input's inverse length scale, the amplitude, the trends' variance and the noise
+
+    @classmethod
+    def expected(cls, relevance: Array) -> "Kernel":
+        return cls(np.array([*relevance, 0, 0, _LOG_NOISE]))
+
+    @property
+    def relevance(self) -> Array:
+        return self.logs[:-3]
+
+    @property
+    def noise(self) -> float:
+        return math.exp(self.logs[-1]) + JITTER
+
+    def scaled(self, points: Points) -> Points:
+        """As `between` and `variance` take them."""
+        scales = np.exp(self.relevance).astype(points.inputs.dtype)
+        return Points(points.inputs * scales, points.trends * math.exp(self.logs[-2] / 2), points.prior)
+
+    def between(self, a: Points, b: Points) -> Array:
+        distances = _distances(a.inputs, b.inputs)
+        covariance: Array = np.exp(float(self.logs[-3]) - distances)
+        distances += 1
+        covariance *= distances
+        covariance += 1
+        covariance += a.trends @ b.trends.T
+        return covariance
+
+    def variance(self, points: Points) -> Array:
+        variance: Array = math.exp(self.logs[-3]) + 1 + (points.trends**2).sum(1)
+        return variance
+
+
+def inverse(covariance: Array) -> tuple[Array, float]:
+    """With half the log of the determinant."""
+    factor = linalg.cholesky(covariance, lower=True, check_finite=False)
+    lower, _ = linalg.lapack.dpotri(factor, lower=1)
+    return lower + np.tril(lower, -1).T, float(np.log(factor.diagonal()).sum())
+
+
+def fit(points: Points, residuals: Array, expected: Kernel, doubt: float, start: Kernel, steps: int) -> Kernel:
+    """The likeliest kernel. `doubt` is the standard deviation of the prior on each input's relevance."""
+    inputs, trends = points.inputs.astype(float), points.trends.astype(float)
+    linear, doubts = trends @ trends.T, np.array([doubt] * inputs.shape[1] + [*_DOUBTS])
+
+    def cost(logs: Array) -> tuple[float, Array]:
+        scaled, (amplitude, slopes, noise) = inputs * np.exp(logs[:-3]), np.exp(logs[-3:])
+        distances = _distances(scaled, scaled)
+        decay = amplitude * np.exp(-distances)
+        matern = decay * (1 + distances)
+        precision, log_root = inverse(matern + 1 + slopes * linear + (noise + JITTER) * np.eye(len(inputs)))
+        weights = precision @ residuals
+        pull = precision - np.outer(weights, weights)  # twice the gradient with respect to the covariance
+        decay *= pull
+        by_relevance = 3 * ((scaled * (decay @ scaled)).sum(0) - (scaled * scaled).T @ decay.sum(1))
+        by_rest = np.array([np.vdot(pull, matern), slopes * np.vdot(pull, linear), noise * pull.trace()]) / 2
+        surprise = (logs - expected.logs) / doubts
+        value = (residuals @ weights + surprise @ surprise) / 2 + log_root
+        return float(value), np.concatenate([by_relevance, by_rest]) + surprise / doubts
+
+    bounds = [(-8, 4)] * len(doubts)
+    found = optimize.minimize(cost, start.logs, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": steps})
+    return Kernel(found.x)
