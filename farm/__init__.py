@@ -30,6 +30,7 @@ def tune(
     address: str | None = None,
     db: _Path | None = None,
     progress: bool = False,
+    policy: _Path | None = None,
 ) -> list[Result]:
     """Search a spec's space, as `farm tune` does, and return the winner for each shape and device model.
 
@@ -40,7 +41,7 @@ def tune(
         from farm import options
         from farm.tuning import session
 
-        request = options.Request.of(spec, shape, trials, time, strategy, seed, device, address, db)
+        request = options.Request.of(spec, shape, trials, time, strategy, seed, device, address, db, policy)
         outcome = session.tune(request, progress)
     if outcome.interrupted:
         raise KeyboardInterrupt

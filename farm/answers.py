@@ -9,9 +9,10 @@ from db import queries
 from db.database import Database
 from db.location import Location
 from db.queries import Row
+from db.tables import IMPORTED
 from farm.devices import matches
 from farm.result import Result, result_of
-from records.candidate import Shape, assignments
+from records.candidate import Shape, assignments, shape_distance
 from records.errors import FarmError, NoResultError
 
 
@@ -24,23 +25,32 @@ def _least(rows: Sequence[Row], group: Callable[[Row], Hashable], key: Callable[
 
 
 def _current(rows: Sequence[Row]) -> list[Row]:
-    """Of each kernel's most recently tuned version, the latest task for each shape and device name."""
-    latest = {row["kernel"]: row["version"] for row in sorted(rows, key=lambda row: row["last_run_id"])}
+    """Of each kernel's most recently tuned version and of its imports, the latest task for each shape and device."""
+    tuned = sorted((row for row in rows if row["version"] != IMPORTED), key=lambda row: row["last_run_id"])
+    latest = {row["kernel"]: row["version"] for row in tuned}
     return _least(
-        [row for row in rows if row["version"] == latest[row["kernel"]]],
-        lambda row: (row["kernel"], frozenset(row["shape"].items()), row["device"]),
+        [row for row in rows if row["version"] in (IMPORTED, latest.get(row["kernel"]))],
+        lambda row: (row["kernel"], row["version"], frozenset(row["shape"].items()), row["device"]),
         lambda row: -row["last_run_id"],
     )
 
 
+def _weakness(row: Row) -> int:
+    return ("measured", "imported", "estimated").index(row["evidence"])
+
+
 def _strongest(rows: Sequence[Row], group: Callable[[Row], Hashable]) -> list[Row]:
-    """An estimate answers only where there is nothing better."""
-    return _least(rows, group, lambda row: ("measured", "imported", "estimated").index(row["evidence"]))
+    """An import or an estimate answers only where there is nothing better."""
+    return _least(rows, group, _weakness)
 
 
-def _distance(wanted: Shape, shape: Shape) -> float:
-    """In ratios: 96 is nearer to 128 than to 64."""
-    return math.hypot(*(math.log((abs(shape[name]) or 0.5) / (abs(wanted[name]) or 0.5)) for name in wanted))
+def _strongest_of_any_shape(rows: Sequence[Row]) -> list[Row]:
+    """An import whose shape is unknown may be of any, so it competes with the results of all."""
+    measured = {row["kernel"] for row in rows if row["evidence"] == "measured"}
+    rows = [row for row in rows if row["shape"] or row["evidence"] != "imported" or row["kernel"] not in measured]
+    shapeless = {row["kernel"] for row in rows if row["evidence"] == "imported" and not row["shape"]}
+    rows = [row for row in rows if row["evidence"] != "estimated" or row["kernel"] not in shapeless]
+    return _strongest(rows, lambda row: (row["kernel"], frozenset(row["shape"].items())))
 
 
 def _listing(names: Sequence[str], most: int = 8) -> str:
@@ -73,14 +83,14 @@ def select(database: Database, kernel: str | None, shape: Shape | None, device: 
     if not (on_device := exact or [row for row in rows if matches(device, row["device_kind"], row["device"])]):
         raise NoResultError(f"{subject} has no result on {device!r}, only on {_listing([r['device'] for r in rows])}")
     if shape is None:
-        return _strongest(on_device, lambda row: (row["kernel"], frozenset(row["shape"].items())))
+        return _strongest_of_any_shape(on_device)
     tuned = _listing([assignments(row["shape"]) or "no shape" for row in on_device])
     if not (comparable := [row for row in on_device if shape.keys() <= row["shape"].keys()]):
         raise FarmError(f"--shape {assignments(shape)} names a variable that {subject} lacks; it has {tuned}")
     if nearest:
         comparable = _strongest(comparable, lambda row: row["kernel"])
         return _least(
-            comparable, lambda row: (row["kernel"], row["device"]), lambda row: _distance(shape, row["shape"])
+            comparable, lambda row: (row["kernel"], row["device"]), lambda row: shape_distance(shape, row["shape"])
         )
     if found := [row for row in comparable if shape.items() <= row["shape"].items()]:
         return _strongest(found, lambda row: (row["kernel"], frozenset(row["shape"].items())))

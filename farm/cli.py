@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from farm import commands, ptx_commands
+from farm import commands, ptx_commands, table_commands
 from farm.options import DEFAULT_TRIALS
 from farm.text import plain
 from records.errors import FarmError, NoResultError
@@ -19,6 +19,8 @@ INTERRUPTED = 130
 _OPTIONS: dict[str, dict[str, object]] = {
     "--shape": {"metavar": "M=64,N=64", "help": "the shape, or those of its variables that pick it"},
     "--device": {"metavar": "NAME", "help": "cpu, cuda, emulator:sm_90, or part of a device's name"},
+    "--strategy": {"metavar": "NAME", "default": "auto", "help": "auto (default), random, grid, tpe, gp or rl"},
+    "--policy": {"metavar": "FILE", "type": Path, "help": "from `farm train`, or a checkpoint in the Chronos layout"},
     "--address": {
         "metavar": "RAY",
         "help": "an existing Ray cluster: HOST:PORT or auto (default: an embedded one)",
@@ -53,12 +55,11 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     add_shared(parser)
-    tune = add("tune", commands.tune, "--shape", "--device", "--address")
+    tune = add("tune", commands.tune, "--shape", "--device", "--address", "--strategy", "--policy")
     tune.add_argument("spec", metavar="SPEC", type=Path)
     each = "for each shape and device model"
     tune.add_argument("--trials", metavar="N", type=int, help=f"new candidates {each} (default {DEFAULT_TRIALS})")
     tune.add_argument("--time", metavar="90s", help=f"search time {each}")
-    tune.add_argument("--strategy", metavar="NAME", default="auto", help="auto (default), random, grid or tpe")
     tune.add_argument("--seed", metavar="S", type=int, help="the strategy's seed (default: a random one)")
 
     best = add("best", commands.best, "--shape", "--device")
@@ -83,10 +84,38 @@ def _parser() -> argparse.ArgumentParser:
 
     add("doctor", commands.doctor, "--address")
 
+    import_ = add("import", table_commands.import_)
+    import_.add_argument("files", metavar="FILE", type=Path, nargs="+")
+    replay = add("replay", table_commands.replay, "--strategy", "--policy")
+    replay.add_argument("table", metavar="TABLE", type=Path)
+    replay.add_argument("--trials", metavar="N", type=int, default=DEFAULT_TRIALS, help="default %(default)s")
+    replay.add_argument("--seeds", metavar="K", type=int, default=10, help="searches, with seeds from 0 (default 10)")
+    replay.add_argument("--in-flight", metavar="N", type=int, default=1, help="trials under way at once (default 1)")
+    replay.add_argument("--noise", metavar="0.03", type=float, default=0, help="relative noise on the times told")
+    for command in (import_, replay):
+        command.add_argument("--kernel", metavar="NAME", help="default: the name of the file's folder")
+        command.add_argument("--device", metavar="NAME", help="default: the file's name")
+        command.add_argument("--shape", metavar="M=64,N=64", help="the shape that was measured, if it is known")
+
+    train = add("train", commands.train)
+    train.add_argument("kernels", metavar="KERNEL", nargs="*", help="default: all")
+    train.add_argument("--to", metavar="FILE", type=Path, required=True)
+    train.add_argument("--time", metavar="5m", help="train for at most so long")
+    held = "the share of devices and shapes to score on and not train on (default %(default)s)"
+    train.add_argument("--hold-out", metavar="SHARE", type=float, default=0.2, help=held)
+    train.add_argument("--estimates", action="store_true", help="also learn from the emulator's estimates")
+    train.add_argument("--seed", metavar="S", type=int, default=0)
+
     ptx = subparsers.add_parser("ptx", help="Work on a PTX file.").add_subparsers(metavar="COMMAND", required=True)
     features = add("features", ptx_commands.features, under=ptx)
-    features.add_argument("file", metavar="FILE", type=Path)
-    features.add_argument("--entry", metavar="NAME", help="the kernel, if the module has several")
+    predict = add("predict", ptx_commands.predict, under=ptx)
+    for command in (features, predict):
+        command.add_argument("file", metavar="FILE", type=Path)
+        command.add_argument("--entry", metavar="NAME", help="the kernel, if the module has several")
+    predict.add_argument("--policy", required=True, **_OPTIONS["--policy"])  # type: ignore[arg-type]
+    predict.add_argument("--kernel", metavar="NAME", help="its name in the store (default: the entry's)")
+    predict.add_argument("--device", metavar="NAME", help="the device's whole name in the store")
+    predict.add_argument("--shape", metavar="M=64,N=64")
     apply = add("apply", ptx_commands.apply, under=ptx)
     apply.add_argument("file", metavar="FILE", type=Path)
     apply.add_argument("transforms", metavar="TRANSFORM", nargs="*")

@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 
 from farm import output
-from farm.options import Request, parse_assignments, parse_shape, parse_transforms
+from farm.options import Request, parse_assignments, parse_duration, parse_shape, parse_transforms
 from farm.text import plain, time_text
 from records.candidate import assignments
 from records.errors import FarmError, NoResultError
@@ -22,7 +22,7 @@ def tune(options: Namespace) -> int:
     """Search a spec's space and store every trial."""
     from farm.tuning import session
 
-    names = ("spec", "shape", "trials", "time", "strategy", "seed", "device", "address", "db")
+    names = ("spec", "shape", "trials", "time", "strategy", "seed", "device", "address", "db", "policy")
     outcome = session.tune(Request.of(*(getattr(options, name) for name in names)), show_progress=True)
     if outcome.interrupted:
         _note("interrupted; every finished trial is stored" + "; the best so far:" * bool(outcome.results))
@@ -76,6 +76,8 @@ def export(options: Namespace) -> int:
     from farm.export import export
 
     manifest = export(options.db, options.kernel, parse_shape(options.shape), options.device, options.to)
+    if not manifest["files"]:
+        _note("note: this result is imported, so the store has its config and time, but no source or binary")
     if options.json:
         output.print_json(manifest)
     else:
@@ -118,6 +120,20 @@ def run(options: Namespace) -> int:
         verdict += " in the sampled blocks" * bool(trial["conditions"].get("sampled"))
         timed = "estimated at" if trial["evidence"] == "estimated" else "one cold call took"
         print(plain(f"{subject} on {trial['device']}: ok, {verdict}; {timed} {time_text(trial['time_ms'])}"))
+    return 0
+
+
+def train(options: Namespace) -> int:
+    """Train a policy on the stored trials."""
+    from farm.training import Course, train
+    from farm.tuning.progress import Progress
+
+    if not 0 <= options.hold_out <= 0.9:
+        raise FarmError(f"--hold-out {options.hold_out} is not a share from 0 to 0.9")
+    time_s = None if options.time is None else parse_duration(options.time)
+    course = Course(options.kernels, options.to, time_s, options.hold_out, options.estimates, options.seed)
+    record = train(course, options.db, Progress(shown=True))
+    (output.print_json if options.json else output.print_training)(record)
     return 0
 
 

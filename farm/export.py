@@ -20,6 +20,8 @@ from workers.targets import TARGETS
 
 
 def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
+    if row["evidence"] == "imported":  # a table holds no code, so there is only the config to give
+        return {"format_version": FORMAT_VERSION, **result_of(row), "files": []}
     build, measure = row["build"], row["spec"]["measure"]
     assumes = {
         "arch": row["arch"],
@@ -100,7 +102,7 @@ def export(
                 raise FarmError(f"{kernel} has several winners; choose one with {option}: {'; '.join(distinct)}")
         # Several are left only if nodes of one device name had different drivers or compilers.
         row, files = queries.winner_with_files(database, kernel, min(rows, key=lambda row: row["time_ms"])["id"])
-    if not files:
+    if not files and row["evidence"] != "imported":
         raise NoResultError(f"a run has just withdrawn the winner of {kernel}; try again")
     manifest = _manifest(row, files)
     try:

@@ -8,10 +8,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ptxopt import actions
 from records.errors import FarmError
+
+if TYPE_CHECKING:
+    from search.policy.file import Policy
 
 DEFAULT_TRIALS = 200
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -62,6 +65,30 @@ def parse_duration(duration: float | str, option: str = "--time") -> float:
     return seconds
 
 
+def check_count(option: str, count: int | None) -> None:
+    if count is not None and (not isinstance(count, numbers.Integral) or count < 1):
+        raise FarmError(f"{option} must be a whole number of at least 1, not {count!r}")
+
+
+def check_name(option: str, name: str | None) -> str | None:
+    if name is not None and not (name.strip() and name.isprintable() and len(name) <= 200):
+        raise FarmError(f"{option} {name[:40]!r} must be from 1 to 200 printable characters")
+    return name and name.strip()
+
+
+def check_strategy(strategy: str, has_policy: bool) -> str:
+    from search.policy import require_torch
+    from search.strategies import NAMES, WITH_POLICY
+
+    if (strategy := strategy.lower()) not in NAMES:
+        raise FarmError(f"--strategy {strategy!r} is unknown; choose from {', '.join(NAMES)}")
+    if has_policy and strategy not in WITH_POLICY:
+        raise FarmError(f"--strategy {strategy} uses no --policy; choose {' or '.join(WITH_POLICY)}")
+    if strategy == "rl":
+        require_torch("--strategy rl")
+    return strategy
+
+
 @dataclass(frozen=True)
 class Request:
     """What `tune` is asked to do."""
@@ -75,6 +102,7 @@ class Request:
     device: str | None
     address: str | None
     db: str | os.PathLike[str] | None
+    policy: "Policy | None" = None
 
     @classmethod
     def of(
@@ -88,13 +116,12 @@ class Request:
         device: str | None,
         address: str | None,
         db: str | os.PathLike[str] | None,
+        policy: str | os.PathLike[str] | None = None,
     ) -> "Request":
-        from search.strategies import NAMES
+        from farm.policies import load_policy
 
-        if (strategy := strategy.lower()) not in NAMES:
-            raise FarmError(f"--strategy {strategy!r} is unknown; choose from {', '.join(NAMES)}")
-        if trials is not None and (not isinstance(trials, numbers.Integral) or trials < 1):
-            raise FarmError(f"--trials must be a whole number of at least 1, not {trials!r}")
+        strategy = check_strategy(strategy, policy is not None)
+        check_count("--trials", trials)
         if seed is not None and (not isinstance(seed, numbers.Integral) or abs(seed) >= 2**63):
             raise FarmError(f"--seed must be a whole number below 2^63, not {seed!r}")
         if trials is None and time is None and strategy != "grid":
@@ -109,4 +136,5 @@ class Request:
             device,
             address,
             db,
+            load_policy(policy),
         )

@@ -20,7 +20,7 @@ def print_json(value: Any) -> None:
 def _describe(result: Result) -> str:
     spread = f" ± {100 * result.spread_ms / result.time_ms:.1f}%" if result.spread_ms is not None else ""
     rates = [f"{rate:.4g} {unit}" for rate, unit in ((result.gflops, "GFLOP/s"), (result.gbytes_per_s, "GB/s")) if rate]
-    label = result.evidence + ("" if result.confirmed else ", not yet confirmed")
+    label = result.evidence + ("" if result.confirmed or result.evidence == "imported" else ", not yet confirmed")
     rows = {
         "config": assignments(result.config) or "(no parameters)",
         "transforms": " ".join(result.transforms),
@@ -40,6 +40,22 @@ def print_results(results: Sequence[Result], as_json: bool) -> None:
         print_json(results)
     elif results:
         print(plain("\n\n".join(map(_describe, results))))
+
+
+def print_training(record: Mapping[str, Any]) -> None:
+    lines = [
+        [role, task["kernel"], assignments(task["shape"]), task["device"], task["evidence"], f"{task['trials']:,}"]
+        for role, key in (("trained on", "trained_on"), ("held out", "held_out"))
+        for task in record[key]
+    ]
+    print(table(("", "kernel", "shape", "device", "evidence", "trials"), lines))
+    print(plain(f"\nwrote {record['policy']} after {record['steps']:,} steps"))
+    if record["score"] is None:
+        print("score: none, since nothing was held out")
+    else:
+        scores = f"{record['score']:.3f}; untrained: {record['untrained_score']:.3f}"
+        print(f"score on the held-out {record['held_out_by']}: {scores}")
+        print("(the speed of a candidate that the policy draws from those, as a share of the fastest one's)")
 
 
 def print_trials_json(rows: Iterable[Mapping[str, Any]]) -> None:

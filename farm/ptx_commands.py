@@ -3,15 +3,18 @@
 import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from farm import output
 from farm.files import read_utf8
-from farm.options import parse_transforms
+from farm.options import parse_shape, parse_transforms
 from farm.text import plain, table
+from ptxopt.actions import ACTIONS, STOP
 from ptxopt.features import features as count_features
 from ptxopt.parser import MAX_BYTES, parse
 from ptxopt.syntax import Module, PtxError
 from records.errors import FarmError
+from records.log import Subject
 
 
 def _read(path: Path) -> tuple[bytes, Module]:
@@ -43,6 +46,35 @@ def features(options: Namespace) -> int:
         output.print_json(counted)
     else:
         print(table(("feature", "value"), [(name, str(value)) for name, value in counted.items()]))
+    return 0
+
+
+def predict(options: Namespace) -> int:
+    """Show the transforms that a policy would apply to a kernel."""
+    from farm.policies import load_policy
+
+    _, module = _read(options.file)
+    entry = _entry(options.file, module, options.entry)
+    subject = Subject(options.kernel or entry, parse_shape(options.shape) or {}, options.device or "")
+    policy = load_policy(options.policy)
+    assert policy is not None
+    from search.policy.agent import predict
+
+    steps: list[dict[str, Any]] = []
+    for action, probabilities in predict(policy, subject, count_features(module.kernels[entry])):
+        ranked = sorted(ACTIONS, key=lambda name: -probabilities.get(name, -1))
+        steps.append({"action": action, "top": {name: probabilities.get(name, 0.0) for name in ranked[:5]}})
+    transforms = [str(step["action"]) for step in steps if step["action"] != STOP]
+    if options.json:
+        output.print_json({"transforms": transforms, "steps": steps})
+    else:
+        print(
+            table(
+                ("action", "likeliest"),
+                [(step["action"], "  ".join(f"{name} {p:.3f}" for name, p in step["top"].items())) for step in steps],
+            )
+        )
+        print(f"\ntransforms: {' '.join(transforms) or 'none'}")
     return 0
 
 

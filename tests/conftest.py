@@ -1,8 +1,11 @@
+import json
 import os
+import signal
 
 import pytest
 from hypothesis import settings
 
+from farm import cli
 from tests.support import postgres
 from tests.support.project import Project
 
@@ -33,6 +36,21 @@ def _environment(tmp_path_factory):
 def project(tmp_path):
     with Project(tmp_path) as project:
         yield project
+
+
+@pytest.fixture
+def farm_here(project, monkeypatch, capsys):
+    """Runs a command with --json in this process, which spares its imports. Returns the JSON, or else the error."""
+    monkeypatch.chdir(project.folder)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(*arguments, status=0):
+        found = cli.main([*map(str, arguments), "--json"])
+        output = capsys.readouterr()
+        assert found == status, output.err
+        return output.err if status == 2 else json.loads(output.out)
+
+    return run
 
 
 @pytest.fixture(scope="module")

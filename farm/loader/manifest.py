@@ -56,6 +56,8 @@ def read_export(folder: Path) -> Export:
                 f"{path} has format version {manifest['format_version']}, from a newer release of kernelfarm; "
                 f"this one reads up to {FORMAT_VERSION}. Upgrade kernelfarm."
             )
+        if manifest.get("evidence") == "imported":
+            raise FarmError(f"{path} is of an imported result, which has a config but no binary; tune the kernel")
         launches = tuple(map(_launch, manifest["launches"]))
         return Export(
             name=manifest["kernel"],

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from farm.devices import emulated_arch
 from farm.options import Request
+from farm.policies import caveat
 from farm.result import Result, result_of
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
@@ -93,6 +94,7 @@ class _Session:
             await first_workload
             roster = await remote.next_roster()
             options = {key: getattr(request, key) for key in ("trials", "time_s", "device", "address")}
+            options["policy"] = request.policy and request.policy.name
             journal = Journal(database, spec.name, request.strategy, request.seed, options)
             self._progress.say(f"run {journal.run_id}, seed {request.seed}, stored in {database.location}")
             coordinator = Coordinator(request, self._problems, remote, workloads, journal, self._progress)
@@ -118,7 +120,9 @@ def tune(request: Request, show_progress: bool) -> Outcome:
     kernel = Kernel(request.spec)
     emulate = emulated_arch(request.device, kernel.spec.target, kernel.device_kind)
     problems = checked_problems(kernel, kernel.shapes(request.shape), request.address is None)
-    session = _Session(request, emulate, problems, Progress(show_progress))
+    session = _Session(request, emulate, problems, progress := Progress(show_progress))
+    if warning := caveat(request.policy, kernel.spec.name, kernel.searches_transforms):
+        progress.warn(warning)
     # In a thread of its own, the run is never cut in the middle of a commit by Ctrl-C, and it works where
     # the caller has an event loop already, as in a notebook.
     threading.Thread(target=session.run, name="coordinator", daemon=True).start()

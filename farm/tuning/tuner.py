@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import time
 from collections.abc import Sequence
 
@@ -14,13 +15,13 @@ from farm.tuning.ledger import Ledger
 from farm.tuning.progress import TaskProgress
 from farm.tuning.remote import LostJobError
 from farm.tuning.standing import Standing
-from ptxopt.actions import TRANSFORMS
 from records.candidate import Candidate, Observation, assignments
 from records.errors import NoResultError
 from records.job import Build, Plan
 from records.measurement import Measurement, Purpose, Trial
 from records.task import Task, Winner
 from search.space import Space
+from search.strategies import Knowledge
 from search.study import Study
 
 _LOST_IN_A_ROW = 5
@@ -46,7 +47,10 @@ class Tuner:
         self.task_id = self._standing.task_id
         known = self._standing.restore()
         # With the same draws as last time, a run that carries on would begin by meeting all of its old ones.
-        self._study = Study(space, request.strategy, request.seed + len(known) * 2**64, request.trials, self._joint)
+        seed = request.seed + len(known) * 2**64
+        history = functools.partial(journal.history, task.subject, self.task_id, self._evidence == "estimated")
+        knowledge = Knowledge(task.subject, history, request.policy)
+        self._study = Study(space, request.strategy, seed, request.trials, self._joint, knowledge)
         self._tell(known)
         self._asked = self._lost_in_a_row = 0
         self._default_settled = asyncio.Event()
@@ -68,8 +72,7 @@ class Tuner:
     async def _search(self, deadline: float) -> None:
         if self._default not in self._ledger.by_candidate:
             self._ask()  # the study's first
-            if self._joint:
-                self._study.settle(self._default, TRANSFORMS)  # with no transforms, whichever may apply
+            self._study.keep(self._default)
         opening = asyncio.create_task(self._open())
         running, caught_up = {opening}, time.monotonic()
         try:
@@ -106,7 +109,7 @@ class Tuner:
 
     def _tell(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
-            self._study.tell(Observation(trial.candidate, trial.measurement.time_ms))
+            self._study.tell(Observation(trial.candidate, trial.measurement.time_ms, trial.features))
 
     async def _open(self) -> None:
         """Settle the default. Other candidates are built meanwhile, but wait to be measured."""
@@ -132,7 +135,8 @@ class Tuner:
         try:
             built = await self._bench.build(candidate.plain)
             if self._joint:
-                settled = self._study.settle(candidate, built.offered if isinstance(built, Build) else ())
+                offered, features = (built.offered, built.features) if isinstance(built, Build) else ((), None)
+                settled = self._study.settle(candidate, offered, features)
                 if settled is None:
                     self._asked -= 1
                     return
@@ -168,9 +172,13 @@ class Tuner:
         self._record(self._trial(candidate, "search", measurement, built), built)
 
     def _trial(self, candidate: Candidate, purpose: Purpose, measurement: Measurement, build: Build | None) -> Trial:
-        strategy = self._request.strategy if purpose == "search" else None
+        strategy, policy = (
+            (self._request.strategy, self._study.policy_of(candidate)) if purpose == "search" else (None, None)
+        )
         code, resources, features = (build.code, build.resources, build.features) if build else (None, {}, None)
-        return Trial(candidate, purpose, measurement, code, resources, strategy, self._evidence, features)
+        return Trial(
+            candidate, purpose, measurement, code, resources, strategy, self._evidence, features, policy=policy
+        )
 
     def _record(self, trial: Trial, build: Build | None) -> None:
         wins = self._standing.commit([trial], build)

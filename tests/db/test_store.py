@@ -4,14 +4,15 @@ import concurrent.futures
 import dataclasses
 import sqlite3
 import threading
+from pathlib import Path
 
 import optuna
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import text
+from sqlalchemy import create_engine, text
 
-from db import queries, tables
+from db import migrations, queries, tables
 from db.database import Database
 from db.journal import Journal
 from db.location import Location
@@ -87,6 +88,36 @@ def test_the_migrations_build_the_declared_schema(store_url):
         context = MigrationContext.configure(connection, opts={"version_table": tables.VERSION_TABLE})
         assert compare_metadata(context, tables.metadata) == []
         assert context.get_current_revision() == tables.FORMAT_VERSION
+
+
+@pytest.mark.parametrize("version", range(1, int(tables.FORMAT_VERSION)))
+def test_a_store_of_an_older_format_opens_whole(store_url, version):
+    engine = create_engine(Location.parse(store_url).url)
+    with engine.begin() as connection:
+        migrations.upgrade(connection, str(version))
+        for statement in (Path(__file__).parent / "format_1.sql").read_text().split(";")[:-1]:
+            connection.exec_driver_sql(statement)
+        before = connection.execute(text("SELECT * FROM farm_log")).mappings().one()
+    engine.dispose()
+    with opened(store_url, writable=False) as database, database.reading() as connection:
+        assert before.items() <= connection.execute(text("SELECT * FROM farm_log")).mappings().one().items()
+    with opened(store_url) as database:
+        assert [(row["kernel"], row["config"]) for row in queries.standings(database)] == [("old", {"X": 1})]
+        journal, task = begin(database)
+        journal.commit(task, [dataclasses.replace(trial(2), policy="p.pt@1")])
+        assert [row["policy"] for row in queries.trial_log(database)] == [None, "p.pt@1"]
+
+
+def test_history_is_of_the_nearest_other_tasks_and_has_no_estimates(store_url):
+    emulator = Model(dataclasses.replace(TASK.model.device, kind="emulator"), "nvrtc")
+    others = [dataclasses.replace(TASK, shape={"N": 2**power}) for power in range(14, 3, -1)]
+    with opened(store_url) as database:
+        journal, own = begin(database)
+        for task in [TASK, *others, dataclasses.replace(TASK, kernel="k"), dataclasses.replace(TASK, model=emulator)]:
+            journal.commit(journal.open_task(task), [trial(1), trial(2), trial(3), trial(4, "crash")])
+        history = journal.history(TASK.subject, own, estimates=False)
+    assert [log.subject.shape["N"] for log in history] == [2**power for power in range(4, 12)]
+    assert [each.time_ms for each in history[0].observations] == [2.0, 2.0, 2.0, None]
 
 
 def fill(url, index):

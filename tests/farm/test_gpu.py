@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import corpus
 from ptxopt import actions
-from tests.support import standin
+from tests.support import chronos, standin
 from tests.support.project import KERNELS, ROOT
 from tests.workers.test_gpu_runners import gpu_spec, mixed_spec
 from workers.toolchains.ptxas import machine_code
@@ -16,15 +16,23 @@ from workers.toolchains.ptxas import machine_code
 GEMM_TILE = ROOT / "configs/tiles/gemm_tile.toml"
 
 
-def test_joint_search_on_the_emulator(project):
+def test_joint_search_on_the_emulator(project, farm_here):
     tune = ["tune", GEMM_TILE, "--shape", "M=4,N=6,K=8", "--device", "emulator:sm_89", "--seed", 1]
     done = project.farm(*tune, "--trials", 30)
     assert "(estimated" in done.stdout
     assert "measured" not in done.stdout + done.stderr
     (result,) = project.json("best")
     assert (result["evidence"], "vec_ld" in result["transforms"], result["speedup"] > 1) == ("estimated", True, True)
-    project.farm(*tune, "--trials", 4, "--strategy", "tpe")
+    chronos.save(project.folder / "c.pt", 0, ["prefetch_L2", "split_ld", "st_cache_wb", "cache_cv"])
+    project.farm(*tune, "--trials", 4, "--strategy", "rl", "--policy", "c.pt")
     trials = project.searched()
+    assert [(trial["strategy"], (trial["policy"] or "")[:5]) for trial in trials[29:31]] == [
+        ("auto", ""),
+        ("rl", "c.pt@"),
+    ]
+    assert {"prefetch_L2", "st_cache_wb", "cache_cv"} in [set(trial["transforms"]) for trial in trials[30:]]
+    assert "--estimates" in farm_here("train", "--to", "p.pt", status=2)
+    assert farm_here("train", "--to", "p.pt", "--estimates", "--time", "1s")["trained_on"][0]["evidence"] == "estimated"
     assert len({tuple(trial["transforms"]) for trial in trials}) == 34
     assert trials[0]["transforms"] == []
     for trial in trials:

@@ -14,7 +14,7 @@ from search.strategies import tpe
 from search.study import Study
 
 every_strategy = pytest.mark.parametrize("strategy", strategies.NAMES)
-learners = pytest.mark.parametrize("strategy", ["tpe", "auto"])
+learners = pytest.mark.parametrize("strategy", ["tpe", "gp", "rl"])
 
 SMALL = Space(
     {"A": [4, 1, 2, 8], "B": [1, 2, 3], "FAST": [True, False], "KIND": ["x", "y"]}, [Expression("A * B <= 8")]

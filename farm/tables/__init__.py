@@ -1,0 +1,1 @@
+"""Recorded results: reading them from files, storing them, and searching them again."""

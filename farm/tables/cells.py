@@ -1,0 +1,113 @@
+"""What a table's cells mean. A column is read as a whole, since `1,234` alone could be either of two numbers."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from ptxopt import actions
+from records.candidate import Value
+from records.measurement import STATUSES, Status
+
+_GROUPING = re.compile(r"(?<=\d)[ '\u2019\xa0\u202f](?=\d{3})")
+_NUMBER = re.compile(r"[-+]?(?=[.,]?[0-9])[0-9.,]{1,40}(?:[eE][-+]?[0-9]{1,3})?")
+_WHOLE = re.compile(r"[-+]?[0-9]{1,19}")
+_GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+") for mark in ".,"}
+_OTHER = {".": ",", ",": "."}
+
+
+class CellError(ValueError):
+    """`text` is the cell at fault; the first row that has it is the one to name."""
+
+    def __init__(self, text: str, problem: str) -> None:
+        super().__init__(problem)
+        self.text = text
+
+
+def _bare(text: str) -> str:
+    return _GROUPING.sub("", text).replace("\u2212", "-")
+
+
+def _shown_mark(number: str) -> str | None:
+    """The decimal mark, if this number leaves no doubt of it."""
+    marks = [character for character in number if character in ".,"]
+    if len(set(marks)) == 2:
+        return marks[-1]
+    if len(marks) > 1:
+        return _OTHER[marks[0]]
+    return marks[0] if marks and not _GROUPED[marks[0]].fullmatch(number) else None
+
+
+def _numbers(texts: Sequence[str], usual_mark: str | None) -> dict[str, float]:
+    """The value of each text that is a number. `usual_mark` settles a column that does not show its own."""
+    bare = {text: number for text in texts if _NUMBER.fullmatch(number := _bare(text))}
+    shown = [mark for mark in map(_shown_mark, bare.values()) if mark]
+    present = [mark for mark in ".," if any(mark in number for number in bare.values())]
+    mark = max(".,", key=shown.count) if shown else usual_mark or (present[0] if present else ".")
+    numbers = {}
+    for text, number in bare.items():
+        whole, point, fraction = number.partition(mark)
+        if _OTHER[mark] in whole and not _GROUPED[_OTHER[mark]].fullmatch(whole):
+            raise CellError(text, f"is not a number with the decimal mark {mark!r} of its column")
+        try:
+            numbers[text] = float(whole.replace(_OTHER[mark], "") + point.replace(",", ".") + fraction)
+        except ValueError:
+            raise CellError(text, "is not a number") from None
+    return numbers
+
+
+def times(texts: Sequence[str]) -> dict[str, float]:
+    """Milliseconds, for the cells of the rows that are `ok`."""
+    bare = {text: text.removesuffix("ms").strip() for text in dict.fromkeys(texts)}
+    try:
+        numbers = _numbers(list(bare.values()), None)
+    except CellError as error:
+        raise CellError(next(text for text in bare if bare[text] == error.text), str(error)) from None
+    found = {text: numbers.get(number, math.nan) for text, number in bare.items()}
+    for text, time_ms in found.items():
+        if not 0 < time_ms < math.inf:
+            raise CellError(text, "is not a time above 0, which a row that is ok needs")
+    return found
+
+
+def values(texts: Sequence[str], decimal_mark: str | None) -> dict[str, Value]:
+    """A parameter's values: booleans, integers or, as in a spec, strings for all else."""
+    distinct = list(dict.fromkeys(texts))
+    if "" in distinct:
+        raise CellError("", "is empty")
+    if all(text.lower() in ("true", "false") for text in distinct):
+        return {text: text.lower() == "true" for text in distinct}
+    if all(map(_WHOLE.fullmatch, distinct)):
+        return {text: int(text) for text in distinct}
+    words = [text for text in distinct if not _NUMBER.fullmatch(_bare(text))]
+    # Among thousands of numbers a lone word is a slip, where a value that was tuned would come again and again.
+    if len(words) == 1 and len(texts) >= 2 * len(distinct) and texts.count(words[0]) == 1:
+        raise CellError(words[0], "is not a number, as the rest of its column is")
+    if words:
+        return {text: text for text in distinct}
+    numbers = _numbers(distinct, decimal_mark)
+    whole = all(number.is_integer() for number in numbers.values())
+    return {text: int(number) if whole else repr(number) for text, number in numbers.items()}
+
+
+def decimal_mark(texts: Sequence[str]) -> str | None:
+    return next((mark for text in texts if _NUMBER.fullmatch(text) and (mark := _shown_mark(text))), None)
+
+
+def statuses(texts: Sequence[str]) -> dict[str, Status]:
+    found: dict[str, Status] = {}
+    for text in dict.fromkeys(texts):
+        spelled = re.sub(r"[-\s]+", "_", text.lower())
+        if (status := next((status for status in STATUSES if status == spelled), None)) is None:
+            raise CellError(text, f"is none of {', '.join(STATUSES)}")
+        found[text] = status
+    return found
+
+
+def sequences(texts: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    found = {}
+    for text in dict.fromkeys(texts):
+        try:
+            found[text] = () if text.lower() in ("none", "-") else actions.checked(re.findall(r"\w+", text))
+        except ValueError as error:
+            raise CellError(text, f"is not a sequence: {error}") from None
+    return found

@@ -1,0 +1,129 @@
+"""`farm train`: from a store to a policy file, with progress and checkpoints."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from farm.tuning.progress import Progress
+from records.digest import digest
+from records.errors import FarmError
+from records.log import Log
+from search.policy import require_torch
+
+if TYPE_CHECKING:
+    from search.policy.training import Training
+
+_CHECKPOINT_S = 10.0
+
+
+@dataclass(frozen=True)
+class Course:
+    """What `train` is asked to do."""
+
+    kernels: Sequence[str]
+    to: Path
+    time_s: float | None = None
+    hold_out: float = 0.2
+    estimates: bool = False
+    seed: int = 0
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.to.with_name(f"{self.to.name}.checkpoint")
+
+
+def _read_logs(course: Course, db: str | None) -> list[Log]:
+    from db import logs, queries
+    from db.database import Database
+    from db.location import Location
+
+    with Database(location := Location.parse(db), writable=False) as database:
+        if location.path is not None and location.path.resolve() == course.to.resolve():
+            raise FarmError(f"--to {course.to} is the store itself")
+        if not (known := queries.kernels(database)):
+            raise FarmError(f"the store {location} is empty; run `farm tune` or `farm import`, or check --db")
+        if missing := [kernel for kernel in course.kernels if kernel not in known]:
+            raise FarmError(f"the store {location} has no kernel {missing[0]!r}; it has {', '.join(known[:20])}")
+        found = [log for log in logs.logs(database, course.kernels, course.estimates) if log.compares]
+    lacking = [kernel for kernel in course.kernels if all(log.subject.kernel != kernel for log in found)]
+    if lacking or not found:
+        raise FarmError(
+            f"the store {location} has nothing to train on{f' for {lacking[0]!r}' if lacking else ''}: "
+            "that takes two trials of one shape and device, one of them ok"
+            + "; estimated ones count only with --estimates"
+            * (not course.estimates)
+        )
+    return found
+
+
+def _described(logs: Sequence[Log]) -> list[dict[str, Any]]:
+    return [
+        {"kernel": log.subject.kernel, "shape": dict(log.subject.shape), "device": log.subject.device}
+        | {"evidence": log.evidence, "trials": len(log.observations)}
+        for log in logs
+    ]
+
+
+def _begin(course: Course, logs: Sequence[Log], key: str, progress: Progress) -> "Training":
+    """From the checkpoint, if a run on the same trials has left one."""
+    from search.policy import file
+    from search.policy.training import Training
+
+    with contextlib.suppress(FarmError):
+        saved = file.load(course.checkpoint)
+        if saved.record.get("key") == key and isinstance(steps := saved.record.get("steps"), int):
+            progress.say(f"carrying on from step {steps} of {course.checkpoint}")
+            return Training(logs, course.seed, saved.network, steps)
+    return Training(logs, course.seed)
+
+
+def train(course: Course, db: str | None, progress: Progress) -> dict[str, Any]:
+    """Returns the record that the new file holds, and its name."""
+    if course.to.is_dir() or not course.to.absolute().parent.is_dir():
+        raise FarmError(f"--to {course.to} must be a file in a folder that exists")
+    logs = _read_logs(course, db)
+    require_torch("`farm train`")
+    from search.policy import file
+    from search.policy.network import Network, one_thread
+    from search.policy.training import score, split
+
+    kept, held_out, kind = split(logs, course.hold_out)
+    key = digest(course.seed, [[(each.candidate, each.time_ms) for each in log.observations] for log in kept])
+    record: dict[str, Any] = {"trained_on": _described(kept), "held_out": _described(held_out), "held_out_by": kind}
+    record |= {"seed": course.seed, "key": key, "created_at": datetime.now(UTC).isoformat(timespec="seconds")}
+    with one_thread():
+        training = _begin(course, kept, key, progress)
+
+        def save_checkpoint() -> None:
+            file.save(course.checkpoint, training.network, record | {"steps": training.done})
+
+        save_checkpoint()  # if the folder cannot be written to, now is the time to hear of it
+        trials = sum(len(log.observations) for log in kept)
+        tasks = f"{len(kept)} task{'s' * (len(kept) > 1)}"
+        progress.say(f"training on {trials:,} trials of {tasks}, for up to {training.steps:,} steps")
+        began = saved_at = time.monotonic()
+        try:
+            while (
+                share := max(training.done / training.steps, (time.monotonic() - began) / (course.time_s or 1e99))
+            ) < 1:
+                training.step(share)
+                if progress.status_is_due():
+                    progress.status(f"step {training.done:,} of {training.steps:,}; {share:.0%} done")
+                if time.monotonic() - saved_at > _CHECKPOINT_S:
+                    saved_at = time.monotonic()
+                    save_checkpoint()
+        except KeyboardInterrupt:
+            save_checkpoint()
+            progress.say(f"interrupted; the same command carries on from {course.checkpoint}")
+            raise
+        finally:
+            progress.close()
+        for name, network in (("score", training.network), ("untrained_score", Network())):
+            record[name] = score(network, held_out) if held_out else None
+    name = file.save(course.to, training.network, record := record | {"steps": training.done})
+    course.checkpoint.unlink(missing_ok=True)
+    return {"policy": name, "format_version": file.FORMAT_VERSION, **record}

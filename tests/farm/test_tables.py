@@ -1,0 +1,119 @@
+"""Reading tables, and `farm import` and `farm replay` on them."""
+
+import csv
+import gzip
+import io
+import json
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from farm.tables.reading import read_table
+from records.errors import FarmError
+from tests.support.project import ROOT
+from tests.support.tables import as_csv, made_up
+
+CLEAN = "TILE,KIND,FAST,time_ms,status\n8,rows,true,1.25,ok\n16,columns,false,,compile_error\n32,rows,true,1234.5,ok\n"
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+SAVED_AS = {
+    "a BOM and CRLF": b"\xef\xbb\xbf" + CLEAN.replace("\n", "\r\n").encode(),
+    "semicolons and decimal commas": EUROPEAN,
+    "grouped thousands": EUROPEAN.replace("1234,5", "1.234,5"),
+    "quoted decimal commas": CLEAN.replace("1.25", '"1,25"').replace("1234.5", '"1234,5"'),
+    "tabs in UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "a title and blank rows": "Results, of Monday\n\n" + CLEAN.replace("\n", "\n,,,,\n\n"),
+    "other letter case": CLEAN.replace("time_ms,status", "Time (ms),STATUS")
+    .replace("ok", "OK")
+    .replace("true", "TRUE"),
+    "an index column": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.splitlines())),
+    "gzip": gzip.compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("saved", SAVED_AS)
+def test_reads_like_a_clean_one(project, saved):
+    clean = read_table(project.write("k/gpu.csv", CLEAN))
+    assert clean.rows[0].candidate.config == {"TILE": 8, "KIND": "rows", "FAST": True}
+    assert [row.time_ms for row in clean.rows] == [1.25, None, 1234.5]
+    assert read_table(project.write("k/gpu.csv", SAVED_AS[saved])) == clean
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (CLEAN + "64,rows,true,fast,ok\n", "line 5: time_ms 'fast'"),
+        (CLEAN + "64,rows,true,-1,ok\n", "line 5: time_ms '-1'"),
+        (CLEAN + "64,rows,true,nan,ok\n", "line 5: time_ms 'nan'"),
+        (CLEAN + "64,rows,true,1,fine\n", "line 5: status 'fine'"),
+        (CLEAN + "64,rows\n", "line 5: it has 2 cells"),
+        (CLEAN + "64,rows,true,1,5,ok\n", "needs quotes"),
+        (CLEAN + ",rows,true,1,ok\n", "line 5: TILE '' is empty"),
+        ("A,transforms,time_ms,status\n1,vec_ld vec_ld,1,ok\n", "line 2: transforms"),
+        ("A,A,time_ms,status\n1,1,1,ok\n", "'A' twice"),
+        ("A,time_ms,status\n", "no rows"),
+        ("A,B\n1,2\n", "no header"),
+        (gzip.compress(CLEAN.encode())[:-9], "cannot read"),
+        (b"PK\3\4\0\0", "binary"),
+    ],
+)
+def test_names_what_it_cannot_read(project, content, cause):
+    with pytest.raises(FarmError, match=cause):
+        read_table(project.write("bad.csv", content))
+
+
+@given(
+    st.lists(st.tuples(st.integers(-(10**9), 10**9), st.text('ab ;,"|', max_size=4), st.floats(1e-9, 1e9)), min_size=1),
+    st.sampled_from(",;\t|"),
+    st.sampled_from(".,"),
+)
+def test_reads_back_what_a_csv_writer_wrote(tmp_path_factory, rows, separator, mark):
+    writer = csv.writer(text := io.StringIO(), delimiter=separator)
+    writer.writerow(["N", "WORD", "time_ms", "status"])
+    writer.writerows([n, f"<{word}>", repr(time_ms).replace(".", mark), "ok"] for n, word, time_ms in rows)
+    (path := tmp_path_factory.getbasetemp() / "drawn.csv").write_text(text.getvalue())
+    found = [(row.candidate.config["N"], row.candidate.config["WORD"], row.time_ms) for row in read_table(path).rows]
+    assert found == [(n, f"<{word}>", time_ms) for n, word, time_ms in rows]
+
+
+def test_reads_the_published_tables():
+    if not (path := ROOT.parent / "shared/spaces/convolution/A100.csv.gz").exists():
+        pytest.skip("the recorded spaces are not part of the repository")
+    with gzip.open(path, "rt") as file:
+        expected = [float(row["time_ms"]) if row["status"] == "ok" else None for row in csv.DictReader(file)]
+    assert [row.time_ms for row in read_table(path).rows] == expected
+
+
+def test_imports_all_or_nothing_and_only_once(project, farm_here, store_url, monkeypatch):
+    monkeypatch.setenv("FARM_DB", store_url)
+    project.write("blur/A100.csv", CLEAN)
+    project.write("blur/bad.csv", CLEAN + "64,rows,true,fast,ok\n")
+    assert "line 5" in farm_here("import", "blur/A100.csv", "blur/bad.csv", status=2)
+    assert farm_here("import", "blur/A100.csv")[0]["new"] == 3
+    project.write("again.csv", EUROPEAN + "64;rows;true;0,5;ok\n")
+    assert farm_here("import", "again.csv", "--kernel", "blur", "--device", "A100")[0]["new"] == 1
+    assert [trial["time_ms"] for trial in farm_here("trials")] == [1.25, None, 1234.5, 0.5]
+    result = farm_here("export", "blur", "--to", "out")
+    assert (result["device"], result["config"]["TILE"], result["evidence"]) == ("A100", 64, "imported")
+
+
+# Nothing but the base package.
+WITHOUT_TORCH = (sys.executable, "-c", "import sys; sys.modules['torch'] = None; import farm.__main__ as m; m.main()")
+
+
+def test_replay_learns_from_a_store_only_if_given_one_and_needs_no_torch(project):
+    table = made_up()
+    project.write("bowl/gpu.csv", as_csv(table))
+    project.farm("import", project.write("bowl/other.csv", as_csv(made_up("other", size=200))))
+    before, replay = (project.folder / "farm.db").read_bytes(), ["replay", "bowl/gpu.csv", "--trials", 6, "--seeds", 2]
+    cold, warm = (project.json(*replay, *db, program=WITHOUT_TORCH) for db in ([], ["--db", "farm.db"]))
+    assert cold["optimum_ms"] == table.optimum_ms
+    assert [(run["seed"], len(set(run["rows"]))) for run in cold["runs"]] == [(0, 6), (1, 6)]
+
+    def best(output):
+        return [min(table.rows[row].time_ms or 99 for row in run["rows"]) for run in output["runs"]]
+
+    assert max(best(warm)) < min(best(cold)), json.dumps([cold, warm])
+    assert (project.folder / "farm.db").read_bytes() == before
+    assert "[learn]" in project.farm(*replay, "--strategy", "rl", program=WITHOUT_TORCH, status=2).stderr
