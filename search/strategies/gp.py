@@ -15,15 +15,19 @@ from search.surrogate.outlook import Outlook
 from search.surrogate.pool import Pool
 from search.surrogate.posterior import Posterior
 
-_OPENING, _WARM_OPENING, _COPIES = 6, 2, 2  # proposals before the process takes over; of those, sources' winners
+_OPENING, _WARM_OPENING = 6, 2  # proposals before the process takes over
+_COPIES = 5  # of the nearest sources' winners, which come first
 # The process holds the fastest results, the latest, and others at random, so its cost does not grow with the run.
 _FASTEST, _LATEST, _OTHERS = 120, 60, 60
 _ROOM = 48  # candidates between two fits, at most
 _GROWTH = 1.25  # of the results, between two fits
-_MARGIN, _DOUBT, _SPEED_WEIGHT = 0.3, 0.6, 1.0
-_LOCAL_TURN = 3
+_MARGIN = 0.3  # of score, by which a candidate must beat the best to count as an improvement
+_DOUBT = 0.6  # of each input's relevance
+# With history the search starts near the top, and what is left is to find the few values in which this task differs.
+# So it looks harder at differences among the fast, and every so often changes just one thing of the leader.
+_WARM_SPEED_WEIGHT, _LOCAL_TURN = 1.0, 3
 _IN_FLIGHT = 256  # a proposal that is older than so many others is taken to be lost
-_STRANGERS, _CLIMBS = 12, 2
+_STRANGERS, _CLIMBS = 12, 2  # for each proposal in a large space: random members, and steps towards more promise
 
 
 class Gp:
@@ -105,12 +109,12 @@ class Gp:
         if not pool.is_whole:
             pool.explore([candidate for _, candidate in self._fastest[:3]], self._draw(_STRANGERS))
         scores = self._scores(posterior.design)
+        if self._outlook.is_warm and self._fastest and (len(self._times) + len(self._waiting)) % _LOCAL_TURN == 0:
+            posterior.grow(pool.points)
+            if near := pool.best(posterior.promise(scores, _MARGIN, pool.closed_beyond(self._fastest[0][1]))):
+                return near
         for climb in range(_CLIMBS + 1):
             posterior.grow(pool.points)
-            if self._fastest and self._outlook.is_warm and (len(self._times) + len(self._waiting)) % _LOCAL_TURN == 0:
-                closed = pool.closed_beyond(self._fastest[0][1])
-                if near := pool.best(posterior.promise(scores, _MARGIN, closed)):
-                    return near
             best = pool.best(posterior.promise(scores, _MARGIN, pool.closed))
             if best is None or pool.is_whole or climb == _CLIMBS or not pool.explore([best]):
                 break
@@ -119,9 +123,8 @@ class Gp:
     def _scores(self, design: list[int]) -> Array:
         members, scores = [self._pool.members[number] for number in design], np.full(len(design), math.nan)
         if told := [at for at, member in enumerate(members) if member in self._times]:
-            scores[told] = process.scores(
-                [self._times[members[at]] for at in told], _SPEED_WEIGHT * self._outlook.is_warm
-            )
+            speed_weight = _WARM_SPEED_WEIGHT * self._outlook.is_warm
+            scores[told] = process.scores([self._times[members[at]] for at in told], speed_weight)
         return scores
 
     def _catch_up(self) -> Posterior:
