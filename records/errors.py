@@ -7,3 +7,7 @@ class FarmError(Exception):
 
 class NoResultError(FarmError):
     """Nothing usable was found. The command exits with status 1."""
+
+
+class PassingError(FarmError):
+    """The machine is at fault, as with a full disk, so it may be worth trying again."""

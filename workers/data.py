@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from records.errors import FarmError
+from records.errors import FarmError, PassingError
 from records.kernel import Workload
 from records.measurement import WorkerError
 from workers import sandboxed
@@ -31,9 +31,10 @@ class DataMaker:
                 yielding=True,
             )
         except ChildError as error:
-            raise FarmError(f"{'reference: it' if reference else 'args: making their data'} {error}") from None
+            kind = PassingError if error.killed else FarmError
+            raise kind(f"{'reference: it' if reference else 'args: making their data'} {error}") from None
         except WorkerError as error:
-            raise FarmError(f"args: cannot write their data under {self._folder}: {error}") from None
+            raise PassingError(f"args: cannot write their data under {self._folder}: {error}") from None
         finally:
             sandbox.discard()
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -126,9 +127,14 @@ def _time(runner: Runner, kernels: list[Loaded], plan: Plan) -> tuple[list[tuple
             return kernels[owner].time(calls)
 
     timers = [functools.partial(timer, owner) for owner in range(len(kernels))]
+    thaws: list[int] = []
+    signal.signal(signal.SIGCONT, lambda number, _: thaws.append(number))
     for attempt in range(1, TIMING_ATTEMPTS + 1):
         with runner.timing() as conditions:
+            thaws.clear()
             results = sampling.take_samples(timers, plan, runner.MIN_SAMPLE_MS)
+        if thaws:
+            conditions["disturbed"] = "the process was stopped while it was timed"
         conditions["attempts"] = attempt
         if "disturbed" not in conditions:
             break

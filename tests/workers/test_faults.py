@@ -1,9 +1,14 @@
 """Each way in which a C candidate can go wrong, on a real node."""
 
+import concurrent.futures
+import contextlib
+import time
+
+import psutil
 import pytest
 
 from records.job import Plan
-from tests.support.project import wait_until
+from tests.support.project import matching, wait_until
 from tests.support.rig import Rig
 
 FAULTS = {
@@ -73,3 +78,21 @@ def test_a_default_that_is_plainly_wrong_is_no_reference(project, fault, cause):
         measurement = rig.trial()
     assert measurement.status == "wrong_result"
     assert cause in measurement.error
+
+
+@pytest.mark.parametrize("thaws", [False, True])
+def test_a_frozen_sandbox_is_not_the_candidates_fault(project, thaws):
+    spec = project.spec(params={"MICROSECONDS": [50_000]}, measure={"timeout_s": 0.5})
+    with Rig(spec, environment=project.env) as rig, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        measuring = pool.submit(rig.measure, rig.build(), plan=Plan(8, 8, 1000, 0))
+        (child,) = wait_until(
+            lambda: matching(project.processes(), lambda each: any("timer.so" in m.path for m in each.memory_maps()))
+        )
+        time.sleep(0.1)
+        child.suspend()
+        if thaws:
+            time.sleep(0.1)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.resume()
+        (measurement,) = measuring.result()
+    assert (measurement.status, max(measurement.samples_ms) < 95) == ("ok", True)

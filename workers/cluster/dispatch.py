@@ -24,6 +24,7 @@ from workers.targets import TARGETS
 
 ATTEMPTS = 4  # for one job
 _STARTS = 3  # in a row, for one node's actor
+_RESTART_S = 60.0  # after which a node whose actor would not start is tried again
 _SURVEY_S = 2.0
 _SILENCE_S = 30.0  # a worker that answers no ping for this long is taken to be frozen
 _STRAGGLER_S = 10.0  # how long the first roster waits for slow nodes, once it has a device
@@ -35,6 +36,7 @@ class _Job:
     request: Submit
     attempts: int = 0
     member: Member | None = None  # where it is running
+    began: float = 0
 
 
 def _reason(error: BaseException) -> str:
@@ -43,6 +45,11 @@ def _reason(error: BaseException) -> str:
     if isinstance(error, ray.exceptions.RayActorError) and not getattr(error, "actor_init_failed", False):
         return "its worker died"
     return lines[-1].removeprefix("records.errors.FarmError: ")[:500]
+
+
+def _soundest(members: list[Member]) -> list[Member]:
+    """A node with a full disk fails jobs at once, so it is always free, and would use up every job's attempts."""
+    return [member for member in members if not member.is_resting] or members
 
 
 class Dispatcher:
@@ -55,6 +62,7 @@ class Dispatcher:
         self._members: dict[str, Member] = {}
         self._failed_starts: Counter[str] = Counter()
         self._unusable: dict[str, str] = {}
+        self._next_start: dict[str, float] = {}
         self._jobs: dict[int, _Job] = {}  # in order of arrival
         self._placement = Placement(TARGETS[start.target], [])
         self._roster: Roster | None = None
@@ -107,7 +115,7 @@ class Dispatcher:
                 self._later(member.ping, functools.partial(self._on_ping, member))
         for node_id, node in alive.items():
             has_work = node["Resources"].get("CPU") or node["Resources"].get("GPU")
-            if has_work and node_id not in self._members and node_id not in self._unusable:
+            if has_work and node_id not in self._members and time.monotonic() >= self._next_start.get(node_id, 0):
                 member = self._members[node_id] = Member(self._start, node, len(os.sched_getaffinity(0)))
                 self._later(member.fetch_report, functools.partial(self._on_report, member))
         self._announce()
@@ -124,6 +132,7 @@ class Dispatcher:
             member.kill()
             self._failed_starts[member.node_id] += 1
             if self._failed_starts[member.node_id] >= _STARTS or getattr(error, "actor_init_failed", False):
+                self._next_start[member.node_id] = time.monotonic() + _RESTART_S
                 self._unusable[member.node_id] = (
                     f"{member.name}: its worker does not start ({_reason(error)}); "
                     "install the same kernelfarm on every node"
@@ -131,6 +140,7 @@ class Dispatcher:
                 self._announce()
             return
         self._failed_starts[member.node_id] = 0
+        self._unusable.pop(member.node_id, None)
         member.report = report = done.result()
         member.free_slots, member.free_devices = report.cores, list(report.devices)
         member.heard_at = time.monotonic()
@@ -175,24 +185,29 @@ class Dispatcher:
             return False  # it waits for a node of its model to come back
         members = [(member, member.report) for member in self._members.values() if member.report]
         if isinstance(work, BuildJob):
-            fitting = [each for each, report in members if self._placement.can_build(report, pool.model)]
+            fitting = _soundest([each for each, report in members if self._placement.can_build(report, pool.model)])
             builder = max(fitting, key=lambda member: member.free_slots)
             if not builder.free_slots:
                 return False
             builder.free_slots -= 1
             self._run(job, builder, None, functools.partial(builder.build, work))
             return True
-        for member, report in members:
-            for device, model in self._placement.models(report) if member.free_devices else ():
-                enough_cores = device.kind != "cpu" or device.cores >= work.workload.method.threads
-                if device in member.free_devices and model.key == job.request.model and enough_cores:
-                    member.free_devices.remove(device)
-                    self._run(job, member, device, functools.partial(member.measure, work, device))
-                    return True
+        places = [
+            (member, device)
+            for member, report in members
+            for device, model in self._placement.models(report)
+            if model.key == job.request.model and (device.kind != "cpu" or device.cores >= work.workload.method.threads)
+        ]
+        sound = _soundest([member for member, _ in places])
+        for member, device in places:
+            if member in sound and device in member.free_devices:
+                member.free_devices.remove(device)
+                self._run(job, member, device, functools.partial(member.measure, work, device))
+                return True
         return False
 
     def _run(self, job: _Job, member: Member, device: Device | None, call: Callable[[], Any]) -> None:
-        job.member = member
+        job.member, job.began = member, time.monotonic()
         self._later(call, functools.partial(self._on_result, job, member, device))
 
     def _on_result(self, job: _Job, member: Member, device: Device | None, done: Future[Any]) -> None:
@@ -207,11 +222,10 @@ class Dispatcher:
             return  # queued again, or cancelled, in the meantime
         elif error is not None:
             self._retry(job, f"{member.name}: {_reason(error)}")
-            # Another node gets the first chance at it: this one may have a full disk.
-            self._members[member.node_id] = self._members.pop(member.node_id)
+            member.rest()
         else:
             del self._jobs[job.request.ticket]
-            self._connection.send(Done(job.request.ticket, done.result()))
+            self._connection.send(Done(job.request.ticket, done.result(), time.monotonic() - job.began))
 
     def _retry(self, job: _Job, reason: str) -> None:
         job.member, job.attempts = None, job.attempts + 1

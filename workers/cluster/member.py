@@ -17,6 +17,7 @@ from workers.version import code_key
 
 _CHUNK_BYTES = 16 << 20
 _REPORT_TIMEOUT_S = 300
+_REST_S = 5.0
 _EMBEDDED_THREADS = 16  # beyond one for each core: devices, pings and transfers
 
 
@@ -42,8 +43,17 @@ class Member:
         self.free_slots = 0
         self.free_devices: list[Device] = []
         self.heard_at = time.monotonic()
+        self._rests_until = 0.0
         self._has_data: set[str] = set()
         self._sending = threading.Lock()
+
+    @property
+    def is_resting(self) -> bool:
+        return time.monotonic() < self._rests_until
+
+    def rest(self) -> None:
+        """It has failed at a job. For a while it gets only those that no other node can take."""
+        self._rests_until = time.monotonic() + _REST_S
 
     def fetch_report(self) -> NodeReport:
         full: NodeReport = ray.get(self._actor.report.remote(), timeout=_REPORT_TIMEOUT_S)

@@ -48,6 +48,12 @@ class Pool:
     devices: int
     build_slots: int
 
+    @property
+    def width(self) -> int:
+        """How many candidates to keep in flight: enough to keep the devices busy, and no more, since a
+        strategy learns nothing from a candidate that is still waiting."""
+        return min(self.build_slots, 8 * self.devices) + self.devices + 1
+
 
 @dataclass(frozen=True)
 class Roster:
@@ -67,6 +73,7 @@ class Connected:
 class Done:
     ticket: int
     result: Build | Measurement | list[Measurement]
+    seconds: float  # for which it held its device or its core
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from workers.sandbox import child, lifeline
 _NUMBER = struct.Struct("q")
 _SPAWN = 0  # any other request is the id of a child whose exit status is wanted
 _RUNNING = 1 << 32
+_SILENCE_S = 60.0  # a server that takes longer to answer, its imports included, is frozen
 
 
 class ForkServer:
@@ -60,10 +61,11 @@ class ForkServer:
                 return int(_NUMBER.unpack(channel.recv(_NUMBER.size))[0])
             except (OSError, struct.error):
                 self._stop()
-                raise WorkerError("the sandbox's fork server died") from None
+                raise WorkerError("the sandbox's fork server died or froze") from None
 
     def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        ours.settimeout(_SILENCE_S)
         with theirs:
             process = subprocess.Popen(
                 [*lifeline.python_command(__name__), str(theirs.fileno()), *self._preload],

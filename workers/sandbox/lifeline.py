@@ -65,9 +65,20 @@ def await_group(group: int, timeout_s: float) -> None:
         time.sleep(0.01)
 
 
+def is_stopped(leader: int, whole_group: bool) -> bool:
+    """Whether a signal has stopped the leader of a process group, or any of the group."""
+    paths = Path("/proc").glob("[0-9]*") if whole_group else [Path("/proc", str(leader))]
+    return any(_state(path, leader) == "T" for path in paths)
+
+
 def _runs_in(process: Path, group: int) -> bool:
+    return _state(process, group) not in (None, "Z")
+
+
+def _state(process: Path, group: int) -> str | None:
+    """Its letter, or None if it is gone or of another group."""
     try:
         state, _, its_group = (process / "stat").read_text().rpartition(")")[2].split()[:3]
     except (OSError, ValueError):
-        return False
-    return int(its_group) == group and state != "Z"
+        return None
+    return state if int(its_group) == group else None

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from records.measurement import Status, WorkerError
 from workers.locks import BusyLock
+from workers.sandbox import lifeline
 from workers.sandbox.child import NOBODY, PULSE
 from workers.sandbox.forkserver import ForkServer
 
@@ -145,12 +146,18 @@ class Sandbox:
                 child.signal(signal.SIGSTOP)
                 busy.stand_aside()
                 child.signal(signal.SIGCONT)
-                paused_s += time.monotonic() - start
+                paused_s += (pause_s := time.monotonic() - start)
+                next_look += pause_s
             if time.monotonic() < next_look:
                 continue
+            # If this look is very late, the whole machine stood still, and the child with it.
+            paused_s += late_s if (late_s := time.monotonic() - next_look) > 4 * _TICK_S else 0
             next_look = time.monotonic() + _TICK_S
             began, owner = PULSE.unpack(child.pulse)
-            if time.monotonic() - began - paused_s > timeout_s:
+            is_overdue = time.monotonic() - began - paused_s > timeout_s
+            if lifeline.is_stopped(child.pid, whole_group=is_overdue):
+                raise ChildError("timeout", "was stopped by a signal", owner, killed=True)
+            if is_overdue:
                 raise ChildError("timeout", f"did not finish within {timeout_s:g} s", owner)
             # A process that the candidate forked can hold the connection open after the child is gone.
             if child.exit_code() is not None and not child.replied(0):

@@ -26,7 +26,7 @@ SOURCE, BINARY, TIMER = "kernel.c", "kernel.so", "timer.so"
 _LINK = ("-shared", "-fPIC", "-Wl,-z,defs,-Bsymbolic,--as-needed")
 _OPENMP = re.compile(rb"\bomp\b|\b_OPENMP\b")
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH")
-_SCALAR_TYPES = {
+SCALAR_TYPES = {
     "bool": "_Bool",
     **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
     "float16": "_Float16",
@@ -110,7 +110,7 @@ def build(job: BuildJob, folder: Path) -> Build:
 
 
 def _c_type(arg: Arg) -> str:
-    return "void *" if arg.is_buffer else _SCALAR_TYPES[arg.dtype]
+    return "void *" if arg.is_buffer else SCALAR_TYPES[arg.dtype]
 
 
 @functools.cache
