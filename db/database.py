@@ -4,6 +4,7 @@ import contextlib
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, Self, TypeVar
 
 from sqlalchemy import Connection, create_engine, event, inspect, text
@@ -21,6 +22,10 @@ _CONNECT_TIMEOUT_S = 5
 _MIGRATION_LOCK = 0x6661726D  # "farm"
 
 
+class StoreError(FarmError):
+    """The store cannot be reached, read or written."""
+
+
 def _configure_sqlite(connection: sqlite3.Connection, _: object) -> None:
     connection.isolation_level = None  # we say BEGIN ourselves: the driver would not, before DDL or reads
     connection.execute("PRAGMA foreign_keys = ON")
@@ -32,6 +37,8 @@ class Database:
     def __init__(self, location: Location, writable: bool) -> None:
         self.location = location
         self.give_up: Callable[[], bool] = lambda: False  # asked while a write waits
+        # Where nobody is there to try again, it waits until `give_up`, also for room on the disk, and says so here.
+        self.unattended: Callable[[str], None] | None = None
         self._sqlite = location.path is not None
         self._engine = self._create_engine(writable)
         try:
@@ -52,43 +59,73 @@ class Database:
     @contextlib.contextmanager
     def reading(self) -> Iterator[Connection]:
         """A connection whose queries all see one state of the store."""
-        with self._explained("read"), self._engine.connect() as connection:
+        with self._explained("read"), self._snapshot() as connection:
+            yield connection
+
+    def read(self, work: Callable[[Connection], T]) -> T:
+        """As `reading`, for a run that must outlast a restart of the server."""
+        return self._persist("read", self._snapshot, work)
+
+    def transact(self, work: Callable[[Connection], T]) -> T:
+        """Commit `work`, which may be run again if the store was locked or the connection broke."""
+        return self._persist("write to", self._transaction, work)
+
+    def own_connection(self) -> Connection:
+        """To a server, outside any transaction, for as long as the caller keeps it. It raises the driver's errors."""
+        connection: Connection = self._engine.connect().execution_options(isolation_level="AUTOCOMMIT")
+        return connection
+
+    @contextlib.contextmanager
+    def _snapshot(self) -> Iterator[Connection]:
+        with self._engine.connect() as connection:
             if self._sqlite:
                 connection.exec_driver_sql("BEGIN")
             else:
                 connection.execution_options(isolation_level="REPEATABLE READ")
             yield connection
 
-    def transact(self, work: Callable[[Connection], T]) -> T:
-        """Commit `work`, which may be run again if the store was locked or the connection broke."""
-        deadline = time.monotonic() + OUTAGE_S
-        with self._explained("write to"):
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[Connection]:
+        with self._engine.begin() as connection:
+            if self._sqlite:
+                # A transaction that reads first and asks for the write lock later can be refused it.
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+
+    def _persist(
+        self, verb: str, connect: Callable[[], AbstractContextManager[Connection]], work: Callable[[Connection], T]
+    ) -> T:
+        began, has_said = time.monotonic(), False
+        with self._explained(verb):
             while True:
                 try:
-                    with self._engine.begin() as connection:
-                        if self._sqlite:
-                            # A transaction that reads first and asks for the write lock later can be refused it.
-                            connection.exec_driver_sql("BEGIN IMMEDIATE")
+                    with connect() as connection:
                         return work(connection)
                 except DBAPIError as error:
-                    if not self._will_pass(error) or time.monotonic() > deadline or self.give_up():
+                    waited_s = time.monotonic() - began
+                    if not self._will_pass(error) or (waited_s > OUTAGE_S and not self.unattended) or self.give_up():
                         raise
+                    if self.unattended and waited_s > _CONNECT_TIMEOUT_S and not has_said:
+                        has_said = True
+                        self.unattended(f"waiting for the store {self.location}: {self._cause(error)}")
                     time.sleep(0.2)
 
     def _will_pass(self, error: DBAPIError) -> bool:
         if self._sqlite:
-            return getattr(error.orig, "sqlite_errorname", "").startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
+            passing = ("SQLITE_BUSY", "SQLITE_LOCKED", *(("SQLITE_FULL", "SQLITE_IOERR") if self.unattended else ()))
+            return getattr(error.orig, "sqlite_errorname", "").startswith(passing)
         return error.connection_invalidated or isinstance(error, OperationalError)
+
+    def _cause(self, error: Exception) -> str:
+        return self.location.scrub(str(getattr(error, "orig", error)).strip().partition("\n")[0])
 
     @contextlib.contextmanager
     def _explained(self, verb: str) -> Iterator[None]:
         try:
             yield
         except (DBAPIError, sqlite3.Error) as error:
-            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
-            raise FarmError(
-                f"cannot {verb} the store {self.location}: {self.location.scrub(cause)}; check --db or FARM_DB"
-            ) from None
+            cause = self._cause(error)
+            raise StoreError(f"cannot {verb} the store {self.location}: {cause}; check --db or FARM_DB") from None
 
     def _create_engine(self, writable: bool) -> Any:
         path = self.location.path

@@ -10,7 +10,6 @@ from sqlalchemy import Connection, delete, insert, select, update
 from db.database import Database
 from db.journal import insert_or, trial_row
 from db.tables import IMPORTED, runs, tasks, trials, winners
-from records.candidate import Shape
 from records.digest import digest
 from records.measurement import Measurement, Trial
 from records.table import Table
@@ -18,8 +17,8 @@ from records.table import Table
 _BATCH = 5000
 
 
-def _task_key(table: Table, shape: Shape) -> str:
-    return digest(table.kernel, IMPORTED, sorted(table.parameters), shape, table.device)
+def _task_key(table: Table) -> str:
+    return digest(table.kernel, IMPORTED, sorted(table.parameters), table.shape, table.device)
 
 
 def _trials(table: Table, key: str) -> list[Trial]:
@@ -33,9 +32,9 @@ def _trials(table: Table, key: str) -> list[Trial]:
     return list(found.values())
 
 
-def _open_task(connection: Connection, table: Table, shape: Shape, run_id: int) -> int:
+def _open_task(connection: Connection, table: Table, run_id: int) -> int:
     row: dict[str, Any] = dict.fromkeys(("target", "arch", "driver", "toolchain"), "")
-    row |= {"key": _task_key(table, shape), "kernel": table.kernel, "version": IMPORTED, "shape": shape}
+    row |= {"key": _task_key(table), "kernel": table.kernel, "version": IMPORTED, "shape": table.shape}
     row |= {"device": table.device, "device_kind": IMPORTED, "limits": {}, "last_run_id": run_id}
     configs = [each.candidate.config for each in table.rows]
     row["spec"] = {"params": {name: list(dict.fromkeys(each[name] for each in configs)) for name in table.parameters}}
@@ -44,8 +43,8 @@ def _open_task(connection: Connection, table: Table, shape: Shape, run_id: int) 
     return int(connection.execute(statement.returning(tasks.c.id)).scalar_one())
 
 
-def _store(connection: Connection, table: Table, shape: Shape, its_trials: Sequence[Trial]) -> int:
-    of_table = select(trials.c.uid).join(tasks).where(tasks.c.key == _task_key(table, shape))
+def _store(connection: Connection, table: Table, its_trials: Sequence[Trial]) -> int:
+    of_table = select(trials.c.uid).join(tasks).where(tasks.c.key == _task_key(table))
     stored = set(connection.scalars(of_table))
     if not (new := [trial for trial in its_trials if trial.uid not in stored]):
         return 0
@@ -53,7 +52,7 @@ def _store(connection: Connection, table: Table, shape: Shape, its_trials: Seque
     run_id = connection.execute(
         insert(runs).values(**run, started_at=datetime.now(UTC)).returning(runs.c.id)
     ).scalar_one()
-    task_id = _open_task(connection, table, shape, run_id)  # which also locks it against another import
+    task_id = _open_task(connection, table, run_id)  # which also locks it against another import
     statement = insert_or(connection, trials).on_conflict_do_nothing(index_elements=["uid"])
     for start in range(0, len(new), _BATCH):
         connection.execute(statement, [trial_row(run_id, task_id, trial) for trial in new[start : start + _BATCH]])
@@ -65,7 +64,7 @@ def _store(connection: Connection, table: Table, shape: Shape, its_trials: Seque
     return len(new)
 
 
-def store_tables(database: Database, tables: Sequence[Table], shape: Shape) -> list[int]:
+def store_tables(database: Database, tables: Sequence[Table]) -> list[int]:
     """All of them, or none. Returns how many of each one's rows were new."""
-    prepared = [(table, _trials(table, _task_key(table, shape))) for table in tables]
-    return database.transact(lambda connection: [_store(connection, table, shape, its) for table, its in prepared])
+    prepared = [(table, _trials(table, _task_key(table))) for table in tables]
+    return database.transact(lambda connection: [_store(connection, table, its) for table, its in prepared])

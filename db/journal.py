@@ -14,11 +14,12 @@ from db.database import Database
 from db.tables import runs, tasks, trials, winner_files, winners
 from records.candidate import Candidate
 from records.job import Build
+from records.kernel import Arg, Geometry, Launch
 from records.log import Log, Subject
 from records.measurement import Measurement, Trial
 from records.task import Task, Winner
 
-_TRIAL_ID = select(trials.c.id).where(trials.c.uid == bindparam("uid"))
+TRIAL_ID = select(trials.c.id).where(trials.c.uid == bindparam("uid"))
 
 
 def insert_or(connection: Connection, table: Table) -> Any:
@@ -26,12 +27,12 @@ def insert_or(connection: Connection, table: Table) -> Any:
     return (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
 
 
-def _storable(text: str | None) -> str | None:
+def storable(text: str | None) -> str | None:
     """Postgres takes no NUL, and neither database a lone surrogate; a candidate's output may hold anything."""
     return text and text.replace("\0", "\ufffd").encode(errors="replace").decode()
 
 
-def _trial(row: Row[Any]) -> Trial:
+def stored_trial(row: Row[Any]) -> Trial:
     measurement = Measurement(row.status, tuple(row.samples_ms), row.error, row.conditions)
     candidate = Candidate.of(row.config, tuple(row.transforms))
     stored = {name: getattr(row, name) for name in "code resources strategy evidence features uid policy".split()}
@@ -48,9 +49,9 @@ def trial_row(run_id: int, task_id: int, trial: Trial) -> dict[str, Any]:
         "transforms": trial.candidate.transforms,
         "purpose": trial.purpose,
         "strategy": trial.strategy,
-        "policy": _storable(trial.policy),
+        "policy": storable(trial.policy),
         "status": measurement.status,
-        "error": _storable(measurement.error),
+        "error": storable(measurement.error),
         "evidence": trial.evidence,
         "time_ms": measurement.time_ms,
         "spread_ms": measurement.spread_ms,
@@ -77,8 +78,43 @@ def _manifest(build: Build) -> dict[str, Any]:
     }
 
 
+def stored_build(connection: Connection, task_id: int, code: str | None) -> Build | None:
+    """That of the task's winner, if it has this machine code. It lacks what only the runner needs."""
+    query = select(winners.c.build, tasks.c.target).join_from(winners, tasks)
+    query = query.join(trials, trials.c.id == winners.c.trial_id)
+    if not (row := connection.execute(query.where(tasks.c.id == task_id, trials.c.code == code)).first()):
+        return None
+
+    def frozen(fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+
+    files = select(winner_files.c.name, winner_files.c.content).where(winner_files.c.task_id == task_id)
+    args = tuple(Arg(**frozen(arg)) for arg in row.build["args"])
+    launches = tuple(
+        Launch(
+            each["module"],
+            each["function"],
+            tuple(each["arguments"]),
+            each["geometry"] and Geometry(**frozen(each["geometry"])),
+        )
+        for each in row.build["launches"]
+    )
+    rest = {key: row.build[key] for key in ("command", "scratch", "symbols")}
+    return Build(
+        row.target, dict(connection.execute(files).all()), args=args, launches=launches, code=code or "", **rest
+    )
+
+
 class Journal:
-    def __init__(self, database: Database, kernel: str, strategy: str, seed: int, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        database: Database,
+        kernel: str,
+        strategy: str,
+        seed: int,
+        options: Mapping[str, Any],
+        sweep_id: int | None = None,
+    ) -> None:
         self._database = database
         row = {
             "kernel": kernel,
@@ -86,6 +122,7 @@ class Journal:
             "seed": seed,
             "options": options,
             "host": socket.gethostname(),
+            "sweep_id": sweep_id,
         }
         statement = insert(runs).values(**row, started_at=datetime.now(UTC)).returning(runs.c.id)
         self.run_id: int = database.transact(lambda connection: connection.execute(statement).scalar_one())
@@ -123,7 +160,7 @@ class Journal:
         """The task's trials from other runs with an id above `after`, and the `after` for the next call."""
         query = select(trials).where(trials.c.task_id == task_id, trials.c.id > after).order_by(trials.c.id)
         rows = self._database.transact(lambda connection: connection.execute(query).all())
-        return [_trial(row) for row in rows if row.run_id != self.run_id], rows[-1].id if rows else after
+        return [stored_trial(row) for row in rows if row.run_id != self.run_id], rows[-1].id if rows else after
 
     def history(self, subject: Subject, task_id: int, estimates: bool) -> list[Log]:
         return logs.history(self._database, subject, task_id, estimates)
@@ -131,7 +168,7 @@ class Journal:
     def winning_trial(self, task_id: int) -> Trial | None:
         query = select(trials).join(winners, winners.c.trial_id == trials.c.id).where(winners.c.task_id == task_id)
         row = self._database.transact(lambda connection: connection.execute(query).first())
-        return _trial(row) if row else None
+        return stored_trial(row) if row else None
 
     def commit(self, task_id: int, new: Sequence[Trial], winner: Winner | None = None, depose: bool = False) -> None:
         """Store trials and, in the same transaction, replace the task's winner or (`depose`) remove it."""
@@ -154,7 +191,7 @@ class Journal:
     @staticmethod
     def _crown(connection: Connection, task_id: int, winner: Winner) -> None:
         trial_id, default_id = (
-            trial and connection.scalar(_TRIAL_ID, {"uid": trial.uid}) for trial in (winner.trial, winner.default)
+            trial and connection.scalar(TRIAL_ID, {"uid": trial.uid}) for trial in (winner.trial, winner.default)
         )
         row = {"task_id": task_id, "trial_id": trial_id, "default_trial_id": default_id}
         connection.execute(insert(winners), {**row, "build": _manifest(winner.build)})

@@ -62,14 +62,15 @@ def _nearest_first(others: Sequence[Any], subject: Subject) -> list[Any]:
 
 def history(database: Database, subject: Subject, own_task: int | None = None, estimates: bool = False) -> list[Log]:
     """The logs of the kernel's other tasks that are likeliest to resemble `subject`."""
-    if database.empty:
-        return []
-    found: list[Log] = []
-    with database.reading() as connection:
+
+    def work(connection: Connection) -> list[Log]:
+        found: list[Log] = []
         for task in _nearest_first(_tasks(connection, [subject.kernel], estimates), subject):
             some = select(trials.c.id).where(trials.c.task_id == task.id, trials.c.status == "ok").limit(_FEWEST_OK)
             if task.id != own_task and len(connection.execute(some).all()) == _FEWEST_OK:
                 found.append(_log(connection, task))
             if len(found) == HISTORY_TASKS:
                 break
-    return found
+        return found
+
+    return [] if database.empty else database.read(work)

@@ -1,14 +1,20 @@
 """What readers ask of a store. Rows come back as plain dicts."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, Table, select
 
 from db.database import Database
 from db.tables import runs, tasks, trials, winner_files, winners
 
 Row = dict[str, Any]
+
+
+def utc(stored: datetime) -> datetime:
+    """SQLite forgets the zone."""
+    return stored.astimezone(UTC) if stored.tzinfo else stored.replace(tzinfo=UTC)
 
 
 def kernels(database: Database) -> list[str]:
@@ -18,21 +24,25 @@ def kernels(database: Database) -> list[str]:
         return list(connection.scalars(select(tasks.c.kernel).distinct().order_by(tasks.c.kernel)))
 
 
-def _standings(connection: Connection, kernel: str | None) -> list[Row]:
+def with_winners(chosen: Table) -> Any:
+    """A query of the tasks with the trials that `chosen` names as each one's winner and default."""
     won, default = trials.alias("won"), trials.alias("usual")
-    query = (
+    return (
         select(
             tasks,
             *(won.c[name] for name in ("config", "transforms", "purpose", "evidence", "time_ms", "spread_ms")),
             won.c.resources,
-            winners.c.build,
             default.c.time_ms.label("default_time_ms"),
         )
-        .outerjoin(winners, winners.c.task_id == tasks.c.id)
-        .outerjoin(won, won.c.id == winners.c.trial_id)
-        .outerjoin(default, default.c.id == winners.c.default_trial_id)
+        .outerjoin(chosen, chosen.c.task_id == tasks.c.id)
+        .outerjoin(won, won.c.id == chosen.c.trial_id)
+        .outerjoin(default, default.c.id == chosen.c.default_trial_id)
         .order_by(tasks.c.kernel, tasks.c.id)
     )
+
+
+def _standings(connection: Connection, kernel: str | None) -> list[Row]:
+    query = with_winners(winners).add_columns(winners.c.build)
     if kernel is not None:
         query = query.where(tasks.c.kernel == kernel)
     return [dict(row) for row in connection.execute(query).mappings()]
@@ -55,9 +65,13 @@ def winner_with_files(database: Database, kernel: str, task_id: int) -> tuple[Ro
 
 
 def trial_log(
-    database: Database, kernel: str | None = None, run: int | None = None, status: str | None = None
+    database: Database,
+    kernel: str | None = None,
+    run: int | None = None,
+    status: str | None = None,
+    more: Sequence[str] = (),
 ) -> Generator[Row, None, None]:
-    """Trials in the order stored, streamed."""
+    """Trials in the order stored, streamed. `more` names further columns."""
     if database.empty:
         return
     query = (
@@ -67,7 +81,7 @@ def trial_log(
             *(tasks.c[name] for name in ("kernel", "shape", "device")),
             *(trials.c[name] for name in ("config", "transforms", "purpose", "status", "time_ms", "evidence")),
             *(trials.c[name] for name in ("error", "spread_ms", "resources", "features", "conditions", "strategy")),
-            trials.c.policy,
+            *(trials.c[name] for name in ("policy", *more)),
             runs.c.seed,
         )
         .join_from(trials, tasks)
@@ -80,3 +94,11 @@ def trial_log(
     with database.reading() as connection:
         for row in connection.execution_options(yield_per=1000).execute(query).mappings():
             yield dict(row)
+
+
+def outcomes(database: Database, task_id: int) -> Generator[Any, None, None]:
+    """The `config`, `transforms`, `purpose`, `status`, `time_ms` and `error` of a task's trials, in order, streamed."""
+    columns = (trials.c[name] for name in ("config", "transforms", "purpose", "status", "time_ms", "error"))
+    query = select(*columns).where(trials.c.task_id == task_id).order_by(trials.c.id)
+    with database.reading() as connection:
+        yield from connection.execution_options(yield_per=2000).execute(query)

@@ -18,11 +18,28 @@ from sqlalchemy import (
     Text,
 )
 
-FORMAT_VERSION = "2"  # the newest migration
+FORMAT_VERSION = "3"  # the newest migration
 VERSION_TABLE = "farm_format"
 IMPORTED = "imported"  # the version, and the kind of device, of a task that was read from a file
 
 metadata = MetaData()
+
+sweeps = Table(
+    "farm_sweeps",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("key", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("host", Text, nullable=False),
+    Column("started_at", DateTime(timezone=True), nullable=False),
+    Column("seen_at", DateTime(timezone=True), nullable=False),
+    Column("spent_s", Double, nullable=False),
+    Column("outcome", Text, nullable=False),
+    Column("exit_status", Integer),
+    Column("devices", JSON, nullable=False),
+    Column("problems", JSON, nullable=False),
+    Column("policy", JSON(none_as_null=True)),
+)
 
 runs = Table(
     "farm_runs",
@@ -36,6 +53,7 @@ runs = Table(
     Column("started_at", DateTime(timezone=True), nullable=False),
     Column("ended_at", DateTime(timezone=True)),
     Column("outcome", Text),
+    Column("sweep_id", ForeignKey(sweeps.c.id)),
 )
 
 tasks = Table(
@@ -103,4 +121,19 @@ winner_files = Table(
     Column("task_id", ForeignKey(tasks.c.id), primary_key=True, autoincrement=False),
     Column("name", Text, primary_key=True),
     Column("content", LargeBinary, nullable=False),
+)
+
+sweep_results = Table(
+    "farm_sweep_results",
+    metadata,
+    Column("task_id", ForeignKey(tasks.c.id), primary_key=True, autoincrement=False),
+    Column("sweep_id", ForeignKey(sweeps.c.id), primary_key=True, autoincrement=False),
+    Column("trial_id", _TRIAL_ID, ForeignKey(trials.c.id), nullable=False),
+    Column("default_trial_id", _TRIAL_ID, ForeignKey(trials.c.id)),
+    Column("verdict", Text, nullable=False),
+    Column("previous_time_ms", Double),
+    Column("ratio", Double),
+    Column("compared", Text),
+    Column("noise", Double, nullable=False),
+    Column("changed", JSON, nullable=False),
 )

@@ -24,7 +24,7 @@ def _least(rows: Sequence[Row], group: Callable[[Row], Hashable], key: Callable[
     return [row for row in rows if key(row) == least[group(row)]]
 
 
-def _current(rows: Sequence[Row]) -> list[Row]:
+def current(rows: Sequence[Row]) -> list[Row]:
     """Of each kernel's most recently tuned version and of its imports, the latest task for each shape and device."""
     tuned = sorted((row for row in rows if row["version"] != IMPORTED), key=lambda row: row["last_run_id"])
     latest = {row["kernel"]: row["version"] for row in tuned}
@@ -74,7 +74,7 @@ def select(database: Database, kernel: str | None, shape: Shape | None, device: 
     """The winners' rows; never none. `shape` may give only some of the variables."""
     if nearest and shape is None:
         raise FarmError("--nearest needs a --shape to be near to")
-    tasks = _current(queries.standings(database, kernel))
+    tasks = current(queries.standings(database, kernel))
     if not (rows := [row for row in tasks if row["time_ms"] is not None]):
         raise _no_winner(database, kernel, bool(tasks))
     subject = kernel or "the store"

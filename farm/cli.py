@@ -10,11 +10,10 @@ from typing import Any
 
 from farm import commands, ptx_commands, table_commands
 from farm.options import DEFAULT_TRIALS
+from farm.sweep.summary import INTERRUPTED
 from farm.text import plain
 from records.errors import FarmError, NoResultError
 from records.measurement import STATUSES
-
-INTERRUPTED = 130
 
 _OPTIONS: dict[str, dict[str, object]] = {
     "--shape": {"metavar": "M=64,N=64", "help": "the shape, or those of its variables that pick it"},
@@ -62,6 +61,12 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--time", metavar="90s", help=f"search time {each}")
     tune.add_argument("--seed", metavar="S", type=int, help="the strategy's seed (default: a random one)")
 
+    sweep = add("sweep", commands.sweep, "--address")
+    sweep.add_argument("file", metavar="SWEEP.toml", type=Path)
+    summary = "the file for the outcome, or its folder (default: SWEEP.summary.json here)"
+    sweep.add_argument("--summary", metavar="PATH", type=Path, help=summary)
+    add("report", commands.report).add_argument("--to", metavar="FILE.html", type=Path, required=True)
+
     best = add("best", commands.best, "--shape", "--device")
     best.add_argument("kernel", metavar="KERNEL", nargs="?")
     best.add_argument("--nearest", action="store_true", help="answer with the tuned shape nearest to --shape")
@@ -71,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     trials.add_argument("--run", metavar="ID", type=int)
     trials.add_argument("--status", type=str.lower, choices=STATUSES)
     trials.add_argument("--csv", action="store_true")
+    trials.add_argument("--t4", action="store_true", help="JSON in the T4 results format")
 
     export = add("export", commands.export, "--shape", "--device")
     export.add_argument("kernel", metavar="KERNEL")
@@ -93,9 +99,14 @@ def _parser() -> argparse.ArgumentParser:
     replay.add_argument("--in-flight", metavar="N", type=int, default=1, help="trials under way at once (default 1)")
     replay.add_argument("--noise", metavar="0.03", type=float, default=0, help="relative noise on the times told")
     for command in (import_, replay):
-        command.add_argument("--kernel", metavar="NAME", help="default: the name of the file's folder")
-        command.add_argument("--device", metavar="NAME", help="default: the file's name")
+        command.add_argument("--kernel", metavar="NAME", help="default: what the file says, or its folder's name")
+        command.add_argument("--device", metavar="NAME", help="default: what the file says, or its name")
         command.add_argument("--shape", metavar="M=64,N=64", help="the shape that was measured, if it is known")
+
+    convert = add("convert", table_commands.convert)
+    convert.add_argument("file", metavar="T1.json", type=Path)
+    convert.add_argument("--to", metavar="SPEC", type=Path, required=True)
+    convert.add_argument("--source", metavar="FILE", type=Path, help="the kernel, if it is not where the T1 file says")
 
     train = add("train", commands.train)
     train.add_argument("kernels", metavar="KERNEL", nargs="*", help="default: all")

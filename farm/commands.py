@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import os
 import sys
+import time
 from argparse import Namespace
 from collections.abc import Iterator
 
 from farm import output
 from farm.options import Request, parse_assignments, parse_duration, parse_shape, parse_transforms
-from farm.text import plain, time_text
+from farm.text import plain, size_text, time_text
 from records.candidate import assignments
 from records.errors import FarmError, NoResultError
 
@@ -35,6 +36,30 @@ def tune(options: Namespace) -> int:
     return 0
 
 
+def sweep(options: Namespace) -> int:
+    """Tune many specs on all devices under one time budget, and report regressions."""
+    began = time.monotonic()
+    from farm.sweep import session
+
+    summary = session.sweep(options.file, options.address, options.db, options.summary, began)
+    output.print_sweep(summary, options.json)
+    if summary["outcome"] == "interrupted":
+        _note("interrupted; every finished trial is stored, and the same command carries on")
+    return int(summary["exit_status"])
+
+
+def report(options: Namespace) -> int:
+    """Write what the store knows as one HTML file."""
+    from farm.report.page import write_report
+
+    size = write_report(options.db, options.to)
+    if options.json:
+        output.print_json({"file": str(options.to), "bytes": size})
+    else:
+        print(plain(f"{options.to}: {size_text(size)}"))
+    return 0
+
+
 def best(options: Namespace) -> int:
     """Show the stored winners."""
     from farm import answers
@@ -56,9 +81,10 @@ def trials(options: Namespace) -> int:
     from db import queries
     from db.database import Database
     from db.location import Location
+    from farm.tables.t4 import COLUMNS, print_t4
 
-    if options.csv and options.json:
-        raise FarmError("choose one of --csv and --json")
+    if options.csv and (options.json or options.t4):
+        raise FarmError("choose one of --csv, --json and --t4")
     if options.run is not None and not 0 <= options.run < 2**31:
         raise FarmError(f"--run {options.run} is not a run's id")
     with Database(Location.parse(options.db), writable=False) as database:
@@ -66,22 +92,24 @@ def trials(options: Namespace) -> int:
         if not known or options.kernel not in (None, *known):
             _note(f"note: the store {database.location} has no trials" + f" of {options.kernel!r}" * bool(known))
         show = output.print_trials_csv if options.csv else output.print_trials_table
-        with contextlib.closing(queries.trial_log(database, options.kernel, options.run, options.status)) as rows:
-            (output.print_trials_json if options.json else show)(rows)
+        show, more = (print_t4, COLUMNS) if options.t4 else (output.print_trials_json if options.json else show, ())
+        with contextlib.closing(queries.trial_log(database, options.kernel, options.run, options.status, more)) as rows:
+            show(rows)
     return 0
 
 
 def export(options: Namespace) -> int:
-    """Write a winner's source and binary to a folder."""
+    """Write a winner's source and binary to a folder, or several winners' with a dispatcher."""
     from farm.export import export
 
-    manifest = export(options.db, options.kernel, parse_shape(options.shape), options.device, options.to)
+    manifest = export(options.db, options.kernel, parse_shape(options.shape), options.device, options.to, _note)
     if not manifest["files"]:
         _note("note: this result is imported, so the store has its config and time, but no source or binary")
     if options.json:
         output.print_json(manifest)
     else:
-        print(plain(f"{options.to}: {', '.join(['kernel.json', *manifest['files']])}"))
+        names = dict.fromkeys("".join(name.partition("/")[:2]) for name in ["kernel.json", *manifest["files"]])
+        print(plain(f"{options.to}: {', '.join(names)}"))
     return 0
 
 

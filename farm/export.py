@@ -1,9 +1,9 @@
-"""Writes a winner's stored source and binary to a folder, with `kernel.json` to describe them."""
+"""Writes winners' stored sources and binaries to a folder, with `kernel.json` to describe them."""
 
 import contextlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from db.database import Database
 from db.location import Location
 from db.queries import Row
 from farm import answers
-from farm.loader.manifest import FORMAT_VERSION, MANIFEST
+from farm.loader.manifest import FORMAT_VERSION, MANIFEST, SINGLE_VERSION
 from farm.result import result_of
 from records.candidate import Shape, assignments
 from records.errors import FarmError, NoResultError
@@ -21,7 +21,7 @@ from workers.targets import TARGETS
 
 def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
     if row["evidence"] == "imported":  # a table holds no code, so there is only the config to give
-        return {"format_version": FORMAT_VERSION, **result_of(row), "files": []}
+        return {"format_version": SINGLE_VERSION, **result_of(row), "files": []}
     build, measure = row["build"], row["spec"]["measure"]
     assumes = {
         "arch": row["arch"],
@@ -30,7 +30,7 @@ def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
         "aligned": TARGETS[row["target"]].alignment,
     }
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": SINGLE_VERSION,
         **result_of(row),
         "target": row["target"],
         "entry": build["launches"][0]["function"],
@@ -86,27 +86,79 @@ def _write(folder: Path, files: Mapping[str, bytes]) -> None:
                 partial.unlink()
     for path in earlier - contents.keys():
         path.unlink(missing_ok=True)
+        if path.parent != folder:
+            with contextlib.suppress(OSError):  # it is not empty yet
+                path.parent.rmdir()
+
+
+def _require_one(rows: Sequence[Row]) -> None:
+    for option, choices in (
+        ("--shape", [assignments(row["shape"]) for row in rows]),
+        ("--device", [row["device"] for row in rows]),
+    ):
+        if len(distinct := dict.fromkeys(choices)) > 1:
+            raise FarmError(f"{rows[0]['kernel']} has several winners; choose one with {option}: {'; '.join(distinct)}")
+
+
+def _chosen(rows: Sequence[Row], takes_several: bool, note: Callable[[str], None]) -> list[Row]:
+    with_code = [row for row in rows if row["evidence"] != "imported"]
+    if not takes_several or not with_code:
+        _require_one(rows)
+    elif len(with_code) < len(rows):
+        note(f"note: {len(rows) - len(with_code)} imported results are left out, since they have no code")
+    # A shape and device has several only if nodes of one device name had different drivers or compilers.
+    slowest_first = sorted(with_code or rows, key=lambda row: -row["time_ms"])
+    fastest = {(frozenset(row["shape"].items()), row["device"]): row for row in slowest_first}
+    return sorted(fastest.values(), key=lambda row: row["id"])
+
+
+def _json(manifest: Mapping[str, Any]) -> bytes:
+    return json.dumps(manifest, indent=2).encode() + b"\n"
+
+
+def _bundle(
+    winners: Sequence[tuple[Row, dict[str, bytes]]], note: Callable[[str], None]
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Each winner as an export in a folder of its own, and the dispatcher."""
+    from farm.dispatcher import Dispatcher
+
+    files: dict[str, bytes] = {}
+    manifests = [_manifest(*winner) for winner in winners]
+    for number, ((_, its), manifest) in enumerate(zip(winners, manifests, strict=True)):
+        files |= {f"{number}/{name}": content for name, content in {**its, MANIFEST: _json(manifest)}.items()}
+    dispatcher = Dispatcher(manifests, [its for _, its in winners])
+    files |= dispatcher.sources
+    try:
+        files |= dispatcher.build()
+    except FarmError as error:
+        note(f"note: the dispatcher is written but not built: {error}")
+    return {
+        "format_version": FORMAT_VERSION,
+        **{key: manifests[0][key] for key in ("kernel", "target")},
+        "entry": dispatcher.entry,
+        "build_command": dispatcher.command,
+        "winners": [{**result_of(row), "folder": str(number)} for number, (row, _) in enumerate(winners)],
+        "files": sorted(files),
+    }, files
 
 
 def export(
-    db: str | os.PathLike[str] | None, kernel: str, shape: Shape | None, device: str | None, folder: Path
+    db: str | os.PathLike[str] | None,
+    kernel: str,
+    shape: Shape | None,
+    device: str | None,
+    folder: Path,
+    note: Callable[[str], None],
 ) -> dict[str, Any]:
     """Returns what `kernel.json` holds."""
     with Database(Location.parse(db), writable=False) as database:
-        rows = answers.select(database, kernel, shape, device, nearest=False)
-        for option, choices in (
-            ("--shape", [assignments(row["shape"]) for row in rows]),
-            ("--device", [row["device"] for row in rows]),
-        ):
-            if len(distinct := dict.fromkeys(choices)) > 1:
-                raise FarmError(f"{kernel} has several winners; choose one with {option}: {'; '.join(distinct)}")
-        # Several are left only if nodes of one device name had different drivers or compilers.
-        row, files = queries.winner_with_files(database, kernel, min(rows, key=lambda row: row["time_ms"])["id"])
-    if not files and row["evidence"] != "imported":
+        rows = _chosen(answers.select(database, kernel, shape, device, nearest=False), shape is None, note)
+        winners = [queries.winner_with_files(database, kernel, row["id"]) for row in rows]
+    if any(not files and row["evidence"] != "imported" for row, files in winners):
         raise NoResultError(f"a run has just withdrawn the winner of {kernel}; try again")
-    manifest = _manifest(row, files)
+    manifest, files = _bundle(winners, note) if winners[1:] else (_manifest(*winners[0]), winners[0][1])
     try:
-        _write(folder, {**files, MANIFEST: json.dumps(manifest, indent=2).encode() + b"\n"})
+        _write(folder, {**files, MANIFEST: _json(manifest)})
     except OSError as error:
         raise FarmError(f"cannot export to {folder}: {error.strerror}; check --to") from None
     return manifest

@@ -3,10 +3,12 @@
 import csv
 import json
 import sys
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from farm.result import Result
+from farm.sweep.summary import change_text
 from farm.text import gist, plain, table, time_text
 from records.candidate import assignments
 
@@ -15,6 +17,10 @@ TRIAL_COLUMNS = "id run kernel shape device config transforms purpose status tim
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def _title(result: Result) -> str:
+    return " ".join(filter(None, (result.kernel, assignments(result.shape), "on", result.device)))
 
 
 def _describe(result: Result) -> str:
@@ -31,8 +37,7 @@ def _describe(result: Result) -> str:
             else "unknown: the default has no time"
         ),
     }
-    title = " ".join(filter(None, (result.kernel, assignments(result.shape), "on", result.device)))
-    return "\n".join([title, *(f"  {key:<10} {text}" for key, text in rows.items() if text)])
+    return "\n".join([_title(result), *(f"  {key:<10} {text}" for key, text in rows.items() if text)])
 
 
 def print_results(results: Sequence[Result], as_json: bool) -> None:
@@ -40,6 +45,22 @@ def print_results(results: Sequence[Result], as_json: bool) -> None:
         print_json(results)
     elif results:
         print(plain("\n\n".join(map(_describe, results))))
+
+
+def print_sweep(summary: Mapping[str, Any], as_json: bool) -> None:
+    """What needs a look comes last, where a log ends. It goes to stderr where stdout is JSON."""
+    results, lines = summary["results"], []
+    print_results(results, as_json)
+    for verdict in ("gain", "regression"):
+        lines += [f"{verdict}: {_title(each)}: {change_text(each)}" for each in results if each.verdict == verdict]
+    lines += [f"problem: {problem['message']}" for problem in summary["problems"]]
+    if policy := summary["policy"]:
+        verb = "replaces" if policy["replaced"] else "does not replace"
+        lines.append(f"policy: a new one {verb} {policy['path']}: {policy['reason']}")
+    counts = Counter(each.verdict for each in results) + Counter(problems=len(summary["problems"]))
+    tally = ", ".join(f"{word}: {count}" for word, count in counts.items())
+    lines.append(f"sweep {summary['sweep']} {summary['outcome']} after {summary['spent_s']:.0f} s; {tally}")
+    print(plain("\n" + "\n".join(lines)), file=sys.stderr if as_json else sys.stdout)
 
 
 def print_training(record: Mapping[str, Any]) -> None:

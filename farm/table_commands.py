@@ -1,4 +1,4 @@
-"""The commands that read recorded tables. Each one's docstring is its help."""
+"""The commands that read recorded results and other tuners' files. Each one's docstring is its help."""
 
 import statistics
 import sys
@@ -8,6 +8,7 @@ from pathlib import Path
 from farm import output
 from farm.options import check_count, check_name, check_strategy, parse_shape
 from farm.text import plain, table, time_text
+from farm.tuning.progress import Progress
 from records.errors import FarmError, NoResultError
 from records.log import Log, Subject
 from records.table import Table
@@ -15,10 +16,11 @@ from records.table import Table
 _BUDGETS = (10, 25, 50, 100, 200, 500, 1000)
 
 
-def _read(options: Namespace, path: Path) -> Table:
-    from farm.tables.reading import read_table
+def _read(options: Namespace, path: Path) -> list[Table]:
+    from farm.tables.reading import read_tables
 
-    return read_table(path, check_name("--kernel", options.kernel), check_name("--device", options.device))
+    names = check_name("--kernel", options.kernel), check_name("--device", options.device)
+    return read_tables(path, *names, parse_shape(options.shape), Progress(shown=True).warn)
 
 
 def import_(options: Namespace) -> int:
@@ -27,13 +29,13 @@ def import_(options: Namespace) -> int:
     from db.imports import store_tables
     from db.location import Location
 
-    location, shape = Location.parse(options.db), parse_shape(options.shape) or {}
-    tables = [_read(options, path) for path in options.files]
+    location = Location.parse(options.db)
+    tables = [(path, read) for path in options.files for read in _read(options, path)]
     with Database(location, writable=True) as database:
-        counts = store_tables(database, tables, shape)
+        counts = store_tables(database, [read for _, read in tables])
     summary = [
         {"file": str(path), "kernel": read.kernel, "device": read.device, "rows": len(read.rows), "new": new}
-        for path, read, new in zip(options.files, tables, counts, strict=True)
+        for (path, read), new in zip(tables, counts, strict=True)
     ]
     if options.json:
         output.print_json(summary)
@@ -60,7 +62,6 @@ def _history(db: str | None, subject: Subject) -> list[Log]:
 def replay(options: Namespace) -> int:
     """Run a strategy against a recorded table."""
     from farm.policies import caveat, load_policy
-    from farm.tuning.progress import Progress
     from search.replay import Replay, regret
     from search.strategies import Knowledge
 
@@ -69,8 +70,10 @@ def replay(options: Namespace) -> int:
         check_count(option, count)
     if not 0 <= options.noise <= 1:
         raise FarmError(f"--noise {options.noise} is not a share from 0 to 1; 3% is 0.03")
-    recorded = _read(options, options.table)
-    subject = Subject(recorded.kernel, parse_shape(options.shape) or {}, recorded.device)
+    recorded, *others = _read(options, options.table)
+    if others:
+        raise FarmError(f"{options.table} holds {len(others) + 1} kernels, shapes or devices; `replay` takes one")
+    subject = Subject(recorded.kernel, recorded.shape, recorded.device)
     policy = load_policy(options.policy)
     knowledge = Knowledge(subject, _history(options.db, subject).copy, policy)
     search, runs, progress = Replay(recorded), [], Progress(shown=True)
@@ -95,4 +98,16 @@ def replay(options: Namespace) -> int:
         print(table(("trials", "mean regret", "worst", "found the optimum"), lines))
     if recorded.optimum_ms is None:
         raise NoResultError(f"no row of {options.table} is ok")
+    return 0
+
+
+def convert(options: Namespace) -> int:
+    """Turn a T1 file into a spec, and name what it could not carry over."""
+    from farm.t1.conversion import convert
+
+    notes = convert(options.file, options.to, options.source)
+    if options.json:
+        output.print_json({"spec": str(options.to), "notes": notes})
+    else:
+        print(plain("\n".join([f"wrote {options.to}", *(f"  {note}" for note in notes)])))
     return 0

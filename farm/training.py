@@ -1,6 +1,7 @@
 """`farm train`: from a store to a policy file, with progress and checkpoints."""
 
 import contextlib
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from records.log import Log
 from search.policy import require_torch
 
 if TYPE_CHECKING:
+    from search.policy.file import Policy
     from search.policy.training import Training
 
 _CHECKPOINT_S = 10.0
@@ -30,6 +32,9 @@ class Course:
     hold_out: float = 0.2
     estimates: bool = False
     seed: int = 0
+    # Whether to hold out some trials of every task. Night after night those are the same, so they judge fairly.
+    by_trials: bool = False
+    rival: "Policy | None" = None  # to be scored on them too
 
     @property
     def checkpoint(self) -> Path:
@@ -85,13 +90,14 @@ def train(course: Course, db: str | None, progress: Progress) -> dict[str, Any]:
     """Returns the record that the new file holds, and its name."""
     if course.to.is_dir() or not course.to.absolute().parent.is_dir():
         raise FarmError(f"--to {course.to} must be a file in a folder that exists")
+    deadline = time.monotonic() + (course.time_s or math.inf)
     logs = _read_logs(course, db)
     require_torch("`farm train`")
     from search.policy import file
-    from search.policy.network import Network, one_thread
+    from search.policy.network import one_thread
     from search.policy.training import score, split
 
-    kept, held_out, kind = split(logs, course.hold_out)
+    kept, held_out, kind = split(logs, course.hold_out, course.by_trials)
     key = digest(course.seed, [[(each.candidate, each.time_ms) for each in log.observations] for log in kept])
     record: dict[str, Any] = {"trained_on": _described(kept), "held_out": _described(held_out), "held_out_by": kind}
     record |= {"seed": course.seed, "key": key, "created_at": datetime.now(UTC).isoformat(timespec="seconds")}
@@ -106,10 +112,10 @@ def train(course: Course, db: str | None, progress: Progress) -> dict[str, Any]:
         tasks = f"{len(kept)} task{'s' * (len(kept) > 1)}"
         progress.say(f"training on {trials:,} trials of {tasks}, for up to {training.steps:,} steps")
         began = saved_at = time.monotonic()
+        # Reading and importing count, but never leave the training less than half of its time.
+        time_s = max(deadline - began, (course.time_s or 0) / 2)
         try:
-            while (
-                share := max(training.done / training.steps, (time.monotonic() - began) / (course.time_s or 1e99))
-            ) < 1:
+            while (share := max(training.done / training.steps, (time.monotonic() - began) / time_s)) < 1:
                 training.step(share)
                 if progress.status_is_due():
                     progress.status(f"step {training.done:,} of {training.steps:,}; {share:.0%} done")
@@ -122,8 +128,9 @@ def train(course: Course, db: str | None, progress: Progress) -> dict[str, Any]:
             raise
         finally:
             progress.close()
-        for name, network in (("score", training.network), ("untrained_score", Network())):
-            record[name] = score(network, held_out) if held_out else None
+        scored = {"score": file.Policy(network=training.network), "untrained_score": file.Policy()}
+        for name, policy in (scored | ({"rival_score": course.rival} if course.rival else {})).items():
+            record[name] = score(policy, held_out) if held_out else None
     name = file.save(course.to, training.network, record := record | {"steps": training.done})
     course.checkpoint.unlink(missing_ok=True)
     return {"policy": name, "format_version": file.FORMAT_VERSION, **record}

@@ -1,8 +1,8 @@
 """Results that were recorded elsewhere."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from records.candidate import Candidate
+from records.candidate import Candidate, Shape
 from records.measurement import Status
 
 
@@ -21,6 +21,7 @@ class Table:
     device: str
     parameters: tuple[str, ...]
     rows: tuple[Row, ...]
+    shape: Shape = field(default_factory=dict)  # as far as it is known
 
     @property
     def optimum_ms(self) -> float | None:

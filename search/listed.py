@@ -13,6 +13,10 @@ from search.sequences import Menu
 from search.space import Space
 
 
+def _order(value: Value) -> tuple[bool, Value]:
+    return isinstance(value, str), value
+
+
 @dataclass(frozen=True)
 class ListedMenu(Menu):
     """Of the sequences that the rules allow, only those listed."""
@@ -53,12 +57,12 @@ class ListedSpace(Space):
         for candidate in candidates:
             listed.setdefault(candidate.values, set()).add(candidate.transforms)
         at = {name: index for index, name in enumerate(sorted(names))}
-        super().__init__({name: sorted({config[at[name]][1] for config in listed}) for name in names})
+        super().__init__({name: sorted({config[at[name]][1] for config in listed}, key=_order) for name in names})
         self._ranks = {
             name: {value: rank for rank, value in enumerate(parameter.values)}
             for name, parameter in self.parameters.items()
         }
-        self._configs = sorted(listed, key=lambda config: [config[at[name]][1] for name in names])
+        self._configs = sorted(listed, key=lambda config: [_order(config[at[name]][1]) for name in names])
         self._sequences = {config: tuple(sorted(its, key=lambda s: (len(s), s))) for config, its in listed.items()}
         self._columns = {
             name: np.array([ranks[config[at[name]][1]] for config in self._configs], np.int32)

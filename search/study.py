@@ -37,7 +37,7 @@ class Study:
         joint: bool = False,
         knowledge: strategies.Knowledge | None = None,
     ) -> None:
-        self._default = Candidate.of(space.default) if space.has_default else None
+        self._first = [Candidate.of(space.default)] if space.has_default else []
         self.gave_up = False  # whether configs may be left that the constraints hide too well
         self._joint, self._in_order, self._taken = joint, strategy == "grid", _Taken()
         self._setting = setting = strategies.Setting(
@@ -52,12 +52,17 @@ class Study:
 
     def ask(self) -> Candidate | None:
         """A new candidate, or None when the space has run out."""
-        candidate = self._propose() if self._default is None or self._default in self._taken else self._default
+        self._first = [each for each in self._first if each not in self._taken]
+        candidate = self._first.pop(0) if self._first else self._propose()
         if candidate is None:
             return self._revisit()
         self._unsettled |= {candidate} if self._joint and candidate not in self._taken else set()
         self._take(candidate)
         return candidate
+
+    def suggest(self, candidate: Candidate) -> None:
+        """Have a candidate of the space go before the strategy's."""
+        self._first.append(candidate)
 
     def keep(self, wish: Candidate) -> None:
         """Settle a wish that has no transforms as it is, without waiting to hear which apply."""

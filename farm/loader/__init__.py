@@ -5,18 +5,26 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from farm.loader.manifest import read_export
+from farm.loader.manifest import Export, read_export
 from records.errors import FarmError
 
 
-def load(folder: str | os.PathLike[str]) -> Callable[..., Any]:
-    export = read_export(Path(folder))
+def _load_one(export: Export) -> Callable[..., Any]:
     if export.target == "c":
         from farm.loader.cpu import CpuKernel
 
         return CpuKernel(export)
-    if export.target in ("cuda", "ptx"):
-        from farm.loader.gpu import GpuKernel
+    from farm.loader.gpu import GpuKernel
 
-        return GpuKernel(export)
-    raise FarmError(f"{folder} holds a kernel for the target {export.target!r}, which this release cannot load")
+    return GpuKernel(export)
+
+
+def load(folder: str | os.PathLike[str]) -> Callable[..., Any]:
+    exports = read_export(Path(folder))
+    if unknown := [export.target for export in exports if export.target not in ("c", "cuda", "ptx")]:
+        raise FarmError(f"{folder} holds a kernel for the target {unknown[0]!r}, which this release cannot load")
+    if len(exports) == 1:
+        return _load_one(exports[0])
+    from farm.loader.choice import Choice
+
+    return Choice(exports, _load_one)

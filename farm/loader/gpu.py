@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,14 @@ def _stream(value: Any) -> int:
     if _is_torch(value):
         return int(sys.modules["torch"].cuda.current_stream(value.device).cuda_stream)
     return int(value.__cuda_array_interface__.get("stream") or 0)
+
+
+def gpu_of(inputs: Sequence[Any]) -> int:
+    """Where a call with these would run."""
+    call("cuInit", 0)
+    for value in filter(_on_gpu, inputs):
+        return libcuda.device_of(value.data_ptr() if _is_torch(value) else value.__cuda_array_interface__["data"][0])
+    return 0
 
 
 def _upload(address: int, array: Array, stream: int) -> None:

@@ -44,6 +44,16 @@ def device_of(address: int) -> int:
     return ordinal.value
 
 
+def describe(device: int) -> tuple[str, str]:
+    """Its name and its architecture."""
+    call("cuDeviceGetName", name := ctypes.create_string_buffer(256), len(name), device)
+    major_attribute, minor_attribute, digits = 75, 76, ""
+    for attribute in (major_attribute, minor_attribute):
+        call("cuDeviceGetAttribute", ctypes.byref(number := ctypes.c_int()), attribute, device)
+        digits += str(number.value)
+    return name.value.decode(), f"sm_{digits}"
+
+
 @functools.cache
 def _primary_context(device: int) -> Handle:
     return get("cuDevicePrimaryCtxRetain", device)

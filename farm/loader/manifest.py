@@ -9,13 +9,16 @@ from records.errors import FarmError
 from records.kernel import DTYPE_BYTES, Arg, Geometry, Launch
 
 MANIFEST = "kernel.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+SINGLE_VERSION = 1  # version 2 only adds exports of several winners, so one winner is still written as 1
 
 
 @dataclass(frozen=True)
 class Export:
     name: str
     target: str
+    shape: dict[str, int]
+    device: str
     args: tuple[Arg, ...]
     launches: tuple[Launch, ...]
     modules: dict[str, bytes]
@@ -47,7 +50,8 @@ def _launch(entry: dict[str, Any]) -> Launch:
     return Launch(entry["module"], entry["function"], tuple(entry["arguments"]), geometry)
 
 
-def read_export(folder: Path) -> Export:
+def read_export(folder: Path, is_part: bool = False) -> list[Export]:
+    """Its winners: one, or those that its dispatcher chooses among."""
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
@@ -58,10 +62,14 @@ def read_export(folder: Path) -> Export:
             )
         if manifest.get("evidence") == "imported":
             raise FarmError(f"{path} is of an imported result, which has a config but no binary; tune the kernel")
+        if "winners" in manifest and not is_part:
+            return [read_export(folder / winner["folder"], is_part=True)[0] for winner in manifest["winners"]]
         launches = tuple(map(_launch, manifest["launches"]))
-        return Export(
+        export = Export(
             name=manifest["kernel"],
             target=manifest["target"],
+            shape=manifest["shape"],
+            device=manifest["device"],
             args=tuple(map(_arg, manifest["args"])),
             launches=launches,
             modules={launch.module: (folder / launch.module).read_bytes() for launch in launches},
@@ -69,6 +77,7 @@ def read_export(folder: Path) -> Export:
             symbols=manifest["symbols"],
             assumes=manifest["assumes"],
         )
+        return [export]
     except OSError as error:
         raise FarmError(f"cannot read {error.filename}: {error.strerror}; `farm export` writes it") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:

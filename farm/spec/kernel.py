@@ -46,7 +46,7 @@ class Kernel:
         try:
             yield
         except FarmError as error:
-            raise FarmError(f"{self.path}: {error}") from None
+            raise type(error)(f"{self.path}: {error}") from None
 
     def shapes(self, wanted: Shape | None) -> list[Shape]:
         """The shapes to tune: the spec's, or those of them that `wanted` picks, or `wanted` itself."""

@@ -3,13 +3,15 @@
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from farm.files import read_utf8
-from farm.spec.schema import Spec
+from farm.spec.schema import Keys, Spec
 from records.errors import FarmError
+
+T = TypeVar("T", bound=Keys)
 
 MAX_SPEC_BYTES = 4 << 20
 _SHOWN_ERRORS = 5
@@ -35,6 +37,10 @@ def _describe(error: Mapping[str, Any], document: Any) -> str:
 
 
 def read_spec(path: Path) -> Spec:
+    return read_toml(path, Spec)
+
+
+def read_toml(path: Path, schema: type[T]) -> T:
     content = read_utf8(path, MAX_SPEC_BYTES)
     try:
         text = content.decode()
@@ -42,7 +48,7 @@ def read_spec(path: Path) -> Spec:
         text = content.decode("cp1252", errors="replace")
     try:
         document = tomllib.loads(text)
-        return Spec.model_validate(document)
+        return schema.model_validate(document)
     except ValidationError as invalid:
         lines = [_describe(error, document) for error in invalid.errors()[:_SHOWN_ERRORS]]
         raise FarmError("\n".join(f"{path}: {line}" for line in lines)) from None

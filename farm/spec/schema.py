@@ -56,11 +56,11 @@ def suggestion(word: str, known: Collection[str]) -> str:
     return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"
 
 
-def _lower(value: Any) -> Any:
+def lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
@@ -128,18 +128,18 @@ Variable = Annotated[str, AfterValidator(_variable)]
 Line = Annotated[str, AfterValidator(_one_line)]
 Formula = Annotated[str, PlainValidator(_formula)]
 Finite = Annotated[Number, PlainValidator(_number)]
-Formulas = Annotated[list[Formula], BeforeValidator(_listed)]
+Formulas = Annotated[list[Formula], BeforeValidator(listed)]
 Values = Annotated[
     list[Annotated[Value, PlainValidator(_value)]],
     Field(min_length=1, max_length=MAX_VALUES),
-    BeforeValidator(_listed),
+    BeforeValidator(listed),
     AfterValidator(_distinct),
 ]
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-class _Table(BaseModel):
+class Keys(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
 
     @model_validator(mode="before")
@@ -153,7 +153,7 @@ class _Table(BaseModel):
             if name == "op" and cls is Spec:
                 raise ValueError("op: this release tunes hand-written kernels only; give `source` and `entry`")
             if name not in cls.model_fields:
-                misplaced = name in Spec.model_fields and cls is not Spec
+                misplaced = name in Spec.model_fields and cls in (ArgSpec, LaunchSpec, MeasureSpec)
                 hint = "move it above the first [table]" if misplaced else suggestion(key, cls.model_fields)
                 raise ValueError(f"unknown key {key!r}; {hint}")
             if name in lowered:
@@ -162,12 +162,12 @@ class _Table(BaseModel):
         return lowered
 
 
-class ArgSpec(_Table):
+class ArgSpec(Keys):
     name: Name
-    dtype: Annotated[str, BeforeValidator(_lower), AfterValidator(_dtype)]
+    dtype: Annotated[str, BeforeValidator(lower), AfterValidator(_dtype)]
     shape: Annotated[Formulas, Field(max_length=32)] | None = None
     value: Formula | None = None
-    role: Annotated[Role, BeforeValidator(_lower)] = "in"
+    role: Annotated[Role, BeforeValidator(lower)] = "in"
     fill: Finite | None = None
     range: Annotated[list[Finite], Field(min_length=2, max_length=2)] | None = None
     file: Line | None = None
@@ -191,34 +191,34 @@ class ArgSpec(_Table):
         return self
 
 
-class LaunchSpec(_Table):
+class LaunchSpec(Keys):
     grid: Annotated[Formulas, Field(min_length=1, max_length=3)]
     block: Annotated[Formulas, Field(min_length=1, max_length=3)]
     shared_bytes: Formula = "0"
 
 
-class MeasureSpec(_Table):
+class MeasureSpec(Keys):
     timeout_s: Seconds = 10.0
     build_timeout_s: Seconds | None = None
     threads: Annotated[int, Field(ge=1)] = 1
-    cache: Annotated[Literal["warm", "cold"], BeforeValidator(_lower)] = "warm"
-    timer: Annotated[Literal["events", "graph", "cycles"], BeforeValidator(_lower)] = "events"
+    cache: Annotated[Literal["warm", "cold"], BeforeValidator(lower)] = "warm"
+    timer: Annotated[Literal["events", "graph", "cycles"], BeforeValidator(lower)] = "events"
     rtol: Tolerance | None = None
     atol: Tolerance | None = None
 
 
-class Spec(_Table):
+class Spec(Keys):
     name: Annotated[Line, Field(max_length=200)]
-    target: Annotated[str, BeforeValidator(_lower), AfterValidator(_target)]
+    target: Annotated[str, BeforeValidator(lower), AfterValidator(_target)]
     source: Line
     entry: Line
     reference: Line | None = None
-    flags: Annotated[list[Line], BeforeValidator(_listed)] = []
+    flags: Annotated[list[Line], BeforeValidator(listed)] = []
     macro_prefix: Annotated[str, AfterValidator(lambda prefix: prefix and _identifier(prefix))] = ""
     flops: Formula | None = None
     bytes: Formula | None = None
-    shapes: Annotated[list[dict[Variable, int]], BeforeValidator(_listed)] = []
-    constraints: Annotated[list[str], BeforeValidator(_listed)] = []
+    shapes: Annotated[list[dict[Variable, int]], BeforeValidator(listed)] = []
+    constraints: Annotated[list[str], BeforeValidator(listed)] = []
     transforms: bool = True
     params: Annotated[dict[Variable, Values], Field(max_length=MAX_PARAMS)] = {}
     args: Annotated[list[ArgSpec], Field(min_length=1, max_length=256)]

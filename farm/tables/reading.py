@@ -1,145 +1,100 @@
-"""Reads a table from a CSV file, as a program or a spreadsheet saved it."""
+"""Opens a file of recorded results, whichever of the formats it is in."""
 
 import codecs
-import csv
+import dataclasses
 import gzip
-import io
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
-from farm.tables import cells
-from records.candidate import Candidate
+from farm.tables import kernel_tuner, t4
+from farm.tables.document import Document
+from farm.tables.sheet import read_csv
+from records.candidate import Shape
 from records.errors import FarmError
-from records.table import Row, Table
+from records.table import Table
 
-T = TypeVar("T")
-
-MAX_BYTES = 256 << 20  # once unpacked
-MAX_PARAMETERS = 256
-_TITLE_LINES = 50
-_SEPARATORS = ",;\t|"
-_RESERVED = {"timems": "time_ms", "status": "status", "transforms": "transforms"}
+MAX_BYTES = 2 << 30  # once unpacked
+_CHUNK_BYTES = 1 << 20
 
 
-def _text(path: Path) -> str:
+def _unpacked(path: Path) -> tuple[bytearray, bool]:
+    """With whether the packed file ends too early."""
     if not path.is_file():
         raise FarmError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
+    content = bytearray()
     with path.open("rb") as file:
-        content = (gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file).read(MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
-        raise FarmError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16")
-    if b"\0" in content:
-        raise FarmError(f"{path} is binary, not a CSV file; save it as CSV")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeError:
-        return content.decode("cp1252", errors="replace")  # what Excel on Windows saves
-
-
-def _column_name(cell: str) -> str:
-    return _RESERVED.get(re.sub(r"[\W_]", "", cell.lower()), cell.strip())
-
-
-def _find_header(path: Path, text: io.StringIO) -> tuple[list[str], str, int]:
-    """The columns' names, the separator and the header's line. What stands above it is a title."""
-    for number in range(1, _TITLE_LINES + 1):
-        line = text.readline()[:100_000]
-        for separator in _SEPARATORS:
-            names = list(map(_column_name, next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])))
-            if {"time_ms", "status"} <= set(names):
-                return names, separator, number
-    raise FarmError(f"{path} has no header with the columns time_ms and status in its first {_TITLE_LINES} lines")
-
-
-class _Sheet:
-    """The data rows' cells by column, and the line that each row is on."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self.lines = path, list[int]()
-        text = io.StringIO(_text(path), newline=None)
-        self._names, separator, above = _find_header(path, text)
-        if twice := next((name for name in self._names if name and self._names.count(name) > 1), None):
-            raise FarmError(f"{path}: line {above}: the header has the column {twice!r} twice")
-        rows = list(self._rows(text, separator, above))
-        if not rows:
-            raise FarmError(f"{path} has a header but no rows")
-        self.columns = dict(zip(self._names, zip(*rows, strict=True), strict=True))
-        self.columns.pop("", None)
-
-    def _rows(self, text: io.StringIO, separator: str, line: int) -> Iterator[list[str]]:
-        reader, above = csv.reader(text, delimiter=separator, skipinitialspace=True), line
-        width, needed = len(self._names), max(at for at, name in enumerate(self._names) if name) + 1
-        # A first column with no name is the index that pandas and R write.
-        unnamed = [at for at, name in enumerate(self._names) if at and not name]
-        shared: dict[str, str] = {}  # a million rows hold few different cells
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
         try:
-            for raw in reader:
-                first, line = line + 1, above + reader.line_num
-                row = [shared.setdefault(cell, cell.strip()) for cell in raw]
-                if not any(row) or (row[0].startswith("#") and not any(row[needed - 1 :])) or self._is_header(row):
-                    continue
-                row, found = row + [""] * (width - len(row)), len(row)
-                if found < needed or any(row[width:]) or any(row[at] for at in unnamed):
-                    hint = "; a number with a decimal comma needs quotes" * (found > needed and separator == ",")
-                    raise self._error(first, f"it has {found} cells, and the header names {needed}{hint}")
-                self.lines.append(first)
-                yield row[:width]
-        except csv.Error as error:
-            raise self._error(line + 1, f"{error}; is a quote left open?") from None
-
-    def _is_header(self, row: Sequence[str]) -> bool:
-        """As where files were joined."""
-        at = self._names.index("status")
-        return at < len(row) and row[at].lower() == "status" and list(map(_column_name, row)) == self._names
-
-    def _error(self, line: int, problem: str) -> FarmError:
-        return FarmError(f"{self._path}: cannot read the row on line {line}: {problem}")
-
-    def read(
-        self, name: str, meaning: Callable[[Sequence[str]], Mapping[str, T]], rows: Sequence[int] | None = None
-    ) -> list[T]:
-        """A column's values, in all rows or those given."""
-        rows = range(len(self.lines)) if rows is None else rows
-        texts = [self.columns[name][row] for row in rows]
-        try:
-            return list(map(meaning(texts).__getitem__, texts))
-        except cells.CellError as error:
-            line = self.lines[rows[texts.index(error.text)]]
-            raise self._error(line, f"{name} {error.text[:60]!r} {error}") from None
+            while chunk := stream.read1(_CHUNK_BYTES):
+                content += chunk
+                if len(content) > MAX_BYTES:
+                    raise FarmError(f"{path} is larger than the limit of {MAX_BYTES >> 30} GiB")
+        except EOFError:
+            return content, True
+    return content, False
 
 
-def names_of(path: Path) -> tuple[str, str]:
-    """The kernel and the device that `KERNEL/DEVICE.csv` stands for."""
-    return path.absolute().parent.resolve().name or "table", re.sub(r"(?i)(\.(csv|tsv|txt))?(\.gz)?$", "", path.name)
-
-
-def read_table(path: Path, kernel: str | None = None, device: str | None = None) -> Table:
+def read_text(path: Path) -> tuple[str, bool]:
+    """The text, gzipped or not, in any of the usual encodings; and whether its gzip stream is cut off."""
     try:
-        sheet = _Sheet(path)
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        content, is_cut = _unpacked(path)
+        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return content.decode("utf-16"), is_cut
+    except (OSError, zlib.error, UnicodeError) as error:
         raise FarmError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    parameters = [name for name in sheet.columns if name not in _RESERVED.values()]
-    if {"id", "config", "purpose"} <= set(parameters):
-        raise FarmError(f"{path} is a list of trials; a table has one column for each parameter")
-    if len(parameters) > MAX_PARAMETERS or not (parameters or "transforms" in sheet.columns):
-        raise FarmError(f"{path} has {len(parameters)} parameter columns; a table has from 1 to {MAX_PARAMETERS}")
-    statuses = sheet.read("status", cells.statuses)
-    timed = [row for row, status in enumerate(statuses) if status == "ok"]
-    times = dict(zip(timed, sheet.read("time_ms", cells.times, timed), strict=True))
-    mark = cells.decimal_mark(sheet.columns["time_ms"])
-    columns = []
-    for name in sorted(parameters):
-        values = sheet.read(name, lambda texts: cells.values(texts, mark))
-        columns.append(list(map({value: (name, value) for value in values}.__getitem__, values)))
-    sequences = sheet.read("transforms", cells.sequences) if "transforms" in sheet.columns else [()] * len(statuses)
-    rows = (
-        Row(Candidate(tuple(config), sequence), status, times.get(at))
-        for at, (status, sequence, *config) in enumerate(zip(statuses, sequences, *columns, strict=True))
-    )
-    own_kernel, own_device = names_of(path)
-    return Table(kernel or own_kernel, device or own_device, tuple(parameters), tuple(rows))
+    if content.endswith(b"\0"):  # what a file system leaves of a file that was being written when the power went
+        content, is_cut = content.rstrip(b"\0"), True
+    if b"\0" in content:
+        raise FarmError(f"{path} is binary; save it as CSV or JSON")
+    try:
+        return codecs.getincrementaldecoder("utf-8-sig")().decode(content), is_cut
+    except UnicodeError:
+        return content.decode("cp1252", errors="replace"), is_cut  # what Excel on Windows saves
+
+
+def _read_json(path: Path, text: str, warn: Callable[[str], None]) -> list[Table]:
+    document = Document(path, text)
+    for key in document.members():
+        if reader := {"cache": kernel_tuner.read_cache, "results": t4.read_results}.get(key.lower()):
+            return reader(document, warn)
+    if "ConfigurationSpace" in document.head:
+        raise FarmError(f"{path} is a T1 file, which holds no results; `farm convert` turns it into a spec")
+    cause = "is cut off before its first result" if document.is_cut else 'has neither the key "cache" nor "results"'
+    raise FarmError(f"{path} {cause}, so it is not a Kernel Tuner cache or a T4 file that can be read")
+
+
+def read_tables(
+    path: Path,
+    kernel: str | None = None,
+    device: str | None = None,
+    shape: Shape | None = None,
+    warn: Callable[[str], None] = lambda _: None,
+) -> list[Table]:
+    """What is given here goes before what the file says. Failing both, the file is taken to be `KERNEL/DEVICE.csv`."""
+    text, is_cut = read_text(path)
+    if re.match(r'\s*\{\s*("|\}|$)', text):
+        tables = _read_json(path, text, warn)
+    elif is_cut:
+        raise FarmError(f"cannot read {path}: it is cut off, and a table's last row might read as another")
+    else:
+        tables = [read_csv(path, text)]
+    for option, given, own in (
+        ("--kernel", kernel, "kernel"),
+        ("--device", device, "device"),
+        ("--shape", shape, "shape"),
+    ):
+        if given and len({str(getattr(table, own)) for table in tables}) > 1:
+            raise FarmError(f"{path} holds results of several {own}s, which {option} would mix up")
+    folder = path.absolute().parent.resolve().name or "table"
+    stem = re.sub(r"(?i)(\.(csv|tsv|txt|json))?(\.gz)?$", "", path.name) or "unknown"
+    return [
+        dataclasses.replace(
+            table,
+            kernel=kernel or table.kernel or folder,
+            device=device or table.device or stem,
+            shape=shape or table.shape,
+        )
+        for table in tables
+    ]

@@ -1,23 +1,27 @@
 """Turns one task's candidates into trials, by way of the workers."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
+from typing import cast
 
 from farm.spec.problem import Problem
 from farm.tuning.remote import Remote
+from farm.tuning.workloads import Workloads
 from records.candidate import Candidate, assignments
 from records.device import Model
 from records.errors import FarmError
 from records.job import Build, MeasureJob, Plan
-from records.kernel import Workload
 from records.measurement import Measurement
 
 
 class Bench:
-    def __init__(self, remote: Remote, problem: Problem, model: Model, workload: Workload) -> None:
-        self._remote, self._problem, self._model, self._workload = remote, problem, model, workload
+    def __init__(self, remote: Remote, problem: Problem, model: Model, workloads: Workloads) -> None:
+        self._remote, self._problem, self._model, self._workloads = remote, problem, model, workloads
         self._baseline: Build | None = None
         self._conditions: dict[str, str] = {}
+        self.core_s = self.device_s = 0.0  # for which its jobs have held a core, and a device
+        self.quickest_s = math.inf  # that checking and timing a build has taken
 
     @property
     def devices(self) -> int:
@@ -25,10 +29,7 @@ class Bench:
 
     @property
     def width(self) -> int:
-        """How many candidates to keep in flight: enough to keep the devices busy, and no more, since a
-        strategy learns nothing from a candidate that is still waiting."""
-        pool = self._remote.pools[self._model.key]
-        return min(pool.build_slots, 8 * pool.devices) + pool.devices + 1
+        return self._remote.pools[self._model.key].width
 
     def judge_by(self, default: Candidate, build: Build) -> None:
         """Take the default's output as the reference."""
@@ -39,11 +40,16 @@ class Bench:
             job = self._problem.build_job(candidate, self._model)
         except FarmError as error:
             return Measurement("launch_error", error=str(error))
-        return await self._remote.build(self._model.key, job)
+        done = await self._remote.run(self._model.key, job)
+        self.core_s += done.seconds
+        return cast(Build | Measurement, done.result)
 
     async def measure(self, builds: Sequence[Build], plan: Plan) -> list[Measurement]:
-        job = MeasureJob(self._workload, tuple(builds), plan, self._baseline)
+        async with self._workloads.use(self._problem) as workload:
+            done = await self._remote.run(self._model.key, MeasureJob(workload, tuple(builds), plan, self._baseline))
+        self.device_s += done.seconds
+        self.quickest_s = min(self.quickest_s, done.seconds / len(builds))
         return [
             dataclasses.replace(measurement, conditions={**measurement.conditions, **self._conditions})
-            for measurement in await self._remote.measure(self._model.key, job)
+            for measurement in cast(list[Measurement], done.result)
         ]

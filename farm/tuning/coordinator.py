@@ -90,9 +90,9 @@ class Coordinator:
             self._misfits.setdefault(problem, []).append(misfit)
             return
         self._served.add(problem)
-        async with self._workloads.use(problem) as workload:
+        async with self._workloads.use(problem):
             progress = TaskProgress(self._progress, self._request, str(problem), model.device)
-            bench = Bench(self._remote, problem, model, workload)
+            bench = Bench(self._remote, problem, model, self._workloads)
             tuner = Tuner(self._request, problem, problem.task(model), space, bench, self._journal, progress)
             self.task_ids.append(tuner.task_id)
             await tuner.run()

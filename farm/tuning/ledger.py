@@ -6,7 +6,8 @@ from collections import Counter
 from farm.spec.kernel import Kernel
 from records import timing
 from records.candidate import Candidate, assignments
-from records.measurement import Trial
+from records.job import Build
+from records.measurement import Measurement, Purpose, Trial
 from search.space import Space
 
 # The most finalists, and how far behind the leader one may be, since the machine drifts during a search.
@@ -44,6 +45,15 @@ class Ledger:
         for trial in usable:
             self.add(trial)
         return list({trial.candidate: trial for trial in usable}.values())
+
+    def is_new(self, candidate: Candidate) -> bool:
+        """Whether it is of this space, and has no trial."""
+        fits = candidate.config in self._space and (self._joint or not candidate.transforms)
+        return fits and candidate not in self.by_candidate
+
+    def trial(self, candidate: Candidate, purpose: Purpose, measurement: Measurement, build: Build | None) -> Trial:
+        code, resources, features = (build.code, build.resources, build.features) if build else (None, {}, None)
+        return Trial(candidate, purpose, measurement, code, resources, None, self._evidence, features)
 
     def _is_judge(self, candidate: Candidate) -> bool:
         return not candidate.transforms and assignments(candidate.config) == self.judge

@@ -6,13 +6,16 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from farm.options import Request
 from farm.text import gist, plain, time_text
 from records.candidate import assignments
 from records.device import Device
 from records.measurement import Trial
-from search.space import Space
+
+if TYPE_CHECKING:
+    from search.space import Space
 
 _REDRAW_S = 0.1
 _LOG_S = 10.0  # between status lines, where they cannot be redrawn
@@ -59,7 +62,7 @@ class TaskProgress:
         self._order: Sequence[str] = ()
         self._noted: set[str] = set()
 
-    def start(self, space: Space, known: int, winner: Trial | None, default: Trial | None) -> None:
+    def start(self, space: "Space", known: int, winner: Trial | None, default: Trial | None) -> None:
         self._order = list(space.parameters)
         self._best_ms = winner.measurement.time_ms if winner else None
         self._default_ms = default.measurement.time_ms if default else None

@@ -35,6 +35,11 @@ def search_plan(best_ms: float | None) -> Plan:
     return Plan(min_samples=3, max_samples=6, budget_ms=150, precision=0.01, best_ms=best_ms)
 
 
+def careful_plan(budget_ms: float) -> Plan:
+    """For a time that is compared with another night's."""
+    return Plan(5, _ROUND_SAMPLES // 2, budget_ms, _ROUND_PRECISION)
+
+
 def race_budget_ms(search_s: float) -> float:
     """The kernel time that a race may use. A quiet machine needs far less, and stops early."""
     return 1000 * max(3.0, min(0.15 * search_s, 10.0), 0.02 * search_s)
@@ -47,10 +52,10 @@ class _Steady:
     configs are the fast ones. If the machine stays slow, that is how it is now, and the round counts.
     """
 
-    def __init__(self, retime: Retime, earlier: Sequence[Trial]) -> None:
+    def __init__(self, retime: Retime, earlier: Sequence[Trial], patience_s: float) -> None:
         self._retime = retime
         self._usual_ms = {trial.candidate: trial.measurement.time_ms for trial in earlier}
-        self._patience_s = _SLOW_SPELL_PATIENCE_S
+        self._patience_s = patience_s
 
     async def __call__(self, running: Sequence[Trial], plan: Plan) -> list[Trial]:
         trials = await self._retime(running, plan)
@@ -99,7 +104,7 @@ async def race(
     finalists: Sequence[Trial], default: Trial | None, retime: Retime, budget_ms: float
 ) -> tuple[Trial, Trial | None] | None:
     """The winner's final trial and the default's. None if the winner failed, so that others must race."""
-    retime = _Steady(retime, [*finalists, *filter(None, [default])])
+    retime = _Steady(retime, [*finalists, *filter(None, [default])], min(_SLOW_SPELL_PATIENCE_S, budget_ms / 1000))
     survivor = await _narrow(finalists, retime, budget_ms * (1 - _FINAL_SHARE))
     if survivor is None:
         return None

@@ -4,11 +4,9 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from records.errors import FarmError
-from records.job import Build, BuildJob, MeasureJob
-from records.measurement import Measurement
+from records.job import BuildJob, MeasureJob
 from workers.cluster.fleet import Fleet
 from workers.cluster.messages import Done, Event, Fatal, Lost, Notice, Pool, Roster
 
@@ -25,10 +23,16 @@ class ModelGoneError(Exception):
 
 class Remote:
     def __init__(
-        self, target: str, emulate: str | None, address: str | None, folder: Path, warn: Callable[[str], None]
+        self,
+        target: str,
+        emulate: str | None,
+        address: str | None,
+        folder: Path,
+        warn: Callable[[str], None],
+        absence_s: float = ABSENCE_S,
     ) -> None:
-        self._loop, self._warn = asyncio.get_running_loop(), warn
-        self._waiting: dict[int, tuple[str, asyncio.Future[Any]]] = {}
+        self._loop, self._warn, self._absence_s = asyncio.get_running_loop(), warn, absence_s
+        self._waiting: dict[int, tuple[str, asyncio.Future[Done]]] = {}
         self._absent: dict[str, asyncio.TimerHandle] = {}
         self._gone: set[str] = set()
         self._fatal: str | None = None
@@ -46,11 +50,9 @@ class Remote:
         assert self._unseen is not None
         return self._unseen
 
-    async def build(self, model: str, job: BuildJob) -> Build | Measurement:
-        return await self._run(model, job)  # type: ignore[no-any-return]
-
-    async def measure(self, model: str, job: MeasureJob) -> list[Measurement]:
-        return await self._run(model, job)  # type: ignore[no-any-return]
+    def devices(self, model: str) -> int:
+        """How many it has just now."""
+        return 0 if model in self._absent else self.pools[model].devices
 
     def forget(self, workload_key: str) -> None:
         self._fleet.forget(workload_key)
@@ -58,10 +60,11 @@ class Remote:
     def close(self) -> None:
         self._fleet.close()
 
-    async def _run(self, model: str, job: BuildJob | MeasureJob) -> Any:
+    async def run(self, model: str, job: BuildJob | MeasureJob) -> Done:
         if model in self._gone:
             raise ModelGoneError
-        ticket, future = self._fleet.submit(model, job), self._loop.create_future()
+        future: asyncio.Future[Done] = self._loop.create_future()
+        ticket = self._fleet.submit(model, job)
         self._waiting[ticket] = (model, future)
         try:
             return await future
@@ -80,7 +83,7 @@ class Remote:
                 if future.done():
                     return
                 if isinstance(event, Done):
-                    future.set_result(event.result)
+                    future.set_result(event)
                 else:
                     future.set_exception(LostJobError(event.reason))
             case Notice():
@@ -93,7 +96,7 @@ class Remote:
 
     def _follow(self, roster: Roster) -> None:
         for model in self.pools.keys() - roster.pools.keys() - self._absent.keys():
-            self._absent[model] = self._loop.call_later(ABSENCE_S, self._give_up, model)
+            self._absent[model] = self._loop.call_later(min(self._absence_s, 1e9), self._give_up, model)
         for model in self._absent.keys() & roster.pools.keys():
             self._absent.pop(model).cancel()
             self._gone.discard(model)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import shutil
 import tempfile
-import threading
 from dataclasses import dataclass, field
 
 from farm.devices import emulated_arch
@@ -13,6 +12,7 @@ from farm.policies import caveat
 from farm.result import Result, result_of
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
+from farm.tuning.interruptible import Interruptible
 from farm.tuning.progress import Progress
 from farm.tuning.remote import Remote
 from farm.tuning.workloads import Workloads
@@ -43,37 +43,11 @@ class _Session:
     def __init__(self, request: Request, emulate: str | None, problems: list[Problem], progress: Progress) -> None:
         self._request, self._problems, self._progress = request, problems, progress
         self._emulate = emulate
-        self._main: tuple[asyncio.AbstractEventLoop, asyncio.Task[None]] | None = None
         self.outcome = Outcome()
-        self.crash: BaseException | None = None
-        self.over = threading.Event()
+        self.loop = Interruptible()
 
-    def run(self) -> None:
-        try:
-            asyncio.run(self._run())
-        except FarmError as error:
-            self.outcome.error = self.outcome.error or error
-        except asyncio.CancelledError:
-            pass
-        except BaseException as error:
-            self.crash = error
-        finally:
-            self._progress.close()
-            self.over.set()
-
-    def interrupt(self) -> None:
-        """From another thread."""
-        self.outcome.interrupted = True
-        if self._main is not None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._main[0].call_soon_threadsafe(self._main[1].cancel)
-
-    async def _run(self) -> None:
-        request, spec, main = self._request, self._problems[0].kernel.spec, asyncio.current_task()
-        assert main is not None
-        self._main = (asyncio.get_running_loop(), main)
-        if self.outcome.interrupted:
-            return
+    async def run(self) -> None:
+        request, spec = self._request, self._problems[0].kernel.spec
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(contextlib.closing(Scratch())).path
             remote = Remote(spec.target, self._emulate, request.address, folder, self._progress.warn)
@@ -89,7 +63,7 @@ class _Session:
             from farm.tuning.coordinator import Coordinator
 
             database = stack.enter_context(Database(Location.parse(request.db), writable=True))
-            database.give_up = lambda: self.outcome.interrupted
+            database.give_up = lambda: self.loop.interrupted
             self._progress.say(f"joining Ray at {request.address}" if request.address else "starting Ray")
             await first_workload
             roster = await remote.next_roster()
@@ -123,14 +97,12 @@ def tune(request: Request, show_progress: bool) -> Outcome:
     session = _Session(request, emulate, problems, progress := Progress(show_progress))
     if warning := caveat(request.policy, kernel.spec.name, kernel.searches_transforms):
         progress.warn(warning)
-    # In a thread of its own, the run is never cut in the middle of a commit by Ctrl-C, and it works where
-    # the caller has an event loop already, as in a notebook.
-    threading.Thread(target=session.run, name="coordinator", daemon=True).start()
+    outcome = session.outcome
     try:
-        session.over.wait()
-    except KeyboardInterrupt:
-        session.interrupt()
-        session.over.wait()
-    if session.crash is not None:
-        raise session.crash
-    return session.outcome
+        session.loop.run(session.run)
+    except FarmError as error:
+        outcome.error = outcome.error or error
+    finally:
+        progress.close()
+    outcome.interrupted = session.loop.interrupted
+    return outcome

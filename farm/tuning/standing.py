@@ -15,7 +15,7 @@ _CLEARLY = 0.9
 
 class Standing:
     def __init__(self, journal: Journal, task: Task, ledger: Ledger, default: Candidate) -> None:
-        self._journal, self._ledger, self._default = journal, ledger, default
+        self._journal, self._ledger, self.default = journal, ledger, default
         self.task_id = journal.open_task(task)
         self._seen = 0
         self.winner: Trial | None = None
@@ -47,7 +47,7 @@ class Standing:
 
     @property
     def default_trial(self) -> Trial | None:
-        trial = self._ledger.by_candidate.get(self._default)
+        trial = self._ledger.by_candidate.get(self.default)
         return trial if self._ledger.is_sound(trial) else None
 
     def commit(self, trials: Sequence[Trial], build: Build | None = None) -> bool:

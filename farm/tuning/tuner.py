@@ -11,14 +11,15 @@ from farm.options import Request
 from farm.spec.problem import Problem
 from farm.tuning import race
 from farm.tuning.bench import Bench
+from farm.tuning.finals import Finals
 from farm.tuning.ledger import Ledger
 from farm.tuning.progress import TaskProgress
 from farm.tuning.remote import LostJobError
 from farm.tuning.standing import Standing
 from records.candidate import Candidate, Observation, assignments
 from records.errors import NoResultError
-from records.job import Build, Plan
-from records.measurement import Measurement, Purpose, Trial
+from records.job import Build
+from records.measurement import Measurement, Trial
 from records.task import Task, Winner
 from search.space import Space
 from search.strategies import Knowledge
@@ -51,11 +52,16 @@ class Tuner:
         history = functools.partial(journal.history, task.subject, self.task_id, self._evidence == "estimated")
         knowledge = Knowledge(task.subject, history, request.policy)
         self._study = Study(space, request.strategy, seed, request.trials, self._joint, knowledge)
+        self.times_ms: list[float | None] = []  # of all that the search has learned from, in order
         self._tell(known)
         self._asked = self._lost_in_a_row = 0
+        if self._default not in self._ledger.by_candidate:
+            self.ask()  # the study's first
+            self._study.keep(self._default)
         self._default_settled = asyncio.Event()
         self._measuring: dict[str, tuple[object, asyncio.Event]] = {}  # by machine code: the task, and its end
-        self._builds: dict[Candidate, Build] = {}  # of the finalists
+        self._caught_up = time.monotonic()
+        self.finals = Finals(bench, self._ledger, self._standing, progress)
         progress.start(space, len(known), self._standing.winner, self._standing.default_trial)
         if displaced := self._standing.displaced:
             config = assignments(displaced.candidate.config)
@@ -67,18 +73,14 @@ class Tuner:
         await self._search(began + (self._request.time_s or float("inf")))
         if self._study.gave_up:
             self._progress.warn("the search ends early: the constraints hide any configs that are left")
-        await self._confirm(race.race_budget_ms(time.monotonic() - began))
+        await self.finals.confirm(race.race_budget_ms(time.monotonic() - began))
 
     async def _search(self, deadline: float) -> None:
-        if self._default not in self._ledger.by_candidate:
-            self._ask()  # the study's first
-            self._study.keep(self._default)
-        opening = asyncio.create_task(self._open())
-        running, caught_up = {opening}, time.monotonic()
+        running = {opening := asyncio.create_task(self.open())}
         try:
             while True:
-                while len(running) < self._bench.width and time.monotonic() < deadline and (new := self._ask()):
-                    running.add(asyncio.create_task(self._try(new)))
+                while len(running) < self._bench.width and time.monotonic() < deadline and (new := self.ask()):
+                    running.add(asyncio.create_task(self.attempt(new)))
                     await asyncio.sleep(0)  # send it off before thinking about the next
                 left_s = deadline - time.monotonic()
                 if left_s <= 0:
@@ -92,16 +94,21 @@ class Tuner:
                 done, running = await asyncio.wait(running, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
                 if errors := [error for task in done if not task.cancelled() and (error := task.exception())]:
                     raise errors[0]
-                if time.monotonic() - caught_up > _CATCH_UP_S:
-                    self._tell(self._standing.catch_up())  # another farm may be on the same task
-                    self._progress.tick()
-                    caught_up = time.monotonic()
+                self.catch_up()
+                self._progress.tick()
         finally:
             for task in running:
                 task.cancel()
             await asyncio.gather(*running, return_exceptions=True)
 
-    def _ask(self) -> Candidate | None:
+    def catch_up(self) -> None:
+        """Another farm may be on the same task."""
+        if time.monotonic() - self._caught_up > _CATCH_UP_S:
+            self._tell(self._standing.catch_up())
+            self._caught_up = time.monotonic()
+
+    def ask(self) -> Candidate | None:
+        """The next to `attempt`. After a None there may be more, once those under way have ended."""
         if self._asked == self._request.trials or (candidate := self._study.ask()) is None:
             return None
         self._asked += 1
@@ -110,8 +117,20 @@ class Tuner:
     def _tell(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
             self._study.tell(Observation(trial.candidate, trial.measurement.time_ms, trial.features))
+            self.times_ms.append(trial.measurement.time_ms)
 
-    async def _open(self) -> None:
+    async def recheck(self, earlier: Candidate | None, budget_ms: float) -> None:
+        """Time the standing winner again, and an earlier one if the space has it and this task does not know it."""
+        if winner := self._standing.winner:
+            await self.finals.recheck(winner.candidate, budget_ms)
+        if earlier is not None and self._ledger.is_new(earlier):
+            self._study.suggest(earlier)
+            if wish := self.ask():
+                await self.attempt(wish)
+            else:  # no new candidate is allowed, and it is not one
+                self._tell([await self.finals.recheck(earlier, budget_ms)])
+
+    async def open(self) -> None:
         """Settle the default. Other candidates are built meanwhile, but wait to be measured."""
         is_new, judges = self._default not in self._ledger.by_candidate, self._ledger.judge is not None
         built = await self._bench.build(self._default) if is_new or judges else None
@@ -131,7 +150,7 @@ class Tuner:
             self._standing.crown(Winner(heir, build, self._standing.default_trial))
         self._default_settled.set()
 
-    async def _try(self, candidate: Candidate) -> None:
+    async def attempt(self, candidate: Candidate) -> None:
         try:
             built = await self._bench.build(candidate.plain)
             if self._joint:
@@ -153,7 +172,7 @@ class Tuner:
 
     async def _finish(self, candidate: Candidate, built: Build | Measurement) -> None:
         if isinstance(built, Measurement):
-            self._record(self._trial(candidate, "search", built, None), None)
+            self._record(candidate, built, None)
             return
         while built.code in self._measuring:
             await self._measuring[built.code][1].wait()
@@ -169,48 +188,11 @@ class Tuner:
                 (measurement,) = await self._bench.measure([built], race.search_plan(best_ms))
             finally:
                 self._measuring.pop(built.code)[1].set()
-        self._record(self._trial(candidate, "search", measurement, built), built)
+        self._record(candidate, measurement, built)
 
-    def _trial(self, candidate: Candidate, purpose: Purpose, measurement: Measurement, build: Build | None) -> Trial:
-        strategy, policy = (
-            (self._request.strategy, self._study.policy_of(candidate)) if purpose == "search" else (None, None)
-        )
-        code, resources, features = (build.code, build.resources, build.features) if build else (None, {}, None)
-        return Trial(
-            candidate, purpose, measurement, code, resources, strategy, self._evidence, features, policy=policy
-        )
-
-    def _record(self, trial: Trial, build: Build | None) -> None:
+    def _record(self, candidate: Candidate, measurement: Measurement, build: Build | None) -> None:
+        trial = self._ledger.trial(candidate, "search", measurement, build)
+        trial = dataclasses.replace(trial, strategy=self._request.strategy, policy=self._study.policy_of(candidate))
         wins = self._standing.commit([trial], build)
         self._tell([trial])
         self._progress.trial(trial, wins, trial.candidate == self._default)
-
-    async def _confirm(self, budget_ms: float) -> None:
-        while finalists := self._ledger.finalists():
-            # Today's figures decide whether the standing winner keeps its place, however it looked before.
-            if (winner := self._standing.winner) and all(winner.code != trial.code for trial in finalists):
-                finalists.append(winner)
-            self._progress.confirming(len(finalists))
-            if outcome := await race.race(finalists, self._standing.default_trial, self._retime, budget_ms):
-                self._standing.crown(Winner(outcome[0], self._builds[outcome[0].candidate], outcome[1]))
-                return
-        counts = ", ".join(f"{count} {status}" for status, count in self._ledger.failures().most_common())
-        first = self._ledger.by_candidate[self._default].measurement
-        raise NoResultError(f"no candidate works ({counts}). The default's {first.status}: {first.error}")
-
-    async def _retime(self, earlier: Sequence[Trial], plan: Plan) -> list[Trial]:
-        candidates = [trial.candidate for trial in earlier]
-        unbuilt = [candidate for candidate in candidates if candidate not in self._builds]
-        results: dict[Candidate, Measurement] = {}
-        for candidate, built in zip(unbuilt, await asyncio.gather(*map(self._bench.build, unbuilt)), strict=True):
-            if isinstance(built, Build):
-                self._builds[candidate] = built
-            else:
-                results[candidate] = built
-        if built_ones := [candidate for candidate in candidates if candidate not in results]:
-            measurements = await self._bench.measure([self._builds[each] for each in built_ones], plan)
-            results.update(zip(built_ones, measurements, strict=True))
-        trials = [self._trial(each, "confirm", results[each], self._builds.get(each)) for each in candidates]
-        self._standing.commit(trials)
-        self._progress.confirmed(trials)
-        return trials

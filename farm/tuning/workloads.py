@@ -1,4 +1,4 @@
-"""Each shape's data, made when a task first needs it and removed when the last is done with it."""
+"""Each shape's data, made when a task first needs it and removed when it is no longer worth its room."""
 
 import asyncio
 import contextlib
@@ -22,8 +22,11 @@ def make_workload(problem: Problem, maker: DataMaker) -> Workload:
 
 
 class Workloads:
-    def __init__(self, folder: Path, forget: Callable[[str], None]) -> None:
-        self._folder, self._forget = folder, forget
+    """Up to `kept_bytes` of the data that no task is using stays for the next that does."""
+
+    def __init__(self, folder: Path, forget: Callable[[str], None], kept_bytes: int = -1) -> None:
+        self._folder, self._forget, self._kept_bytes = folder, forget, kept_bytes
+        self._idle: dict[Problem, int] = {}  # bytes; the longest unused first
         self._maker = DataMaker(folder)
         self._made: dict[Problem, asyncio.Future[Workload]] = {}
         self._users: Counter[Problem] = Counter()
@@ -37,15 +40,29 @@ class Workloads:
     @contextlib.asynccontextmanager
     async def use(self, problem: Problem) -> AsyncIterator[Workload]:
         self._users[problem] += 1
-        workload = await asyncio.shield(self.prepare(problem))
+        self._idle.pop(problem, None)
         try:
-            yield workload
+            yield await asyncio.shield(self.prepare(problem))
         finally:
             self._users[problem] -= 1
             if not self._users[problem]:
-                del self._made[problem]
-                self._forget(workload.key)
-                shutil.rmtree(self._folder / workload.key, ignore_errors=True)
+                self._put_aside(problem)
+
+    def __contains__(self, problem: Problem) -> bool:
+        return problem in self._made
+
+    def _put_aside(self, problem: Problem) -> None:
+        if not (made := self._made[problem]).done() or made.cancelled():
+            return
+        if made.exception():
+            del self._made[problem]
+            return
+        self._idle[problem] = sum(arg.nbytes for arg in problem.args)
+        # However large the last one is, a task that goes on must not have it made anew for each candidate.
+        while sum(self._idle.values()) > self._kept_bytes and len(self._idle) > (self._kept_bytes >= 0):
+            del self._idle[oldest := next(iter(self._idle))]
+            self._forget(key := self._made.pop(oldest).result().key)
+            shutil.rmtree(self._folder / key, ignore_errors=True)
 
     def close(self) -> None:
         for future in self._made.values():

@@ -1,6 +1,5 @@
 """Training a policy on logs, and scoring it on logs that it has not seen."""
 
-import copy
 import dataclasses
 import math
 import random
@@ -15,7 +14,9 @@ from records.candidate import Observation, Value
 from records.digest import digest
 from records.log import Log
 from search.policy import gradient
+from search.policy.chronos import Chronos
 from search.policy.episodes import Layout
+from search.policy.file import Policy
 from search.policy.network import Network
 from search.sequences import Menu
 
@@ -30,7 +31,7 @@ def _time(observation: Observation) -> float:
     return observation.time_ms or math.inf
 
 
-def split(logs: Sequence[Log], share: float) -> tuple[list[Log], list[Log], str]:
+def split(logs: Sequence[Log], share: float, by_trials: bool = False) -> tuple[list[Log], list[Log], str]:
     """Logs to train on, logs to hold out, and what those are. The same store is always split the same way."""
     if not share:
         return list(logs), [], "nothing"
@@ -44,7 +45,7 @@ def split(logs: Sequence[Log], share: float) -> tuple[list[Log], list[Log], str]
         if left[kernel] > 1 and len(held) < max(1, round(share * len(places))):
             left[kernel] -= 1
             held.add((kernel, where))
-    if held:
+    if held and not by_trials:
         return [log for log in logs if place(log) not in held], [log for log in logs if place(log) in held], "tasks"
     # With one shape and device for each kernel, only trials can be held out.
     kept, out = [], []
@@ -60,14 +61,14 @@ def split(logs: Sequence[Log], share: float) -> tuple[list[Log], list[Log], str]
 class _Lesson:
     """One log as episodes. A log does not tell what was allowed, so the masks leave out what it never tried."""
 
-    def __init__(self, network: Network, log: Log) -> None:
+    def __init__(self, network: Network, log: Log, advisor: Chronos | None = None) -> None:
         names = min(log.observations, key=_time).candidate.config.keys()  # a spec may have gained or lost some
         ranked = sorted((each for each in log.observations if each.candidate.config.keys() == names), key=_time)
         self._ranked = ranked
         values: dict[str, dict[Value, None]] = {name: {} for name in sorted(names)}
         for name, value in (pair for each in ranked for pair in each.candidate.values):
             values[name][value] = None
-        self.layout = Layout(network, log.subject, values)
+        self.layout = Layout(network, log.subject, values, advisor)
         self._steps = {name: self.layout.value_step(name, values[name]) for name in self.layout.parameters}
         used = {name for each in ranked for name in each.candidate.transforms}
         self._offered = tuple(name for name in TRANSFORMS if name in used)
@@ -117,11 +118,11 @@ class Training:
         self.done += 1
 
 
-def score(network: Network, logs: Sequence[Log]) -> float:
+def score(policy: Policy, logs: Sequence[Log]) -> float:
     """The speed of a candidate that the policy draws from among a log's, as a share of that log's best; on average."""
-    network, scores = copy.deepcopy(network), []
+    network, scores = policy.learner(), []
     for log in logs:
-        lesson = _Lesson(network, log)
+        lesson = _Lesson(network, log, policy.advisor)
         with torch.no_grad():
             parts = (range(at, min(at + 256, len(lesson))) for at in range(0, len(lesson), 256))
             chances = torch.cat([lesson.log_probabilities(network, part) for part in parts])

@@ -1,0 +1,142 @@
+"""What a sweep writes to the store, and what it and the report read of sweeps."""
+
+import dataclasses
+import json
+import socket
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from sqlalchemy import Connection, func, insert, select, update
+
+from db.database import Database
+from db.journal import TRIAL_ID, insert_or, storable, stored_build, stored_trial
+from db.queries import Row, utc, with_winners
+from db.tables import runs, sweep_results, sweeps, tasks, trials
+from records.job import Build
+from records.measurement import Trial
+from records.night import Finding, Night
+from records.task import Task
+
+# After so long it is another night, which should have its whole time.
+CARRIES_ON_WITHIN = timedelta(hours=12)
+_NIGHTS = 10
+_FINDING = [sweep_results.c[field.name] for field in dataclasses.fields(Finding)]
+
+
+class SweepJournal:
+    """Carries on the last sweep with this `key` if that was cut off, and else begins one. Hold the key's `Claim`."""
+
+    def __init__(self, database: Database, key: str, name: str) -> None:
+        self._database, now = database, datetime.now(UTC)
+
+        def work(connection: Connection) -> Any:
+            last = connection.execute(select(sweeps).where(sweeps.c.key == key).order_by(sweeps.c.id.desc())).first()
+            fresh = {"host": socket.gethostname(), "seen_at": now, "outcome": "running", "exit_status": None}
+            if last is not None and last.outcome in ("running", "interrupted", "error"):
+                is_recent = now - utc(last.seen_at) < CARRIES_ON_WITHIN
+                values = fresh if is_recent else {"outcome": last.outcome.replace("running", "killed")}
+                connection.execute(update(sweeps).where(sweeps.c.id == last.id).values(values))
+                if is_recent:
+                    return last
+            row: dict[str, Any] = {
+                "key": key,
+                "name": storable(name),
+                "started_at": now,
+                "spent_s": 0,
+                "devices": {},
+                "problems": [],
+            }
+            return connection.execute(insert(sweeps).values(row | fresh).returning(sweeps)).one()
+
+        row = database.transact(work)
+        self.id: int = row.id
+        self.started_at = utc(row.started_at)
+        self.spent_before_s: float = row.spent_s
+        self.devices_before: dict[str, dict[str, Any]] = row.devices
+
+    def note(self, **columns: Any) -> None:
+        # Postgres could store a NUL within JSON, but no query could then read the value.
+        plain = json.loads(json.dumps(columns).replace("\\u0000", "?"))
+        statement = update(sweeps).where(sweeps.c.id == self.id).values(seen_at=datetime.now(UTC), **plain)
+        self._database.transact(lambda connection: connection.execute(statement))
+
+    def is_done(self, task: Task) -> bool:
+        query = select(sweep_results.c.verdict).join(tasks).where(tasks.c.key == task.key)
+        query = query.where(sweep_results.c.sweep_id == self.id)
+        return self._database.read(lambda connection: connection.scalar(query)) not in (None, "unchecked")
+
+    def tried(self, task: Task) -> int:
+        """How many new candidates of the task this sweep has stored."""
+        query = select(func.count()).select_from(trials).join(tasks).join(runs, runs.c.id == trials.c.run_id)
+        query = query.where(tasks.c.key == task.key, runs.c.sweep_id == self.id, trials.c.purpose == "search")
+        return int(self._database.read(lambda connection: connection.execute(query).scalar_one()))
+
+    def nights(self, task: Task) -> list[Night]:
+        """Other sweeps' results for the task's kernel, shape and device name: one of each sweep, the latest first."""
+
+        def work(connection: Connection) -> list[Night]:
+            query = select(tasks).where(tasks.c.kernel == task.kernel, tasks.c.device == task.model.device.name)
+            alike = {row.id: row for row in connection.execute(query) if row.shape == task.shape}
+            results = (
+                select(trials, sweep_results.c.sweep_id, *_FINDING)
+                .join(sweep_results, sweep_results.c.trial_id == trials.c.id)
+                .where(sweep_results.c.task_id.in_(alike), sweep_results.c.sweep_id != self.id)
+                .where(sweep_results.c.verdict != "unchecked")
+                .order_by(sweep_results.c.sweep_id.desc())
+            )
+
+            def likeness(row: Any) -> int:
+                """One sweep may have had nodes with several drivers or compilers."""
+                its, model = alike[row.task_id], task.model
+                return (
+                    (its.version == task.version)
+                    + (its.toolchain == model.toolchain)
+                    + (its.driver == model.device.driver)
+                )
+
+            rows = connection.execute(results.limit(4 * _NIGHTS)).all()
+            likest = {row.sweep_id: row for row in sorted(rows, key=likeness)}
+            return [_night(likest[sweep], alike) for sweep in sorted(likest, reverse=True)[:_NIGHTS]]
+
+        return self._database.read(work)
+
+    def build_of(self, night: Night) -> Build | None:
+        return self._database.read(lambda connection: stored_build(connection, night.task_id, night.trial.code))
+
+    def record(self, task_id: int, winner: Trial, default: Trial | None, finding: Finding) -> None:
+        def work(connection: Connection) -> None:
+            trial_id, default_id = (
+                each and connection.scalar(TRIAL_ID, {"uid": each.uid}) for each in (winner, default)
+            )
+            row = {"trial_id": trial_id, "default_trial_id": default_id, **dataclasses.asdict(finding)}
+            statement = insert_or(connection, sweep_results).values(task_id=task_id, sweep_id=self.id, **row)
+            connection.execute(statement.on_conflict_do_update(index_elements=["task_id", "sweep_id"], set_=row))
+
+        self._database.transact(work)
+
+
+def _night(row: Any, tasks_by_id: Mapping[int, Any]) -> Night:
+    task, finding = tasks_by_id[row.task_id], Finding(*(getattr(row, column.name) for column in _FINDING))
+    return Night(task.id, task.version, task.toolchain, task.driver, task.spec, stored_trial(row), finding)
+
+
+def results(database: Database, sweep_ids: Sequence[int]) -> list[Row]:
+    """As `queries.standings`, with the winners as these sweeps left them, and with each one's `Finding`."""
+    query = with_winners(sweep_results).add_columns(sweep_results.c.sweep_id, *_FINDING)
+    query = query.where(sweep_results.c.sweep_id.in_(sweep_ids))
+    return database.read(lambda connection: [dict(row) for row in connection.execute(query).mappings()])
+
+
+def latest(database: Database, most: int) -> list[Row]:
+    """The newest first."""
+    query = select(sweeps).order_by(sweeps.c.id.desc()).limit(most)
+    return database.read(lambda connection: [dict(row) for row in connection.execute(query).mappings()])
+
+
+def times(database: Database, since_sweep: int) -> Sequence[Any]:
+    """The `sweep_id`, `task_id`, `verdict` and `time_ms` of each result, the oldest first."""
+    columns = (sweep_results.c[name] for name in ("sweep_id", "task_id", "verdict"))
+    query = select(*columns, trials.c.time_ms).join(trials, trials.c.id == sweep_results.c.trial_id)
+    query = query.where(sweep_results.c.sweep_id >= since_sweep).order_by(sweep_results.c.sweep_id)
+    return database.read(lambda connection: connection.execute(query).all())

@@ -1,0 +1,102 @@
+"""The C function that hands a call to the winner for its shape and device. It holds the binaries that were timed."""
+
+import re
+import shlex
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from records.errors import FarmError
+from records.kernel import DTYPE_BYTES
+from records.measurement import CandidateError, WorkerError
+from workers.toolchains import c
+from workers.toolchains.source import write_files
+from workers.toolchains.tool import run_tool
+
+_FLAGS = ["-O2", "-shared", "-fPIC", "-pthread", "dispatch.c", "-o", c.BINARY, "-ldl", "-lm"]
+
+
+def _string(text: str) -> str:
+    """A C literal in which no character of `text` can mean anything."""
+    return (
+        '"' + "".join(chr(b) if re.match(rb"[\w .,()=:@-]", bytes([b])) else f"\\{b:03o}" for b in text.encode()) + '"'
+    )
+
+
+def _bytes(content: bytes) -> str:
+    return ",\n".join(",".join(map(str, content[at : at + 32])) for at in range(0, len(content), 32))
+
+
+def _is_given(arg: Mapping[str, Any]) -> bool:
+    """An integer is most likely a size, and belongs to the winner."""
+    return "shape" in arg or not re.search("int|bool", arg["dtype"])
+
+
+def _parameter(arg: Mapping[str, Any]) -> str:
+    kind = c.SCALAR_TYPES[arg["dtype"]]
+    if "shape" not in arg:
+        return f"{kind} arg_{arg['name']}"
+    return f"{'const ' * (arg['role'] == 'in')}{kind.replace('_Float16', 'uint16_t')} *arg_{arg['name']}"
+
+
+def _nbytes(arg: Mapping[str, Any]) -> str:
+    return " * ".join([f"(size_t){DTYPE_BYTES[arg['dtype']]}", *map(str, arg.get("shape", ()))])
+
+
+class Dispatcher:
+    """`manifests` are those of the winners' own exports, which are of one version of a kernel."""
+
+    command = shlex.join(["cc", *_FLAGS])
+
+    def __init__(self, manifests: Sequence[Mapping[str, Any]], files: Sequence[Mapping[str, bytes]]) -> None:
+        first = manifests[0]
+        if any(manifest["shape"].keys() != first["shape"].keys() for manifest in manifests):
+            raise FarmError(f"the winners of {first['kernel']} have different shape variables; choose one with --shape")
+        self.entry = re.sub(r"^(?=\d)|\W", "_", first["kernel"], flags=re.ASCII) + "_dispatch"
+        environment = jinja2.Environment(
+            loader=jinja2.FileSystemLoader(Path(__file__).parent),
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+        )
+        environment.filters |= {"string": _string, "bytes": _bytes, "nbytes": _nbytes}
+        environment.tests["given"] = _is_given
+        on_gpu = first["target"] != "c"
+        parameters = [
+            *(f"int64_t shape_{name}" for name in first["shape"]),
+            *map(_parameter, filter(_is_given, first["args"])),
+        ]
+        winners = [{**manifest, "contents": its} for manifest, its in zip(manifests, files, strict=True)]
+        # Of two that can both run, one that was measured goes first, and then the one that uses more of the CPU.
+        winners.sort(key=lambda each: (each["evidence"] != "measured", -len(each["assumes"]["arch"].split())))
+        facts = {
+            "entry": self.entry,
+            "parameters": ", ".join([*parameters, *["void *stream"] * on_gpu]),
+            "variables": list(first["shape"]),
+            "args": first["args"],
+            "winners": winners,
+            "types": c.SCALAR_TYPES,
+            "on_gpu": on_gpu,
+        }
+        templates = {
+            "dispatch.h": "dispatch.h",
+            "dispatch.c": "gpu.c" if on_gpu else "cpu.c",
+            "binaries.inc": "binaries.inc",
+        }
+        self.sources = {
+            name: environment.get_template(f"{template}.jinja").render(facts).encode()
+            for name, template in templates.items()
+        }
+
+    def build(self) -> dict[str, bytes]:
+        with tempfile.TemporaryDirectory() as folder:
+            write_files(self.sources, Path(folder))
+            try:
+                run_tool([*c.compiler(), *_FLAGS], Path(folder))
+            except (CandidateError, WorkerError) as error:
+                raise FarmError(str(error)) from None
+            return {c.BINARY: Path(folder, c.BINARY).read_bytes()}

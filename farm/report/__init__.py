@@ -1,0 +1,1 @@
+"""`farm report`: what a store knows, as one HTML file that needs no network."""

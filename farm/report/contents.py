@@ -1,0 +1,78 @@
+"""What the report says, as plain values. Each part has a limit, so that the file's size has one."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from db import queries, sweeps
+from db.database import Database
+from db.queries import Row, utc
+from farm import answers
+from farm.report.analysis import Analysis, analyse
+from farm.result import result_of
+from farm.sweep.summary import result_of_sweep
+from records.candidate import assignments
+from records.errors import NoResultError
+
+NIGHTS = 60
+_DRAWN = 400  # tasks
+
+
+def _place(row: Row) -> tuple[str, str, str]:
+    """What stays the same over versions, toolchains and drivers."""
+    return row["kernel"], assignments(dict(sorted(row["shape"].items()))), row["device"]
+
+
+def _round(number: float) -> float:
+    return float(f"{number:.5g}")
+
+
+def _charts(analysis: Analysis, nights: Sequence[Any], dates: Mapping[int, str]) -> dict[str, Any]:
+    steps = [*analysis.steps, *((analysis.trials, time_ms) for _, time_ms in analysis.steps[-1:])]
+    return {
+        "steps": [(trial, _round(time_ms)) for trial, time_ms in steps],
+        "importance": [(name[:60], _round(share)) for name, share in analysis.importance.items()],
+        "effects": [(name, _round(factor - 1)) for name, factor in analysis.effects.items()],
+        "nights": [
+            (night.sweep_id, _round(night.time_ms), night.verdict) for night in nights if night.sweep_id in dates
+        ],
+    }
+
+
+def gather(database: Database) -> dict[str, Any]:
+    if not (every := queries.standings(database)):
+        raise NoResultError(f"the store {database.location} has no results; run `farm tune`, or check --db")
+    nights = sweeps.latest(database, NIGHTS)
+    for night in nights:
+        night["date"] = f"{utc(night['started_at']):%Y-%m-%d %H:%M:%S}"
+    # Several files may be swept into one store. The latest sweep of each speaks for it, unless that is long past.
+    newest = {night["key"]: night for night in reversed(nights)}.values()
+    latest = [night for night in newest if (nights[0]["started_at"] - night["seen_at"]).days < 1]
+    results: list[dict[str, Any]] = [
+        result_of_sweep(row) | {"place": _place(row)} for row in sweeps.results(database, [n["id"] for n in latest])
+    ]
+    changes = {word: [each for each in results if each["verdict"] == word] for word in ("regression", "gain")}
+    for found in changes.values():
+        found.sort(key=lambda each: -max(each["ratio"], 1 / each["ratio"]))
+    verdicts = {each["place"]: each["verdict"] for each in results}
+
+    places, history, counts = {row["id"]: _place(row) for row in every}, defaultdict(list), defaultdict(list)
+    for row in sweeps.times(database, nights[-1]["id"]) if nights else ():
+        history[places.get(row.task_id)].append(row)
+        counts[row.sweep_id].append(row.verdict)
+    for night in nights:
+        night["verdicts"] = counts[night["id"]]
+
+    dates, tasks = {night["id"]: night["date"] for night in nights}, []
+    # If there are too many to draw, those that need a look come first, and then the latest.
+    current = sorted(
+        answers.current(every), key=lambda row: (verdicts.get(_place(row)) not in changes, -row["last_run_id"])
+    )
+    for number, row in enumerate(current):
+        analysis = analyse(queries.outcomes(database, row["id"]))
+        task = {"id": row["id"], "kernel": row["kernel"], "shape": row["shape"], "device": row["device"]}
+        task |= {"result": result_of(row) if row["time_ms"] else None, "verdict": verdicts.get(_place(row), "")}
+        task |= {"trials": analysis.trials, "failed": analysis.failed, "failures": analysis.failures}
+        task["charts"] = _charts(analysis, history[_place(row)], dates) if number < _DRAWN and analysis.steps else None
+        tasks.append(task)
+    return {"latest": latest, "nights": nights, "dates": dates, "tasks": tasks, **changes}

@@ -1,0 +1,72 @@
+"""Renders the report. Every value goes through the template's escaping, and the page forbids itself the network."""
+
+import contextlib
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from db.database import Database
+from db.location import Location
+from farm.report.contents import gather
+from farm.sweep.summary import what_changed
+from farm.text import plain, time_text
+from records.candidate import assignments
+from records.errors import FarmError
+
+MAX_BYTES = 9_500_000
+_ROWS = 4000  # of each table, if that fits
+
+
+def _render(contents: dict[str, Any], rows: int) -> bytes:
+    folder = Path(__file__).parent
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(folder),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: plain(value[:4000]) if type(value) is str else value,
+    )
+    environment.filters |= {"time": time_text, "assignments": assignments, "what_changed": what_changed}
+    tasks = contents["tasks"][:rows]
+    failures = [(task, failure) for task in contents["tasks"] for failure in task["failures"]]
+    failures.sort(key=lambda pair: -pair[1].count)
+    assets = {name: Markup((folder / f"report.{name}").read_text()) for name in ("css", "js")}
+    page = environment.get_template("report.html.jinja").render(
+        contents,
+        **assets,
+        rows=rows,
+        shown=sorted(tasks, key=lambda task: (task["kernel"], list(task["shape"].values()), task["device"])),
+        charts={task["id"]: task["charts"] for task in tasks if task["charts"]},
+        failures=failures,
+        plotly=Markup(get_plotlyjs()),
+        now=f"{datetime.now(UTC):%Y-%m-%d %H:%M}",
+    )
+    return page.encode(errors="replace")
+
+
+def write_report(db: str | None, path: Path) -> int:
+    """Returns its size."""
+    location = Location.parse(db)
+    if path.is_dir() or not path.absolute().parent.is_dir():
+        raise FarmError(f"--to {path} must be a file in a folder that exists")
+    if location.path is not None and location.path.resolve() == path.resolve():
+        raise FarmError(f"--to {path} is the store itself")
+    with Database(location, writable=False) as database:
+        contents, rows = gather(database), _ROWS
+    while len(page := _render(contents, rows)) > MAX_BYTES and rows > 1:
+        rows //= 2
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(page)
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise FarmError(f"cannot write {path}: {error.strerror}; check --to") from None
+    return len(page)

@@ -1,0 +1,118 @@
+"""A sweep file, and the problems that its specs pose."""
+
+import glob
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from farm.devices import emulated_arch
+from farm.files import locate
+from farm.options import check_strategy, parse_duration
+from farm.spec.kernel import Kernel
+from farm.spec.problem import Problem
+from farm.spec.reading import read_toml
+from farm.spec.schema import Keys, Line, listed
+from farm.tuning.session import checked_problems
+from records.digest import digest
+from records.errors import FarmError
+from search.policy import require_torch
+
+MAX_SPECS = 10_000
+
+
+def _seconds(value: Any) -> float:
+    try:
+        return parse_duration(value, "")
+    except FarmError as error:
+        raise ValueError(str(error).strip()) from None
+
+
+def _share(value: Any) -> Any:
+    if isinstance(value, str) and value.strip().endswith("%"):
+        return float(value.strip()[:-1].replace(",", ".")) / 100
+    if isinstance(value, int | float) and value >= 1:
+        raise ValueError(f'{value} is not a share below 1; write {value}% as {value / 100:g} or "{value}%"')
+    return value
+
+
+class SweepFile(Keys):
+    specs: Annotated[list[Line], Field(min_length=1), BeforeValidator(listed)]
+    time: Annotated[float, BeforeValidator(_seconds)]
+    trials: Annotated[int, Field(ge=1)] | None = None
+    regression: Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_share)] = 0.05
+    policy: Line | None = None
+    strategy: Line = "auto"
+    device: Line | None = None
+
+
+class Agenda:
+    """Raises `FarmError` for what is wrong with the sweep file itself. What is wrong with a spec is in `broken`."""
+
+    def __init__(self, path: Path, on_this_machine: bool) -> None:
+        self.path, self.file = path, read_toml(path, SweepFile)
+        self.policy_path = locate(path.absolute().parent, self.file.policy) if self.file.policy else None
+        try:
+            self.strategy = check_strategy(self.file.strategy, has_policy=self.policy_path is not None)
+            if self.policy_path is not None:
+                require_torch("policy")
+                if not os.access(self.policy_path.parent, os.W_OK):
+                    raise FarmError(f"policy: {self.policy_path.parent} is not a folder that can be written to")
+        except FarmError as error:
+            raise FarmError(f"{path}: {str(error).replace('--', '')}") from None
+        self.broken: dict[Path, str] = {}
+        self.warnings: list[str] = []
+        # By target, and by the architecture to emulate: each has a fleet of its own.
+        self.problems: dict[tuple[str, str | None], list[Problem]] = {}
+        self._versions: dict[str, Kernel] = {}
+        self._seen: set[str] = set()
+        for spec in dict.fromkeys(self._spec_paths()):
+            try:
+                self._add(Kernel(spec), on_this_machine)
+            except FarmError as error:
+                self.broken[spec] = str(error)
+
+    @property
+    def keys(self) -> tuple[str, str]:
+        """What makes two sweeps the same: the file's name and kernels, wherever Ray has copied it to; or its place."""
+        return digest(self.path.name, sorted(self._versions)), digest(socket.gethostname(), str(self.path.resolve()))
+
+    def device_for(self, kernel: Kernel) -> str | None:
+        """The emulator stands in for GPUs alone."""
+        emulates = (self.file.device or "").strip().lower().startswith("emulator")
+        return None if emulates and kernel.device_kind == "cpu" else self.file.device
+
+    def _spec_paths(self) -> Iterator[Path]:
+        folder = self.path.parent
+        for pattern in self.file.specs:
+            if (path := locate(folder, pattern)).exists() or not glob.has_magic(pattern):
+                yield Path(os.path.normpath(path))
+                continue
+            names = glob.glob(os.path.expanduser(pattern.replace("\\", "/")), root_dir=folder, recursive=True)
+            if len(names) > MAX_SPECS:
+                raise FarmError(f"{self.path}: specs: {pattern!r} matches more than {MAX_SPECS:,} files")
+            paths = [Path(os.path.normpath(folder / name)) for name in sorted(names)]
+            if not (paths := [path for path in paths if path.resolve() != self.path.resolve()]):
+                self.broken[folder / pattern] = f"{self.path}: specs: {pattern!r} matches no file"
+            yield from paths
+
+    def _add(self, kernel: Kernel, on_this_machine: bool) -> None:
+        with kernel.blamed():
+            emulate = emulated_arch(self.device_for(kernel), kernel.spec.target, kernel.device_kind)
+        namesake = self._versions.setdefault(kernel.spec.name, kernel)
+        if namesake.version != kernel.version:
+            self.warnings.append(
+                f"{namesake.path} and {kernel.path} are both named {kernel.spec.name!r}, "
+                "and `farm best` answers for only one of them; rename one"
+            )
+        for shape in kernel.shapes(None):
+            if (key := digest(kernel.spec.name, kernel.version, shape)) not in self._seen:
+                self._seen.add(key)
+                try:
+                    found = checked_problems(kernel, [shape], on_this_machine)
+                    self.problems.setdefault((kernel.spec.target, emulate), []).extend(found)
+                except FarmError as error:  # its other shapes go on
+                    self.broken.setdefault(kernel.path, str(error))

@@ -1,0 +1,104 @@
+"""Whether a winner is slower or faster than the last sweep's, beyond noise, and still so when measured again.
+
+A machine's speed drifts by more than any useful threshold. So where the code has changed, the two binaries are
+timed side by side, which cancels the drift. What that cannot show, such as a slower driver, shows only against
+the stored time, and there the margin grows with every sign that the machine is unsteady.
+"""
+
+import asyncio
+import dataclasses
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from farm.tuning import race
+from farm.tuning.finals import Finals
+from records import timing
+from records.job import Build
+from records.measurement import Measurement
+from records.night import Finding, Night, Word
+from records.task import Task, Winner
+
+_STANDARD_ERRORS = 3
+_PAIRED_ROUNDS, _ROUNDS = 6, 3
+# Samples that scatter are the mark of a shared machine, which from night to night drifts by many times as much.
+_DRIFT_PER_SCATTER = 10
+
+
+def changes(task: Task, last: Night, is_allowed: bool) -> dict[str, Any]:
+    pairs = {
+        "source": (last.version[:12], task.version[:12]),
+        "toolchain": (last.toolchain, task.model.toolchain),
+        "driver": (last.driver, task.model.device.driver),
+    }
+    found: dict[str, Any] = {name: list(pair) for name, pair in pairs.items() if pair[0] != pair[1]}
+    return found if is_allowed else found | {"space": [last.trial.candidate.config, None]}
+
+
+def noise_of(measurements: Sequence[Measurement]) -> float:
+    """Of one night's measurements of one machine code."""
+    times = [each.time_ms for each in measurements if each.time_ms]
+    scatter = [(each.spread_ms or 0) / each.time_ms for each in measurements if each.time_ms]
+    return max(statistics.median_low(times) / min(times) - 1, _DRIFT_PER_SCATTER * statistics.median_low(scatter))
+
+
+class Comparison:
+    """`nights` are the earlier ones, the latest first. It may find that the winner fails: ask the ledger afterwards."""
+
+    def __init__(self, finals: Finals, winner: Winner, nights: Sequence[Night], threshold: float, budget_ms: float):
+        self._finals, self._winner, self._nights = finals, winner, nights
+        self._threshold, self._budget_ms = threshold, budget_ms
+
+    async def finding(self, rival: Build | None) -> Finding:
+        """`rival` is the last winner's binary, if that differs and can be run today."""
+        if not self._nights:
+            return Finding("new", noise=noise_of(self._tonight()))
+        found = await self._side_by_side(rival) if rival else None
+        if found is None or found.verdict == "same":
+            stored = await self._with_the_stored_time()
+            found = stored if found is None or stored.verdict != "same" else found
+        previous_ms = self._nights[0].trial.measurement.time_ms
+        return dataclasses.replace(found, previous_time_ms=previous_ms, noise=noise_of(self._tonight()))
+
+    def _tonight(self) -> list[Measurement]:
+        its = (trial.measurement for trial in self._finals.trials if trial.code == self._winner.trial.code)
+        return [each for each in its if each.time_ms]
+
+    def _word(self, least: float, most: float, margin: float) -> Word:
+        """For a ratio that lies between `least` and `most`."""
+        return "regression" if least > 1 + margin else "gain" if most < 1 / (1 + margin) else "same"
+
+    async def _side_by_side(self, rival: Build) -> Finding | None:
+        logs: list[float] = []
+        for round_ in range(_PAIRED_ROUNDS):
+            plan = race.careful_plan(self._budget_ms / 6)
+            (ours,), (theirs,) = await self._finals.time([self._winner.trial.candidate], plan, [rival])
+            if not ours.measurement.time_ms or not theirs.time_ms:
+                return None  # the kernel may now be meant to compute something else
+            logs += [math.log(a / b) for a, b in zip(ours.measurement.samples_ms, theirs.samples_ms, strict=False)]
+            ratio, doubt = math.exp(timing.typical(logs)), math.exp(_STANDARD_ERRORS * timing.standard_error(logs))
+            verdict = self._word(ratio / doubt, ratio * doubt, self._threshold)
+            could_be = self._word(ratio * doubt, ratio / doubt, self._threshold)
+            if could_be == "same" or (verdict != "same" and round_):
+                break
+        return Finding(verdict, ratio=ratio, compared="side by side")
+
+    async def _with_the_stored_time(self) -> Finding:
+        last_ms = self._nights[0].trial.measurement.time_ms or math.inf
+        findings = [night.finding for night in self._nights]
+        drifts = [
+            max(each.ratio, 1 / each.ratio) - 1
+            for each in findings
+            if each.ratio and each.verdict == "same" and each.compared == "with the stored time" and not each.changed
+        ]
+        known = max(findings[0].noise, statistics.median(each.noise for each in findings), *drifts)
+        for round_ in range(_ROUNDS + 1):
+            ratios = [(each.time_ms or 0) / last_ms for each in self._tonight()]
+            verdict = self._word(min(ratios), max(ratios), self._threshold + max(known, noise_of(self._tonight())))
+            if verdict == "same" or round_ == _ROUNDS:
+                break
+            await asyncio.sleep(self._budget_ms / 1000 / 6)  # a slow spell may pass
+            await self._finals.recheck(self._winner.trial.candidate, self._budget_ms / 6)
+        ratio = (self._winner.trial.measurement.time_ms or 0) / last_ms
+        return Finding(verdict, ratio=ratio, compared="with the stored time")

@@ -1,0 +1,40 @@
+"""What all parts of a running sweep share."""
+
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from db.database import Database
+from db.sweeps import SweepJournal
+from farm.sweep.agenda import Agenda
+from farm.tuning.progress import Progress
+
+if TYPE_CHECKING:
+    from search.policy.file import Policy
+
+
+@dataclass
+class Context:
+    agenda: Agenda
+    address: str | None
+    seed: int
+    policy: "Policy | None"
+    database: Database
+    journal: SweepJournal
+    progress: Progress
+    deadline: float  # by which all work on devices ends
+    # For each device name: `devices` at most, `offered_s` and `busy_s` over all of them, and `trials`.
+    use: dict[str, dict[str, Any]]
+    problems: dict[str, dict[str, Any]] = field(default_factory=dict)  # by subject
+
+    @property
+    def left_s(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def problem(self, subject: str, spec: object, message: str) -> None:
+        if self.problems.get(subject, {}).get("message") != message:
+            self.progress.warn(message)
+        self.problems[subject] = {"spec": str(spec), "message": message}
+
+    def use_of(self, device: str) -> dict[str, Any]:
+        return self.use.setdefault(device, {"devices": 0, "offered_s": 0.0, "busy_s": 0.0, "trials": 0})

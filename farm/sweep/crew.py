@@ -1,0 +1,121 @@
+"""One target's part of a sweep: its fleet, with a lane for each device model, started again if it is lost."""
+
+import asyncio
+import contextlib
+import math
+import shutil
+from collections.abc import Sequence
+from typing import Any
+
+from farm.devices import matches, no_device
+from farm.spec.problem import Problem
+from farm.sweep.context import Context
+from farm.sweep.lane import Lane
+from farm.tuning.remote import Remote
+from farm.tuning.workloads import Workloads
+from records.errors import FarmError
+from workers.cluster.messages import Pool, Roster
+from workers.scratch import Scratch
+
+_KEPT_BYTES = 8 << 30  # of data that no job is using, or a quarter of the free space
+_RESTART_S = 3.0
+
+
+class _FleetLostError(Exception):
+    pass
+
+
+class Crew:
+    def __init__(self, context: Context, target: str, emulate: str | None, problems: Sequence[Problem]) -> None:
+        self._context, self._target, self._emulate, self._problems = context, target, emulate, problems
+        self._wanted = context.agenda.device_for(problems[0].kernel)
+        self._has_worked = False
+        self._warned: set[str] = set()
+
+    async def run(self) -> None:
+        """Raises `FarmError` if the fleet never answered, or for the store. The rest are the context's problems."""
+        context = self._context
+        while True:
+            try:
+                await self._run_on_one_fleet()
+                return
+            except (_FleetLostError, OSError) as error:
+                if not self._has_worked and context.left_s > 0:
+                    raise FarmError(str(error)) from None
+                if context.left_s < 2 * _RESTART_S:
+                    self._give_up(str(error))
+                    return
+                self._warn(f"{error}\nThe sweep goes on once Ray answers.")
+                await asyncio.sleep(_RESTART_S)
+
+    async def _run_on_one_fleet(self) -> None:
+        context, lanes = self._context, dict[str, tuple[Lane, asyncio.Task[None]]]()
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(contextlib.closing(Scratch())).path
+            try:
+                # A model whose nodes have gone is waited for until the deadline: they may be rebooting.
+                remote = Remote(self._target, self._emulate, context.address, folder, context.progress.warn, math.inf)
+            except FarmError as error:
+                raise _FleetLostError(error) from None
+            stack.callback(remote.close)
+            kept_bytes = min(_KEPT_BYTES, shutil.disk_usage(folder).free // 4)
+            workloads = stack.enter_context(contextlib.closing(Workloads(folder, remote.forget, kept_bytes)))
+            watcher, is_final = asyncio.create_task(self._next_roster(remote)), False
+            try:
+                while context.left_s > 0 and not (lanes and all(task.done() for _, task in lanes.values())):
+                    awaited: list[asyncio.Task[Any]] = [watcher, *(t for _, t in lanes.values() if not t.done())]
+                    done, _ = await asyncio.wait(awaited, timeout=context.left_s, return_when=asyncio.FIRST_COMPLETED)
+                    for task in done:
+                        task.result()
+                    if watcher.done():
+                        for key, pool in self._fitting(roster := watcher.result()).items():
+                            if key not in lanes:
+                                lane = Lane(context, remote, workloads, pool.model, self._problems)
+                                lanes[key] = lane, asyncio.create_task(lane.run())
+                        if not lanes and not self._has_worked:
+                            self._give_up(str(no_device(self._target, self._wanted, roster)))
+                            return
+                        self._has_worked, watcher = True, asyncio.create_task(self._next_roster(remote))
+                is_final = True
+            finally:
+                tasks = [watcher, *(task for _, task in lanes.values())]
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+                for lane, _ in lanes.values():
+                    lane.close(is_final)
+        if not lanes:
+            self._give_up("the sweep's time ran out before any device was there")
+        self._report_misfits([lane for lane, _ in lanes.values()])
+
+    @staticmethod
+    async def _next_roster(remote: Remote) -> Roster:
+        try:
+            return await remote.next_roster()
+        except FarmError as error:
+            raise _FleetLostError(error) from None
+
+    def _fitting(self, roster: Roster) -> dict[str, Pool]:
+        devices = {key: pool.model.device for key, pool in roster.pools.items()}
+        pools = {key: roster.pools[key] for key, each in devices.items() if matches(self._wanted, each.kind, each.name)}
+        for problem in roster.problems if pools else ():
+            self._warn(problem)
+        return pools
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            self._context.progress.warn(text)
+
+    def _give_up(self, cause: str) -> None:
+        for path in dict.fromkeys(problem.kernel.path for problem in self._problems):
+            self._context.problem(str(path), path, f"{path}: {cause}")
+
+    def _report_misfits(self, lanes: Sequence[Lane]) -> None:
+        for problem in self._problems:
+            misfits = [lane.misfits[problem] for lane in lanes if problem in lane.misfits]
+            if misfits and len(misfits) == len(lanes):
+                self._context.problem(str(problem), problem.kernel.path, str(misfits[0]))
+            else:
+                for misfit in misfits:
+                    self._warn(f"skipped on one device model: {misfit}")

@@ -1,0 +1,189 @@
+"""One task's way through a sweep: it is opened, gets trials as its lane grants them, and is finished."""
+
+import asyncio
+import dataclasses
+import itertools
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+from db.journal import Journal
+from farm.options import Request
+from farm.spec.problem import Problem
+from farm.sweep.comparison import Comparison, changes
+from farm.sweep.context import Context
+from farm.text import plain, time_text
+from farm.tuning import race
+from farm.tuning.bench import Bench
+from farm.tuning.progress import Progress, TaskProgress
+from farm.tuning.remote import LostJobError, Remote
+from farm.tuning.tuner import Tuner
+from farm.tuning.workloads import Workloads
+from records.candidate import Candidate
+from records.device import Model
+from records.errors import PassingError
+from records.job import Build, Plan
+from records.kernel import Arg
+from records.measurement import Measurement
+from records.night import Finding, Night
+from records.task import Winner
+from search.allocation import Prospect
+from search.space import Space
+
+T = TypeVar("T")
+
+_PAUSES_S = (1, 2, 4, 8, 15, 30, 60, 120, 300)  # before a job that the workers keep losing is sent again
+_RECHECK_MS = 300.0
+_COMPARISON_SHARE = 0.4  # of a finish
+_CALLS = 7  # in the shortest timing that counts: five samples, and the checks
+
+
+class _PatientBench(Bench):
+    """Outlasts what may pass, such as a full disk on the only node."""
+
+    async def build(self, candidate: Candidate) -> Build | Measurement:
+        return await self._persist(lambda: Bench.build(self, candidate))
+
+    async def measure(self, builds: Sequence[Build], plan: Plan) -> list[Measurement]:
+        return await self._persist(lambda: Bench.measure(self, builds, plan))
+
+    @staticmethod
+    async def _persist(job: Callable[[], Awaitable[T]]) -> T:
+        for pause_s in _PAUSES_S:
+            try:
+                return await job()
+            except (LostJobError, PassingError):
+                await asyncio.sleep(pause_s)
+        return await job()
+
+
+def _signature(args: Sequence[Arg]) -> list[object]:
+    return [(arg.name, arg.dtype, arg.role, arg.shape, arg.symbol) for arg in args]
+
+
+class Entry:
+    def __init__(
+        self, context: Context, remote: Remote, workloads: Workloads, problem: Problem, model: Model, space: Space
+    ) -> None:
+        self._context, self.problem, self._space, self._task = context, problem, space, problem.task(model)
+        self.bench, self.prospect = _PatientBench(remote, problem, model, workloads), Prospect()
+        self._tuner: Tuner | None = None
+        self._journal: Journal | None = None
+        self._nights: list[Night] = []
+        self._is_open = False
+
+    def __str__(self) -> str:
+        return f"{self.problem} on {self._task.model.device.name}"
+
+    @property
+    def tuner(self) -> Tuner:
+        assert self._tuner is not None
+        return self._tuner
+
+    async def open(self, budget_s: float) -> None:
+        """Settle the default, and time the standing winner again."""
+        context, task, agenda = self._context, self._task, self._context.agenda
+        trials = agenda.file.trials and max(agenda.file.trials - context.journal.tried(task), 0)
+        request = Request(
+            self.problem.kernel.path,
+            None,
+            trials,
+            None,
+            agenda.strategy,
+            context.seed,
+            None,
+            None,
+            None,
+            context.policy,
+        )
+        options = {"trials": trials, "address": context.address, "policy": context.policy and context.policy.name}
+        self._nights = context.journal.nights(task) if task.model.device.evidence == "measured" else []
+        self._journal = Journal(
+            context.database, task.kernel, agenda.strategy, context.seed, options, context.journal.id
+        )
+        progress = TaskProgress(Progress(shown=False), request, str(self.problem), task.model.device)
+        self._tuner = Tuner(request, self.problem, task, self._space, self.bench, self._journal, progress)
+        await self.tuner.open()
+        earlier = self._nights[0].trial.candidate if self._nights else None
+        await self.tuner.recheck(earlier, min(_RECHECK_MS, 1000 * budget_s))
+        self._is_open = True
+        self._learn()
+
+    def ask(self) -> Candidate | None:
+        self.tuner.catch_up()
+        return self.tuner.ask()
+
+    async def attempt(self, candidate: Candidate) -> None:
+        await self.tuner.attempt(candidate)
+        self._context.use_of(self._task.model.device.name)["trials"] += 1
+        self._learn()
+
+    def _learn(self) -> None:
+        for time_ms in itertools.islice(self.tuner.times_ms, self.prospect.trials, None):
+            self.prospect.learn(time_ms)
+
+    @property
+    def _timing_s(self) -> float:
+        """What a build in a race holds a device for, at the least."""
+        if self._tuner is None or (leader := self._tuner.finals.ledger.leader) is None:
+            return 0
+        return min(self.bench.quickest_s, self.bench.device_s) + _CALLS * (leader.measurement.time_ms or 0) / 1000
+
+    def finish_s(self) -> tuple[float, float]:
+        """The least that its race and its comparison need, and the most that they have a use for."""
+        timings, race_s = 3 + 6 * bool(self._nights), race.race_budget_ms(self.bench.device_s) / 1000
+        return 1 + timings * self._timing_s, 2 * race_s + (32 + timings) * self._timing_s
+
+    async def finish(self, allowed_s: float) -> None:
+        """Choose the winner, compare it with the last sweep's, and store the finding."""
+        finals, last = self.tuner.finals, self._nights[0] if self._nights else None
+        race_s = allowed_s * (1 - _COMPARISON_SHARE * bool(last))
+        # A race of n takes 2n timings, and about half of its time goes on what is not kernel time.
+        most = max(1, int(race_s / 2 / max(self._timing_s, 1e-3)) - 1)
+        race_ms = min(race.race_budget_ms(self.bench.device_s), 500 * race_s)
+        comparison_ms = max(600, min(race_ms, 500 * (allowed_s - race_s)))
+        has_raced_again = False
+        while True:
+            heir = finals.ledger.by_candidate.get(last.trial.candidate) if last else None
+            winner = await finals.confirm(race_ms, most, heir)
+            comparison = Comparison(finals, winner, self._nights, self._context.agenda.file.regression, comparison_ms)
+            finding = await comparison.finding(await self._rival(last, winner) if last else None)
+            # If the last winner can still be had and seems the faster, it may be the race that was wrong.
+            if finding.verdict == "regression" and heir and heir.code != winner.trial.code and not has_raced_again:
+                has_raced_again, most = True, 1
+            elif finals.ledger.may_win(winner.trial):
+                break
+        changed = changes(self._task, last, last.trial.candidate.config in self._space) if last else {}
+        self._record(winner, dataclasses.replace(finding, changed=changed))
+
+    async def _rival(self, last: Night, winner: Winner) -> Build | None:
+        if last.trial.code == winner.trial.code:
+            return None
+        if last.task_id == self.tuner.task_id:
+            built = await self.bench.build(last.trial.candidate)
+            return built if isinstance(built, Build) else None
+        stored, method = self._context.journal.build_of(last), self.problem.kernel.method
+        # The copy of a kernel that counts its own cycles is not stored.
+        if stored is None or method.timer == "cycles" or last.spec["measure"]["threads"] != method.threads:
+            return None
+        fits = stored.target == winner.build.target and _signature(stored.args) == _signature(winner.build.args)
+        return dataclasses.replace(stored, support=winner.build.support) if fits else None
+
+    def cut_short(self) -> bool:
+        """Store the standing winner as it is. Returns whether there is one that this sweep has timed."""
+        standing = self._tuner.finals.standing if self._tuner and self._is_open else None
+        if standing is None or standing.winner is None:
+            return False
+        self._context.progress.warn(f"{self}: the winner is not confirmed, nor compared with the last sweep's")
+        self._context.journal.record(standing.task_id, standing.winner, standing.default_trial, Finding("unchecked"))
+        return True
+
+    def end(self, outcome: str) -> None:
+        if self._journal is not None:
+            self._journal.end(outcome)
+        self._tuner = self._journal = None
+
+    def _record(self, winner: Winner, finding: Finding) -> None:
+        self._context.journal.record(self.tuner.task_id, winner.trial, winner.default, finding)
+        evidence = " (estimated)" * (winner.trial.evidence == "estimated")
+        took = f"{time_text(winner.trial.measurement.time_ms)}{evidence} after {self.prospect.trials:,} trials"
+        self._context.progress.say(plain(f"{self}: {took}; {finding.verdict}"))

@@ -1,0 +1,191 @@
+"""Keeps one device model's devices busy with its tasks, trial by trial, and leaves time to finish them all."""
+
+import asyncio
+import collections
+import functools
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Sequence
+
+from db.database import StoreError
+from farm.spec.problem import Problem
+from farm.sweep.context import Context
+from farm.sweep.entry import Entry
+from farm.tuning.remote import LostJobError, Remote
+from farm.tuning.workloads import Workloads
+from records.device import Model
+from records.errors import FarmError, NoResultError
+from search.expression import ExpressionError
+
+_TICK_S = 0.5
+_FINISH_SHARE, _MOST_FINISH_SHARE = 0.08, 0.5  # of the lane's time: as a rule, and if the tasks need more
+_OPENING_SHARE = 0.1
+_STICKINESS = 2.0  # a task whose data is at hand goes before one that promises up to this many times more
+
+
+class Lane:
+    def __init__(
+        self, context: Context, remote: Remote, workloads: Workloads, model: Model, problems: Sequence[Problem]
+    ) -> None:
+        self._context, self._remote, self._workloads, self._model = context, remote, workloads, model
+        self._entries: list[Entry] = []
+        self.misfits: dict[Problem, FarmError] = {}
+        for problem in problems:
+            try:
+                space = problem.space(model)
+            except FarmError as misfit:
+                self.misfits[problem] = misfit
+                continue
+            if not context.journal.is_done(problem.task(model)):
+                self._entries.append(Entry(context, remote, workloads, problem, model, space))
+        self._unopened = collections.deque(self._entries)
+        self._unfinished = dict.fromkeys(self._entries)
+        self._searching: dict[Entry, None] = {}
+        self._dry: dict[Entry, None] = {}  # no candidate to offer, unless one that is under way changes that
+        self._running: dict[asyncio.Task[None], tuple[Entry, str]] = {}  # the oldest first
+        self._time_s, self._is_over = context.left_s, False
+        self._counted = (time.monotonic(), 0.0)
+
+    async def run(self) -> None:
+        """Cancel it at the deadline, and then call `close`."""
+        try:
+            while self._unfinished:
+                self._watch_the_clock()
+                while len(self._running) < self._remote.pools[self._model.key].width and self._start_a_step():
+                    await asyncio.sleep(0)  # send it off before thinking about the next
+                if not self._running:
+                    break
+                done, _ = await asyncio.wait(self._running, timeout=_TICK_S, return_when=asyncio.FIRST_COMPLETED)
+                for step in done:
+                    self._after(step, *self._running.pop(step))
+        finally:
+            for step in self._running:
+                step.cancel()
+            await asyncio.gather(*self._running, return_exceptions=True)
+            self._count_use()
+
+    def close(self, is_final: bool) -> None:
+        """`is_final` if the sweep will not come back to the tasks that are unfinished."""
+        for entry in self._unfinished:
+            if is_final and not entry.cut_short():
+                cause = "the sweep's time ran out" if self._remote.devices(self._model.key) else "no device was left"
+                self._complain(entry, f"{cause} before it had a result")
+            entry.end("interrupted")
+
+    @property
+    def _devices(self) -> int:
+        return self._remote.pools[self._model.key].devices
+
+    def _watch_the_clock(self) -> None:
+        if time.monotonic() - self._counted[0] < _TICK_S / 2:
+            return
+        self._count_use()
+        if not self._is_over and self._context.left_s < self._reserve_s():
+            self._is_over = True
+            # The oldest are on the devices, and hold them to the end anyway.
+            for step in [step for step, (_, kind) in self._running.items() if kind == "attempt"][self._devices :]:
+                step.cancel()
+
+    def _count_use(self) -> None:
+        use, devices = self._context.use_of(self._model.device.name), self._remote.devices(self._model.key)
+        (then, was_busy_s), now = self._counted, time.monotonic()
+        self._counted = now, busy_s = now, sum(entry.bench.device_s for entry in self._entries)
+        use["devices"] = max(use["devices"], devices)
+        use["offered_s"] += devices * (now - then)
+        use["busy_s"] += busy_s - was_busy_s
+
+    def _reserve_s(self) -> float:
+        """How long before the deadline the search must stop."""
+        if not (needs := [entry.finish_s() for entry in self._unfinished]):
+            return 0
+        at_once = min(self._devices, len(needs))
+        share_s = _FINISH_SHARE * self._time_s * at_once / len(needs)
+        each_s = [max(least_s, min(share_s, most_s)) for least_s, most_s in needs]
+        draining_s = max(entry.prospect.spent_s / max(entry.prospect.ended, 1) for entry in self._unfinished)
+        return min(max(sum(each_s) / at_once, *each_s) + draining_s, _MOST_FINISH_SHARE * self._time_s)
+
+    def _start_a_step(self) -> bool:
+        if self._unopened:
+            budget_s = _OPENING_SHARE * self._time_s * self._devices / len(self._entries)
+            return self._start(first := self._unopened.popleft(), "open", functools.partial(first.open, budget_s))
+        while not self._is_over and (entry := self._most_promising()):
+            try:
+                candidate = entry.ask()
+            except ExpressionError as error:
+                self._fail(entry, error)
+                continue
+            if candidate is not None:
+                entry.prospect.in_flight += 1
+                return self._start(entry, "attempt", functools.partial(entry.attempt, candidate))
+            del self._searching[entry]
+            self._dry[entry] = None
+            if self._start_a_finish():
+                return True
+        return self._start_a_finish()
+
+    def _start_a_finish(self) -> bool:
+        # If all shared a device, each would be done only at the very end, and the deadline would spoil them all.
+        if sum(kind == "finish" for _, kind in self._running.values()) > self._devices:
+            return False
+        ready = (entry for entry in (*self._dry, *self._searching) if not entry.prospect.in_flight)
+        if (entry := next((each for each in ready if self._is_over or each in self._dry), None)) is None:
+            return False
+        (self._dry if entry in self._dry else self._searching).pop(entry)
+        unfinished = len(self._unfinished)
+        fair_s = 0.8 * self._context.left_s * min(self._devices, unfinished) / unfinished
+        # While others still search, it takes no more than it would have got at the end.
+        if self._searching and not self._is_over:
+            fair_s = min(fair_s, _FINISH_SHARE * self._time_s * self._devices / len(self._entries))
+        return self._start(entry, "finish", functools.partial(entry.finish, max(fair_s, entry.finish_s()[0] / 2)))
+
+    def _most_promising(self) -> Entry | None:
+        even_split_s = self._time_s * self._devices / len(self._entries)
+
+        def priority(entry: Entry) -> tuple[bool, float]:
+            is_due, promise = entry.prospect.priority(even_split_s)
+            return is_due, promise * (_STICKINESS if entry.problem in self._workloads else 1)
+
+        return max(self._searching, key=priority, default=None)
+
+    def _start(self, entry: Entry, kind: str, step: Callable[[], Awaitable[None]]) -> bool:
+        self._running[asyncio.ensure_future(step())] = (entry, kind)
+        return True
+
+    def _after(self, step: asyncio.Task[None], entry: Entry, kind: str) -> None:
+        error = None if step.cancelled() else step.exception()
+        if entry not in self._unfinished:
+            return
+        if error is not None:
+            self._fail(entry, error)
+        elif kind == "finish":
+            del self._unfinished[entry]
+            entry.end("done")
+        else:
+            pool, bench, prospect = self._remote.pools[self._model.key], entry.bench, entry.prospect
+            # Builds cost the devices' time too, as far as they keep them waiting.
+            prospect.spent_s = bench.device_s + bench.core_s * pool.devices / pool.build_slots
+            prospect.ended += 1
+            prospect.in_flight -= kind == "attempt"
+            self._dry.pop(entry, None)
+            self._searching[entry] = None
+
+    def _fail(self, entry: Entry, error: BaseException) -> None:
+        """The task is out, and the others go on."""
+        if isinstance(error, StoreError | OSError) or not isinstance(error, Exception):
+            raise error
+        if isinstance(error, FarmError | LostJobError | ExpressionError):
+            prefix = {LostJobError: "the workers keep failing: ", ExpressionError: "constraints: "}.get(type(error), "")
+            self._complain(entry, f"{prefix}{error}")
+        else:  # it must not cost the other tasks their night
+            self._complain(entry, f"a bug in kernelfarm:\n{''.join(traceback.format_exception(error))}")
+        for step in [step for step, (its, _) in self._running.items() if its is entry]:
+            step.cancel()
+        for entries in (self._unfinished, self._searching, self._dry):
+            entries.pop(entry, None)
+        entry.end("no result" if isinstance(error, NoResultError) else "error")
+
+    def _complain(self, entry: Entry, message: str) -> None:
+        path = entry.problem.kernel.path
+        self._context.problem(
+            f"{entry} {self._model.key}", path, f"{path}: {entry}: {message.removeprefix(f'{path}: ')}"
+        )

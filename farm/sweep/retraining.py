@@ -1,0 +1,46 @@
+"""The end of a sweep that has a policy: a new one is trained, and replaces the old unless it is worse."""
+
+import contextlib
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from farm.training import Course, train
+from farm.tuning.progress import Progress
+from records.errors import FarmError
+
+if TYPE_CHECKING:
+    from search.policy.file import Policy
+
+
+def time_for_it(sweep_s: float) -> float:
+    return min(max(0.05 * sweep_s, 6), 600, 0.3 * sweep_s)
+
+
+def retrain(path: Path, old: "Policy | None", db: str | None, time_s: float, progress: Progress) -> dict[str, Any]:
+    """What came of it: `path`, `replaced`, the `reason`, `score` and `previous_score`, and the `name` now in use."""
+    from search.policy.file import name_of
+
+    course = Course((), path.with_name(f".{path.name}.candidate"), time_s, by_trials=True, rival=old)
+    outcome: dict[str, Any] = {"path": str(path), "replaced": False, "score": None, "previous_score": None}
+    outcome["name"] = old and old.name
+    try:
+        record = train(course, db, progress)
+        score, bar = record["score"], record["rival_score" if old else "untrained_score"]
+        outcome |= {"score": score, "previous_score": bar if old else None}
+        if old is not None and score is None:
+            return outcome | {"reason": "there are too few trials to hold any out"}
+        if old is not None and score < bar:
+            return outcome | {"reason": f"it scores {score:.3f} on the held-out trials, and the old one {bar:.3f}"}
+        if old is not None:
+            shutil.copy2(path, path.with_name(f"{path.name}.previous"))
+        course.to.replace(path)
+        reason = (
+            f"it scores {score:.3f} on the held-out trials, and the old one {bar:.3f}" if old else "it is the first"
+        )
+        return outcome | {"replaced": True, "reason": reason, "name": name_of(path, path.read_bytes())}
+    except (FarmError, OSError) as error:
+        return outcome | {"reason": str(error)}
+    finally:
+        with contextlib.suppress(OSError):
+            course.to.unlink()

@@ -1,0 +1,152 @@
+"""One `farm sweep` from start to end."""
+
+import asyncio
+import contextlib
+import random
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from db import sweeps
+from db.claim import Claim
+from db.database import Database
+from db.location import Location
+from farm.policies import load_policy
+from farm.sweep import retraining
+from farm.sweep.agenda import Agenda
+from farm.sweep.context import Context
+from farm.sweep.crew import Crew
+from farm.sweep.summary import INTERRUPTED, REGRESSION, result_of_sweep, summary_path, write_summary
+from farm.tuning.interruptible import Interruptible
+from farm.tuning.progress import Progress
+from records.errors import FarmError
+
+_BEAT_S = 2.0
+_CLOSING_S = 1.5  # to stop Ray and store the outcome
+_CARRY_ON_S = 30.0  # however late a sweep was killed, it gets this long to finish its tasks
+_GRACE_S = 60.0  # for which the outcome waits for a store that is away
+
+
+class AlreadyRunningError(FarmError):
+    pass
+
+
+class _Session:
+    def __init__(self, agenda: Agenda, address: str | None, database: Database, began: float, progress: Progress):
+        self._began, self._loop, time_s = began, Interruptible(), agenda.file.time
+        policy = load_policy(agenda.policy_path) if agenda.policy_path and agenda.policy_path.exists() else None
+        self.claim = Claim(database, agenda.keys)
+        self._end = began + time_s
+        database.unattended = progress.warn
+        database.give_up = lambda: self._loop.interrupted or time.monotonic() > self._end + _GRACE_S
+        self._hold(agenda.path, database)
+        journal = sweeps.SweepJournal(database, agenda.keys[0], agenda.path.name)
+        self._end = began + (left_s := max(time_s - journal.spent_before_s, min(time_s, _CARRY_ON_S)))
+        self._training_s = retraining.time_for_it(left_s) if agenda.policy_path else 0
+        deadline = self._end - self._training_s - min(_CLOSING_S, left_s / 20)
+        seed = random.SystemRandom().getrandbits(31)
+        self._context = Context(
+            agenda, address, seed, policy, database, journal, progress, deadline, journal.devices_before
+        )
+        self._policy: dict[str, Any] | None = None
+        carried = f", carried on after {journal.spent_before_s:.0f} s" * bool(journal.spent_before_s)
+        progress.say(f"sweep {journal.id}{carried}: {left_s:.0f} s, stored in {database.location}")
+
+    def run(self, db: str | None) -> tuple[str, FarmError | None]:
+        """The outcome, and the error if that is one."""
+        context, agenda = self._context, self._context.agenda
+        for path, message in agenda.broken.items():
+            context.problem(f"broken {path}", path, message)
+        for warning in agenda.warnings:
+            context.progress.warn(warning)
+        try:
+            self._loop.run(self._tune)
+            if agenda.policy_path and not self._loop.interrupted:
+                # The rest goes on importing, scoring and writing.
+                time_s = max(min(self._end - time.monotonic(), 2 * self._training_s) * 0.7, 0.2)
+                self._policy = retraining.retrain(agenda.policy_path, context.policy, db, time_s, context.progress)
+        except KeyboardInterrupt:
+            return "interrupted", None
+        except AlreadyRunningError:
+            raise
+        except FarmError as error:
+            return "error", error
+        finally:
+            context.progress.close()
+        return "interrupted" if self._loop.interrupted else "done", None
+
+    def summarize(self, outcome: str, error: FarmError | None) -> dict[str, Any]:
+        """Store the state that the sweep is in, and return it."""
+        context, journal = self._context, self._context.journal
+        results = [result_of_sweep(row) for row in sweeps.results(context.database, [journal.id])]
+        problems = [*context.problems.values(), *([{"spec": None, "message": str(error)}] if error else [])]
+        status = {"running": None, "interrupted": INTERRUPTED, "error": 2}.get(outcome, int(bool(problems)))
+        status = REGRESSION if outcome == "done" and any(each.verdict == "regression" for each in results) else status
+        state = {
+            "outcome": outcome,
+            "exit_status": status,
+            **self._state(),
+            "problems": problems,
+            "policy": self._policy,
+        }
+        journal.note(**state)
+        times = {"started_at": journal.started_at, "written_at": datetime.now(UTC)}
+        head = {"sweep": journal.id, **{key: value.isoformat(timespec="seconds") for key, value in times.items()}}
+        return head | state | {"results": results}
+
+    def _state(self) -> dict[str, Any]:
+        spent_s = self._context.journal.spent_before_s + time.monotonic() - self._began
+        return {"spent_s": spent_s, "devices": self._context.use, "problems": list(self._context.problems.values())}
+
+    def _hold(self, path: Path, database: Database) -> None:
+        if not self.claim.hold():
+            raise AlreadyRunningError(f"a sweep of {path} is already running on the store {database.location}")
+
+    async def _tune(self) -> None:
+        context = self._context
+        crews = [Crew(context, *key, problems) for key, problems in context.agenda.problems.items()]
+        running = tasks = {asyncio.create_task(crew.run()) for crew in crews}
+        try:
+            while running:
+                done, running = await asyncio.wait(running, timeout=_BEAT_S, return_when=asyncio.FIRST_EXCEPTION)
+                for task in done:
+                    task.result()
+                self._hold(context.agenda.path, context.database)
+                context.journal.note(**self._state())
+                if context.progress.status_is_due():
+                    trials = sum(use["trials"] for use in context.use.values())
+                    context.progress.status(f"  {trials:,} trials; {max(self._end - time.monotonic(), 0):.0f} s left")
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def sweep(path: Path, address: str | None, db: str | None, summary_to: Path | None, began: float) -> dict[str, Any]:
+    """Returns the summary. `began` is when its time began to count. An error is raised once the summary has it."""
+    target, progress = summary_path(summary_to, path), Progress(shown=True)
+    summary: dict[str, Any] = {"sweep": None, "results": []}
+    try:
+        agenda = Agenda(path, on_this_machine=address is None)
+        with Database(Location.parse(db), writable=True) as database:
+            session = _Session(agenda, address, database, began, progress)
+            with contextlib.closing(session.claim):
+                write_summary(target, summary := session.summarize("running", None))
+                outcome, error = session.run(db)
+                summary = session.summarize(outcome, error)
+                if error is not None:
+                    raise error
+    except AlreadyRunningError:
+        raise  # the summary is the other's
+    except FarmError as error:
+        if summary.get("outcome") != "error":
+            summary |= {"outcome": "error", "exit_status": 2, "problems": [{"spec": None, "message": str(error)}]}
+        with contextlib.suppress(FarmError):
+            write_summary(target, summary | {"written_at": datetime.now(UTC).isoformat(timespec="seconds")})
+        raise
+    try:
+        write_summary(target, summary)
+    except FarmError as error:  # the exit status must still tell of a regression
+        progress.warn(str(error))
+    return summary

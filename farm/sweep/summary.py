@@ -1,0 +1,59 @@
+"""A sweep's outcome: as a file, for whatever cannot see its exit status, and as text."""
+
+import contextlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from farm.result import Result, result_of
+from farm.text import time_text
+from records.candidate import assignments
+from records.errors import FarmError
+
+FORMAT_VERSION = 1
+REGRESSION, INTERRUPTED = 3, 130  # exit statuses
+
+
+def result_of_sweep(row: Mapping[str, Any]) -> Result:
+    """From a row of `db.sweeps.results`."""
+    found = {key: row[key] for key in ("verdict", "previous_time_ms", "ratio", "compared", "changed")}
+    return Result(result_of(row), **found)
+
+
+def what_changed(changed: Mapping[str, Any]) -> str:
+    def told(name: str, before: Any, after: Any) -> str:
+        if name == "space":
+            return f"the space, which no longer has {assignments(before)}"
+        return "the source" if name == "source" else f"the {name}, from {before or 'none'} to {after or 'none'}"
+
+    return "; ".join(told(name, *pair) for name, pair in changed.items()) or "nothing that the farm keeps track of"
+
+
+def change_text(result: Mapping[str, Any]) -> str:
+    times = f"{time_text(result['previous_time_ms'])} -> {time_text(result['time_ms'])}"
+    change = f"{result['ratio'] - 1:+.1%}, compared {result['compared']}"
+    return f"{change} ({times}); changed: {what_changed(result['changed'])}"
+
+
+def summary_path(given: Path | None, sweep_file: Path) -> Path:
+    given = (given or Path()).expanduser()
+    path = given / f"{sweep_file.stem}.summary.json" if given.is_dir() else given
+    if path.exists():
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            if not path.stat().st_size or json.loads(path.read_bytes())["outcome"]:
+                return path
+        raise FarmError(f"{path} exists and is not a sweep's summary; choose another --summary")
+    return path
+
+
+def write_summary(path: Path, summary: Mapping[str, Any]) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2) + "\n")
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise FarmError(f"cannot write the summary {path}: {error.strerror}; check --summary") from None

@@ -1,0 +1,210 @@
+"""Turns a T1 document into a spec, with a note for all that does not carry over."""
+
+import ast
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from farm.spec.kernel import Kernel
+from farm.spec.problem import Problem
+from farm.t1.values import parsed, values_of
+from farm.tables.kernel_tuner import shape_of
+from farm.tables.reading import read_text
+from records.errors import FarmError
+from search.expression import Expression, ExpressionError
+
+_DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
+_ROLES = {"ReadOnly": "in", "WriteOnly": "out", "ReadWrite": "inout"}
+# The keys that are carried over, or that say nothing about what is tuned.
+_KNOWN = {
+    "": "General ConfigurationSpace KernelSpecification",
+    "KernelSpecification.": "Language KernelName KernelFile CompilerOptions GlobalSize GlobalSizeType LocalSize "
+    "SharedMemory Arguments ProblemSize GridDivX GridDivY GridDivZ BenchmarkName",
+}
+
+
+class _Sizes(ast.NodeTransformer):
+    """Writes `ProblemSize[0]` as a shape variable, and `max(PARAMETER)` as its number."""
+
+    def __init__(self, params: Mapping[str, list[Any]], fixed: bool) -> None:
+        self._params, self._fixed = params, fixed
+        self.varying: set[str] = set()
+
+    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
+        axes = {f"ProblemSize[{index}]": f"problem_size_{axis}" for index, axis in enumerate("xyz")}
+        return ast.Name(axes[text]) if (text := ast.unparse(node)) in axes else self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        match node:
+            case ast.Call(func=ast.Name(id="max" | "min" as pick), args=[ast.Name(id=name)]) if name in self._params:
+                return self._number(name, max if pick == "max" else min)
+        return self.generic_visit(node)
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        if node.id == "ProblemSize":
+            return ast.Name("problem_size_x")
+        return self._number(node.id, max) if self._fixed and node.id in self._params else node
+
+    def _number(self, name: str, pick: Any) -> ast.AST:
+        self.varying |= {name} if len(self._params[name]) > 1 else set()
+        return ast.Constant(pick(self._params[name]))
+
+
+class _Conversion:
+    def __init__(self, document: Mapping[str, Any]) -> None:
+        self._document, self._kernel = document, document["KernelSpecification"]
+        self.notes: list[str] = []
+        space = document["ConfigurationSpace"]
+        self._params = {each["Name"]: self._values(each) for each in space["TuningParameters"]}
+        self._shape = shape_of(self._kernel.get("ProblemSize"))
+        self._constraints = [text for each in space.get("Conditions") or () if (text := self._condition(each))]
+
+    def spec(self, source: str) -> dict[str, Any]:
+        kernel = self._kernel
+        for prefix, table in (("", self._document), ("KernelSpecification.", kernel)):
+            if left := [prefix + key for key, value in table.items() if value and key not in _KNOWN[prefix].split()]:
+                self.notes.append(f"not carried over: {', '.join(left)}")
+        self.notes.append("there is no `reference`, so the default config's output stands for the right one")
+        launch: dict[str, Any] = {"grid": self._grid(), "block": self._extent("LocalSize")}
+        launch |= {"shared_bytes": self._formula(shared)} if (shared := kernel.get("SharedMemory")) else {}
+        return {
+            "name": kernel["KernelName"],  # as in Kernel Tuner's caches, which then count as its history
+            "target": kernel["Language"].lower(),
+            "source": source,
+            "entry": kernel["KernelName"],
+            "flags": [*(kernel.get("CompilerOptions") or ()), "-Dkernel_tuner=1"],
+            "shapes": [self._shape] * bool(self._shape),
+            "constraints": self._constraints,
+            "params": self._params,
+            "args": [arg for at, each in enumerate(kernel.get("Arguments") or ()) for arg in self._args(each, at)],
+            "launch": launch,
+        }
+
+    def _values(self, parameter: Mapping[str, Any]) -> list[Any]:
+        name, written = parameter["Name"], parameter["Values"]
+        try:
+            values = list(dict.fromkeys(values_of(written if isinstance(written, str) else json.dumps(written))))
+        except ExpressionError as error:
+            raise ExpressionError(f"the Values of {name}: {error}") from None
+        if not values:
+            raise ExpressionError(f"{name} has no Values")
+        default = parameter.get("Default", values[0])
+        if (default := default[0] if isinstance(default, list) and default else default) not in values:
+            self.notes.append(f"{name}: the Default {default} is not among its Values, so the first is the default")
+        values.sort(key=lambda value: value != default)
+        if parameter.get("Type") != "float" and all(isinstance(each, float) and each.is_integer() for each in values):
+            return list(map(int, values))
+        if any(isinstance(value, float) for value in values):
+            self.notes.append(
+                f"{name}: its floats are now strings, which reach the source alike but take no arithmetic"
+            )
+            return list(map(str, values))
+        return values
+
+    def _condition(self, condition: Mapping[str, Any]) -> str | None:
+        try:
+            text = str(self._formula(condition["Expression"]))
+            Expression(text).require_names([*self._params, *self._shape])
+        except ExpressionError as error:
+            self.notes.append(f"not carried over: the condition {error}")
+            return None
+        return text
+
+    def _formula(self, written: Any, of_array: str | None = None) -> int | str:
+        if isinstance(written, int):
+            return written
+        sizes = _Sizes(self._params, fixed=of_array is not None)
+        text = Expression(ast.unparse(sizes.visit(parsed(str(written))))).text
+        if of_array and sizes.varying:
+            self.notes.append(
+                f"{of_array}: its Size depends on {', '.join(sorted(sizes.varying))}, and is now fixed. "
+                "If that changes what the kernel computes, move it from `params` to `shapes`"
+            )
+        return int(text) if text.isdecimal() else text
+
+    def _extent(self, key: str) -> list[int | str]:
+        return [self._formula(self._kernel[key].get(axis, 1)) for axis in "XYZ"]
+
+    def _grid(self) -> list[int | str]:
+        """As Kernel Tuner does it, from the problem's size where there is one."""
+        blocks = self._extent("LocalSize")
+        if not self._shape:
+            counts_threads = self._kernel.get("GlobalSizeType", self._kernel["Language"]) == "OpenCL"
+            pairs = zip(self._extent("GlobalSize"), blocks, strict=True)
+            return [f"ceil_div({size}, {block})" if counts_threads else size for size, block in pairs]
+        self.notes.append("GlobalSize is not used: the grid is the ProblemSize over GridDiv, or else over LocalSize")
+        grid: list[int | str] = []
+        for axis, block in zip("XYZ", blocks, strict=True):
+            divisors = [str(self._formula(each)) for each in self._kernel.get(f"GridDiv{axis}") or [block]]
+            product = " * ".join(each if re.fullmatch(r"\w+", each) else f"({each})" for each in divisors)
+            size = f"problem_size_{axis.lower()}"
+            grid.append(f"ceil_div({size}, {product})" if size in self._shape else 1)
+        return grid
+
+    def _args(self, argument: Mapping[str, Any], at: int) -> list[dict[str, Any]]:
+        name, kind, fill = argument.get("Name") or f"arg{at}", argument["MemoryType"], argument.get("FillType")
+        vector = re.fullmatch(r"(half|float|double)(\d+)", argument["Type"])
+        dtype = vector[1] if vector else argument["Type"]
+        arg: dict[str, Any] = {"name": name, "dtype": _DTYPES.get(dtype, dtype)}
+        if kind == "Local" or dtype == "custom" or (vector and kind == "Scalar"):
+            self.notes.append(f"not carried over: the argument {name}, a {kind} of the type {argument['Type']}")
+            return []
+        if kind == "Scalar":
+            value = argument.get("FillValue", 0)
+            return [arg | {"value": value if isinstance(value, float) else self._formula(value)}]
+        arg["shape"] = [self._formula(argument.get("Size", 1), name), *([int(vector[2])] if vector else [])]
+        role = _ROLES.get(argument.get("AccessType", ""), "inout" if argument.get("Output") else "in")
+        arg |= {"role": role} if role != "in" and kind != "Symbol" else {}
+        if fill == "Constant":
+            arg["fill"] = argument.get("FillValue", 0)
+        elif fill not in (None, "Random"):
+            self.notes.append(f"not carried over: the {fill} data of {name}, which is now random; give it a `file`")
+        if kind == "Symbol":
+            return [arg | {"symbol": True}]
+        if argument.get("MemType") == "Constant":
+            self.notes.append(f"{name} is both a symbol and an argument, {name}_passed; each has data of its own")
+            return [arg | {"name": f"{name}_passed"}, arg | {"symbol": True}]
+        return [arg]
+
+
+def _source(path: Path, written: str) -> Path:
+    places = [folder / written for folder in (path.parent, path.absolute().parent.parent, Path())]
+    return next((place for place in places if os.path.isfile(place)), places[0])
+
+
+def convert(path: Path, to: Path, source: Path | None) -> list[str]:
+    """Writes the spec, and returns the notes, which also head it."""
+    try:
+        document = json.loads(read_text(path)[0])
+        conversion = _Conversion(document)
+        source = source or _source(path, document["KernelSpecification"]["KernelFile"])
+        text = tomli_w.dumps(conversion.spec(os.path.relpath(source.resolve(), to.resolve().parent)))
+    except json.JSONDecodeError as error:
+        raise FarmError(f"{path} is not valid JSON: {error}") from None
+    except KeyError as error:
+        raise FarmError(f"{path} is not a whole T1 file: it lacks the key {error}") from None
+    except ExpressionError as error:
+        raise FarmError(f"{path}: {error}") from None
+    except (TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise FarmError(f"{path} is not laid out as a T1 file is: {error}") from None
+    try:
+        with to.open("x", encoding="utf-8", errors="replace") as file:
+            print(text, end="", file=file, flush=True)
+            try:
+                kernel = Kernel(to)
+                Problem(kernel, kernel.shapes(None)[0])
+            except FarmError as error:
+                conversion.notes.append(f"it cannot be tuned yet: {error}")
+            notes = [
+                " ".join(repr(note)[1:-1].split()) if not note.isprintable() else note for note in conversion.notes
+            ]
+            file.seek(0)
+            file.write("".join(f"# {note}\n" for note in notes) + text)
+    except OSError as error:
+        raise FarmError(f"cannot write {to}: {error.strerror}; choose another --to") from None
+    return notes

@@ -1,0 +1,34 @@
+"""What a sweep finds for one task."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from records.measurement import Trial
+
+Word = Literal["new", "same", "gain", "regression", "unchecked"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """How a winner compares with the last sweep's."""
+
+    verdict: Word
+    previous_time_ms: float | None = None
+    ratio: float | None = None  # of its time to the last winner's
+    compared: Literal["side by side", "with the stored time"] | None = None
+    noise: float = 0  # the share by which this night's times may be off, whatever the kernel does
+    changed: Mapping[str, Any] = field(default_factory=dict)  # "source", "toolchain" and so on: [before, after]
+
+
+@dataclass(frozen=True)
+class Night:
+    """An earlier sweep's result for a kernel, shape and device name."""
+
+    task_id: int
+    version: str
+    toolchain: str
+    driver: str
+    spec: Mapping[str, Any]
+    trial: Trial
+    finding: Finding
