@@ -89,7 +89,7 @@ def compare(db: str | Path | None, shape: Shape, device: str) -> Comparison:
     a, b, ours, theirs = _matrix(m, k), _matrix(k, n), _matrix(m, n), _matrix(m, n)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        threads = export(db, "sgemm", shape, device, folder)["assumes"]["threads"]
+        threads = export(db, "sgemm", shape, device, folder, print)["assumes"]["threads"]
         pointers = [ctypes.c_void_p(matrix.ctypes.data) for matrix in (a, b, ours)]
         sgemm = functools.partial(ctypes.CDLL(str(folder / "kernel.so")).sgemm, *pointers)
         peak = _peak(folder, threads)

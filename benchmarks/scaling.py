@@ -49,7 +49,7 @@ def time_per_trial(folder: Path, targets: Targets) -> None:
     targets.at_most("time per trial, 10,000 over 1,000", late / early, 2)
 
 
-def _run(command: Sequence[str | Path]) -> tuple[float, float]:
+def run_measured(command: Sequence[str | Path]) -> tuple[float, float]:
     """Wall seconds, and the peak resident memory in MiB."""
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -69,7 +69,7 @@ def _medians(commands: Sequence[Sequence[str | Path]], rounds: int, fresh: Path 
         for command, its in zip(commands, figures, strict=True):
             if fresh is not None:
                 fresh.unlink(missing_ok=True)
-            its.append(_run(command))
+            its.append(run_measured(command))
     return [[statistics.median(column) for column in zip(*its, strict=True)] for its in figures]
 
 

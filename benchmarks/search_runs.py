@@ -12,7 +12,7 @@ from benchmarks import search_peers
 from db.database import Database
 from db.imports import store_tables
 from db.location import Location
-from farm.tables.reading import read_table
+from farm.tables.reading import read_tables
 from farm.training import Course, train
 from farm.tuning.progress import Progress
 from records.candidate import Observation
@@ -26,7 +26,10 @@ TRIALS = HISTORY = 200
 LOG_SIZES = (12, 50, 200, 800)  # trials of each other GPU, for a policy to train on
 _AMD = ("MI", "W")  # how the names of its GPUs begin
 
-table_at = functools.cache(read_table)
+
+@functools.cache
+def table_at(path: Path) -> Table:
+    return read_tables(path)[0]
 
 
 @functools.lru_cache(1)
@@ -82,7 +85,7 @@ def _policy(path: Path, size: int) -> Policy:
     """As `farm import` and `farm train` make it, so one GPU is held out and teaches it nothing."""
     with tempfile.TemporaryDirectory() as folder:
         with Database(Location.parse(db := f"{folder}/farm.db"), writable=True) as database:
-            store_tables(database, _samples(others(path), size, 0), {})
+            store_tables(database, _samples(others(path), size, 0))
         train(course := Course((), Path(folder, "policy.pt")), db, Progress(shown=False))
         return load(course.to)
 

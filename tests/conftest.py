@@ -14,7 +14,7 @@ settings.load_profile("seeded")
 
 
 # Farms on one machine take turns on its CPU, so these would hold up each other's deadlines.
-TIMING_ON_THE_CPU = "test_commands test_cpu test_faults test_install test_spec test_store test_tune".split()
+TIMING_ON_THE_CPU = "test_commands test_cpu test_faults test_install test_spec test_store test_sweep test_tune".split()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -48,7 +48,7 @@ def farm_here(project, monkeypatch, capsys):
         found = cli.main([*map(str, arguments), "--json"])
         output = capsys.readouterr()
         assert found == status, output.err
-        return output.err if status == 2 else json.loads(output.out)
+        return output.err if status == 2 else json.loads(output.out or "null")
 
     return run
 

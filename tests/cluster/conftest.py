@@ -2,6 +2,7 @@ import secrets
 
 import pytest
 
+from benchmarks.hosts import Host, connect
 from tests.support import network, postgres
 
 
@@ -9,9 +10,10 @@ from tests.support import network, postgres
 def hosts():
     """A head, with Postgres, and a second machine."""
     network.require()
+    postgres.require()
     token = secrets.token_hex()
-    with network.Host("head", "10.77.0.1") as head, network.Host("second", "10.77.0.2") as second:
-        network.connect(head, second)
+    with Host("head", "10.77.0.1") as head, Host("second", "10.77.0.2") as second:
+        connect(head, second)
         for host in (head, second):
             host.run(f"mkdir .ray && echo {token} > .ray/auth_token")
         head.path("/tmp/setup.sh").write_text(postgres.setup_script("/tmp/postgres", head.address, 5432))

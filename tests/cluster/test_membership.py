@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.support.network import HOME
+from benchmarks.hosts import HOME
 from tests.support.project import DOUBLE_ARGS, KERNELS, Project, matching, named, wait_until
 
 ADDRESS = "10.77.0.1:6379"

@@ -1,15 +1,17 @@
 """`ray up`, `ray submit` and `ray job submit` on two hosts, with the shipped cluster file and Postgres."""
 
 import json
+import re
 import shutil
+import tomllib
 
 import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
+from benchmarks.hosts import HOME
 from tests.support import network
-from tests.support.network import HOME
-from tests.support.project import ROOT, Project, named, wait_until
+from tests.support.project import ROOT, Project, named, toml, wait_until
 
 
 def query(head, sql):
@@ -26,7 +28,7 @@ def head(hosts):
         host.run("ssh-keygen -q -t ed25519 -N '' -f /tmp/host_key")
         options = "-o AuthorizedKeysFile=/tmp/authorized -o StrictModes=no -o PidFile=none -o UsePAM=yes"
         host.run(f"$(command -v sshd) -f /dev/null -h /tmp/host_key {options}")
-        host.await_port(22)
+        wait_until(lambda host=host: ":22 " in host.run("ss -ltn"), what="sshd")
     clone = head.path("/tmp/clone")
     shutil.copytree(ROOT / "configs", clone / "configs")
     shutil.copytree(ROOT / "farm", clone / "farm", ignore=lambda _, names: set(names) - {"launch.py"})
@@ -41,9 +43,17 @@ def head(hosts):
     return head
 
 
-def test_ray_submit(head):
-    tune = f"tune configs/stencil.toml --shape H=300,W=500 --trials 24 --db {head.db}"
-    assert "speed-up" in head.run(f"cd /tmp/clone && ray submit configs/cluster.yaml farm/launch.py -- {tune}")
+def test_ray_submit_of_the_nightly_sweep(head):
+    nightly = head.path(f"{HOME}/configs/nightly.toml")
+    keys = tomllib.loads(nightly.read_text()) | {"specs": ["stencil.toml", "*_cuda.toml"], "trials": 24, "policy": None}
+    nightly.write_text(toml(keys))
+    spec = nightly.with_name("stencil.toml")
+    spec.write_text(re.sub("(?m)^shapes = .*", "shapes = [{ H = 300, W = 500 }]", spec.read_text()))
+    sweep = f"sweep configs/nightly.toml --db {head.db}"
+    assert "speed-up" in head.run(f"cd /tmp/clone && ray submit configs/cluster.yaml farm/launch.py -- {sweep}", 1)
+    summary = json.loads(head.run("cat nightly.summary.json"))
+    assert (summary["exit_status"], len(summary["problems"])) == (1, 3)  # no node has a GPU
+    assert query(head, "SELECT outcome, exit_status FROM farm_sweeps") == ["done|1"]
     nodes = "SELECT DISTINCT conditions ->> 'node' FROM farm_log WHERE kernel = 'stencil' AND status = 'ok' ORDER BY 1"
     assert query(head, nodes) == ["head", "second"]
     (result,) = json.loads(head.run(f"farm best stencil --json --db {head.db}"))
@@ -54,11 +64,12 @@ def test_ray_job_submit_from_a_folder_with_modules_of_our_names(head):
     project = Project(head.path("/tmp/job"))
     for name in ("db.py", "search.py", "workers.py", "records.py"):
         project.write(name, "raise SystemExit('not this one')")
-    project.spec()
+    project.write("job.toml", toml({"specs": [project.spec().name], "time": "2m"}))
     head.run(
         "cd /tmp/job && ray job submit --address http://127.0.0.1:8265 --working-dir . "
-        "-- python -m farm.launch tune spec.toml"
+        "-- python -m farm.launch sweep job.toml"
     )
+    assert json.loads(head.run("cat job.summary.json"))["exit_status"] == 0
     (result,) = json.loads(head.run("farm best --json"))  # the job's own folder is gone, so the store is at home
     assert result["config"] == {"MICROSECONDS": 300}
 

@@ -1,8 +1,11 @@
 """One suite for SQLite and Postgres."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import sqlite3
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -13,6 +16,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy import create_engine, text
 
 from db import migrations, queries, tables
+from db.claim import Claim
 from db.database import Database
 from db.journal import Journal
 from db.location import Location
@@ -106,6 +110,24 @@ def test_a_store_of_an_older_format_opens_whole(store_url, version):
         journal, task = begin(database)
         journal.commit(task, [dataclasses.replace(trial(2), policy="p.pt@1")])
         assert [row["policy"] for row in queries.trial_log(database)] == [None, "p.pt@1"]
+
+
+CLAIM = """
+import sys
+from db.claim import Claim
+from db.database import Database
+from db.location import Location
+print([Claim(Database(Location.parse(sys.argv[1]), True), [key * 32]).hold() for key in "ab"])
+"""
+
+
+def test_a_claim_keeps_others_off_its_key_even_after_a_restart(store_url, request):
+    with opened(store_url) as database, contextlib.closing(Claim(database, ["a" * 32])) as claim:
+        assert claim.hold()
+        if database.location.path is None:
+            request.getfixturevalue("postgres_server").control("-m immediate restart")
+        assert claim.hold()
+        assert subprocess.check_output([sys.executable, "-c", CLAIM, store_url], text=True) == "[False, True]\n"
 
 
 def test_history_is_of_the_nearest_other_tasks_and_has_no_estimates(store_url):

@@ -97,7 +97,6 @@ def test_trials_in_each_form(tuned):
 
 
 def test_an_export_stands_alone(tuned, tmp_path):
-    assert "choose one with --shape" in tuned.farm("export", "twice", "--to", tmp_path, status=2).stderr
     tuned.farm("export", "twice", "--shape", "N=64", "--to", tmp_path)
     manifest, measured = json.loads((tmp_path / "kernel.json").read_text()), (tmp_path / "kernel.so").read_bytes()
     assert manifest["args"] == [DOUBLE_ARGS[0] | {"shape": [64]}, DOUBLE_ARGS[1] | {"shape": [64], "role": "in"}]
@@ -109,6 +108,33 @@ def test_an_export_stands_alone(tuned, tmp_path):
     x, y = np.arange(64, dtype=np.float32), np.zeros(64, np.float32)
     ctypes.CDLL(str(tmp_path / "plain.so")).twice(y.ctypes, x.ctypes)
     np.testing.assert_array_equal(y, 2 * x)
+
+
+CALLER = """
+#include "out/dispatch.h"
+int main(void) {
+    static _Alignas(64) float x[129], y[128];
+    x[63] = 3, x[127] = 5;
+    if (twice_dispatch(96, y, x) != FARM_NO_SHAPE || twice_dispatch(64, y, x + 1) != FARM_MISALIGNED || y[63]) return 1;
+    if (twice_dispatch(64, y, x) || y[63] != 6 || y[127]) return 2;
+    return twice_dispatch(128, y, x) || y[127] != 10;
+}
+"""
+
+
+def test_several_winners_are_exported_with_a_dispatcher(tuned, tmp_path):
+    manifest = tuned.json("export", "twice", "--to", out := tmp_path / "out")
+    assert [winner["shape"] for winner in manifest["winners"]] == [{"N": 64}, {"N": 128}]
+    (tmp_path / "main.c").write_text(CALLER)
+    for linked in ("out/dispatch.c -pthread -ldl -lm", "out/kernel.so"):
+        subprocess.run(f"cc -Wall -Wextra -Werror main.c {linked} && ./a.out", shell=True, cwd=tmp_path, check=True)
+    kernel = farm.load(out)
+    for size in (128, 64):
+        np.testing.assert_array_equal(kernel(x := np.arange(size, dtype=np.float32)), 2 * x)
+    with pytest.raises(ValueError, match=r"not tuned for the inputs \(96,\), only for N=64; N=128"):
+        kernel(np.zeros(96, np.float32))
+    tuned.farm("export", "twice", "--shape", "N=64", "--to", out)
+    assert sorted(path.name for path in out.iterdir()) == ["_factor.h", "kernel.c", "kernel.json", "kernel.so"]
 
 
 def test_an_export_replaces_an_export_and_nothing_else(tuned, tmp_path):
@@ -142,7 +168,7 @@ def test_load_takes_inputs_and_returns_outputs(tuned, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 2}, "newer release"),
+        ({"format_version": 3}, "newer release"),
         ({"args": [{}]}, "damaged"),
         ({"assumes": {"arch": "x86_64 avx9000"}}, "avx9000, which this one lacks"),
     ],

@@ -9,8 +9,8 @@ import pytest
 from benchmarks import corpus
 from ptxopt import actions
 from tests.support import chronos, standin
-from tests.support.project import KERNELS, ROOT
-from tests.workers.test_gpu_runners import gpu_spec, mixed_spec
+from tests.support.project import DOUBLE_ARGS, KERNELS, ROOT, toml
+from tests.workers.test_gpu_runners import gpu_spec, mixed_spec, own_spec
 from workers.toolchains.ptxas import machine_code
 
 GEMM_TILE = ROOT / "configs/tiles/gemm_tile.toml"
@@ -89,6 +89,47 @@ def test_a_measurement_outranks_an_estimate_and_its_export_loads(project):
     project.farm("export", "twice", "--to", "out")
     assert "multiple of 16 bytes" in project.farm("-c", LOAD, program=[sys.executable], env=gpu).stdout
     assert (project.folder / "log").read_text().endswith(" 77\n")  # on the caller's stream, with no wait
+
+
+DISPATCH = """
+import ctypes, farm, numpy as np
+from farm.loader import libcuda
+from records.kernel import Arg
+dispatch, Pointer = ctypes.CDLL("out/kernel.so").twice_dispatch, ctypes.c_void_p
+for gpu, size in ((0, 64), (1, 64), (1, 96), (0, 80), (2, 64)):
+    libcuda.call("cuInit", 0)
+    with libcuda.on_device(gpu):
+        y, x = (libcuda.DeviceArray(Arg(name, "float32", shape=(96,)), gpu, 0) for name in "yx")
+        host = np.ones(96, np.float32)
+        for array in (x, y):
+            libcuda.call("cuMemcpyHtoD_v2", Pointer(array.address), host.ctypes, ctypes.c_size_t(384))
+        status = dispatch(ctypes.c_int64(size), Pointer(y.address), Pointer(x.address), TAPS.ctypes, None)
+        libcuda.call("cuMemcpyDtoH_v2", host.ctypes, Pointer(y.address), ctypes.c_size_t(384))
+        print(status, int(host.sum()))
+print(farm.load("out")(np.ones(96, np.float32), TAPS).sum())
+""".replace("TAPS", "np.array([3], np.float32)")
+SCALED = """
+__constant__ float factor[1];
+__global__ void twice(float *y, const float *x, int n) { if (threadIdx.x < n) y[threadIdx.x] = factor[0] * x[N - 1]; }
+"""
+
+
+def test_the_dispatcher_picks_by_shape_and_by_gpu(project):
+    more = [
+        {"name": "n", "dtype": "int32", "value": "N"},
+        {"name": "factor", "dtype": "float32", "shape": [1], "symbol": True},
+    ]
+    keys = {"args": [*DOUBLE_ARGS, *more], "shapes": [{"N": 64}, {"N": 96}], "launch": {"grid": 1, "block": 96}}
+    spec = own_spec(project, SCALED, "a['factor'] * a['x'][-1] + 0 * a['x']", transforms=False, **keys)
+    project.write("all.toml", toml({"specs": [spec.name], "time": "2m"}))
+    assert len(project.json("sweep", "all.toml", env=standin.environment("Ampere:sm_86,Turing:sm_75"))) == 4
+    assert (
+        "choose one with --device" in project.farm("export", "twice", "--shape", "N=64", "--to", "out", status=2).stderr
+    )
+    project.farm("export", "twice", "--to", "out")
+    elsewhere = standin.environment("Turing:sm_75,Another Ampere:sm_86,Hopper:sm_90")
+    lines = project.farm("-c", DISPATCH, program=[sys.executable], env=elsewhere).stdout.splitlines()
+    assert lines == ["0 224", "0 224", "0 288", "1 96", "2 96", "288.0"]
 
 
 def test_run_on_the_emulator_names_the_thread_and_the_line(project):

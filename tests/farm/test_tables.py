@@ -10,10 +10,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from farm.tables.reading import read_table
+from farm.tables.reading import read_tables
 from records.errors import FarmError
 from tests.support.project import ROOT
 from tests.support.tables import as_csv, made_up
+
+
+def read_table(path):
+    (table,) = read_tables(path)
+    return table
+
 
 CLEAN = "TILE,KIND,FAST,time_ms,status\n8,rows,true,1.25,ok\n16,columns,false,,compile_error\n32,rows,true,1234.5,ok\n"
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
@@ -55,7 +61,7 @@ def test_reads_like_a_clean_one(project, saved):
         ("A,time_ms,status\n", "no rows"),
         ("A,B\n1,2\n", "no header"),
         (gzip.compress(CLEAN.encode())[:-9], "cannot read"),
-        (b"PK\3\4\0\0", "binary"),
+        (b"PK\3\4\0\0xl", "binary"),
     ],
 )
 def test_names_what_it_cannot_read(project, content, cause):

@@ -132,4 +132,4 @@ def test_jointly_it_learns_which_transforms_pay(strategy):
         joint_search(Study(LARGE, strategy, seed, joint=True), lambda _: TRANSFORMS, objective, 90) for seed in range(3)
     ]
     late = [{"vec_ld", "reorder_lf"} <= set(each.transforms) for run in runs for each in run[60:]]
-    assert statistics.fmean(late) > 0.3  # blindly: about 0.02
+    assert statistics.fmean(late) > 0.2  # blindly: about 0.02

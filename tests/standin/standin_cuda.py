@@ -180,6 +180,7 @@ def cuDeviceGetAttribute(out, attribute, device):
     known = ARCHITECTURES[gpu(device)[1]]
     values = {1: 1024, 13: int(known.gigahertz * 1e6), 16: known.multiprocessors, 38: L2_BYTES}
     values |= {97: known.shared_kibibytes << 10}
+    values[75], values[76] = divmod(int(gpu(device)[1][3:]), 10)
     require(u32(attribute) in values)
     put(out, values[u32(attribute)], ctypes.c_int)
 
@@ -195,6 +196,14 @@ def cuCtxPushCurrent_v2(context):
 
 def cuCtxPopCurrent_v2(out):
     put(out, state.contexts.pop())
+
+
+def cuCtxGetId(context, out):
+    put(out, context or state.contexts[-1])
+
+
+def cuCtxGetDevice(out):
+    put(out, state.contexts[-1] - 1, ctypes.c_int)
 
 
 def cuCtxSynchronize():

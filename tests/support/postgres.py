@@ -6,36 +6,21 @@ import socket
 import subprocess
 import tempfile
 import uuid
-from pathlib import Path
 
 import psycopg
 import pytest
 
-PASSWORD = "s3cret-Pa55"
+from benchmarks.postgres import PASSWORD, control, programs, setup_script
 
 
-def programs():
-    found = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb")) or [shutil.which("initdb")]
-    if not found[-1]:
+def require():
+    if programs() is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Postgres is not installed")
-    return Path(found[-1]).parent
-
-
-def setup_script(folder, address, port):
-    """Shell commands that make a server in `folder` and start it. Its user is `farm`."""
-    tools = programs()
-    return (
-        f"cd {folder} && echo {PASSWORD} > password && "
-        f"{tools}/initdb -D data -U farm -A scram-sha-256 --pwfile password -E UTF8 --no-sync && "
-        "echo 'host all all samenet scram-sha-256' >> data/pg_hba.conf && "
-        f"printf \"listen_addresses='{address}'\\nport={port}\\nunix_socket_directories=''\\n\" "
-        ">> data/postgresql.conf && "
-        f"{tools}/pg_ctl -D data -l log -w start"
-    )
 
 
 class Server:
     def __enter__(self):
+        require()
         self._user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root
         self._folder = tempfile.mkdtemp(dir="/tmp")
         if self._user:
@@ -50,7 +35,7 @@ class Server:
         shutil.rmtree(self._folder)
 
     def control(self, command):
-        self._shell(f"{programs()}/pg_ctl -D data -l log -w {command}")
+        self._shell(control(command))
 
     def url(self, database, password=PASSWORD):
         return f"postgresql://farm:{password}@127.0.0.1:{self.port}/{database}"

@@ -1,0 +1,110 @@
+"""`farm sweep` on real kernels, night after night."""
+
+import json
+import time
+
+import pytest
+
+from tests.support.project import KERNELS, toml, wait_until
+
+# Its pace comes from a file that is no part of the source, as a driver's would.
+OUTSIDE = """
+#include <stdio.h>
+static int pace(void) {
+    static int us;
+    if (!us) fscanf(fopen(PATH, "r"), "%d", &us);
+    return us;
+}
+#define MICROSECONDS pace()
+"""
+
+
+def sweep_file(project, **keys):
+    return project.write("nightly.toml", toml({"specs": ["*.toml"], "time": "2m"} | keys)).name
+
+
+def verdicts(results):
+    return {each["kernel"]: (each["verdict"], list(each["changed"]), each["compared"]) for each in results}
+
+
+def test_two_nights_with_a_policy(project):
+    paced = (KERNELS / "paced.c").read_text()
+
+    def edit(edited, mended, outside):
+        for name, factor in (("edited", edited), ("mended", mended)):
+            project.write(f"{name}.c", f"#define MICROSECONDS X * {factor}\n{paced}")
+        project.write("pace", str(outside))
+
+    edit(1, 1.3, 400)
+    project.write("outside.c", OUTSIDE.replace("PATH", json.dumps(str(project.folder / "pace"))) + paced)
+    for name in ("edited", "mended"):
+        project.spec(f"{name}.c", f"{name}.toml", name=name, params={"X": [900, 300, 600]})
+    project.spec("outside.c", "outside.toml", name="outside")
+    project.spec(file="steady.toml", name="steady", params={"MICROSECONDS": list(range(1200, 250, -100))})
+    project.write("broken.toml", "name = ")
+    project.spec("faulty.c", "hopeless.toml", name="hopeless", params={"FAULT": ["segfault", "half"]})
+    file = sweep_file(project, specs=["*.toml", "gone/*.toml"], policy="p.pt")
+
+    done = project.farm("sweep", file, "--json", status=1)
+    assert {each["verdict"] for each in json.loads(done.stdout)} == {"new"}
+    summary = json.loads((project.folder / "nightly.summary.json").read_text())
+    assert (summary["outcome"], summary["exit_status"], summary["results"]) == ("done", 1, json.loads(done.stdout))
+    causes = ["'gone/*.toml' matches no file", "broken.toml: not valid TOML", "hopeless.toml: hopeless N=1000 on"]
+    assert all(cause in each["message"] for cause, each in zip(causes, summary["problems"], strict=True))
+    assert (summary["policy"]["replaced"], (project.folder / "p.pt").exists()) == (True, True)
+
+    edit(1.15, 1, 480)
+    assert verdicts(project.json("sweep", file, status=3)) == {
+        "edited": ("regression", ["source"], "side by side"),
+        "mended": ("gain", ["source"], "side by side"),
+        "outside": ("regression", [], "with the stored time"),
+        "steady": ("same", [], "with the stored time"),
+    }
+    assert summary["policy"]["name"] in {trial["policy"] for trial in project.searched("edited")}
+    assert len(project.searched("steady")) == 10
+    policy = json.loads((project.folder / "nightly.summary.json").read_text())["policy"]
+    assert (
+        policy["replaced"]
+        == (policy["score"] >= policy["previous_score"])
+        == (policy["name"] != summary["policy"]["name"])
+    )
+
+
+def test_it_is_alone_carries_on_when_killed_and_ends_on_time(project, farm_here):
+    project.spec(params={"MICROSECONDS": list(range(300, 9000))}, shapes=[{"N": 10}, {"N": 20}])
+    first = project.start("sweep", file := sweep_file(project, time="16s"))
+    wait_until(lambda: (project.folder / "nightly.summary.json").exists() and len(farm_here("trials")) > 6)
+    assert "already running" in project.farm("sweep", file, status=2).stderr
+    time.sleep(2)
+    first.kill()
+    first.communicate()
+    wait_until(lambda: not project.processes(), 10)
+    before, began = farm_here("trials"), time.monotonic()
+    done = project.farm("sweep", file, "--json")
+    summary = json.loads((project.folder / "nightly.summary.json").read_text())
+    assert (summary["sweep"], summary["spent_s"] > time.monotonic() - began) == (1, True)
+    assert time.monotonic() - began < 16 + 4  # the slack is for a loaded machine
+    assert [each["shape"]["N"] for each in json.loads(done.stdout)] == [10, 20]
+    trials = farm_here("trials")
+    searched = [str((trial["shape"], trial["config"])) for trial in trials if trial["purpose"] == "search"]
+    assert (trials[: len(before)], len(set(searched))) == (before, len(searched))
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"time": None}, "time: this key is required"),
+        ({"time": "soon"}, "time: 'soon' is not a duration"),
+        ({"specs": []}, "specs:"),
+        ({"trials": 0}, "trials:"),
+        ({"regression": 5}, 'write 5% as 0.05 or "5%"'),
+        ({"regresion": 0.1}, "did you mean regression?"),
+        ({"strategy": "tpe", "policy": "p.pt"}, "uses no policy"),
+        ({"policy": "nowhere/p.pt"}, "not a folder"),
+        ({"policy": "nightly.toml"}, "cannot use the policy"),
+    ],
+)
+def test_a_bad_sweep_file(project, farm_here, keys, cause):
+    assert cause in farm_here("sweep", sweep_file(project, **keys), status=2)
+    summary = json.loads((project.folder / "nightly.summary.json").read_text())
+    assert (summary["exit_status"], cause in summary["problems"][0]["message"]) == (2, True)
