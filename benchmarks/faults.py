@@ -125,7 +125,7 @@ class Faults:
 
     @staticmethod
     def _fill(host: Host, folder: str) -> Iterator[int]:
-        host.run(f"mount -o remount,size=$(df --output=used -k {folder} | tail -1 | tr -d ' ')k {folder}")
+        host.run(f"mount -o remount,size=$(($(df --output=used -k {folder} | tail -1) + 9999))k {folder}")
         host.run(f"cat /dev/zero > {folder}/filler 2> /dev/null || true")
         yield 1
         host.run(f"mount -o remount,size=50% {folder} && rm {folder}/filler")

@@ -12,7 +12,7 @@ from db.journal import insert_or, trial_row
 from db.tables import IMPORTED, runs, tasks, trials, winners
 from records.digest import digest
 from records.measurement import Measurement, Trial
-from records.table import Table
+from records.table import UNSOUND, Table
 
 _BATCH = 5000
 
@@ -43,6 +43,19 @@ def _open_task(connection: Connection, table: Table, run_id: int) -> int:
     return int(connection.execute(statement.returning(tasks.c.id)).scalar_one())
 
 
+def _crown(connection: Connection, task_id: int) -> None:
+    query = select(trials.c.id, trials.c.config, trials.c.transforms).where(trials.c.task_id == task_id)
+    failed = connection.execute(query.where(trials.c.status.in_(UNSOUND)))
+    unsound = {digest(row.config, row.transforms) for row in failed}
+    # The fastest is most likely sound, and the others are then not read.
+    working = query.where(trials.c.status == "ok").order_by(trials.c.time_ms, trials.c.id)
+    with connection.execute(working, execution_options={"yield_per": 100}) as rows:
+        fastest = next((row.id for row in rows if digest(row.config, row.transforms) not in unsound), None)
+    connection.execute(delete(winners).where(winners.c.task_id == task_id))
+    if fastest is not None:
+        connection.execute(insert(winners), {"task_id": task_id, "trial_id": fastest, "build": {}})
+
+
 def _store(connection: Connection, table: Table, its_trials: Sequence[Trial]) -> int:
     of_table = select(trials.c.uid).join(tasks).where(tasks.c.key == _task_key(table))
     stored = set(connection.scalars(of_table))
@@ -56,10 +69,7 @@ def _store(connection: Connection, table: Table, its_trials: Sequence[Trial]) ->
     statement = insert_or(connection, trials).on_conflict_do_nothing(index_elements=["uid"])
     for start in range(0, len(new), _BATCH):
         connection.execute(statement, [trial_row(run_id, task_id, trial) for trial in new[start : start + _BATCH]])
-    working = select(trials.c.id).where(trials.c.task_id == task_id, trials.c.status == "ok")
-    if fastest := connection.scalar(working.order_by(trials.c.time_ms, trials.c.id).limit(1)):
-        connection.execute(delete(winners).where(winners.c.task_id == task_id))
-        connection.execute(insert(winners), {"task_id": task_id, "trial_id": fastest, "build": {}})
+    _crown(connection, task_id)
     connection.execute(update(runs).where(runs.c.id == run_id).values(ended_at=datetime.now(UTC), outcome="done"))
     return len(new)
 

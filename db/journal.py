@@ -78,11 +78,11 @@ def _manifest(build: Build) -> dict[str, Any]:
     }
 
 
-def stored_build(connection: Connection, task_id: int, code: str | None) -> Build | None:
-    """That of the task's winner, if it has this machine code. It lacks what only the runner needs."""
-    query = select(winners.c.build, tasks.c.target).join_from(winners, tasks)
+def stored_build(connection: Connection, task_id: int) -> Build | None:
+    """That of the task's winner. It lacks what only the runner needs."""
+    query = select(winners.c.build, tasks.c.target, trials.c.code).join_from(winners, tasks)
     query = query.join(trials, trials.c.id == winners.c.trial_id)
-    if not (row := connection.execute(query.where(tasks.c.id == task_id, trials.c.code == code)).first()):
+    if not (row := connection.execute(query.where(tasks.c.id == task_id)).first()):
         return None
 
     def frozen(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -100,9 +100,7 @@ def stored_build(connection: Connection, task_id: int, code: str | None) -> Buil
         for each in row.build["launches"]
     )
     rest = {key: row.build[key] for key in ("command", "scratch", "symbols")}
-    return Build(
-        row.target, dict(connection.execute(files).all()), args=args, launches=launches, code=code or "", **rest
-    )
+    return Build(row.target, dict(connection.execute(files).all()), args=args, launches=launches, code=row.code, **rest)
 
 
 class Journal:

@@ -57,6 +57,11 @@ class Location:
         """The file of an SQLite store."""
         return Path(self.url.database or "") if self.url.drivername == "sqlite" else None
 
+    def owns(self, path: Path) -> bool:
+        """Whether that is the store, or one of the files that are kept beside it."""
+        suffixes = ("", "-wal", "-shm", "-journal", "-sweeps.lock")
+        return self.path is not None and str(path.resolve()) in [f"{self.path.resolve()}{end}" for end in suffixes]
+
     def __str__(self) -> str:
         if self.path is not None:
             return str(self.path)

@@ -81,7 +81,7 @@ def trial_log(
             *(tasks.c[name] for name in ("kernel", "shape", "device")),
             *(trials.c[name] for name in ("config", "transforms", "purpose", "status", "time_ms", "evidence")),
             *(trials.c[name] for name in ("error", "spread_ms", "resources", "features", "conditions", "strategy")),
-            *(trials.c[name] for name in ("policy", *more)),
+            *((trials if name in trials.c else tasks).c[name] for name in ("policy", *more)),
             runs.c.seed,
         )
         .join_from(trials, tasks)

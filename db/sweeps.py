@@ -3,11 +3,11 @@
 import dataclasses
 import json
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Connection, func, insert, select, update
+from sqlalchemy import Connection, delete, func, insert, select, update
 
 from db.database import Database
 from db.journal import TRIAL_ID, insert_or, storable, stored_build, stored_trial
@@ -25,13 +25,17 @@ _FINDING = [sweep_results.c[field.name] for field in dataclasses.fields(Finding)
 
 
 class SweepJournal:
-    """Carries on the last sweep with this `key` if that was cut off, and else begins one. Hold the key's `Claim`."""
+    """Carries on the last sweep that has either of the `keys` if that was cut off, and else begins one.
 
-    def __init__(self, database: Database, key: str, name: str) -> None:
-        self._database, now = database, datetime.now(UTC)
+    Hold their `Claim`.
+    """
+
+    def __init__(self, database: Database, keys: tuple[str, str], name: str) -> None:
+        self._database, now, key = database, datetime.now(UTC), " ".join(keys)
 
         def work(connection: Connection) -> Any:
-            last = connection.execute(select(sweeps).where(sweeps.c.key == key).order_by(sweeps.c.id.desc())).first()
+            alike = select(sweeps).where(sweeps.c.key.startswith(f"{keys[0]} ") | sweeps.c.key.endswith(f" {keys[1]}"))
+            last = connection.execute(alike.order_by(sweeps.c.id.desc()).limit(1)).first()
             fresh = {"host": socket.gethostname(), "seen_at": now, "outcome": "running", "exit_status": None}
             if last is not None and last.outcome in ("running", "interrupted", "error"):
                 is_recent = now - utc(last.seen_at) < CARRIES_ON_WITHIN
@@ -61,6 +65,24 @@ class SweepJournal:
         statement = update(sweeps).where(sweeps.c.id == self.id).values(seen_at=datetime.now(UTC), **plain)
         self._database.transact(lambda connection: connection.execute(statement))
 
+    def forget_stale(self, versions: Mapping[str, Collection[str]]) -> None:
+        """What it has found for kernels that were edited before it was carried on."""
+
+        def work(connection: Connection) -> None:
+            ours = sweep_results.c.sweep_id == self.id
+            found = connection.execute(
+                select(tasks.c.id, tasks.c.kernel, tasks.c.version).join(sweep_results).where(ours)
+            )
+            stale = [row.id for row in found if row.version not in versions.get(row.kernel, [row.version])]
+            connection.execute(delete(sweep_results).where(ours, sweep_results.c.task_id.in_(stale)))
+
+        self._database.transact(work)
+
+    def last_run(self, task: Task) -> int:
+        """The id of the last run that opened it, or 0."""
+        query = select(tasks.c.last_run_id).where(tasks.c.key == task.key)
+        return int(self._database.read(lambda connection: connection.scalar(query)) or 0)
+
     def is_done(self, task: Task) -> bool:
         query = select(sweep_results.c.verdict).join(tasks).where(tasks.c.key == task.key)
         query = query.where(sweep_results.c.sweep_id == self.id)
@@ -78,11 +100,14 @@ class SweepJournal:
         def work(connection: Connection) -> list[Night]:
             query = select(tasks).where(tasks.c.kernel == task.kernel, tasks.c.device == task.model.device.name)
             alike = {row.id: row for row in connection.execute(query) if row.shape == task.shape}
+            reported = select(sweeps.c.id).where(sweeps.c.outcome == "done")
             results = (
                 select(trials, sweep_results.c.sweep_id, *_FINDING)
                 .join(sweep_results, sweep_results.c.trial_id == trials.c.id)
                 .where(sweep_results.c.task_id.in_(alike), sweep_results.c.sweep_id != self.id)
                 .where(sweep_results.c.verdict != "unchecked")
+                # A regression that no exit status has told of must be found again.
+                .where((sweep_results.c.verdict != "regression") | sweep_results.c.sweep_id.in_(reported))
                 .order_by(sweep_results.c.sweep_id.desc())
             )
 
@@ -102,7 +127,7 @@ class SweepJournal:
         return self._database.read(work)
 
     def build_of(self, night: Night) -> Build | None:
-        return self._database.read(lambda connection: stored_build(connection, night.task_id, night.trial.code))
+        return self._database.read(lambda connection: stored_build(connection, night.task_id))
 
     def record(self, task_id: int, winner: Trial, default: Trial | None, finding: Finding) -> None:
         def work(connection: Connection) -> None:

@@ -31,7 +31,8 @@ def current(rows: Sequence[Row]) -> list[Row]:
     return _least(
         [row for row in rows if row["version"] in (IMPORTED, latest.get(row["kernel"]))],
         lambda row: (row["kernel"], row["version"], frozenset(row["shape"].items()), row["device"]),
-        lambda row: -row["last_run_id"],
+        # Tables with other columns are other tasks, and none is staler than another.
+        lambda row: row["time_ms"] or math.inf if row["version"] == IMPORTED else -row["last_run_id"],
     )
 
 

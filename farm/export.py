@@ -126,7 +126,10 @@ def _bundle(
     manifests = [_manifest(*winner) for winner in winners]
     for number, ((_, its), manifest) in enumerate(zip(winners, manifests, strict=True)):
         files |= {f"{number}/{name}": content for name, content in {**its, MANIFEST: _json(manifest)}.items()}
-    dispatcher = Dispatcher(manifests, [its for _, its in winners])
+    # The order of the shape's variables is that of the function's parameters, so it must not hang on what was tuned.
+    listed = (max(winners, key=lambda winner: winner[0]["last_run_id"])[0]["spec"].get("shapes") or [{}])[0]
+    variables = list(listed if listed.keys() == manifests[0]["shape"].keys() else sorted(manifests[0]["shape"]))
+    dispatcher = Dispatcher(variables, manifests, [its for _, its in winners])
     files |= dispatcher.sources
     try:
         files |= dispatcher.build()

@@ -47,7 +47,7 @@ def _read_logs(course: Course, db: str | None) -> list[Log]:
     from db.location import Location
 
     with Database(location := Location.parse(db), writable=False) as database:
-        if location.path is not None and location.path.resolve() == course.to.resolve():
+        if location.owns(course.to):
             raise FarmError(f"--to {course.to} is the store itself")
         if not (known := queries.kernels(database)):
             raise FarmError(f"the store {location} is empty; run `farm tune` or `farm import`, or check --db")

@@ -1,9 +1,12 @@
 """Results that were recorded elsewhere."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from records.candidate import Candidate, Shape
 from records.measurement import Status
+
+UNSOUND = ("wrong_result", "crash")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +26,13 @@ class Table:
     rows: tuple[Row, ...]
     shape: Shape = field(default_factory=dict)  # as far as it is known
 
-    @property
+    @cached_property
+    def unsound(self) -> frozenset[Candidate]:
+        """These never win, even if they have a row that is ok as well."""
+        return frozenset(row.candidate for row in self.rows if row.status in UNSOUND)
+
+    @cached_property
     def optimum_ms(self) -> float | None:
-        return min((row.time_ms for row in self.rows if row.time_ms is not None), default=None)
+        return min(
+            (row.time_ms for row in self.rows if row.time_ms and row.candidate not in self.unsound), default=None
+        )

@@ -44,7 +44,7 @@ class Prospect:
         """Over as many trials again. The last half of the search shows its pace, and the gaps among the fastest
         show how thinly the top of the space has been tried."""
         if not self._top:
-            return _HOPE * 10
+            return _HOPE * 10 / (1 + self.trials)  # nothing has worked yet, and most likely nothing will
         recent = min(self._best[len(self._best) // 2] - self._best[-1], 0.5)
         gaps = min(self._top[-1] - self._top[0], 0.5)
         return _HOPE + _RECENT * recent + _GAPS * gaps

@@ -51,7 +51,9 @@ class Dispatcher:
 
     command = shlex.join(["cc", *_FLAGS])
 
-    def __init__(self, manifests: Sequence[Mapping[str, Any]], files: Sequence[Mapping[str, bytes]]) -> None:
+    def __init__(
+        self, variables: Sequence[str], manifests: Sequence[Mapping[str, Any]], files: Sequence[Mapping[str, bytes]]
+    ) -> None:
         first = manifests[0]
         if any(manifest["shape"].keys() != first["shape"].keys() for manifest in manifests):
             raise FarmError(f"the winners of {first['kernel']} have different shape variables; choose one with --shape")
@@ -67,7 +69,7 @@ class Dispatcher:
         environment.tests["given"] = _is_given
         on_gpu = first["target"] != "c"
         parameters = [
-            *(f"int64_t shape_{name}" for name in first["shape"]),
+            *(f"int64_t shape_{name}" for name in variables),
             *map(_parameter, filter(_is_given, first["args"])),
         ]
         winners = [{**manifest, "contents": its} for manifest, its in zip(manifests, files, strict=True)]
@@ -76,7 +78,7 @@ class Dispatcher:
         facts = {
             "entry": self.entry,
             "parameters": ", ".join([*parameters, *["void *stream"] * on_gpu]),
-            "variables": list(first["shape"]),
+            "variables": variables,
             "args": first["args"],
             "winners": winners,
             "types": c.SCALAR_TYPES,

@@ -46,8 +46,8 @@ def gather(database: Database) -> dict[str, Any]:
     for night in nights:
         night["date"] = f"{utc(night['started_at']):%Y-%m-%d %H:%M:%S}"
     # Several files may be swept into one store. The latest sweep of each speaks for it, unless that is long past.
-    newest = {night["key"]: night for night in reversed(nights)}.values()
-    latest = [night for night in newest if (nights[0]["started_at"] - night["seen_at"]).days < 1]
+    newest = {(night["name"], night["host"]): night for night in reversed(nights)}.values()
+    latest = [night for night in newest if nights[0]["started_at"] - night["seen_at"] < sweeps.CARRIES_ON_WITHIN]
     results: list[dict[str, Any]] = [
         result_of_sweep(row) | {"place": _place(row)} for row in sweeps.results(database, [n["id"] for n in latest])
     ]

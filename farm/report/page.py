@@ -55,7 +55,7 @@ def write_report(db: str | None, path: Path) -> int:
     location = Location.parse(db)
     if path.is_dir() or not path.absolute().parent.is_dir():
         raise FarmError(f"--to {path} must be a file in a folder that exists")
-    if location.path is not None and location.path.resolve() == path.resolve():
+    if location.owns(path):
         raise FarmError(f"--to {path} is the store itself")
     with Database(location, writable=False) as database:
         contents, rows = gather(database), _ROWS

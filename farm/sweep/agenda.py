@@ -67,8 +67,9 @@ class Agenda:
         self.warnings: list[str] = []
         # By target, and by the architecture to emulate: each has a fleet of its own.
         self.problems: dict[tuple[str, str | None], list[Problem]] = {}
-        self._versions: dict[str, Kernel] = {}
-        self._seen: set[str] = set()
+        self._named: dict[str, Kernel] = {}
+        self._seen: dict[str, Kernel] = {}
+        self.versions: dict[str, set[str]] = {}  # by the kernel's name
         for spec in dict.fromkeys(self._spec_paths()):
             try:
                 self._add(Kernel(spec), on_this_machine)
@@ -78,7 +79,7 @@ class Agenda:
     @property
     def keys(self) -> tuple[str, str]:
         """What makes two sweeps the same: the file's name and kernels, wherever Ray has copied it to; or its place."""
-        return digest(self.path.name, sorted(self._versions)), digest(socket.gethostname(), str(self.path.resolve()))
+        return digest(self.path.name, sorted(self._named)), digest(socket.gethostname(), str(self.path.resolve()))
 
     def device_for(self, kernel: Kernel) -> str | None:
         """The emulator stands in for GPUs alone."""
@@ -102,17 +103,22 @@ class Agenda:
     def _add(self, kernel: Kernel, on_this_machine: bool) -> None:
         with kernel.blamed():
             emulate = emulated_arch(self.device_for(kernel), kernel.spec.target, kernel.device_kind)
-        namesake = self._versions.setdefault(kernel.spec.name, kernel)
+        namesake = self._named.setdefault(kernel.spec.name, kernel)
         if namesake.version != kernel.version:
             self.warnings.append(
                 f"{namesake.path} and {kernel.path} are both named {kernel.spec.name!r}, "
                 "and `farm best` answers for only one of them; rename one"
             )
+        self.versions.setdefault(kernel.spec.name, set()).add(kernel.version)
         for shape in kernel.shapes(None):
-            if (key := digest(kernel.spec.name, kernel.version, shape)) not in self._seen:
-                self._seen.add(key)
-                try:
+            first = self._seen.setdefault(digest(kernel.spec.name, kernel.version, shape), kernel)
+            try:
+                if first is kernel:
                     found = checked_problems(kernel, [shape], on_this_machine)
                     self.problems.setdefault((kernel.spec.target, emulate), []).extend(found)
-                except FarmError as error:  # its other shapes go on
-                    self.broken.setdefault(kernel.path, str(error))
+                elif (first.spec.params, first.spec.constraints) != (kernel.spec.params, kernel.spec.constraints):
+                    raise FarmError(
+                        f"{kernel.path}: {first.path} has its kernel and shape, with another space; merge them"
+                    )
+            except FarmError as error:  # its other shapes go on
+                self.broken.setdefault(kernel.path, str(error))

@@ -30,6 +30,7 @@ class Crew:
         self._context, self._target, self._emulate, self._problems = context, target, emulate, problems
         self._wanted = context.agenda.device_for(problems[0].kernel)
         self._has_worked = False
+        self._owed: dict[str, str] = {}  # the names of the models that have had a lane, and are not done
         self._warned: set[str] = set()
 
     async def run(self) -> None:
@@ -62,16 +63,20 @@ class Crew:
             workloads = stack.enter_context(contextlib.closing(Workloads(folder, remote.forget, kept_bytes)))
             watcher, is_final = asyncio.create_task(self._next_roster(remote)), False
             try:
-                while context.left_s > 0 and not (lanes and all(task.done() for _, task in lanes.values())):
+                while context.left_s > 0 and (self._owed or not self._has_worked):
                     awaited: list[asyncio.Task[Any]] = [watcher, *(t for _, t in lanes.values() if not t.done())]
                     done, _ = await asyncio.wait(awaited, timeout=context.left_s, return_when=asyncio.FIRST_COMPLETED)
                     for task in done:
                         task.result()
+                    self._owed = {
+                        key: name for key, name in self._owed.items() if not (key in lanes and lanes[key][1].done())
+                    }
                     if watcher.done():
                         for key, pool in self._fitting(roster := watcher.result()).items():
                             if key not in lanes:
                                 lane = Lane(context, remote, workloads, pool.model, self._problems)
                                 lanes[key] = lane, asyncio.create_task(lane.run())
+                                self._owed[key] = pool.model.device.name
                         if not lanes and not self._has_worked:
                             self._give_up(str(no_device(self._target, self._wanted, roster)))
                             return
@@ -84,8 +89,10 @@ class Crew:
                 await asyncio.gather(*tasks, return_exceptions=True)
                 for lane, _ in lanes.values():
                     lane.close(is_final)
-        if not lanes:
+        if not self._has_worked:
             self._give_up("the sweep's time ran out before any device was there")
+        elif absent := [name for key, name in self._owed.items() if key not in lanes]:
+            self._give_up(f"after Ray was lost, no {' or '.join(absent)} came back")
         self._report_misfits([lane for lane, _ in lanes.values()])
 
     @staticmethod

@@ -1,59 +1,34 @@
 """One task's way through a sweep: it is opened, gets trials as its lane grants them, and is finished."""
 
-import asyncio
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from db.journal import Journal
 from farm.options import Request
 from farm.spec.problem import Problem
 from farm.sweep.comparison import Comparison, changes
 from farm.sweep.context import Context
+from farm.sweep.patience import NoTimeError, PatientBench
 from farm.text import plain, time_text
 from farm.tuning import race
-from farm.tuning.bench import Bench
 from farm.tuning.progress import Progress, TaskProgress
-from farm.tuning.remote import LostJobError, Remote
+from farm.tuning.remote import Remote
 from farm.tuning.tuner import Tuner
 from farm.tuning.workloads import Workloads
 from records.candidate import Candidate
 from records.device import Model
-from records.errors import PassingError
-from records.job import Build, Plan
+from records.job import Build
 from records.kernel import Arg
-from records.measurement import Measurement
 from records.night import Finding, Night
 from records.task import Winner
 from search.allocation import Prospect
 from search.space import Space
 
-T = TypeVar("T")
-
-_PAUSES_S = (1, 2, 4, 8, 15, 30, 60, 120, 300)  # before a job that the workers keep losing is sent again
 _RECHECK_MS = 300.0
 _COMPARISON_SHARE = 0.4  # of a finish
 _CALLS = 7  # in the shortest timing that counts: five samples, and the checks
-
-
-class _PatientBench(Bench):
-    """Outlasts what may pass, such as a full disk on the only node."""
-
-    async def build(self, candidate: Candidate) -> Build | Measurement:
-        return await self._persist(lambda: Bench.build(self, candidate))
-
-    async def measure(self, builds: Sequence[Build], plan: Plan) -> list[Measurement]:
-        return await self._persist(lambda: Bench.measure(self, builds, plan))
-
-    @staticmethod
-    async def _persist(job: Callable[[], Awaitable[T]]) -> T:
-        for pause_s in _PAUSES_S:
-            try:
-                return await job()
-            except (LostJobError, PassingError):
-                await asyncio.sleep(pause_s)
-        return await job()
 
 
 def _signature(args: Sequence[Arg]) -> list[object]:
@@ -65,7 +40,7 @@ class Entry:
         self, context: Context, remote: Remote, workloads: Workloads, problem: Problem, model: Model, space: Space
     ) -> None:
         self._context, self.problem, self._space, self._task = context, problem, space, problem.task(model)
-        self.bench, self.prospect = _PatientBench(remote, problem, model, workloads), Prospect()
+        self.bench, self.prospect = PatientBench(remote, problem, model, workloads), Prospect()
         self._tuner: Tuner | None = None
         self._journal: Journal | None = None
         self._nights: list[Night] = []
@@ -113,8 +88,9 @@ class Entry:
         return self.tuner.ask()
 
     async def attempt(self, candidate: Candidate) -> None:
-        await self.tuner.attempt(candidate)
-        self._context.use_of(self._task.model.device.name)["trials"] += 1
+        with contextlib.suppress(NoTimeError):  # nothing is stored, so another night tries it again
+            await self.tuner.attempt(candidate)
+            self._context.use_of(self._task.model.device.name)["trials"] += 1
         self._learn()
 
     def _learn(self) -> None:
@@ -168,14 +144,16 @@ class Entry:
         fits = stored.target == winner.build.target and _signature(stored.args) == _signature(winner.build.args)
         return dataclasses.replace(stored, support=winner.build.support) if fits else None
 
-    def cut_short(self) -> bool:
-        """Store the standing winner as it is. Returns whether there is one that this sweep has timed."""
+    def cut_short(self) -> str | None:
+        """Store the standing winner as it is, if this sweep has timed it. Returns what that leaves undone."""
         standing = self._tuner.finals.standing if self._tuner and self._is_open else None
         if standing is None or standing.winner is None:
-            return False
-        self._context.progress.warn(f"{self}: the winner is not confirmed, nor compared with the last sweep's")
+            return "it had a result"
         self._context.journal.record(standing.task_id, standing.winner, standing.default_trial, Finding("unchecked"))
-        return True
+        if self._nights:
+            return "its winner was compared with the last sweep's"
+        self._context.progress.warn(f"{self}: there was no time to confirm the winner")
+        return None
 
     def end(self, outcome: str) -> None:
         if self._journal is not None:

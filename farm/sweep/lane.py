@@ -1,13 +1,14 @@
 """Keeps one device model's devices busy with its tasks, trial by trial, and leaves time to finish them all."""
 
 import asyncio
-import collections
 import functools
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
 from db.database import StoreError
+from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from farm.sweep.context import Context
 from farm.sweep.entry import Entry
@@ -15,11 +16,13 @@ from farm.tuning.remote import LostJobError, Remote
 from farm.tuning.workloads import Workloads
 from records.device import Model
 from records.errors import FarmError, NoResultError
+from records.kernel import Workload
 from search.expression import ExpressionError
 
 _TICK_S = 0.5
 _FINISH_SHARE, _MOST_FINISH_SHARE = 0.08, 0.5  # of the lane's time: as a rule, and if the tasks need more
 _OPENING_SHARE = 0.1
+_PREPARING = 4  # specs whose data is being made at once
 _STICKINESS = 2.0  # a task whose data is at hand goes before one that promises up to this many times more
 
 
@@ -38,12 +41,15 @@ class Lane:
                 continue
             if not context.journal.is_done(problem.task(model)):
                 self._entries.append(Entry(context, remote, workloads, problem, model, space))
-        self._unopened = collections.deque(self._entries)
+        # If there is not time for all, those that were left out last night go first.
+        self._unopened = sorted(self._entries, key=lambda entry: context.journal.last_run(entry.problem.task(model)))
+        self._preparing: dict[Kernel, asyncio.Future[Workload]] = {}
         self._unfinished = dict.fromkeys(self._entries)
         self._searching: dict[Entry, None] = {}
         self._dry: dict[Entry, None] = {}  # no candidate to offer, unless one that is under way changes that
         self._running: dict[asyncio.Task[None], tuple[Entry, str]] = {}  # the oldest first
         self._time_s, self._is_over = context.left_s, False
+        self._search_left_s = self._time_s / 2
         self._counted = (time.monotonic(), 0.0)
 
     async def run(self) -> None:
@@ -53,10 +59,12 @@ class Lane:
                 self._watch_the_clock()
                 while len(self._running) < self._remote.pools[self._model.key].width and self._start_a_step():
                     await asyncio.sleep(0)  # send it off before thinking about the next
-                if not self._running:
+                awaited: list[asyncio.Future[Any]] = [*self._running, *self._preparing.values()]
+                if not awaited:
                     break
-                done, _ = await asyncio.wait(self._running, timeout=_TICK_S, return_when=asyncio.FIRST_COMPLETED)
-                for step in done:
+                await asyncio.wait(awaited, timeout=_TICK_S, return_when=asyncio.FIRST_COMPLETED)
+                self._preparing = {kernel: data for kernel, data in self._preparing.items() if not data.done()}
+                for step in [step for step in self._running if step.done()]:
                     self._after(step, *self._running.pop(step))
         finally:
             for step in self._running:
@@ -67,9 +75,9 @@ class Lane:
     def close(self, is_final: bool) -> None:
         """`is_final` if the sweep will not come back to the tasks that are unfinished."""
         for entry in self._unfinished:
-            if is_final and not entry.cut_short():
+            if is_final and (lacking := entry.cut_short()):
                 cause = "the sweep's time ran out" if self._remote.devices(self._model.key) else "no device was left"
-                self._complain(entry, f"{cause} before it had a result")
+                self._complain(entry, f"{cause} before {lacking}")
             entry.end("interrupted")
 
     @property
@@ -80,7 +88,8 @@ class Lane:
         if time.monotonic() - self._counted[0] < _TICK_S / 2:
             return
         self._count_use()
-        if not self._is_over and self._context.left_s < self._reserve_s():
+        self._search_left_s = self._context.left_s - self._reserve_s()
+        if not self._is_over and self._search_left_s < 0:
             self._is_over = True
             # The oldest are on the devices, and hold them to the end anyway.
             for step in [step for step, (_, kind) in self._running.items() if kind == "attempt"][self._devices :]:
@@ -105,9 +114,8 @@ class Lane:
         return min(max(sum(each_s) / at_once, *each_s) + draining_s, _MOST_FINISH_SHARE * self._time_s)
 
     def _start_a_step(self) -> bool:
-        if self._unopened:
-            budget_s = _OPENING_SHARE * self._time_s * self._devices / len(self._entries)
-            return self._start(first := self._unopened.popleft(), "open", functools.partial(first.open, budget_s))
+        if (self._is_over and self._start_a_finish()) or self._start_an_opening():
+            return True
         while not self._is_over and (entry := self._most_promising()):
             try:
                 candidate = entry.ask()
@@ -116,12 +124,25 @@ class Lane:
                 continue
             if candidate is not None:
                 entry.prospect.in_flight += 1
+                # Even if all that is in flight hangs, the devices are free again when the search ends.
+                entry.bench.limit_s = self._search_left_s * self._devices / self._remote.pools[self._model.key].width
                 return self._start(entry, "attempt", functools.partial(entry.attempt, candidate))
             del self._searching[entry]
             self._dry[entry] = None
             if self._start_a_finish():
                 return True
         return self._start_a_finish()
+
+    def _start_an_opening(self) -> bool:
+        """Of a task whose data is made. That takes no place among the steps, since a reference may be slow, or hang."""
+        for entry in self._unopened:
+            if self._workloads.is_ready(problem := entry.problem):
+                self._unopened.remove(entry)
+                budget_s = _OPENING_SHARE * self._time_s * self._devices / len(self._entries)
+                return self._start(entry, "open", functools.partial(entry.open, budget_s))
+            if problem.kernel not in self._preparing and len(self._preparing) < _PREPARING:
+                self._preparing[problem.kernel] = self._workloads.prepare(problem)
+        return False
 
     def _start_a_finish(self) -> bool:
         # If all shared a device, each would be done only at the very end, and the deadline would spoil them all.
@@ -143,7 +164,7 @@ class Lane:
 
         def priority(entry: Entry) -> tuple[bool, float]:
             is_due, promise = entry.prospect.priority(even_split_s)
-            return is_due, promise * (_STICKINESS if entry.problem in self._workloads else 1)
+            return is_due, promise * (_STICKINESS if self._workloads.is_ready(entry.problem) else 1)
 
         return max(self._searching, key=priority, default=None)
 

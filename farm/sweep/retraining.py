@@ -39,8 +39,8 @@ def retrain(path: Path, old: "Policy | None", db: str | None, time_s: float, pro
             f"it scores {score:.3f} on the held-out trials, and the old one {bar:.3f}" if old else "it is the first"
         )
         return outcome | {"replaced": True, "reason": reason, "name": name_of(path, path.read_bytes())}
-    except (FarmError, OSError) as error:
-        return outcome | {"reason": str(error)}
+    except Exception as error:  # whatever it is, the night's findings must still come out
+        return outcome | {"reason": str(error) if isinstance(error, FarmError) else repr(error)}
     finally:
         with contextlib.suppress(OSError):
             course.to.unlink()

@@ -17,7 +17,7 @@ from farm.sweep import retraining
 from farm.sweep.agenda import Agenda
 from farm.sweep.context import Context
 from farm.sweep.crew import Crew
-from farm.sweep.summary import INTERRUPTED, REGRESSION, result_of_sweep, summary_path, write_summary
+from farm.sweep.summary import INTERRUPTED, REGRESSION, outcome_in, result_of_sweep, summary_path, write_summary
 from farm.tuning.interruptible import Interruptible
 from farm.tuning.progress import Progress
 from records.errors import FarmError
@@ -41,7 +41,8 @@ class _Session:
         database.unattended = progress.warn
         database.give_up = lambda: self._loop.interrupted or time.monotonic() > self._end + _GRACE_S
         self._hold(agenda.path, database)
-        journal = sweeps.SweepJournal(database, agenda.keys[0], agenda.path.name)
+        journal = sweeps.SweepJournal(database, agenda.keys, agenda.path.name)
+        journal.forget_stale(agenda.versions)
         self._end = began + (left_s := max(time_s - journal.spent_before_s, min(time_s, _CARRY_ON_S)))
         self._training_s = retraining.time_for_it(left_s) if agenda.policy_path else 0
         deadline = self._end - self._training_s - min(_CLOSING_S, left_s / 20)
@@ -82,7 +83,7 @@ class _Session:
         results = [result_of_sweep(row) for row in sweeps.results(context.database, [journal.id])]
         problems = [*context.problems.values(), *([{"spec": None, "message": str(error)}] if error else [])]
         status = {"running": None, "interrupted": INTERRUPTED, "error": 2}.get(outcome, int(bool(problems)))
-        status = REGRESSION if outcome == "done" and any(each.verdict == "regression" for each in results) else status
+        status = REGRESSION if status in (0, 1, 2) and any(each.verdict == "regression" for each in results) else status
         state = {
             "outcome": outcome,
             "exit_status": status,
@@ -126,7 +127,8 @@ class _Session:
 def sweep(path: Path, address: str | None, db: str | None, summary_to: Path | None, began: float) -> dict[str, Any]:
     """Returns the summary. `began` is when its time began to count. An error is raised once the summary has it."""
     target, progress = summary_path(summary_to, path), Progress(shown=True)
-    summary: dict[str, Any] = {"sweep": None, "results": []}
+    summary: dict[str, Any] = {"sweep": None, "started_at": None, "spent_s": 0, "devices": {}, "policy": None}
+    summary["results"] = []
     try:
         agenda = Agenda(path, on_this_machine=address is None)
         with Database(Location.parse(db), writable=True) as database:
@@ -135,11 +137,13 @@ def sweep(path: Path, address: str | None, db: str | None, summary_to: Path | No
                 write_summary(target, summary := session.summarize("running", None))
                 outcome, error = session.run(db)
                 summary = session.summarize(outcome, error)
-                if error is not None:
+                if error is not None and summary["exit_status"] != REGRESSION:
                     raise error
     except AlreadyRunningError:
         raise  # the summary is the other's
     except FarmError as error:
+        if summary["sweep"] is None and outcome_in(target) == "running":
+            raise  # it may be another's
         if summary.get("outcome") != "error":
             summary |= {"outcome": "error", "exit_status": 2, "problems": [{"spec": None, "message": str(error)}]}
         with contextlib.suppress(FarmError):

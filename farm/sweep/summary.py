@@ -37,13 +37,16 @@ def change_text(result: Mapping[str, Any]) -> str:
     return f"{change} ({times}); changed: {what_changed(result['changed'])}"
 
 
+def outcome_in(path: Path) -> object:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        return json.loads(path.read_bytes())["outcome"]
+    return None
+
+
 def summary_path(given: Path | None, sweep_file: Path) -> Path:
     given = (given or Path()).expanduser()
     path = given / f"{sweep_file.stem}.summary.json" if given.is_dir() else given
-    if path.exists():
-        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-            if not path.stat().st_size or json.loads(path.read_bytes())["outcome"]:
-                return path
+    if path.exists() and path.stat().st_size and not outcome_in(path):
         raise FarmError(f"{path} exists and is not a sweep's summary; choose another --summary")
     return path
 

@@ -12,6 +12,7 @@ import tomli_w
 
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
+from farm.spec.schema import listed
 from farm.t1.values import parsed, values_of
 from farm.tables.kernel_tuner import shape_of
 from farm.tables.reading import read_text
@@ -62,6 +63,8 @@ class _Conversion:
         space = document["ConfigurationSpace"]
         self._params = {each["Name"]: self._values(each) for each in space["TuningParameters"]}
         self._shape = shape_of(self._kernel.get("ProblemSize"))
+        if len(self._shape) < len(sizes := listed(self._kernel.get("ProblemSize") or [])):
+            raise ExpressionError(f"the ProblemSize {sizes} is not from one to three whole numbers")
         self._constraints = [text for each in space.get("Conditions") or () if (text := self._condition(each))]
 
     def spec(self, source: str) -> dict[str, Any]:
@@ -77,7 +80,7 @@ class _Conversion:
             "target": kernel["Language"].lower(),
             "source": source,
             "entry": kernel["KernelName"],
-            "flags": [*(kernel.get("CompilerOptions") or ()), "-Dkernel_tuner=1"],
+            "flags": [*listed(kernel.get("CompilerOptions") or []), "-Dkernel_tuner=1"],
             "shapes": [self._shape] * bool(self._shape),
             "constraints": self._constraints,
             "params": self._params,
@@ -94,7 +97,8 @@ class _Conversion:
         if not values:
             raise ExpressionError(f"{name} has no Values")
         default = parameter.get("Default", values[0])
-        if (default := default[0] if isinstance(default, list) and default else default) not in values:
+        default = default[0] if isinstance(default, list) and default else default
+        if (default := next((value for value in values if str(value) == default), default)) not in values:
             self.notes.append(f"{name}: the Default {default} is not among its Values, so the first is the default")
         values.sort(key=lambda value: value != default)
         if parameter.get("Type") != "float" and all(isinstance(each, float) and each.is_integer() for each in values):
@@ -116,13 +120,14 @@ class _Conversion:
         return text
 
     def _formula(self, written: Any, of_array: str | None = None) -> int | str:
-        if isinstance(written, int):
-            return written
+        if isinstance(written, int) or (isinstance(written, float) and written.is_integer()):
+            return int(written)
         sizes = _Sizes(self._params, fixed=of_array is not None)
         text = Expression(ast.unparse(sizes.visit(parsed(str(written))))).text
         if of_array and sizes.varying:
             self.notes.append(
-                f"{of_array}: its Size depends on {', '.join(sorted(sizes.varying))}, and is now fixed. "
+                f"{of_array}: its Size depends on {', '.join(sorted(sizes.varying))}, and is now fixed "
+                "at the largest value. "
                 "If that changes what the kernel computes, move it from `params` to `shapes`"
             )
         return int(text) if text.isdecimal() else text
@@ -164,6 +169,8 @@ class _Conversion:
             arg["fill"] = argument.get("FillValue", 0)
         elif fill not in (None, "Random"):
             self.notes.append(f"not carried over: the {fill} data of {name}, which is now random; give it a `file`")
+        elif given := [key for key in ("RandomSeed", "FillValue") if argument.get(key) not in (None, 1)]:
+            self.notes.append(f"not carried over: the {' and '.join(given)} of {name}, whose data is the farm's own")
         if kind == "Symbol":
             return [arg | {"symbol": True}]
         if argument.get("MemType") == "Constant":

@@ -55,9 +55,12 @@ def _numbers(texts: Sequence[str], usual_mark: str | None) -> dict[str, float]:
     return numbers
 
 
-def times(texts: Sequence[str]) -> dict[str, float]:
+def times(texts: Sequence[str], separator: str) -> dict[str, float]:
     """Milliseconds, for the cells of the rows that are `ok`."""
     bare = {text: text.removesuffix("ms").strip() for text in dict.fromkeys(texts)}
+    if separator == "," and decimal_mark(list(bare.values())) is None and any(map(_WHOLE.fullmatch, bare.values())):
+        for text in filter(lambda text: _GROUPED[","].fullmatch(bare[text]), bare):
+            raise CellError(text, "may be either of two numbers; write it with a decimal point, or with no comma")
     try:
         numbers = _numbers(list(bare.values()), None)
     except CellError as error:
@@ -82,11 +85,16 @@ def values(texts: Sequence[str], decimal_mark: str | None) -> dict[str, Value]:
     # Among thousands of numbers a lone word is a slip, where a value that was tuned would come again and again.
     if len(words) == 1 and len(texts) >= 2 * len(distinct) and texts.count(words[0]) == 1:
         raise CellError(words[0], "is not a number, as the rest of its column is")
-    if words:
-        return {text: text for text in distinct}
-    numbers = _numbers(distinct, decimal_mark)
-    whole = all(number.is_integer() for number in numbers.values())
-    return {text: int(number) if whole else repr(number) for text, number in numbers.items()}
+    wholes: dict[str, Value] = {text: int(text) for text in distinct if _WHOLE.fullmatch(text)}
+    others = [text for text in distinct if text not in wholes]
+    if wholes and all(_GROUPED[_OTHER[decimal_mark or "."]].fullmatch(text) for text in others):
+        return wholes | {text: int(re.sub("[.,]", "", text)) for text in others}
+    # "32,8" beside times with a decimal point is no number, and "11.10" beside "11.1" is a version.
+    is_text = words or any(_shown_mark(text) not in (None, decimal_mark or _shown_mark(text)) for text in others)
+    numbers = {} if is_text else _numbers(others, decimal_mark)
+    if len(set(numbers.values())) < len(others):
+        return wholes | {text: text for text in others}
+    return wholes | {text: int(number) if number.is_integer() else repr(number) for text, number in numbers.items()}
 
 
 def decimal_mark(texts: Sequence[str]) -> str | None:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from db.tables import IMPORTED
 from farm.options import check_name
 from farm.tables.document import Document
 from farm.tables.sheet import MAX_PARAMETERS
@@ -44,7 +45,8 @@ def _value(value: Any) -> Value:
 class Entries:
     def __init__(self, document: Document, warn: Callable[[str], None]) -> None:
         self._document, self._warn = document, warn
-        self._rows: dict[tuple[str, str, tuple[tuple[str, int], ...], tuple[str, ...]], list[Row]] = {}
+        self._rows: dict[tuple[str, str, str, tuple[tuple[str, int], ...], tuple[str, ...]], list[Row]] = {}
+        self._latest: dict[str, str] = {}  # each kernel's version
         self._pairs: dict[tuple[str, type, Value], tuple[str, Value]] = {}  # a million rows hold few
         self.skipped: Counter[str] = Counter()
 
@@ -66,15 +68,19 @@ class Entries:
         kernel: str = "",
         device: str = "",
         shape: Shape | None = None,
+        version: str = IMPORTED,
     ) -> None:
         if len(config) > MAX_PARAMETERS or not all(name.isprintable() for name in config):
             raise EntryError(f"it has more than {MAX_PARAMETERS} parameters, or one whose name is not printable")
         values = ((name, _value(config[name])) for name in sorted(config))
         pairs = tuple(self._pairs.setdefault((name, type(value), value), (name, value)) for name, value in values)
-        key = kernel, device, tuple((shape or {}).items()), tuple(sorted(config))
+        self._latest |= {kernel: version} if version != IMPORTED else {}
+        key = kernel, version, device, tuple((shape or {}).items()), tuple(sorted(config))
         self._rows.setdefault(key, []).append(Row(Candidate(pairs, transforms), status, time_ms))
 
     def tables(self) -> list[Table]:
+        for key in [key for key in self._rows if key[1] not in (IMPORTED, self._latest.get(key[0]))]:
+            self.skipped["of a kernel's earlier versions"] += len(self._rows.pop(key))
         path, count = self._document.path, sum(map(len, self._rows.values()))
         left_out = ", ".join(f"{number:,} {cause}" for cause, number in self.skipped.items())
         if not count:
@@ -84,10 +90,10 @@ class Entries:
             self._warn(f"{path} is cut off; the {count:,} results before the cut are read")
         if left_out:
             self._warn(f"{path}: left out: {left_out}")
-        for kernel, device, _, _ in self._rows:
+        for kernel, _, device, _, _ in self._rows:
             check_name(f"{path}: the kernel's name", kernel or None)
             check_name(f"{path}: the device's name", device or None)
         return [
             Table(kernel.strip(), device.strip(), parameters, tuple(rows), dict(shape))
-            for (kernel, device, shape, parameters), rows in self._rows.items()
+            for (kernel, _, device, shape, parameters), rows in self._rows.items()
         ]

@@ -1,5 +1,6 @@
 """Kernel Tuner's cache files."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,7 +18,8 @@ _OLD_FAILURE_MS = 1e20  # what early releases record as the time of a failure
 def shape_of(problem_size: Any) -> dict[str, int]:
     """Times at different sizes must not be taken for one task's. A size that is an expression is left out."""
     sizes = problem_size if isinstance(problem_size, list) else [problem_size]
-    return {f"problem_size_{axis}": size for axis, size in zip("xyz", sizes, strict=False) if type(size) is int}
+    wholes = (re.fullmatch(r"(\d{1,18})(\.0)?", str(size)) for size in sizes)
+    return {f"problem_size_{axis}": int(whole[1]) for axis, whole in zip("xyz", wholes, strict=False) if whole}
 
 
 def read_cache(document: Document, warn: Callable[[str], None]) -> list[Table]:
@@ -44,7 +46,7 @@ def read_cache(document: Document, warn: Callable[[str], None]) -> list[Table]:
             FAILURES.get(failure or "", "launch_error") if has_failed else "ok",
             None if has_failed else checked_time(entry.get("time")),
             kernel=str(head.get("kernel_name") or ""),
-            device=str(head.get("device_name") or ""),
+            device=" ".join(str(head.get("device_name") or "").split()),
             shape=shape_of(head.get("problem_size")),
         )
 

@@ -42,6 +42,7 @@ class _Sheet:
         self._path, self.lines = path, list[int]()
         text = io.StringIO(content, newline=None)
         self._names, separator, above = _find_header(path, text)
+        self.separator = separator
         if twice := next((name for name in self._names if name and self._names.count(name) > 1), None):
             raise FarmError(f"{path}: line {above}: the header has the column {twice!r} twice")
         rows = list(self._rows(text, separator, above))
@@ -60,8 +61,11 @@ class _Sheet:
             for raw in reader:
                 first, line = line + 1, above + reader.line_num
                 row = [shared.setdefault(cell, cell.strip()) for cell in raw]
-                if not any(row) or (row[0].startswith("#") and not any(row[needed - 1 :])) or self._is_header(row):
+                is_comment = bool(row) and (row[0].startswith("# ") or (row[0].startswith("#") and not any(row[1:])))
+                if not any(row) or is_comment or self._is_header(row):
                     continue
+                if line > first or "\n" in raw[-1]:
+                    raise self._error(first, "a cell runs over the line's end; is a quote left open?")
                 row, found = row + [""] * (width - len(row)), len(row)
                 if found < needed or any(row[width:]) or any(row[at] for at in unnamed):
                     hint = "; a number with a decimal comma needs quotes" * (found > needed and separator == ",")
@@ -101,7 +105,9 @@ def read_csv(path: Path, content: str) -> Table:
         raise FarmError(f"{path} has {len(parameters)} parameter columns; a table has from 1 to {MAX_PARAMETERS}")
     statuses = sheet.read("status", cells.statuses)
     timed = [row for row, status in enumerate(statuses) if status == "ok"]
-    times = dict(zip(timed, sheet.read("time_ms", cells.times, timed), strict=True))
+    times = dict(
+        zip(timed, sheet.read("time_ms", lambda texts: cells.times(texts, sheet.separator), timed), strict=True)
+    )
     mark = cells.decimal_mark(sheet.columns["time_ms"])
     columns = []
     for name in sorted(parameters):

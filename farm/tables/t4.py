@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from db.queries import utc
+from db.tables import IMPORTED
 from farm.tables.document import Document
 from farm.tables.entries import Entries, EntryError, checked_time, is_number
 from farm.tables.kernel_tuner import FAILURES, NEVER_RUN
@@ -17,7 +18,7 @@ from records.errors import FarmError
 from records.measurement import STATUSES, Status
 from records.table import Row, Table
 
-COLUMNS = ("samples_ms", "created_at")  # that `print_t4` needs beyond the usual
+COLUMNS = ("samples_ms", "created_at", "version")  # that `print_t4` needs beyond the usual
 _INVALIDITY: Mapping[Status, str] = {
     "ok": "correct",
     "compile_error": "compile",
@@ -84,7 +85,7 @@ def _ours(result: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     try:
         shape = {str(name): int(size) for name, size in ours["shape"].items()}
-        names = {key: str(ours[key]) for key in ("kernel", "device")}
+        names = {key: str(ours[key]) for key in ("kernel", "device")} | {"version": str(ours.get("version", IMPORTED))}
         return {**names, "shape": shape, "transforms": actions.checked(list(map(str, ours["transforms"])))}
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise EntryError(f"its {_OURS!r} is damaged: {error}") from None
@@ -112,8 +113,11 @@ def read_results(document: Document, warn: Callable[[str], None]) -> list[Table]
 
     entries.read(add)
     head, tables = _keyed(document.head), entries.tables()
+    unit = _keyed(head.get("metadata")).get("timeunit") or head.get("timeunit")
+    if not unit and document.is_cut and any((row.time_ms or 0) < 0 for table in tables for row in table.rows):
+        warn(f"{document.path} names no unit of time before the cut, so its times are taken to be milliseconds")
     try:
-        size_ms = _milliseconds(_keyed(head.get("metadata")).get("timeunit") or head.get("timeunit") or "ms")
+        size_ms = _milliseconds(unit or "ms")
     except EntryError as error:
         raise FarmError(f"{document.path}: timeunit: {error}") from None
 
@@ -126,7 +130,7 @@ def read_results(document: Document, warn: Callable[[str], None]) -> list[Table]
 def _result(row: Mapping[str, Any]) -> dict[str, Any]:
     is_estimate, is_ok = row["evidence"] == "estimated", row["status"] == "ok"
     name = "estimated_time" if is_estimate else "time"
-    ours = "id kernel shape device transforms purpose status evidence error".split()
+    ours = "id kernel version shape device transforms purpose status evidence error".split()
     return {
         "timestamp": utc(row["created_at"]).isoformat(sep=" "),
         "configuration": row["config"],

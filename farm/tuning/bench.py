@@ -44,8 +44,10 @@ class Bench:
         self.core_s += done.seconds
         return cast(Build | Measurement, done.result)
 
-    async def measure(self, builds: Sequence[Build], plan: Plan) -> list[Measurement]:
+    async def measure(self, builds: Sequence[Build], plan: Plan, limit_s: float = math.inf) -> list[Measurement]:
         async with self._workloads.use(self._problem) as workload:
+            if limit_s < workload.method.timeout_s:
+                workload = dataclasses.replace(workload, method=dataclasses.replace(workload.method, timeout_s=limit_s))
             done = await self._remote.run(self._model.key, MeasureJob(workload, tuple(builds), plan, self._baseline))
         self.device_s += done.seconds
         self.quickest_s = min(self.quickest_s, done.seconds / len(builds))

@@ -48,8 +48,8 @@ class Workloads:
             if not self._users[problem]:
                 self._put_aside(problem)
 
-    def __contains__(self, problem: Problem) -> bool:
-        return problem in self._made
+    def is_ready(self, problem: Problem) -> bool:
+        return problem in self._made and self._made[problem].done()
 
     def _put_aside(self, problem: Problem) -> None:
         if not (made := self._made[problem]).done() or made.cancelled():

@@ -20,11 +20,13 @@ from db.claim import Claim
 from db.database import Database
 from db.journal import Journal
 from db.location import Location
+from db.sweeps import SweepJournal
 from records.candidate import Candidate
 from records.device import Device, Model
 from records.errors import FarmError
 from records.job import Build
 from records.measurement import Measurement, Trial
+from records.night import Finding
 from records.task import Task, Winner
 from tests.support import postgres
 
@@ -128,6 +130,22 @@ def test_a_claim_keeps_others_off_its_key_even_after_a_restart(store_url, reques
             request.getfixturevalue("postgres_server").control("-m immediate restart")
         assert claim.hold()
         assert subprocess.check_output([sys.executable, "-c", CLAIM, store_url], text=True) == "[False, True]\n"
+
+
+def test_a_regression_is_the_next_sweeps_baseline_only_once_it_was_reported(store_url):
+    with opened(store_url) as database:
+        journal, task = begin(database)
+        journal.commit(task, trials := [trial(1), trial(2)], Winner(trials[0], BUILD, None))
+        first, second, third = (SweepJournal(database, (key, key), "s") for key in "abc")
+        first.record(task, trials[0], None, Finding("new"))
+        second.record(task, trials[1], None, Finding("regression"))
+        assert [(night.trial, third.build_of(night)) for night in third.nights(TASK)] == [(trials[0], BUILD)]
+        second.note(outcome="done")
+        assert [night.trial for night in third.nights(TASK)] == trials[::-1]
+        carried_on = SweepJournal(database, ("other kernels", "a"), "s")
+        assert (carried_on.id, carried_on.is_done(TASK)) == (first.id, True)
+        carried_on.forget_stale({NASTY: {"edited"}})
+        assert not carried_on.is_done(TASK)
 
 
 def test_history_is_of_the_nearest_other_tasks_and_has_no_estimates(store_url):

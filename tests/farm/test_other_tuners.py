@@ -122,16 +122,16 @@ def test_a_corrupt_or_unknown_file_imports_nothing(project, farm_here, content, 
 def test_trials_as_t4_pass_the_schema_and_come_back(project, farm_here):
     with Database(Location.parse("farm.db"), writable=True) as database:
         journal = Journal(database, "k", "auto", 0, {})
-        for kind, size in (("cuda", 8), ("cuda", 9), ("emulator", 8)):
+        for kind, size, version in (("cuda", 8, "old"), ("cuda", 8, "v"), ("cuda", 9, "v"), ("emulator", 8, "v")):
             device = Device(kind, kind, "sm_90", "", 1, {})
             measurements = [Measurement(status, (1.0, 2.0, 9.0) * (status == "ok")) for status in STATUSES]
             candidates = [Candidate.of({"X": x, "Y": "a"}, ("vec_ld",) * (x % 2)) for x in range(6)]
             trials = [
                 Trial(c, "search", m, evidence=device.evidence) for c, m in zip(candidates, measurements, strict=True)
             ]
-            journal.commit(journal.open_task(Task("k", "v", "cuda", {"N": size}, Model(device, ""), {})), trials)
+            journal.commit(journal.open_task(Task("k", version, "cuda", {"N": size}, Model(device, ""), {})), trials)
     jsonschema.validate(written := farm_here("trials", "--t4"), output_file_schema("results")[1])
-    assert written["results"][12]["measurements"] == [{"name": "estimated_time", "value": 2.0, "unit": "ms"}]
+    assert written["results"][18]["measurements"] == [{"name": "estimated_time", "value": 2.0, "unit": "ms"}]
     farm_here("import", project.write("t.json", json.dumps(written)), "--db", "other.db")
 
     def gist(trials):
@@ -139,7 +139,7 @@ def test_trials_as_t4_pass_the_schema_and_come_back(project, farm_here):
             [each[key] for key in "kernel shape device config transforms status time_ms".split()] for each in trials
         ]
 
-    assert gist(farm_here("trials", "--db", "other.db")) == gist(farm_here("trials"))[:12]
+    assert gist(farm_here("trials", "--db", "other.db")) == gist(farm_here("trials"))[6:18]
 
 
 @published

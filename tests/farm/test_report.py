@@ -29,7 +29,7 @@ def fill(url):
     """Two sweeps. The second finds the last shape slower, and the first faster."""
     with Database(Location.parse(url), writable=True) as database:
         for night in range(2):
-            sweep = SweepJournal(database, "key", MARKUP)
+            sweep = SweepJournal(database, ("a", "b"), MARKUP)
             journal = Journal(database, MARKUP, "auto", 0, {}, sweep.id)
             for size in (1, 2, 5, 10, 20, 50, 100):
                 task_id = journal.open_task(Task(MARKUP, f"v{night}", "cuda", {"N": size}, MODEL, {}))

@@ -72,19 +72,23 @@ def test_two_nights_with_a_policy(project):
 
 def test_it_is_alone_carries_on_when_killed_and_ends_on_time(project, farm_here):
     project.spec(params={"MICROSECONDS": list(range(300, 9000))}, shapes=[{"N": 10}, {"N": 20}])
-    first = project.start("sweep", file := sweep_file(project, time="16s"))
+    first = project.start("sweep", file := sweep_file(project, time="18s"))
     wait_until(lambda: (project.folder / "nightly.summary.json").exists() and len(farm_here("trials")) > 6)
     assert "already running" in project.farm("sweep", file, status=2).stderr
-    time.sleep(2)
     first.kill()
     first.communicate()
     wait_until(lambda: not project.processes(), 10)
+    # Neither a reference that hangs nor candidates that do may take the others' time.
+    project.write("stuck.py", "import time\ndef twice(x):\n    time.sleep(99)\n")
+    project.spec(file="a.toml", name="stuck", reference="stuck.py:twice", shapes=[{"N": n} for n in range(1, 7)])
+    project.spec(file="b.toml", name="z", params={"MICROSECONDS": [300, *range(10**8, 10**8 + 9)]})
     before, began = farm_here("trials"), time.monotonic()
-    done = project.farm("sweep", file, "--json")
+    done = project.farm("sweep", file, "--json", status=1)
     summary = json.loads((project.folder / "nightly.summary.json").read_text())
     assert (summary["sweep"], summary["spent_s"] > time.monotonic() - began) == (1, True)
-    assert time.monotonic() - began < 16 + 4  # the slack is for a loaded machine
-    assert [each["shape"]["N"] for each in json.loads(done.stdout)] == [10, 20]
+    assert time.monotonic() - began < 18 + 4  # the slack is for a loaded machine
+    assert [each["shape"]["N"] for each in json.loads(done.stdout)] == [10, 20, 1000]
+    assert {problem["spec"] for problem in summary["problems"]} == {"a.toml"}
     trials = farm_here("trials")
     searched = [str((trial["shape"], trial["config"])) for trial in trials if trial["purpose"] == "search"]
     assert (trials[: len(before)], len(set(searched))) == (before, len(searched))

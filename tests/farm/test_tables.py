@@ -57,6 +57,8 @@ def test_reads_like_a_clean_one(project, saved):
         (CLEAN + "64,rows,true,1,5,ok\n", "needs quotes"),
         (CLEAN + ",rows,true,1,ok\n", "line 5: TILE '' is empty"),
         ("A,transforms,time_ms,status\n1,vec_ld vec_ld,1,ok\n", "line 2: transforms"),
+        ('time_ms,status,A\n3,ok,x\n2,ok,"y\n1,ok,z\n', "line 3: .* quote left open"),
+        ('A,time_ms,status\n1,987,ok\n2,"1,234",ok\n', "line 3: .* either of two numbers"),
         ("A,A,time_ms,status\n1,1,1,ok\n", "'A' twice"),
         ("A,time_ms,status\n", "no rows"),
         ("A,B\n1,2\n", "no header"),
@@ -81,6 +83,28 @@ def test_reads_back_what_a_csv_writer_wrote(tmp_path_factory, rows, separator, m
     (path := tmp_path_factory.getbasetemp() / "drawn.csv").write_text(text.getvalue())
     found = [(row.candidate.config["N"], row.candidate.config["WORD"], row.time_ms) for row in read_table(path).rows]
     assert found == [(n, f"<{word}>", time_ms) for n, word, time_ms in rows]
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["512", '"1,024"'], [512, 1024]),
+        (["1", "2.0", "2.5"], [1, 2, "2.5"]),
+        (["1", "auto", "#0f0"], [1, "auto", "#0f0"]),
+        (['"32,8"', '"16,4"'], ["32,8", "16,4"]),
+        (["11.1", "11.10"], ["11.1", "11.10"]),
+    ],
+)
+def test_a_parameters_values(project, cells, values):
+    table = read_table(project.write("t.csv", "A,time_ms,status\n" + "".join(f"{cell},1.5,ok\n" for cell in cells)))
+    assert [row.candidate.config["A"] for row in table.rows] == values
+
+
+def test_the_imported_winner_is_the_fastest_that_never_went_wrong(project, farm_here):
+    farm_here("import", first := project.write("k/d.csv", "A,time_ms,status\n1,1,ok\n1,,wrong_result\n2,2,ok\n"))
+    assert farm_here("replay", first, "--seeds", 1)["optimum_ms"] == 2
+    farm_here("import", project.write("k/d.csv", "A,B,time_ms,status\n3,3,5,ok\n"))
+    assert [each["config"] for each in farm_here("best")] == [{"A": 2}]
 
 
 def test_reads_the_published_tables():
