@@ -1,14 +1,13 @@
 """Which of several tasks gets the next trial: each has a first share, and then the one that promises most a second."""
 
-import bisect
 import math
 
 FIRST_SHARE = 0.25  # of an even split
-_FIRST_TRIALS = 8  # more would not be needed to see how a task begins
-_TOP = 8
-# A task that shows no sign of more to gain is still taken to have this much, in log time, over as many trials again.
-_HOPE = 0.02
+_FIRST_TRIALS, _UNDER_WAY = 8, 25  # the first share ends early after so many in this sweep, and so many in all
+# On recorded spaces, doubling a search of n trials gains about 1/n in log time, so the next trial gains about 1/n².
 _PRIOR_TRIALS = 10
+# What its last half has gained tells less than that, so it can at most treble a task's promise.
+_PACE, _MOST_GAIN = 4.0, 0.5
 
 
 class Prospect:
@@ -16,7 +15,6 @@ class Prospect:
 
     def __init__(self) -> None:
         self._best: list[float] = []  # the least log time after each trial
-        self._top: list[float] = []
         self.spent_s = 0.0  # in this sweep
         self.ended = self.in_flight = 0  # attempts, in this sweep
 
@@ -25,29 +23,18 @@ class Prospect:
         return len(self._best)
 
     def learn(self, time_ms: float | None) -> None:
-        if time_ms:
-            bisect.insort(self._top, math.log(time_ms))
-            del self._top[_TOP:]
-        self._best.append(self._top[0] if self._top else math.inf)
+        self._best.append(min([math.log(time_ms) if time_ms else math.inf, *self._best[-1:]]))
 
     def priority(self, even_split_s: float) -> tuple[bool, float]:
-        """Whether its first share is still due, and then the log speed-up that a second of it is expected to bring."""
+        """Whether its first share is still due, and then a number that ranks the gain that a second of it may bring."""
         trial_s = max(self.spent_s / max(self.ended, 1), 1e-6)
         promised_s = self.spent_s + self.in_flight * trial_s
-        if promised_s < FIRST_SHARE * even_split_s and (
-            self.ended + self.in_flight < _FIRST_TRIALS or self.trials < 25
-        ):
+        is_under_way = self.ended + self.in_flight >= _FIRST_TRIALS and self.trials >= _UNDER_WAY
+        if promised_s < FIRST_SHARE * even_split_s and not is_under_way:
             return True, 1 / max(promised_s, 1e-6)
-        return False, self._gain() / (self.trials + self.in_flight + _PRIOR_TRIALS) / trial_s
+        return False, self._pace() / (self.trials + self.in_flight + _PRIOR_TRIALS) ** 2 / trial_s
 
-    def _gain(self) -> float:
-        """Over as many trials again. The last half of the search shows its pace, and the gaps among the fastest
-        show how thinly the top of the space has been tried."""
-        if not self._top:
-            return _HOPE * 10 / (1 + self.trials)  # nothing has worked yet, and most likely nothing will
-        recent = min(self._best[len(self._best) // 2] - self._best[-1], 0.5)
-        gaps = min(self._top[-1] - self._top[0], 0.5)
-        return _HOPE + _RECENT * recent + _GAPS * gaps
-
-
-_RECENT, _GAPS = 0.5, 0.5
+    def _pace(self) -> float:
+        if not self._best or self._best[-1] == math.inf:  # nothing has worked yet, and most likely nothing will
+            return 1 / (1 + self.trials)
+        return 1 + _PACE * min(self._best[self.trials // 2] - self._best[-1], _MOST_GAIN)

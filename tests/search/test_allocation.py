@@ -15,7 +15,7 @@ def spend(curves, costs_s, time_s):
 
 def test_the_rest_goes_where_gains_are_still_coming():
     flat, gaining, failing = spend([lambda _: 1.0, lambda n: 0.99**n, lambda _: None], [1, 1, 1], 300)
-    assert gaining > max(2 * flat, failing)
+    assert gaining > 1.5 * flat > 3 * failing
 
 
 def test_a_costly_task_with_nothing_to_gain_still_gets_its_first_share():
