@@ -13,6 +13,7 @@ from db.database import Database
 from db.journal import TRIAL_ID, insert_or, storable, stored_build, stored_trial
 from db.queries import Row, utc, with_winners
 from db.tables import runs, sweep_results, sweeps, tasks, trials
+from records.candidate import Candidate
 from records.job import Build
 from records.measurement import Trial
 from records.night import Finding, Night
@@ -114,7 +115,7 @@ class SweepJournal:
             def likeness(row: Any) -> int:
                 """One sweep may have had nodes with several drivers or compilers."""
                 its, model = alike[row.task_id], task.model
-                return (
+                return int(
                     (its.version == task.version)
                     + (its.toolchain == model.toolchain)
                     + (its.driver == model.device.driver)
@@ -128,6 +129,13 @@ class SweepJournal:
 
     def build_of(self, night: Night) -> Build | None:
         return self._database.read(lambda connection: stored_build(connection, night.task_id))
+
+    def had_timed(self, night: Night, candidate: Candidate) -> bool:
+        query = select(trials.c.config, trials.c.transforms).where(
+            trials.c.task_id == night.task_id, trials.c.status == "ok"
+        )
+        rows = self._database.read(lambda connection: connection.execute(query).all())
+        return any(Candidate.of(row.config, tuple(row.transforms)) == candidate for row in rows)
 
     def record(self, task_id: int, winner: Trial, default: Trial | None, finding: Finding) -> None:
         def work(connection: Connection) -> None:

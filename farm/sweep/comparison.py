@@ -50,11 +50,11 @@ class Comparison:
         self._finals, self._winner, self._nights = finals, winner, nights
         self._threshold, self._budget_ms = threshold, budget_ms
 
-    async def finding(self, rival: Build | None) -> Finding:
-        """`rival` is the last winner's binary, if that differs and can be run today."""
+    async def finding(self, rivals: Sequence[Build]) -> Finding:
+        """The fastest of the `rivals` stands for the last sweep. There are none if its code is today's."""
         if not self._nights:
             return Finding("new", noise=noise_of(self._tonight()))
-        found = await self._side_by_side(rival) if rival else None
+        found = await self._side_by_side(rivals) if rivals else None
         if found is None or found.verdict == "same":
             stored = await self._with_the_stored_time()
             found = stored if found is None or stored.verdict != "same" else found
@@ -69,14 +69,16 @@ class Comparison:
         """For a ratio that lies between `least` and `most`."""
         return "regression" if least > 1 + margin else "gain" if most < 1 / (1 + margin) else "same"
 
-    async def _side_by_side(self, rival: Build) -> Finding | None:
-        logs: list[float] = []
+    async def _side_by_side(self, rivals: Sequence[Build]) -> Finding | None:
+        against: list[list[float]] = [[] for _ in rivals]  # the logs of the ratios of neighbouring samples
         for round_ in range(_PAIRED_ROUNDS):
             plan = race.careful_plan(self._budget_ms / 6)
-            (ours,), (theirs,) = await self._finals.time([self._winner.trial.candidate], plan, [rival])
-            if not ours.measurement.time_ms or not theirs.time_ms:
+            (ours,), others = await self._finals.time([self._winner.trial.candidate], plan, rivals)
+            if not ours.measurement.time_ms or not others[0].time_ms:
                 return None  # the kernel may now be meant to compute something else
-            logs += [math.log(a / b) for a, b in zip(ours.measurement.samples_ms, theirs.samples_ms, strict=False)]
+            for its, theirs in zip(against, others, strict=True):
+                its += [math.log(a / b) for a, b in zip(ours.measurement.samples_ms, theirs.samples_ms, strict=False)]
+            logs = max(filter(None, against), key=timing.typical)
             ratio, doubt = math.exp(timing.typical(logs)), math.exp(_STANDARD_ERRORS * timing.standard_error(logs))
             verdict = self._word(ratio / doubt, ratio * doubt, self._threshold)
             could_be = self._word(ratio * doubt, ratio / doubt, self._threshold)

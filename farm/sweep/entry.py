@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Sequence
 
 from db.journal import Journal
 from farm.options import Request
 from farm.spec.problem import Problem
+from farm.sweep import rivals
 from farm.sweep.comparison import Comparison, changes
 from farm.sweep.context import Context
 from farm.sweep.patience import NoTimeError, PatientBench
@@ -20,7 +20,6 @@ from farm.tuning.workloads import Workloads
 from records.candidate import Candidate
 from records.device import Model
 from records.job import Build
-from records.kernel import Arg
 from records.night import Finding, Night
 from records.task import Winner
 from search.allocation import Prospect
@@ -29,10 +28,6 @@ from search.space import Space
 _RECHECK_MS = 300.0
 _COMPARISON_SHARE = 0.4  # of a finish
 _CALLS = 7  # in the shortest timing that counts: five samples, and the checks
-
-
-def _signature(args: Sequence[Arg]) -> list[object]:
-    return [(arg.name, arg.dtype, arg.role, arg.shape, arg.symbol) for arg in args]
 
 
 class Entry:
@@ -122,7 +117,7 @@ class Entry:
             heir = finals.ledger.by_candidate.get(last.trial.candidate) if last else None
             winner = await finals.confirm(race_ms, most, heir)
             comparison = Comparison(finals, winner, self._nights, self._context.agenda.file.regression, comparison_ms)
-            finding = await comparison.finding(await self._rival(last, winner) if last else None)
+            finding = await comparison.finding(await self._rivals(last, winner) if last else [])
             # If the last winner can still be had and seems the faster, it may be the race that was wrong.
             if finding.verdict == "regression" and heir and heir.code != winner.trial.code and not has_raced_again:
                 has_raced_again, most = True, 1
@@ -131,18 +126,14 @@ class Entry:
         changed = changes(self._task, last, last.trial.candidate.config in self._space) if last else {}
         self._record(winner, dataclasses.replace(finding, changed=changed))
 
-    async def _rival(self, last: Night, winner: Winner) -> Build | None:
+    async def _rivals(self, last: Night, winner: Winner) -> list[Build]:
         if last.trial.code == winner.trial.code:
-            return None
+            return []
         if last.task_id == self.tuner.task_id:
-            built = await self.bench.build(last.trial.candidate)
-            return built if isinstance(built, Build) else None
-        stored, method = self._context.journal.build_of(last), self.problem.kernel.method
-        # The copy of a kernel that counts its own cycles is not stored.
-        if stored is None or method.timer == "cycles" or last.spec["measure"]["threads"] != method.threads:
-            return None
-        fits = stored.target == winner.build.target and _signature(stored.args) == _signature(winner.build.args)
-        return dataclasses.replace(stored, support=winner.build.support) if fits else None
+            return [built] if isinstance(built := await self.bench.build(last.trial.candidate), Build) else []
+        return await rivals.of_another_task(
+            self.bench, self._context.journal, self.problem, self._task.model, last, winner
+        )
 
     def cut_short(self) -> str | None:
         """Store the standing winner as it is, if this sweep has timed it. Returns what that leaves undone."""

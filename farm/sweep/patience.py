@@ -7,9 +7,8 @@ from typing import TypeVar
 
 from farm.tuning.bench import Bench
 from farm.tuning.remote import LostJobError
-from records.candidate import Candidate
 from records.errors import PassingError
-from records.job import Build, Plan
+from records.job import Build, BuildJob, Plan
 from records.measurement import Measurement
 
 T = TypeVar("T")
@@ -34,8 +33,8 @@ async def _persist(job: Callable[[], Awaitable[T]]) -> T:
 class PatientBench(Bench):
     limit_s = math.inf  # for one call of a new candidate, if that is less than the spec allows
 
-    async def build(self, candidate: Candidate) -> Build | Measurement:
-        return await _persist(lambda: Bench.build(self, candidate))
+    async def run(self, job: BuildJob) -> Build | Measurement:
+        return await _persist(lambda: Bench.run(self, job))
 
     async def measure(self, builds: Sequence[Build], plan: Plan, limit_s: float = math.inf) -> list[Measurement]:
         if plan.best_ms is not None:

@@ -11,7 +11,7 @@ from farm.tuning.workloads import Workloads
 from records.candidate import Candidate, assignments
 from records.device import Model
 from records.errors import FarmError
-from records.job import Build, MeasureJob, Plan
+from records.job import Build, BuildJob, MeasureJob, Plan
 from records.measurement import Measurement
 
 
@@ -40,6 +40,9 @@ class Bench:
             job = self._problem.build_job(candidate, self._model)
         except FarmError as error:
             return Measurement("launch_error", error=str(error))
+        return await self.run(job)
+
+    async def run(self, job: BuildJob) -> Build | Measurement:
         done = await self._remote.run(self._model.key, job)
         self.core_s += done.seconds
         return cast(Build | Measurement, done.result)

@@ -43,7 +43,9 @@ def night_on(machine):
 
 def verdict(last, machine, rival_ms=None):
     winner = Winner(asyncio.run(machine.recheck(CANDIDATE, 0)), None, None)
-    return asyncio.run(Comparison(machine, winner, [night_on(last)], 0.05, 0).finding(rival_ms)).verdict
+    return asyncio.run(
+        Comparison(machine, winner, [night_on(last)], 0.05, 0).finding([rival_ms] if rival_ms else [])
+    ).verdict
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -34,11 +34,15 @@ def test_two_nights_with_a_policy(project):
         for name, factor in (("edited", edited), ("mended", mended)):
             project.write(f"{name}.c", f"#define MICROSECONDS X * {factor}\n{paced}")
         project.write("pace", str(outside))
+        # The machine's change of pace favours another config, which makes up for the edit.
+        pace = f"#undef MICROSECONDS\n#define MICROSECONDS {edited} * (X ? 900 - pace() : 480)\n"
+        project.write("masked.c", OUTSIDE.replace("PATH", json.dumps(str(project.folder / "pace"))) + pace + paced)
 
     edit(1, 1.3, 400)
     project.write("outside.c", OUTSIDE.replace("PATH", json.dumps(str(project.folder / "pace"))) + paced)
     for name in ("edited", "mended"):
         project.spec(f"{name}.c", f"{name}.toml", name=name, params={"X": [900, 300, 600]})
+    project.spec("masked.c", "masked.toml", name="masked", params={"X": [0, 1]})
     project.spec("outside.c", "outside.toml", name="outside")
     project.spec(file="steady.toml", name="steady", params={"MICROSECONDS": list(range(1200, 250, -100))})
     project.write("broken.toml", "name = ")
@@ -56,6 +60,7 @@ def test_two_nights_with_a_policy(project):
     edit(1.15, 1, 480)
     assert verdicts(project.json("sweep", file, status=3)) == {
         "edited": ("regression", ["source"], "side by side"),
+        "masked": ("regression", ["source"], "side by side"),
         "mended": ("gain", ["source"], "side by side"),
         "outside": ("regression", [], "with the stored time"),
         "steady": ("same", [], "with the stored time"),

@@ -1,0 +1,54 @@
+"""The binaries that stand for the last sweep, when a winner is timed side by side with it."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from db.sweeps import SweepJournal
+from farm.spec.problem import Problem
+from farm.tuning.bench import Bench
+from records.candidate import Candidate
+from records.device import Model
+from records.job import Build, BuildJob, Sources
+from records.kernel import Arg
+from records.night import Night
+from records.task import Winner
+from workers.toolchains.source import defines
+
+_BUILT_ALIKE = ("entry", "flags", "macro_prefix", "launch", "args")  # keys of a spec
+
+
+def _signature(args: Sequence[Arg]) -> list[object]:
+    return [(arg.name, arg.dtype, arg.role, arg.shape, arg.symbol) for arg in args]
+
+
+def _old_source_job(problem: Problem, model: Model, last: Night, stored: Build, wanted: Candidate) -> BuildJob | None:
+    """The last sweep's source at another config, if today's spec would build it as that sweep did."""
+    spec = problem.task(model).spec
+    if last.toolchain != model.toolchain or any(last.spec.get(key) != spec.get(key) for key in _BUILT_ALIKE):
+        return None
+    job = problem.build_job(wanted, model)
+    prefix = spec["macro_prefix"]
+    header = defines({**job.macros, **{prefix + name: value for name, value in last.trial.candidate.values}})
+    mains = [text for name, text in stored.files.items() if name.startswith("kernel.") and text.startswith(header)]
+    files = {name: text.removeprefix(header) for name, text in stored.files.items() if not name.startswith("kernel.")}
+    sources = mains and Sources(mains[0].removeprefix(header), files, job.sources.flags)
+    return dataclasses.replace(job, sources=sources) if sources else None
+
+
+async def of_another_task(
+    bench: Bench, journal: SweepJournal, problem: Problem, model: Model, last: Night, winner: Winner
+) -> list[Build]:
+    """The last winner's stored binary comes first. None at all if that cannot run on today's data."""
+    method, build, stored = problem.kernel.method, winner.build, journal.build_of(last)
+    # The copy of a kernel that counts its own cycles is not stored.
+    if method.timer == "cycles" or last.spec["measure"]["threads"] != method.threads:
+        return []
+    if stored is None or stored.target != build.target or _signature(stored.args) != _signature(build.args):
+        return []
+    found = [dataclasses.replace(stored, support=build.support)]
+    # On a shared machine the best config changes with the neighbours, so last night's may flatter today's source.
+    wanted = winner.trial.candidate
+    had_lost = wanted.values != last.trial.candidate.values and journal.had_timed(last, wanted)
+    if had_lost and (job := _old_source_job(problem, model, last, stored, wanted)):
+        found += [built] if isinstance(built := await bench.run(job), Build) else []
+    return found
