@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from records.measurement import Trial
 
-Word = Literal["new", "same", "gain", "regression", "unchecked"]
+Word = Literal["new", "same", "gain", "regression", "unchecked", "estimated"]
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,8 @@ class Comparison:
 
     async def finding(self, rivals: Sequence[Build]) -> Finding:
         """The fastest of the `rivals` stands for the last sweep. There are none if its code is today's."""
+        if self._winner.trial.evidence == "estimated":
+            return Finding("estimated")
         if not self._nights:
             return Finding("new", noise=noise_of(self._tonight()))
         found = await self._side_by_side(rivals) if rivals else None

@@ -153,6 +153,5 @@ class Entry:
 
     def _record(self, winner: Winner, finding: Finding) -> None:
         self._context.journal.record(self.tuner.task_id, winner.trial, winner.default, finding)
-        evidence = " (estimated)" * (winner.trial.evidence == "estimated")
-        took = f"{time_text(winner.trial.measurement.time_ms)}{evidence} after {self.prospect.trials:,} trials"
+        took = f"{time_text(winner.trial.measurement.time_ms)} after {self.prospect.trials:,} trials"
         self._context.progress.say(plain(f"{self}: {took}; {finding.verdict}"))

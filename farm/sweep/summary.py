@@ -22,19 +22,22 @@ def result_of_sweep(row: Mapping[str, Any]) -> Result:
     return Result(result_of(row), **found)
 
 
-def what_changed(changed: Mapping[str, Any]) -> str:
+def what_changed(result: Mapping[str, Any]) -> str:
     def told(name: str, before: Any, after: Any) -> str:
         if name == "space":
             return f"the space, which no longer has {assignments(before)}"
         return "the source" if name == "source" else f"the {name}, from {before or 'none'} to {after or 'none'}"
 
-    return "; ".join(told(name, *pair) for name, pair in changed.items()) or "nothing that the farm keeps track of"
+    nothing = (
+        "only the winning config" if result["compared"] == "side by side" else "not the source, toolchain or driver"
+    )
+    return "; ".join(told(name, *pair) for name, pair in result["changed"].items()) or nothing
 
 
 def change_text(result: Mapping[str, Any]) -> str:
     times = f"{time_text(result['previous_time_ms'])} -> {time_text(result['time_ms'])}"
     change = f"{result['ratio'] - 1:+.1%}, compared {result['compared']}"
-    return f"{change} ({times}); changed: {what_changed(result['changed'])}"
+    return f"{change} ({times}); changed: {what_changed(result)}"
 
 
 def outcome_in(path: Path) -> object:
