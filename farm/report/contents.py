@@ -65,8 +65,9 @@ def gather(database: Database) -> dict[str, Any]:
 
     dates, tasks = {night["id"]: night["date"] for night in nights}, []
     # If there are too many to draw, those that need a look come first, and then the latest.
+    urgency = {each["place"]: at for at, each in enumerate([*changes["regression"], *changes["gain"]])}
     current = sorted(
-        answers.current(every), key=lambda row: (verdicts.get(_place(row)) not in changes, -row["last_run_id"])
+        answers.current(every), key=lambda row: (urgency.get(_place(row), len(urgency)), -row["last_run_id"])
     )
     for number, row in enumerate(current):
         analysis = analyse(queries.outcomes(database, row["id"]))

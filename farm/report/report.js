@@ -38,9 +38,9 @@ function draw(id, points, trace, xaxis, yaxis) {
     return () => points.length && Plotly.newPlot(holder, [trace], layout, {displayModeBar: false, responsive: true});
 }
 
-function bars(id, points, colour, tickformat) {
+function bars(id, points, colour, xaxis) {
     const trace = {type: "bar", orientation: "h", x: column(points, 1), y: column(points, 0).map(asText), marker: {color: colour}};
-    return draw(id, points, trace, {tickformat}, {type: "category", autorange: "reversed", dtick: 1, ticksuffix: " "});
+    return draw(id, points, trace, xaxis, {type: "category", autorange: "reversed", dtick: 1, ticksuffix: " "});
 }
 
 function show() {
@@ -58,8 +58,8 @@ function show() {
     // All are shown or hidden before any is drawn, since that settles their widths.
     [
         draw("steps", steps, converging, {title: {text: "trials"}}, {title: {text: unit}, type: isWide ? "log" : "linear", rangemode: "tozero"}),
-        bars("importance", importance, BLUE, ".0%"),
-        bars("effects", effects, effects.map(effect => COLOURS[effect[1] > 0 ? "regression" : "gain"]), "+.1%"),
+        bars("importance", importance, BLUE, {tickformat: ".0%", range: [0, 1]}),
+        bars("effects", effects, effects.map(effect => COLOURS[effect[1] > 0 ? "regression" : "gain"]), {tickformat: "+.1%"}),
         draw("nights", nights, history, {type: "date", nticks: 4}, {title: {text: unit}, rangemode: "tozero"}),
     ].forEach(plot => plot());
 }

@@ -11,7 +11,7 @@ from farm.sweep import rivals
 from farm.sweep.comparison import Comparison, changes
 from farm.sweep.context import Context
 from farm.sweep.patience import NoTimeError, PatientBench
-from farm.text import plain, time_text
+from farm.text import time_text
 from farm.tuning import race
 from farm.tuning.progress import Progress, TaskProgress
 from farm.tuning.remote import Remote
@@ -26,7 +26,8 @@ from search.allocation import Prospect
 from search.space import Space
 
 _RECHECK_MS = 300.0
-_COMPARISON_SHARE = 0.4  # of a finish
+_RACE_S, _COMPARISON_S = 1.0, 1.5  # at the least, for the quickest of kernels
+_COMPARISON_SHARE = 0.6  # of a finish
 _CALLS = 7  # in the shortest timing that counts: five samples, and the checks
 
 
@@ -39,7 +40,7 @@ class Entry:
         self._tuner: Tuner | None = None
         self._journal: Journal | None = None
         self._nights: list[Night] = []
-        self._is_open = False
+        self._is_open = self._is_recorded = False
 
     def __str__(self) -> str:
         return f"{self.problem} on {self._task.model.device.name}"
@@ -101,8 +102,12 @@ class Entry:
 
     def finish_s(self) -> tuple[float, float]:
         """The least that its race and its comparison need, and the most that they have a use for."""
-        timings, race_s = 3 + 6 * bool(self._nights), race.race_budget_ms(self.bench.device_s) / 1000
-        return 1 + timings * self._timing_s, 2 * race_s + (32 + timings) * self._timing_s
+        timings, least_s = 3, _RACE_S + 2 * self.bench.core_s / max(self.prospect.ended, 1)
+        if self._nights:
+            is_edited = self._tuner is not None and self._nights[0].task_id != self._tuner.task_id
+            timings, least_s = timings + 6, least_s + _COMPARISON_S * (1 + is_edited)
+        least_s += timings * self._timing_s
+        return least_s, least_s + 2 * race.race_budget_ms(self.bench.device_s) / 1000 + 32 * self._timing_s
 
     async def finish(self, allowed_s: float) -> None:
         """Choose the winner, compare it with the last sweep's, and store the finding."""
@@ -112,19 +117,23 @@ class Entry:
         most = max(1, int(race_s / 2 / max(self._timing_s, 1e-3)) - 1)
         race_ms = min(race.race_budget_ms(self.bench.device_s), 500 * race_s)
         comparison_ms = max(600, min(race_ms, 500 * (allowed_s - race_s)))
-        has_raced_again = False
+        changed = changes(self._task, last, last.trial.candidate.config in self._space) if last else {}
         while True:
             heir = finals.ledger.by_candidate.get(last.trial.candidate) if last else None
             winner = await finals.confirm(race_ms, most, heir)
             comparison = Comparison(finals, winner, self._nights, self._context.agenda.file.regression, comparison_ms)
             finding = await comparison.finding(await self._rivals(last, winner) if last else [])
+            if not finals.ledger.may_win(winner.trial):
+                continue
             # If the last winner can still be had and seems the faster, it may be the race that was wrong.
-            if finding.verdict == "regression" and heir and heir.code != winner.trial.code and not has_raced_again:
-                has_raced_again, most = True, 1
-            elif finals.ledger.may_win(winner.trial):
+            is_doubtful = finding.verdict == "regression" and heir is not None and heir.code != winner.trial.code
+            is_first, self._is_recorded, most = not self._is_recorded, True, 1
+            finding = dataclasses.replace(finding, changed=changed)
+            self._context.journal.record(self.tuner.task_id, winner.trial, winner.default, finding)
+            if not (is_doubtful and is_first):
                 break
-        changed = changes(self._task, last, last.trial.candidate.config in self._space) if last else {}
-        self._record(winner, dataclasses.replace(finding, changed=changed))
+        took = f"{time_text(winner.trial.measurement.time_ms)} after {self.prospect.trials:,} trials"
+        self._context.progress.say(f"{self}: {took}; {finding.verdict}")
 
     async def _rivals(self, last: Night, winner: Winner) -> list[Build]:
         if last.trial.code == winner.trial.code:
@@ -140,6 +149,8 @@ class Entry:
         standing = self._tuner.finals.standing if self._tuner and self._is_open else None
         if standing is None or standing.winner is None:
             return "it had a result"
+        if self._is_recorded:
+            return None
         self._context.journal.record(standing.task_id, standing.winner, standing.default_trial, Finding("unchecked"))
         if self._nights:
             return "its winner was compared with the last sweep's"
@@ -150,8 +161,3 @@ class Entry:
         if self._journal is not None:
             self._journal.end(outcome)
         self._tuner = self._journal = None
-
-    def _record(self, winner: Winner, finding: Finding) -> None:
-        self._context.journal.record(self.tuner.task_id, winner.trial, winner.default, finding)
-        took = f"{time_text(winner.trial.measurement.time_ms)} after {self.prospect.trials:,} trials"
-        self._context.progress.say(plain(f"{self}: {took}; {finding.verdict}"))
