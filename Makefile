@@ -21,9 +21,9 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Each prints its figures beside their targets. About 25 minutes, on an idle machine.
+# Each prints its figures beside their targets. About an hour, on an idle machine.
 bench: .venv/dev
-	@missed=0; for name in sgemm versus_kernel_tuner noise scaling proposals planted ptx_speed; do \
+	@missed=0; for name in sgemm versus_kernel_tuner noise scaling proposals planted regressions fleet large_store ptx_speed; do \
 		$(BIN)/python -m benchmarks.$$name || missed=1; done; exit $$missed
 
 $(BIN)/python:

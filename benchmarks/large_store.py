@@ -13,7 +13,6 @@ from benchmarks.scaling import FARM, run_measured
 
 _NAMES = [f"P{digit}" for digit in range(6)]
 _TASKS = 500
-_SLACK = 1.1  # for the machine's drift between two runs
 
 
 def _results(count: int) -> Iterator[tuple[int, dict[str, int], float | None]]:
@@ -64,7 +63,7 @@ def main() -> int:
         for what, small, large in zip(
             ("import's time", "its memory", "report's time", "its memory"), *figures, strict=True
         ):
-            targets.at_most(f"{what}, for ten times the trials", large / small, 10 * _SLACK)
+            targets.at_most(f"{what}, for ten times the trials", large / small, 10)
         targets.at_most("the report's MB", size_mb, 10)
     return targets.missed
 

@@ -49,7 +49,7 @@ class Lane:
         self._dry: dict[Entry, None] = {}  # no candidate to offer, unless one that is under way changes that
         self._running: dict[asyncio.Task[None], tuple[Entry, str]] = {}  # the oldest first
         self._time_s, self._is_over = context.left_s, False
-        self._search_left_s = self._time_s / 2
+        self._search_left_s, self._drained_at = self._time_s / 2, 0.0
         self._counted = (time.monotonic(), 0.0)
 
     async def run(self) -> None:
@@ -90,9 +90,11 @@ class Lane:
         self._count_use()
         self._search_left_s = self._context.left_s - self._reserve_s()
         if not self._is_over and self._search_left_s < 0:
-            self._is_over = True
-            # The oldest are on the devices, and hold them to the end anyway.
-            for step in [step for step, (_, kind) in self._running.items() if kind == "attempt"][self._devices :]:
+            self._is_over, self._drained_at = True, time.monotonic() + self._context.left_s / 4
+        if self._is_over:
+            # The oldest are on the devices, and hold them to the end anyway; unless it is their compiler that hangs.
+            spared = self._devices if time.monotonic() < self._drained_at else 0
+            for step in [step for step, (_, kind) in self._running.items() if kind == "attempt"][spared:]:
                 step.cancel()
 
     def _count_use(self) -> None:

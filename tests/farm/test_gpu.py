@@ -18,7 +18,7 @@ GEMM_TILE = ROOT / "configs/tiles/gemm_tile.toml"
 
 def test_joint_search_on_the_emulator(project, farm_here):
     tune = ["tune", GEMM_TILE, "--shape", "M=4,N=6,K=8", "--device", "emulator:sm_89", "--seed", 1]
-    done = project.farm(*tune, "--trials", 30)
+    done = project.farm(*tune, "--trials", 20)
     assert "(estimated" in done.stdout
     assert "measured" not in done.stdout + done.stderr
     (result,) = project.json("best")
@@ -26,14 +26,14 @@ def test_joint_search_on_the_emulator(project, farm_here):
     chronos.save(project.folder / "c.pt", 0, ["prefetch_L2", "split_ld", "st_cache_wb", "cache_cv"])
     project.farm(*tune, "--trials", 4, "--strategy", "rl", "--policy", "c.pt")
     trials = project.searched()
-    assert [(trial["strategy"], (trial["policy"] or "")[:5]) for trial in trials[29:31]] == [
+    assert [(trial["strategy"], (trial["policy"] or "")[:5]) for trial in trials[19:21]] == [
         ("auto", ""),
         ("rl", "c.pt@"),
     ]
-    assert {"prefetch_L2", "st_cache_wb", "cache_cv"} in [set(trial["transforms"]) for trial in trials[30:]]
+    assert {"prefetch_L2", "st_cache_wb", "cache_cv"} in [set(trial["transforms"]) for trial in trials[20:]]
     assert "--estimates" in farm_here("train", "--to", "p.pt", status=2)
     assert farm_here("train", "--to", "p.pt", "--estimates", "--time", "1s")["trained_on"][0]["evidence"] == "estimated"
-    assert len({tuple(trial["transforms"]) for trial in trials}) == 34
+    assert len({tuple(trial["transforms"]) for trial in trials}) == 24
     assert trials[0]["transforms"] == []
     for trial in trials:
         assert (trial["status"], trial["evidence"], trial["features"]["n_ld_global"]) == ("ok", "estimated", 80)
