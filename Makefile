@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # A run starts several interpreters, and each would compile the sources again where bytecode is not written.
 COMPILE := $(BIN)/python -m compileall -q db farm ptxopt records search workers
 
-.PHONY: demo install test lint bench
+.PHONY: demo install test test-search lint bench
 
 demo: .venv/base
 	$(BIN)/farm tune configs/sgemm.toml --time 45s
@@ -12,8 +12,12 @@ demo: .venv/base
 
 install: .venv/dev .venv/standin/built
 
-test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+test: install test-search
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --ignore tests/search
+
+# These need no compiler and time nothing, so under --jobs they run while pycuda builds.
+test-search: .venv/dev
+	$(BIN)/python -m pytest tests/search
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ import pytest
 from tests.support.project import KERNELS, matching, named, wait_until
 from tests.workers.test_faults import FAULTS, faulty_spec
 
-SLOW = {"MICROSECONDS": list(range(20_000, 20_030))}
+SLOW = {"MICROSECONDS": list(range(20_000, 20_018))}
 
 
 def stored(project, query="SELECT count(*) FROM farm_trials"):
@@ -98,7 +98,7 @@ def test_after_kill_9_nothing_is_left_or_lost(project):
     process.communicate()
     wait_until(lambda: not project.processes(), 5, "every process to end")
     before = project.searched()
-    assert 5 <= len(before) < 30
+    assert 5 <= len(before) < 18
     assert project.json("best")[0]["confirmed"] is False
     project.farm("tune", spec)
     after = project.searched()
