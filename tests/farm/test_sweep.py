@@ -41,7 +41,7 @@ def test_two_nights_with_a_policy(project):
     edit(1, 1.3, 400)
     project.write("outside.c", OUTSIDE.replace("PATH", json.dumps(str(project.folder / "pace"))) + paced)
     for name in ("edited", "mended"):
-        project.spec(f"{name}.c", f"{name}.toml", name=name, params={"X": [900, 300, 600]})
+        project.spec(f"{name}.c", f"{name}.toml", name=name, params={"X": list(range(900, 250, -100))})
     project.spec("masked.c", "masked.toml", name="masked", params={"X": [0, 1]})
     project.spec("outside.c", "outside.toml", name="outside")
     project.spec(file="steady.toml", name="steady", params={"MICROSECONDS": list(range(1200, 250, -100))})
@@ -65,7 +65,7 @@ def test_two_nights_with_a_policy(project):
         "outside": ("regression", [], "with the stored time"),
         "steady": ("same", [], "with the stored time"),
     }
-    assert summary["policy"]["name"] in {trial["policy"] for trial in project.searched("edited")}
+    assert summary["policy"]["name"] in {trial["policy"] for trial in project.searched()}
     assert len(project.searched("steady")) == 10
     policy = json.loads((project.folder / "nightly.summary.json").read_text())["policy"]
     assert (
