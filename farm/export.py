@@ -14,6 +14,7 @@ from db.queries import Row
 from farm import answers
 from farm.loader.manifest import FORMAT_VERSION, MANIFEST, SINGLE_VERSION
 from farm.result import result_of
+from records.atomic import replace_files
 from records.candidate import Shape, assignments
 from records.errors import FarmError, NoResultError
 from workers.targets import TARGETS
@@ -73,17 +74,9 @@ def _write(folder: Path, files: Mapping[str, bytes]) -> None:
     for path, content in contents.items():
         if path not in earlier and path.exists() and path.read_bytes() != content:
             raise FarmError(f"{path} exists and is not from an export; choose another folder for --to")
-    partials = {path: path.with_name(f".{path.name}.{os.getpid()}.partial") for path in contents}
-    try:
-        for path, partial in partials.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(contents[path])
-        for path, partial in partials.items():
-            partial.replace(path)  # a program that has the old library loaded keeps it
-    finally:
-        for partial in partials.values():
-            with contextlib.suppress(OSError):
-                partial.unlink()
+    for path in contents:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    replace_files(contents)
     for path in earlier - contents.keys():
         path.unlink(missing_ok=True)
         if path.parent != folder:

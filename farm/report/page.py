@@ -1,7 +1,5 @@
 """Renders the report. Every value goes through the template's escaping, and the page forbids itself the network."""
 
-import contextlib
-import os
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ from db.location import Location
 from farm.report.contents import gather
 from farm.sweep.summary import what_changed
 from farm.text import plain, time_text
+from records.atomic import replace_files
 from records.candidate import assignments
 from records.errors import FarmError
 
@@ -61,12 +60,8 @@ def write_report(db: str | None, path: Path) -> int:
         contents, rows = gather(database), _ROWS
     while len(page := _render(contents, rows)) > MAX_BYTES and rows > 1:
         rows //= 2
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        partial.write_bytes(page)
-        partial.replace(path)
+        replace_files({path: page})
     except OSError as error:
-        with contextlib.suppress(OSError):
-            partial.unlink()
         raise FarmError(f"cannot write {path}: {error.strerror}; check --to") from None
     return len(page)

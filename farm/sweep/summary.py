@@ -2,13 +2,13 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from farm.result import Result, result_of
 from farm.text import time_text
+from records.atomic import replace_files
 from records.candidate import assignments
 from records.errors import FarmError
 
@@ -55,11 +55,8 @@ def summary_path(given: Path | None, sweep_file: Path) -> Path:
 
 
 def write_summary(path: Path, summary: Mapping[str, Any]) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    text = json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2) + "\n"
     try:
-        partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2) + "\n")
-        partial.replace(path)
+        replace_files({path: text.encode()})
     except OSError as error:
-        with contextlib.suppress(OSError):
-            partial.unlink()
         raise FarmError(f"cannot write the summary {path}: {error.strerror}; check --summary") from None

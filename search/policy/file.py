@@ -1,10 +1,8 @@
 """Policy files: ours, and checkpoints in the Chronos layout. Loading one never runs code from it."""
 
-import contextlib
 import copy
 import hashlib
 import io
-import os
 import pickle
 import warnings
 import zipfile
@@ -16,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from records.atomic import replace_files
 from records.errors import FarmError
 from records.log import Subject
 from search.policy import tokens
@@ -117,16 +116,8 @@ def save(path: Path, network: Network, record: Mapping[str, Any]) -> str:
     """A reader finds the old file or the new one, whole, whenever this is cut short. Returns the policy's name."""
     header = {"format": FORMAT, "format_version": FORMAT_VERSION, "record": dict(record)}
     torch.save(header | {"tokens": list(network.tokens), "weights": network.state_dict()}, buffer := io.BytesIO())
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(buffer.getvalue())
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        replace_files({path: buffer.getvalue()})
     except OSError as error:
         raise FarmError(f"cannot write {path}: {error.strerror}; check --to") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
     return name_of(path, buffer.getvalue())
