@@ -1,5 +1,6 @@
 """What learners read of a store."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -24,6 +25,11 @@ class Log:
     subject: Subject
     observations: Sequence[Observation]
     evidence: str = "measured"
+
+    @property
+    def fastest_first(self) -> list[Observation]:
+        """Failures come last. The order in which the trials were made does not show."""
+        return sorted(self.observations, key=lambda each: (each.time_ms or math.inf, str(each.candidate)))
 
     @property
     def compares(self) -> bool:

@@ -26,18 +26,16 @@ def retrain(path: Path, old: "Policy | None", db: str | None, time_s: float, pro
     outcome["name"] = old and old.name
     try:
         record = train(course, db, progress)
-        score, bar = record["score"], record["rival_score" if old else "untrained_score"]
-        outcome |= {"score": score, "previous_score": bar if old else None}
-        if old is not None and score is None:
-            return outcome | {"reason": "there are too few trials to hold any out"}
-        if old is not None and score < bar:
-            return outcome | {"reason": f"it scores {score:.3f} on the held-out trials, and the old one {bar:.3f}"}
+        score, bar, reason = record["score"], record.get("rival_score"), "it is the first"
+        outcome |= {"score": score, "previous_score": bar}
         if old is not None:
+            if score is None:
+                return outcome | {"reason": "there are too few trials to hold any out"}
+            reason = f"it scores {score:.3f} on the held-out trials, and the old one {bar:.3f}"
+            if score < bar:
+                return outcome | {"reason": reason}
             shutil.copy2(path, path.with_name(f"{path.name}.previous"))
         course.to.replace(path)
-        reason = (
-            f"it scores {score:.3f} on the held-out trials, and the old one {bar:.3f}" if old else "it is the first"
-        )
         return outcome | {"replaced": True, "reason": reason, "name": name_of(path, path.read_bytes())}
     except Exception as error:  # whatever it is, the night's findings must still come out
         return outcome | {"reason": str(error) if isinstance(error, FarmError) else repr(error)}

@@ -1,6 +1,5 @@
 """What the process assumes of a space before any result: from how kernels usually behave, or from history."""
 
-import math
 import random
 from collections.abc import Sequence
 
@@ -34,9 +33,8 @@ class Outlook:
 
     @staticmethod
     def _favourites(log: Log, space: Space, joint: bool, generator: random.Random) -> list[Candidate]:
-        ranked = sorted(log.observations, key=lambda each: (each.time_ms or math.inf, str(each.candidate)))
         found = []
-        for candidate in (each.candidate for each in ranked[:_FAVOURITES] if each.time_ms):
+        for candidate in (each.candidate for each in log.fastest_first[:_FAVOURITES] if each.time_ms):
             theirs = candidate.config
             config = {
                 name: each.nearest(theirs.get(name, space.default[name])) for name, each in space.parameters.items()

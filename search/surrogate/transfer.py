@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg
 
-from records.candidate import Observation
 from records.log import Log
 from search.surrogate import process
 from search.surrogate.encoding import Array, Encoder, Points
@@ -20,10 +19,6 @@ _SPEED_WEIGHT = 1.0
 _TAKEN_OVER = 0.5  # of what the sources show of which inputs matter
 _SHARED = 0.9  # the correlation that two sources are taken to have
 _CHUNK = 2048
-
-
-def _time(observation: Observation) -> float:
-    return observation.time_ms or math.inf
 
 
 def _bare(inputs: Array) -> Points:
@@ -52,7 +47,7 @@ def _covariance(kernel: Kernel, inputs: Array) -> Array:
 
 class _Source:
     def __init__(self, log: Log, encoder: Encoder, most: int, generator: random.Random) -> None:
-        ranked = sorted(log.observations, key=lambda each: (_time(each), str(each.candidate)))
+        ranked = log.fastest_first
         if len(ranked) > most:
             ranked[most // 3 :] = generator.sample(ranked[most // 3 :], most - most // 3)
         self.inputs, _ = encoder([each.candidate for each in ranked])
