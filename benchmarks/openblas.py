@@ -72,7 +72,7 @@ def _peak(folder: Path, threads: int) -> Callable[[], float]:
     return functools.partial(chains, ctypes.c_long(_PEAK_STEPS), threads)
 
 
-def _seconds(call: Callable[[], object]) -> float:
+def seconds(call: Callable[[], object]) -> float:
     """The median call of one turn, after a call to warm up."""
     time.sleep(0.002)  # the other side's threads go to sleep
     call()
@@ -101,7 +101,7 @@ def compare(db: str | Path | None, shape: Shape, device: str) -> Comparison:
     }
     with threadpoolctl.threadpool_limits(threads, user_api="blas"):
         rounds = [
-            {name: flops[name] / _seconds(calls[name]) / 1e9 for name in sorted(calls, reverse=turn % 2 == 1)}
+            {name: flops[name] / seconds(calls[name]) / 1e9 for name in sorted(calls, reverse=turn % 2 == 1)}
             for turn in range(ROUNDS)
         ]
     np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4 * k**0.5)

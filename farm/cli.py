@@ -88,6 +88,14 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--transforms", metavar="vec_ld,vec_st", help="a sequence of PTX transforms")
     run.add_argument("--debug", action="store_true", help="build with -g; call in this process, with no deadline")
 
+    show = add("show", commands.show, "--shape", "--device")
+    show.add_argument("spec", metavar="SPEC", type=Path)
+    show.add_argument("--config", metavar="ROWS=8,UNROLL=2", help="the values that differ from the default")
+    show.add_argument("--space", action="store_true", help="the parameters, their values and the constraints")
+    show.add_argument("--schedule", action="store_true", help="the steps (the default, with the source)")
+    show.add_argument("--ir", metavar="PASS", nargs="?", const="", help="the loop IR after this pass, or after all")
+    show.add_argument("--source", action="store_true")
+
     add("doctor", commands.doctor, "--address")
 
     import_ = add("import", table_commands.import_)

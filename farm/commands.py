@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import sys
 import time
@@ -148,6 +149,24 @@ def run(options: Namespace) -> int:
         verdict += " in the sampled blocks" * bool(trial["conditions"].get("sampled"))
         timed = "estimated at" if trial["evidence"] == "estimated" else "one cold call took"
         print(plain(f"{subject} on {trial['device']}: ok, {verdict}; {timed} {time_text(trial['time_ms'])}"))
+    return 0
+
+
+def show(options: Namespace) -> int:
+    """Print a config's schedule, IR or source."""
+    from farm.show import show
+
+    config = parse_assignments(options.config, "--config") if options.config else {}
+    shown = show(options.spec, config, parse_shape(options.shape), options.device, options.ir, _note)
+    if options.json:
+        output.print_json(shown)
+        return 0
+    values = (f"{name} = {json.dumps(listed)}" for name, listed in shown["params"].items())
+    texts = {**shown, "space": "".join(f"{line}\n" for line in (*values, *shown["constraints"]))}
+    asked = [part for part in ("space", "schedule", "ir", "source") if getattr(options, part) not in (None, False)]
+    if missing := [part for part in asked if texts[part] is None]:
+        raise FarmError(f"--{missing[0]}: {options.spec} has a hand-written source, and no `op`")
+    print("\n".join(texts[part] for part in asked or ("schedule", "source") if texts[part]), end="")
     return 0
 
 

@@ -37,7 +37,7 @@ def _value(name: str, text: str, listed: tuple[Value, ...]) -> Value:
     raise FarmError(f"--config gives {name} the value {text!r}; it takes {', '.join(map(str, listed[:20]))}")
 
 
-def _config(problem: Problem, model: Model, space: Space, given: Mapping[str, str]) -> dict[str, Value]:
+def chosen_config(problem: Problem, model: Model, space: Space, given: Mapping[str, str]) -> dict[str, Value]:
     config = dict(space.default)
     for name, text in given.items():
         if name not in config:
@@ -49,7 +49,7 @@ def _config(problem: Problem, model: Model, space: Space, given: Mapping[str, st
     return config
 
 
-def _model(node: Node, target: str, device: str | None) -> Model:
+def local_model(node: Node, target: str, device: str | None) -> Model:
     report = node.report()
     placement = Placement(TARGETS[target], [report])
     for candidate, model in placement.models(report):
@@ -94,16 +94,16 @@ def run_once(
         folder = stack.enter_context(contextlib.closing(Scratch())).path
         node = stack.enter_context(contextlib.closing(Node(target, folder, show_output=True, emulate=emulate)))
         try:
-            model = _model(node, target, device)
+            model = local_model(node, target, device)
             space = problem.space(model)
-            config = _config(problem, model, space, given)
+            config = chosen_config(problem, model, space, given)
             workload = make_workload(problem, stack.enter_context(contextlib.closing(DataMaker(folder))))
             with kernel.blamed():
                 build_job = problem.build_job(Candidate.of(config, sequence), model, debuggable=debug)
             built = node.build(build_job)
-            by_default = kernel.reference is None and (config != space.default or bool(sequence)) and not debug
+            by_default = not kernel.has_reference and (config != space.default or bool(sequence)) and not debug
             baseline = _baseline(node, problem, model, space) if by_default else None
-            checked = kernel.reference is not None or baseline is not None
+            checked = kernel.has_reference or baseline is not None
             if not isinstance(built, Build):
                 result = built
             elif debug:

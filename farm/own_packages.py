@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-PACKAGES = ("db", "ptxopt", "records", "search", "workers")
+PACKAGES = ("db", "kernelgen", "ptxopt", "records", "search", "workers")
 
 _ROOT = Path(__file__).parents[1]
 _lock = threading.Lock()

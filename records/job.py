@@ -18,6 +18,17 @@ class Sources:
 
 
 @dataclass(frozen=True)
+class Recipe:
+    """What a worker generates a kernel's source from, together with the job's macros."""
+
+    operator: str  # as JSON
+    schedule: str | None  # a hand-written one
+    limits: Mapping[str, int]  # the device's
+    threads: int
+    checks_bounds: bool
+
+
+@dataclass(frozen=True)
 class BuildJob:
     """Everything that decides a build, so its digest keys the build cache."""
 
@@ -33,6 +44,7 @@ class BuildJob:
     timeout_s: float
     transforms: tuple[str, ...] | None = None  # None: they are not searched, so none need be offered
     counts_cycles: bool = False  # whether the runner needs a copy of the kernel that times itself
+    recipe: Recipe | None = None  # with one, `sources` holds only flags
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,11 @@ def expected_path(folder: Path, arg: Arg) -> Path:
     return folder / f"{arg.name}.expected"
 
 
+def tolerance_path(folder: Path, arg: Arg) -> Path:
+    """Where an output's `atol` is, if it was worked out with the data."""
+    return folder / f"{arg.name}.atol"
+
+
 def map_file(path: Path) -> Bytes:
     """A file's bytes, read-only, so that no candidate can alter what it is checked against."""
     return np.asarray(np.memmap(path, np.uint8, "r"))

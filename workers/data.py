@@ -17,7 +17,7 @@ class DataMaker:
         self._folder = folder
         self._server = ForkServer(["workers.sandboxed"])
 
-    def make(self, workload: Workload, reference: tuple[Path, str] | None) -> None:
+    def make(self, workload: Workload, reference: tuple[Path, str] | None, operator: str | None = None) -> None:
         """Write the workload's folder. It blocks, and `close` from another thread ends it."""
         sandbox = Sandbox(self._server)
         try:
@@ -26,13 +26,15 @@ class DataMaker:
                 sandboxed.write_data,
                 workload,
                 reference,
+                operator,
                 folder,
                 timeout_s=REFERENCE_TIMEOUT_S,
                 yielding=True,
             )
         except ChildError as error:
             kind = PassingError if error.killed else FarmError
-            raise kind(f"{'reference: it' if reference else 'args: making their data'} {error}") from None
+            work = "reference: it" if reference else "op: evaluating it" if operator else "args: making their data"
+            raise kind(f"{work} {error}") from None
         except WorkerError as error:
             raise PassingError(f"args: cannot write their data under {self._folder}: {error}") from None
         finally:

@@ -15,7 +15,7 @@ from records.job import Build, MeasureJob, Plan
 from records.kernel import Arg, Workload
 from records.measurement import CandidateError, Measurement
 from workers import sampling
-from workers.arrays import Bytes, dtype_of, expected_path, input_path, is_inexact, map_file
+from workers.arrays import Bytes, dtype_of, expected_path, input_path, is_inexact, map_file, tolerance_path
 from workers.check import Checker, poison
 from workers.compare import Expectation, element_name
 from workers.runners import Loaded, Runner
@@ -76,6 +76,8 @@ def _expectation(arg: Arg, workload: Workload, folder: Path) -> Expectation:
     # Beside floats, an integer output is an index or a count, and a tolerance is not meant for it.
     if not is_inexact(arg.dtype) and any(other.is_output and is_inexact(other.dtype) for other in workload.args):
         method = dataclasses.replace(method, rtol=None, atol=None)
+    if (tolerance := tolerance_path(folder, arg)).exists():
+        method = dataclasses.replace(method, atol=float(tolerance.read_text()))
     return Expectation(arg, map_file(expected_path(folder, arg)), method, unknown)
 
 

@@ -10,5 +10,9 @@ from records.digest import digest
 def code_key() -> str:
     """A key of all the code that runs on a worker. It changes with any upgrade, released or not."""
     root = Path(__file__).parents[1]
-    paths = [path for package in ("ptxopt", "records", "workers") for path in sorted((root / package).rglob("*"))]
-    return digest([path.read_bytes() for path in paths if path.suffix in (".py", ".c", ".h", ".ptx")])
+    paths = [
+        path
+        for package in ("kernelgen", "ptxopt", "records", "workers")
+        for path in sorted((root / package).rglob("*"))
+    ]
+    return digest([path.read_bytes() for path in paths if path.suffix in (".py", ".c", ".h", ".ptx", ".jinja")])

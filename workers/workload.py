@@ -1,11 +1,9 @@
 """Makes a workload's data: the inputs, and the outputs that the user's reference computes from them."""
 
-import importlib.util
-import os
+import dataclasses
 import sys
-import traceback
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +11,12 @@ import numpy as np
 
 from records.errors import FarmError
 from records.kernel import Arg, Workload
-from workers.arrays import Array, as_bytes, dtype_of, expected_path, input_path, is_inexact, scalar
+from workers.arrays import Array, as_bytes, dtype_of, expected_path, input_path, is_inexact, scalar, tolerance_path
+from workers.compare import RTOL
+from workers.user_code import load_function, place_of
 
 _CHUNK = 1 << 20
+_POSITIVE = (0.05, 0.95)
 
 
 def _random(arg: Arg, count: int, generator: np.random.Generator) -> Array:
@@ -76,38 +77,21 @@ def _write_input(arg: Arg, path: Path) -> None:
             file.write(as_bytes(values.astype(dtype_of(arg.dtype))).data)
 
 
-def _load_function(path: Path, name: str) -> Callable[..., Any]:
-    os.chdir(path.parent)
-    sys.path.insert(0, str(path.parent))
-    sys.dont_write_bytecode = True  # bytecode is keyed by size and second, so a quick edit would be missed
-    for module in [module for module in sys.modules if module.partition(".")[0] in ("records", "workers")]:
-        del sys.modules[module]  # the user may have modules of these names
-    spec = importlib.util.spec_from_file_location("kernelfarm_reference", path)
-    assert spec is not None and spec.loader is not None
-    sys.modules[spec.name] = loaded = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(loaded)
-    if not callable(function := getattr(loaded, name, None)):
-        raise FarmError(f"reference: {path.name} defines no function {name!r}")
-    return function  # type: ignore[no-any-return]
-
-
 def _call_reference(path: Path, name: str, inputs: Mapping[str, Any]) -> Any:
     modules = dict(sys.modules)
     try:
-        return _load_function(path, name)(**inputs)
+        return load_function("reference", path, name)(**inputs)
     except FarmError:
         raise
     except (Exception, SystemExit) as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        place = f", line {lines[-1]}" if lines else ""
         hint = f"; it is called with the keywords {', '.join(inputs)}" if isinstance(error, TypeError) else ""
-        raise FarmError(f"reference: {path.name}{place}: {type(error).__name__}: {error}{hint}") from None
+        raise FarmError(f"reference: {place_of(error, path)}: {type(error).__name__}: {error}{hint}") from None
     finally:
         sys.modules.update(modules)
 
 
-def _write_expected(workload: Workload, path: Path, name: str, folder: Path) -> None:
-    inputs = {
+def _inputs(workload: Workload, folder: Path) -> dict[str, Any]:
+    return {
         arg.name: (
             scalar(arg)[()]
             if arg.shape is None
@@ -116,7 +100,36 @@ def _write_expected(workload: Workload, path: Path, name: str, folder: Path) -> 
         for arg in workload.args
         if arg.role != "out"
     }
-    returned = _call_reference(path, name, inputs)
+
+
+def _evaluated(workload: Workload, operator: str, folder: Path) -> Mapping[str, Array]:
+    """If the usual data gives NaNs, as under a logarithm, positive data is tried too. A NaN checks next to nothing."""
+    from workers.evaluation import evaluated
+
+    def attempt(args: list[Arg]) -> tuple[int, Mapping[str, Array]]:
+        for arg in args:
+            _write_input(arg, input_path(folder, arg))
+        outputs = evaluated(operator, _inputs(workload, folder))
+        return sum(int(np.isnan(each).sum()) for each in outputs.values()), outputs
+
+    nans, outputs = attempt([])
+    if nans and (free := [arg for arg in workload.args if arg.has_data and is_inexact(arg.dtype) and not arg.range]):
+        fewer, outputs = attempt([dataclasses.replace(arg, range=_POSITIVE) for arg in free])
+        outputs = outputs if fewer < nans else attempt(free)[1]
+    return outputs
+
+
+def _write_tolerances(workload: Workload, operator: str, outputs: Mapping[str, Array], folder: Path) -> None:
+    """Schedules round differently, and an operator such as GELU makes tiny elements by cancelling large terms."""
+    from workers.evaluation import large_size, rounding_noise
+
+    noise = rounding_noise(operator, _inputs(workload, folder), outputs)
+    for arg in (arg for arg in workload.args if arg.is_output and is_inexact(arg.dtype)):
+        rtol = RTOL[arg.dtype] if workload.method.rtol is None else workload.method.rtol
+        tolerance_path(folder, arg).write_text(repr(max(rtol * large_size(outputs[arg.name]), noise[arg.name])))
+
+
+def _write_expected(workload: Workload, returned: Any, key: str, name: str, folder: Path) -> None:
     outputs = {arg.name: arg for arg in workload.args if arg.is_output}
     if not isinstance(returned, Mapping) and len(outputs) == 1 and returned is not None:
         returned = dict.fromkeys(outputs, returned)
@@ -124,7 +137,7 @@ def _write_expected(workload: Workload, path: Path, name: str, folder: Path) -> 
         got = f"the keys {list(returned)}" if isinstance(returned, Mapping) else type(returned).__name__
         raise FarmError(f"reference: {name} must return its one output, or a dict of {list(outputs)}, not {got}")
     for arg in outputs.values():
-        origin = f"reference: what {name} returns"
+        origin = f"{key}: what {name} returns"
         try:
             values = np.asarray(returned[arg.name])
         except (ValueError, TypeError, RuntimeError) as error:
@@ -135,11 +148,22 @@ def _write_expected(workload: Workload, path: Path, name: str, folder: Path) -> 
         as_bytes(values).tofile(expected_path(folder, arg))
 
 
-def write_data(workload: Workload, reference: tuple[Path, str] | None, folder: Path) -> None:
-    """Fill `folder`. This runs the user's code, so call it in a sandbox that is then discarded."""
+def write_data(workload: Workload, reference: tuple[Path, str] | None, operator: str | None, folder: Path) -> None:
+    """Fill `folder`. `operator` is a generated kernel's, as JSON, and is the reference if there is no other.
+
+    This runs the user's code, so call it in a sandbox that is then discarded.
+    """
     folder.mkdir(exist_ok=True)
     for arg in workload.args:
         if arg.has_data:
             _write_input(arg, input_path(folder, arg))
+    if operator is not None:
+        outputs = _evaluated(workload, operator, folder)
+        if reference is None:
+            _write_expected(workload, outputs, "op", "the operator", folder)
+        if workload.method.atol is None:
+            _write_tolerances(workload, operator, outputs, folder)
     if reference is not None:
-        _write_expected(workload, *reference, folder)
+        _write_expected(
+            workload, _call_reference(*reference, _inputs(workload, folder)), "reference", reference[1], folder
+        )

@@ -4,21 +4,33 @@ import contextlib
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from farm.files import file_digest, locate
 from farm.spec.formulas import Formula
 from farm.spec.reading import read_spec
 from farm.spec.reference import find_reference
-from farm.spec.sources import gather
+from farm.spec.schema import Spec
+from farm.spec.sources import gather, split_flags
 from records.candidate import Shape, assignments
 from records.device import LIMITS
 from records.digest import digest
 from records.errors import FarmError
+from records.job import Sources
 from records.kernel import Method
 from workers.targets import TARGETS
 
+if TYPE_CHECKING:
+    from farm.spec.generator import Generator
+
 # Raise this when a change to checking or timing makes earlier results incomparable with new ones.
 METHOD_VERSION = 1
+
+
+def _generator(spec: Spec, folder: Path) -> "Generator":
+    from farm.spec.generator import Generator  # only here, so that a hand-written kernel need not load the compiler
+
+    return Generator(spec, folder)
 
 
 class Kernel:
@@ -34,9 +46,14 @@ class Kernel:
         with self.blamed():
             self._parse_formulas()
             strings = [value for values in spec.params.values() for value in values if isinstance(value, str)]
-            self.sources = gather(folder, spec.source, spec.flags, strings)
-            self._require_entry(strings)
+            self.generator = _generator(spec, folder) if spec.op else None
+            if self.generator:
+                self.sources = Sources(b"", flags=tuple(split_flags(spec.flags)))
+            else:
+                self.sources = gather(folder, spec.source, spec.flags, strings)
+                self._require_entry(strings)
             self.reference = find_reference(folder, spec.reference) if spec.reference else None
+            self.has_reference = bool(self.reference or self.generator)  # or else the default is the judge
             self.data_files = {arg.name: locate(folder, arg.file) for arg in spec.args if arg.file}
             self.version = self._version()
 
@@ -90,7 +107,11 @@ class Kernel:
         for name in [*variables, *params]:
             if (name in variables and name in params) or name in self.limit_names:
                 raise FarmError(f"{name} is more than one of a parameter, a shape variable and a device limit")
-        for formula in [*self.constraints, *(each for formulas in self.launch.values() for each in formulas)]:
+        is_derived = self.generator and not self.spec.schedule  # its parameters are known only with a device
+        for formula in [
+            *(() if is_derived else self.constraints),
+            *(each for formulas in self.launch.values() for each in formulas),
+        ]:
             formula.require_names([*params, *variables, *self.limit_names])
         for formula in self.values.values():
             formula.require_names([*params, *variables])
@@ -141,4 +162,5 @@ class Kernel:
             spec.launch and spec.launch.model_dump(exclude_defaults=True),
             spec.measure.model_dump(exclude_defaults=True, exclude={"timeout_s", "build_timeout_s"}),
             self.reference and self.reference.key,
+            *([self.generator.key] if self.generator else []),
         )

@@ -1,12 +1,13 @@
 """A kernel at one shape: its arguments as numbers and, given a device model, its space and its build jobs."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 
 from farm.spec.formulas import fitted
 from farm.spec.kernel import Kernel
 from farm.spec.schema import ArgSpec
 from farm.text import size_text
-from records.candidate import Candidate, Config, Shape, assignments
+from records.candidate import Candidate, Config, Shape, Value, assignments
 from records.device import Model
 from records.errors import FarmError
 from records.job import BuildJob
@@ -26,17 +27,28 @@ class Problem:
 
     def __init__(self, kernel: Kernel, shape: Shape) -> None:
         self.kernel, self.shape = kernel, shape
-        self._any_device = self._space({})
+        with kernel.blamed():
+            self._generated = kernel.generator.at(shape) if kernel.generator else None
+        is_derived = self._generated is not None and not kernel.spec.schedule
+        self._any_device = Space({}) if is_derived else self._space(kernel.spec.params, self._written_constraints(), {})
         with kernel.blamed():
             # Where a scalar depends on the config, the reference gets the default's.
             self.args = self._args(self._any_device.default)
             self._amounts = {key: float(formula.number(shape)) for key, formula in kernel.amounts.items()}
+            if self._generated:
+                self._generated.check_schedule({**shape, **self._any_device.default})
+                self._amounts = ({"flops": self._generated.flops} if self._generated.flops else {}) | self._amounts
             launch_names = {name for each in kernel.launch.values() for part in each for name in part.expression.names}
             if launch_names.isdisjoint(kernel.limit_names):
                 self._geometry({**shape, **self._any_device.default})
 
     def __str__(self) -> str:
         return f"{self.kernel.spec.name} {assignments(self.shape)}".strip()
+
+    @property
+    def operator(self) -> str | None:
+        """A generated kernel's, as JSON."""
+        return self._generated.text if self._generated else None
 
     def require_room(self, available_bytes: int, where: str, with_data_only: bool = False) -> None:
         arrays = [arg for arg in self.args if arg.has_data or (arg.shape is not None and not with_data_only)]
@@ -55,10 +67,26 @@ class Problem:
             raise FarmError(
                 f"{self.kernel.path}: measure.threads is {threads}, but {device.name} has {device.cores} cores"
             )
+        if self._generated:
+            parameters = self._generated.space(device.limits).parameters
+            with self.kernel.blamed():
+                for constraint in self.kernel.constraints:
+                    constraint.require_names([*parameters, *self.shape, *self.kernel.limit_names])
+            return self._space(parameters, self.constraints(model), _limits(model))
         used = {name for constraint in self.kernel.constraints for name in constraint.expression.names}
-        return self._any_device if used.isdisjoint(self.kernel.limit_names) else self._space(_limits(model))
+        if used.isdisjoint(self.kernel.limit_names):
+            return self._any_device
+        return self._space(self.kernel.spec.params, self.constraints(model), _limits(model))
+
+    def constraints(self, model: Model) -> list[Expression]:
+        derived = self._generated.space(model.device.limits).constraints if self._generated else ()
+        return [*self._written_constraints(), *map(Expression, derived)]
+
+    def _written_constraints(self) -> list[Expression]:
+        return [each.expression for each in self.kernel.constraints]
 
     def broken_constraint(self, config: Config, model: Model) -> Expression | None:
+        """Of the spec's own. A derived one only steers the search."""
         names = {**self.shape, **_limits(model), **config}
         try:
             return next(
@@ -84,21 +112,23 @@ class Problem:
             arch=model.device.arch,
             device=model.device.name,
             sources=dataclasses.replace(kernel.sources, flags=kernel.sources.flags + debug_flags),
-            entry=kernel.spec.entry,
+            entry=kernel.spec.entry or kernel.spec.name,
             macros=macros | ({"FARM_THREADS": kernel.method.threads} if kernel.device_kind == "cpu" else {}),
             args=self._args(candidate.config),
             geometry=self._geometry({**names, **_limits(model)}),
             timeout_s=kernel.build_timeout_s,
             transforms=candidate.transforms if kernel.searches_transforms or candidate.transforms else None,
             counts_cycles=kernel.method.timer == "cycles" and model.device.kind == "cuda",
+            recipe=self._generated.recipe(model.device.limits, debuggable) if self._generated else None,
         )
 
-    def _space(self, limits: Config) -> Space:
+    def _space(self, parameters: Mapping[str, Sequence[Value]], constraints: list[Expression], limits: Config) -> Space:
         """Under the constraints whose names are all known."""
         unknown = set(self.kernel.limit_names) - limits.keys()
-        constraints = [each.expression for each in self.kernel.constraints if unknown.isdisjoint(each.expression.names)]
         try:
-            return Space(self.kernel.spec.params, constraints, {**self.shape, **limits})
+            return Space(
+                parameters, [each for each in constraints if unknown.isdisjoint(each.names)], {**self.shape, **limits}
+            )
         except ExpressionError as error:
             raise FarmError(f"{self.kernel.path}: constraints: {error}") from None
         except EmptySpaceError as error:
@@ -106,6 +136,8 @@ class Problem:
             raise FarmError(f"{self.kernel.path}: constraints{at}: {error}; loosen them, or add values") from None
 
     def _args(self, config: Config) -> tuple[Arg, ...]:
+        if self._generated:
+            return self._generated.args
         return tuple(self._arg(arg, config) for arg in self.kernel.spec.args)
 
     def _arg(self, arg: ArgSpec, config: Config) -> Arg:

@@ -1,4 +1,4 @@
-"""Finds a spec's reference function, and keys it by its code, without running any of it."""
+"""Finds a function that a spec names, and keys it by its code, without running any of it."""
 
 import ast
 import os
@@ -22,12 +22,12 @@ class Reference:
     key: str  # of its file, the modules beside it that it imports, and the data files that they name
 
 
-def _parse(path: Path) -> ast.Module:
+def _parse(path: Path, key: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(path.read_bytes(), path.name)
     except (OSError, SyntaxError, ValueError, RecursionError) as error:
-        raise FarmError(f"reference: cannot read {path}: {error}") from None
+        raise FarmError(f"{key}: cannot read {path}: {error}") from None
 
 
 def _imported_files(tree: ast.Module, path: Path, root: Path) -> Iterator[Path]:
@@ -60,18 +60,18 @@ def _named_files(tree: ast.Module, root: Path) -> Iterator[tuple[str, Path]]:
             yield text, root / text
 
 
-def find_reference(folder: Path, written: str) -> Reference:
+def find_reference(folder: Path, written: str, key: str = "reference") -> Reference:
     file, _, function = (part.strip() for part in written.rpartition(":"))
     if not file.endswith(".py") or not function.isidentifier():
-        raise FarmError(f'reference: {written!r} is not of the form "FILE.py:FUNCTION"')
+        raise FarmError(f'{key}: {written!r} is not of the form "FILE.py:FUNCTION"')
     if not (path := locate(folder, file).resolve()).is_file():
-        raise FarmError(f"reference: {path} does not exist")
+        raise FarmError(f"{key}: {path} does not exist")
     texts: dict[Path, bytes] = {}
     data: dict[str, str] = {}
     unread = [path]
     while unread:
         if (current := unread.pop()) not in texts:
-            tree = _parse(current)
+            tree = _parse(current, key)
             texts[current] = current.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
             unread += _imported_files(tree, current, path.parent)
             data |= {name: file_digest(file) for name, file in _named_files(tree, path.parent)}

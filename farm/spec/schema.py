@@ -150,8 +150,6 @@ class Keys(BaseModel):
         lowered: dict[str, Any] = {}
         for key, value in table.items():
             name = key.lower().replace("-", "_")
-            if name == "op" and cls is Spec:
-                raise ValueError("op: this release tunes hand-written kernels only; give `source` and `entry`")
             if name not in cls.model_fields:
                 misplaced = name in Spec.model_fields and cls in (ArgSpec, LaunchSpec, MeasureSpec)
                 hint = "move it above the first [table]" if misplaced else suggestion(key, cls.model_fields)
@@ -210,8 +208,11 @@ class MeasureSpec(Keys):
 class Spec(Keys):
     name: Annotated[Line, Field(max_length=200)]
     target: Annotated[str, BeforeValidator(lower), AfterValidator(_target)]
-    source: Line
-    entry: Line
+    source: Line = ""
+    entry: Line = ""
+    op: Line | None = None
+    dtype: Annotated[str, BeforeValidator(lower), AfterValidator(_dtype)] | None = None
+    schedule: Line | None = None
     reference: Line | None = None
     flags: Annotated[list[Line], BeforeValidator(listed)] = []
     macro_prefix: Annotated[str, AfterValidator(lambda prefix: prefix and _identifier(prefix))] = ""
@@ -221,7 +222,7 @@ class Spec(Keys):
     constraints: Annotated[list[str], BeforeValidator(listed)] = []
     transforms: bool = True
     params: Annotated[dict[Variable, Values], Field(max_length=MAX_PARAMS)] = {}
-    args: Annotated[list[ArgSpec], Field(min_length=1, max_length=256)]
+    args: Annotated[list[ArgSpec], Field(min_length=1, max_length=256)] = []
     launch: LaunchSpec | None = None
     measure: MeasureSpec = Field(default_factory=MeasureSpec)
 
@@ -237,23 +238,43 @@ class Spec(Keys):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        for shape in self.shapes:
+            if shape.keys() != self.shapes[0].keys():
+                raise ValueError(f"shapes: one has {', '.join(self.shapes[0])} and another {', '.join(shape)}")
+        on_cpu = TARGETS[self.target].device_kind == "cpu"
+        if on_cpu and self.measure.timer != "events":
+            raise ValueError("measure.timer: only cuda and ptx kernels take it")
+        if not on_cpu and self.measure.threads != 1:
+            raise ValueError("measure.threads: only c kernels take it; a GPU's threads are in launch.block")
+        return self._as_generated() if self.op else self._as_written(on_cpu)
+
+    def _as_generated(self) -> Self:
+        if given := [key for key in ("source", "entry", "args", "launch", "macro_prefix") if getattr(self, key)]:
+            raise ValueError(f"{given[0]}: the compiler works that out for an `op`; remove one of the two")
+        if self.params and not self.schedule:
+            raise ValueError(
+                "params: the compiler derives those of an `op`; narrow them with `constraints`, or write a `schedule`"
+            )
+        if self.target == "ptx":
+            raise ValueError("target: an `op` is generated as c or cuda")
+        if self.measure.timer == "cycles":
+            raise ValueError('measure.timer: "cycles" is for one hand-written kernel; use "graph"')
+        return self
+
+    def _as_written(self, on_cpu: bool) -> Self:
+        if missing := [key for key in ("source", "entry", "args") if not getattr(self, key)]:
+            raise ValueError(f"{missing[0]}: this key is required; add it" + ", or name an `op`" * (len(missing) == 3))
+        if given := [key for key in ("dtype", "schedule") if getattr(self, key)]:
+            raise ValueError(f"{given[0]}: only a spec with an `op` takes it")
         names = [arg.name for arg in self.args]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"args: two are named {twice[0]}")
         if all(arg.role == "in" for arg in self.args):
             raise ValueError('args: none has the role "out" or "inout", so there would be nothing to check')
-        for shape in self.shapes:
-            if shape.keys() != self.shapes[0].keys():
-                raise ValueError(f"shapes: one has {', '.join(self.shapes[0])} and another {', '.join(shape)}")
-        on_cpu = TARGETS[self.target].device_kind == "cpu"
         if not re.fullmatch(r"[A-Za-z_$][\w$:<>,()*/+\- ]*" if self.target == "cuda" else r"[\w$]+", self.entry):
             raise ValueError(f"entry: {self.entry!r} is not a function's name")
         if on_cpu and (self.launch or any(arg.symbol for arg in self.args)):
             raise ValueError(f"{'launch' if self.launch else 'symbol'}: only cuda and ptx kernels take it")
-        if on_cpu and self.measure.timer != "events":
-            raise ValueError("measure.timer: only cuda and ptx kernels take it")
         if not on_cpu and self.launch is None:
             raise ValueError(f"launch: a {self.target} kernel needs a [launch] table with grid and block")
-        if not on_cpu and self.measure.threads != 1:
-            raise ValueError("measure.threads: only c kernels take it; a GPU's threads are in launch.block")
         return self

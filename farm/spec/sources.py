@@ -27,7 +27,7 @@ _COMPILED, _LINKED = (".c", ".S", ".s"), (".o", ".a")
 _RESERVED = re.compile(r"kernel\.(c|cu|ptx|cubin|so|json|i)|timer\.so")
 
 
-def _words(flags: Sequence[str]) -> Iterator[str]:
+def split_flags(flags: Sequence[str]) -> Iterator[str]:
     """`"-O2 -g"` is two flags, but `"-DNAME=a b"` and `"-Imy headers"` are one each."""
     for flag in flags:
         try:
@@ -124,7 +124,7 @@ def _library_keys(flags: Sequence[str]) -> bytes:
 def gather(folder: Path, source: str, flags: Sequence[str], macro_texts: Iterable[str]) -> Sources:
     """`macro_texts` are the string values of the parameters, any of which may name a header."""
     bundle, kept, forced = _Bundle(folder), [], []
-    words = _words(flags)
+    words = split_flags(flags)
     for word in words:
         if (written := _argument(word, _FILE_FLAGS, words)) is not None:
             forced.append(written)

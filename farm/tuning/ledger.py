@@ -22,7 +22,7 @@ class Ledger:
     def __init__(self, kernel: Kernel, space: Space, evidence: str) -> None:
         self._space, self._evidence, self._joint = space, evidence, kernel.searches_transforms
         # The default, if its output is the reference.
-        self.judge = assignments(Candidate.of(space.default).config) if kernel.reference is None else None
+        self.judge = None if kernel.has_reference else assignments(Candidate.of(space.default).config)
         self._timeouts = {"timeout_s": kernel.method.timeout_s, "build_timeout_s": kernel.build_timeout_s}
         self.by_candidate: dict[Candidate, Trial] = {}  # the latest trial of each
         self.by_code: dict[str, Trial] = {}  # the same for each machine code; a failure is final

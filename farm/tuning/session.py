@@ -30,10 +30,13 @@ class Outcome:
 
 
 def checked_problems(kernel: Kernel, shapes: list[Shape], on_this_machine: bool) -> list[Problem]:
+    if kernel.generator:
+        with kernel.blamed():
+            kernel.generator.define(shapes)
     problems = [Problem(kernel, shape) for shape in shapes]
     temp = tempfile.gettempdir()
     for problem in problems:
-        if on_this_machine or kernel.reference:
+        if on_this_machine or kernel.has_reference:
             problem.require_room(memory_bytes(), "this machine's memory")
         problem.require_room(shutil.disk_usage(temp).free, f"the free space in {temp}", with_data_only=True)
     return problems

@@ -17,7 +17,9 @@ def make_workload(problem: Problem, maker: DataMaker) -> Workload:
     kernel = problem.kernel
     workload = Workload(uuid.uuid4().hex, problem.args, kernel.method)
     with kernel.blamed():
-        maker.make(workload, (kernel.reference.path, kernel.reference.function) if kernel.reference else None)
+        maker.make(
+            workload, (kernel.reference.path, kernel.reference.function) if kernel.reference else None, problem.operator
+        )
     return workload
 
 

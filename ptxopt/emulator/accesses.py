@@ -71,6 +71,27 @@ def _transfer(step: Step, order: str) -> str:
     return f"{element} v[{lanes}]; emu_load_wide({site}, v); {' '.join(results)}"
 
 
+@handles("cp")
+def _copy_asynchronously(step: Step) -> str:
+    step.require("async")
+    if step.take("commit_group"):
+        return "emu_commit(t);"
+    if step.take("wait_all"):
+        return "emu_commit(t); emu_wait(t, 0);"
+    if step.take("wait_group"):
+        return f"emu_wait(t, {step.integer(0, 'u32')});"
+    step.expect(3, 4, 5)
+    given = len(step.operands) - bool(step.take("L2::cache_hint"))
+    step.require("ca", "cg")
+    step.require("shared", "shared::cta")
+    nbytes, size = int(str(step.operands[2]), 0), step.integer(given - 1, "u32")
+    if given == 4 and step.function.is_predicate(step.operands[3]):  # it says whether to ignore the source
+        size = f"{size} ? 0 : {nbytes}"
+    target = f"{step.function.site(step.line, 'SHARED', nbytes, 'PLAIN')}, {step.address(step.operands[0])}"
+    source = _site(step, step.operands[1], nbytes, "PLAIN").removeprefix("t, ")
+    return f"emu_copy_async(t, {target}, {source}, {size});"
+
+
 _UPDATES = {
     "add": "old + b",
     "and": "old & b",

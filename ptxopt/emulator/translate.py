@@ -49,7 +49,7 @@ def unit_of(instruction: Instruction) -> str:
     opcode, last = instruction.opcode, instruction.modifiers[-1] if instruction.modifiers else ""
     if instruction.mnemonic.startswith(_FOLDED):
         return "folded"
-    if opcode in ("ld", "ldu", "st", "atom", "red", "prefetch", "shfl"):
+    if opcode in ("ld", "ldu", "st", "atom", "red", "prefetch", "cp", "shfl"):
         return "shuffle" if opcode == "shfl" else "memory"
     if opcode in _SPECIAL_FUNCTIONS or (opcode == "cvt" and not set(FLOATS).isdisjoint(instruction.modifiers)):
         return "special"
@@ -214,6 +214,9 @@ class FunctionTranslator:
 
     def is_register(self, operand: Operand) -> bool:
         return isinstance(operand, Name) and self._register(operand.text) is not None
+
+    def is_predicate(self, operand: Operand) -> bool:
+        return isinstance(operand, Name) and (self._register(operand.text) or "").endswith("_1")
 
     def components(self, operand: Operand) -> Sequence[Operand]:
         """The parts of a vector, whether it is in braces or is a vector register."""

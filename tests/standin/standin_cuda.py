@@ -223,6 +223,14 @@ def cuMemFree_v2(address):
     memory.free(address)
 
 
+def cuMemAllocAsync(out, nbytes, stream):
+    cuMemAlloc_v2(out, nbytes)
+
+
+def cuMemFreeAsync(address, stream):
+    cuMemFree_v2(address)
+
+
 def cuPointerGetAttribute(out, attribute, address):
     require(u32(attribute) == 9 and address >> 40 in owners)
     put(out, owners[address >> 40], ctypes.c_int)

@@ -36,7 +36,7 @@ class Rig(contextlib.ExitStack):
         return self.node.build(self.problem.build_job(candidate, self.model))
 
     def measure(self, *builds, plan=None):
-        baseline = None if self.problem.kernel.reference else self.build()
+        baseline = None if self.problem.kernel.has_reference else self.build()
         job = MeasureJob(self.workload, builds, plan or search_plan(None), baseline)
         return self.node.measure(job, self.model.device)
 

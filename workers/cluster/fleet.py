@@ -89,7 +89,7 @@ def _environment(start: Start) -> dict[str, str]:
 
 
 def _shadows(folder: Path, root: Path) -> bool:
-    names = ("ptxopt", "records", "workers")
+    names = ("kernelgen", "ptxopt", "records", "workers")
     return folder != root and any((folder / f"{name}.py").exists() or (folder / name).is_dir() for name in names)
 
 

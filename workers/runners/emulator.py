@@ -1,9 +1,10 @@
 """Runs a build's PTX on the emulator. Its times are estimates."""
 
+import collections
 import contextlib
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -21,7 +22,7 @@ from ptxopt.syntax import PtxError
 from records.device import Device
 from records.errors import FarmError
 from records.job import Build
-from records.kernel import Workload
+from records.kernel import Launch, Workload
 from records.measurement import CandidateError
 from workers.arrays import Array, Bytes, as_bytes, packed, scalar
 from workers.compare import same_bytes
@@ -36,25 +37,49 @@ VERSION = 1
 BUDGET = 300_000_000
 
 
-class _Emulated(Loaded):
-    def __init__(self, runner: "EmulatorRunner", build: Build, program: Program, values: Mapping[str, Array]) -> None:
-        (self._launch,) = build.launches
-        self._runner, self._resources = runner, build.resources
-        self._kernel = program.kernel(self._launch.function)
-        self._arguments = packed([values[name] for name in self._launch.arguments])
-        self._estimate_ms = math.nan
-        self._outputs_before: Mapping[str, Bytes] = {}
-        self._notes: Mapping[str, str] = {}
+def _resources_of(build: Build, launch: Launch) -> Mapping[str, Any]:
+    found: Mapping[str, Any] = build.resources.get("kernels", {}).get(launch.function, build.resources)
+    return found
 
-    def _launch_once(self, budget: int | None, unwritten: int | None) -> Counts:
-        geometry = self._launch.geometry
-        assert geometry is not None
-        self._runner.set_outputs(self._outputs_before)
+
+class _Step:
+    """One launch of a build."""
+
+    def __init__(self, build: Build, launch: Launch, program: Program, values: Mapping[str, Array]) -> None:
+        assert launch.geometry is not None
+        self.geometry, self.resources = launch.geometry, _resources_of(build, launch)
+        self._kernel, self._arguments = (
+            program.kernel(launch.function),
+            packed([values[name] for name in launch.arguments]),
+        )
+
+    def run(self, budget: int | None, unwritten: int | None) -> Counts:
+        geometry = self.geometry
         return self._kernel.launch(
             geometry.grid, geometry.block, geometry.shared_bytes, self._arguments, budget, unwritten
         )
 
-    def _launch_past_padding(self, budget: int | None) -> Counts:
+
+class _Emulated(Loaded):
+    def __init__(self, runner: "EmulatorRunner", steps: Sequence[_Step], scratch: Sequence[Bytes]) -> None:
+        self._runner, self._steps, self._scratch = runner, steps, scratch
+        self._estimate_ms, self._written_earlier = math.nan, 0
+        self._outputs_before: Mapping[str, Bytes] = {}
+        self._notes: Mapping[str, str] = {}
+
+    def _launch_once(self, budget: int | None, unwritten: int | None) -> list[Counts]:
+        """Only the last launch can be sampled, since it may read all that the others write."""
+        self._runner.set_outputs(self._outputs_before)
+        for content in self._scratch:
+            content.fill(0xFF)
+        with child.waiting(0) if self._steps[1:] else contextlib.nullcontext():
+            earlier = [step.run(None, unwritten) for step in self._steps[:-1]]
+        self._written_earlier = (
+            sum(int(np.count_nonzero(marks)) for marks in self._runner.marks.values()) if earlier else 0
+        )
+        return [*earlier, self._steps[-1].run(budget, unwritten)]
+
+    def _launch_past_padding(self, budget: int | None) -> list[Counts]:
         """Threads beyond an edge often read shared memory that nobody filled, and throw the result away. Such a
         read is let pass, and noted, if two very different contents of that memory give the same outputs."""
         try:
@@ -70,7 +95,7 @@ class _Emulated(Loaded):
             self._notes = {"harmless_read": str(fault)}
             return counts
 
-    def _run(self, budget: int | None) -> Counts:
+    def _run(self, budget: int | None) -> list[Counts]:
         try:
             return self._launch_past_padding(budget)
         except LaunchError as error:
@@ -79,34 +104,40 @@ class _Emulated(Loaded):
             raise CandidateError("wrong_result" if fault.silent_on_a_gpu else "crash", str(fault)) from None
 
     def call(self) -> float:
-        runner, geometry = self._runner, self._launch.geometry
-        assert geometry is not None
+        runner = self._runner
         self._outputs_before = runner.outputs()
-        counts, checked = self._run(BUDGET), {}
-        if counts.blocks_run < counts.blocks:
+        every, checked = self._run(BUDGET), {}
+        if (last := every[-1]).blocks_run < last.blocks:
             checked = {name: marks == WRITTEN for name, marks in runner.marks.items()}
+            needed = runner.poisoned_bytes - self._written_earlier
             if not any(mask.any() for mask in checked.values()):
                 # Only sums over all blocks come out, so only all blocks can be checked. These have shown that they end.
                 with child.waiting(0):
-                    counts, checked = self._run(None), {}
-            elif (counts.most_written_by_a_block or 0) * counts.blocks < (needed := runner.poisoned_bytes):
-                most = f"{counts.blocks} blocks that write at most {counts.most_written_by_a_block} bytes each"
+                    every, checked = self._run(None), {}
+            elif (last.most_written_by_a_block or 0) * last.blocks < needed:
+                most = f"{last.blocks} blocks that write at most {last.most_written_by_a_block} bytes each"
                 raise CandidateError("wrong_result", f"{most} cannot fill {needed} bytes of output")
         self.unchecked = {name: ~mask for name, mask in checked.items()}
-        extent = {"sampled": bool(checked), "blocks": counts.blocks, "blocks_run": counts.blocks_run}
-        self.conditions = {**extent, **self._notes, "counts": dict(counts.totals)}
-        method = runner.workload.method
-        self._estimate_ms = estimate_ms(
-            ARCHITECTURES[runner.device.arch],
-            counts,
-            math.prod(geometry.block),
-            self._resources,
-            geometry.shared_bytes,
-            sum(arg.nbytes for arg in runner.workload.args),
-            cold=method.cache == "cold",
-            with_launch=method.timer != "cycles",
-        )
+        blocks = {"blocks": sum(each.blocks for each in every), "blocks_run": sum(each.blocks_run for each in every)}
+        totals: collections.Counter[str] = collections.Counter()
+        for counts in every:
+            totals.update(counts.totals)
+        self.conditions = {"sampled": bool(checked), **blocks, **self._notes, "counts": dict(totals)}
+        self._estimate_ms = sum(map(self._estimate, self._steps, every))
         return self._estimate_ms
+
+    def _estimate(self, step: _Step, counts: Counts) -> float:
+        workload = self._runner.workload
+        return estimate_ms(
+            ARCHITECTURES[self._runner.device.arch],
+            counts,
+            math.prod(step.geometry.block),
+            step.resources,
+            step.geometry.shared_bytes,
+            sum(arg.nbytes for arg in workload.args) + sum(content.size for content in self._scratch),
+            cold=workload.method.cache == "cold",
+            with_launch=workload.method.timer != "cycles",
+        )
 
     def time(self, calls: int) -> float:
         return self._estimate_ms
@@ -159,9 +190,13 @@ class EmulatorRunner:
     def load(self, build: Build) -> _Emulated:
         values = {arg.name: scalar(arg) for arg in build.args if arg.shape is None}
         values |= {name: np.array(address, np.uint64) for name, address in self._addresses.items()}
+        scratch = {name: self._memory.allocate(size, name) for name, size in build.scratch.items()}
+        values |= {name: np.array(allocation.address, np.uint64) for name, allocation in scratch.items()}
         for launch in build.launches:
-            threads = most_threads(build.resources["registers"])
-            launch_limits.require_fit(launch, self.device, build.resources["shared_bytes"], threads)
+            resources = _resources_of(build, launch)
+            launch_limits.require_fit(
+                launch, self.device, resources["shared_bytes"], most_threads(resources["registers"])
+            )
         try:
             with child.waiting():  # translating is our work, not the candidate's
                 program = Program(parse(build.files[PTX]), self._memory)
@@ -169,7 +204,8 @@ class EmulatorRunner:
                     content = self._data[name] if name in self._data else as_bytes(values[name])
                     launch_limits.require_room(name, content.size, (variable := program.variable(symbol)).size)
                     variable[: content.size] = content
-                return _Emulated(self, build, program, values)
+                steps = [_Step(build, launch, program, values) for launch in build.launches]
+                return _Emulated(self, steps, [allocation.content for allocation in scratch.values()])
         except KeyError as error:
             raise CandidateError("launch_error", f"the module has no variable {error}") from None
         except (UnsupportedError, PtxError) as error:

@@ -52,7 +52,7 @@ def python_command(module: str) -> list[str]:
     root = str(Path(__file__).parents[2])
     # Only our own packages are pinned: `root` may be site-packages, which must not overtake the standard library.
     code = (
-        "import sys; sys.path.insert(0, sys.argv.pop(1)); import ptxopt, records, workers; del sys.path[0]; "
+        "import sys; sys.path.insert(0, sys.argv.pop(1)); import kernelgen, ptxopt, records, workers; del sys.path[0]; "
         f"import {module} as module; module.main()"
     )
     return [sys.executable, "-P", "-c", code, root]

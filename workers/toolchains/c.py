@@ -84,6 +84,10 @@ def identify() -> str:
 
 
 def build(job: BuildJob, folder: Path) -> Build:
+    if job.recipe:
+        from workers.toolchains.generated import generate
+
+        job, _ = generate(job, job.recipe)
     files = candidate_files(job, SOURCE)
     write_files(files, folder)
     openmp = ["-fopenmp"] if any(_OPENMP.search(text) for text in files.values()) else []

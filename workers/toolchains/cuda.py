@@ -1,12 +1,14 @@
 """CUDA C++ with NVRTC and ptxas. Neither needs a GPU."""
 
 import contextlib
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from records.errors import FarmError
 from records.job import Build, BuildJob
+from records.kernel import Geometry, Launch
 from workers.toolchains import cuda_tools, ptxas
 from workers.toolchains.source import candidate_files, write_files
 from workers.toolchains.tool import compile_error
@@ -74,6 +76,11 @@ def compile_to_ptx(source: bytes, options: Sequence[str], names: Sequence[str]) 
 
 
 def build(job: BuildJob, folder: Path) -> Build:
+    source = None
+    if job.recipe:
+        from workers.toolchains.generated import generate
+
+        job, source = generate(job, job.recipe)
     files = candidate_files(job, SOURCE)
     write_files(files, folder)
     symbols = [arg.name for arg in job.args if arg.symbol]
@@ -86,5 +93,13 @@ def build(job: BuildJob, folder: Path) -> Build:
     ]
     # Paths stay relative, so that the same source gives the same PTX in any folder.
     with contextlib.chdir(folder):
-        ptx, (function, *lowered) = compile_to_ptx(files[SOURCE], options, [job.entry, *(f"&{s}" for s in symbols)])
-    return ptxas.assemble(job, folder, ptx, function, dict(zip(symbols, lowered, strict=True)), files)
+        ptx, lowered = compile_to_ptx(
+            files[SOURCE], options, [] if source else [job.entry, *(f"&{s}" for s in symbols)]
+        )
+    if source is None:
+        return ptxas.assemble_one(job, folder, ptx, lowered[0], dict(zip(symbols, lowered[1:], strict=True)), files)
+    launches = [
+        Launch(ptxas.CUBIN, each.function, each.arguments, Geometry(each.grid, each.block, each.shared_bytes))
+        for each in source.launches
+    ]
+    return dataclasses.replace(ptxas.assemble(job, folder, ptx, launches, files), scratch=source.scratch)

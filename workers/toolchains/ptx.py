@@ -32,7 +32,9 @@ def build(job: BuildJob, folder: Path) -> Build:
     macros = [flag for flag in job.sources.flags if flag.startswith(("-D", "-U"))]
     run_tool([*c.compiler(), "-E", "-undef", "-nostdinc", "-w", *macros, "-x", "c", SOURCE, "-o", EXPANDED], folder)
     symbols = {arg.name: arg.name for arg in job.args if arg.symbol}
-    return ptxas.assemble(job, folder, _without_markers((folder / EXPANDED).read_bytes()), job.entry, symbols, files)
+    return ptxas.assemble_one(
+        job, folder, _without_markers((folder / EXPANDED).read_bytes()), job.entry, symbols, files
+    )
 
 
 def _without_markers(expanded: bytes) -> bytes:

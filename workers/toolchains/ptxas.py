@@ -1,5 +1,6 @@
 """From PTX to a build: the step that the cuda and ptx targets share."""
 
+import dataclasses
 import re
 import shlex
 import struct
@@ -105,33 +106,37 @@ def _run_ptxas(job: BuildJob, folder: Path, ptx: bytes) -> tuple[bytes, list[str
 
 
 def assemble(
-    job: BuildJob,
-    folder: Path,
-    ptx: bytes,
-    function: str,
-    symbols: Mapping[str, str],
-    sources: Mapping[str, bytes],
+    job: BuildJob, folder: Path, ptx: bytes, launches: Sequence[Launch], sources: Mapping[str, bytes]
 ) -> Build:
-    rewritten = rewrite(job, ptx, function)
-    ptx = rewritten.ptx
-    cubin, arguments, log = _run_ptxas(job, folder, ptx)
-    _check_signature(ptx.decode(errors="replace"), function, job)
+    """With several kernels, the resources are the most that any takes, and `kernels` has each one's."""
+    rewritten = rewrite(job, ptx, launches)
+    cubin, arguments, log = _run_ptxas(job, folder, rewritten.ptx)
     support = {}
-    if job.counts_cycles:
-        if rewritten.timed is None:
-            raise CandidateError("compile_error", 'its PTX cannot be parsed, so it cannot have the timer "cycles"')
+    if job.counts_cycles and rewritten.timed is not None:
         support = {PTX: rewritten.timed, CUBIN: _run_ptxas(job, folder, rewritten.timed)[0]}
-    launches = (Launch(CUBIN, function, tuple(arg.name for arg in job.args if not arg.symbol), job.geometry),)
+    each = {launch.function: _resources(log, launch.function) for launch in launches}
+    most = {name: max(its[name] for its in each.values()) for name in _RESOURCES}
     return Build(
         target=job.target,
-        files={**sources, PTX: ptx, CUBIN: cubin},
+        files={**sources, PTX: rewritten.ptx, CUBIN: cubin},
         command=shlex.join(["ptxas", *arguments]),
         args=job.args,
-        launches=launches,
+        launches=tuple(launches),
         code=digest(machine_code(cubin), launches, [arg.value for arg in job.args]),
-        symbols=symbols,
-        resources=_resources(log, function),
+        resources={**most, "kernels": each} if launches[1:] else most,
         features=rewritten.features,
         offered=rewritten.offered,
         support=support,
     )
+
+
+def assemble_one(
+    job: BuildJob, folder: Path, ptx: bytes, function: str, symbols: Mapping[str, str], sources: Mapping[str, bytes]
+) -> Build:
+    """A hand-written kernel, which is launched once with the spec's arguments."""
+    launch = Launch(CUBIN, function, tuple(arg.name for arg in job.args if not arg.symbol), job.geometry)
+    build = assemble(job, folder, ptx, [launch], sources)
+    _check_signature(build.files[PTX].decode(errors="replace"), function, job)
+    if job.counts_cycles and not build.support:
+        raise CandidateError("compile_error", 'its PTX cannot be parsed, so it cannot have the timer "cycles"')
+    return dataclasses.replace(build, symbols=symbols)

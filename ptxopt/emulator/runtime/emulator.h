@@ -37,6 +37,7 @@ typedef struct {
     u32 *visits; /* of each basic block */
     u32 stack;   /* bytes of local memory in use */
     u32 carry, loops;
+    u32 commits; /* of groups of asynchronous copies */
     u32 observed; /* whether it has made an atomic or ordered access, which a fence then acquires by */
 } thread_t;
 
@@ -49,6 +50,10 @@ void emu_store(thread_t *t, const site_t *site, u64 address, u64 value);
 void emu_load_wide(thread_t *t, const site_t *site, u64 address, void *to);
 void emu_store_wide(thread_t *t, const site_t *site, u64 address, const void *from);
 void *emu_atomic(thread_t *t, const site_t *site, u64 address);
+/* Reads `size` bytes, and fills the rest of the destination with zeros. They arrive when the thread waits for them. */
+void emu_copy_async(thread_t *t, const site_t *to_site, u64 to, const site_t *from_site, u64 from, u32 size);
+void emu_commit(thread_t *t);
+void emu_wait(thread_t *t, u32 groups_left);
 u32 emu_push(thread_t *t, u32 line, u32 bytes, u32 alignment);
 void emu_copy_local(thread_t *t, u64 to, u64 from, u32 bytes);
 void emu_assert_failed(thread_t *t, u32 line, u64 message);

@@ -27,6 +27,19 @@ static history_t history[MAX_SHARED_SPAN];
 static u8 in_parts[MAX_SHARED_SPAN / 4];
 static u32 block_began;
 
+typedef struct {
+    const site_t *site;
+    u32 offset, group;
+    u8 bytes[16];
+} copy_t;
+
+/* Each thread's asynchronous copies that it has not waited for, oldest first, and for each word the line of any. */
+static struct {
+    copy_t *copies;
+    u32 count, room;
+} queues[MAX_THREADS];
+static u32 in_flight[MAX_SHARED_SPAN / 4 + 4], copies_in_flight;
+
 static const char *const VERBS[] = {[LOAD] = "reads", [STORE] = "writes", [UPDATE] = "updates"};
 
 void memory_begin_launch(void) {
@@ -44,6 +57,11 @@ void memory_begin_block(void) {
     /* Stamps go on rising from block to block, so the history needs no clearing. */
     order_block();
     block_began = now;
+    for (u32 thread = 0; copies_in_flight; thread++)
+        for (; queues[thread].count; copies_in_flight--) {
+            const copy_t *copy = &queues[thread].copies[--queues[thread].count];
+            memset(&in_flight[copy->offset / 4], 0, 16);
+        }
     memset(shared, launch->unwritten, launch->shared_span);
 }
 
@@ -87,6 +105,10 @@ INLINE u8 *locate_shared(thread_t *t, const site_t *site, int kind, u32 offset, 
     if ((u64)offset + bytes > launch->shared_span || !launch->shared_layout[offset] ||
         !launch->shared_layout[offset + bytes - 1])
         emu_fail(t, site->line, "%s %u bytes out of bounds, outside every shared array", VERBS[kind], bytes);
+    for (u32 word = offset / 4; copies_in_flight && word <= (offset + bytes - 1) / 4; word++)
+        if (in_flight[word])
+            emu_fail(t, site->line, "shared-memory race: it %s byte %u, but the asynchronous copy to it on line %u was not waited for",
+                     VERBS[kind], word * 4, in_flight[word]);
     if (bytes == 4 && !site->unused && !in_parts[offset / 4]) {
         check_shared(t, site, kind, offset, !stored || *(u32 *)(shared + offset) != *(const u32 *)stored);
         return shared + offset;
@@ -163,6 +185,33 @@ void emu_store(thread_t *t, const site_t *site, u64 address, u64 value) { emu_st
 
 /* Fibers switch only when they ask to, so what the caller does with the bytes is atomic. */
 void *emu_atomic(thread_t *t, const site_t *site, u64 address) { return locate(t, site, UPDATE, address, NULL); }
+
+void emu_copy_async(thread_t *t, const site_t *to_site, u64 to, const site_t *from_site, u64 from, u32 size) {
+    __typeof__(*queues) *queue = &queues[number(t)];
+    if (queue->count == queue->room && !(queue->copies = realloc(queue->copies, sizeof(copy_t) * (queue->room += 64)))) abort();
+    if (size > to_site->bytes) emu_fail(t, to_site->line, "it copies %u bytes into %u", size, to_site->bytes);
+    copy_t copy = {to_site, to, t->commits};
+    site_t part = *from_site;
+    part.unused = (1u << part.bytes) - (1u << size);
+    if (size) emu_load_wide(t, &part, from, copy.bytes);
+    locate(t, to_site, STORE, to, NULL); /* it may land at any time from now on */
+    for (u32 word = 0; word < to_site->bytes / 4u; word++) in_flight[copy.offset / 4 + word] = to_site->line;
+    queue->copies[queue->count++] = copy, copies_in_flight++;
+}
+
+void emu_commit(thread_t *t) { t->commits++; }
+
+void emu_wait(thread_t *t, u32 groups_left) {
+    __typeof__(*queues) *queue = &queues[number(t)];
+    u32 done = 0;
+    for (; done < queue->count && (u64)queue->copies[done].group + groups_left < t->commits; done++) {
+        const copy_t *copy = &queue->copies[done];
+        memset(&in_flight[copy->offset / 4], 0, copy->site->bytes);
+        memcpy(locate_shared(t, copy->site, STORE, copy->offset, NULL), copy->bytes, copy->site->bytes);
+    }
+    copies_in_flight -= done, queue->count -= done;
+    memmove(queue->copies, queue->copies + done, sizeof(copy_t) * queue->count);
+}
 
 void emu_copy_local(thread_t *t, u64 to, u64 from, u32 bytes) {
     u8 *own = local + (u64)number(t) * LOCAL_BYTES;

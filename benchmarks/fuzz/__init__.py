@@ -1,0 +1,1 @@
+"""Seeded random pairs of an operator and a schedule, each compared with the evaluator."""

@@ -1,0 +1,55 @@
+"""One seed's operator, schedule and machine, and the check of it."""
+
+import random
+from dataclasses import dataclass
+
+from benchmarks.fuzz import running
+from benchmarks.fuzz.operators import random_operator
+from benchmarks.fuzz.schedules import derived_schedule, random_schedule
+from kernelgen.compiler import programs
+from kernelgen.compute.operator import Operator
+from kernelgen.ir.verify import verify
+from kernelgen.machine import Cpu, Gpu, Machine
+from kernelgen.printers import c, cuda
+from kernelgen.schedule.steps import Schedule, Step, as_text, parse, replay
+from workers.runners import cpu_device
+from workers.toolchains.c import native_flag
+
+
+@dataclass(frozen=True)
+class Case:
+    operator: Operator
+    machine: Machine
+    schedule: Schedule
+    compiler: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return "\n".join([*map(str, self.operator.formulas), f"{self.machine} {self.compiler}", as_text(self.schedule)])
+
+    def check(self) -> None:
+        """The schedule goes through its text, and the operator through its JSON, as they do to a worker."""
+        state = replay(Operator.from_json(self.operator.to_json()), self.machine, parse(as_text(self.schedule)))
+        for _, program in programs(state):
+            verify(program)
+        inputs = running.random_inputs(self.operator)
+        if isinstance(self.machine, Gpu):
+            found, _ = running.run_cuda(cuda.source(program, "kernel"), self.operator, inputs, self.machine.capability)
+        else:
+            found = running.run_c(c.source(program, "kernel"), self.operator, inputs, self.compiler)
+        running.require_agreement(self.operator, inputs, found)
+
+
+def case_of(target: str, seed: int) -> Case:
+    """Odd seeds have a derived schedule, and even ones random steps."""
+    generator = random.Random(f"{target} {seed}")
+    operator, draw = random_operator(generator), derived_schedule if seed % 2 else random_schedule
+    if target == "cuda":
+        gpu = Gpu(generator.choice([75, 80, 86, 90]), generator.choice([2, 108]))
+        return Case(operator, gpu, draw(generator, operator, gpu))
+    width = generator.choice([16, 32, 64, 64])
+    cpu = Cpu(width, 32 if width == 64 else 16, threads=generator.choice([1, 1, 2, 3]))
+    # Each width of vector in its own form where this CPU has that, and otherwise in the portable one.
+    has_avx2 = not cpu_device.lacking("x86_64 avx2 fma")
+    flags = {16: [], 32: ["-march=haswell"] * has_avx2, 64: [native_flag()]}[width]
+    compiler = ("clang" if seed % 10 < 2 else "gcc", *flags)
+    return Case(operator, cpu, (*draw(generator, operator, cpu), Step("check_bounds", ())), compiler)

@@ -1,0 +1,113 @@
+"""Runs generated source with no farm around it: C in a child process, and CUDA on the emulator."""
+
+import ctypes
+import mmap
+import os
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from kernelgen.compute.evaluator import evaluate
+from kernelgen.compute.operator import Operator
+from kernelgen.printers.source import Source
+from ptxopt.emulator.memory import Memory
+from ptxopt.emulator.program import Counts, Program
+from ptxopt.parser import parse
+from workers.arrays import Array, as_bytes, dtype_of, is_inexact, packed
+from workers.toolchains import c, cuda, cuda_tools
+
+Arrays = Mapping[str, Array]
+_TOLERANCES = {"float16": 2e-2, "bfloat16": 1.5e-1, "float32": 2e-4, "float64": 1e-11}
+
+
+class CrashError(Exception):
+    """Its message is what the kernel printed."""
+
+
+def random_inputs(operator: Operator, seed: int = 0) -> dict[str, Array]:
+    generator, inputs = np.random.default_rng(seed), {}
+    for each in (argument for argument in operator.arguments if not argument.is_output):
+        low, high = each.range or (
+            (-1, 1) if is_inexact(each.dtype) else (0, 1) if each.dtype == "bool" else (-100, 100)
+        )
+        shape = each.buffer.shape
+        values = (
+            generator.uniform(low, high, shape)
+            if is_inexact(each.dtype)
+            else generator.integers(int(low), int(high) + 1, shape)
+        )
+        inputs[each.buffer.name] = values.astype(dtype_of(each.dtype))
+    return inputs
+
+
+def _arrays(operator: Operator, inputs: Arrays) -> dict[str, Array]:
+    """Outputs are poisoned, and outlive a child that writes them."""
+    arrays = {}
+    for each in operator.arguments:
+        memory = np.frombuffer(mmap.mmap(-1, each.buffer.nbytes), np.uint8)
+        memory[:] = 0xFF if each.is_output else as_bytes(inputs[each.buffer.name])
+        arrays[each.buffer.name] = memory.view(dtype_of(each.dtype)).reshape(each.buffer.shape)
+    return arrays
+
+
+def run_c(source: Source, operator: Operator, inputs: Arrays, command: Sequence[str] = ()) -> dict[str, Array]:
+    """`command` is a compiler with any flags of its own."""
+    arrays = _arrays(operator, inputs)
+    with tempfile.TemporaryDirectory() as folder:
+        library, log = Path(folder, "kernel.so"), Path(folder, "log")
+        flags = [*source.flags, *["-fopenmp"] * ("omp.h" in source.text), "-shared", "-fPIC", "-pipe"]
+        compiler = command or (*c.compiler(), c.native_flag())
+        subprocess.run(
+            [*compiler, *flags, "-x", "c", "-", "-o", library, "-lm"], input=source.text, text=True, check=True
+        )
+        if not (child := os.fork()):
+            try:
+                os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
+                ctypes.CDLL(str(library))[source.entry](
+                    *(ctypes.c_void_p(each.ctypes.data) for each in arrays.values())
+                )
+                os._exit(0)
+            finally:
+                os._exit(1)
+        if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+            raise CrashError(f"status {status}: {log.read_text()}")
+    return arrays
+
+
+def ptx_of(source: Source, capability: int) -> bytes:
+    options = [
+        f"--gpu-architecture=compute_{capability}",
+        "--no-cache",
+        *(f"-I{each}" for each in cuda_tools.include_folders()),
+    ]
+    return cuda.compile_to_ptx(source.text.encode(), options, [])[0]
+
+
+def run_cuda(
+    source: Source, operator: Operator, inputs: Arrays, capability: int
+) -> tuple[dict[str, Array], list[Counts]]:
+    """Any race, and any read of shared memory that was not written, is a fault."""
+    arrays, memory = _arrays(operator, inputs), Memory()
+    addresses = {name: memory.adopt(as_bytes(array), name).address for name, array in arrays.items()}
+    addresses |= {name: memory.allocate(size, name).address for name, size in source.scratch.items()}
+    program, counts = Program(parse(ptx_of(source, capability)), memory), []
+    for launch in source.launches:
+        arguments = packed([np.array(addresses[name], np.uint64) for name in launch.arguments])
+        counts.append(program.kernel(launch.function).launch(launch.grid, launch.block, launch.shared_bytes, arguments))
+    return arrays, counts
+
+
+def require_agreement(operator: Operator, inputs: Arrays, found: Arrays) -> None:
+    """Integers must be equal. Floats may differ by a share of the output's largest element."""
+    for name, expected in evaluate(operator, inputs).items():
+        if (tolerance := _TOLERANCES.get(str(expected.dtype))) is None:
+            np.testing.assert_array_equal(found[name], expected, name)
+            continue
+        got, wanted = found[name].astype(np.float64), expected.astype(np.float64)
+        scale = max(0.1, np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
+        np.testing.assert_allclose(got, wanted, 0, tolerance * scale, err_msg=name)
+    for name, given in inputs.items():
+        assert found[name].tobytes() == given.tobytes(), f"the input {name} was altered"

@@ -1,0 +1,74 @@
+"""From a scheduled operator to source text: lowering, the passes in their order, and a printer."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+from kernelgen.ir.statements import Program
+from kernelgen.lower.loops import lower
+from kernelgen.passes.barriers import place_barriers
+from kernelgen.passes.bound_checks import check_bounds
+from kernelgen.passes.cross_thread import reduce_across_threads
+from kernelgen.passes.divisions import truncate_divisions
+from kernelgen.passes.edge_rules import unfold_edge_rules
+from kernelgen.passes.flatten import flatten_indices
+from kernelgen.passes.fuse_blocks import fuse_blocks
+from kernelgen.passes.lift_attributes import lift_attributes
+from kernelgen.passes.partition import partition_loops
+from kernelgen.passes.pipeline import pipeline_loops
+from kernelgen.passes.shared_memory import hoist_shared_memory
+from kernelgen.passes.single_assignment import rename_apart
+from kernelgen.passes.teams import form_teams
+from kernelgen.passes.tidy import tidy
+from kernelgen.passes.transposes import transpose_tiles
+from kernelgen.passes.vectorize import vectorize_loops
+from kernelgen.passes.virtual_threads import inject_virtual_threads
+from kernelgen.passes.wide_access import widen_accesses
+from kernelgen.printers import c, cuda
+from kernelgen.printers.source import Source
+from kernelgen.schedule.state import State
+
+Pass = Callable[[Program], Program]
+
+_OPTIONAL = (fuse_blocks, lift_attributes, check_bounds)  # each is asked for by the step of its name
+_LOOPS = (fuse_blocks, partition_loops, inject_virtual_threads, pipeline_loops)
+_LAST = (check_bounds, rename_apart, truncate_divisions)
+_ON_A_CPU = (flatten_indices, vectorize_loops, transpose_tiles, form_teams, lift_attributes)
+_ON_A_GPU = (
+    lift_attributes,
+    place_barriers,
+    reduce_across_threads,
+    flatten_indices,
+    hoist_shared_memory,
+    widen_accesses,
+)
+CPU_PASSES = (tidy, unfold_edge_rules, *_LOOPS, *_ON_A_CPU, *_LAST)
+GPU_PASSES = (tidy, *_LOOPS, *_ON_A_GPU, *_LAST)
+
+
+@contextlib.contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Expressions are walked recursively, and a user's may be deep."""
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(before, 10_000))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(before)
+
+
+def passes_for(state: State) -> list[Pass]:
+    every = GPU_PASSES if state.on_gpu else CPU_PASSES
+    return [each for each in every if each not in _OPTIONAL or each.__name__ in state.passes]
+
+
+def programs(state: State) -> Iterator[tuple[str, Program]]:
+    """The IR after lowering and after each pass."""
+    yield "lower", (program := lower(state))
+    for each in passes_for(state):
+        yield each.__name__, (program := each(program))
+
+
+def source_of(state: State, name: str) -> Source:
+    *_, (_, program) = programs(state)
+    return cuda.source(program, name) if state.on_gpu else c.source(program, name)

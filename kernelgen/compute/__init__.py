@@ -1,0 +1,1 @@
+"""Compute definitions: what an operator computes, with no word of how."""

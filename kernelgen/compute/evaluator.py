@@ -1,0 +1,173 @@
+"""Computes an operator with NumPy, straight from its formulas. It uses neither the simplifier nor lowering."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from kernelgen.compute.operator import Formula, Operator
+from kernelgen.expr.nodes import Const, Expr, Load, Op, Sum, Var, walk
+
+Array = npt.NDArray[Any]
+
+_POINTS = 1 << 19  # evaluated at once
+_FACTOR_POINTS = 1 << 24  # of one factor of a product that BLAS sums
+
+
+def _erf(values: Array) -> Any:
+    from scipy.special import erf
+
+    return erf(values)
+
+
+_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "abs": np.abs,
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "min": np.minimum,
+    "max": np.maximum,
+    "select": np.where,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "log": np.log,
+    "tanh": np.tanh,
+    "erf": _erf,
+    "lt": np.less,
+    "le": np.less_equal,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "and": np.logical_and,
+    "or": np.logical_or,
+    "not": np.logical_not,
+}
+
+
+def _dtype(name: str) -> Any:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return ml_dtypes.bfloat16
+    return np.dtype("int64" if name == "index" else name)
+
+
+def values_of(expr: Expr, points: Mapping[Var, Array], tensors: Mapping[str, Array]) -> Array:
+    """At the points, which broadcast. A load that a `select` does not take reads some other element."""
+    order = list(walk(expr))
+    last_use = {child: node for node in order for child in node.children}
+    known: dict[Expr, Any] = {}
+    value: Any
+    for node in order:
+        args = [known[child] for child in node.children]
+        match node:
+            case Const():
+                value = np.array(node.value, _dtype(node.dtype))
+            case Var():
+                value = points[node]
+            case Sum():
+                value = sum((arg * factor for arg, (_, factor) in zip(args, node.terms, strict=True)), node.constant)
+            case Load():
+                clipped = (np.clip(at, 0, size - 1) for at, size in zip(args, node.buffer.shape, strict=False))
+                value = tensors[node.buffer.name][tuple(clipped)]
+            case Op("cast"):
+                value = np.asarray(args[0]).astype(_dtype(node.dtype))
+            case Op("and" | "or" | "min" | "max"):
+                value = functools.reduce(_FUNCTIONS[node.name], args)
+            case Op():
+                value = _FUNCTIONS[node.name](*args)
+        known[node] = value
+        for child in {child for child in node.children if last_use[child] is node}:
+            del known[child]
+    return np.asarray(known[expr])
+
+
+def _grid(axes: Sequence[Var], box: Sequence[range]) -> dict[Var, Array]:
+    return dict(zip(axes, np.ix_(*(np.arange(side.start, side.stop) for side in box)), strict=True))
+
+
+def _boxes(axes: Sequence[Var], limits: Sequence[tuple[frozenset[Var], int]]) -> Iterator[tuple[range, ...]]:
+    """They cover the axes' ranges. Each has at most so many points along each set of axes."""
+    sides = {axis: axis.extent for axis in axes}
+    for among, most in limits:
+        while math.prod(sides[axis] for axis in among) > most:
+            longest = max((axis for axis in axes if axis in among), key=sides.__getitem__)
+            sides[longest] = (sides[longest] + 1) // 2
+    return itertools.product(
+        *(
+            [range(at, min(at + side, axis.extent)) for at in range(0, axis.extent, side)]
+            for axis, side in sides.items()
+        )
+    )
+
+
+def first_point(index: Expr, size: int, condition: Expr, axes: Sequence[Var]) -> tuple[int, list[int]] | None:
+    """A value of the index outside 0 to `size` - 1 where the condition holds, with the point that gives it."""
+    for box in _boxes(axes, [(frozenset(axes), _POINTS)]):
+        grid = _grid(axes, box)
+        at = np.broadcast_to(values_of(index, grid, {}), tuple(map(len, box)))
+        if (outside := values_of(condition, grid, {}) & ((at < 0) | (at >= size))).any():
+            point = np.unravel_index(outside.argmax(), outside.shape)
+            return int(at[point]), [side[step] for side, step in zip(box, point, strict=True)]
+    return None
+
+
+def _product_sum(factors: Sequence[Array], kept: int, shape: Sequence[int]) -> Array:
+    """Over all dimensions but the first `kept`, by BLAS."""
+    is_exact = math.prod([*shape[kept:], *(float(np.abs(each.astype(float)).max()) for each in factors)]) < 2**53
+    wide = np.float64 if factors[0].dtype.kind == "f" or is_exact else np.int64
+    dimensions = [[at for at, size in enumerate(factor.shape) if size > 1] for factor in factors]
+    used = {at for its in dimensions for at in its}
+    operands: list[Any] = []
+    for factor, its in zip(factors, dimensions, strict=True):
+        operands += [factor.squeeze().astype(wide), its]
+    total: Array = np.asarray(np.einsum(*operands, [at for at in range(kept) if at in used], optimize=True))
+    total = total * math.prod(size for at, size in enumerate(shape) if at >= kept and at not in used)
+    total = total.reshape([shape[at] if at in used else 1 for at in range(kept)])
+    return total if factors[0].dtype.kind == "f" else total.astype(np.int64)
+
+
+def _tensor(formula: Formula, tensors: Mapping[str, Array]) -> Array:
+    dtype, kept, body = _dtype(formula.buffer.dtype), len(formula.axes), formula.body
+    axes = (*formula.axes, *formula.reduce_axes)
+    is_product = formula.reducer == "add" and isinstance(body, Op) and body.name == "mul"
+    factors = body.children if is_product else (body,)
+    limits = [(factor.variables, _FACTOR_POINTS) for factor in factors] if is_product else [(frozenset(axes), _POINTS)]
+    summed = np.float64 if formula.buffer.dtype.startswith("float") else dtype
+    result = np.empty(formula.buffer.shape, summed if formula.reducer == "add" else dtype)
+    for box in _boxes(axes, limits):
+        grid, shape = _grid(axes, box), tuple(map(len, box))
+        parts = [values_of(factor, grid, tensors) for factor in factors]
+        if is_product:
+            part = _product_sum(parts, kept, shape).astype(result.dtype)
+        elif formula.reducer:
+            combine: Any = _FUNCTIONS[formula.reducer]
+            part = combine.reduce(np.broadcast_to(parts[0], shape), tuple(range(kept, len(axes))), result.dtype)
+        else:
+            (part,) = parts
+        place = tuple(slice(side.start, side.stop) for side in box[:kept])
+        is_first = all(side.start == 0 for side in box[kept:])
+        result[place] = part if is_first else _FUNCTIONS[formula.reducer or ""](result[place], part)
+    return result.astype(dtype, copy=False)
+
+
+def evaluate(operator: Operator, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """The outputs by name. Sums of floats are taken in float64."""
+    tensors = {
+        each.buffer.name: np.asarray(inputs[each.buffer.name]).astype(_dtype(each.buffer.dtype), copy=False)
+        for each in operator.arguments
+        if not each.is_output
+    }
+    with np.errstate(all="ignore"):
+        for formula in operator.formulas:
+            tensors[formula.buffer.name] = _tensor(formula, tensors)
+    outputs = (each for each in operator.arguments if each.is_output)
+    return {each.buffer.name: tensors[each.buffer.name].astype(_dtype(each.dtype), copy=False) for each in outputs}

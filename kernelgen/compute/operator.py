@@ -1,0 +1,82 @@
+"""An operator as a plain value, and as the JSON in which it travels to the workers."""
+
+import json
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from kernelgen.expr.nodes import Buffer, Const, Expr, Load, Op, Sum, Var, walk
+
+
+@dataclass(frozen=True)
+class Formula:
+    """`buffer[axes] = body`, or the reduction of `body` over `reduce_axes`."""
+
+    buffer: Buffer
+    axes: tuple[Var, ...]
+    body: Expr
+    reducer: str | None = None  # add, max or min
+    reduce_axes: tuple[Var, ...] = ()
+
+
+@dataclass(frozen=True)
+class Argument:
+    buffer: Buffer
+    dtype: str  # the buffer's, but a `bool` is kept in a uint8
+    is_output: bool
+    range: tuple[float, float] | None = None  # of an input's random data
+
+
+@dataclass(frozen=True)
+class Operator:
+    """Every tensor has a name of its own, which is an identifier. A formula comes after those that it reads."""
+
+    arguments: tuple[Argument, ...]
+    formulas: tuple[Formula, ...]
+
+    def to_json(self) -> str:
+        roots = [root for each in self.formulas for root in (*each.axes, *each.reduce_axes, each.body)]
+        numbers = {node: number for number, node in enumerate(walk(*roots))}
+
+        def encode(value: Any) -> Any:
+            if isinstance(value, Expr):
+                return {"node": numbers[value]}
+            if isinstance(value, Buffer):
+                return {"buffer": list(value)}
+            return list(map(encode, value)) if isinstance(value, tuple) else value
+
+        def record(value: Any) -> list[Any]:
+            return [type(value).__name__, *(encode(getattr(value, name)) for name in value.__match_args__)]
+
+        return json.dumps([list(map(record, part)) for part in (numbers, self.arguments, self.formulas)])
+
+    @staticmethod
+    def from_json(text: str) -> "Operator":
+        kinds = {kind.__name__: kind for kind in (Const, Var, Sum, Op, Load, Argument, Formula)}
+        nodes: list[Expr] = []
+
+        def decode(value: Any) -> Any:
+            if isinstance(value, dict):
+                return nodes[value["node"]] if "node" in value else Buffer(*decode(value["buffer"]))
+            return tuple(map(decode, value)) if isinstance(value, list) else value
+
+        def revive(record: list[Any]) -> Any:
+            return kinds[record[0]](*decode(record[1:]))
+
+        listed, arguments, formulas = json.loads(text)
+        nodes.extend(map(revive, listed))
+        return Operator(tuple(map(revive, arguments)), tuple(map(revive, formulas)))
+
+
+def identifier(name: str, fallback: str) -> str:
+    """As much of a user's name as any language takes."""
+    word = re.sub(r"[^A-Za-z0-9]+", "_", name)[:60].strip("_")
+    return word if word[:1].isalpha() else fallback + word
+
+
+def unused(name: str, taken: Collection[str]) -> str:
+    number, candidate = 1, name
+    while candidate in taken:
+        candidate = f"{name}{'_' * name[-1].isdigit()}{(number := number + 1)}"
+    return candidate

@@ -1,0 +1,193 @@
+"""Tensors and axes as a user makes them."""
+
+import inspect
+import itertools
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from kernelgen.compute.operator import Formula
+from kernelgen.compute.value import Value, alike, as_type, derived, working_type
+from kernelgen.errors import DefinitionError
+from kernelgen.expr import simplify
+from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, INTEGERS, is_integer
+from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Var, const, load
+
+MAX_RANK, MAX_ELEMENTS = 16, 2**31 - 1
+_serial = itertools.count()  # tells apart what a user names alike
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    tensor: "Tensor"
+    place: tuple[str, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Axis(Value):
+    """An axis to reduce over."""
+
+    var: Var = field(kw_only=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """An input, or the result of a formula. Index it to use it in another formula."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    buffer: Buffer
+    formula: Formula | None = None
+    reads: Mapping[Load, Read] = field(default_factory=dict)
+    range: tuple[float, float] | None = None
+    is_implicit: bool = False  # it holds a reduction that stands within a formula
+
+    def __repr__(self) -> str:
+        return f"the tensor {self.name!r}"
+
+    def __iter__(self) -> NoReturn:
+        raise DefinitionError(f"Python cannot loop over {self}; use kg.compute or kg.sum")
+
+    def __getitem__(self, given: Any) -> Value:
+        given = given if isinstance(given, tuple) else (given,)
+        if len(given) != len(self.shape):
+            raise DefinitionError(f"wrong rank: {self} has the shape {self.shape}, but is given {len(given)} indices")
+        if any(index is None or index is Ellipsis or isinstance(index, slice) for index in given):
+            raise DefinitionError(f"{self} cannot be sliced; give it one index for each dimension")
+        indices = [alike("index", index)[0] for index in given]
+        if wrong := [index.dtype for index in indices if not is_integer(index.dtype)]:
+            raise DefinitionError(f"mismatched dtypes: an index of {self} is {wrong[0]}; use // or kg.cast")
+        caller = sys._getframe(1)
+        place = (caller.f_code.co_filename, caller.f_lineno)
+        return self._element([as_type(index, INDEX) for index in indices], place)
+
+    def _element(self, indices: Sequence[Value], place: tuple[str, int]) -> Value:
+        element = load(self.buffer, (index.node for index in indices))
+        if self.dtype == BOOL:
+            node = simplify.make("ne", element, const(0, element.dtype))
+        else:
+            node = simplify.cast(element, working_type(self.dtype))
+        return derived(node, self.dtype, Value(element, self.dtype, {element: Read(self, place)}), *indices)
+
+
+def given_name(unique: str) -> str:
+    return unique.rpartition("#")[0]
+
+
+def _unique(name: Any, kind: str = "") -> str:
+    if not isinstance(name, str):
+        raise DefinitionError(f"a name must be a string, not {name!r:.60}")
+    return f"{name}#{kind}{next(_serial):012}"
+
+
+def checked_dtype(dtype: Any) -> str:
+    name = str(getattr(dtype, "__name__", dtype)).strip().lower()
+    if name not in (known := (*FLOATS, *INTEGERS, BOOL)):
+        raise DefinitionError(f"{name!r} is not a dtype of generated kernels; choose from {', '.join(known)}")
+    return name
+
+
+def _checked_shape(shape: Any, of: str) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    except TypeError:
+        raise DefinitionError(f"the shape of {of} must be whole numbers, not {shape!r:.60}; divide with //") from None
+    if not sizes or min(sizes) < 1:
+        hint = "every size must be at least 1" if sizes else "for one number, write (1,)"
+        raise DefinitionError(f"{of} has the empty shape {sizes}; {hint}")
+    if len(sizes) > MAX_RANK or math.prod(sizes) > MAX_ELEMENTS:
+        raise DefinitionError(
+            f"{of} has the shape {sizes}; the limits are {MAX_RANK} dimensions and 2**31 - 1 elements"
+        )
+    return sizes
+
+
+def _buffer(name: str, dtype: str, shape: tuple[int, ...]) -> Buffer:
+    return Buffer(_unique(name), "uint8" if dtype == BOOL else dtype, shape)
+
+
+def placeholder(
+    shape: Sequence[int] | int, dtype: Any = "float32", name: str = "input", range: tuple[float, float] | None = None
+) -> Tensor:
+    """An input. Candidates are checked on random values within `range`."""
+    sizes, dtype = _checked_shape(shape, f"the tensor {name!r}"), checked_dtype(dtype)
+    if range is not None:
+        ends = tuple(range) if isinstance(range, Sequence) else ()
+        if [type(end) in (int, float) and math.isfinite(end) for end in ends] != [True] * 2 or ends[0] > ends[1]:
+            raise DefinitionError(f"the range of {name!r} must be two finite numbers, the low one first")
+        range = (ends[0], ends[1])
+        for end in range:
+            alike("range", Value(ZERO, "uint8" if dtype == BOOL else dtype), end)
+    return Tensor(name, sizes, dtype, _buffer(name, dtype, sizes), range=range)
+
+
+def _position(var: Var) -> Expr:
+    return var if var.extent > 1 else ZERO
+
+
+def reduce_axis(extent: int, name: str = "k") -> Axis:
+    """An index from 0 to `extent` - 1, for `sum`, `max` or `min` to run through."""
+    if isinstance(extent, Iterable):
+        raise DefinitionError(f"reduce_axis takes one size, not {extent!r:.60}; add an offset where you use the axis")
+    var = Var(_unique(name, "r"), _checked_shape(extent, f"the axis {name!r}")[0])
+    return Axis(_position(var), INDEX, var=var)
+
+
+def _data(value: Any) -> Value:
+    (typed,) = alike("compute", value)
+    return as_type(typed, "int32") if typed.dtype == INDEX else typed
+
+
+def reduction(reducer: str, value: Any, axis: Any) -> Value:
+    """It becomes a tensor of its own, over the other axes that it uses."""
+    axes = list(axis) if isinstance(axis, list | tuple) else [axis]
+    if not axes or not all(isinstance(each, Axis) for each in axes) or len(set(map(id, axes))) < len(axes):
+        raise DefinitionError("`axis` must be a kg.reduce_axis, or a list of different ones")
+    if (body := _data(value)).dtype == BOOL:
+        raise DefinitionError("mismatched dtypes: a condition cannot be reduced; use kg.where or kg.cast")
+    bound = tuple(each.var for each in axes)
+    free = sorted(body.node.variables - set(bound), key=lambda var: var.name.rpartition("#")[2])
+    free = free or [Var(_unique("i"), 1)]
+    name, shape = "sum" if reducer == "add" else reducer, tuple(var.extent for var in free)
+    buffer = _buffer(name, body.node.dtype, shape)
+    formula = Formula(buffer, tuple(free), body.node, reducer, bound)
+    tensor = Tensor(name, shape, body.dtype, buffer, formula, body.reads, is_implicit=True)
+    return tensor._element([Value(_position(var), INDEX) for var in free], ("", 0))
+
+
+def _axis_names(function: Any, rank: int, of: str) -> list[str]:
+    if not callable(function):
+        raise DefinitionError(f"{of} needs a function of its indices, such as lambda i: x[i]")
+    signature = inspect.signature(function)
+    try:
+        bound = signature.bind(*range(rank)).arguments
+    except TypeError:
+        raise DefinitionError(f"wrong rank: {of} has {rank} dimensions, but its function takes {signature}") from None
+    named = [name for name, value in bound.items() if isinstance(value, int)]
+    return [*named, *(f"i{at}" for at in range(len(named), rank))]
+
+
+def compute(shape: Sequence[int] | int, function: Callable[..., Any], name: str = "output") -> Tensor:
+    """The tensor whose element at some indices is `function` of those."""
+    from kernelgen.compute.checks import check_formula
+
+    sizes = _checked_shape(shape, of := f"the tensor {name!r}")
+    axes = tuple(
+        Var(_unique(its), size) for its, size in zip(_axis_names(function, len(sizes), of), sizes, strict=True)
+    )
+    if (returned := function(*(Value(_position(axis), INDEX) for axis in axes))) is None:
+        raise DefinitionError(f"the function of {of} returns nothing")
+    value = _data(returned)
+    check_formula(value, axes, of)
+    buffer = _buffer(name, value.dtype, sizes)
+    if isinstance(value.node, Load) and (inner := value.reads[value.node].tensor).is_implicit and inner.formula:
+        whole = {axis for axis in axes if axis.extent > 1} <= set(inner.formula.axes)
+        if whole and inner.buffer.dtype == buffer.dtype:
+            formula = Formula(buffer, axes, inner.formula.body, inner.formula.reducer, inner.formula.reduce_axes)
+            return Tensor(name, sizes, value.dtype, buffer, formula, inner.reads)
+    formula = Formula(buffer, axes, simplify.cast(value.node, buffer.dtype))
+    return Tensor(name, sizes, value.dtype, buffer, formula, value.reads)

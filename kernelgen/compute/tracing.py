@@ -1,0 +1,70 @@
+"""From the tensors that a user's function returns to an operator."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kernelgen.compute.operator import Argument, Formula, Operator, identifier, unused
+from kernelgen.compute.tensor import Tensor, given_name
+from kernelgen.errors import DefinitionError
+from kernelgen.expr.nodes import Buffer, Expr, Load, Var, loads_in
+from kernelgen.expr.simplify import kept_in_bounds, replace_loads, substitute
+
+MAX_TENSORS = 256
+
+
+def _sources(tensor: Tensor) -> list[Tensor]:
+    by_buffer = {read.tensor.buffer: read.tensor for read in tensor.reads.values()}
+    return [by_buffer[element.buffer] for element in loads_in(tensor.formula.body)] if tensor.formula else []
+
+
+def _in_order(roots: Iterable[Tensor]) -> list[Tensor]:
+    """Each after all that it reads, which is the order in which they were made."""
+    found: set[Tensor] = set()
+    stack = list(roots)
+    while stack:
+        if (tensor := stack.pop()) not in found:
+            found.add(tensor)
+            stack += _sources(tensor)
+    if len(found) > MAX_TENSORS:
+        raise DefinitionError(f"it has {len(found)} tensors and reductions; the limit is {MAX_TENSORS}")
+    return sorted(found, key=lambda tensor: tensor.buffer.name.rpartition("#")[2])
+
+
+def _renamed(tensor: Tensor, buffers: dict[Buffer, Buffer]) -> Formula:
+    formula = tensor.formula
+    assert formula is not None
+    axes: dict[Var, Var] = {}
+    for axis in (*formula.axes, *formula.reduce_axes):
+        name = unused(identifier(given_name(axis.name), "i"), [var.name for var in axes.values()])
+        axes[axis] = Var(name, axis.extent)
+    body: Expr = substitute(formula.body, axes)
+    body = replace_loads(body, lambda element: Load(buffers[element.buffer], element.indices, element.mask))
+    # A reduction under a kg.where is now computed everywhere.
+    body = kept_in_bounds(body) if tensor.is_implicit else body
+    spatial, reduced = (tuple(axes[axis] for axis in part) for part in (formula.axes, formula.reduce_axes))
+    return Formula(buffers[tensor.buffer], spatial, body, formula.reducer, reduced)
+
+
+def trace(returned: Any) -> Operator:
+    if not isinstance(returned, Sequence) or not returned or not all(isinstance(each, Tensor) for each in returned):
+        raise DefinitionError(f"it must return a list of its tensors, inputs too, in call order, not {returned!r:.80}")
+    given: Sequence[Tensor] = returned
+    if twice := [tensor for at, tensor in enumerate(given) if tensor in given[:at]]:
+        raise DefinitionError(f"it returns {twice[0]} twice")
+    if not any(tensor.formula for tensor in given):
+        raise DefinitionError("it returns only placeholders; return what kg.compute gives too")
+    tensors = _in_order(given)
+    if missing := [tensor for tensor in tensors if tensor.formula is None and tensor not in given]:
+        raise DefinitionError(f"it reads {missing[0]}, a placeholder, but does not return it")
+    buffers: dict[Buffer, Buffer] = {}
+    for tensor in dict.fromkeys([*given, *(each for each in tensors if not each.is_implicit), *tensors]):
+        is_kept = re.fullmatch(r"[A-Za-z_]\w{0,99}", tensor.name, re.ASCII)  # a reference gets it as a keyword
+        name = unused(
+            tensor.name if is_kept else identifier(tensor.name, "t"), [buffer.name for buffer in buffers.values()]
+        )
+        buffers[tensor.buffer] = tensor.buffer._replace(name=name)
+    return Operator(
+        tuple(Argument(buffers[each.buffer], each.dtype, each.formula is not None, each.range) for each in given),
+        tuple(_renamed(tensor, buffers) for tensor in tensors if tensor.formula),
+    )

@@ -1,0 +1,231 @@
+"""What a user's formula computes with: expressions that have Python's operators, and check their types."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from kernelgen.errors import DefinitionError
+from kernelgen.expr import simplify
+from kernelgen.expr.dtypes import BOOL, FLOATS, HALVES, INDEX, INTEGERS, integer_range, is_integer
+from kernelgen.expr.facts import NO_FACTS
+from kernelgen.expr.nodes import Const, Expr, Load, const
+
+if TYPE_CHECKING:
+    from kernelgen.compute.tensor import Read
+
+MAX_DEPTH = 500  # of operations within one another, in one formula
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "select": "kg.where"}
+
+
+def working_type(dtype: str) -> str:
+    return "float32" if dtype in HALVES else dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    node: Expr  # of the working type
+    dtype: str
+    reads: "Mapping[Load, Read]" = field(default_factory=dict)
+    depth: int = 0
+
+    __array_ufunc__ = None  # a NumPy number on the left then leaves the work to us
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} expression>"
+
+    def __bool__(self) -> NoReturn:
+        raise DefinitionError(
+            "an expression has no value yet, so Python's if, and, or, not, min, max and a < b < c cannot use it; "
+            "write kg.where, kg.all, kg.any, kg.minimum or kg.maximum"
+        )
+
+    def __index__(self) -> NoReturn:
+        raise DefinitionError("an expression is not a Python number; use kernelgen's functions on it, such as kg.exp")
+
+    def __add__(self, other: Any) -> "Value":
+        return arithmetic("add", self, other)
+
+    def __radd__(self, other: Any) -> "Value":
+        return arithmetic("add", other, self)
+
+    def __sub__(self, other: Any) -> "Value":
+        return arithmetic("sub", self, other)
+
+    def __rsub__(self, other: Any) -> "Value":
+        return arithmetic("sub", other, self)
+
+    def __mul__(self, other: Any) -> "Value":
+        return arithmetic("mul", self, other)
+
+    def __rmul__(self, other: Any) -> "Value":
+        return arithmetic("mul", other, self)
+
+    def __truediv__(self, other: Any) -> "Value":
+        return real("div", self, other)
+
+    def __rtruediv__(self, other: Any) -> "Value":
+        return real("div", other, self)
+
+    def __floordiv__(self, other: Any) -> "Value":
+        return _divided("floordiv", self, other)
+
+    def __rfloordiv__(self, other: Any) -> "Value":
+        return _divided("floordiv", other, self)
+
+    def __mod__(self, other: Any) -> "Value":
+        return _divided("mod", self, other)
+
+    def __rmod__(self, other: Any) -> "Value":
+        return _divided("mod", other, self)
+
+    def __neg__(self) -> "Value":
+        return arithmetic("neg", self)
+
+    def __pos__(self) -> "Value":
+        return self
+
+    def __abs__(self) -> "Value":
+        return arithmetic("abs", self)
+
+    def __pow__(self, power: Any) -> "Value":
+        if not isinstance(power, int | float) or 2 * power % 1 or not 0 < abs(power) <= 64:
+            raise DefinitionError("** takes a whole or a half number up to 64; write kg.exp(b * kg.log(a)) for others")
+        if power < 0:
+            return 1 / self**-power
+        if power % 1:
+            return real("sqrt", self) if power == 0.5 else real("sqrt", self) * self ** int(power)
+        return self if power == 1 else self * self ** (power - 1) if power % 2 else (self * self) ** (power // 2)
+
+    def __lt__(self, other: Any) -> "Value":
+        return _compared("lt", self, other)
+
+    def __le__(self, other: Any) -> "Value":
+        return _compared("le", self, other)
+
+    def __gt__(self, other: Any) -> "Value":
+        return _compared("lt", other, self)
+
+    def __ge__(self, other: Any) -> "Value":
+        return _compared("le", other, self)
+
+    def __eq__(self, other: Any) -> "Value":  # type: ignore[override]
+        return _compared("eq", self, other)
+
+    def __ne__(self, other: Any) -> "Value":  # type: ignore[override]
+        return _compared("ne", self, other)
+
+    def __and__(self, other: Any) -> "Value":
+        return logic("and", self, other)
+
+    def __or__(self, other: Any) -> "Value":
+        return logic("or", self, other)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __invert__(self) -> "Value":
+        return logic("not", self)
+
+
+def derived(node: Expr, dtype: str, *sources: Value) -> Value:
+    if (depth := 1 + max((source.depth for source in sources), default=0)) > MAX_DEPTH:
+        raise DefinitionError(f"a formula may nest {MAX_DEPTH} operations; use kg.sum, or several kg.compute")
+    if dtype == INDEX and max(map(abs, NO_FACTS.bounds(node))) >= 2**31 and not node.buffers:
+        raise DefinitionError('an index must stay below 2**31; for more, use kg.cast(i, "int64")')
+    return Value(node, dtype, {load: read for source in sources for load, read in source.reads.items()}, depth)
+
+
+def _natural_type(operand: Any) -> str:
+    if isinstance(operand, Value):
+        return operand.dtype
+    if isinstance(operand, bool) or type(operand).__name__ in ("bool", "bool_"):
+        return BOOL
+    if isinstance(operand, numbers.Real):
+        return INDEX if isinstance(operand, numbers.Integral) else "float32"
+    hint = "; give it indices, as in x[i]" if type(operand).__name__ == "Tensor" else ""
+    raise DefinitionError(f"{operand!r:.60} is neither an expression nor a number{hint}")
+
+
+def as_type(operand: Any, dtype: str) -> Value:
+    """A number or an index adapts to the data that it meets. Nothing else does."""
+    if isinstance(operand, Value):
+        if operand.dtype == dtype:
+            return operand
+        return derived(simplify.cast(operand.node, working_type(dtype)), dtype, operand)
+    if dtype in INTEGERS and not integer_range(dtype)[0] <= operand <= integer_range(dtype)[1]:
+        raise DefinitionError(f"{operand!r} is out of the range of {dtype}; use kg.cast")
+    if dtype in FLOATS and dtype != "float64" and abs(operand) > 3.4028235677973366e38:
+        operand = math.inf if operand > 0 else -math.inf
+    return derived(const(operand, working_type(dtype)), dtype)
+
+
+def alike(name: str, *operands: Any) -> list[Value]:
+    """The operands in one type."""
+    types = list(map(_natural_type, operands))
+    data = [t for t, each in zip(types, operands, strict=True) if t != INDEX and _is_typed(each)]
+    dtype = data[0] if data else next((t for t in types if t != INDEX), INDEX)
+    for its, operand in zip(types, operands, strict=True):
+        adapts = BOOL not in (its, dtype) and (its == INDEX or (dtype in FLOATS and not _is_typed(operand)))
+        if its != dtype and not adapts:
+            sign, shown = _SIGNS.get(name, "an operation"), its if isinstance(operand, Value) else repr(operand)
+            raise DefinitionError(f"mismatched dtypes: {sign} of {dtype} and {shown}; use kg.cast on one of them")
+    return [as_type(operand, dtype) for operand in operands]
+
+
+def _is_typed(operand: Any) -> bool:
+    return isinstance(operand, Value)
+
+
+def arithmetic(name: str, *operands: Any) -> Value:
+    values = alike(name, *operands)
+    if (dtype := values[0].dtype) == BOOL:
+        raise DefinitionError("mismatched dtypes: a condition is not a number; use kg.where or kg.cast")
+    return derived(simplify.make(name, *(value.node for value in values)), dtype, *values)
+
+
+def real(name: str, *operands: Any) -> Value:
+    """An operation that only floats have."""
+    values = [as_type(value, "float32") if value.dtype == INDEX else value for value in alike(name, *operands)]
+    if values[0].dtype not in FLOATS:
+        remedy = "use // or kg.cast" if name == "div" else "use kg.cast"
+        raise DefinitionError(f"mismatched dtypes: {_SIGNS.get(name, name)} of {values[0].dtype}; {remedy}")
+    return arithmetic(name, *values)
+
+
+def _divided(name: str, *operands: Any) -> Value:
+    a, b = alike(name, *operands)
+    if not is_integer(a.dtype):
+        raise DefinitionError(f"mismatched dtypes: {_SIGNS[name]} is for integers, not {a.dtype}")
+    if a.dtype == INDEX and NO_FACTS.bounds(b.node).low <= 0:
+        raise DefinitionError(f"an index can only be divided by what is always positive, not by {b.node}")
+    return arithmetic(name, a, b)
+
+
+def _compared(name: str, *operands: Any) -> Value:
+    a, b = alike(name, *operands)
+    if a.dtype == BOOL:
+        a, b = as_type(a, "int32"), as_type(b, "int32")
+    nodes = [a.node, b.node]
+    # Data that is compared with a constant may then serve as an index, so the bound is written as an index's is.
+    if a.dtype in INTEGERS and name in ("lt", "le") and isinstance(a.node, Const) != isinstance(b.node, Const):
+        data, bound, step = (b.node, a.node, 1) if isinstance(a.node, Const) else (a.node, b.node, -1)
+        assert isinstance(bound, Const)
+        limit, (least, most) = bound.value + step * (name == "lt"), integer_range(a.dtype)
+        if least <= limit <= most:
+            name, nodes = "ge" if step > 0 else "le", [data, const(limit, a.dtype)]
+    return derived(simplify.make(name, *nodes), BOOL, a, b)
+
+
+def condition(operand: Any) -> Value:
+    if (dtype := _natural_type(operand)) != BOOL:
+        raise DefinitionError(
+            f"mismatched dtypes: {dtype} is not a condition; compare it, and put comparisons in brackets around & and |"
+        )
+    return as_type(operand, BOOL)
+
+
+def logic(name: str, *operands: Any) -> Value:
+    values = list(map(condition, operands))
+    return derived(simplify.make(name, *(value.node for value in values)), BOOL, *values)

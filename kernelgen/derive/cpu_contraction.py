@@ -1,0 +1,221 @@
+"""The rule for a contraction on a CPU: a tile in registers, within blocks whose operands are packed to stay in cache.
+
+Up to three stages share the work. The tile reduces over one block of the depth, the collector adds up the tiles, and
+the head applies the epilogue, or transposes, a block at a time. The collector is the head itself where it can be.
+"""
+
+import math
+
+from kernelgen.derive.cpu_depth import along_depth
+from kernelgen.derive.cpu_forms import ROWS, VECTORS, forms_of, usual_tile
+from kernelgen.derive.cpu_packing import pack_along_depth, pack_columns
+from kernelgen.derive.cpu_rows import WORTH_THREADS
+from kernelgen.derive.knobs import Knobs, evened, up_to
+from kernelgen.derive.placement import Loops, fused_loops, inline_operands, with_cheap_producers
+from kernelgen.derive.structure import Tiling, cost, is_dense_along, moving, names, volume, widest
+from kernelgen.expr.nodes import Load
+from kernelgen.machine import Cpu
+from kernelgen.schedule.loops import fuse, parallel, partition, reorder, split, unroll, vectorize
+from kernelgen.schedule.steps import Recorder
+from kernelgen.schedule.storage import cache_write, compute_at, layout, operands, pack, rfactor
+
+_UNROLLED_PRODUCTS = 100
+
+
+class _Rule:
+    def __init__(self, do: Recorder, knobs: Knobs, cpu: Cpu, head: str, anchor: str) -> None:
+        self._do, self._knobs, self._cpu, self._head, self._anchor = do, knobs, cpu, head, anchor
+        formula = with_cheap_producers(do.state, anchor)
+        self._size = widest(formula.body)
+        self._lanes = cpu.vector_bytes // self._size
+        forms = forms_of(formula, self._lanes)
+        self.form = knobs.choose("ALONG", min(forms, key=lambda name: forms[name].cycles), forms)
+        self._tiling: Tiling = forms[self.form].tiling
+        self._places = [[moving(formula.axes).index(axis) for axis in axes] for axes in self._tiling]
+        self._height, self._width = volume(self._tiling.rows), volume(self._tiling.columns)
+        self._batches, self._depth = volume(self._tiling.others(formula)), volume(formula.reduce_axes)
+        unit = 1 if self.form == "depth" else self._lanes
+        usual = usual_tile(self._height, across := -(-self._width // unit), cpu.vector_registers - 2 * (unit == 1))
+        self._rows = min(self._height, knobs.choose("ROWS", usual[0], up_to(self._height, ROWS)))
+        self._vectors = min(across, knobs.choose("VECTORS", usual[1], up_to(across, VECTORS)))
+        knobs.require(f"$ROWS * $VECTORS + min($VECTORS, 8 * $ROWS - 7) + 1 <= {cpu.vector_registers}")
+        knobs.require(f"$ROWS * $VECTORS >= {min(6, usual[0] * usual[1])}")
+        self._panel = self._vectors * unit
+
+    def _blocks(self, depth: int) -> tuple[int, int]:
+        """In rows and columns."""
+        knobs, cpu, is_staged = self._knobs, self._cpu, self.form == "rows" or self._head != self._anchor
+        kibibytes = knobs.choose(
+            "PANEL_KB",
+            cpu.l2_bytes >> 12,
+            up_to(self._width * self._depth * self._size / 1024, (32, 64, 128, 256, 512, 1024)),
+        )
+        width = evened(self._width, kibibytes * 1024 // (depth * self._size), self._panel)
+        most = knobs.choose("BLOCK_ROWS", 1024 if is_staged else 4096, up_to(self._height, (64, 128, 256, 1024, 4096)))
+        unit = math.lcm(self._rows, self._lanes) if self.form == "rows" else self._rows
+        height = evened(self._height, most, unit)
+        self._is_parallel = cpu.threads > 1 and knobs.flag(
+            "PARALLEL", self._batches * self._height * self._width * self._depth >= 8 * WORTH_THREADS
+        )
+        tall, wide = -(-self._height // height), -(-self._width // width)
+        if self._is_parallel and self._batches * tall * wide % cpu.threads:
+            # Threads that share out rows each pack the same columns.
+            if self._width >= 2 * cpu.threads * self._panel or self._width >= self._height:
+                width = evened(
+                    self._width, -(-self._width // (wide + -wide % cpu.threads)) + self._panel - 1, self._panel
+                )
+            else:
+                height = evened(self._height, -(-self._height // (tall + -tall % cpu.threads)) + unit - 1, unit)
+        return height, width
+
+    def _block_loops(self, loops: Loops, height: int, width: int) -> tuple[str, Loops]:
+        """The innermost loop over blocks, and the loops within a block."""
+        do, head = self._do, self._head
+        rows = [do(split, head, loop, height) for loop in loops.rows]
+        left, columns = do(split, head, loops.columns, width)
+        outer = [*loops.others, *(its[0] for its in rows), left]
+        reducing = [loop.name for loop in do.state[head].loops if loop.reduces]
+        do(reorder, head, *outer, *reducing, *(its[1] for its in rows), columns)
+        if self._is_parallel:
+            do(parallel, head, left := do(fuse, head, *outer))
+        return left, Loops([], [its[1] for its in rows], columns)
+
+    def along_depth(self) -> None:
+        do, head = self._do, self._head
+        tile = do(cache_write, head) if head == self._anchor else self._anchor
+        inline_operands(do, tile, None)
+        block, loops = self._block_loops(fused_loops(do, head, self._places), *self._blocks(self._depth))
+        fused_loops(do, tile, self._places)
+        do(layout, tile)
+        depth = moving(do.state[tile].formula.reduce_axes)
+        for at in range(len(operands(do.state[tile].formula))):
+            if not is_dense_along(operands(do.state[tile].formula)[at], depth[-1:]):
+                pack_along_depth(do, do(pack, tile, at), (head, block), self._lanes)
+        (top, row), (left, column) = (
+            do(split, head, loops.rows[0], self._rows),
+            do(split, head, loops.columns, self._vectors),
+        )
+        do(reorder, head, top, left, row, column)
+        do(partition, head, top, left)
+        along_depth(do, tile, self._lanes, max(1, 4 // (self._rows * self._vectors)), (head, left))
+        do(compute_at, tile, head, left)
+
+    def _stages(self) -> tuple[str, str, int]:
+        """The collector, the tile, and the depth of a block."""
+        do, head, total = self._do, self._head, self._anchor
+        inline_operands(do, total, self._tiling.columns[-1])
+        if self.form == "rows" and total == head:
+            total = do(cache_write, head)
+        # With few rows nothing is packed, and a short depth lets a few rows of the operand stream by at once.
+        usual = (
+            16 if self._height <= 2 * self._rows and self.form == "columns" and self._width >= 4 * self._panel else 512
+        )
+        most = self._knobs.choose(
+            "DEPTH", min(usual, self._depth), up_to(self._depth, (8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048))
+        )
+        for axis in moving(do.state[total].formula.reduce_axes)[:1]:
+            rest = self._depth // axis.extent
+            if (
+                step := evened(axis.extent, most // rest, self._lanes if most // rest >= 4 * self._lanes else 1)
+            ) < axis.extent:
+                return total, do(rfactor, total, do(split, total, axis.name, step)[0]), step * rest
+        return (
+            (total, do(cache_write, total), self._depth)
+            if total == head or self.form == "rows"
+            else (head, total, self._depth)
+        )
+
+    def _lay_out(self, stage: str) -> Loops:
+        """With whole vectors, so that it needs no masks. Its columns are then vectors."""
+        do, loops = self._do, fused_loops(self._do, stage, self._places)
+        vectors, _ = do(split, stage, loops.columns, self._lanes)
+        do(layout, stage)
+        return loops._replace(columns=vectors)
+
+    def along_columns(self) -> None:
+        do, head = self._do, self._head
+        collector, tile, depth = self._stages()
+        tile_loops = self._lay_out(tile)
+        block, loops = self._block_loops(fused_loops(do, head, self._places), *self._blocks(depth))
+        if collector == head:
+            vectors, lane = do(split, head, loops.columns, self._lanes)
+        else:
+            self._epilogue(loops)
+            loops = self._lay_out(collector)
+            vectors, lane = loops.columns, do.state[collector].formula.axes[-1].name
+            do(compute_at, collector, head, block)
+        rows = [do(split, collector, loop, self._rows) for loop in loops.rows]
+        left, vector = do(split, collector, vectors, self._vectors)
+        tiles, inner = [*(its[0] for its in rows), left], [*(its[1] for its in rows), vector]
+        if self._height > self._rows and self._knobs.choose("INNER", "columns", ["rows"]) == "rows":
+            tiles.reverse()
+        reducing = [loop.name for loop in do.state[collector].loops if loop.reduces]
+        do(reorder, collector, *loops.others, *reducing, *tiles, *inner, lane)
+        for loop in inner:
+            do(unroll, collector, loop)
+        do(vectorize, collector, lane)
+        do(partition, collector, *tiles)
+        do(compute_at, tile, collector, tiles[-1])
+        around = (collector, reducing[0]) if reducing else (head, block)
+        self._pack(
+            tile,
+            tile_loops,
+            around if tiles[-1] == left else (collector, left),
+            (collector, tiles[0]) if tiles[-1] == left and rows else around,
+        )
+        self._registers(tile)
+
+    def _pack(self, tile: str, loops: Loops, columns_at: tuple[str, str], rows_at: tuple[str, str]) -> None:
+        do, knobs = self._do, self._knobs
+        for at in range(len(operands(do.state[tile].formula))):
+            formula = do.state[tile].formula
+            part, depth = operands(formula)[at], moving(formula.reduce_axes)
+            used, is_plain = set(names(part.variables)), isinstance(part, Load)
+            if not depth or used.isdisjoint(names(depth)) or {formula.axes[-1].name, *loops.rows} <= used:
+                continue
+            if formula.axes[-1].name in used:
+                is_ready = is_dense_along(part, formula.axes[-1:]) and cost(part) <= 1
+                if not is_ready or knobs.flag("PACK_COLUMNS", self._height > 2 * self._rows):
+                    pack_columns(do, do(pack, tile, at), formula, self._vectors, columns_at)
+            elif (
+                used.intersection(loops.rows)
+                and is_dense_along(part, depth)
+                and knobs.flag("PACK_ROWS", not is_plain and self._width > self._panel)
+            ):
+                pack_along_depth(do, do(pack, tile, at), rows_at, self._lanes)
+
+    def _registers(self, tile: str) -> None:
+        do, formula = self._do, self._do.state[tile].formula
+        *spatial, lane = names(formula.axes)
+        do(reorder, tile, *names(formula.reduce_axes), *spatial, lane)
+        for loop in spatial:
+            do(unroll, tile, loop)
+        do(vectorize, tile, lane)
+        times, work = self._knobs.choose("UNROLL", 2, (1, 2, 4, 8)), self._rows * self._vectors * cost(formula.body)
+        for axis in reversed(moving(formula.reduce_axes)):
+            is_window = axis is not moving(formula.reduce_axes)[0] and axis.extent <= 2 * times + 1
+            if not is_window or work * axis.extent > 2 * _UNROLLED_PRODUCTS:
+                if work * times <= 2 * _UNROLLED_PRODUCTS and work == self._rows * self._vectors * cost(formula.body):
+                    do(unroll, tile, axis.name, times)
+                break
+            do(unroll, tile, axis.name)
+            work *= axis.extent
+
+    def _epilogue(self, loops: Loops) -> None:
+        do, head, lanes = self._do, self._head, self._lanes
+        if self.form != "rows":
+            vector, lane = do(split, head, loops.columns, lanes)
+        else:
+            (vector, lane), (tile, column) = (
+                do(split, head, loops.rows[0], lanes),
+                do(split, head, loops.columns, lanes),
+            )
+            do(reorder, head, tile, vector, column, lane)
+            do(unroll, head, column)
+        do(vectorize, head, lane)
+        do(partition, head, vector)
+
+
+def schedule_contraction(do: Recorder, knobs: Knobs, cpu: Cpu, head: str, anchor: str) -> None:
+    rule = _Rule(do, knobs, cpu, head, anchor)
+    (rule.along_depth if rule.form == "depth" else rule.along_columns)()

@@ -1,0 +1,77 @@
+"""The ways to lay a contraction onto a CPU's vectors, and a rough model that picks the default among them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kernelgen.compute.operator import Formula
+from kernelgen.derive.structure import Tiling, dense_tail, is_dense_along, moving, stride_along, tiling_of, volume
+from kernelgen.expr.nodes import Expr, Load, Var, loads_in
+from kernelgen.schedule.storage import operands
+
+ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14)
+VECTORS = (1, 2, 3, 4, 5, 6, 8)
+
+
+class Form(NamedTuple):
+    tiling: Tiling  # the lanes run along its columns
+    cycles: float
+
+
+def _vectors(count: int, lanes: int) -> int:
+    return -(-count // lanes)
+
+
+def _load_cycles(part: Expr, formula: Formula, columns: list[Var], lanes: int) -> float:
+    """For one vector of an operand."""
+    if is_dense_along(part, columns):
+        return 2 if isinstance(part, Load) else 3
+    if all(stride_along(each, columns) in (0, 1, 2) for each in loads_in(part)):
+        return 5
+    return 7 if is_dense_along(part, moving(formula.reduce_axes)[-1:]) and isinstance(part, Load) else 2.5 * lanes
+
+
+def forms_of(formula: Formula, lanes: int) -> Mapping[str, Form]:
+    """Lanes along the last axes fused (`columns`) or the last alone (`line`), along the `rows`, or the `depth`."""
+    rows, columns = tiling = tiling_of(formula)
+    depth, parts, points = moving(formula.reduce_axes), operands(formula), volume(formula.axes)
+    tilings = {"columns": tiling}
+    if columns[1:] and not all(is_dense_along(part, columns) for part in parts):
+        tilings["line"] = Tiling(rows, columns[-1:])
+    if rows:
+        tilings["rows"] = Tiling(columns, rows)
+    forms = {}
+    for name, its in tilings.items():
+        vectors = points // volume((*its.rows, *its.columns)) * _vectors(volume(its.columns), lanes)
+        loads = sum(
+            _load_cycles(part, formula, its.columns, lanes) for part in parts if its.columns[-1] in part.variables
+        )
+        stores = volume(its.rows) * (8 if name == "rows" else 1)
+        forms[name] = Form(its, vectors * (volume(depth) * (volume(its.rows) + loads) + stores))
+    if rows and depth and (run := volume(dense_tail(formula.body, depth))) >= lanes:
+        steps = volume(depth) // run * _vectors(run, lanes)
+        turned = sum(volume(part.variables) for part in parts if not is_dense_along(part, depth[-1:]))
+        forms["depth"] = Form(tiling, points * (1.15 * steps + 8) + 1.5 * turned)
+    return forms
+
+
+def fits(rows: int, vectors: int, registers: int) -> bool:
+    return rows * vectors + (vectors if rows > 1 else 1) + 1 <= registers
+
+
+def usual_tile(rows: int, vectors: int, registers: int) -> tuple[int, int]:
+    """The register tile that covers so many rows and vectors in the fewest cycles, edges included."""
+
+    def pieces(total: int, size: int) -> list[tuple[int, int]]:
+        return [(size, total // size), (total % size, int(total % size > 0))]
+
+    def cycles(tile: tuple[int, int]) -> float:
+        each = ((r, v, m * n) for r, m in pieces(rows, tile[0]) for v, n in pieces(vectors, tile[1]))
+        return sum(count * (max(r * v, r + v, 8) + 0.15 * r + 0.25 * v) for r, v, count in each)
+
+    tiles = [
+        (r, v)
+        for r in ROWS
+        for v in VECTORS
+        if fits(r, v, registers) and r <= rows and v <= vectors and (v <= 4 or r <= 2)
+    ]
+    return min(tiles, key=cycles)

@@ -1,0 +1,114 @@
+"""An operator's space of schedules on one machine."""
+
+import collections
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from kernelgen.compute.operator import Formula, Operator
+from kernelgen.derive import cpu_contraction, cpu_rows, gpu_contraction, gpu_rows
+from kernelgen.derive.knobs import Knobs, Value
+from kernelgen.derive.placement import inline_producers, share_out_reductions
+from kernelgen.derive.structure import feeders, is_contraction, streams
+from kernelgen.lower.bounds import infer
+from kernelgen.machine import Cpu, Gpu, Machine
+from kernelgen.schedule.state import State
+from kernelgen.schedule.steps import Recorder, lift_attributes
+
+_RESHAPING = ("PARTS", "SPLIT_DEPTH", "STAGES", "ITEMS")  # numbers that decide what else there is to choose
+
+
+@dataclass(frozen=True)
+class DerivedSpace:
+    parameters: Mapping[str, tuple[Value, ...]]  # the first values are the default
+    constraints: tuple[str, ...]
+
+
+def _next_head(state: State, done: set[str]) -> str | None:
+    """The last stage that is neither scheduled nor computed within another."""
+    return next((name for name, stage in reversed(state.stages.items()) if not stage.host and name not in done), None)
+
+
+def _anchor(state: State, head: str, suits: Callable[[Formula], bool]) -> str | None:
+    return next((name for name in (head, *feeders(state, head)) if suits(state[name].formula)), None)
+
+
+def _on_a_cpu(do: Recorder, knobs: Knobs, cpu: Cpu) -> None:
+    state = do.state
+    apart = inline_producers(do, knobs) | share_out_reductions(do, knobs, (cpu.threads, 16_384), (cpu.threads, 16_384))
+    apart |= {name for name, stage in state.stages.items() if streams(stage.formula)}
+    done: set[str] = set()
+    while head := _next_head(state, done):
+        its = knobs.of(head) if done else knobs
+        if anchor := _anchor(state, head, lambda formula: is_contraction(formula) or streams(formula)):
+            cpu_contraction.schedule_contraction(do, its, cpu, head, anchor)
+            done.add(head)
+        else:
+            done |= cpu_rows.schedule_rows(do, its, cpu, head, apart)
+    if sum(loop.kind == "parallel" for stage in state.stages.values() for loop in stage.loops) > 1 and knobs.flag(
+        "ONE_TEAM", True
+    ):
+        do(lift_attributes)
+
+
+def _on_a_gpu(do: Recorder, knobs: Knobs, gpu: Gpu, may_tile: bool) -> None:
+    state, units = do.state, gpu.multiprocessors
+    apart = inline_producers(do, knobs) | share_out_reductions(do, knobs, (4 * units, 8192), (512 * units, 64))
+    for name in [name for name, stage in state.stages.items() if is_contraction(stage.formula)]:
+        its = knobs if name == list(state.stages)[-1] else knobs.of(name)
+        apart |= {gpu_contraction.split_depth(do, its, gpu, name) or ""}
+    done: set[str] = set()
+    is_first = True
+    while head := _next_head(state, done):
+        if anchor := _anchor(state, head, is_contraction):
+            gpu_contraction.schedule_contraction(do, knobs if is_first else knobs.of(head), gpu, head, anchor)
+            done, is_first = done | {head}, False
+        else:
+            # Whether or not its depth is split, a contraction's parameters keep their names.
+            is_named = done or any(is_contraction(stage.formula) for stage in state.stages.values())
+            done |= gpu_rows.schedule_rows(do, knobs.of(head) if is_named else knobs, head, apart, may_tile)
+
+
+def _shared_memory_fits(state: State, gpu: Gpu) -> bool:
+    """Only bound inference can tell how large the tiles of producers are."""
+    totals: collections.Counter[str] = collections.Counter()
+    for nest in infer(state).values():
+        if nest.buffer.scope == "shared":
+            totals[nest.outer[0].stage] += nest.buffer.nbytes + 16
+    return max(totals.values(), default=0) <= gpu.shared_bytes
+
+
+def _derive(operator: Operator, machine: Machine, config: Mapping[str, Value]) -> tuple[Recorder, Knobs]:
+    do, knobs = Recorder(operator, machine), Knobs(config)
+    if isinstance(machine, Cpu):
+        _on_a_cpu(do, knobs, machine)
+        return do, knobs
+    _on_a_gpu(do, knobs, machine, may_tile=True)
+    if any(name.endswith("TILE_COLUMNS") for name in knobs.declared) and not _shared_memory_fits(do.state, machine):
+        _on_a_gpu(do := Recorder(operator, machine), Knobs(config), machine, may_tile=False)
+    return do, knobs
+
+
+def derive_schedule(operator: Operator, machine: Machine, config: Mapping[str, Value]) -> Recorder:
+    return _derive(operator, machine, config)[0]
+
+
+def derive_space(operator: Operator, machine: Machine) -> DerivedSpace:
+    """The parameters that the default asks for, and those that another form or split brings in.
+
+    A producer that the config computes on its own gets the default schedule.
+    """
+    _, usual = _derive(operator, machine, {})
+    parameters = {name: dict.fromkeys(values) for name, values in usual.declared.items()}
+    for name, values in usual.declared.items():
+        for value in (
+            values[1:]
+            if name.endswith("ALONG")
+            else {min(values), max(values)} - {values[0]}
+            if name.endswith(_RESHAPING)
+            else ()
+        ):
+            for other, its in _derive(operator, machine, {name: value})[1].declared.items():
+                parameters.setdefault(other, {}).update(dict.fromkeys(its))
+    return DerivedSpace(
+        {name: tuple(values) for name, values in parameters.items()}, tuple(dict.fromkeys(usual.constraints))
+    )

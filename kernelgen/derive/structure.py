@@ -1,0 +1,147 @@
+"""What the rules want to know of a formula: its reuse, its cost, and which way its reads run through memory."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from kernelgen.compute.operator import Formula
+from kernelgen.expr.division import floordiv, mod, recombined
+from kernelgen.expr.dtypes import BOOL, INDEX, size_of
+from kernelgen.expr.facts import NO_FACTS
+from kernelgen.expr.nodes import ZERO, Expr, Load, Op, Var, loads_in, stride_of, walk, weighted
+from kernelgen.expr.simplify import substitute
+from kernelgen.schedule.state import State
+from kernelgen.schedule.storage import operands
+
+_COSTS = {"exp": 12, "log": 16, "tanh": 18, "erf": 20, "sqrt": 8, "div": 6, "floordiv": 10, "mod": 10}
+
+
+def moving(axes: Iterable[Var]) -> list[Var]:
+    return [axis for axis in axes if axis.extent > 1]
+
+
+def volume(axes: Iterable[Var]) -> int:
+    return math.prod(axis.extent for axis in axes)
+
+
+def names(axes: Iterable[Var]) -> list[str]:
+    return [axis.name for axis in axes]
+
+
+def cost(body: Expr) -> int:
+    """Roughly, in instructions. A load is free."""
+    return sum(
+        _COSTS.get(node.name, 1) for node in walk(body) if isinstance(node, Op) and node.dtype not in (INDEX, BOOL)
+    )
+
+
+def widest(*bodies: Expr) -> int:
+    """The bytes of the widest data that they compute with."""
+    return max((size_of(node.dtype) for node in walk(*bodies) if node.dtype not in (INDEX, BOOL)), default=4)
+
+
+def stride_along(element: Load, axes: Sequence[Var]) -> int | None:
+    """In elements, for one step of these axes fused into one. None if it varies."""
+    shape, fused = element.buffer.shape, Var("fused:", volume(axes))
+    offset = weighted((at, math.prod(shape[axis + 1 :])) for axis, at in enumerate(element.indices))
+    values = {axis: mod(floordiv(fused, volume(axes[at + 1 :])), axis.extent) for at, axis in enumerate(axes)}
+    return stride_of(recombined(substitute(offset, values), NO_FACTS), fused)
+
+
+def is_dense_along(expr: Expr, axes: Sequence[Var]) -> bool:
+    """Whether each load either stays put or runs straight through memory."""
+    return all(stride_along(element, axes) in (0, 1) for element in loads_in(expr))
+
+
+def dense_tail(expr: Expr, axes: Sequence[Var]) -> list[Var]:
+    """The most of the last axes that can be fused into one dense run, but at least the last."""
+    return next((list(axes[at:]) for at in range(len(axes)) if is_dense_along(expr, axes[at:])), list(axes[-1:]))
+
+
+def is_aligned(reader: Formula, producer: Formula) -> bool:
+    """Whether each element of one reads just the same element of the other."""
+    reads = [element for element in loads_in(reader.body) if element.buffer == producer.buffer]
+    same_shape = [axis.extent for axis in moving(reader.axes)] == [axis.extent for axis in moving(producer.axes)]
+    return len(reads) == 1 and same_shape and [at for at in reads[0].indices if at is not ZERO] == moving(reader.axes)
+
+
+def feeders(state: State, stage: str) -> list[str]:
+    """The reductions of which the stage is only an epilogue."""
+    formula = state[stage].formula
+    return [
+        name
+        for name, its in state.stages.items()
+        if its.formula.reducer and not formula.reducer and its.formula.buffer in formula.body.buffers
+        and name not in state.arguments and not its.host and len(state.readers(name)) == 1
+        and is_aligned(formula, its.formula)
+    ]  # fmt: skip
+
+
+def reads_per_element(state: State, stage: str) -> float:
+    buffer = state[stage].formula.buffer
+    readers = [reader.formula for reader in state.readers(stage)]
+    reads = (
+        volume((*its.axes, *its.reduce_axes)) for its in readers for each in loads_in(its.body) if each.buffer == buffer
+    )
+    return sum(reads) / buffer.size
+
+
+class Tiling(NamedTuple):
+    """Each operand lacks the rows or the columns, so a tile of both uses every value that it loads many times."""
+
+    rows: list[Var]
+    columns: list[Var]
+
+    def others(self, formula: Formula) -> list[Var]:
+        return [axis for axis in formula.axes if axis not in (*self.rows, *self.columns)]
+
+
+def tiling_of(formula: Formula) -> Tiling:
+    """The columns end with its last axis. There may be no rows."""
+    axes, parts = (
+        moving(formula.axes),
+        [part for part in operands(formula) if part.variables & set(formula.reduce_axes)],
+    )
+
+    def users(axis: Var) -> set[Expr]:
+        return {part for part in parts if axis in part.variables}
+
+    def run_ending_at(last: int) -> list[Var]:
+        first = last
+        while first and users(axes[first - 1]) == users(axes[last]):
+            first -= 1
+        return axes[first : last + 1]
+
+    if not axes:
+        return Tiling([], [])
+    free = [
+        at
+        for at, axis in enumerate(axes)
+        if users(axis) and users(axes[-1]) and users(axis).isdisjoint(users(axes[-1]))
+    ]
+    return Tiling(run_ending_at(free[-1]) if free else [], run_ending_at(len(axes) - 1))
+
+
+def is_contraction(formula: Formula) -> bool:
+    return formula.reducer is not None and bool(tiling_of(formula).rows)
+
+
+def is_sum_of_products(formula: Formula) -> bool:
+    return formula.reducer == "add" and isinstance(formula.body, Op) and formula.body.name == "mul"
+
+
+def runs_along_depth(formula: Formula) -> bool:
+    """Whether a reduction reads memory in order along its reduction axes, and not along its last axis."""
+    axes, depth = moving(formula.axes), moving(formula.reduce_axes)
+    if not depth or not axes:
+        return bool(depth)
+    strides = [(stride_along(each, axes[-1:]), stride_along(each, depth[-1:])) for each in loads_in(formula.body)]
+    scattered = [along for across, along in strides if across is None or abs(across) > 2]
+    return 1 in scattered and volume(dense_tail(formula.body, depth)) >= 3
+
+
+def streams(formula: Formula) -> bool:
+    """Whether it is a long reduction down the columns of a tensor, each element of which it reads once."""
+    iterations = volume((*formula.axes, *formula.reduce_axes))
+    is_long = volume(formula.reduce_axes) > 32 and bool(moving(formula.axes)) and not runs_along_depth(formula)
+    return is_long and any(2 * buffer.size > iterations for buffer in formula.body.buffers)

@@ -1,0 +1,17 @@
+"""What the compiler refuses."""
+
+
+class CompilerError(ValueError):
+    """`place` is the file and the line that are to blame, where the traceback would not show them."""
+
+    def __init__(self, message: str, place: tuple[str, int] | None = None) -> None:
+        super().__init__(message)
+        self.place = place
+
+
+class DefinitionError(CompilerError):
+    """The operator is ill-formed."""
+
+
+class ScheduleError(CompilerError):
+    """A step is illegal, alone or together with others."""

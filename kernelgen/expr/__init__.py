@@ -1,0 +1,1 @@
+"""Expressions: immutable, shared, and kept in a simplified form."""

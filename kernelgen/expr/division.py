@@ -1,0 +1,85 @@
+"""Floor division and modulo of indices."""
+
+import math
+from collections.abc import Iterator
+
+from kernelgen.expr.dtypes import INDEX
+from kernelgen.expr.facts import NO_FACTS, Facts
+from kernelgen.expr.nodes import Const, Expr, Op, Sum, const, from_terms, terms_of, weighted
+
+
+def digits(index: Expr, base: int = 0) -> Iterator[tuple[int, Expr, Expr]]:
+    """The ways to write it as `unit * high + low`, for units that divide `base`, the greatest first."""
+    terms, constant = terms_of(index)
+    unit, tried = base, base
+    for factor in terms.values():  # the greatest first
+        if (unit := math.gcd(unit, factor)) == 1:
+            return
+        if unit != tried:
+            high = {term: its // unit for term, its in terms.items() if its % unit == 0}
+            low = {term: its for term, its in terms.items() if its % unit}
+            yield (tried := unit), from_terms(high), from_terms(low, constant)
+
+
+def _multiples_apart(index: Expr, divisor: int) -> tuple[Expr, Expr]:
+    terms, constant = terms_of(index)
+    whole = {term: terms.pop(term) // divisor for term in list(terms) if terms[term] % divisor == 0}
+    return from_terms(whole, constant // divisor), from_terms(terms, constant % divisor)
+
+
+def _known_quotient(index: Expr, divisor: int, facts: Facts) -> int | None:
+    low, high = facts.bounds(index)
+    return low // divisor if low // divisor == high // divisor else None
+
+
+def floordiv(index: Expr, divisor: int, facts: Facts = NO_FACTS) -> Expr:
+    """The divisor is positive."""
+    if (known := _known_quotient(index, divisor, facts)) is not None:
+        return const(known)
+    whole, rest = _multiples_apart(index, divisor)
+    if (known := _known_quotient(rest, divisor, facts)) is not None:
+        return whole + known
+    for unit, high, low in digits(rest, divisor):
+        if (carry := _known_quotient(low, unit, facts)) is not None:
+            return whole + floordiv(high + carry, divisor // unit, facts)
+    constant = terms_of(rest)[1]
+    match rest - constant:
+        case Op("floordiv", (inner, Const(first))):
+            return whole + floordiv(inner + constant * first, first * divisor, facts)
+        case Op("mod", (inner, Const(modulus))) if modulus % divisor == 0 and not constant:
+            return whole + mod(floordiv(inner, divisor, facts), modulus // divisor, facts)
+    return whole + Op("floordiv", (rest, const(divisor)), INDEX)
+
+
+def mod(index: Expr, divisor: int, facts: Facts = NO_FACTS) -> Expr:
+    """The divisor is positive."""
+    _, rest = _multiples_apart(index, divisor)
+    for dividend in (index, rest):
+        if (known := _known_quotient(dividend, divisor, facts)) is not None:
+            return dividend - known * divisor
+    for unit, high, low in digits(rest, divisor):
+        if (carry := _known_quotient(low, unit, facts)) is not None:
+            return mod(high + carry, divisor // unit, facts) * unit + low - carry * unit
+    for term, factor in terms_of(rest)[0].items():
+        match term:
+            case Op("mod", (inner, Const(modulus))) if modulus * factor % divisor == 0:
+                return mod(rest + (inner - term) * factor, divisor, facts)
+    return Op("mod", (rest, const(divisor)), INDEX)
+
+
+def _divisions(index: Expr) -> int:
+    return sum(isinstance(term, Op) and term.name in ("floordiv", "mod") for term in terms_of(index)[0])
+
+
+def recombined(index: Expr, facts: Facts) -> Expr:
+    """Puts `x // c * c + x % c` together again, as a split of a fused loop needs."""
+    if not isinstance(index, Sum) or (before := _divisions(index)) < 2:
+        return index
+    for term, factor in index.terms:
+        match term:
+            case Op("mod", (inner, Const(divisor))):
+                quotient = floordiv(inner, divisor, facts)
+                joined = weighted([(index, 1), (term, -factor), (inner, factor), (quotient, -factor * divisor)])
+                if _divisions(joined) < before:
+                    return recombined(joined, facts)
+    return index

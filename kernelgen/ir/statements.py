@@ -1,0 +1,137 @@
+"""The statements of the loop IR. All are immutable."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kernelgen.expr.nodes import FALSE, TRUE, ZERO, Buffer, Expr, Load, Var, const
+from kernelgen.machine import Machine
+
+BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+GPU_AXES = (*BLOCK_AXES, *THREAD_AXES)
+
+
+class Slot(NamedTuple):
+    """A statement's place in a pipelined loop."""
+
+    stage: int
+    order: int
+    asynchronous: bool = False
+
+
+@dataclass(frozen=True)
+class Store:
+    target: Load  # where its mask is false, nothing is stored
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Call:
+    """Something that the target supplies. It reads through any `address` among `args`, and writes through `writes`."""
+
+    name: str
+    args: tuple[Expr, ...] = ()
+    writes: tuple[Load, ...] = ()
+
+
+@dataclass(frozen=True)
+class Seq:
+    parts: "tuple[Stmt, ...]"
+
+
+@dataclass(frozen=True)
+class For:
+    """From `start` up to but not including `stop`, both within the variable's range."""
+
+    var: Var
+    start: Expr
+    stop: Expr
+    body: "Stmt"
+    kind: str = "serial"  # or unrolled, vector, parallel, vthread, or one of GPU_AXES
+    unroll: int = 1  # iterations at a time, of a serial loop
+    partitioned: bool = False  # these two ask for a pass, which clears them
+    pipelined: bool = False
+
+
+@dataclass(frozen=True)
+class If:
+    """The condition reads no memory."""
+
+    condition: Expr
+    body: "Stmt"
+    otherwise: "Stmt" = Seq(())
+
+
+@dataclass(frozen=True)
+class Allocate:
+    buffer: Buffer
+    body: "Stmt"
+
+
+@dataclass(frozen=True)
+class Block:
+    """What computes a stage's tensor, or a part of it. Within it, each element belongs to one thread."""
+
+    name: str
+    body: "Stmt"
+
+
+@dataclass(frozen=True)
+class Attr:
+    """Keys: `team`, a number of threads; `slots`, in a pipeline; `part`, of a pipeline; `asynchronous`."""
+
+    key: str
+    value: Any
+    body: "Stmt"
+
+
+Stmt = Store | Call | Seq | For | If | Allocate | Block | Attr
+NOTHING = Seq(())
+
+
+@dataclass(frozen=True)
+class Program:
+    """On a GPU, each loop at the top is a kernel, and what is allocated around them is scratch memory."""
+
+    arguments: tuple[Buffer, ...]
+    body: Stmt
+    machine: Machine
+
+
+def parts_of(statement: Stmt) -> tuple[Stmt, ...]:
+    return statement.parts if isinstance(statement, Seq) else (statement,)
+
+
+def seq(statements: Iterable[Stmt]) -> Stmt:
+    parts = tuple(part for statement in statements for part in parts_of(statement))
+    return parts[0] if len(parts) == 1 else Seq(parts)
+
+
+def when(condition: Expr, body: Stmt) -> Stmt:
+    return body if condition is TRUE else NOTHING if condition is FALSE else If(condition, body)
+
+
+def guarded(statement: Stmt) -> tuple[Stmt, Expr]:
+    """What `when` would make it from."""
+    is_guard = isinstance(statement, If) and statement.otherwise == NOTHING
+    return (statement.body, statement.condition) if is_guard and isinstance(statement, If) else (statement, TRUE)
+
+
+def loop_over(var: Var, body: Stmt, kind: str = "serial") -> For:
+    return For(var, ZERO, const(var.extent), body, kind)
+
+
+def allocating(buffers: Iterable[Buffer], body: Stmt) -> Stmt:
+    for buffer in reversed(list(buffers)):
+        body = Allocate(buffer, body)
+    return body
+
+
+def allocations_of(statement: Stmt) -> tuple[list[Buffer], Stmt]:
+    """The buffers that it begins by allocating, and what follows."""
+    buffers = []
+    while isinstance(statement, Allocate):
+        buffers.append(statement.buffer)
+        statement = statement.body
+    return buffers, statement

@@ -1,0 +1,1 @@
+"""Lowering: from scheduled stages to loop IR."""

@@ -1,0 +1,76 @@
+"""What only a whole schedule can get wrong."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from kernelgen.errors import ScheduleError
+from kernelgen.ir.statements import BLOCK_AXES, GPU_AXES, THREAD_AXES
+from kernelgen.lower.nest import Level, Nest
+from kernelgen.machine import Gpu
+from kernelgen.schedule.stage import Stage
+from kernelgen.schedule.state import State
+
+MAX_LANES, MAX_UNROLLED = 64, 4096
+_LIMITS = dict(zip(GPU_AXES, (2**31 - 1, 65535, 65535, 1024, 1024, 64), strict=True))
+
+
+def scope_of(state: State, stage: Stage) -> str:
+    is_spread = any(loop.kind in THREAD_AXES and not loop.reduces for loop in stage.loops)
+    if not state.on_gpu:
+        return "local" if stage.host else "global"
+    scope = stage.scope or ("global" if stage.host is None else "shared" if is_spread else "local")
+    if (scope == "global") != (stage.host is None):
+        remedy = "which no other kernel can see; use compute_at" if stage.host is None else "but is computed at a loop"
+        raise ScheduleError(f"{stage.name} is in {scope} memory, {remedy}")
+    if scope == "local" and is_spread:
+        raise ScheduleError(f"{stage.name} is local to each thread, so threads cannot share its elements out")
+    return scope
+
+
+def check_loops(state: State, stage: Stage, outer: Sequence[Level], own: Sequence[Level]) -> None:
+    around = [level.loop.kind for level in outer]
+    for at, (_, loop, var) in enumerate(own):
+        what, guests = f"the loop {loop.name} of {stage.name}", state.guests(stage.name, loop.name)
+        if loop.kind == "vector" and (at < len(own) - 1 or guests):
+            raise ScheduleError(f"{what} is vectorized, so it must be innermost, with nothing computed at it")
+        if var.extent > (
+            most := {"vector": MAX_LANES, "unrolled": MAX_UNROLLED, "vthread": 64}.get(loop.kind, math.inf)
+        ):
+            raise ScheduleError(f"{what} has {var.extent} iterations, but a {loop.kind} loop may have {most}; split it")
+        if loop.kind == "parallel" and "parallel" in around:
+            raise ScheduleError(f"{what} is parallel within another parallel loop; fuse them")
+        if loop.kind in BLOCK_AXES and outer:
+            raise ScheduleError(f"{what} is bound to blocks, but {stage.name} is computed within another stage's block")
+        if loop.kind in THREAD_AXES and loop.reduces:
+            _check_reduction_across_threads(what, loop.kind in around, own)
+        if loop.slots and loop.kind not in ("serial", "unrolled"):
+            raise ScheduleError(f"{what} is {loop.kind}, so it has no order of iterations to pipeline")
+        around.append(loop.kind)
+    if stage.rolls and outer[-1].loop.kind not in ("serial", "unrolled"):
+        raise ScheduleError(f"{stage.name} cannot roll along {outer[-1].loop.name}, whose iterations have no order")
+
+
+def _check_reduction_across_threads(what: str, is_taken: bool, own: Sequence[Level]) -> None:
+    if is_taken:
+        raise ScheduleError(f"{what} reduces across threads that a loop around it has given different work")
+    reducing = [level.loop.reduces for level in own]
+    if reducing != sorted(reducing):
+        raise ScheduleError(f"{what} reduces across threads, so the reduction loops must be the innermost")
+
+
+def launch_extents(kernel: Sequence[Nest], gpu: Gpu) -> Mapping[str, int]:
+    """Of the axes that one kernel's stages bind."""
+    bound: dict[str, Level] = {}
+    for level in (level for nest in kernel for level in nest.own if level.loop.kind in GPU_AXES):
+        axis, extent = level.loop.kind, level.var.extent
+        if (first := bound.setdefault(axis, level)).var.extent != extent:
+            raise ScheduleError(
+                f"{axis} has {first.var.extent} iterations in {first.stage} but {extent} in {level.stage}; "
+                "split both by one factor"
+            )
+        if extent > _LIMITS[axis]:
+            raise ScheduleError(f"{axis} has {extent} iterations in {level.stage}; the limit is {_LIMITS[axis]}")
+    extents = {axis: bound[axis].var.extent for axis in GPU_AXES if axis in bound}
+    if (threads := math.prod(extents.get(axis, 1) for axis in THREAD_AXES)) > gpu.max_threads:
+        raise ScheduleError(f"{kernel[0].stage.name} has {threads} threads in a block; the limit is {gpu.max_threads}")
+    return extents

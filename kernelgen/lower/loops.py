@@ -1,0 +1,171 @@
+"""Writes out the loops of all stages, each within its host's."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from kernelgen.errors import ScheduleError
+from kernelgen.expr.conditions import all_of, equal
+from kernelgen.expr.division import mod
+from kernelgen.expr.dtypes import identity_of
+from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Expr, Load, Var, const, load
+from kernelgen.expr.simplify import make, replace_loads
+from kernelgen.ir.statements import (
+    GPU_AXES,
+    THREAD_AXES,
+    Allocate,
+    Attr,
+    Block,
+    Call,
+    For,
+    If,
+    Program,
+    Stmt,
+    Store,
+    allocating,
+    loop_over,
+    seq,
+    when,
+)
+from kernelgen.ir.walk import with_values
+from kernelgen.lower.bounds import infer, unsized_thread
+from kernelgen.lower.legality import launch_extents
+from kernelgen.lower.nest import Level, Nest, place_guards
+from kernelgen.machine import Gpu
+from kernelgen.schedule.state import State
+
+
+def _element(nest: Nest, coordinates: Iterable[Expr]) -> Load:
+    pairs = zip(coordinates, nest.dimensions, strict=True)
+    return load(nest.buffer, (mod(at, its.size) if its.wraps else at - its.start for at, its in pairs))
+
+
+def _annotated(level: Level, statements: Sequence[Stmt], inner: Level | None) -> list[Stmt]:
+    """Each with its slot. A pipelined loop within may have three: for its prologue, its body and its epilogue."""
+    slots, count = level.loop.slots, len(statements)
+    if len(slots) != count and not (inner and inner.loop.slots and len(slots) == count + 2):
+        names = [each.name if isinstance(each, Block) else f"the rest of {level.stage}" for each in statements]
+        raise ScheduleError(
+            f"an annotation is {'missing' if len(slots) < count else 'left over'}: the pipeline of {level.loop.name} "
+            f"has {len(slots)}, and the loop has {count} statements: {', '.join(names)}"
+        )
+    shares = [*((slot,) for slot in slots[: count - 1]), slots[count - 1 :]]
+    return [Attr("slots", share, statement) for share, statement in zip(shares, statements, strict=True)]
+
+
+class _Writer:
+    def __init__(self, nests: Mapping[str, Nest]) -> None:
+        self._nests = nests
+
+    def block(self, nest: Nest) -> Stmt:
+        return Block(nest.stage.name, when(all_of(nest.guards.get(-1, [])), self._body(nest)))
+
+    def _value(self, nest: Nest) -> Expr:
+        def stored(element: Load) -> Expr:
+            source = self._nests.get(element.buffer.name)
+            return _element(source, element.indices) if source else element
+
+        return replace_loads(nest.body, stored)
+
+    def _loop(self, level: Level, body: Stmt, is_pipelined: bool = False) -> Stmt:
+        loop = level.loop
+        if loop.kind in GPU_AXES:  # the whole kernel is within these
+            return body
+        return For(
+            level.var, ZERO, const(level.var.extent), body, loop.kind, loop.unroll, loop.partitioned, is_pipelined
+        )
+
+    def _loops(self, nest: Nest, at: int, inner: Stmt) -> Stmt:
+        """One loop of the stage around `inner`, with its guards and with what is computed or stored at it."""
+        level, depth = nest.own[at], len(nest.outer) + at + 1
+        within = [each for each in self._nests.values() if each.outer[depth - 1 : depth] == (level,)]
+        statements = [*(self.block(each) for each in within if len(each.outer) == depth), inner]
+        if level.loop.slots:
+            statements = _annotated(level, statements, nest.own[at + 1] if at + 1 < len(nest.own) else None)
+        body = allocating(
+            (each.buffer for each in within if each.stored_at == len(each.outer) == depth), seq(statements)
+        )
+        made = self._loop(level, when(all_of(nest.guards.get(at, [])), body), bool(level.loop.slots))
+        return allocating((each.buffer for each in within if each.stored_at == depth - 1), made)  # those that roll
+
+    def _around(self, nest: Nest, start: int, stop: int, innermost: Stmt) -> Stmt:
+        if stop == len(nest.own):
+            innermost = when(all_of(nest.guards.get(stop, [])), innermost)
+        for at in reversed(range(start, stop)):
+            innermost = self._loops(nest, at, innermost)
+        return innermost
+
+    def _each_element(self, nest: Nest, statement: Stmt) -> Stmt:
+        """Once for each element that the reduction loops work on."""
+        levels = tuple(level for level in nest.own[nest.first_reduction :] if not level.loop.reduces)
+        placed = place_guards(nest.spatial_guard, levels)
+        for at in reversed(range(-1, len(levels))):
+            statement = when(all_of(guard for depth, guard in placed if depth == at), statement)
+            statement = self._loop(levels[at], statement) if at >= 0 else statement
+        return statement
+
+    def _body(self, nest: Nest) -> Stmt:
+        target, value, reducer = _element(nest, nest.coordinates), self._value(nest), nest.stage.formula.reducer
+        if reducer is None:
+            return self._around(nest, 0, len(nest.own), Store(target, value))
+        first, identity = nest.first_reduction, const(identity_of(reducer, value.dtype), value.dtype)
+
+        def accumulate(total: Load, since: int = first) -> Stmt:
+            return self._around(nest, since, len(nest.own), Store(total, make(reducer, total, value)))
+
+        if across := [level for level in nest.own if level.loop.reduces and level.loop.kind in THREAD_AXES]:
+            reduction = self._across_threads(nest, across[0].var, identity, accumulate, target)
+        elif (tile := self._tile_of_parts(nest)) is not None:
+            begin = self._around(nest, tile, len(nest.own), Store(target, value))
+            reduction = self._around(
+                nest, first, tile, If(equal(nest.own[first].var, 0), begin, accumulate(target, tile))
+            )
+        else:
+            reduction = seq([self._each_element(nest, Store(target, identity)), accumulate(target)])
+        return self._around(nest, 0, first, reduction)
+
+    def _tile_of_parts(self, nest: Nest) -> int | None:
+        """Where a stage only adds up parts tile by tile, the first is stored as it is, which saves a pass over all."""
+        reducing = [level for level in nest.own if level.loop.reduces]
+        hosts = [
+            at for at, level in enumerate(nest.own) if any(its.outer[-1:] == (level,) for its in self._nests.values())
+        ]
+        is_simple = len(reducing) == 1 and isinstance(nest.body, Load) and nest.reduce_guard is TRUE
+        return (
+            max(hosts) + 1 if is_simple and hosts and nest.first_reduction <= max(hosts) < len(nest.own) - 1 else None
+        )
+
+    def _across_threads(
+        self, nest: Nest, thread: Var, identity: Expr, accumulate: Callable[[Load], Stmt], target: Load
+    ) -> Stmt:
+        partial = load(Buffer(f"{nest.stage.name}.partial", target.dtype, (1,), "local"), [0])
+        name = f"all_{nest.stage.formula.reducer}_by_{nest.stage.reduces_by or 'shuffle'}"
+        store = when(TRUE if target.buffer.scope == "local" else equal(thread, 0), Store(target, partial))
+        steps = [Store(partial, identity), accumulate(partial), Call(name, (partial,), (partial,))]
+        return Allocate(partial.buffer, seq([*steps, self._each_element(nest, store)]))
+
+
+def _kernel(body: Stmt, nests: Sequence[Nest], gpu: Gpu) -> Stmt:
+    """Within one loop for each of the GPU's axes, whose variable all stages share."""
+    variables = {
+        axis: Var(axis, extent) for axis, extent in ({GPU_AXES[0]: 1} | dict(launch_extents(nests, gpu))).items()
+    }
+    levels = [level for nest in nests for level in nest.own if level.loop.kind in GPU_AXES]
+    values: dict[Var, Expr] = {level.var: variables[level.loop.kind] for level in levels}
+    values |= {unsized_thread(axis): variables.get(axis, ZERO) for axis in THREAD_AXES}
+    body = with_values(body, values)
+    for axis, var in reversed(variables.items()):
+        is_partitioned = any(level.loop.kind == axis and level.loop.partitioned for level in levels)
+        body = dataclasses.replace(loop_over(var, body, axis), partitioned=is_partitioned)
+    return body
+
+
+def lower(state: State) -> Program:
+    nests = infer(state)
+    writer, roots = _Writer(nests), [nest for nest in nests.values() if not nest.outer]
+    blocks = [writer.block(root) for root in roots]
+    if isinstance(state.machine, Gpu):
+        for at, root in enumerate(roots):
+            guests = [nest for nest in nests.values() if nest.outer and nest.outer[0].stage == root.stage.name]
+            blocks[at] = _kernel(blocks[at], [root, *guests], state.machine)
+    scratch = [root.buffer for root in roots if root.stage.name not in state.arguments]
+    return Program(tuple(state.arguments.values()), allocating(scratch, seq(blocks)), state.machine)

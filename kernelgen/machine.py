@@ -1,0 +1,24 @@
+"""What the compiler needs to know of a device."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Cpu:
+    vector_bytes: int = 16
+    vector_registers: int = 16
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+    threads: int = 1  # that a kernel may use
+
+
+@dataclass(frozen=True)
+class Gpu:
+    capability: int = 80
+    multiprocessors: int = 108
+    max_threads: int = 1024
+    shared_bytes: int = 48 << 10  # the most for one block
+    l2_bytes: int = 4 << 20
+
+
+Machine = Cpu | Gpu

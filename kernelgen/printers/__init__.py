@@ -1,0 +1,1 @@
+"""Printers: from the last IR to source text."""

@@ -1,0 +1,22 @@
+"""What a printer gives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Launch:
+    function: str
+    arguments: tuple[str, ...]  # the names of arguments and of scratch buffers
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int  # dynamic
+
+
+@dataclass(frozen=True)
+class Source:
+    text: str
+    entry: str  # the function that takes the operator's arguments
+    flags: tuple[str, ...] = ()  # that the compiler needs
+    launches: tuple[Launch, ...] = ()  # on a GPU, what `entry` does
+    scratch: Mapping[str, int] = field(default_factory=dict)  # bytes by name

@@ -1,0 +1,139 @@
+"""A formula with its loops, and all that the steps so far have decided about it."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kernelgen.compute.operator import Formula
+from kernelgen.errors import ScheduleError
+from kernelgen.expr.conditions import all_of, below
+from kernelgen.expr.division import floordiv, mod, recombined
+from kernelgen.expr.facts import NO_FACTS
+from kernelgen.expr.nodes import ZERO, Expr, Var
+from kernelgen.ir.statements import Slot
+
+
+@dataclass(frozen=True)
+class Loop:
+    name: str
+    reduces: bool = False
+    kind: str = "serial"  # as in the IR
+    unroll: int = 1
+    partitioned: bool = False
+    slots: tuple[Slot, ...] = ()  # if it is pipelined
+
+    @property
+    def is_plain(self) -> bool:
+        return self == Loop(self.name, self.reduces)
+
+
+class Split(NamedTuple):
+    whole: str
+    outer: str
+    inner: str
+    factor: int | None
+    parts: int | None
+
+
+class Fuse(NamedTuple):
+    outer: str
+    inner: str
+    whole: str
+
+
+class Unfolded(NamedTuple):
+    """A stage's axes in terms of its loops."""
+
+    loops: dict[str, Var]
+    axes: dict[Var, Expr]
+    spatial_guard: Expr  # false in the iterations that a split adds
+    reduce_guard: Expr
+
+
+@dataclass(frozen=True)
+class Stage:
+    formula: Formula
+    loops: tuple[Loop, ...]
+    relations: tuple[Split | Fuse, ...] = ()
+    host: tuple[str, str] | None = None  # the stage and the loop at which it is computed
+    scope: str | None = None  # None: whichever suits where it is computed
+    rolls: bool = False
+    row_padding: int = 0
+    reduces_by: str | None = None  # across threads
+
+    @classmethod
+    def of(cls, formula: Formula, scope: str | None = None) -> "Stage":
+        loops = (*(Loop(axis.name) for axis in formula.axes), *(Loop(axis.name, True) for axis in formula.reduce_axes))
+        return cls(formula, loops, scope=scope)
+
+    @property
+    def name(self) -> str:
+        return self.formula.buffer.name
+
+    @property
+    def names(self) -> set[str]:
+        """Of all loops that it has or had."""
+        return {loop.name for loop in self.loops} | {name for each in self.relations for name in each[:3]}
+
+    def place_of(self, loop: str) -> int:
+        names = [each.name for each in self.loops]
+        if loop not in names:
+            raise ScheduleError(f"{self.name} has no loop {loop!r}; its loops are {', '.join(names)}")
+        return names.index(loop)
+
+    def loop(self, name: str) -> Loop:
+        return self.loops[self.place_of(name)]
+
+    def with_loop(self, loop: Loop) -> "Stage":
+        return dataclasses.replace(self, loops=tuple(loop if each.name == loop.name else each for each in self.loops))
+
+    def relations_of(self, reduces: bool) -> tuple[Split | Fuse, ...]:
+        names = {axis.name for axis in (self.formula.reduce_axes if reduces else self.formula.axes)}
+        for relation in self.relations:
+            names |= set(relation[:3]) if relation[0] in names else set()
+        return tuple(relation for relation in self.relations if relation[0] in names)
+
+    def extents(self, sizes: Mapping[Var, int] | None = None) -> dict[str, int]:
+        """Of all loops that it has or had, where only `sizes` of its axes are computed."""
+        axes = (*self.formula.axes, *self.formula.reduce_axes)
+        found = {axis.name: (sizes or {}).get(axis, axis.extent) for axis in axes}
+        for each in self.relations:
+            if isinstance(each, Fuse):
+                found[each.whole] = found[each.outer] * found[each.inner]
+            else:
+                found[each.inner] = each.factor or -(-found[each.whole] // (each.parts or 1))
+                found[each.outer] = each.parts or -(-found[each.whole] // found[each.inner])
+        return found
+
+    def unfold(self, sizes: Mapping[Var, int] | None = None, prefix: str = "") -> Unfolded:
+        extents = self.extents(sizes)
+        loops = {loop.name: Var(prefix + loop.name, extents[loop.name]) for loop in self.loops}
+        values: dict[str, Expr] = {name: var if var.extent > 1 else ZERO for name, var in loops.items()}
+        guards: list[Expr] = []
+        for reduces in (False, True):
+            parts = []
+            for each in reversed(self.relations_of(reduces)):
+                inner = extents[each.inner]
+                if isinstance(each, Fuse):
+                    whole = values[each.whole]
+                    values[each.outer], values[each.inner] = floordiv(whole, inner), mod(whole, inner)
+                else:
+                    values[each.whole] = recombined(values[each.outer] * inner + values[each.inner], NO_FACTS)
+                    if extents[each.outer] * inner != extents[each.whole]:
+                        parts.append(below(values[each.whole], extents[each.whole]))
+            guards.append(all_of(parts))
+        axes = {axis: values[axis.name] for axis in (*self.formula.axes, *self.formula.reduce_axes)}
+        return Unfolded(loops, axes, *guards)
+
+    def fold(self, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        """The iteration of its spatial loops that computes an element."""
+        extents, values = self.extents(), {axis.name: at for axis, at in zip(self.formula.axes, indices, strict=True)}
+        for each in self.relations_of(reduces=False):
+            inner = extents[each.inner]
+            if isinstance(each, Fuse):
+                values[each.whole] = recombined(values[each.outer] * inner + values[each.inner], NO_FACTS)
+            else:
+                whole = values[each.whole]
+                values[each.outer], values[each.inner] = floordiv(whole, inner), mod(whole, inner)
+        return tuple(values[loop.name] for loop in self.loops if not loop.reduces)

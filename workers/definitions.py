@@ -1,0 +1,61 @@
+"""Calls an operator's function at a shape, and gives what it defines as JSON."""
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from kernelgen.compiler import deep_recursion
+from kernelgen.compute.tracing import trace
+from kernelgen.errors import DefinitionError
+from records.candidate import Shape, assignments
+from records.errors import FarmError
+from workers.user_code import load_function, place_of
+
+
+def define(function: Callable[..., Any], name: str, shape: Shape, dtype: str | None, path: Path | None) -> str:
+    """A function that has a parameter `dtype` gets the spec's."""
+    signature = inspect.signature(function)
+    takes_dtype = "dtype" in signature.parameters
+    given: dict[str, Any] = {**shape, **({"dtype": dtype} if dtype and takes_dtype else {})}
+    try:
+        signature.bind(**given)
+    except TypeError as error:
+        wanted = ", ".join(each for each in signature.parameters if each != "dtype") or "none"
+        has = f"the shape has {', '.join(shape)}" if shape else "give `shapes` or --shape"
+        raise FarmError(f"op: the shape variables of {name} are {wanted}, but {has} ({error})") from None
+    try:
+        with deep_recursion():
+            operator = trace(function(**given))
+            text = operator.to_json()
+    except (Exception, SystemExit) as error:
+        place = name
+        if path is not None:
+            exact = error.place if isinstance(error, DefinitionError) else None
+            place = f"{Path(exact[0]).name}, line {exact[1]}" if exact else place_of(error, path)
+            if place == path.name and hasattr(function, "__code__"):  # what it returned is at fault
+                place += f", line {function.__code__.co_firstlineno}"
+        cause = str(error) if isinstance(error, DefinitionError) else f"{type(error).__name__}: {error}"
+        raise FarmError(f"op: {place}: {cause}{f' (at {assignments(shape)})' * bool(shape)}") from None
+    if dtype and not takes_dtype and dtype not in (dtypes := sorted({each.dtype for each in operator.arguments})):
+        raise FarmError(
+            f"dtype: it is {dtype}, but the tensors of {name} are {', '.join(dtypes)}; "
+            "give the function a parameter `dtype`, or leave the key out"
+        )
+    return text
+
+
+def define_from_file(path: Path, name: str, shapes: Sequence[Shape], dtype: str | None) -> list[str]:
+    """This runs the user's code."""
+    modules = dict(sys.modules)
+    try:
+        try:
+            function = load_function("op", path, name)
+        except FarmError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise FarmError(f"op: {place_of(error, path)}: {type(error).__name__}: {error}") from None
+        return [define(function, name, shape, dtype, path) for shape in shapes]
+    finally:
+        sys.modules.update(modules)

@@ -1,0 +1,42 @@
+"""The expected outputs of a generated operator, and how far rounding alone may move them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from kernelgen.compute.evaluator import evaluate
+from kernelgen.compute.operator import Operator
+from workers.arrays import Array
+
+_JITTER, _MARGIN = 2, 4  # in units in the last place; and over what that is seen to do
+
+
+def evaluated(operator: str, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    return evaluate(Operator.from_json(operator), inputs)
+
+
+def large_size(values: Array) -> float:
+    """Nine in ten of the distinct sizes are smaller, so neither a mask nor a few outliers set it."""
+    sizes = np.abs(values.reshape(-1)[:: max(1, values.size >> 16) | 1].astype(np.float64))
+    sizes = np.unique(sizes[np.isfinite(sizes)])
+    return float(sizes[(sizes.size - 1) * 9 // 10]) if sizes.size else 0.0
+
+
+def rounding_noise(operator: str, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> dict[str, float]:
+    """How far each output moves when the inputs move in their last bits. Where terms cancel, that is all there is."""
+    generator = np.random.default_rng(0)
+
+    def jittered(values: Array) -> Array:
+        if values.dtype not in (np.float32, np.float64):
+            return values
+        steps = generator.integers(-_JITTER, _JITTER + 1, values.shape, np.int8)
+        return np.asarray(values * (1 + np.finfo(values.dtype).eps * steps.astype(values.dtype)), values.dtype)
+
+    moved = evaluated(operator, {name: jittered(values) for name, values in inputs.items()})
+    with np.errstate(all="ignore"):
+        gaps = {name: np.abs(moved[name].astype(np.float64) - outputs[name].astype(np.float64)) for name in outputs}
+    # With the zeros, so that the few elements that cross a step of the operator do not count.
+    return {
+        name: _MARGIN * float(np.quantile(np.nan_to_num(gap, posinf=0), 0.9, method="lower"))
+        for name, gap in gaps.items()
+    }

@@ -1,0 +1,35 @@
+"""Generates a candidate's source from its operator and its config."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from kernelgen.compiler import deep_recursion, source_of
+from kernelgen.compute.operator import Operator
+from kernelgen.errors import ScheduleError
+from kernelgen.generator import scheduled
+from kernelgen.machine import Cpu, Gpu, Machine
+from kernelgen.printers.source import Source
+from kernelgen.schedule.state import State
+from kernelgen.schedule.steps import Schedule
+from records.job import BuildJob, Recipe, Sources
+from records.measurement import CandidateError
+
+
+def machine_of(target: str, limits: Mapping[str, int], threads: int) -> Machine:
+    return Cpu(**limits, threads=threads) if target == "c" else Gpu(**limits)
+
+
+def schedule_of(job: BuildJob, recipe: Recipe) -> tuple[Schedule, State]:
+    machine = machine_of(job.target, recipe.limits, recipe.threads)
+    return scheduled(Operator.from_json(recipe.operator), machine, job.macros, recipe.schedule, recipe.checks_bounds)
+
+
+def generate(job: BuildJob, recipe: Recipe) -> tuple[BuildJob, Source]:
+    """The job as it would be for that source, had a user written it."""
+    try:
+        with deep_recursion():
+            source = source_of(schedule_of(job, recipe)[1], job.entry)
+    except ScheduleError as error:
+        raise CandidateError("compile_error", f"schedule: {error}") from None
+    sources = Sources(source.text.encode(), flags=source.flags + job.sources.flags)
+    return dataclasses.replace(job, sources=sources, entry=source.entry, macros={}, recipe=None), source
