@@ -9,6 +9,7 @@ COMPILE := $(BIN)/python -m compileall -q db farm kernelgen ptxopt records searc
 demo: .venv/base
 	$(BIN)/farm tune configs/sgemm.toml --time 45s
 	$(BIN)/python -m benchmarks.openblas
+	$(BIN)/farm tune configs/generated/dense_gelu.toml --time 15s
 
 install: .venv/dev .venv/standin/built
 
@@ -25,9 +26,9 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Each prints its figures beside their targets. About an hour, on an idle machine.
+# Each prints its figures beside their targets. About two hours, on an idle machine.
 bench: .venv/dev
-	@missed=0; for name in sgemm versus_kernel_tuner noise scaling proposals planted regressions fleet large_store ptx_speed; do \
+	@missed=0; for name in sgemm versus_kernel_tuner noise scaling proposals planted regressions fleet large_store ptx_speed operators generation fuzz machine_code; do \
 		$(BIN)/python -m benchmarks.$$name || missed=1; done; exit $$missed
 
 $(BIN)/python:

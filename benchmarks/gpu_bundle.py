@@ -22,6 +22,7 @@ class Batch:
     workload: Workload
     reference: tuple[str, str] | None  # a file, relative to the checkout, and a function
     builds: dict[Candidate, Build]
+    operator: str | None = None  # a generated kernel's
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class Bundle:
     arch: str
     agreement: list[Batch]  # run on the GPU and on the emulator
     hazards: Batch
-    sgemm: Batch
+    gemms: list[Batch]  # tuned, and compared with cuBLAS
+    generated: list[Batch]  # checked against the evaluator
+    int6: list[tuple[Batch, Build, int]]  # each with its default's compute_peak, and the operations of a call of that
     transforms: list[Batch]  # one config each, under many sequences
 
     def save(self, folder: Path) -> None:

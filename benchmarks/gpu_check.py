@@ -13,11 +13,13 @@ import contextlib
 import csv
 import dataclasses
 import json
+import math
 import os
 import shutil
 import statistics
 import sys
 import time
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,9 +28,11 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path[0] = str(ROOT)
 
 from benchmarks.gpu_bundle import JOBS, Batch, Bundle
+from farm.evidence import rates
 from farm.tuning import race
 from records.candidate import Candidate, assignments
-from records.job import MeasureJob, Plan
+from records.job import Build, MeasureJob, Plan
+from records.kernel import Method, Workload
 from records.measurement import CandidateError, Measurement, Trial
 from workers import sandboxed
 from workers.data import DataMaker
@@ -51,7 +55,8 @@ class Check:
         self.failures: list[str] = []
 
     def _make_data(self, batch: Batch) -> None:
-        self._maker.make(batch.workload, (ROOT / batch.reference[0], batch.reference[1]) if batch.reference else None)
+        reference = (ROOT / batch.reference[0], batch.reference[1]) if batch.reference else None
+        self._maker.make(batch.workload, reference, batch.operator)
 
     def _measure(self, batch: Batch, candidates: Sequence[Candidate], plan: Plan | None) -> list[Measurement]:
         builds = tuple(batch.builds[candidate] for candidate in candidates)
@@ -80,6 +85,32 @@ class Check:
                 if result.status != "ok":
                     self._fail(batch, candidate, f"the GPU disagrees with the emulator: {result.error}")
         return {"candidates": sum(len(batch.builds) for batch in batches), "disagree": len(self.failures) - before}
+
+    def generated(self, batches: Sequence[Batch]) -> dict[str, Any]:
+        before = len(self.failures)
+        for batch in batches:
+            self._make_data(batch)
+            for candidate, result in zip(batch.builds, self._measure(batch, list(batch.builds), None), strict=True):
+                if result.status != "ok":
+                    self._fail(batch, candidate, f"{result.status}: {result.error}")
+        return {"candidates": sum(len(batch.builds) for batch in batches), "disagree": len(self.failures) - before}
+
+    def sustained(self, build: Build, operations: float, seconds: float) -> dict[str, Any]:
+        """As `farm evidence` runs it, and then its energy as the objective measures that."""
+        self._maker.make(workload := Workload(uuid.uuid4().hex, build.args, Method(60)), None)
+        run = self._node.sustain(MeasureJob(workload, (build,), None), self.device, 5, seconds)
+        if isinstance(run, Measurement):
+            self.failures.append(f"the sustained run of {build.launches[0].function}: {run.error}")
+            return {}
+        figures = rates.throughput(run, {"logical_tops": operations / 1e12}) | {"power": rates.power(run)}
+        if self.device.measures_energy:
+            frugal = dataclasses.replace(workload, method=Method(60, objective="energy"))
+            (result,) = self._node.measure(
+                MeasureJob(frugal, (build,), Plan(1, 3, 100, 0.01)), self.device, compare=False
+            )
+            figures |= {"energy_j": result.cost}
+        shutil.rmtree(self._data / workload.key)
+        return figures
 
     def hazards(self, batch: Batch) -> dict[str, Any]:
         self._expect_what_the_emulator_gives(batch)
@@ -141,8 +172,8 @@ class Check:
                 )
 
 
-def cublas_ms(m: int, n: int, k: int) -> float | None:
-    """In float32 proper, without TF32. None where torch is missing or was built without CUDA."""
+def cublas_ms(dtype: str, m: int, n: int, k: int) -> float | None:
+    """Without TF32, and with sums in float32. None where torch is missing or was built without CUDA."""
     try:
         import torch
     except ImportError:
@@ -150,7 +181,8 @@ def cublas_ms(m: int, n: int, k: int) -> float | None:
     if torch.version.cuda is None or not torch.cuda.is_available():
         return None
     torch.set_float32_matmul_precision("highest")
-    a, b = (2 * torch.rand(shape, device="cuda") - 1 for shape in ((m, k), (k, n)))
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+    a, b = (2 * torch.rand(shape, device="cuda", dtype=getattr(torch, dtype)) - 1 for shape in ((m, k), (k, n)))
     c, times = a @ b, []
     for _ in range(40):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
@@ -188,15 +220,29 @@ def main() -> int:
         check = Check(bundle, node, stack.enter_context(contextlib.closing(DataMaker(data))), data, options.to)
         note("device", {"name": check.device.name, "arch": check.device.arch, "driver": check.device.driver})
         note("agreement with the emulator", check.agreement(bundle.agreement))
+        note("generated kernels against the evaluator", check.generated(bundle.generated))
         note("hazards", check.hazards(bundle.hazards))
         for index, batch in enumerate(bundle.transforms, 1):
-            gains = check.tune(batch, at(0.2 + 0.25 * index / len(bundle.transforms)))
+            gains = check.tune(batch, at(0.2 + 0.15 * index / len(bundle.transforms)))
             note(f"transforms over ptxas -O3, {batch.kernel} {assignments(batch.shape)}", gains)
-        sgemm = check.tune(bundle.sgemm, at(0.8))
+        gemms = [
+            check.tune(batch, at(0.35 + 0.35 * index / len(bundle.gemms)))
+            for index, batch in enumerate(bundle.gemms, 1)
+        ]
+        for batch, peak, operations in bundle.int6:
+            seconds, default = options.minutes / 3, next(iter(batch.builds.values()))
+            modes = {"real_data": (default, 2 * math.prod(batch.shape.values())), "compute_peak": (peak, operations)}
+            sustained = {f"the default's {name}": check.sustained(*its, seconds) for name, its in modes.items()}
+            note(batch.kernel, check.tune(batch, at(0.85)) | sustained)
     # Only now, since torch's context would count as another process on the GPU.
-    peer_ms = cublas_ms(*(bundle.sgemm.shape[name] for name in "MNK"))
-    ratio = peer_ms / sgemm["time_ms"] if peer_ms and "time_ms" in sgemm else None
-    note("sgemm", sgemm | {"cublas_ms": peer_ms, "speed over cublas": ratio})
+    for batch, gemm in zip(bundle.gemms, gemms, strict=True):
+        dtype = batch.workload.args[0].dtype
+        peer_ms = cublas_ms(dtype, *(batch.shape[name] for name in "MNK"))
+        ratio = peer_ms / gemm["time_ms"] if peer_ms and "time_ms" in gemm else None
+        target = (
+            0.55 if dtype == "float16" and check.device.limits["capability"] == 90 else 0.9
+        )  # there cuBLAS has wgmma
+        note(batch.kernel, gemm | {"cublas_ms": peer_ms, "speed over cublas": ratio, "target": target})
     note("failures", check.failures)
     return int(bool(check.failures))
 

@@ -14,8 +14,10 @@ from pathlib import Path
 
 from benchmarks import corpus
 from benchmarks.gpu_bundle import LIMIT_BYTES, Batch, Bundle
+from farm.evidence.sustained import peak_job
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
+from kernelgen.sparse.kernel import peak_operations
 from ptxopt.emulator.architectures import ARCHITECTURES
 from records.candidate import Candidate, Shape
 from records.device import Model
@@ -43,7 +45,11 @@ class _Builder:
         kernel, generator = Kernel(spec), random.Random(0)
         problem = Problem(kernel, kernel.shapes(shape)[0])
         space = problem.space(self._model)
-        others = [config for config in space if config != space.default]
+        every = (space.sample(generator) for _ in range(4 * configs)) if kernel.generator else space
+        others = [each.config for each in dict.fromkeys(map(Candidate.of, every)) if each.config != space.default]
+        if kernel.generator and configs > 10:  # the default's neighbours are the likeliest to beat it
+            near = (space.neighbour(space.neighbour(space.default, generator), generator) for _ in range(2 * configs))
+            others = [each.config for each in dict.fromkeys(map(Candidate.of, near)) if each.config != space.default]
         chosen = [space.default, *generator.sample(others, min(configs - 1, len(others)))]
         builds = dict(self._build(problem, list(map(Candidate.of, chosen))))
         menu = Menu(default := Candidate.of(space.default), builds[default].offered)
@@ -53,8 +59,23 @@ class _Builder:
         found = kernel.reference
         reference = (str(found.path.relative_to(ROOT)), found.function) if found else None
         return Batch(
-            kernel.spec.name, problem.shape, Workload(uuid.uuid4().hex, problem.args, kernel.method), reference, builds
+            kernel.spec.name,
+            problem.shape,
+            Workload(uuid.uuid4().hex, problem.args, kernel.method),
+            reference,
+            builds,
+            problem.operator,
         )
+
+    def int6(
+        self, spec: Path, shape: Shape | None, configs: int, sizes: tuple[int, int, int]
+    ) -> tuple[Batch, Build, int]:
+        batch = self.batch(spec, shape, configs)
+        default, build = next(iter(batch.builds.items()))
+        peak = self._node.build(peak_job(build, self._model.toolchain, self._model.device, *sizes))
+        if not isinstance(peak, Build):
+            raise SystemExit(f"compute_peak does not build: {peak.error}")
+        return batch, peak, peak_operations(default.config, *sizes)
 
     def _build(self, problem: Problem, candidates: list[Candidate]) -> Iterator[tuple[Candidate, Build]]:
         jobs = [problem.build_job(each, self._model) for each in candidates]
@@ -99,11 +120,41 @@ def prepare(arch: str, small: bool) -> Bundle:
         if not small:
             transformed += [(tiles / f"{name}_tile.toml", {}) for name in ("gemv", "transpose", "filter")]
         transformed.append((CONFIGS / "stencil_cuda.toml", {"H": 16, "W": 64} if small else {"H": 2048, "W": 2048}))
+        made, square = CONFIGS / "generated", odd if small else dict.fromkeys("MNK", 4096)
+        image = dict(zip("N C H W F R S stride pad".split(), (2, 16, 13, 14, 24, 3, 3, 2, 1), strict=True))
+        checked = [
+            ("softmax_cuda", {"R": 9, "C": 197}),
+            ("layer_norm_cuda", {"R": 7, "C": 768}),
+            ("conv2d_cuda", image),
+        ]
+        checked += [
+            (name, {"M": 67, "N": 130, "K": 520})
+            for name in ("matmul_cuda", "matmul_fp16_cuda", "int6_int8_cuda", "int6_int4_cuda")
+        ]
+        sparse = ["int6_int4_cuda", "int6_int8_cuda"][: 2 - small] if int(arch[3:]) >= 80 else []
+        gemms = [
+            (CONFIGS / "sgemm_cuda.toml", 120),
+            (made / "matmul_fp16_cuda.toml", 60),
+            (made / "matmul_cuda.toml", 60),
+        ]
         return Bundle(
             arch,
             agreement,
             builder.batch(ROOT / "benchmarks/kernels/hazards.toml", None, 3),
-            builder.batch(CONFIGS / "sgemm_cuda.toml", odd if small else None, 3 if small else 160),
+            [builder.batch(spec, square, 2 if small else configs) for spec, configs in gemms[: 3 - small]],
+            [
+                builder.batch(made / f"{name}.toml", shape, 1 if small else 8)
+                for name, shape in checked[: 1 if small else None]
+            ],
+            [
+                builder.int6(
+                    made / f"{name}.toml",
+                    odd if small else None,
+                    1 if small else 24,
+                    (1, 32, 2) if small else (160, 256, 20_000),
+                )
+                for name in sparse
+            ],
             [builder.batch(spec, shape or None, 1, 3 if small else 40) for spec, shape in transformed],
         )
 

@@ -10,8 +10,7 @@ import json
 import statistics
 import subprocess
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +28,6 @@ from records.candidate import Candidate, assignments
 from records.device import Model
 from workers.runners import cpu_device
 from workers.toolchains import c
-from workers.toolchains.generated import generate
 
 ROUNDS = 9
 Ask = Callable[[str], str]
@@ -56,20 +54,14 @@ def _metaschedule(python: Path) -> Iterator[Ask]:
         yield ask
 
 
-def _generation_share(spec: Path, config: Mapping[str, int | bool | str]) -> tuple[float, bytes]:
-    """The time to generate a candidate's source over the time to compile it, and its library."""
+def _default_library(spec: Path) -> bytes:
     kernel = Kernel(spec)
-    job = Problem(kernel, kernel.shapes(None)[0]).build_job(Candidate.of(config), Model(cpu_device.describe(), ""))
-    assert job.recipe is not None
+    job = Problem(kernel, kernel.shapes(None)[0]).build_job(Candidate.of({}), Model(cpu_device.describe(), ""))
     with tempfile.TemporaryDirectory() as folder:
-        began = time.perf_counter()
-        written, _ = generate(job, job.recipe)
-        generated = time.perf_counter()
-        library = c.build(written, Path(folder)).files[c.BINARY]
-        return (generated - began) / (time.perf_counter() - generated), library
+        return c.build(job, Path(folder)).files[c.BINARY]
 
 
-def _compare(case: Case, seconds: float, threads: int, tvm: Ask | None, shares: list[float]) -> dict[str, float]:
+def _compare(case: Case, seconds: float, threads: int, tvm: Ask | None) -> dict[str, float]:
     """The winner's speed over each peer's and over the default's: the median of the rounds' ratios."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
@@ -78,9 +70,7 @@ def _compare(case: Case, seconds: float, threads: int, tvm: Ask | None, shares: 
             spec := write_toml(folder / "spec.toml", **keys), time=seconds, seed=0, db=folder / "farm.db"
         )
         manifest = export(folder / "farm.db", "kernel", None, None, folder / "out", print)
-        share, default = _generation_share(spec, {})
-        shares += [share, _generation_share(spec, result.config)[0]]
-        (folder / "default.so").write_bytes(default)
+        (folder / "default.so").write_bytes(_default_library(spec))
         generator = np.random.default_rng(0)
         arrays = [aligned(generator.uniform(-1, 1, arg["shape"])) for arg in manifest["args"]]
         pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
@@ -121,10 +111,10 @@ def main() -> None:
     options = parser.parse_args()
     print_machine()
     print(f"{openblas.peer()}; torch {torch.__version__}")
-    targets, shares = Targets(), list[float]()
+    targets = Targets()
     if options.only != "custom":
         with _metaschedule(options.tvm) if options.tvm else contextlib.nullcontext() as tvm:
-            found = [_compare(case, options.time, options.threads, tvm, shares) for case in LIBRARY]
+            found = [_compare(case, options.time, options.threads, tvm) for case in LIBRARY]
         best = [each["best peer"] for each in found]
         targets.at_least("geometric mean over the better of OpenBLAS and torch", statistics.geometric_mean(best), 1)
         targets.at_least("the worst case", min(best), 0.75)
@@ -135,11 +125,9 @@ def main() -> None:
                 f"geometric mean over MetaSchedule, {len(over_tvm)} cases", statistics.geometric_mean(over_tvm), 1
             )
     for case in CUSTOM if options.only != "library" else ():
-        ratios = _compare(case, options.time, options.threads, None, shares)
+        ratios = _compare(case, options.time, options.threads, None)
         peer = "torch" if "torch" in ratios else "NumPy"
         targets.at_least(f"{case} over {peer}", ratios[peer], 1 if peer == "torch" else 5)
-    print(f"       generating over compiling, median: {statistics.median(shares):.2g}")
-    targets.at_most("generating over compiling, at most", max(shares), 1)
     raise SystemExit(bool(targets.missed))
 
 

@@ -26,4 +26,5 @@ class Targets:
 
     def _judge(self, what: str, figure: float, target: str, met: bool) -> None:
         self.missed += not met
-        print(f"{'met   ' if met else 'MISSED'} {what}: {figure:.3g} (target {target})")
+        shown = figure if isinstance(figure, int) else f"{figure:.3g}"
+        print(f"{'met   ' if met else 'MISSED'} {what}: {shown} (target {target})")

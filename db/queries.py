@@ -32,6 +32,8 @@ def with_winners(chosen: Table) -> Any:
             tasks,
             *(won.c[name] for name in ("config", "transforms", "purpose", "evidence", "time_ms", "spread_ms")),
             won.c.resources,
+            won.c.conditions,
+            default.c.conditions.label("default_conditions"),
             default.c.time_ms.label("default_time_ms"),
         )
         .outerjoin(chosen, chosen.c.task_id == tasks.c.id)

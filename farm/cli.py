@@ -82,6 +82,16 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("kernel", metavar="KERNEL")
     export.add_argument("--to", metavar="DIR", type=Path, required=True)
 
+    evidence = add("evidence", commands.evidence, "--shape", "--device")
+    evidence.add_argument("kernel", metavar="KERNEL")
+    evidence.add_argument("--to", metavar="DIR", type=Path, required=True)
+    evidence.add_argument("--passes", metavar="N", type=int, default=5, help="of the sustained run (default 5)")
+    evidence.add_argument("--duration", metavar="3s", default="3s", help="the least that all passes take (default 3s)")
+    for name, usual in (("blocks", 160), ("threads", 256), ("iterations", 20_000)):
+        evidence.add_argument(
+            f"--{name}", metavar="N", type=int, default=usual, help=f"of INT6's compute_peak (default {usual})"
+        )
+
     run = add("run", commands.run, "--shape", "--device")
     run.add_argument("spec", metavar="SPEC", type=Path)
     run.add_argument("--config", metavar="TILE=8,UNROLL=2", help="the values that differ from the default")

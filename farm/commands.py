@@ -114,6 +114,28 @@ def export(options: Namespace) -> int:
     return 0
 
 
+def evidence(options: Namespace) -> int:
+    """Write what was and was not shown of a winner, as JSON and Markdown."""
+    from farm.evidence.gathering import Effort, write_evidence
+
+    effort = Effort(
+        options.passes,
+        parse_duration(options.duration, "--duration"),
+        options.blocks,
+        options.threads,
+        options.iterations,
+    )
+    record = write_evidence(options.db, options.kernel, parse_shape(options.shape), options.device, effort, options.to)
+    for note in record["notes"]:
+        _note(f"note: {note}")
+    if options.json:
+        output.print_json(record)
+    else:
+        gates = ", ".join(f"{name} {'yes' if holds else 'no'}" for name, holds in record["gates"].items())
+        print(plain(f"{options.to}: evidence.json, evidence.md\n{gates}"))
+    return 0
+
+
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
     """What a kernel prints must not get among the results."""
@@ -165,7 +187,7 @@ def show(options: Namespace) -> int:
     texts = {**shown, "space": "".join(f"{line}\n" for line in (*values, *shown["constraints"]))}
     asked = [part for part in ("space", "schedule", "ir", "source") if getattr(options, part) not in (None, False)]
     if missing := [part for part in asked if texts[part] is None]:
-        raise FarmError(f"--{missing[0]}: {options.spec} has a hand-written source, and no `op`")
+        raise FarmError(f"--{missing[0]}: {options.spec} has a hand-written source, with neither a schedule nor IR")
     print("\n".join(texts[part] for part in asked or ("schedule", "source") if texts[part]), end="")
     return 0
 

@@ -84,7 +84,7 @@ def _write(folder: Path, files: Mapping[str, bytes]) -> None:
                 path.parent.rmdir()
 
 
-def _require_one(rows: Sequence[Row]) -> None:
+def require_one(rows: Sequence[Row]) -> None:
     for option, choices in (
         ("--shape", [assignments(row["shape"]) for row in rows]),
         ("--device", [row["device"] for row in rows]),
@@ -96,7 +96,7 @@ def _require_one(rows: Sequence[Row]) -> None:
 def _chosen(rows: Sequence[Row], takes_several: bool, note: Callable[[str], None]) -> list[Row]:
     with_code = [row for row in rows if row["evidence"] != "imported"]
     if not takes_several or not with_code:
-        _require_one(rows)
+        require_one(rows)
     elif len(with_code) < len(rows):
         note(f"note: {len(rows) - len(with_code)} imported results are left out, since they have no code")
     # A shape and device has several only if nodes of one device name had different drivers or compilers.

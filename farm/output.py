@@ -31,6 +31,9 @@ def _describe(result: Result) -> str:
         "config": assignments(result.config) or "(no parameters)",
         "transforms": " ".join(result.transforms),
         "time": f"{', '.join([time_text(result.time_ms) + spread, *rates])} ({label})",
+        "energy": result.energy_j
+        and f"{result.energy_j:.4g} J for a call"
+        + (f", against the default's {result.default_energy_j:.4g}" if result.default_energy_j else ""),
         "speed-up": (
             f"{result.speedup:.2f}x over the default's {time_text(result.default_time_ms)}"
             if result.speedup

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from records import timing
+
 
 class Result(dict[str, Any]):
     """The object that `--json` prints for one winner. Its keys can also be read as attributes."""
@@ -14,10 +16,15 @@ class Result(dict[str, Any]):
             raise AttributeError(name) from None
 
 
+def _joules(conditions: Mapping[str, Any] | None) -> float | None:
+    return timing.typical(conditions["joules"]) if conditions and conditions.get("joules") else None
+
+
 def result_of(standing: Mapping[str, Any]) -> Result:
     """From a row of `db.queries.standings` that has a winner."""
     time_ms, default_ms = standing["time_ms"], standing["default_time_ms"]
     order = [name for name in standing["spec"].get("params", ()) if name in standing["config"]]
+    energy, default_energy = (_joules(standing[key]) for key in ("conditions", "default_conditions"))
     return Result(
         kernel=standing["kernel"],
         shape=standing["shape"],
@@ -32,4 +39,6 @@ def result_of(standing: Mapping[str, Any]) -> Result:
         confirmed=standing["purpose"] == "confirm",
         gflops=standing["flops"] and standing["flops"] / time_ms / 1e6,
         gbytes_per_s=standing["bytes"] and standing["bytes"] / time_ms / 1e6,
+        energy_j=energy,
+        default_energy_j=default_energy,
     )

@@ -20,7 +20,7 @@ from records.errors import FarmError
 from records.job import BuildJob
 from workers.node import Node
 from workers.targets import runner
-from workers.toolchains.generated import schedule_of
+from workers.toolchains.generated import schedule_of, sparse_kernel
 from workers.toolchains.source import defines
 
 _STAND_IN = "sm_80"
@@ -42,8 +42,10 @@ def _model(kernel: Kernel, device: str | None, note: Callable[[str], None]) -> M
     return Model(runner("emulator").devices(_STAND_IN)[0], "")
 
 
-def _generated(job: BuildJob, after: str | None) -> dict[str, str]:
+def _generated(job: BuildJob, after: str | None) -> dict[str, str | None]:
     assert job.recipe is not None
+    if own := sparse_kernel(job, job.recipe):
+        return {"schedule": None, "ir": None, "source": own.source(job.entry, job.macros).text}
     steps, state = schedule_of(job, job.recipe)
     every = dict(programs(state))
     if (wanted := (after or list(every)[-1]).lower()) not in every:

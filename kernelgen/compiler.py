@@ -16,7 +16,7 @@ from kernelgen.passes.fuse_blocks import fuse_blocks
 from kernelgen.passes.lift_attributes import lift_attributes
 from kernelgen.passes.partition import partition_loops
 from kernelgen.passes.pipeline import pipeline_loops
-from kernelgen.passes.shared_memory import hoist_shared_memory
+from kernelgen.passes.shared_memory import place_shared_memory
 from kernelgen.passes.single_assignment import rename_apart
 from kernelgen.passes.teams import form_teams
 from kernelgen.passes.tidy import tidy
@@ -39,7 +39,7 @@ _ON_A_GPU = (
     place_barriers,
     reduce_across_threads,
     flatten_indices,
-    hoist_shared_memory,
+    place_shared_memory,
     widen_accesses,
 )
 CPU_PASSES = (tidy, unfold_edge_rules, *_LOOPS, *_ON_A_CPU, *_LAST)

@@ -16,7 +16,7 @@ from kernelgen.schedule.steps import Schedule, Step, parse, replay
 @functools.cache
 def generator_version() -> str:
     """A key of the compiler's own text, so that no change to it can leave an old result standing."""
-    paths = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".jinja"))
+    paths = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".jinja", ".cu"))
     return hashlib.sha256(b"\0".join(path.read_bytes().replace(b"\r\n", b"\n") for path in paths)).hexdigest()[:32]
 
 

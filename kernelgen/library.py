@@ -5,6 +5,7 @@ from typing import Any
 
 import kernelgen as kg
 from kernelgen.errors import DefinitionError
+from kernelgen.sparse.definition import int6_sparse_matmul
 
 
 def _product(a: Any, b: Any) -> Any:
@@ -78,4 +79,5 @@ OPERATORS: Mapping[str, Callable[..., list[kg.Tensor]]] = {
     "conv2d": conv2d,
     "softmax": softmax,
     "layer_norm": layer_norm,
+    "int6_sparse_matmul": int6_sparse_matmul,
 }

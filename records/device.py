@@ -28,6 +28,7 @@ class Device:
     cores: int = 1  # how many threads a CPU kernel may ask for
     index: int = 0  # its place among the node's devices of this kind
     uid: str = "cpu"  # names the physical device on its machine, so that all farms lock the same thing
+    measures_energy: bool = False
 
     @property
     def evidence(self) -> str:

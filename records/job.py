@@ -26,6 +26,7 @@ class Recipe:
     limits: Mapping[str, int]  # the device's
     threads: int
     checks_bounds: bool
+    is_sparse: bool  # whether it is `int6_sparse_matmul`, which has a kernel of its own for sparse tensor cores
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ class Arg:
     range: tuple[Number, Number] | None = None
     file: str | None = None  # a path on the coordinator's machine; only the data travels
     symbol: bool = False  # copied to the module's variable of this name, not passed
+    values: tuple[Number, ...] | None = None  # what its random data is drawn from
 
     @property
     def nbytes(self) -> int:
@@ -82,6 +83,7 @@ class Method:
     timer: str = "events"
     rtol: float | None = None
     atol: float | None = None
+    objective: Literal["time", "energy"] = "time"
 
 
 @dataclass(frozen=True)

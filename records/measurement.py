@@ -29,6 +29,15 @@ class Measurement:
         return timing.typical(self.samples_ms) if self.status == "ok" else None
 
     @property
+    def costs(self) -> tuple[float, ...]:
+        """The samples of what the search minimises: a call's joules where they were measured, and else its time."""
+        return tuple(self.conditions.get("joules") or self.samples_ms)
+
+    @cached_property
+    def cost(self) -> float | None:
+        return timing.typical(self.costs) if self.status == "ok" else None
+
+    @property
     def spread_ms(self) -> float | None:
         return timing.spread(self.samples_ms) if self.status == "ok" else None
 

@@ -14,7 +14,7 @@ settings.load_profile("seeded")
 
 
 # Farms on one machine take turns on its CPU, so these would hold up each other's deadlines.
-TIMING_ON_THE_CPU = "test_commands test_cpu test_faults test_install test_spec test_store test_sweep test_tune".split()
+TIMING_ON_THE_CPU = [f"test_{name}" for name in "commands cpu faults generated install spec store sweep tune".split()]
 
 
 @pytest.hookimpl(tryfirst=True)

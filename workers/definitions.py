@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,29 @@ from records.errors import FarmError
 from workers.user_code import load_function, place_of
 
 
-def define(function: Callable[..., Any], name: str, shape: Shape, dtype: str | None, path: Path | None) -> str:
+def define(
+    function: Callable[..., Any],
+    name: str,
+    shape: Shape,
+    dtype: str | None,
+    options: Mapping[str, Any],
+    path: Path | None,
+) -> str:
     """A function that has a parameter `dtype` gets the spec's."""
     signature = inspect.signature(function)
     takes_dtype = "dtype" in signature.parameters
-    given: dict[str, Any] = {**shape, **({"dtype": dtype} if dtype and takes_dtype else {})}
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    free = [each for each in signature.parameters if each not in (*shape, "dtype")]
+    if unknown := [key for key in options if key in (*shape, "dtype") or not (key in free or takes_any)]:
+        raise FarmError(f"options: {name} has no option {unknown[0]!r}; it has {', '.join(free) or 'none'}")
+    given: dict[str, Any] = {**shape, **options, **({"dtype": dtype} if dtype and takes_dtype else {})}
     try:
         signature.bind(**given)
     except TypeError as error:
-        wanted = ", ".join(each for each in signature.parameters if each != "dtype") or "none"
+        wanted = (
+            ", ".join(key for key, its in signature.parameters.items() if its.default is its.empty and key != "dtype")
+            or "none"
+        )
         has = f"the shape has {', '.join(shape)}" if shape else "give `shapes` or --shape"
         raise FarmError(f"op: the shape variables of {name} are {wanted}, but {has} ({error})") from None
     try:
@@ -46,7 +60,9 @@ def define(function: Callable[..., Any], name: str, shape: Shape, dtype: str | N
     return text
 
 
-def define_from_file(path: Path, name: str, shapes: Sequence[Shape], dtype: str | None) -> list[str]:
+def define_from_file(
+    path: Path, name: str, shapes: Sequence[Shape], dtype: str | None, options: Mapping[str, Any]
+) -> list[str]:
     """This runs the user's code."""
     modules = dict(sys.modules)
     try:
@@ -56,6 +72,6 @@ def define_from_file(path: Path, name: str, shapes: Sequence[Shape], dtype: str 
             raise
         except (Exception, SystemExit) as error:
             raise FarmError(f"op: {place_of(error, path)}: {type(error).__name__}: {error}") from None
-        return [define(function, name, shape, dtype, path) for shape in shapes]
+        return [define(function, name, shape, dtype, options, path) for shape in shapes]
     finally:
         sys.modules.update(modules)

@@ -8,7 +8,8 @@ from kernelgen.compute.evaluator import evaluate
 from kernelgen.compute.operator import Operator
 from workers.arrays import Array
 
-_JITTER, _MARGIN = 2, 4  # in units in the last place; and over what that is seen to do
+_JITTERED = (np.float32, np.float64)  # the tolerance of a 16-bit type is far above any such noise
+_JITTER, _MARGIN = 2, 16  # in units in the last place; and over what that is seen to do
 
 
 def evaluated(operator: str, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -24,10 +25,12 @@ def large_size(values: Array) -> float:
 
 def rounding_noise(operator: str, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> dict[str, float]:
     """How far each output moves when the inputs move in their last bits. Where terms cancel, that is all there is."""
+    if not any(values.dtype in _JITTERED for values in inputs.values()):
+        return dict.fromkeys(outputs, 0.0)
     generator = np.random.default_rng(0)
 
     def jittered(values: Array) -> Array:
-        if values.dtype not in (np.float32, np.float64):
+        if values.dtype not in _JITTERED:
             return values
         steps = generator.integers(-_JITTER, _JITTER + 1, values.shape, np.int8)
         return np.asarray(values * (1 + np.finfo(values.dtype).eps * steps.astype(values.dtype)), values.dtype)

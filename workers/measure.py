@@ -14,7 +14,7 @@ from records.device import Device
 from records.job import Build, MeasureJob, Plan
 from records.kernel import Arg, Workload
 from records.measurement import CandidateError, Measurement
-from workers import sampling
+from workers import energy, sampling
 from workers.arrays import Bytes, dtype_of, expected_path, input_path, is_inexact, map_file, tolerance_path
 from workers.check import Checker, poison
 from workers.compare import Expectation, element_name
@@ -57,7 +57,7 @@ class _Session:
 
 
 @contextlib.contextmanager
-def _session(device: Device, workload: Workload, data_folder: Path, folder: Path) -> Iterator[_Session]:
+def open_session(device: Device, workload: Workload, data_folder: Path, folder: Path) -> Iterator[_Session]:
     with child.waiting():
         data = {arg.name: map_file(input_path(data_folder, arg)) for arg in workload.args if arg.has_data}
         runner = runner_of(device.kind)(device, workload, data, folder)
@@ -86,7 +86,7 @@ def measure(
 ) -> list[Measurement]:
     """Measure every build of the job, or raise `CandidateError` for the first that fails."""
     workload = job.workload
-    with _session(device, workload, data_folder, folder) as session:
+    with open_session(device, workload, data_folder, folder) as session:
         if expected_folder is not None:
             session.expectations = {
                 arg.name: _expectation(arg, workload, expected_folder) for arg in workload.args if arg.is_output
@@ -106,7 +106,9 @@ def measure(
                 for kernel, time_ms in zip(kernels, first_ms, strict=True)
             ]
 
-        results, conditions = _time(session.runner, kernels, job.plan)
+        # A slow candidate may well be the frugal one.
+        plan = dataclasses.replace(job.plan, best_ms=None) if workload.method.objective == "energy" else job.plan
+        results, conditions = _time(session.runner, kernels, plan)
         if len(kernels) == 1:
             with _blaming(0), child.waiting(0):
                 session.checker.inspect(session.expectations, {})  # what the timed calls left
@@ -115,12 +117,22 @@ def measure(
         for owner, (_, samples) in enumerate(results):
             # A kernel that works only once would look very fast, and its first output would still be there.
             # A loser cannot win without being checked again as a finalist, so a costly one is spared this.
-            if min(samples) < _COSTLY_CALL_MS or not sampling.is_loser(samples, job.plan.best_ms):
+            if min(samples) < _COSTLY_CALL_MS or not sampling.is_loser(samples, plan.best_ms):
                 session.checked_call(owner, kernels[owner], second=True)
+        more: list[dict[str, Any]] = [{"calls_per_sample": calls} for calls, _ in results]
+        if workload.method.objective == "energy":
+            runs = [functools.partial(_run, owner, kernel) for owner, kernel in enumerate(kernels)]
+            for its, joules in zip(more, energy.joules_per_call(runs, device, plan.min_samples), strict=True):
+                its["joules"] = joules
     return [
-        Measurement("ok", tuple(samples), conditions={**conditions, "calls_per_sample": calls})
-        for calls, samples in results
+        Measurement("ok", tuple(samples), conditions={**conditions, **its})
+        for (_, samples), its in zip(results, more, strict=True)
     ]
+
+
+def _run(owner: int, kernel: Loaded, calls: int) -> tuple[int, float]:
+    with _blaming(owner):
+        return kernel.run(calls)
 
 
 def _time(runner: Runner, kernels: list[Loaded], plan: Plan) -> tuple[list[tuple[int, list[float]]], dict[str, Any]]:
@@ -147,7 +159,7 @@ def record_baseline(
     build: Build, workload: Workload, device: Device, data_folder: Path, expected_folder: Path, folder: Path
 ) -> None:
     """Write a build's outputs as the expected ones, once they have passed what can be checked without any."""
-    with _session(device, workload, data_folder, folder) as session:
+    with open_session(device, workload, data_folder, folder) as session:
         kernel = session.load(0, build)
         outputs = [arg for arg in workload.args if arg.is_output]
         first = {name: content.copy() for name, content in session.checked_call(0, kernel, second=False)[1].items()}

@@ -130,6 +130,17 @@ class Node:
                     results[left[failed.owner]] = failed.measurement
         return [self._placed(results[index], job, device) for index in range(len(job.builds))]
 
+    def sustain(self, job: MeasureJob, device: Device, passes: int, seconds: float) -> dict[str, Any] | Measurement:
+        """Keep the device busy with the job's one build. Returns the record of that, or the build's failure."""
+        sandbox = self._measurers.setdefault(device.uid, Sandbox(self._server, self._show_output))
+        with locks.device_lock(device.uid):
+            try:
+                return self._run(
+                    sandbox, job, sandboxed.sustain, job, device, self._data_folder / job.workload.key, passes, seconds
+                )
+            except _Failed as failed:
+                return failed.measurement
+
     def receive(self, workload_key: str, name: str, offset: int, chunk: bytes) -> None:
         """Take part of a file of a workload's data."""
         path = self._data_folder / workload_key / name

@@ -39,6 +39,12 @@ def record_baseline(*arguments: Any) -> None:
     record_baseline(*arguments)
 
 
+def sustain(*arguments: Any) -> dict[str, Any]:
+    from workers.sustain import sustain
+
+    return sustain(*arguments)
+
+
 def write_data(*arguments: Any) -> None:
     from workers.workload import write_data
 

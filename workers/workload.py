@@ -20,6 +20,8 @@ _POSITIVE = (0.05, 0.95)
 
 
 def _random(arg: Arg, count: int, generator: np.random.Generator) -> Array:
+    if arg.values:
+        return generator.choice(np.array(arg.values), count)
     if not is_inexact(arg.dtype):
         usual = (0, 1) if arg.dtype == "bool" else (0, 200) if arg.dtype[0] == "u" else (-100, 100)
         low, high = arg.range or usual
@@ -113,7 +115,11 @@ def _evaluated(workload: Workload, operator: str, folder: Path) -> Mapping[str, 
         return sum(int(np.isnan(each).sum()) for each in outputs.values()), outputs
 
     nans, outputs = attempt([])
-    if nans and (free := [arg for arg in workload.args if arg.has_data and is_inexact(arg.dtype) and not arg.range]):
+    if nans and (
+        free := [
+            arg for arg in workload.args if arg.has_data and is_inexact(arg.dtype) and not (arg.range or arg.values)
+        ]
+    ):
         fewer, outputs = attempt([dataclasses.replace(arg, range=_POSITIVE) for arg in free])
         outputs = outputs if fewer < nans else attempt(free)[1]
     return outputs

@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from benchmarks.fuzz import running
+from benchmarks.fuzz import products, running
 from benchmarks.fuzz.operators import random_operator
 from benchmarks.fuzz.schedules import derived_schedule, random_schedule
 from kernelgen.compiler import programs
@@ -22,6 +22,7 @@ class Case:
     machine: Machine
     schedule: Schedule
     compiler: tuple[str, ...] = ()
+    is_for_tensor_cores: bool = False
 
     def __str__(self) -> str:
         return "\n".join([*map(str, self.operator.formulas), f"{self.machine} {self.compiler}", as_text(self.schedule)])
@@ -33,15 +34,27 @@ class Case:
             verify(program)
         inputs = running.random_inputs(self.operator)
         if isinstance(self.machine, Gpu):
-            found, _ = running.run_cuda(cuda.source(program, "kernel"), self.operator, inputs, self.machine.capability)
+            found, counts = running.run_cuda(
+                cuda.source(program, "kernel"), self.operator, inputs, self.machine.capability
+            )
+            assert not self.is_for_tensor_cores or any(each.totals.get("tensor_work") for each in counts), (
+                "it ran no mma"
+            )
         else:
             found = running.run_c(c.source(program, "kernel"), self.operator, inputs, self.compiler)
         running.require_agreement(self.operator, inputs, found)
 
 
-def case_of(target: str, seed: int) -> Case:
-    """Odd seeds have a derived schedule, and even ones random steps."""
+def case_of(target: str, seed: int) -> Case | products.SparseCase:
+    """Odd seeds have a derived schedule, and even ones random steps. The target `tensor` has only derived ones."""
     generator = random.Random(f"{target} {seed}")
+    if target == "tensor" and seed % 5 == 4:
+        return products.random_sparse_case(generator)
+    if target == "tensor":
+        operator = products.random_product(
+            generator, gpu := products.gpu_of(generator.choice([75, 80, 86, 89, 90, 120]))
+        )
+        return Case(operator, gpu, derived_schedule(generator, operator, gpu), is_for_tensor_cores=True)
     operator, draw = random_operator(generator), derived_schedule if seed % 2 else random_schedule
     if target == "cuda":
         gpu = Gpu(generator.choice([75, 80, 86, 90]), generator.choice([2, 108]))

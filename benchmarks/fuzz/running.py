@@ -1,6 +1,7 @@
 """Runs generated source with no farm around it: C in a child process, and CUDA on the emulator."""
 
 import ctypes
+import faulthandler
 import mmap
 import os
 import subprocess
@@ -39,6 +40,7 @@ def random_inputs(operator: Operator, seed: int = 0) -> dict[str, Array]:
             if is_inexact(each.dtype)
             else generator.integers(int(low), int(high) + 1, shape)
         )
+        values = generator.choice(np.array(each.values), shape) if each.values else values
         inputs[each.buffer.name] = values.astype(dtype_of(each.dtype))
     return inputs
 
@@ -65,6 +67,7 @@ def run_c(source: Source, operator: Operator, inputs: Arrays, command: Sequence[
         )
         if not (child := os.fork()):
             try:
+                faulthandler.disable()
                 os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
                 ctypes.CDLL(str(library))[source.entry](
                     *(ctypes.c_void_p(each.ctypes.data) for each in arrays.values())

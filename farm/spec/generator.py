@@ -15,6 +15,7 @@ from kernelgen.errors import ScheduleError
 from kernelgen.generator import generator_version, scheduled
 from kernelgen.library import OPERATORS
 from kernelgen.machine import Cpu, Gpu, Machine
+from kernelgen.sparse.kernel import SparseKernel
 from records.candidate import Config, Shape, assignments
 from records.digest import digest
 from records.errors import FarmError
@@ -32,12 +33,20 @@ DEFINITION_TIMEOUT_S = 60.0
 class Generated:
     """The operator at one shape."""
 
-    def __init__(self, spec: Spec, text: str, schedule: str | None) -> None:
+    def __init__(self, spec: Spec, text: str, schedule: str | None, is_sparse: bool) -> None:
+        self._is_sparse = is_sparse and schedule is None
         self._spec, self.text, self._schedule = spec, text, schedule
         self._operator = operator = Operator.from_json(text)
         self._spaces: dict[Machine, DerivedSpace] = {}
         self.args = tuple(
-            Arg(each.buffer.name, each.dtype, "out" if each.is_output else "in", each.buffer.shape, range=each.range)
+            Arg(
+                each.buffer.name,
+                each.dtype,
+                "out" if each.is_output else "in",
+                each.buffer.shape,
+                range=each.range,
+                values=each.values,
+            )
             for each in operator.arguments
         )
         products = [volume((*each.axes, *each.reduce_axes)) for each in operator.formulas if is_sum_of_products(each)]
@@ -50,7 +59,8 @@ class Generated:
             return DerivedSpace({name: tuple(values) for name, values in self._spec.params.items()}, ())
         if (machine := machine_of(self._spec.target, limits, self._spec.measure.threads)) not in self._spaces:
             with deep_recursion():
-                self._spaces[machine] = derive_space(self._operator, machine)
+                own = SparseKernel.on(self._operator, machine) if self._is_sparse else None
+                self._spaces[machine] = own.space() if own else derive_space(self._operator, machine)
         return self._spaces[machine]
 
     def check_schedule(self, names: Config) -> None:
@@ -64,7 +74,7 @@ class Generated:
                 raise FarmError(f"schedule: {self._spec.schedule}: {error} (at {assignments(names)})") from None
 
     def recipe(self, limits: Mapping[str, int], checks_bounds: bool) -> Recipe:
-        return Recipe(self.text, self._schedule, limits, self._spec.measure.threads, checks_bounds)
+        return Recipe(self.text, self._schedule, limits, self._spec.measure.threads, checks_bounds, self._is_sparse)
 
 
 class Generator:
@@ -84,17 +94,25 @@ class Generator:
             except FarmError as error:
                 raise FarmError(f"schedule: {error}") from None
         self._defined: dict[str, str] = {}
-        self.key = digest(generator_version(), self._file.key if self._file else self._op, spec.dtype, self._schedule)
+        self.key = digest(
+            generator_version(), self._file.key if self._file else self._op, spec.dtype, self._schedule, spec.options
+        )
 
     def define(self, shapes: Sequence[Shape]) -> None:
         """Those of one call share a process."""
         if not (new := [shape for shape in shapes if digest(shape) not in self._defined]):
             return
         if self._file is None:
-            texts = [definitions.define(OPERATORS[self._op], self._op, shape, self._spec.dtype, None) for shape in new]
+            texts = [
+                definitions.define(OPERATORS[self._op], self._op, shape, self._spec.dtype, self._spec.options, None)
+                for shape in new
+            ]
         else:
             with contextlib.closing(ForkServer(["workers.definitions"])) as server:
-                sandbox, given = Sandbox(server), (self._file.path, self._file.function, new, self._spec.dtype)
+                sandbox, given = (
+                    Sandbox(server),
+                    (self._file.path, self._file.function, new, self._spec.dtype, self._spec.options),
+                )
                 try:
                     texts = sandbox.call(
                         definitions.define_from_file, *given, timeout_s=DEFINITION_TIMEOUT_S + len(new)
@@ -107,4 +125,4 @@ class Generator:
 
     def at(self, shape: Shape) -> Generated:
         self.define([shape])
-        return Generated(self._spec, self._defined[digest(shape)], self._schedule)
+        return Generated(self._spec, self._defined[digest(shape)], self._schedule, self._op == "int6_sparse_matmul")

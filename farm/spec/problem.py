@@ -63,6 +63,11 @@ class Problem:
         """Raises `FarmError` if the kernel cannot run on this model at this shape."""
         device, threads = model.device, self.kernel.method.threads
         self.require_room(device.memory_bytes, f"the memory of {device.name}")
+        if self.kernel.method.objective == "energy" and not device.measures_energy:
+            raise FarmError(
+                f'{self.kernel.path}: measure.objective is "energy", but {device.name} cannot measure energy; '
+                'that needs a GPU whose NVML reports energy or power, or else use "time"'
+            )
         if threads > device.cores:
             raise FarmError(
                 f"{self.kernel.path}: measure.threads is {threads}, but {device.name} has {device.cores} cores"

@@ -13,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     PlainValidator,
     model_validator,
 )
@@ -201,6 +202,7 @@ class MeasureSpec(Keys):
     threads: Annotated[int, Field(ge=1)] = 1
     cache: Annotated[Literal["warm", "cold"], BeforeValidator(lower)] = "warm"
     timer: Annotated[Literal["events", "graph", "cycles"], BeforeValidator(lower)] = "events"
+    objective: Annotated[Literal["time", "energy"], BeforeValidator(lower)] = "time"
     rtol: Tolerance | None = None
     atol: Tolerance | None = None
 
@@ -213,6 +215,7 @@ class Spec(Keys):
     op: Line | None = None
     dtype: Annotated[str, BeforeValidator(lower), AfterValidator(_dtype)] | None = None
     schedule: Line | None = None
+    options: dict[Name, JsonValue] = {}
     reference: Line | None = None
     flags: Annotated[list[Line], BeforeValidator(listed)] = []
     macro_prefix: Annotated[str, AfterValidator(lambda prefix: prefix and _identifier(prefix))] = ""
@@ -244,6 +247,8 @@ class Spec(Keys):
         on_cpu = TARGETS[self.target].device_kind == "cpu"
         if on_cpu and self.measure.timer != "events":
             raise ValueError("measure.timer: only cuda and ptx kernels take it")
+        if on_cpu and self.measure.objective == "energy":
+            raise ValueError('measure.objective: a CPU cannot measure energy here; "energy" needs a GPU with NVML')
         if not on_cpu and self.measure.threads != 1:
             raise ValueError("measure.threads: only c kernels take it; a GPU's threads are in launch.block")
         return self._as_generated() if self.op else self._as_written(on_cpu)
@@ -264,7 +269,7 @@ class Spec(Keys):
     def _as_written(self, on_cpu: bool) -> Self:
         if missing := [key for key in ("source", "entry", "args") if not getattr(self, key)]:
             raise ValueError(f"{missing[0]}: this key is required; add it" + ", or name an `op`" * (len(missing) == 3))
-        if given := [key for key in ("dtype", "schedule") if getattr(self, key)]:
+        if given := [key for key in ("dtype", "schedule", "options") if getattr(self, key)]:
             raise ValueError(f"{given[0]}: only a spec with an `op` takes it")
         names = [arg.name for arg in self.args]
         if twice := [name for name in names if names.count(name) > 1]:

@@ -38,7 +38,7 @@ def changes(task: Task, last: Night, is_allowed: bool) -> dict[str, Any]:
 
 def noise_of(measurements: Sequence[Measurement]) -> float:
     """Of one night's measurements of one machine code."""
-    times = [each.time_ms for each in measurements if each.time_ms]
+    times = [each.cost for each in measurements if each.cost]
     scatter = [(each.spread_ms or 0) / each.time_ms for each in measurements if each.time_ms]
     return max(statistics.median_low(times) / min(times) - 1, _DRIFT_PER_SCATTER * statistics.median_low(scatter))
 
@@ -79,7 +79,7 @@ class Comparison:
             if not ours.measurement.time_ms or not others[0].time_ms:
                 return None  # the kernel may now be meant to compute something else
             for its, theirs in zip(against, others, strict=True):
-                its += [math.log(a / b) for a, b in zip(ours.measurement.samples_ms, theirs.samples_ms, strict=False)]
+                its += [math.log(a / b) for a, b in zip(ours.measurement.costs, theirs.costs, strict=False)]
             logs = max(filter(None, against), key=timing.typical)
             ratio, doubt = math.exp(timing.typical(logs)), math.exp(_STANDARD_ERRORS * timing.standard_error(logs))
             verdict = self._word(ratio / doubt, ratio * doubt, self._threshold)
@@ -89,7 +89,7 @@ class Comparison:
         return Finding(verdict, ratio=ratio, compared="side by side")
 
     async def _with_the_stored_time(self) -> Finding:
-        last_ms = self._nights[0].trial.measurement.time_ms or math.inf
+        last = self._nights[0].trial.measurement.cost or math.inf
         findings = [night.finding for night in self._nights]
         drifts = [
             max(each.ratio, 1 / each.ratio) - 1
@@ -98,11 +98,11 @@ class Comparison:
         ]
         known = max(findings[0].noise, statistics.median(each.noise for each in findings), *drifts)
         for round_ in range(_ROUNDS + 1):
-            ratios = [(each.time_ms or 0) / last_ms for each in self._tonight()]
+            ratios = [(each.cost or 0) / last for each in self._tonight()]
             verdict = self._word(min(ratios), max(ratios), self._threshold + max(known, noise_of(self._tonight())))
             if verdict == "same" or round_ == _ROUNDS:
                 break
             await asyncio.sleep(self._budget_ms / 1000 / 6)  # a slow spell may pass
             await self._finals.recheck(self._winner.trial.candidate, self._budget_ms / 6)
-        ratio = (self._winner.trial.measurement.time_ms or 0) / last_ms
+        ratio = (self._winner.trial.measurement.cost or 0) / last
         return Finding(verdict, ratio=ratio, compared="with the stored time")

@@ -90,8 +90,8 @@ class Entry:
         self._learn()
 
     def _learn(self) -> None:
-        for time_ms in itertools.islice(self.tuner.times_ms, self.prospect.trials, None):
-            self.prospect.learn(time_ms)
+        for cost in itertools.islice(self.tuner.costs, self.prospect.trials, None):
+            self.prospect.learn(cost)
 
     @property
     def _timing_s(self) -> float:

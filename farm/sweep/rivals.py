@@ -43,6 +43,8 @@ async def of_another_task(
     # The copy of a kernel that counts its own cycles is not stored.
     if method.timer == "cycles" or last.spec["measure"]["threads"] != method.threads:
         return []
+    if last.spec["measure"].get("objective", "time") != method.objective:
+        return []
     if stored is None or stored.target != build.target or _signature(stored.args) != _signature(build.args):
         return []
     found = [dataclasses.replace(stored, support=build.support)]

@@ -78,8 +78,8 @@ class Ledger:
         if earlier is None or trial.purpose == "confirm" or trial.measurement.status != "ok":
             self.by_code[trial.code] = trial
             if self.leader is not None and self.leader.code == trial.code:
-                self.leader = min(self._sound(), key=_time, default=None)
-            elif trial.measurement.status == "ok" and (self.leader is None or _time(trial) < _time(self.leader)):
+                self.leader = min(self._sound(), key=_cost, default=None)
+            elif trial.measurement.status == "ok" and (self.leader is None or _cost(trial) < _cost(self.leader)):
                 self.leader = trial
 
     def is_sound(self, trial: Trial | None) -> bool:
@@ -94,18 +94,18 @@ class Ledger:
         return self.is_sound(trial) and trial.measurement.conditions.get("reference_config") == self.judge
 
     def heir(self) -> Trial | None:
-        return min(filter(self.may_win, self._sound()), key=_time, default=None)
+        return min(filter(self.may_win, self._sound()), key=_cost, default=None)
 
     def finalists(self) -> list[Trial]:
         """The candidates that noise could have kept from leading, fastest first."""
         if self._evidence == "estimated":
             return [self.leader] if self.leader else []
-        most, drift = _QUICK_FIELD if self.leader and _time(self.leader) < _QUICK_MS else _FIELD
-        ranked = sorted(self._sound(), key=_time)[:most]
-        errors = sorted(timing.standard_error(trial.measurement.samples_ms) / _time(trial) for trial in ranked)
+        most, drift = _QUICK_FIELD if self.leader and (self.leader.measurement.time_ms or 0) < _QUICK_MS else _FIELD
+        ranked = sorted(self._sound(), key=_cost)[:most]
+        errors = sorted(timing.standard_error(trial.measurement.costs) / _cost(trial) for trial in ranked)
         known = [error for error in errors if error < math.inf]
         margin = max(drift, _STANDARD_ERRORS * math.sqrt(2) * known[len(known) // 2] if known else 0)
-        return [trial for trial in ranked if _time(trial) <= _time(ranked[0]) * (1 + margin)]
+        return [trial for trial in ranked if _cost(trial) <= _cost(ranked[0]) * (1 + margin)]
 
     def failures(self) -> Counter[str]:
         return Counter(
@@ -118,5 +118,5 @@ class Ledger:
         return [trial for trial in current if self.is_sound(trial)]
 
 
-def _time(trial: Trial) -> float:
-    return trial.measurement.time_ms or math.inf
+def _cost(trial: Trial) -> float:
+    return trial.measurement.cost or math.inf

@@ -84,7 +84,7 @@ async def _narrow(finalists: Sequence[Trial], retime: Retime, budget_ms: float) 
             return None
         budget_ms -= round_ms
         for trial in running:
-            pooled[trial.candidate] += trial.measurement.samples_ms
+            pooled[trial.candidate] += trial.measurement.costs
         times = {trial.candidate: timing.typical(pooled[trial.candidate]) for trial in running}
         errors = {trial.candidate: timing.standard_error(pooled[trial.candidate]) for trial in running}
         running.sort(key=lambda trial: times[trial.candidate])
@@ -111,8 +111,8 @@ async def race(
     pair = [survivor] if default is None else list({survivor.code: survivor, default.code: default}.values())
     plan = Plan(5, _FINAL_SAMPLES, budget_ms * _FINAL_SHARE / len(pair), _FINAL_PRECISION, decoy=True)
     final = await retime(pair, plan)
-    if final[0].measurement.time_ms is None:
+    if final[0].measurement.cost is None:
         return None
-    if default is None or final[-1].measurement.time_ms is None:
+    if default is None or final[-1].measurement.cost is None:
         return final[0], None
-    return final[0] if final[0].measurement.time_ms < final[-1].measurement.time_ms else final[-1], final[-1]
+    return final[0] if final[0].measurement.cost < final[-1].measurement.cost else final[-1], final[-1]

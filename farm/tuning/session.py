@@ -96,6 +96,8 @@ def tune(request: Request, show_progress: bool) -> Outcome:
     """Raises `FarmError` for bad input. What goes wrong later is in the outcome, with the results so far."""
     kernel = Kernel(request.spec)
     emulate = emulated_arch(request.device, kernel.spec.target, kernel.device_kind)
+    if emulate and kernel.method.objective == "energy":
+        raise FarmError(f'{kernel.path}: measure.objective is "energy", but an emulator cannot measure energy')
     problems = checked_problems(kernel, kernel.shapes(request.shape), request.address is None)
     session = _Session(request, emulate, problems, progress := Progress(show_progress))
     if warning := caveat(request.policy, kernel.spec.name, kernel.searches_transforms):

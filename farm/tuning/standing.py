@@ -42,7 +42,7 @@ class Standing:
         if self._crowned is None or not self._ledger.may_win(ours := self._crowned.trial):
             return
         theirs = self._journal.winning_trial(self.task_id)
-        if theirs is None or (ours.measurement.time_ms or 0) < _CLEARLY * (theirs.measurement.time_ms or 0):
+        if theirs is None or (ours.measurement.cost or 0) < _CLEARLY * (theirs.measurement.cost or 0):
             self.crown(self._crowned)
 
     @property
@@ -73,4 +73,4 @@ class Standing:
         if self.winner is None:
             return True
         margin = _CLEARLY if self.winner.purpose == "confirm" else 1
-        return (trial.measurement.time_ms or 0) < margin * (self.winner.measurement.time_ms or 0)
+        return (trial.measurement.cost or 0) < margin * (self.winner.measurement.cost or 0)

@@ -52,7 +52,7 @@ class Tuner:
         history = functools.partial(journal.history, task.subject, self.task_id, self._evidence == "estimated")
         knowledge = Knowledge(task.subject, history, request.policy)
         self._study = Study(space, request.strategy, seed, request.trials, self._joint, knowledge)
-        self.times_ms: list[float | None] = []  # of all that the search has learned from, in order
+        self.costs: list[float | None] = []  # of all that the search has learned from, in order
         self._tell(known)
         self._asked = self._lost_in_a_row = 0
         if self._default not in self._ledger.by_candidate:
@@ -116,8 +116,8 @@ class Tuner:
 
     def _tell(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
-            self._study.tell(Observation(trial.candidate, trial.measurement.time_ms, trial.features))
-            self.times_ms.append(trial.measurement.time_ms)
+            self._study.tell(Observation(trial.candidate, trial.measurement.cost, trial.features))
+            self.costs.append(trial.measurement.cost)
 
     async def recheck(self, earlier: Candidate | None, budget_ms: float) -> None:
         """Time the standing winner again, and an earlier one if the space has it and this task does not know it."""

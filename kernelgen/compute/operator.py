@@ -26,6 +26,7 @@ class Argument:
     dtype: str  # the buffer's, but a `bool` is kept in a uint8
     is_output: bool
     range: tuple[float, float] | None = None  # of an input's random data
+    values: tuple[float, ...] | None = None  # or what that is drawn from
 
 
 @dataclass(frozen=True)

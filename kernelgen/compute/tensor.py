@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import math
+import numbers
 import operator
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,7 +17,7 @@ from kernelgen.expr import simplify
 from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, INTEGERS, is_integer
 from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Var, const, load
 
-MAX_RANK, MAX_ELEMENTS = 16, 2**31 - 1
+MAX_RANK, MAX_ELEMENTS, MAX_VALUES = 16, 2**31 - 1, 4096
 _serial = itertools.count()  # tells apart what a user names alike
 
 
@@ -44,6 +45,7 @@ class Tensor:
     formula: Formula | None = None
     reads: Mapping[Load, Read] = field(default_factory=dict)
     range: tuple[float, float] | None = None
+    values: tuple[float, ...] | None = None
     is_implicit: bool = False  # it holds a reduction that stands within a formula
 
     def __repr__(self) -> str:
@@ -51,6 +53,11 @@ class Tensor:
 
     def __iter__(self) -> NoReturn:
         raise DefinitionError(f"Python cannot loop over {self}; use kg.compute or kg.sum")
+
+    def _unindexed(self, *_: Any) -> NoReturn:
+        raise DefinitionError(f"{self} is not an expression; give it indices, as in x[i], within kg.compute")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __matmul__ = __neg__ = _unindexed
 
     def __getitem__(self, given: Any) -> Value:
         given = given if isinstance(given, tuple) else (given,)
@@ -110,19 +117,35 @@ def _buffer(name: str, dtype: str, shape: tuple[int, ...]) -> Buffer:
     return Buffer(_unique(name), "uint8" if dtype == BOOL else dtype, shape)
 
 
+def _checked_numbers(given: Any, dtype: str, of: str) -> tuple[float, ...]:
+    listed = tuple(given) if isinstance(given, Iterable) else ()
+    if not 0 < len(listed) <= MAX_VALUES or not all(
+        isinstance(each, numbers.Real) and math.isfinite(each) for each in listed
+    ):
+        raise DefinitionError(f"{of} must be finite numbers, at most {MAX_VALUES}")
+    for each in listed:
+        alike("range", Value(ZERO, "uint8" if dtype == BOOL else dtype), each)
+    return tuple(map(float if dtype in FLOATS else int, listed))
+
+
 def placeholder(
-    shape: Sequence[int] | int, dtype: Any = "float32", name: str = "input", range: tuple[float, float] | None = None
+    shape: Sequence[int] | int,
+    dtype: Any = "float32",
+    name: str = "input",
+    range: tuple[float, float] | None = None,
+    values: Sequence[float] | None = None,
 ) -> Tensor:
-    """An input. Candidates are checked on random values within `range`."""
+    """An input. Candidates are checked on random data: within `range`, or drawn from `values`."""
     sizes, dtype = _checked_shape(shape, f"the tensor {name!r}"), checked_dtype(dtype)
     if range is not None:
-        ends = tuple(range) if isinstance(range, Sequence) else ()
-        if [type(end) in (int, float) and math.isfinite(end) for end in ends] != [True] * 2 or ends[0] > ends[1]:
-            raise DefinitionError(f"the range of {name!r} must be two finite numbers, the low one first")
+        ends = _checked_numbers(range, dtype, f"the range of {name!r}")
+        if len(ends) != 2 or ends[0] > ends[1] or values is not None:
+            raise DefinitionError(
+                f"the range of {name!r} must be two numbers, the low one first, and go without `values`"
+            )
         range = (ends[0], ends[1])
-        for end in range:
-            alike("range", Value(ZERO, "uint8" if dtype == BOOL else dtype), end)
-    return Tensor(name, sizes, dtype, _buffer(name, dtype, sizes), range=range)
+    drawn = None if values is None else _checked_numbers(values, dtype, f"the values of {name!r}")
+    return Tensor(name, sizes, dtype, _buffer(name, dtype, sizes), range=range, values=drawn)
 
 
 def _position(var: Var) -> Expr:

@@ -65,6 +65,9 @@ def trace(returned: Any) -> Operator:
         )
         buffers[tensor.buffer] = tensor.buffer._replace(name=name)
     return Operator(
-        tuple(Argument(buffers[each.buffer], each.dtype, each.formula is not None, each.range) for each in given),
+        tuple(
+            Argument(buffers[each.buffer], each.dtype, each.formula is not None, each.range, each.values)
+            for each in given
+        ),
         tuple(_renamed(tensor, buffers) for tensor in tensors if tensor.formula),
     )

@@ -62,7 +62,7 @@ class _Rule:
         self._cuts = knobs.flag("PARTITION", True)
 
     def _run(self, stage: str, axes: list[Var]) -> list[Var]:
-        """The last axes, for the lanes to run along: several where the last alone would waste lanes and all reads allow."""
+        """The last axes, for the lanes to run along: several if the last alone would waste lanes and reads allow."""
         state = self._do.state
         count = len(dense_tail(state[stage].formula.body, axes))
         for tile in (state[name].formula for name in self._tiles[stage]):

@@ -3,6 +3,7 @@
 import math
 
 from kernelgen.derive.gpu_fetch import fetch, is_dense_in_depth
+from kernelgen.derive.gpu_tensor_cores import operand_type, schedule_tensor_cores
 from kernelgen.derive.knobs import Knobs, up_to
 from kernelgen.derive.placement import fused_loops, inline_operands
 from kernelgen.derive.structure import is_sum_of_products, moving, names, tiling_of, volume
@@ -65,6 +66,9 @@ def schedule_contraction(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, anchor
     places = [[axes.index(axis) for axis in its] for its in tiling]
     inline_operands(do, tile, None)
     formula = state[tile].formula
+    if dtype := operand_type(formula, gpu):
+        schedule_tensor_cores(do, knobs, gpu, head, tile, dtype)
+        return
     is_large = volume(formula.axes) >= 128 * 128 * gpu.multiprocessors and size_of(formula.buffer.dtype) <= 4
     sides = []
     for name, extent in zip(("ROW", "COLUMN"), map(volume, tiling), strict=True):

@@ -33,7 +33,7 @@ def fetch(
         lanes //= 2
     turn, within = do(split, packed, do(fuse, packed, *others, *names(tile)), threads * lanes)
     thread, lane = do(split, packed, within, lanes)
-    do(unroll, packed, turn)
+    do(unroll, packed, turn, None if across.extent * depth.extent <= 16 * threads * lanes else 8)
     do(bind, packed, thread, "threadIdx.x")
     do(vectorize, packed, lane)
     do(compute_at, packed, *host)

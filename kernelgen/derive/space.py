@@ -71,8 +71,10 @@ def _on_a_gpu(do: Recorder, knobs: Knobs, gpu: Gpu, may_tile: bool) -> None:
 def _shared_memory_fits(state: State, gpu: Gpu) -> bool:
     """Only bound inference can tell how large the tiles of producers are."""
     totals: collections.Counter[str] = collections.Counter()
-    for nest in infer(state).values():
-        if nest.buffer.scope == "shared":
+    nests = infer(state).values()
+    contractions = {nest.outer[0].stage for nest in nests if nest.outer and is_contraction(nest.stage.formula)}
+    for nest in nests:
+        if nest.buffer.scope == "shared" and nest.outer[0].stage not in contractions:
             totals[nest.outer[0].stage] += nest.buffer.nbytes + 16
     return max(totals.values(), default=0) <= gpu.shared_bytes
 
@@ -100,13 +102,8 @@ def derive_space(operator: Operator, machine: Machine) -> DerivedSpace:
     _, usual = _derive(operator, machine, {})
     parameters = {name: dict.fromkeys(values) for name, values in usual.declared.items()}
     for name, values in usual.declared.items():
-        for value in (
-            values[1:]
-            if name.endswith("ALONG")
-            else {min(values), max(values)} - {values[0]}
-            if name.endswith(_RESHAPING)
-            else ()
-        ):
+        others = values[1:] if name.endswith("ALONG") else [min(values), max(values)] * name.endswith(_RESHAPING)
+        for value in (value for value in dict.fromkeys(others) if value != values[0]):
             for other, its in _derive(operator, machine, {name: value})[1].declared.items():
                 parameters.setdefault(other, {}).update(dict.fromkeys(its))
     return DerivedSpace(

@@ -116,6 +116,8 @@ class Facts:
                 return _NOTHING.plus(a, -1)
             case "abs":
                 return Interval(0, max(-a.low, a.high))
+            case "xor" if min(a.low, b.low) >= 0:
+                return Interval(0, 2 ** max(a.high, b.high).bit_length() - 1)
             case "mul":
                 return a.times(b)
             case "min" | "max":

@@ -19,6 +19,7 @@ class Buffer(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     scope: str = "global"  # or `shared` by a block's threads, or `local` to one thread
+    is_swizzled: bool = False
 
     @property
     def size(self) -> int:

@@ -4,7 +4,17 @@ from collections.abc import Callable
 
 from kernelgen.expr.nodes import TRUE, Const, Expr, Load, Op, Sum, Var
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "and": "and", "or": "or"}
+_INFIX = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "floordiv": "//",
+    "mod": "%",
+    "and": "and",
+    "or": "or",
+    "xor": "^",
+}
 _INFIX |= {"lt": "<", "le": "<=", "ge": ">=", "eq": "==", "ne": "!="}
 
 

@@ -79,7 +79,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Attr:
-    """Keys: `team`, a number of threads; `slots`, in a pipeline; `part`, of a pipeline; `asynchronous`."""
+    """Keys: `team`, a number of threads; `slots`, in a pipeline; `part`, of a pipeline; `asynchronous`; `bytes`."""
 
     key: str
     value: Any

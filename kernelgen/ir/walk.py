@@ -133,5 +133,8 @@ def loop_variables(root: Stmt) -> frozenset[Var]:
 
 def is_cooperative(root: Stmt) -> bool:
     """Whether all threads of a block must run it together."""
-    has_meeting = any(isinstance(each, Call) and each.name.startswith(("barrier", "all_")) for each in statements(root))
+    has_meeting = any(
+        isinstance(each, Call) and each.name.startswith(("barrier", "all_", "mma", "load_matrices"))
+        for each in statements(root)
+    )
     return has_meeting or any(target.buffer.scope == "shared" for target in writes_of(root))

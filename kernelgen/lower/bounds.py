@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from kernelgen.errors import ScheduleError
 from kernelgen.expr.conditions import all_of, at_most, equal
 from kernelgen.expr.dtypes import identity_of
+from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.intervals import Interval, IntervalSet
 from kernelgen.expr.nodes import TRUE, ZERO, Expr, Op, Var, const
 from kernelgen.expr.simplify import substitute
@@ -38,7 +39,11 @@ def _needed(
     tensor = stage.formula.buffer
     together = frozenset(level.var for level in outer if scope == "shared" and level.loop.kind in THREADED)
     reads = [
-        (element, facts, together | {level.var for level in (*reader.outer, *reader.own)[len(outer) :]})
+        (
+            element,
+            NO_FACTS if stage.is_whole else facts,
+            together | {level.var for level in (*reader.outer, *reader.own)[len(outer) :]},
+        )
         for reader in readers
         for element, facts in reader.reads
         if element.buffer == tensor
@@ -70,6 +75,7 @@ def _meets_at(state: State, stage: Stage) -> int | None:
     ]
     if any(loop.reduces and loop.kind in THREAD_AXES for loop in stage.loops):
         places.append([loop.reduces for loop in stage.loops].index(True) - 1)
+    places += [stage.place_of(stage.tensorized)] if stage.tensorized else []
     return max(places, default=None)
 
 
@@ -112,6 +118,8 @@ def _nest(state: State, stage: Stage, nests: Mapping[str, Nest], readers: Sequen
     )
     shape = [dimension.size for dimension in dimensions]
     shape[-1] += stage.row_padding
+    buffer = formula.buffer._replace(shape=tuple(shape), scope=scope, is_swizzled=stage.is_swizzled)
+    legality.check_buffer(buffer)
     return Nest(
         stage,
         outer,
@@ -120,7 +128,7 @@ def _nest(state: State, stage: Stage, nests: Mapping[str, Nest], readers: Sequen
         body,
         all_of([*guards, *(equal(thread, 0) for thread in first)]),
         all_of([unfolded.reduce_guard, counted]),
-        formula.buffer._replace(shape=tuple(shape), scope=scope),
+        buffer,
         dimensions,
         stored_at,
         _meets_at(state, stage) if state.on_gpu else None,

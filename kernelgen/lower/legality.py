@@ -4,13 +4,15 @@ import math
 from collections.abc import Mapping, Sequence
 
 from kernelgen.errors import ScheduleError
+from kernelgen.expr.dtypes import size_of
+from kernelgen.expr.nodes import Buffer
 from kernelgen.ir.statements import BLOCK_AXES, GPU_AXES, THREAD_AXES
 from kernelgen.lower.nest import Level, Nest
 from kernelgen.machine import Gpu
 from kernelgen.schedule.stage import Stage
 from kernelgen.schedule.state import State
 
-MAX_LANES, MAX_UNROLLED = 64, 4096
+MAX_LANES, MAX_UNROLLED, MAX_ELEMENTS = 64, 4096, 2**32
 _LIMITS = dict(zip(GPU_AXES, (2**31 - 1, 65535, 65535, 1024, 1024, 64), strict=True))
 
 
@@ -43,6 +45,8 @@ def check_loops(state: State, stage: Stage, outer: Sequence[Level], own: Sequenc
             raise ScheduleError(f"{what} is bound to blocks, but {stage.name} is computed within another stage's block")
         if loop.kind in THREAD_AXES and loop.reduces:
             _check_reduction_across_threads(what, loop.kind in around, own)
+        if stage.tensorized and at > stage.place_of(stage.tensorized) and guests:
+            raise ScheduleError(f"{what} runs on tensor cores, so nothing can be computed at it")
         if loop.slots and loop.kind not in ("serial", "unrolled"):
             raise ScheduleError(f"{what} is {loop.kind}, so it has no order of iterations to pipeline")
         around.append(loop.kind)
@@ -56,6 +60,16 @@ def _check_reduction_across_threads(what: str, is_taken: bool, own: Sequence[Lev
     reducing = [level.loop.reduces for level in own]
     if reducing != sorted(reducing):
         raise ScheduleError(f"{what} reduces across threads, so the reduction loops must be the innermost")
+
+
+def check_buffer(buffer: Buffer) -> None:
+    if buffer.size > MAX_ELEMENTS:
+        raise ScheduleError(f"{buffer.name} would have {buffer.size} elements; the limit is {MAX_ELEMENTS}")
+    row = buffer.shape[-1] * size_of(buffer.dtype)
+    if buffer.is_swizzled and (buffer.scope != "shared" or len(buffer.shape) < 2 or row < 16 or row.bit_count() > 1):
+        raise ScheduleError(
+            f"to be swizzled, {buffer.name} must be shared, with rows of 16, 32, 64, ... bytes; they have {row}"
+        )
 
 
 def launch_extents(kernel: Sequence[Nest], gpu: Gpu) -> Mapping[str, int]:

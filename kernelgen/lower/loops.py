@@ -30,7 +30,8 @@ from kernelgen.ir.walk import with_values
 from kernelgen.lower.bounds import infer, unsized_thread
 from kernelgen.lower.legality import launch_extents
 from kernelgen.lower.nest import Level, Nest, place_guards
-from kernelgen.machine import Gpu
+from kernelgen.lower.tensor_cores import warp_tile
+from kernelgen.machine import Gpu, Machine
 from kernelgen.schedule.state import State
 
 
@@ -53,8 +54,8 @@ def _annotated(level: Level, statements: Sequence[Stmt], inner: Level | None) ->
 
 
 class _Writer:
-    def __init__(self, nests: Mapping[str, Nest]) -> None:
-        self._nests = nests
+    def __init__(self, nests: Mapping[str, Nest], machine: Machine) -> None:
+        self._nests, self._machine = nests, machine
 
     def block(self, nest: Nest) -> Stmt:
         return Block(nest.stage.name, when(all_of(nest.guards.get(-1, [])), self._body(nest)))
@@ -74,16 +75,15 @@ class _Writer:
             level.var, ZERO, const(level.var.extent), body, loop.kind, loop.unroll, loop.partitioned, is_pipelined
         )
 
-    def _loops(self, nest: Nest, at: int, inner: Stmt) -> Stmt:
+    def _loops(self, nest: Nest, at: int, *inner: Stmt, fragments: Sequence[Buffer] = ()) -> Stmt:
         """One loop of the stage around `inner`, with its guards and with what is computed or stored at it."""
         level, depth = nest.own[at], len(nest.outer) + at + 1
         within = [each for each in self._nests.values() if each.outer[depth - 1 : depth] == (level,)]
-        statements = [*(self.block(each) for each in within if len(each.outer) == depth), inner]
+        statements = [*(self.block(each) for each in within if len(each.outer) == depth), *inner]
         if level.loop.slots:
             statements = _annotated(level, statements, nest.own[at + 1] if at + 1 < len(nest.own) else None)
-        body = allocating(
-            (each.buffer for each in within if each.stored_at == len(each.outer) == depth), seq(statements)
-        )
+        buffers = [*(each.buffer for each in within if each.stored_at == len(each.outer) == depth), *fragments]
+        body = allocating(buffers, seq(statements))
         made = self._loop(level, when(all_of(nest.guards.get(at, [])), body), bool(level.loop.slots))
         return allocating((each.buffer for each in within if each.stored_at == depth - 1), made)  # those that roll
 
@@ -112,7 +112,13 @@ class _Writer:
         def accumulate(total: Load, since: int = first) -> Stmt:
             return self._around(nest, since, len(nest.own), Store(total, make(reducer, total, value)))
 
-        if across := [level for level in nest.own if level.loop.reduces and level.loop.kind in THREAD_AXES]:
+        if nest.stage.tensorized and isinstance(self._machine, Gpu):
+            fragments, work = warp_tile(
+                nest, at := nest.stage.place_of(nest.stage.tensorized), self._machine, target, value
+            )
+            products = self._around(nest, first, at, self._loops(nest, at, *work, fragments=fragments))
+            reduction = seq([self._each_element(nest, Store(target, identity)), products])
+        elif across := [level for level in nest.own if level.loop.reduces and level.loop.kind in THREAD_AXES]:
             reduction = self._across_threads(nest, across[0].var, identity, accumulate, target)
         elif (tile := self._tile_of_parts(nest)) is not None:
             begin = self._around(nest, tile, len(nest.own), Store(target, value))
@@ -161,7 +167,7 @@ def _kernel(body: Stmt, nests: Sequence[Nest], gpu: Gpu) -> Stmt:
 
 def lower(state: State) -> Program:
     nests = infer(state)
-    writer, roots = _Writer(nests), [nest for nest in nests.values() if not nest.outer]
+    writer, roots = _Writer(nests, state.machine), [nest for nest in nests.values() if not nest.outer]
     blocks = [writer.block(root) for root in roots]
     if isinstance(state.machine, Gpu):
         for at, root in enumerate(roots):

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from kernelgen.errors import ScheduleError
 from kernelgen.expr.conditions import all_of, at_most, below
 from kernelgen.expr.division import mod
-from kernelgen.expr.facts import Facts
+from kernelgen.expr.facts import NO_FACTS, Facts
+from kernelgen.expr.intervals import IntervalSet
 from kernelgen.expr.nodes import Buffer, Expr, Var, const, load
 from kernelgen.expr.simplify import maximum
 from kernelgen.ir.statements import (
@@ -26,7 +27,7 @@ from kernelgen.ir.statements import (
     seq,
     when,
 )
-from kernelgen.ir.walk import buffers_of, map_children, statements, with_leading_index, with_values, writes_of
+from kernelgen.ir.walk import buffers_of, map_children, reads_of, statements, with_leading_index, with_values, writes_of
 from kernelgen.passes.tidy import tidied
 
 _PARTS = ("prologue", "body", "epilogue")
@@ -65,12 +66,27 @@ def _statements(loop: For) -> tuple[list[Buffer], list[_Work]]:
     return buffers, work
 
 
+def _are_apart(buffer: Buffer, *pair: _Work) -> bool:
+    """Whether they use different versions of an inner pipeline's buffer, as its prologue and its epilogue may."""
+    spans = [
+        IntervalSet.of(
+            NO_FACTS.bounds(its.indices[0])
+            for its in (*reads_of(each.statement), *writes_of(each.statement))
+            if its.buffer == buffer
+        )
+        for each in pair
+    ]
+    return not (spans[0] & spans[1]).intervals
+
+
 def _versions(loop: For, buffers: Sequence[Buffer], work: Sequence[_Work]) -> dict[Buffer, int]:
     """How many iterations' contents each buffer must hold at once. It refuses an order that breaks a dependence."""
     versions = dict.fromkeys(buffers, 1)
     for at, later in enumerate(work):
         for earlier in work[:at]:
             for buffer in sorted((earlier.written & later.used) | (earlier.used & later.written)):
+                if _are_apart(buffer, earlier, later):
+                    continue
                 lag = later.slot.stage - earlier.slot.stage
                 if later.slot[:2] < earlier.slot[:2] or (lag and buffer not in versions):
                     why = "would use it too early" if lag <= 0 else "cannot lag, since it outlives an iteration"
@@ -100,8 +116,13 @@ def _groups(ordered: Sequence[_Work]) -> list[list[_Work]]:
     return groups
 
 
-def _wait(reader: _Work, groups: Sequence[Sequence[_Work]], widened: dict[Buffer, Buffer]) -> Stmt:
-    """Every turn commits every group, even an empty one, so the count of later groups is the same in all turns."""
+def _wait(
+    reader: _Work, work: Sequence[_Work], groups: Sequence[Sequence[_Work]], widened: dict[Buffer, Buffer]
+) -> Stmt:
+    """Every turn commits every group, even an empty one, so the count of later groups is the same in all turns.
+
+    Only the first to use a copy waits for it.
+    """
     committed = sum(group[-1].slot.order < reader.slot.order for group in groups)
     later = {
         buffer: (reader.slot.stage - writer.slot.stage) * len(groups) + committed - (number + 1)
@@ -110,6 +131,7 @@ def _wait(reader: _Work, groups: Sequence[Sequence[_Work]], widened: dict[Buffer
         if writer.slot[:2] < reader.slot[:2]
         for buffer in writer.written & reader.used
         if buffer.scope == "shared"
+        and not any(writer.slot[:2] < other.slot[:2] < reader.slot[:2] and buffer in other.used for other in work)
     }
     arrived = [widened.get(buffer, buffer) for buffer in sorted(later)]
     return (
@@ -132,30 +154,20 @@ def _pipelined(loop: For) -> Stmt:
         statement = with_leading_index(each.statement, widened, lambda buffer: mod(loop.var, buffer.shape[0]))
         if is_asynchronous := any(each in group for group in groups):
             statement = Attr("asynchronous", each.slot.stage, statement)
-        statement = seq([_wait(each, groups, widened), with_values(statement, {loop.var: iteration})])
+        statement = seq([_wait(each, work, groups, widened), with_values(statement, {loop.var: iteration})])
         body.append(when(all_of([at_most(loop.start, iteration), below(iteration, loop.stop)]), statement))
         body += [Call("commit")] * (is_asynchronous and any(group[-1] is each for group in groups))
     cuts = [loop.start, loop.start + depth, maximum(loop.stop, loop.start + depth), loop.stop + depth]
-    parts = [
-        Attr(
-            "part",
-            name,
-            For(
-                turn,
-                start,
-                stop,
-                seq(body),
-                *((loop.kind, loop.unroll) if name == "body" or loop.kind == "unrolled" else ()),
-            ),
-        )
-        for name, start, stop in zip(_PARTS, cuts, cuts[1:], strict=False)
-    ]
+    parts = []
+    for name, start, stop in zip(_PARTS, cuts, cuts[1:], strict=False):
+        unroll = loop.unroll if name == "body" else 1
+        parts.append(Attr("part", name, For(turn, start, stop, seq(body), loop.kind, unroll)))
     return allocating((widened.get(buffer, buffer) for buffer in buffers), seq(parts))
 
 
 def _visit(statement: Stmt) -> Stmt:
     statement = map_children(statement, _visit)
-    return _pipelined(statement) if isinstance(statement, For) and statement.pipelined else statement
+    return tidied(_pipelined(statement), Facts()) if isinstance(statement, For) and statement.pipelined else statement
 
 
 def pipeline_loops(program: Program) -> Program:

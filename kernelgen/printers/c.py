@@ -42,7 +42,7 @@ class _CWriter(VectorWriter):
 
     def allocate(self, statement: Allocate) -> None:
         buffer, before = statement.buffer, (self._stack_bytes, self._heap_bytes)
-        name, kind = self.buffer(buffer), scalar_type(buffer.dtype)
+        name, kind = self.declared(buffer), scalar_type(buffer.dtype)
         if buffer.nbytes <= _ONE_ON_THE_STACK and self._stack_bytes + buffer.nbytes <= _STACK_BYTES:
             self._stack_bytes += buffer.nbytes
             self.line(f"{kind} {name}[{buffer.size}] __attribute__((aligned({_LINE})));")
@@ -59,7 +59,7 @@ class _CWriter(VectorWriter):
     def call(self, call: Call) -> None:
         match call:
             case Call("transpose", (Op("address", (Load() as corner,)), *sizes), (tile,)):
-                given = [self.buffer(tile.buffer), f"&{self.element(corner)}", *map(self.value, sizes)]
+                given = [self.place(tile, tile.lanes)[0], f"&{self.element(corner)}", *map(self.value, sizes)]
                 self.line(f"{self.kind(tile.dtype, tile.lanes)('transpose')}({', '.join(given)});")
             case Call("prefetch", (Op("address", (Load() as element,)),)):
                 self.line(f"__builtin_prefetch(&{self.element(element)});")

@@ -110,7 +110,7 @@ class VectorWriter(Writer, ABC):
             else f"__builtin_convertvector({a} {INFIX[test.name]} {b}, {kind})"
         )
 
-    def _place(self, element: Load, lanes: int) -> tuple[str, Expr]:
+    def place(self, element: Load, lanes: int) -> tuple[str, Expr]:
         """An address, and what the lanes add to it."""
         index = element.indices[0]
         if isinstance(index, Op) and index.name == "checked":
@@ -135,7 +135,7 @@ class VectorWriter(Writer, ABC):
                 Load(element.buffer, element.indices, mask),
             )
             return self.choice(uniform, str(kind), lambda: self._load(rest, kind), lambda: f"({kind}){{0}}")
-        address, moving = self._place(element, kind.lanes)
+        address, moving = self.place(element, kind.lanes)
         if moving is lane:
             helper, *more = self._masking(mask, kind, "load")
             return f"{helper}({', '.join([address, *more])})"
@@ -189,7 +189,7 @@ class VectorWriter(Writer, ABC):
             return
         kind = self.kind(target.dtype, target.lanes)
         text = self.vector(value, kind.lanes)
-        address, moving = self._place(target, kind.lanes)
+        address, moving = self.place(target, kind.lanes)
         if moving is Lane("lane", kind.lanes):
             helper, *more = self._masking(target.mask, kind, "store")
         else:

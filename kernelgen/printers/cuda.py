@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from kernelgen.errors import ScheduleError
 from kernelgen.expr.dtypes import size_of
-from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Expr, Lane, Load, Op
+from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Const, Expr, Lane, Load, Op
 from kernelgen.expr.simplify import substitute
 from kernelgen.ir.statements import (
     BLOCK_AXES,
     GPU_AXES,
     THREAD_AXES,
     Allocate,
+    Attr,
     Call,
     For,
     Program,
@@ -28,11 +29,7 @@ from kernelgen.printers.writer import Writer
 
 STATIC_SHARED_BYTES = 48 << 10  # any more must be dynamic
 MAX_LOCAL_BYTES = 256 << 10
-_SHARED_ALIGNMENT = 16
-
-
-def shared_bytes_of(buffer: Buffer) -> int:
-    return -(-buffer.nbytes // _SHARED_ALIGNMENT) * _SHARED_ALIGNMENT
+_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8"}
 
 
 class _CudaWriter(Writer):
@@ -40,7 +37,7 @@ class _CudaWriter(Writer):
 
     def __init__(self, prelude: Prelude, names: Names, index_type: str, gpu: Gpu, is_dynamic: bool) -> None:
         super().__init__(prelude, names)
-        self.index_type, self._gpu, self._is_dynamic, self._shared_bytes = index_type, gpu, is_dynamic, 0
+        self.index_type, self._gpu, self._is_dynamic, self._offset = index_type, gpu, is_dynamic, 0
 
     def library(self, function: str) -> str:
         return function
@@ -56,12 +53,15 @@ class _CudaWriter(Writer):
         self.line(f"const {self.index_type} {name} = {loop.kind};")
         self.statement(loop.body)
 
+    def attribute(self, attribute: Attr) -> None:
+        self._offset = attribute.value.start if attribute.key == "bytes" else self._offset
+        super().attribute(attribute)
+
     def allocate(self, statement: Allocate) -> None:
         buffer = statement.buffer
-        name, kind = self.buffer(buffer), scalar_type(buffer.dtype)
+        name, kind = self.declared(buffer), scalar_type(buffer.dtype)
         if buffer.scope == "shared" and self._is_dynamic:
-            self.line(f"{kind} *const {name} = ({kind} *)(kg_shared + {self._shared_bytes});")
-            self._shared_bytes += shared_bytes_of(buffer)
+            self.line(f"{kind} *const {name} = ({kind} *)(kg_shared + {self._offset});")
         else:
             self.line(f"{'__shared__ ' * (buffer.scope == 'shared')}__align__(16) {kind} {name}[{buffer.size}];")
         self.statement(statement.body)
@@ -106,6 +106,19 @@ class _CudaWriter(Writer):
                 ]
                 helper = self.prelude.need("copy", f"kg_copy_{nbytes}{'_or_zero' * is_masked}", nbytes, is_masked)
                 self.line(f"{helper}({', '.join(given)});")
+            case Call("load_matrices", (Op("address", (Load() as row,)), Const(count), Const(turned)), (target,)):
+                helper = self.prelude.need(
+                    call.name, f"kg_load_{count}_matrices{'_transposed' * turned}", count, turned
+                )
+                self.line(f"{helper}({self._address(target)}, {self._address(row)});")
+            case Call(name, (Op("address", (Load() as a,)), Op("address", (Load() as b,)), *_)) if name.startswith(
+                "mma"
+            ):
+                types = [_PTX_TYPES[dtype] for dtype in name.split()[1:]]
+                helper = self.prelude.need("mma", "_".join(["kg_mma", *types]), *types, is_native)
+                self.line(
+                    f"{helper}({', '.join([*map(self.element, call.writes), self._address(a), self._address(b)])});"
+                )
             case Call("commit") if is_native:
                 self.line('asm volatile("cp.async.commit_group;");')
             case Call("wait", (count,)) if is_native:
@@ -120,16 +133,18 @@ def _extent(kernel: Stmt, axes: Sequence[str]) -> tuple[int, int, int]:
     return x, y, z
 
 
-def _shared_bytes(kernel: Stmt, gpu: Gpu) -> int:
+def _dynamic_shared_bytes(kernel: Stmt, gpu: Gpu) -> int:
+    """0 where each buffer can be declared for itself."""
     buffers = [each.buffer for each in statements(kernel) if isinstance(each, Allocate)]
-    total = sum(shared_bytes_of(buffer) for buffer in buffers if buffer.scope == "shared")
+    places = [each.value for each in statements(kernel) if isinstance(each, Attr) and each.key == "bytes"]
+    total: int = max((place.stop for place in places), default=0)
     if total > gpu.shared_bytes:
         raise ScheduleError(f"a block needs {total} bytes of shared memory; the limit is {gpu.shared_bytes}")
     if large := [buffer for buffer in buffers if buffer.scope == "local" and buffer.nbytes > MAX_LOCAL_BYTES]:
         raise ScheduleError(
             f"each thread needs {large[0].nbytes} bytes for {large[0].name}; the limit is {MAX_LOCAL_BYTES}"
         )
-    return total
+    return total if total > STATIC_SHARED_BYTES or sum(map(len, places)) > total else 0
 
 
 def _parameters(buffers: Sequence[Buffer], body: Stmt, names: Names, qualifier: str) -> list[str]:
@@ -175,16 +190,14 @@ def source(program: Program, name: str) -> Source:
     for number, kernel in enumerate(kernels):
         function, used = f"{stem.rstrip('_')}_{number}" if kernels[1:] else stem, buffers_of(kernel)
         passed = [buffer for buffer in every if buffer in used or (buffer in program.arguments and not kernels[1:])]
-        shared_bytes, block = _shared_bytes(kernel, gpu), _extent(kernel, THREAD_AXES)
-        writer = _CudaWriter(
-            prelude, Names(function), index_type, gpu, is_dynamic := shared_bytes > STATIC_SHARED_BYTES
-        )
+        shared_bytes, block = _dynamic_shared_bytes(kernel, gpu), _extent(kernel, THREAD_AXES)
+        writer = _CudaWriter(prelude, Names(function), index_type, gpu, bool(shared_bytes))
         parameters = ", ".join(_parameters(passed, kernel, writer.names, "__restrict__ "))
         with writer.braces(
             f'extern "C" __global__ void __launch_bounds__({math.prod(block)}) {function}({parameters})'
         ):
-            if is_dynamic:
-                writer.line(f"extern __shared__ __align__({_SHARED_ALIGNMENT}) char kg_shared[];")
+            if shared_bytes:
+                writer.line("extern __shared__ __align__(128) char kg_shared[];")
             writer.statement(kernel)
         lines += [*writer.lines, ""]
         launches.append(
@@ -193,7 +206,7 @@ def source(program: Program, name: str) -> Source:
                 tuple(its.name for its in passed),
                 _extent(kernel, BLOCK_AXES),
                 block,
-                shared_bytes * is_dynamic,
+                shared_bytes,
             )
         )
     entry = f"{stem.rstrip('_')}_launch"

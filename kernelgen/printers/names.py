@@ -45,6 +45,10 @@ class Names:
         yield
         self._given, self._taken = before
 
+    def anew(self, thing: object, wanted: str) -> str:
+        self._given.pop(thing, None)
+        return self.of(thing, wanted)
+
     def of(self, thing: object, wanted: str) -> str:
         if thing not in self._given:
             word = identifier(wanted, "t")

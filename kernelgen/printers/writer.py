@@ -15,7 +15,7 @@ from kernelgen.printers.names import Names
 from kernelgen.printers.prelude import Prelude, scalar_type
 
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "remainder": "%", "and": "&&", "or": "||"}
-INFIX |= {"lt": "<", "le": "<=", "ge": ">=", "eq": "==", "ne": "!="}
+INFIX |= {"lt": "<", "le": "<=", "ge": ">=", "eq": "==", "ne": "!=", "xor": "^"}
 
 
 def bracketed(text: str) -> str:
@@ -56,6 +56,9 @@ class Writer(ABC):
 
     def buffer(self, buffer: Buffer) -> str:
         return self.names.of(buffer, buffer.name.partition("'")[0])
+
+    def declared(self, buffer: Buffer) -> str:
+        return self.names.anew(buffer, buffer.name.partition("'")[0])
 
     def variable(self, var: Var) -> str:
         loop = var.name.rpartition(":")[2]

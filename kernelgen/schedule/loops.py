@@ -12,7 +12,7 @@ MAX_STAGES = 8  # of a pipeline
 
 
 def require_unmarked(state: State, stage: str, name: str) -> Loop:
-    if not (loop := state[stage].loop(name)).is_plain:
+    if not (loop := state[stage].loop(name)).is_plain or state[stage].tensorized == name:
         raise ScheduleError(f"the loop {name} is marked already; reshape loops first, and mark them afterwards")
     if guests := state.guests(stage, name):
         raise ScheduleError(f"{guests[0].name} is computed at the loop {name}; reshape loops before compute_at")
@@ -105,6 +105,13 @@ def reduce_by(state: State, stage: str, means: str) -> None:
     if not any(loop.reduces and loop.kind in THREAD_AXES for loop in state[stage].loops):
         raise ScheduleError(f"no reduction loop of {stage} is bound to threads")
     state.change(stage, reduces_by=means)
+
+
+def tensorize(state: State, stage: str, loop: str) -> None:
+    """Run all that is within this reduction loop on tensor cores. It then has two loads and the products."""
+    if not state.on_gpu or not state[stage].loop(loop).reduces:
+        raise ScheduleError("only a reduction loop on a GPU can be tensorized")
+    state.change(stage, tensorized=loop)
 
 
 def partition(state: State, stage: str, *loops: str) -> None:

@@ -60,6 +60,9 @@ class Stage:
     scope: str | None = None  # None: whichever suits where it is computed
     rolls: bool = False
     row_padding: int = 0
+    is_whole: bool = False
+    is_swizzled: bool = False
+    tensorized: str | None = None  # the loop within which it runs on tensor cores
     reduces_by: str | None = None  # across threads
 
     @classmethod

@@ -36,7 +36,7 @@ def check_bounds(state: State) -> None:
 
 
 _LOOPS = (loops.split, loops.fuse, loops.reorder, loops.parallel, loops.vectorize, loops.unroll, loops.bind)
-_MARKS = (loops.reduce_by, loops.partition, loops.pipeline, fuse_blocks, lift_attributes, check_bounds)
+_MARKS = (loops.reduce_by, loops.tensorize, loops.partition, loops.pipeline, fuse_blocks, lift_attributes, check_bounds)
 _STAGES = (storage.cache_read, storage.cache_write, storage.pack, storage.rfactor, storage.compute_inline)
 _PLACES = (
     storage.compute_at,
@@ -45,6 +45,8 @@ _PLACES = (
     storage.set_scope,
     storage.rolling_buffer,
     storage.pad_rows,
+    storage.keep_whole,
+    storage.swizzle,
 )
 ACTIONS: Mapping[str, Callable[..., Any]] = {each.__name__: each for each in (*_LOOPS, *_MARKS, *_STAGES, *_PLACES)}
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from kernelgen.compute.operator import Formula
 from kernelgen.errors import ScheduleError
-from kernelgen.expr.dtypes import BOOL, INDEX, identity_of
+from kernelgen.expr.dtypes import BOOL, INDEX, identity_of, size_of
 from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, const, load
 from kernelgen.expr.simplify import cast, kept_in_bounds, make, replaced, select, substitute
 from kernelgen.schedule.loops import require_unmarked
@@ -74,16 +74,30 @@ def operands(formula: Formula) -> list[Expr]:
     return [node for node, is_operand in found.items() if is_operand]
 
 
-def pack(state: State, stage: str, operand: int, scope: str | None = None) -> str:
-    """Compute an operand, counted from 0, as a tensor `stage.packN` whose axes are those of the stage that it uses."""
+def narrowed(value: Expr) -> Expr | None:
+    """What it is a wider copy of."""
+    match value:
+        case Op("cast", (source,)) if source.dtype != INDEX and size_of(source.dtype) < size_of(value.dtype):
+            return source
+        case Op("select", (test, inner, other)) if other is const(0, value.dtype) and (narrow := narrowed(inner)):
+            return select(test, narrow, const(0, narrow.dtype))
+    return None
+
+
+def pack(state: State, stage: str, operand: int, scope: str | None = None, narrow: bool = False) -> str:
+    """Compute an operand, counted from 0, as a tensor `stage.packN` whose axes are those of the stage that it uses.
+
+    With `narrow`, one that is cast to a wider type is kept as it was before that.
+    """
     formula = state[stage].formula
     if not 0 <= operand < len(listed := operands(formula)):
         raise ScheduleError(f"the operands of {stage} are, from 0: {'; '.join(map(str, listed)) or 'none'}")
-    part = listed[operand]
+    whole = listed[operand]
+    part = (narrowed(whole) if narrow else None) or whole
     axes = tuple(axis for axis in (*formula.axes, *formula.reduce_axes) if axis in part.variables) or (Var("i", 1),)
     packed = _new_buffer(state, f"{stage}.pack{operand}", part.dtype, axes)
     state.insert(Stage.of(Formula(packed, axes, kept_in_bounds(part)), _checked_scope(state, scope)), before=stage)
-    state.set_body(stage, replaced(formula.body, {part: _element(packed, axes)}))
+    state.set_body(stage, replaced(formula.body, {whole: cast(_element(packed, axes), whole.dtype)}))
     return packed.name
 
 
@@ -180,6 +194,18 @@ def rolling_buffer(state: State, stage: str) -> None:
     if state[stage].host is None:
         raise ScheduleError(f"{stage} is computed once, as a whole; use compute_at first")
     state.change(stage, rolls=True)
+
+
+def keep_whole(state: State, stage: str) -> None:
+    """Compute all of each tile, even where its readers' conditions leave a part unread, so that it needs no guards."""
+    _require_intermediate(state, stage, "it is whole anyway")
+    state.change(stage, is_whole=True)
+
+
+def swizzle(state: State, stage: str) -> None:
+    """Permute the pieces of 16 bytes within each row in shared memory, so that a column has no bank conflict."""
+    _require_intermediate(state, stage, "its layout is the caller's")
+    state.change(stage, is_swizzled=True)
 
 
 def pad_rows(state: State, stage: str, elements: int) -> None:

@@ -32,7 +32,7 @@ def _move(step: Step) -> str:
     return f"u64 whole = {step.bits(sources[0], step.type)}; {' '.join(parts)}"
 
 
-def _site(step: Step, operand: Operand, nbytes: int, order: str) -> str:
+def site_of(step: Step, operand: Operand, nbytes: int, order: str) -> str:
     """The first arguments of the runtime's accessors."""
     space, address = SPACE_NAMES.get(step.take(*SPACE_NAMES) or "", "GENERIC"), step.address(operand)
     if space == "GENERIC" and isinstance(operand, Address) and operand.base:
@@ -59,7 +59,7 @@ def _transfer(step: Step, order: str) -> str:
     lanes, element = int((step.take("v2", "v4", "v8") or "v1")[1]), c_integer(step.type)
     if len(registers := step.function.components(data)) != lanes:
         raise UnsupportedError(f"{len(registers)} values in a vector of {lanes}")
-    site = _site(step, address, lanes * step.width // 8, order)
+    site = site_of(step, address, lanes * step.width // 8, order)
     if step.opcode == "st":
         values = [step.bits(register, step.type) for register in registers]
         if lanes == 1:
@@ -88,7 +88,7 @@ def _copy_asynchronously(step: Step) -> str:
     if given == 4 and step.function.is_predicate(step.operands[3]):  # it says whether to ignore the source
         size = f"{size} ? 0 : {nbytes}"
     target = f"{step.function.site(step.line, 'SHARED', nbytes, 'PLAIN')}, {step.address(step.operands[0])}"
-    source = _site(step, step.operands[1], nbytes, "PLAIN").removeprefix("t, ")
+    source = site_of(step, step.operands[1], nbytes, "PLAIN").removeprefix("t, ")
     return f"emu_copy_async(t, {target}, {source}, {size});"
 
 
@@ -128,7 +128,7 @@ def _update(step: Step) -> str:
     operation, element, first = step.require(*_UPDATES), c_integer(step.type), int(step.opcode == "atom")
     step.expect(*(first + 2 + (operation == "cas") + policy for policy in (0, 1)))
     step.take("noftz")
-    site = _site(step, step.operands[first], step.width // 8, "SWAPPING" if operation == "cas" else "ORDERED")
+    site = site_of(step, step.operands[first], step.width // 8, "SWAPPING" if operation == "cas" else "ORDERED")
     new = _UPDATES[operation]
     if step.type in FLOATS:
         if operation != "add":

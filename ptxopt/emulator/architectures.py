@@ -17,14 +17,15 @@ class Architecture:
     blocks: int
     fp32_lanes: int
     fp64_lanes: int
+    tensor_lanes: int  # products of 16-bit elements in a cycle, summed in 32 bits by mma.sync
 
 
 ARCHITECTURES: Mapping[str, Architecture] = {
-    "sm_75": Architecture(40, 1.59, 320, 4, 64, 32, 16, 64, 2),  # T4
-    "sm_80": Architecture(108, 1.41, 1555, 40, 163, 64, 32, 64, 32),  # A100
-    "sm_86": Architecture(82, 1.70, 936, 6, 99, 48, 16, 128, 2),  # RTX 3090
-    "sm_89": Architecture(128, 2.52, 1008, 72, 99, 48, 24, 128, 2),  # RTX 4090
-    "sm_90": Architecture(132, 1.98, 3350, 50, 227, 64, 32, 128, 64),  # H100
-    "sm_100": Architecture(148, 1.97, 8000, 126, 227, 64, 32, 128, 64),  # B200
-    "sm_120": Architecture(170, 2.41, 1792, 96, 99, 48, 24, 128, 2),  # RTX 5090
+    "sm_75": Architecture(40, 1.59, 320, 4, 64, 32, 16, 64, 2, 512),  # T4
+    "sm_80": Architecture(108, 1.41, 1555, 40, 163, 64, 32, 64, 32, 1024),  # A100
+    "sm_86": Architecture(82, 1.70, 936, 6, 99, 48, 16, 128, 2, 256),  # RTX 3090
+    "sm_89": Architecture(128, 2.52, 1008, 72, 99, 48, 24, 128, 2, 256),  # RTX 4090
+    "sm_90": Architecture(132, 1.98, 3350, 50, 227, 64, 32, 128, 64, 1280),  # H100
+    "sm_100": Architecture(148, 1.97, 8000, 126, 227, 64, 32, 128, 64, 1024),  # B200
+    "sm_120": Architecture(170, 2.41, 1792, 96, 99, 48, 24, 128, 2, 256),  # RTX 5090
 }

@@ -8,7 +8,7 @@ from ptxopt.emulator.architectures import Architecture
 from ptxopt.emulator.program import Counts
 from ptxopt.occupancy import warps_that_fit
 
-_UNITS = ("fp32", "fp64", "special", "other", "memory", "shuffle")
+_UNITS = ("fp32", "fp64", "special", "other", "memory", "shuffle", "tensor")
 _LAUNCH_MS = 0.002
 _L2_BYTES_A_CYCLE = 40  # for one multiprocessor
 # What one warp waits, on average, when it has a few independent instructions and loads to choose from.
@@ -46,6 +46,7 @@ def estimate_ms(
         (issued + spills) / 4,
         32 * total["fp32_instructions"] / architecture.fp32_lanes,
         32 * total["fp64_instructions"] / architecture.fp64_lanes,
+        total["tensor_work"] / architecture.tensor_lanes,
         total["other_instructions"] / 2,
         2 * total["special_instructions"],
         total["shared_wavefronts"] + total["shuffle_instructions"] + max(total["lines"], sectors / 4)

@@ -21,7 +21,7 @@ WRITTEN, ATOMIC = 1, 2
 COUNTERS = (
     "load_requests load_sectors store_requests store_sectors atomic_requests atomic_sectors lines block_sectors "
     "shared_requests shared_wavefronts bank_conflicts local_requests constant_requests barriers "
-    "thread_instructions written_bytes"
+    "thread_instructions written_bytes tensor_work"
 ).split()
 
 

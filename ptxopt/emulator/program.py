@@ -91,8 +91,8 @@ class Kernel:
             return self._run(grid, block, shared_bytes, parameters, blocks, unwritten)
 
         first = run([0])
-        # Starting a thread costs about as much as this many instructions.
-        cost = first["thread_instructions"] + 50 * math.prod(block)
+        # Starting a thread costs about as much as 50 instructions, and a tensor core's product as one.
+        cost = first["thread_instructions"] + 50 * math.prod(block) + first["tensor_work"]
         if budget is None or cost * total <= budget or len(sample := sampled_blocks(grid)) == total:
             return Counts(total, total, self._size, dict(first + run(range(1, total))), None)
         each = [first, *(run([number]) for number in sample[1:])]

@@ -42,7 +42,7 @@ class Step:
 
     def __init__(self, instruction: Instruction, function: "FunctionTranslator") -> None:
         self.function, self.opcode, self.line = function, instruction.opcode, instruction.line
-        self.operands = instruction.operands
+        self.operands, self.modifiers = instruction.operands, instruction.modifiers
         self.types = [word for word in instruction.modifiers if word in TYPE_BITS]
         self._left = [word for word in instruction.modifiers if word not in TYPE_BITS]
 

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ptxopt.emulator import accesses, control, floats, integers  # noqa: F401  (they register their instructions)
+from ptxopt.emulator import accesses, control, floats, integers, matrices  # noqa: F401  (they register instructions)
 from ptxopt.emulator.errors import UnsupportedError
 from ptxopt.emulator.layout import Globals, SharedLayout, aligned, offsets
 from ptxopt.emulator.step import FLOATS, Step, items
@@ -49,7 +49,9 @@ def unit_of(instruction: Instruction) -> str:
     opcode, last = instruction.opcode, instruction.modifiers[-1] if instruction.modifiers else ""
     if instruction.mnemonic.startswith(_FOLDED):
         return "folded"
-    if opcode in ("ld", "ldu", "st", "atom", "red", "prefetch", "cp", "shfl"):
+    if opcode == "mma" or instruction.mnemonic.startswith("wmma.mma"):
+        return "tensor"
+    if opcode in ("ld", "ldu", "st", "atom", "red", "prefetch", "cp", "ldmatrix", "stmatrix", "wmma", "shfl"):
         return "shuffle" if opcode == "shfl" else "memory"
     if opcode in _SPECIAL_FUNCTIONS or (opcode == "cvt" and not set(FLOATS).isdisjoint(instruction.modifiers)):
         return "special"

@@ -153,7 +153,12 @@ def test_gpu_check_on_a_bare_host(project):
     assert summary["agreement with the emulator"]["candidates"] >= 10
     assert summary["hazards"]["fault, sound, hang, sound"] == ["crash", "ok", "timeout", "ok"]
     assert summary["transforms over ptxas -O3, gemm_tile M=4,N=6,K=8"]["speedup"] > 1
-    assert (summary["sgemm"]["tried"], summary["sgemm"]["cublas_ms"], summary["failures"]) == (3, None, [])
+    assert (summary["sgemm_cuda"]["tried"], summary["matmul_fp16_cuda"]["cublas_ms"], summary["failures"]) == (
+        2,
+        None,
+        [],
+    )
+    assert summary["int6_int4_cuda"]["the default's compute_peak"]["energy_j"] > 0
     with (project.folder / "out/sgemm_cuda_M67_N130_K35.csv").open() as file:
         assert next(csv.reader(file))[-4:] == ["TN", "transforms", "time_ms", "status"]
 

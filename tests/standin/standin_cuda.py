@@ -49,6 +49,7 @@ _NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuGetError", "cuDevice", "cuCtxPush",
 
 GPUS = [each.split(":") for each in os.environ.get("STANDIN_GPUS", "").split(",") if each]
 state = SimpleNamespace(pid=None, contexts=[], fault=0, fault_seen=False, host_ms=0.0, gpu_ms=0.0, capture=None)
+state.watts = state.millijoules = 0
 memory, handles, owners, numbers, settled = Memory(), {}, {}, itertools.count(0x1000, 16), {}
 _texts = {code: ctypes.create_string_buffer(text.encode()) for code, text in ERRORS.items()}
 
@@ -379,6 +380,8 @@ def cuLaunchKernel(handle, gx, gy, gz, bx, by, bz, shared, stream, pointers, ext
                 return 0.0
             settled["ms"] = estimate_ms(architecture, counts, math.prod(block), resources, shared, 0)
             settled["as"] = (launch, before) if _fingerprint(program) == before else None
+        state.watts = math.prod(block)
+        state.millijoules += state.watts * settled["ms"]
         return settled["ms"]
 
     return enqueue(work)

@@ -1,18 +1,20 @@
 """A stand-in for NVML, for tests alone.
 
 STANDIN_NVML is a JSON list of what the GPU is like at each reading; the last entry then stays. An entry may set
-`sm_mhz`, `reasons` and `others`, and a null is a field that the GPU does not support.
+`sm_mhz`, `reasons`, `others`, `celsius`, `utilisation`, `watts` and `counter`, and a null is a field that the GPU does
+not support. Unless it is set, the GPU draws one watt for each thread in a block of the last launch.
 """
 
 import ctypes
 import json
 import os
 
-from standin_cuda import put, put_text
+from standin_cuda import put, put_text, state
 
 NOT_SUPPORTED, INSUFFICIENT_SIZE = 3, 7
 _readings = json.loads(os.environ.get("STANDIN_NVML", "[{}]"))
-_now = {}
+_USUAL = {"sm_mhz": 1700, "reasons": 0, "others": 0, "celsius": 55, "utilisation": 97, "counter": True}
+_now = _USUAL | _readings[0]
 _error = ctypes.create_string_buffer(b"Not Supported")
 
 
@@ -43,9 +45,7 @@ def nvmlDeviceGetHandleByPciBusId_v2(bus_id, out):
 
 def nvmlDeviceGetCurrentClocksThrottleReasons(device, out):
     """A reading asks this first."""
-    _now.update(
-        {"sm_mhz": 1700, "reasons": 0, "others": 0} | (_readings.pop(0) if len(_readings) > 1 else _readings[0])
-    )
+    _now.update(_USUAL | (_readings.pop(0) if len(_readings) > 1 else _readings[0]))
     return _answer(out, _now["reasons"], ctypes.c_ulonglong)
 
 
@@ -54,7 +54,23 @@ def nvmlDeviceGetClockInfo(device, clock, out):
 
 
 def nvmlDeviceGetTemperature(device, sensor, out):
-    return _answer(out, 55)
+    return _answer(out, _now["celsius"])
+
+
+def nvmlDeviceGetPowerUsage(device, out):
+    """In milliwatts."""
+    watts = _now.get("watts", state.watts)
+    return _answer(out, None if watts is None else 1000 * watts)
+
+
+def nvmlDeviceGetTotalEnergyConsumption(device, out):
+    """In whole millijoules, since the driver was loaded."""
+    return _answer(out, 10**9 + int(state.millijoules) if _now["counter"] else None, ctypes.c_ulonglong)
+
+
+def nvmlDeviceGetUtilizationRates(device, out):
+    """Two percentages: the multiprocessors', and the memory's."""
+    return _answer(out, _now["utilisation"]) or _answer(out + 4, 11)
 
 
 def nvmlDeviceGetGraphicsRunningProcesses_v3(device, count, out):

@@ -18,6 +18,12 @@ from workers.scratch import Scratch
 class Rig(contextlib.ExitStack):
     def __init__(self, spec, shape=None, environment=None, emulate=None):
         super().__init__()
+        with contextlib.ExitStack() as failing:
+            failing.callback(self.close)
+            self._open(spec, shape, environment, emulate)
+            failing.pop_all()
+
+    def _open(self, spec, shape, environment, emulate):
         kernel = Kernel(spec)
         self.problem = Problem(kernel, kernel.shapes(shape)[0])
         folder = self.enter_context(contextlib.closing(Scratch())).path

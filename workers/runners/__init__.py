@@ -38,6 +38,10 @@ class Loaded(ABC):
         the caches flushed. Neither is counted.
         """
 
+    def run(self, calls: int) -> tuple[int, float]:
+        """Keep the device busy with about so many calls. Returns how many it made, and their milliseconds in all."""
+        return calls, calls * self.time(calls)
+
 
 class Runner(Protocol):
     # Shorter kernels are called several times for one sample.

@@ -67,12 +67,23 @@ class _Kernel(Loaded):
             calls = min(calls, max(1, _MAX_QUEUED // len(self._launches)))
             return self._batch(calls) / calls
 
+    def run(self, calls: int) -> tuple[int, float]:
+        """As graphs, back to back, so that the GPU never waits for the host. Nothing is restored between calls."""
+        runner, each = self._runner, min(1 << (calls.bit_length() - 1), max(1, _MAX_QUEUED // len(self._launches)))
+        with _failing_as("crash"):
+            enqueue = self._enqueuer(each, as_graph=True)
+            runner.start.record(runner.stream)
+            for _ in range(calls // each):
+                enqueue()
+            runner.end.record(runner.stream)
+            return calls // each * each, runner.elapsed_ms()
+
     def _batch(self, calls: int) -> float:
         """Python launches more slowly than a short kernel runs. So the launches queue up behind a delay, and
         the events then see the GPU's time alone."""
         runner = self._runner
         delay_ns = _DELAY_NS[0] + _DELAY_NS[1] * calls * len(self._launches)
-        enqueue = self._enqueuer(calls)
+        enqueue = self._enqueuer(calls, runner.timer == "graph")
         while True:
             for reset in runner.resets:
                 reset()
@@ -87,12 +98,12 @@ class _Kernel(Loaded):
                 return elapsed_ms
             delay_ns *= 4
 
-    def _enqueuer(self, calls: int) -> Callable[[], None]:
+    def _enqueuer(self, calls: int, as_graph: bool) -> Callable[[], None]:
         def enqueue() -> None:
             for launch in self._launches * calls:
                 launch()
 
-        if self._runner.timer != "graph":
+        if not as_graph:
             return enqueue
         if (self, calls) not in self._runner.graphs:
             self._runner.graphs[self, calls] = Graph(self._runner.stream.handle, enqueue)
@@ -113,6 +124,9 @@ class _SelfTimed(Loaded):
 
     def call(self) -> float:
         return self._plain.call()
+
+    def run(self, calls: int) -> tuple[int, float]:
+        return self._plain.run(calls)
 
     def time(self, calls: int) -> float:
         cuda, cycles = cuda_device.driver(), np.zeros((calls, 1), np.uint64)

@@ -52,6 +52,7 @@ def _describe(index: int) -> Device:
         },
         index=index,
         uid=gpu.pci_bus_id(),
+        measures_energy=nvml.Sensors(gpu.pci_bus_id()).measure_energy(),
     )
 
 

@@ -1,4 +1,4 @@
-"""What NVML says of a GPU around a timing, and whether that timing can be trusted."""
+"""What NVML says of a GPU: its sensors, and whether a timing can be trusted."""
 
 import contextlib
 import functools
@@ -49,6 +49,35 @@ def _ask(question: Callable[[Any], Any]) -> Any:
 
 def driver_version() -> str | None:
     return _ask(lambda nvml: nvml.nvmlSystemGetDriverVersion())  # type: ignore[no-any-return]
+
+
+class Sensors:
+    """Each reading is None where this GPU or driver does not give it."""
+
+    def __init__(self, pci_bus_id: str) -> None:
+        self._handle = _ask(lambda nvml: nvml.nvmlDeviceGetHandleByPciBusId(pci_bus_id))
+
+    def _read(self, question: Callable[[Any], Any], unit: float = 1) -> float | None:
+        answer = _ask(question) if self._handle else None
+        return None if answer is None else float(answer * unit)
+
+    def joules(self) -> float | None:
+        """Since the driver was loaded. It moves in steps, up to a tenth of a second apart."""
+        return self._read(lambda nvml: nvml.nvmlDeviceGetTotalEnergyConsumption(self._handle), 1e-3)
+
+    def watts(self) -> float | None:
+        return self._read(lambda nvml: nvml.nvmlDeviceGetPowerUsage(self._handle), 1e-3)
+
+    def measure_energy(self) -> bool:
+        return self.joules() is not None or self.watts() is not None
+
+    def sample(self) -> dict[str, float | None]:
+        return {
+            "watts": self.watts(),
+            "celsius": self._read(lambda nvml: nvml.nvmlDeviceGetTemperature(self._handle, nvml.NVML_TEMPERATURE_GPU)),
+            "sm_mhz": self._read(lambda nvml: nvml.nvmlDeviceGetClockInfo(self._handle, nvml.NVML_CLOCK_SM)),
+            "utilisation": self._read(lambda nvml: nvml.nvmlDeviceGetUtilizationRates(self._handle).gpu),
+        }
 
 
 def _others(processes: list[Any] | None) -> int | None:

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from records.digest import digest
@@ -109,8 +110,12 @@ def build(job: BuildJob, folder: Path) -> Build:
         launches=launches,
         code=digest(elf.loaded_sections(binary), launches, [arg.value for arg in job.args]),
         resources={"code_bytes": elf.code_bytes(binary)},
-        support={TIMER: _timer(tuple(map(_c_type, job.args)))},
+        support=support_for(job.args),
     )
+
+
+def support_for(args: Sequence[Arg]) -> dict[str, bytes]:
+    return {TIMER: _timer(tuple(map(_c_type, args)))}
 
 
 def _c_type(arg: Arg) -> str:

@@ -11,6 +11,7 @@ from kernelgen.machine import Cpu, Gpu, Machine
 from kernelgen.printers.source import Source
 from kernelgen.schedule.state import State
 from kernelgen.schedule.steps import Schedule
+from kernelgen.sparse.kernel import SparseKernel
 from records.job import BuildJob, Recipe, Sources
 from records.measurement import CandidateError
 
@@ -24,11 +25,17 @@ def schedule_of(job: BuildJob, recipe: Recipe) -> tuple[Schedule, State]:
     return scheduled(Operator.from_json(recipe.operator), machine, job.macros, recipe.schedule, recipe.checks_bounds)
 
 
+def sparse_kernel(job: BuildJob, recipe: Recipe) -> SparseKernel | None:
+    machine = machine_of(job.target, recipe.limits, recipe.threads)
+    return SparseKernel.on(Operator.from_json(recipe.operator), machine) if recipe.is_sparse else None
+
+
 def generate(job: BuildJob, recipe: Recipe) -> tuple[BuildJob, Source]:
     """The job as it would be for that source, had a user written it."""
     try:
         with deep_recursion():
-            source = source_of(schedule_of(job, recipe)[1], job.entry)
+            own = sparse_kernel(job, recipe)
+            source = own.source(job.entry, job.macros) if own else source_of(schedule_of(job, recipe)[1], job.entry)
     except ScheduleError as error:
         raise CandidateError("compile_error", f"schedule: {error}") from None
     sources = Sources(source.text.encode(), flags=source.flags + job.sources.flags)

@@ -68,6 +68,17 @@ const u64 *emu_exchange(thread_t *t, u32 line, u32 kind, u32 mask, u64 value, u3
 u32 emu_active_mask(thread_t *t, u32 line);
 u64 emu_shuffle(thread_t *t, u32 line, u32 mode, u32 a, u32 b, u32 c, u32 mask);
 
+enum { E_F16, E_BF16, E_TF32, E_F32, E_F64, E_S32, E_S8, E_U8, E_S4, E_U4 }; /* the types of a matrix's elements */
+enum { DENSE, ANY_METADATA, ORDERED_METADATA };
+/* D = A B + C. A slot is one element in one lane. */
+typedef struct { u16 m, n, k, a, b, c, d, a_slots, b_slots, sparsity, saturates, is_opaque; } product_t;
+typedef struct { u64 a[8], b[8], c[8]; u32 metadata, selector, is_done; u64 d[8]; } fragments_t;
+typedef struct { u16 type, slots, length, elements, is_turned, is_stored; } tile_t;
+void emu_multiply(thread_t *t, u32 line, const product_t *product, fragments_t *own);
+void emu_load_matrices(thread_t *t, const site_t *site, u64 address, u32 count, int transposed, u32 *own);
+void emu_store_matrices(thread_t *t, const site_t *site, u64 address, u32 count, int transposed, const u32 *own);
+void emu_move_fragment(thread_t *t, const site_t *site, u64 address, const tile_t *tile, u32 stride, u64 *registers);
+
 enum { NEAREST, TO_ZERO, DOWN, UP, AWAY };
 enum { ADD, SUB, MUL, DIV, FMA, SQRT, RCP };
 double emu_directed(int operation, int single, int mode, double a, double b, double c);

@@ -24,6 +24,7 @@ typedef struct {
     u64 block_sectors;   /* sectors loaded, counting each once for each block */
     u64 shared_requests, shared_wavefronts, bank_conflicts;
     u64 local_requests, constant_requests, barriers, thread_instructions, written_bytes;
+    u64 tensor_work;     /* in dense products of 16-bit elements that would take as long */
 } counts_t;
 
 typedef struct {

@@ -1,0 +1,58 @@
+"""Times generating a candidate's source beside compiling it, for configs of every generated spec in `configs/`."""
+
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.fuzz.running import ptx_of
+from benchmarks.report import Targets, print_machine
+from farm.spec.kernel import Kernel
+from farm.spec.problem import Problem
+from records.candidate import Candidate, assignments
+from records.device import Model
+from records.job import BuildJob
+from workers.targets import runner
+from workers.toolchains import c
+from workers.toolchains.generated import generate
+
+CONFIGS = 5  # the default, and random ones
+
+
+def _share(job: BuildJob) -> float:
+    """For CUDA only NVRTC counts as compiling, and not ptxas."""
+    assert job.recipe is not None
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        written, source = generate(job, job.recipe)
+        generated = time.perf_counter()
+        if job.target == "c":
+            c.build(written, Path(folder))
+        else:
+            ptx_of(source, 86)
+        return (generated - began) / (time.perf_counter() - generated)
+
+
+def main() -> None:
+    print_machine()
+    generator, shares = random.Random(0), dict[str, dict[str, float]]()
+    for path in sorted((Path(__file__).parents[1] / "configs" / "generated").glob("*.toml")):
+        kernel = Kernel(path)
+        model = Model(runner("cpu" if kernel.spec.target == "c" else "emulator").devices("sm_86")[0], "")
+        space = (problem := Problem(kernel, kernel.shapes(None)[0])).space(model)
+        for config in (space.default, *(space.sample(generator) for _ in range(CONFIGS - 1))):
+            job = problem.build_job(Candidate.of(config), model)
+            if job.target not in shares:  # a worker loads the templates and the compiler once
+                _share(job)
+            shares.setdefault(job.target, {})[f"{problem} {assignments(config)}"] = _share(job)
+    targets = Targets()
+    for target, found in shares.items():
+        worst = max(found, key=found.__getitem__)
+        print(f"{target}: {len(found)} configs; median {statistics.median(found.values()):.2f}; worst: {worst}")
+        targets.at_most("generating over compiling, at worst", found[worst], 1)
+    raise SystemExit(bool(targets.missed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`farm evidence`: what was shown of a winner, and what was not."""

@@ -1,0 +1,80 @@
+"""Runs a stored winner on this machine, if that has its device."""
+
+import contextlib
+import dataclasses
+import uuid
+from typing import Any
+
+from db.queries import Row
+from records.device import Device
+from records.errors import FarmError
+from records.job import Build, BuildJob, MeasureJob, Sources
+from records.kernel import Arg, Geometry, Method, Workload
+from records.measurement import Measurement, WorkerError
+from workers.data import DataMaker
+from workers.node import Node
+from workers.runners import cpu_device
+from workers.scratch import Scratch
+from workers.toolchains import c, cuda
+
+
+def peak_job(build: Build, toolchain: str, device: Device, blocks: int, threads: int, iterations: int) -> BuildJob:
+    """For the kernel in an INT6 build's source whose operands stay in registers."""
+    args = (
+        Arg("random", "uint32", shape=(512,), range=(0, 2**32 - 1)),
+        Arg("out", "int32", "out", (blocks * threads,)),
+        Arg("iterations", "int32", value=iterations),
+    )
+    sources, geometry = Sources(build.files[cuda.SOURCE]), Geometry((blocks, 1, 1), (threads, 1, 1))
+    return BuildJob(
+        "cuda", toolchain, device.arch, device.name, sources, "compute_peak", {"PEAK": 1}, args, geometry, 120
+    )
+
+
+class Stand(contextlib.ExitStack):
+    """`notes` get the reason for whatever it cannot do."""
+
+    def __init__(self, row: Row, notes: list[str]) -> None:
+        super().__init__()
+        self._row, self._notes = row, notes
+        self._folder = self.enter_context(contextlib.closing(Scratch())).path
+        self._node = self.enter_context(contextlib.closing(Node(row["target"], self._folder)))
+        report = self._node.report()
+        fitting = sorted(filter(self._fits, report.devices), key=lambda device: device.name != row["device"])
+        self._device = fitting[0] if fitting else None
+        if self._device is None:
+            cause = "; ".join([*(f"it has {device.name}" for device in report.devices), *report.problems])
+            notes.append(f"nothing was run, since this machine has no device like {row['device']}: {cause}")
+
+    def _fits(self, device: Device) -> bool:
+        if device.kind == "cpu":
+            return not cpu_device.lacking(self._row["arch"]) and device.cores >= self._row["spec"]["measure"]["threads"]
+        return bool(device.arch == self._row["arch"])
+
+    def run(self, build: Build, passes: int, seconds: float) -> dict[str, Any] | None:
+        if self._device is None:
+            return None
+        measure = self._row["spec"]["measure"]
+        workload = Workload(uuid.uuid4().hex, build.args, Method(max(60.0, measure["timeout_s"]), measure["threads"]))
+        try:
+            with contextlib.closing(DataMaker(self._folder)) as maker:
+                maker.make(workload, None)
+            build = dataclasses.replace(build, support=c.support_for(build.args) if self._device.kind == "cpu" else {})
+            result = self._node.sustain(MeasureJob(workload, (build,), None), self._device, passes, seconds)
+        except (FarmError, WorkerError) as error:
+            result = Measurement("launch_error", error=str(error))
+        if isinstance(result, Measurement):
+            self._notes.append(f"the run of {build.launches[0].function} failed: {result.status}: {result.error}")
+            return None
+        return result
+
+    def run_peak(
+        self, build: Build, blocks: int, threads: int, iterations: int, passes: int, seconds: float
+    ) -> dict[str, Any] | None:
+        if self._device is None:
+            return None
+        peak = self._node.build(peak_job(build, self._row["toolchain"], self._device, blocks, threads, iterations))
+        if isinstance(peak, Measurement):
+            self._notes.append(f"compute_peak does not build: {peak.error}")
+            return None
+        return self.run(peak, passes, seconds)

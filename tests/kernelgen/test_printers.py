@@ -1,0 +1,107 @@
+"""The helpers in generated source against NumPy, and names that must stay names."""
+
+import subprocess
+
+import ml_dtypes
+import numpy as np
+import pytest
+import scipy.special
+
+import kernelgen as kg
+from benchmarks.fuzz import running
+from kernelgen import library
+from kernelgen.compiler import source_of
+from kernelgen.compute.tracing import trace
+from kernelgen.derive.space import derive_schedule
+from kernelgen.machine import Cpu
+from tests.support.compiled import CPU, GPU
+from workers.runners import cpu_device
+from workers.toolchains import cuda_tools
+
+HAS_AVX2 = not cpu_device.lacking("x86_64 avx2 fma")
+FORMS = [(64, ("gcc", "-march=native")), (32, ("gcc", *["-march=haswell"] * HAS_AVX2)), (16, ("clang",))]
+
+
+def results(tensors, values, width, compiler):
+    operator = trace(tensors)
+    source = source_of(derive_schedule(operator, Cpu(width), {"VECTORS": 1}).state, "kernel")
+    return list(running.run_c(source, operator, {"x": values}, compiler).values())[1:]
+
+
+@pytest.mark.parametrize(("width", "compiler"), FORMS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_functions_are_within_a_few_units_in_the_last_place(width, compiler, dtype):
+    limits = np.finfo(dtype)
+    sizes = np.concatenate(
+        [
+            np.geomspace(limits.smallest_subnormal, limits.max / 2, 3000),
+            np.linspace(0, 6, 3000),
+            np.linspace(6, 760, 3000),
+        ]
+    )
+    values = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan]]).astype(dtype)
+    x = kg.placeholder(values.size, dtype, name="x")
+    pairs = {kg.exp: np.exp, kg.log: np.log, kg.tanh: np.tanh, kg.erf: scipy.special.erf, kg.sqrt: np.sqrt}
+    pairs[lambda a: kg.maximum(a, 1) + kg.minimum(2, a) * 0] = lambda a: np.maximum(a, 1) + np.minimum(2, a) * 0
+    found = results([x, *(kg.compute(values.size, lambda i, f=f: f(x[i])) for f in pairs)], values, width, compiler)
+    with np.errstate(all="ignore"):
+        for ours, theirs in zip(found, pairs.values(), strict=True):
+            np.testing.assert_allclose(
+                ours, theirs(values.astype(np.float64)).astype(dtype), 4 * limits.eps, limits.smallest_subnormal
+            )
+
+
+@pytest.mark.parametrize(("width", "compiler"), FORMS)
+def test_conversions_to_and_from_16_bits_are_exact(width, compiler):
+    values = np.random.default_rng(0).integers(0, 2**32, 50_000, np.uint32)
+    values[::2] &= 0xFFFFF000  # ties
+    values = values.view(np.float32)
+    x, kinds = kg.placeholder(values.size, name="x"), {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+    narrow = [kg.compute(values.size, lambda i, kind=kind: kg.cast(x[i], kind)) for kind in kinds]
+    wide = [kg.compute(values.size, lambda i, each=each: kg.cast(each[i], "float32")) for each in narrow]
+    with np.errstate(all="ignore"):
+        for ours, kind in zip(
+            results([x, *narrow, *wide], values, width, compiler), [*kinds.values()] * 2, strict=True
+        ):
+            np.testing.assert_array_equal(ours.astype(np.float32), values.astype(kind).astype(np.float32))
+
+
+NAMES = [
+    "int",
+    "threadIdx",
+    'a"; */ #error\n',
+    "é",
+    "",
+    "1",
+    "NULL",
+    "v",
+    "kg_scratch",
+    "f32x8",
+    "expf",
+    "__asm__",
+    "x",
+    "x",
+    "i",
+    "linux",
+]
+
+
+@pytest.mark.parametrize(("machine", "entry"), [(CPU, "malloc"), (CPU, "3 */ kernels"), (GPU, "max")])
+def test_any_name_stays_a_name(machine, entry):
+    inputs = [kg.placeholder((3, 9), name=name) for name in NAMES]
+    k = kg.reduce_axis(9, name="for")
+    total = kg.compute(3, lambda double: kg.sum(kg.exp(sum(each[double, k] for each in inputs)), k), name="*/")
+    operator = trace([*inputs, kg.compute((3, 9), lambda x, v: total[x] * inputs[0][x, v], name="return")])
+    source, given = source_of(derive_schedule(operator, machine, {}).state, entry), running.random_inputs(operator)
+    found = (
+        running.run_c(source, operator, given) if machine is CPU else running.run_cuda(source, operator, given, 86)[0]
+    )
+    running.require_agreement(operator, given, found)
+
+
+def test_the_host_code_compiles_with_nvcc(tmp_path):
+    source = source_of(derive_schedule(trace(library.matmul(32, 32, 4096, "float16")), GPU, {}).state, "matmul")
+    assert (len(source.launches), list(source.scratch)) == (2, ["sum.part"])
+    (tmp_path / "kernel.cu").write_text(source.text)
+    subprocess.run([cuda_tools.tool("nvcc"), "-arch=sm_86", "-c", "kernel.cu"], cwd=tmp_path, check=True)
+    assert " T matmul_launch" in subprocess.run(["nm", "kernel.o"], cwd=tmp_path, capture_output=True, text=True).stdout

@@ -1,0 +1,13 @@
+"""A quick share of `benchmarks.fuzz`."""
+
+import pytest
+
+from benchmarks.fuzz.cases import case_of
+
+
+@pytest.mark.parametrize(
+    ("target", "seed"),
+    [(target, seed) for target, count in (("c", 40), ("cuda", 12), ("tensor", 8)) for seed in range(count)],
+)
+def test_agrees_with_the_evaluator(target, seed):
+    case_of(target, seed).check()
