@@ -50,10 +50,10 @@ def _unfolded(element: Load, var: Var) -> Expr:
 
 def _visit(statement: Stmt, var: Var | None) -> Stmt:
     if isinstance(statement, Store) and var is not None:
-        own = statement.target.buffer
+        own, lane = statement.target.buffer, var
         return Store(
             statement.target,
-            replace_loads(statement.value, lambda its: its if its.buffer == own else _unfolded(its, var)),
+            replace_loads(statement.value, lambda its: its if its.buffer == own else _unfolded(its, lane)),
         )
     var = statement.var if isinstance(statement, For) and statement.kind == "vector" else var
     return map_children(statement, lambda child: _visit(child, var))

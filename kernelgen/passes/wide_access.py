@@ -22,7 +22,7 @@ from kernelgen.expr.nodes import (
 from kernelgen.expr.simplify import replaced, substitute
 from kernelgen.expr.windows import always
 from kernelgen.ir.statements import Attr, Call, For, If, Program, Stmt, Store, allocating, guarded, seq, when
-from kernelgen.ir.walk import map_children
+from kernelgen.ir.walk import map_children, reads_of, writes_of
 
 ALIGNMENT = 16  # of every buffer, in bytes
 
@@ -141,7 +141,9 @@ def _visit(statement: Stmt, is_asynchronous: bool) -> Stmt:
         case Store():
             return _scalar(statement, is_asynchronous)
         case Attr("asynchronous"):
-            return _visit(statement.body, True)
+            # Nothing would wait for a copy that the statement goes on to read itself.
+            filled = {each.buffer.name for each in writes_of(statement) if each.buffer.scope == "shared"}
+            return _visit(statement.body, filled.isdisjoint(each.buffer.name for each in reads_of(statement)))
     return map_children(statement, lambda child: _visit(child, is_asynchronous))
 
 
