@@ -92,14 +92,15 @@ def ptx_of(source: Source, capability: int) -> bytes:
 def run_cuda(
     source: Source, operator: Operator, inputs: Arrays, capability: int
 ) -> tuple[dict[str, Array], list[Counts]]:
-    """Any race, and any read of shared memory that was not written, is a fault."""
+    """Any race is a fault. NVRTC may load shared memory that was never written and drop it, so that holds NaNs."""
     arrays, memory = _arrays(operator, inputs), Memory()
     addresses = {name: memory.adopt(as_bytes(array), name).address for name, array in arrays.items()}
     addresses |= {name: memory.allocate(size, name).address for name, size in source.scratch.items()}
     program, counts = Program(parse(ptx_of(source, capability)), memory), []
     for launch in source.launches:
         arguments = packed([np.array(addresses[name], np.uint64) for name in launch.arguments])
-        counts.append(program.kernel(launch.function).launch(launch.grid, launch.block, launch.shared_bytes, arguments))
+        kernel = program.kernel(launch.function)
+        counts.append(kernel.launch(launch.grid, launch.block, launch.shared_bytes, arguments, unwritten=0xFF))
     return arrays, counts
 
 

@@ -7,7 +7,8 @@ from benchmarks.fuzz.cases import case_of
 
 @pytest.mark.parametrize(
     ("target", "seed"),
-    [(target, seed) for target, count in (("c", 40), ("cuda", 12), ("tensor", 8)) for seed in range(count)],
+    [(target, seed) for target, count in (("c", 40), ("cuda", 12), ("tensor", 8)) for seed in range(count)]
+    + [("cuda", 612)],  # an asynchronous statement that reads its own copy
 )
 def test_agrees_with_the_evaluator(target, seed):
     case_of(target, seed).check()
