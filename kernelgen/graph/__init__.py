@@ -1,0 +1,1 @@
+"""Whole models: a graph of operators with static shapes, and the passes over it."""

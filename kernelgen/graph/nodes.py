@@ -1,0 +1,45 @@
+"""A model as a plain value, with every shape known."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy.typing as npt
+
+from kernelgen.errors import CompilerError
+
+
+class ModelError(CompilerError):
+    """The model is damaged, ill-formed, or beyond what the compiler supports."""
+
+
+class Type(NamedTuple):
+    shape: tuple[int, ...]  # it may have no dimensions, or one of size 0
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Node:
+    """An input or output named "" is omitted. An `opset` of 0 stands for the newest."""
+
+    name: str
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+    domain: str = ""
+    opset: int = 0
+
+    def __str__(self) -> str:
+        return f"the node {self.name!r} ({self.op})"
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A node comes after those that it reads. An output may be a constant or an input, and may be listed twice."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    types: Mapping[str, Type]
+    constants: Mapping[str, npt.NDArray[Any]]

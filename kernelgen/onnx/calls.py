@@ -1,0 +1,84 @@
+"""What the definition of a standard operator is given, and what is stated beside it."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from kernelgen.graph.nodes import ModelError, Node
+from kernelgen.onnx.operands import Operand
+
+Array = npt.NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node with its inputs."""
+
+    node: Node
+    operands: Sequence[Operand | None]
+    constants: Mapping[str, Array]
+
+    def __getitem__(self, position: int) -> Operand:
+        if (operand := self.optional(position)) is None:
+            raise ModelError(f"its input {position} is missing")
+        return operand
+
+    def optional(self, position: int) -> Operand | None:
+        return self.operands[position] if position < len(self.operands) else None
+
+    def every(self) -> list[Operand]:
+        return [self[position] for position in range(len(self.operands))]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        return self.node.attributes.get(name, default)
+
+    def is_before(self, opset: int) -> bool:
+        return 0 < self.node.opset < opset
+
+    def wants(self, position: int) -> bool:
+        """Whether the node has this output."""
+        return any(self.node.outputs[position : position + 1])
+
+    def constant(self, position: int) -> Array | None:
+        return None if self.optional(position) is None else self.constants.get(self.node.inputs[position])
+
+    def numbers(self, position: int, attribute: str = "") -> list[Any] | None:
+        """An input that must be constant, or the attribute that older opsets have in its place."""
+        if self.optional(position) is None:
+            return list(self.node.attributes[attribute]) if attribute in self.node.attributes else None
+        if (array := self.constant(position)) is None:
+            raise ModelError(f"its input {self.node.inputs[position]!r} must be a constant")
+        return list(array.ravel().tolist())
+
+    def integers(self, position: int, attribute: str = "") -> list[int] | None:
+        found = self.numbers(position, attribute)
+        if found and not isinstance(found[0], int):
+            raise ModelError(f"its input {position} must be integers, not {self[position].dtype}")
+        return found
+
+    def required(self, position: int, attribute: str = "") -> list[int]:
+        if (found := self.integers(position, attribute)) is None:
+            raise ModelError(f"its input {position} is missing")
+        return found
+
+    def scalar(self, position: int, default: Any = None) -> Any:
+        """An input of one element: a number where it is constant, and else an expression."""
+        if (operand := self.optional(position)) is None:
+            return default
+        if operand.size != 1:
+            raise ModelError(f"its input {position} must be one number, not of the shape {list(operand.shape)}")
+        array = self.constant(position)
+        return operand[(0,) * operand.rank] if array is None else np.asarray(array).item()
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The limits stand beside the definition, so that all of a model's nodes can be checked before any shape is."""
+
+    define: Callable[[Call], Operand | Sequence[Operand | None]]
+    constant: Collection[int] = ()  # the inputs whose values decide the formula
+    choices: Mapping[str, Collection[Any]] = field(default_factory=dict)  # all that is supported of an attribute
+    outputs: int | None = None  # how many are supported, where that is not all

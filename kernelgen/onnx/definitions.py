@@ -1,0 +1,79 @@
+"""From a node to formulas, for standard and custom operators. The types of its outputs come from those."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import kernelgen as kg
+from kernelgen.errors import CompilerError
+from kernelgen.graph.nodes import ModelError, Node, Type
+from kernelgen.onnx.calls import Array, Call, Rule
+from kernelgen.onnx.operands import Operand
+from kernelgen.onnx.operators import elementwise, gathers, normalization, products, reductions, shapes, windows
+
+Definition = Callable[[Node, Sequence[kg.Tensor | None]], Sequence[kg.Tensor]]
+Custom = Mapping[tuple[str, str], Definition]
+
+_MODULES = (elementwise, gathers, normalization, products, reductions, shapes, windows)
+RULES: Mapping[str, Rule] = {op: rule for module in _MODULES for op, rule in module.RULES.items()}
+
+
+class Result(NamedTuple):
+    type: Type
+    tensor: kg.Tensor | None  # None if it is empty
+
+
+def custom_for(node: Node, custom: Custom) -> Definition | None:
+    return custom.get((node.domain, node.op)) or custom.get(("", node.op))
+
+
+def rule_for(node: Node) -> Rule | None:
+    return None if node.domain else RULES.get(node.op)
+
+
+def placeholders(node: Node, types: Mapping[str, Type]) -> list[kg.Tensor | None]:
+    kinds = [types[name] if name else None for name in node.inputs]
+    return [
+        kg.placeholder(kind.shape or (1,), kind.dtype, f"x{position}") if kind and all(kind.shape) else None
+        for position, kind in enumerate(kinds)
+    ]
+
+
+def _operand(tensor: kg.Tensor | None, kind: Type | None) -> Operand | None:
+    if tensor is None:
+        return kind and Operand.of(None, kind)
+    return Operand.of(tensor, Type(() if kind and not kind.shape else tensor.shape, tensor.dtype))
+
+
+def standard_results(
+    node: Node, types: Mapping[str, Type], constants: Mapping[str, Array], tensors: Sequence[kg.Tensor | None]
+) -> list[Result | None]:
+    """None stands for an omitted output."""
+    if (rule := rule_for(node)) is None:
+        raise ModelError(f"{node} is not supported")
+    kinds = [types.get(name) if name else None for name in node.inputs]
+    try:
+        returned = rule.define(Call(node, list(map(_operand, tensors, kinds)), constants))
+        operands = dict(enumerate([returned] if isinstance(returned, Operand) else returned))
+        results: list[Result | None] = []
+        for position, name in enumerate(node.outputs):
+            if (y := operands.get(position) if name else None) is None and name:
+                raise ModelError(f"its output {position} is not supported")
+            results.append(y and Result(Type(y.shape, y.dtype), y.tensor(f"y{position or ''}")))
+        return results
+    except CompilerError as error:
+        raise ModelError(f"{node}: {error}") from error
+
+
+def custom_results(node: Node, definition: Definition, tensors: Sequence[kg.Tensor | None]) -> list[Result | None]:
+    try:
+        returned = definition(node, tensors)
+    except Exception as error:  # a user's code may raise anything
+        raise ModelError(f"{node}: its custom definition failed: {type(error).__name__}: {error}") from error
+    count = len(node.outputs)
+    if not isinstance(returned, Sequence) or [isinstance(each, kg.Tensor) for each in returned] != [True] * count:
+        raise ModelError(f"{node}: its custom definition must return a list of {count} tensors, not {returned!r:.80}")
+    results: list[Result | None] = []
+    for position, (name, tensor) in enumerate(zip(node.outputs, returned, strict=True)):
+        kind, is_new = Type(tensor.shape, tensor.dtype), tensor not in (*tensors, *returned[:position])
+        results.append(Result(kind, tensor if is_new else Operand.of(tensor, kind).tensor("y")) if name else None)
+    return results

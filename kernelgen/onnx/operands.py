@@ -1,0 +1,182 @@
+"""Tensors as ONNX has them: of any rank, perhaps empty, and a mere formula until they are stored."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import kernelgen as kg
+from kernelgen.compute.tensor import MAX_ELEMENTS, MAX_RANK
+from kernelgen.compute.value import Value, working_type
+from kernelgen.expr.dtypes import BOOL, identity_of
+from kernelgen.graph.nodes import ModelError, Type
+
+Shape = tuple[int, ...]
+_REDUCERS = {"add": kg.sum, "max": kg.max, "min": kg.min}
+
+
+def checked_shape(shape: Sequence[int], of: str) -> Shape:
+    if min(shape, default=0) < 0:
+        raise ModelError(f"{of} has the impossible shape {list(shape)}")
+    if len(shape) > MAX_RANK or math.prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise ModelError(
+            f"{of} has the shape {list(shape)}; the limits are {MAX_RANK} dimensions and 2**31 - 1 elements"
+        )
+    return tuple(shape)
+
+
+def typed(value: Any, dtype: str) -> Value:
+    return value if isinstance(value, Value) and value.dtype == dtype else kg.cast(value, dtype)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """`element` takes one index for each dimension. What it gives is cast to `dtype`."""
+
+    shape: Shape
+    dtype: str
+    element: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        checked_shape(self.shape, "its result")
+
+    @staticmethod
+    def of(tensor: kg.Tensor | None, kind: Type) -> "Operand":
+        if tensor is None:
+            return Operand(kind.shape, kind.dtype, lambda *_: 0)
+        return Operand(kind.shape, kind.dtype, lambda *at: tensor[at or (0,)])
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __getitem__(self, at: Any) -> Value:
+        return typed(self.element(*at) if isinstance(at, tuple) else self.element(at), self.dtype)
+
+    def broadcast(self, at: Sequence[Any]) -> Value:
+        """The element that a place in a larger tensor meets."""
+        own = at[len(at) - self.rank :]
+        return self[tuple(0 if size == 1 else index for index, size in zip(own, self.shape, strict=True))]
+
+    def tensor(self, name: str) -> kg.Tensor | None:
+        return kg.compute(self.shape or (1,), lambda *at: self[at[: self.rank]], name) if self.size else None
+
+    def stored(self, name: str) -> "Operand":
+        """As a stage of its own."""
+        return Operand.of(self.tensor(name), Type(self.shape, self.dtype))
+
+    def cast(self, dtype: str) -> "Operand":
+        return Operand(self.shape, dtype, lambda *at: self[at])
+
+    def wide(self) -> "Operand":
+        """For what is summed or shared, which 16-bit floats are too coarse for."""
+        return self.cast(working_type(self.dtype))
+
+    def axis(self, given: int) -> int:
+        return checked_axis(given, self.rank)
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"there is no axis {axis} in a tensor of rank {rank}")
+    return axis % rank
+
+
+def checked_axes(axes: Sequence[int], rank: int) -> list[int]:
+    found = [checked_axis(axis, rank) for axis in axes]
+    if len(set(found)) < len(found):
+        raise ModelError(f"the axes {list(axes)} name one axis twice")
+    return found
+
+
+def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
+    return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def common_shape(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    sizes = [set(each) - {1} for each in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)]
+    if any(len(each) > 1 for each in sizes):
+        raise ModelError(f"the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+    return tuple(max(each, default=1) for each in sizes)
+
+
+def fitted(operand: Operand, shape: Shape) -> Operand:
+    """It must broadcast to the shape, without enlarging that."""
+    if common_shape(operand.shape, shape) != shape:
+        raise ModelError(f"the shape {list(operand.shape)} does not broadcast to {list(shape)}")
+    return operand
+
+
+def mapped(function: Callable[..., Any], *operands: Operand, dtype: str = "") -> Operand:
+    """Elementwise, with broadcasting. The dtype defaults to the first operand's."""
+    shape = common_shape(*(each.shape for each in operands))
+    return Operand(shape, dtype or operands[0].dtype, lambda *at: function(*(each.broadcast(at) for each in operands)))
+
+
+def flat_index(at: Sequence[Any], shape: Sequence[int]) -> Any:
+    return sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(at))
+
+
+def reshaped(x: Operand, shape: Sequence[int]) -> Operand:
+    """Only the axes that are split or merged get any arithmetic."""
+    if math.prod(shape) != x.size:
+        raise ModelError(f"the shape {list(x.shape)} cannot become {list(shape)}")
+
+    def element(*at: Any) -> Value:
+        source: list[Any] = []
+        start = 0
+        for stop in range(1, len(shape) + 1):
+            done = math.prod(shape[:stop])
+            if ends := [end for end in range(len(source), x.rank + 1) if math.prod(x.shape[:end]) == done]:
+                flat, sizes = flat_index(at[start:stop], shape[start:stop]), x.shape[len(source) : ends[0]]
+                source += [flat // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes)]
+                start = stop
+        return x[(*source, *[0] * (x.rank - len(source)))]
+
+    return Operand(tuple(shape), x.dtype, element)
+
+
+def transposed(x: Operand, order: Sequence[int]) -> Operand:
+    shape = tuple(x.shape[axis] for axis in order)
+    return Operand(shape, x.dtype, lambda *at: x[tuple(at[order.index(axis)] for axis in range(x.rank))])
+
+
+def padded(x: Operand, pads: Sequence[tuple[int, int]], value: Any) -> Operand:
+    """`pads` are for the last axes. A negative one crops."""
+    every = [(0, 0)] * (x.rank - len(pads)) + list(pads)
+
+    def element(*at: Any) -> Any:
+        source = [index - before for index, (before, _) in zip(at, every, strict=True)]
+        inside = [test for index, size in zip(source, x.shape, strict=True) for test in (index >= 0, index < size)]
+        return kg.where(kg.all(True, *inside), x[tuple(source)], typed(value, x.dtype))
+
+    return Operand(tuple(size + sum(pad) for size, pad in zip(x.shape, every, strict=True)), x.dtype, element)
+
+
+def over(reducer: str, extents: Sequence[int], term: Callable[..., Value], dtype: str, names: str = "") -> Any:
+    """The reduction of `term` over its indices. There may be none of those, and one may have no values."""
+    if not all(extents):
+        return identity_of(reducer, dtype)
+    axes = [kg.reduce_axis(extent, names[at : at + 1] or "k") for at, extent in enumerate(extents)]
+    return _REDUCERS[reducer](term(*axes), axes) if axes else term()
+
+
+def reduced(reducer: str, x: Operand, axes: Sequence[int]) -> Operand:
+    """The axes are dropped."""
+    if x.dtype == BOOL:
+        return reduced(reducer, x.cast("uint8"), axes).cast(BOOL)
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    ordered = transposed(x, [*kept, *sorted(axes)])
+    shape, extents = ordered.shape[: len(kept)], ordered.shape[len(kept) :]
+    return Operand(shape, x.dtype, lambda *at: over(reducer, extents, lambda *k: ordered[(*at, *k)], x.dtype))
+
+
+def unsqueezed(x: Operand, axes: Sequence[int]) -> Operand:
+    sizes = iter(x.shape)
+    shape = tuple(1 if axis in axes else next(sizes) for axis in range(x.rank + len(axes)))
+    return Operand(shape, x.dtype, lambda *at: x[tuple(index for axis, index in enumerate(at) if axis not in axes)])

@@ -1,0 +1,129 @@
+"""Functions that formulas lack, composed of those that they have."""
+
+import math
+from typing import Any
+
+import kernelgen as kg
+from kernelgen.compute.value import Value
+from kernelgen.expr.dtypes import FLOATS
+from kernelgen.onnx.operands import typed
+
+
+def is_nan(x: Value) -> Value:
+    return x != x
+
+
+def clamped(x: Any, low: Any, high: Any) -> Value:
+    return kg.minimum(kg.maximum(x, low), high)
+
+
+def truncated(x: Value) -> Value:
+    # From there on every float is whole, and need not fit an integer.
+    whole, integer, wide = (2.0**52, "int64", "float64") if x.dtype == "float64" else (2.0**23, "int32", "float32")
+    return kg.where(kg.abs(x) < whole, typed(kg.cast(kg.cast(x, integer), wide), x.dtype), x)
+
+
+def floor(x: Value) -> Value:
+    whole = truncated(x)
+    return kg.where(whole > x, whole - 1, kg.where(whole == x, x, whole))
+
+
+def is_odd(x: Value) -> Value:
+    return (truncated(x) == x) & (truncated(x / 2) != x / 2)
+
+
+def rounded(x: Value) -> Value:
+    """Halves go to the even neighbour."""
+    whole = truncated(kg.abs(x))
+    rest = kg.abs(x) - whole
+    size = kg.where((rest > 0.5) | ((rest == 0.5) & is_odd(whole)), whole + 1, whole)
+    return kg.where(x < 0, -size, size)
+
+
+def sign(x: Value) -> Value:
+    above = kg.where(x > 0, 1, x)
+    return above if x.dtype.startswith("u") else kg.where(x < 0, -1, above)
+
+
+def log1p(x: Value) -> Value:
+    """For x of 0 to 1. The quotient makes up for what 1 + x rounds off."""
+    return kg.where(1 + x == 1, x, kg.log(1 + x) * (x / ((1 + x) - 1)))
+
+
+def expm1(x: Value) -> Value:
+    """For x up to 0, without the cancellation of exp(x) - 1."""
+    half = kg.tanh(x / 2)
+    return 2 * half / (1 - half)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + kg.exp(-x))
+
+
+def softplus(x: Value) -> Value:
+    return kg.maximum(x, 0) + log1p(kg.exp(-kg.abs(x)))
+
+
+def quotient(a: Value, b: Value) -> Value:
+    """That of integers is truncated."""
+    if a.dtype in FLOATS:
+        return a / b
+    if a.dtype.startswith("u"):
+        return a // b
+    return kg.where((a % b != 0) & ((a < 0) != (b < 0)), a // b + 1, a // b)
+
+
+def truncated_remainder(a: Value, b: Value) -> Value:
+    """It has the sign of `a`."""
+    if a.dtype not in FLOATS:
+        return kg.where((a % b != 0) & ((a < 0) != (b < 0)), a % b - b, a % b)
+    rest, step = kg.abs(kg.cast(a, "float64")), kg.abs(kg.cast(b, "float64"))
+    # Long division by 28 bits at a time, which float64 does exactly for narrower floats.
+    for digit in reversed(range({"float64": 1, "float16": 2}.get(a.dtype, 10))):
+        unit = step * 2.0 ** (28 * digit)
+        rest = rest - truncated(rest / unit) * unit
+    size = kg.cast(kg.where(rest < 0, rest + step, rest), a.dtype)
+    return kg.where((kg.abs(a) < kg.abs(b)), a, kg.where(a < 0, -size, size))
+
+
+def floored_remainder(a: Value, b: Value) -> Value:
+    """It has the sign of `b`."""
+    if a.dtype not in FLOATS:
+        return a % b
+    rest = truncated_remainder(a, b)
+    return kg.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+def _real_power(x: Value, y: Value) -> Value:
+    """With the special cases of C's pow."""
+    size = kg.where((y == 0) | (kg.abs(x) == 1), 1, kg.exp(y * kg.log(kg.abs(x))))
+    is_complex = (x < 0) & (x > -math.inf) & (truncated(y) != y)
+    return kg.where(is_complex, math.nan, kg.where(((x < 0) | (1 / x < 0)) & is_odd(y), -size, size))
+
+
+def _integer_power(x: Value, y: Value) -> Value:
+    y = kg.cast(y, "int64")
+    # Beyond 63 only the powers of 0, 1 and -1 do not overflow, and those go by parity. So do negative ones.
+    bits, result, square = kg.where((y < 0) | (y > 63), 62 + y % 2, y), typed(1, x.dtype), x
+    for bit in range(6):
+        result, square = result * kg.where(bits // 2**bit % 2 == 1, square, 1), square * square
+    return kg.where((y < 0) & (kg.abs(x) != 1), 0, result)
+
+
+def power(x: Value, y: Value) -> Value:
+    if x.dtype in FLOATS:
+        wide = "float32" if {x.dtype, y.dtype} <= set(FLOATS) - {"float64"} else "float64"
+        return _real_power(typed(x, wide), typed(y, wide))
+    if y.dtype not in FLOATS:
+        return _integer_power(x, y)
+    real = _real_power(kg.cast(x, "float64"), kg.cast(y, "float64"))
+    # A whole result, such as the root of 9, may come out a little short, and truncation would lose 1.
+    return kg.where(truncated(y) == y, _integer_power(x, y), kg.cast(real * (1 + 2.0**-46), x.dtype))
+
+
+def constant_power(x: Value, y: float) -> Value:
+    if y == 0:
+        return typed(1, x.dtype)
+    if abs(y) <= 16 and ((2 * y % 1 == 0) if x.dtype in FLOATS else (y > 0 and y % 1 == 0)):
+        return x**y
+    return power(x, kg.cast(y, "int64" if isinstance(y, int) else "float64" if x.dtype == "float64" else "float32"))

@@ -1,0 +1,222 @@
+"""Operators that move elements to places known in advance, and those that fill a shape."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import kernelgen as kg
+from kernelgen.compute.value import Value
+from kernelgen.expr.dtypes import FLOATS
+from kernelgen.graph.nodes import ModelError
+from kernelgen.onnx.calls import Call, Rule
+from kernelgen.onnx.operands import (
+    Operand,
+    checked_axes,
+    checked_shape,
+    common_shape,
+    padded,
+    replaced,
+    reshaped,
+    transposed,
+    unsqueezed,
+)
+from kernelgen.onnx.operators.numerics import clamped
+
+
+def _reshape(call: Call) -> Operand:
+    x, given = call[0], call.required(1)
+    copies = not call.attribute("allowzero")
+    shape = [x.shape[axis] if size == 0 and copies and axis < x.rank else size for axis, size in enumerate(given)]
+    if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0 and x.size % known == 0:
+        shape[shape.index(-1)] = x.size // known
+    if min(shape, default=0) < 0:
+        raise ModelError(f"the shape {list(x.shape)} cannot become {given}")
+    return reshaped(x, shape)
+
+
+def _flatten(call: Call) -> Operand:
+    x, axis = call[0], call.attribute("axis", 1)
+    axis = axis if axis == x.rank else x.axis(axis)
+    return reshaped(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+def _squeeze(call: Call) -> Operand:
+    x, given = call[0], call.integers(1, "axes")
+    axes = checked_axes(given, x.rank) if given else [axis for axis, size in enumerate(x.shape) if size == 1]
+    if any(x.shape[axis] != 1 for axis in axes):
+        raise ModelError(f"the axes {given} of the shape {list(x.shape)} are not all of size 1")
+    return reshaped(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def _unsqueeze(call: Call) -> Operand:
+    axes = call.required(1, "axes")
+    return unsqueezed(call[0], checked_axes(axes, call[0].rank + len(axes)))
+
+
+def _transpose(call: Call) -> Operand:
+    x = call[0]
+    if sorted(order := list(call.attribute("perm", range(x.rank)[::-1]))) != list(range(x.rank)):
+        raise ModelError(f"`perm` is {order}, which is no order of the axes of the shape {list(x.shape)}")
+    return transposed(x, order)
+
+
+def joined(parts: Sequence[Operand], axis: int) -> Operand:
+    if len({(part.rank, part.dtype, replaced(part.shape, axis)) for part in parts}) > 1:
+        listed = " and ".join(f"{part.dtype}{list(part.shape)}" for part in parts)
+        raise ModelError(f"{listed} cannot be joined along the axis {axis}")
+    if len(parts := [part for part in parts if part.shape[axis]] or parts[:1]) == 1:
+        return parts[0]
+    first, second = joined(parts[: len(parts) // 2], axis), joined(parts[len(parts) // 2 :], axis)
+    edge = first.shape[axis]
+    return Operand(
+        replaced(first.shape, axis, edge + second.shape[axis]),
+        first.dtype,
+        lambda *at: kg.where(at[axis] < edge, first[at], second[replaced(at, axis, at[axis] - edge)]),
+    )
+
+
+def _concat(call: Call) -> Operand:
+    # Exporters join an empty vector to tensors of any rank.
+    parts = [part for part in call.every() if part.shape != (0,)] or [call[0]]
+    return joined(parts, parts[0].axis(call.attribute("axis")))
+
+
+def _sliced(x: Operand, axis: int, places: range) -> Operand:
+    step = places.step if len(places) > 1 else 1  # one that is never taken may be too large for an index
+    shape = replaced(x.shape, axis, len(places))
+    return Operand(shape, x.dtype, lambda *at: x[replaced(at, axis, places.start + at[axis] * step)])
+
+
+def _split(call: Call) -> list[Operand]:
+    x, count = call[0], len(call.node.outputs)
+    axis = x.axis(call.attribute("axis", 0))
+    size, most = x.shape[axis], -(-x.shape[axis] // count)
+    sizes = call.integers(1, "split") or [*[most] * (count - 1), size - most * (count - 1)]
+    if len(sizes) != count or sum(sizes) != size or min(sizes) < 0:
+        raise ModelError(f"an axis of size {size} cannot be split into {count} parts of the sizes {sizes}")
+    return [_sliced(x, axis, range(*ends)) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+
+
+def _slice(call: Call) -> Operand:
+    y, starts, ends = call[0], call.required(1, "starts"), call.required(2, "ends")
+    axes = checked_axes(call.integers(3, "axes") or range(len(starts)), y.rank)
+    steps = call.integers(4) or [1] * len(starts)
+    if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
+        raise ModelError(f"the starts {starts}, ends {ends}, axes {axes} and steps {steps} make no slice")
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        # Python would take nothing when it steps back from before the first element.
+        y = _sliced(y, axis, range(y.shape[axis])[max(start, -y.shape[axis]) : end : step])
+    return y
+
+
+def _expand(call: Call) -> Operand:
+    x = call[0]
+    shape = common_shape(x.shape, checked_shape(call.required(1), "its result"))
+    return Operand(shape, x.dtype, lambda *at: x.broadcast(at))
+
+
+def _tile(call: Call) -> Operand:
+    x, repeats = call[0], call.required(1)
+    if len(repeats) != x.rank:
+        raise ModelError(f"the repeats {repeats} do not suit the shape {list(x.shape)}")
+    shape = tuple(size * times for size, times in zip(x.shape, repeats, strict=True))
+    return Operand(shape, x.dtype, lambda *at: x[tuple(index % size for index, size in zip(at, x.shape, strict=True))])
+
+
+def _folded(mode: str, index: Any, size: int) -> Any:
+    """The place within an axis whose element is repeated at one outside it."""
+    if mode == "edge" or size == 1:
+        return clamped(index, 0, size - 1)
+    if mode == "wrap":
+        return index % size
+    phase = index % (2 * size - 2)
+    return kg.minimum(phase, 2 * size - 2 - phase)
+
+
+def _pad(call: Call) -> Operand:
+    x, given, mode = call[0], call.required(1, "pads"), call.attribute("mode", "constant")
+    axes = checked_axes(call.integers(3) or range(x.rank), x.rank)
+    if len(given) != 2 * len(axes):
+        raise ModelError(f"the pads {given} are not two for each of {len(axes)} axes")
+    by_axis = {axis: (given[at], given[len(axes) + at]) for at, axis in enumerate(axes)}
+    pads = [by_axis.get(axis, (0, 0)) for axis in range(x.rank)]
+    y = padded(x, pads, call.scalar(2, call.attribute("value", 0)))
+    if mode == "constant" or not y.size:
+        return y
+    for axis, (before, after) in enumerate(pads):
+        x = _sliced(x, axis, range(max(0, -before), x.shape[axis] - max(0, -after)))
+    if not x.size:
+        raise ModelError(f"the mode {mode!r} has no elements to repeat")
+
+    def element(*at: Any) -> Value:
+        places = zip(at, pads, x.shape, strict=True)
+        return x[tuple(_folded(mode, i - max(0, pad[0]), size) if max(pad) > 0 else i for i, pad, size in places)]
+
+    return Operand(y.shape, x.dtype, element)
+
+
+def _blocks(call: Call) -> Operand:
+    x, side, is_crd = call[0], call.attribute("blocksize"), call.attribute("mode") == "CRD"
+    spreads = call.node.op == "DepthToSpace"
+    if x.rank != 4 or side < 1 or (x.shape[1] % side**2 if spreads else x.shape[2] % side or x.shape[3] % side):
+        raise ModelError(f"a `blocksize` of {side} does not suit the shape {list(x.shape)}")
+    n, c, h, w = x.shape
+    if spreads:
+        c //= side**2
+        split = reshaped(x, (n, c, side, side, h, w) if is_crd else (n, side, side, c, h, w))
+        moved = transposed(split, [0, 1, 4, 2, 5, 3] if is_crd else [0, 3, 4, 1, 5, 2])
+        return reshaped(moved, (n, c, h * side, w * side))
+    h, w = h // side, w // side
+    moved = transposed(reshaped(x, (n, c, h, side, w, side)), [0, 1, 3, 5, 2, 4] if is_crd else [0, 3, 5, 1, 2, 4])
+    return reshaped(moved, (n, c * side**2, h, w))
+
+
+def _trilu(call: Call) -> Operand:
+    x, diagonal = call[0], call.scalar(1, 0)
+    if x.rank < 2:
+        raise ModelError(f"it takes matrices, not the shape {list(x.shape)}")
+    diagonal = max(-x.shape[-2], min(diagonal, x.shape[-1])) if isinstance(diagonal, int) else diagonal
+
+    def element(*at: Any) -> Value:
+        offset = at[-1] - at[-2]
+        is_kept = offset >= diagonal if call.attribute("upper", 1) else offset <= diagonal
+        return kg.where(is_kept, x[at], kg.cast(0, x.dtype))
+
+    return Operand(x.shape, x.dtype, element)
+
+
+def _constant_of_shape(call: Call) -> Operand:
+    value = call.attribute("value", np.zeros(1, np.float32))
+    return Operand(tuple(call.required(0)), value.dtype.name, lambda *_: value.item())
+
+
+def _range(call: Call) -> Operand:
+    (start, limit, step), dtype = (call.scalar(position) for position in range(3)), call[0].dtype
+    if step == 0 or not math.isfinite((limit - start) / step):
+        raise ModelError(f"there is no range from {start} to {limit} in steps of {step}")
+    is_real = dtype in FLOATS
+    count = math.ceil((limit - start) / step) if is_real else len(range(start, limit, step))
+    return Operand((max(0, count),), dtype, lambda i: start + kg.cast(i, "float64" if is_real else "int64") * step)
+
+
+RULES: Mapping[str, Rule] = {
+    "Reshape": Rule(_reshape, constant=(1,)),
+    "Flatten": Rule(_flatten),
+    "Squeeze": Rule(_squeeze, constant=(1,)),
+    "Unsqueeze": Rule(_unsqueeze, constant=(1,)),
+    "Transpose": Rule(_transpose),
+    "Concat": Rule(_concat),
+    "Split": Rule(_split, constant=(1,)),
+    "Slice": Rule(_slice, constant=(1, 2, 3, 4)),
+    "Expand": Rule(_expand, constant=(1,)),
+    "Tile": Rule(_tile, constant=(1,)),
+    "Pad": Rule(_pad, constant=(1, 3), choices={"mode": ("constant", "edge", "reflect", "wrap")}),
+    "DepthToSpace": Rule(_blocks, choices={"mode": ("DCR", "CRD")}),
+    "SpaceToDepth": Rule(_blocks, choices={"mode": ("DCR", "CRD")}),
+    "Trilu": Rule(_trilu),
+    "ConstantOfShape": Rule(_constant_of_shape, constant=(0,)),
+    "Range": Rule(_range, constant=(0, 1, 2)),
+}

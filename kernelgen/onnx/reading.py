@@ -1,0 +1,144 @@
+"""An ONNX file, read and checked. It gives a graph for any sizes of its symbolic dimensions."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+
+import onnx
+from google.protobuf.message import DecodeError
+
+import kernelgen as kg
+from kernelgen.graph.nodes import Graph, ModelError, Node, Type
+from kernelgen.onnx.definitions import Custom, Definition, custom_for, custom_results, standard_results
+from kernelgen.onnx.inference import Inference, Memo
+from kernelgen.onnx.operands import checked_shape
+from kernelgen.onnx.ordering import in_order, needed
+from kernelgen.onnx.parsing import Parser
+from kernelgen.onnx.support import refusal, unsupported
+from kernelgen.onnx.weights import DTYPES, dtype_name, text
+
+__all__ = ["Definition", "Model"]
+
+MAX_BYTES = 2**31 - 1  # protobuf's limit
+
+
+def _load(path: Path) -> onnx.ModelProto:
+    try:
+        if not path.is_file():
+            raise ModelError("it is a folder; name the .onnx file in it" if path.is_dir() else "there is no such file")
+        if not 0 < (size := path.stat().st_size) <= MAX_BYTES:
+            raise ModelError(
+                "the file is over 2 GiB; save its weights as external data" if size else "the file is empty"
+            )
+        data = path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"the file cannot be read: {error.strerror}") from error
+    if data.startswith(b"version https://git-lfs"):
+        raise ModelError("the file is a Git LFS pointer, not an ONNX model; run `git lfs pull`")
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except DecodeError as error:
+        raise ModelError("the file is truncated, or is not an ONNX model") from error
+    if not model.HasField("graph") or not model.opset_import:
+        raise ModelError("the file is truncated, or is not an ONNX model: it lacks a graph or an opset")
+    if not model.graph.output:
+        raise ModelError("the graph has no outputs")
+    return model
+
+
+def _declared_shape(value: onnx.ValueInfoProto) -> list[int | str] | None:
+    """A dimension that has neither a size nor a name is ""."""
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    return [
+        each.dim_value if each.HasField("dim_value") and each.dim_value >= 0 else text(each.dim_param).strip("?")
+        for each in value.type.tensor_type.shape.dim
+    ]
+
+
+def _input_shape(value: onnx.ValueInfoProto) -> tuple[int | str, ...]:
+    name = text(value.name)
+    if (shape := _declared_shape(value)) is None:
+        raise ModelError(f"the input {name!r} has no shape; the model must state at least its rank")
+    return tuple(size if size != "" else f"{name}_{axis}" if axis else "batch" for axis, size in enumerate(shape))
+
+
+def _type_problem(value: onnx.ValueInfoProto, is_input: bool) -> str | None:
+    kind, code = value.type.WhichOneof("value"), value.type.tensor_type.elem_type
+    if kind not in ("tensor_type", None):
+        return f"that is a {kind.removesuffix('_type').replace('_', ' ')}"
+    if code not in DTYPES and (code or is_input):
+        return f"of {dtype_name(code)}" if code else "without a dtype"
+    return None
+
+
+class Model:
+    """`custom` has definitions by domain and operator. They override the standard ones; the domain "" matches any."""
+
+    def __init__(self, path: str | os.PathLike[str], custom: Custom = MappingProxyType({})) -> None:
+        model = _load(Path(path))
+        self._custom, self._memo = dict(custom), Memo()
+        parser, graph = Parser(model, Path(path), self._custom), model.graph
+        initialized = {text(each.name) for each in graph.initializer}
+        inputs = [each for each in graph.input if text(each.name) not in initialized]
+        given = set(parser.constants)
+        for name in (text(each.name) for each in inputs):
+            if name in given or not name:
+                raise ModelError(f"the input {name!r} is produced twice" if name else "an input has no name")
+            given.add(name)
+        self._outputs = [
+            (text(each.name), _declared_shape(each), DTYPES.get(each.type.tensor_type.elem_type))
+            for each in graph.output
+        ]
+        names = [name for name, _, _ in self._outputs]
+        self._nodes, self._constants = needed(in_order(parser.nodes, given, names), names), parser.constants
+        self._scalars = {text(each.name) for each in (*graph.value_info, *graph.output) if _declared_shape(each) == []}
+        problems = unsupported(self._nodes, self._constants, self._custom)
+        for role, values in (("input", inputs), ("output", graph.output)):
+            for value in values:
+                if problem := _type_problem(value, role == "input"):
+                    problems.setdefault(f"an {role} {problem}", []).append(text(value.name))
+        if problems:
+            raise refusal(problems)
+        self.inputs: Mapping[str, tuple[tuple[int | str, ...], str]] = {
+            text(each.name): (_input_shape(each), DTYPES[each.type.tensor_type.elem_type]) for each in inputs
+        }
+
+    def graph(self, dims: Mapping[str, int]) -> Graph:
+        """`dims` has the size of each symbolic dimension."""
+        symbols = {size: name for name, (shape, _) in self.inputs.items() for size in shape if isinstance(size, str)}
+        if unset := [f"{size!r} of the input {name!r}" for size, name in symbols.items() if size not in dims]:
+            raise ModelError(f"no size is set for the symbolic dimension {', '.join(unset)}")
+        inputs = {}
+        for name, (shape, dtype) in self.inputs.items():
+            sizes = [dims[size] if isinstance(size, str) else size for size in shape]
+            inputs[name] = Type(checked_shape(sizes, f"the input {name!r}"), dtype)
+        inference = Inference(inputs, self._constants, self._custom, self._scalars, self._memo)
+        graph = inference.graph(self._nodes, [name for name, _, _ in self._outputs])
+        for output in self._outputs:
+            _check_output(graph, *output)
+        return graph
+
+    def define(self, node: Node, graph: Graph, tensors: Sequence[kg.Tensor | None]) -> list[kg.Tensor | None]:
+        """A new tensor for each output. As in `tensors`, None is omitted or empty, and rank 0 has the shape (1,)."""
+        if definition := custom_for(node, self._custom):
+            results = custom_results(node, definition, tensors)
+        else:
+            results = standard_results(node, graph.types, graph.constants, tensors)
+        return [each.tensor if each else None for each in results]
+
+
+def _check_output(graph: Graph, name: str, shape: Sequence[int | str] | None, dtype: str | None) -> None:
+    found = graph.types[name]
+    if found.dtype not in DTYPES.values():
+        raise refusal({f"an output of {found.dtype}": [name]})
+    fits = shape is None or (
+        len(shape) == len(found.shape)
+        and all(isinstance(stated, str) or stated == size for stated, size in zip(shape, found.shape, strict=True))
+    )
+    if not fits or dtype not in (None, found.dtype):
+        raise ModelError(
+            f"the output {name!r} is declared as {dtype or ''}{'' if shape is None else list(shape)}, "
+            f"but the graph gives {found.dtype}{list(found.shape)}"
+        )
