@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from kernelgen.ir.statements import Program
 from kernelgen.lower.loops import lower
+from kernelgen.machine import Gpu
 from kernelgen.passes.barriers import place_barriers
 from kernelgen.passes.bound_checks import check_bounds
 from kernelgen.passes.cross_thread import reduce_across_threads
@@ -24,7 +25,7 @@ from kernelgen.passes.transposes import transpose_tiles
 from kernelgen.passes.vectorize import vectorize_loops
 from kernelgen.passes.virtual_threads import inject_virtual_threads
 from kernelgen.passes.wide_access import widen_accesses
-from kernelgen.printers import c, cuda
+from kernelgen.printers import c, cuda, metal, opencl
 from kernelgen.printers.source import Source
 from kernelgen.schedule.state import State
 
@@ -44,6 +45,7 @@ _ON_A_GPU = (
 )
 CPU_PASSES = (tidy, unfold_edge_rules, *_LOOPS, *_ON_A_CPU, *_LAST)
 GPU_PASSES = (tidy, *_LOOPS, *_ON_A_GPU, *_LAST)
+_PRINTERS = {"c": c.source, "cuda": cuda.source, "opencl": opencl.source, "metal": metal.source}
 
 
 @contextlib.contextmanager
@@ -69,6 +71,11 @@ def programs(state: State) -> Iterator[tuple[str, Program]]:
         yield each.__name__, (program := each(program))
 
 
+def printed(program: Program, name: str) -> Source:
+    """In the language of its machine."""
+    return _PRINTERS[program.machine.language if isinstance(program.machine, Gpu) else "c"](program, name)
+
+
 def source_of(state: State, name: str) -> Source:
     *_, (_, program) = programs(state)
-    return cuda.source(program, name) if state.on_gpu else c.source(program, name)
+    return printed(program, name)

@@ -14,11 +14,18 @@ class Cpu:
 
 @dataclass(frozen=True)
 class Gpu:
-    capability: int = 80
+    capability: int = 80  # CUDA's, and 0 in any other language
     multiprocessors: int = 108
     max_threads: int = 1024
     shared_bytes: int = 48 << 10  # the most for one block
     l2_bytes: int = 4 << 20
+    language: str = "cuda"  # or opencl, or metal
+    has_float64: bool = True
+
+    @property
+    def has_warps(self) -> bool:
+        """Whether 32 threads run in step, as shuffles and tensor cores need."""
+        return self.language == "cuda"
 
 
 Machine = Cpu | Gpu

@@ -46,9 +46,9 @@ def split_depth(do: Recorder, knobs: Knobs, gpu: Gpu, anchor: str) -> str | None
     return part
 
 
-def _usual_side(extent: int, is_large: bool) -> tuple[int, int]:
+def _usual_side(extent: int, is_large: bool, gpu: Gpu) -> tuple[int, int]:
     """Threads, and elements for each."""
-    threads = min(16, 1 << (extent - 1).bit_length())
+    threads = min(16, 1 << (gpu.max_threads.bit_length() - 1) // 2, 1 << (extent - 1).bit_length())
     return threads, min(8 if is_large else 4, 1 << (-(-extent // threads) - 1).bit_length())
 
 
@@ -72,12 +72,12 @@ def schedule_contraction(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, anchor
     is_large = volume(formula.axes) >= 128 * 128 * gpu.multiprocessors and size_of(formula.buffer.dtype) <= 4
     sides = []
     for name, extent in zip(("ROW", "COLUMN"), map(volume, tiling), strict=True):
-        threads, each = _usual_side(extent, is_large)
+        threads, each = _usual_side(extent, is_large, gpu)
         threads = min(32, knobs.choose(f"{name}_THREADS", threads, up_to(extent, (2, 4, 8, 16, 32))))
         sides.append((threads, min(16, knobs.choose(f"{name}S", each, up_to(extent / 2, (1, 2, 4, 8))))))
     (down, rows), (along, columns) = sides
-    least = min(32, math.prod(_usual_side(volume(its), is_large)[0] for its in tiling))
-    knobs.require(f"{least} <= $ROW_THREADS * $COLUMN_THREADS <= 512")
+    least = min(32, math.prod(_usual_side(volume(its), is_large, gpu)[0] for its in tiling))
+    knobs.require(f"{least} <= $ROW_THREADS * $COLUMN_THREADS <= {min(512, gpu.max_threads)}")
     knobs.require("$ROW_THREADS * $COLUMN_THREADS * ($ROWS * $COLUMNS + 48) <= 65536")
     total = volume(formula.reduce_axes)
     depth = min(64, knobs.choose("DEPTH", 16 if total > 8 else 8, up_to(total, (4, 8, 16, 32))))

@@ -1,6 +1,6 @@
 """The rules for all but contractions on a GPU: threads along rows that they reduce, in tiles, or one to an element."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from kernelgen.derive.knobs import Knobs, up_to
 from kernelgen.derive.placement import can_inline, group_of
@@ -17,6 +17,7 @@ from kernelgen.derive.structure import (
     widest,
 )
 from kernelgen.expr.nodes import Expr, Var, loads_in
+from kernelgen.machine import Gpu
 from kernelgen.schedule.loops import bind, fuse, partition, reduce_by, reorder, split, unroll, vectorize
 from kernelgen.schedule.steps import Recorder
 from kernelgen.schedule.storage import cache_read, cache_write, compute_at, compute_inline, pad_rows
@@ -33,6 +34,10 @@ def _lanes(expr: Expr, axes: list[Var]) -> int:
         if axes and is_dense_along(expr, run)
         else 1
     )
+
+
+def _threads(knobs: Knobs, name: str, most: int, usual: int, others: Iterable[int]) -> int:
+    return min(most, knobs.choose(name, min(most, usual), (each for each in others if each <= most)))
 
 
 def _all_loops(do: Recorder, stage: str) -> list[str]:
@@ -64,7 +69,7 @@ def _is_deep(do: Recorder, stage: str) -> bool:
     return runs_along_depth(formula := do.state[stage].formula) and volume(formula.reduce_axes) > 8
 
 
-def _by_rows(do: Recorder, knobs: Knobs, head: str, apart: Collection[str]) -> set[str] | None:
+def _by_rows(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, apart: Collection[str]) -> set[str] | None:
     """Each row's reductions are taken across a row of threads, all of which then hold the result."""
     state, apart, axes = do.state, set(apart), moving(do.state[head].formula.axes)
     group = group_of(state, head, apart)
@@ -92,13 +97,14 @@ def _by_rows(do: Recorder, knobs: Knobs, head: str, apart: Collection[str]) -> s
         if volume(axes[:depth]) >= 64
         else min(1024, max(32, 1 << (length // 8).bit_length()))
     )
-    threads = min(1024, knobs.choose("THREADS", usual, up_to(length, (4, 8, 16, 32, 64, 128, 256, 512, 1024))))
+    threads = _threads(knobs, "THREADS", gpu.max_threads, usual, up_to(length, (4, 8, 16, 32, 64, 128, 256, 512, 1024)))
     rows = min(
-        1024 // threads,
+        gpu.max_threads // threads,
         64,
         knobs.choose("ROWS", max(1, 128 // usual), up_to(volume(axes[:depth]), (1, 2, 4, 8, 16, 32))),
     )
-    means, is_wide = knobs.choose("REDUCE_BY", "shuffle", ["shared"]), knobs.flag("WIDE", True)
+    means = knobs.choose("REDUCE_BY", "shuffle", ["shared"]) if gpu.has_warps else "shared"
+    is_wide = knobs.flag("WIDE", True)
     formula = state[head].formula
     outer = [*names(axis for axis in formula.axes if axis.extent == 1), *names(axes[:depth])]
     do(reorder, head, *outer, *names(axes[depth:]))
@@ -134,7 +140,7 @@ def _turned_copy(do: Recorder, head: str) -> Var | None:
     return None
 
 
-def _in_tiles(do: Recorder, knobs: Knobs, head: str, apart: Collection[str]) -> set[str] | None:
+def _in_tiles(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, apart: Collection[str]) -> set[str] | None:
     """A block first computes, in shared memory, what its tile of the head needs of each producer."""
     state, axes = do.state, moving(do.state[head].formula.axes)
     across = _turned_copy(do, head)
@@ -149,8 +155,8 @@ def _in_tiles(do: Recorder, knobs: Knobs, head: str, apart: Collection[str]) -> 
     if not axes or not (members := [name for name in list(group)[1:] if name not in fed]):
         return None
     across = across or (axes[-2] if axes[1:] else None)
-    wide = min(256, knobs.choose("TILE_COLUMNS", 32 if across else 256, (16, 32, 64, 128, 256)))
-    tall = min(1024 // wide, knobs.choose("TILE_ROWS", 8, (1, 2, 4, 8, 16))) if across else 1
+    wide = _threads(knobs, "TILE_COLUMNS", min(256, gpu.max_threads), 32 if across else 256, (16, 32, 64, 128, 256))
+    tall = min(gpu.max_threads // wide, knobs.choose("TILE_ROWS", 8, (1, 2, 4, 8, 16))) if across else 1
     items = min(8, knobs.choose("ITEMS", 4, (1, 2, 4, 8)))
     top: list[str] = []
     rows: list[str] = []
@@ -176,10 +182,10 @@ def _in_tiles(do: Recorder, knobs: Knobs, head: str, apart: Collection[str]) -> 
     return {*group, *fed}
 
 
-def _by_elements(do: Recorder, knobs: Knobs, head: str) -> set[str]:
+def _by_elements(do: Recorder, knobs: Knobs, gpu: Gpu, head: str) -> set[str]:
     formula = do.state[head].formula
     fed, most = feeders(do.state, head), _lanes(formula.body, moving(formula.axes))
-    threads = min(1024, knobs.choose("THREADS", 128, (32, 64, 128, 256, 512)))
+    threads = _threads(knobs, "THREADS", gpu.max_threads, 128, (32, 64, 128, 256, 512))
     items = min(8, knobs.choose("ITEMS", 1, up_to(volume(formula.axes) / 4096, (1, 2, 4, 8))))
     lanes = most if most > 1 and not fed and knobs.flag("WIDE", True) else 1
     block, within = do(split, head, do(fuse, head, *_all_loops(do, head)), items * threads * lanes)
@@ -194,9 +200,9 @@ def _by_elements(do: Recorder, knobs: Knobs, head: str) -> set[str]:
     return {head, *fed}
 
 
-def schedule_rows(do: Recorder, knobs: Knobs, head: str, apart: Collection[str], may_tile: bool) -> set[str]:
+def schedule_rows(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, apart: Collection[str], may_tile: bool) -> set[str]:
     """Returns the stages that it has scheduled."""
     if do.state[head].formula.reducer:
         do(cache_write, head)
-    done = _by_rows(do, knobs, head, apart) or (_in_tiles(do, knobs, head, apart) if may_tile else None)
-    return done or _by_elements(do, knobs, head)
+    done = _by_rows(do, knobs, gpu, head, apart) or (_in_tiles(do, knobs, gpu, head, apart) if may_tile else None)
+    return done or _by_elements(do, knobs, gpu, head)

@@ -65,7 +65,7 @@ def _on_a_gpu(do: Recorder, knobs: Knobs, gpu: Gpu, may_tile: bool) -> None:
         else:
             # Whether or not its depth is split, a contraction's parameters keep their names.
             is_named = done or any(is_contraction(stage.formula) for stage in state.stages.values())
-            done |= gpu_rows.schedule_rows(do, knobs.of(head) if is_named else knobs, head, apart, may_tile)
+            done |= gpu_rows.schedule_rows(do, knobs.of(head) if is_named else knobs, gpu, head, apart, may_tile)
 
 
 def _shared_memory_fits(state: State, gpu: Gpu) -> bool:

@@ -22,6 +22,8 @@ _GROUP, _PAIR = Var("lane group", 8), Var("lane pair", 4)
 
 def accumulator_for(a: str, b: str, gpu: Gpu) -> str | None:
     """The type that the GPU's tensor cores sum such products in, if they take them."""
+    if not gpu.has_warps:
+        return None
     if a == b and (a == "float16" or (a == "bfloat16" and gpu.capability >= 80)):
         return "float32"
     return "int32" if {a, b} <= {"int8", "uint8"} else None
@@ -48,9 +50,8 @@ class _Tile:
             case _:
                 raise self._refusal("it is not a sum of products of two narrow tensors, each cast to the sum's type")
         if accumulator_for(a.dtype, b.dtype, gpu) != target.dtype:
-            raise self._refusal(
-                f"sm_{gpu.capability} has no tensor cores that sum {a.dtype} times {b.dtype} in {target.dtype}"
-            )
+            device = f"sm_{gpu.capability}" if gpu.has_warps else gpu.language
+            raise self._refusal(f"{device} has no tensor cores that sum {a.dtype} times {b.dtype} in {target.dtype}")
         if target.buffer.scope != "local" or {each.buffer.scope for each in operands} != {"shared"}:
             raise self._refusal("its operands must be in shared memory, and it in local memory")
         depth = DEPTH_BYTES // size_of(a.dtype)

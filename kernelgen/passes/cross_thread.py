@@ -10,6 +10,7 @@ from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, const, load
 from kernelgen.expr.simplify import make
 from kernelgen.ir.statements import THREAD_AXES, Allocate, Call, For, Program, Stmt, Store, seq, when
 from kernelgen.ir.walk import map_children
+from kernelgen.machine import Gpu
 from kernelgen.passes.barriers import BARRIER
 
 WARP = 32
@@ -37,16 +38,17 @@ def _through_shared(reducer: str, value: Load, place: Expr, places: int, writes:
     return Allocate(buffer, seq([*steps, Store(value, total)]))
 
 
-def _reduction(call: Call, threads: Mapping[str, Var]) -> Stmt:
+def _reduction(call: Call, threads: Mapping[str, Var], has_warps: bool) -> Stmt:
     _, reducer, _, means = call.name.split("_")
+    shuffles = has_warps and means == "shuffle"
     (value,), x = call.writes, threads[THREAD_AXES[0]]
     row: Expr = ZERO
     for other in (threads[axis] for axis in reversed(THREAD_AXES[1:]) if axis in threads):
         row = row * other.extent + other
     count = math.prod(var.extent for var in threads.values())
-    if means == "shuffle" and WARP % x.extent == 0 and (count % WARP == 0 or count < WARP):
+    if shuffles and WARP % x.extent == 0 and (count % WARP == 0 or count < WARP):
         return _shuffled(reducer, value, x.extent, count)
-    if means == "shuffle" and x.extent % WARP == 0:
+    if shuffles and x.extent % WARP == 0:
         rest = _through_shared(
             reducer, value, floordiv(x, WARP), x.extent // WARP, equal(mod(x, WARP), 0), row, count // x.extent
         )
@@ -54,13 +56,14 @@ def _reduction(call: Call, threads: Mapping[str, Var]) -> Stmt:
     return _through_shared(reducer, value, x, x.extent, below(x, x.extent), row, count // x.extent)
 
 
-def _visit(statement: Stmt, threads: Mapping[str, Var]) -> Stmt:
+def _visit(statement: Stmt, threads: Mapping[str, Var], has_warps: bool) -> Stmt:
     if isinstance(statement, Call) and statement.name.startswith("all_"):
-        return _reduction(statement, threads)
+        return _reduction(statement, threads, has_warps)
     if isinstance(statement, For) and statement.kind in THREAD_AXES:
         threads = {**threads, statement.kind: statement.var}
-    return map_children(statement, lambda child: _visit(child, threads))
+    return map_children(statement, lambda child: _visit(child, threads, has_warps))
 
 
 def reduce_across_threads(program: Program) -> Program:
-    return dataclasses.replace(program, body=_visit(program.body, {}))
+    has_warps = isinstance(program.machine, Gpu) and program.machine.has_warps
+    return dataclasses.replace(program, body=_visit(program.body, {}, has_warps))
