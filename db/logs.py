@@ -8,6 +8,7 @@ from sqlalchemy import Connection, select
 from db.database import Database
 from db.tables import tasks, trials
 from records.candidate import Candidate, Observation, shape_distance
+from records.device import STAND_INS
 from records.log import Log, Subject
 
 HISTORY_TASKS, TRIALS_OF_A_TASK = 8, 4000
@@ -35,7 +36,7 @@ def _log(connection: Connection, task: Any) -> Log:
 def _tasks(connection: Connection, kernels: Collection[str], estimates: bool) -> list[Any]:
     query = _TASK.order_by(tasks.c.id)
     query = query.where(tasks.c.kernel.in_(kernels)) if kernels else query
-    return list(connection.execute(query if estimates else query.where(tasks.c.device_kind != "emulator")))
+    return list(connection.execute(query if estimates else query.where(tasks.c.device_kind.not_in(STAND_INS))))
 
 
 def logs(database: Database, kernels: Collection[str], estimates: bool) -> list[Log]:
@@ -55,7 +56,7 @@ def _nearest_first(others: Sequence[Any], subject: Subject) -> list[Any]:
         seen.append((task.shape, task.device))
         shared = {name: size for name, size in subject.shape.items() if name in task.shape}
         device = 0 if task.device == subject.device else 1 if task.arch and task.arch == subject.arch else 2
-        return shape_distance(shared, task.shape) + device + 2 * newer + (4 if task.device_kind == "emulator" else 0)
+        return shape_distance(shared, task.shape) + device + 2 * newer + (4 if task.device_kind in STAND_INS else 0)
 
     return sorted(sorted(others, key=lambda task: -task.last_run_id), key=distance)
 

@@ -6,18 +6,25 @@ from functools import cached_property
 
 from records.digest import digest
 
+_CPU_LIMITS = ("vector_bytes", "vector_registers", "l1_bytes", "l2_bytes")
+_GROUP_LIMITS = ("multiprocessors", "max_threads", "shared_bytes", "l2_bytes", "float64")
 _GPU_LIMITS = ("capability", "multiprocessors", "max_threads", "shared_bytes", "l2_bytes")
 # The limits that every device of a kind reports. A spec's expressions see them as `device_NAME`.
 LIMITS: Mapping[str, tuple[str, ...]] = {
-    "cpu": ("vector_bytes", "vector_registers", "l1_bytes", "l2_bytes"),
+    "cpu": _CPU_LIMITS,
     "cuda": _GPU_LIMITS,
     "emulator": _GPU_LIMITS,
+    "opencl": _GROUP_LIMITS,
+    "wasm": _CPU_LIMITS,
+    "metal": _GROUP_LIMITS,
 }
+# The kinds that run a device's code without the device. Metal's is a check that runs on the CPU.
+STAND_INS = ("emulator", "metal")
 
 
 @dataclass(frozen=True)
 class Device:
-    """One thing that times candidates: a node's CPU, one GPU, or one core's emulator of a GPU."""
+    """One thing that times candidates: a node's CPU, a runtime on it, one GPU, or one core's stand-in for a GPU."""
 
     kind: str  # a key of LIMITS
     name: str
@@ -33,7 +40,7 @@ class Device:
     @property
     def evidence(self) -> str:
         """What the times that it gives are."""
-        return "estimated" if self.kind == "emulator" else "measured"
+        return "estimated" if self.kind in STAND_INS else "measured"
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from records.device import Device, NodeReport
+from records.device import STAND_INS, Device, NodeReport
 from records.errors import FarmError
 from records.job import Build, BuildJob, MeasureJob
 from records.measurement import CandidateError, Measurement, Status, WorkerError
@@ -61,8 +61,10 @@ class Node:
             "workers.measure",
             self._target.toolchain_module,
             runner_module(self._kind),
+            *self._target.preload,
         ]
-        self._server = ForkServer(preload, {**(environment or {}), "TMPDIR": str(self._scratch.path)})
+        own = {name: value.format(scratch=self._scratch.path) for name, value in self._target.environment.items()}
+        self._server = ForkServer(preload, {**own, **(environment or {}), "TMPDIR": str(self._scratch.path)})
         self._builders: queue.LifoQueue[Sandbox] = queue.LifoQueue()
         self._measurers: dict[str, Sandbox] = {}
         self._show_output = show_output
@@ -179,7 +181,7 @@ class Node:
         """Call a function that runs candidates. Raise `_Failed` for the one that is to blame."""
         try:
             timeout_s = job.workload.method.timeout_s
-            return self._call(sandbox, function, *arguments, timeout_s=timeout_s, yielding=self._emulate is not None)
+            return self._call(sandbox, function, *arguments, timeout_s=timeout_s, yielding=self._kind in STAND_INS)
         except CandidateError as error:
             raise _Failed(error.owner, error.measurement()) from None
         except ChildError as error:

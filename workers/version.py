@@ -15,4 +15,5 @@ def code_key() -> str:
         for package in ("kernelgen", "ptxopt", "records", "workers")
         for path in sorted((root / package).rglob("*"))
     ]
-    return digest([path.read_bytes() for path in paths if path.suffix in (".py", ".c", ".h", ".ptx", ".jinja", ".cu")])
+    suffixes = (".py", ".c", ".h", ".ptx", ".jinja", ".cu", ".wat")
+    return digest([path.read_bytes() for path in paths if path.suffix in suffixes])

@@ -39,7 +39,7 @@ class _Buffer(ctypes.Structure):
     _fields_ = (("start", ctypes.c_void_p), ("bytes", ctypes.c_size_t), ("original", ctypes.c_void_p))
 
 
-def _allocate(nbytes: int, index: int) -> Bytes:
+def allocate_fenced(nbytes: int, index: int) -> Bytes:
     """`nbytes` of memory between fences, for the life of the process."""
     # Each buffer starts at another place in its page, or loads would wait on unrelated stores (4K aliasing).
     # The offset is an odd number of lines, so that a kernel that needs more than ALIGNMENT fails here.
@@ -55,7 +55,7 @@ def _allocate(nbytes: int, index: int) -> Bytes:
     return np.frombuffer(memoryview((ctypes.c_char * nbytes).from_address(start + offset)), np.uint8)
 
 
-def _open_library(content: bytes, path: Path) -> ctypes.CDLL:
+def open_library(content: bytes, path: Path) -> ctypes.CDLL:
     path.write_bytes(content)
     try:
         return ctypes.CDLL(str(path))
@@ -63,6 +63,18 @@ def _open_library(content: bytes, path: Path) -> ctypes.CDLL:
         if "failed to map segment" in str(error) and os.statvfs(path).f_flag & os.ST_NOEXEC:
             raise WorkerError(f"{path.parent} is mounted noexec; set TMPDIR to another folder") from None
         raise CandidateError("launch_error", str(error).replace(f"{path}: ", "")) from None
+
+
+@contextlib.contextmanager
+def quietly(cpus: list[int]) -> Iterator[dict[str, Any]]:
+    """`Runner.timing` for whatever runs on these CPUs."""
+    conditions: dict[str, Any] = {"cpus": cpus}
+    with contextlib.ExitStack() as stack:
+        with child.waiting():
+            stack.enter_context(locks.quiet_machine())
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
+        yield conditions
+        conditions["preemptions"] = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw - before
 
 
 class _Function(Loaded):
@@ -100,7 +112,7 @@ class CpuRunner:
         os.environ.update(OMP_NUM_THREADS=threads, OMP_PROC_BIND="true", OMP_DYNAMIC="false")
         os.environ.update(OMP_PLACES=",".join(f"{{{cpu}}}" for cpu in self._cpus), OPENBLAS_NUM_THREADS=threads)
         self._memory = {
-            arg.name: _allocate(arg.nbytes + 2 * GUARD_BYTES, index)
+            arg.name: allocate_fenced(arg.nbytes + 2 * GUARD_BYTES, index)
             for index, arg in enumerate(workload.args)
             if arg.is_buffer
         }
@@ -115,9 +127,9 @@ class CpuRunner:
     def load(self, build: Build) -> _Function:
         (launch,) = build.launches  # in C the entry makes any further calls, and owns its scratch memory
         self._loaded += 1
-        timer = _open_library(build.support[TIMER], self._folder / f"{self._loaded}-{TIMER}")
+        timer = open_library(build.support[TIMER], self._folder / f"{self._loaded}-{TIMER}")
         timer.time_batch.restype = timer.time_each.restype = ctypes.c_int64
-        library = _open_library(build.files[launch.module], self._folder / f"{self._loaded}-{launch.module}")
+        library = open_library(build.files[launch.module], self._folder / f"{self._loaded}-{launch.module}")
         values, buffers = [], []
         for arg in build.args:
             if not arg.is_buffer:
@@ -129,15 +141,8 @@ class CpuRunner:
             buffers.append(_Buffer(start, arg.nbytes, original))
         return _Function(timer, library[launch.function], values, buffers, self._workload.method.cache == "cold")
 
-    @contextlib.contextmanager
-    def timing(self) -> Iterator[dict[str, Any]]:
-        conditions: dict[str, Any] = {"cpus": self._cpus}
-        with contextlib.ExitStack() as stack:
-            with child.waiting():
-                stack.enter_context(locks.quiet_machine())
-            before = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
-            yield conditions
-            conditions["preemptions"] = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw - before
+    def timing(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
+        return quietly(self._cpus)
 
     def close(self) -> None:
         """Nothing to release: a process serves one job."""

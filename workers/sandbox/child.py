@@ -39,6 +39,11 @@ def waiting(owner: int = NOBODY) -> Iterator[None]:
         step(owner)
 
 
+def paused() -> contextlib.AbstractContextManager[None]:
+    """As `waiting`, but a crash is still blamed on the build whose step this is."""
+    return waiting(PULSE.unpack(_pulse)[1])
+
+
 def serve(channel: int, line: int, pulse: int, stdout: int, stderr: int) -> None:
     """Run the calls that arrive on `channel` until it closes."""
     global _pulse

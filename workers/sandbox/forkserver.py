@@ -110,7 +110,8 @@ def _collect(pid: int, known: set[int]) -> int:
 def main() -> None:
     channel = socket.socket(fileno=int(sys.argv[1]))
     for module in sys.argv[2:]:
-        importlib.import_module(module)
+        with contextlib.suppress(ImportError):  # the child that needs it will say what is missing
+            importlib.import_module(module)
     gc.freeze()  # a collection in a child would copy every page that holds an object
     lifeline.adopt_orphans()
     known: set[int] = set()

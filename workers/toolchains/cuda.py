@@ -8,7 +8,6 @@ from typing import Any
 
 from records.errors import FarmError
 from records.job import Build, BuildJob
-from records.kernel import Geometry, Launch
 from workers.toolchains import cuda_tools, ptxas
 from workers.toolchains.source import candidate_files, write_files
 from workers.toolchains.tool import compile_error
@@ -78,7 +77,7 @@ def compile_to_ptx(source: bytes, options: Sequence[str], names: Sequence[str]) 
 def build(job: BuildJob, folder: Path) -> Build:
     source = None
     if job.recipe:
-        from workers.toolchains.generated import generate
+        from workers.toolchains.generated import generate, launches_of
 
         job, source = generate(job, job.recipe)
     files = candidate_files(job, SOURCE)
@@ -98,8 +97,5 @@ def build(job: BuildJob, folder: Path) -> Build:
         )
     if source is None:
         return ptxas.assemble_one(job, folder, ptx, lowered[0], dict(zip(symbols, lowered[1:], strict=True)), files)
-    launches = [
-        Launch(ptxas.CUBIN, each.function, each.arguments, Geometry(each.grid, each.block, each.shared_bytes))
-        for each in source.launches
-    ]
+    launches = launches_of(source, ptxas.CUBIN)
     return dataclasses.replace(ptxas.assemble(job, folder, ptx, launches, files), scratch=source.scratch)

@@ -13,11 +13,24 @@ from kernelgen.schedule.state import State
 from kernelgen.schedule.steps import Schedule
 from kernelgen.sparse.kernel import SparseKernel
 from records.job import BuildJob, Recipe, Sources
+from records.kernel import Geometry, Launch
 from records.measurement import CandidateError
+from workers.targets import TARGETS, default_limits
 
 
 def machine_of(target: str, limits: Mapping[str, int], threads: int) -> Machine:
-    return Cpu(**limits, threads=threads) if target == "c" else Gpu(**limits)
+    """`limits` are those of a device for the target, or its `default_limits`."""
+    if not TARGETS[target].has_launches:
+        return Cpu(**limits, threads=threads)
+    sizes = {name: limits[name] for name in ("multiprocessors", "max_threads", "shared_bytes", "l2_bytes")}
+    has_float64 = bool(limits.get("float64", True))
+    return Gpu(limits.get("capability", 0), **sizes, language=TARGETS[target].device_kind, has_float64=has_float64)
+
+
+def roomy_machine(target: str, threads: int) -> Machine:
+    """One that is large enough for any schedule."""
+    room = {"max_threads": 1024, "shared_bytes": 1 << 20} if TARGETS[target].has_launches else {}
+    return machine_of(target, {**default_limits(target), **room}, threads)
 
 
 def schedule_of(job: BuildJob, recipe: Recipe) -> tuple[Schedule, State]:
@@ -28,6 +41,13 @@ def schedule_of(job: BuildJob, recipe: Recipe) -> tuple[Schedule, State]:
 def sparse_kernel(job: BuildJob, recipe: Recipe) -> SparseKernel | None:
     machine = machine_of(job.target, recipe.limits, recipe.threads)
     return SparseKernel.on(Operator.from_json(recipe.operator), machine) if recipe.is_sparse else None
+
+
+def launches_of(source: Source, module: str) -> tuple[Launch, ...]:
+    return tuple(
+        Launch(module, each.function, each.arguments, Geometry(each.grid, each.block, each.shared_bytes))
+        for each in source.launches
+    )
 
 
 def generate(job: BuildJob, recipe: Recipe) -> tuple[BuildJob, Source]:

@@ -1,10 +1,12 @@
 """The source files of one candidate."""
 
+import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
 from records.candidate import Config
 from records.job import BuildJob
+from records.kernel import Launch
 
 
 def defines(macros: Config) -> bytes:
@@ -19,6 +21,17 @@ def candidate_files(job: BuildJob, main_name: str) -> dict[str, bytes]:
     files = {**job.sources.files, main_name: job.sources.main}
     compiled = {main_name, *(flag for flag in job.sources.flags if flag.endswith((".c", ".S")))}
     return {name: defines(job.macros) + text if name in compiled else text for name, text in files.items()}
+
+
+def written_out(job: BuildJob, module: str) -> tuple[BuildJob, tuple[Launch, ...], Mapping[str, int]]:
+    """The job with its source in it, generated if need be, and its launches of `module` and their scratch buffers."""
+    own = (Launch(module, job.entry, tuple(arg.name for arg in job.args), job.geometry),)
+    if job.recipe is None:
+        return job, own, {}
+    from workers.toolchains.generated import generate, launches_of  # a hand-written kernel need not load the compiler
+
+    job, source = generate(job, job.recipe)
+    return job, launches_of(source, module) or (dataclasses.replace(own[0], function=job.entry),), source.scratch
 
 
 def write_files(files: Mapping[str, bytes], folder: Path) -> None:
