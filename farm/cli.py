@@ -17,7 +17,7 @@ from records.measurement import STATUSES
 
 _OPTIONS: dict[str, dict[str, object]] = {
     "--shape": {"metavar": "M=64,N=64", "help": "the shape, or those of its variables that pick it"},
-    "--device": {"metavar": "NAME", "help": "cpu, cuda, emulator:sm_90, or part of a device's name"},
+    "--device": {"metavar": "NAME", "help": "cpu, cuda, opencl, emulator:sm_90, or part of a device's name"},
     "--strategy": {"metavar": "NAME", "default": "auto", "help": "auto (default), random, grid, tpe, gp or rl"},
     "--policy": {"metavar": "FILE", "type": Path, "help": "from `farm train`, or a checkpoint in the Chronos layout"},
     "--address": {

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from farm.loader.copying import COPYING
 from farm.loader.manifest import Export, read_export
 from records.errors import FarmError
 
@@ -14,6 +15,8 @@ def _load_one(export: Export) -> Callable[..., Any]:
         from farm.loader.cpu import CpuKernel
 
         return CpuKernel(export)
+    if export.target in COPYING:
+        return COPYING[export.target](export)
     from farm.loader.gpu import GpuKernel
 
     return GpuKernel(export)
@@ -21,7 +24,7 @@ def _load_one(export: Export) -> Callable[..., Any]:
 
 def load(folder: str | os.PathLike[str]) -> Callable[..., Any]:
     exports = read_export(Path(folder))
-    if unknown := [export.target for export in exports if export.target not in ("c", "cuda", "ptx")]:
+    if unknown := [export.target for export in exports if export.target not in ("c", "cuda", "ptx", *COPYING)]:
         raise FarmError(f"{folder} holds a kernel for the target {unknown[0]!r}, which this release cannot load")
     if len(exports) == 1:
         return _load_one(exports[0])

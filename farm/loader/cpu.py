@@ -38,7 +38,7 @@ def _by_value(value: Array) -> Any:
     return np.ctypeslib.as_ctypes_type(value.dtype)(value.item())
 
 
-def _open(content: bytes) -> ctypes.CDLL:
+def open_library(content: bytes) -> ctypes.CDLL:
     libm, environment = ctypes.CDLL("libm.so.6"), ctypes.create_string_buffer(64)
     # Loaded from a copy: for a path that it knows, the loader would give back an earlier export's code.
     with tempfile.TemporaryDirectory() as folder:
@@ -62,7 +62,7 @@ class CpuKernel:
             )
         (launch,) = export.launches
         self._export, self._alignment = export, export.assumes["aligned"]
-        self._library = _open(export.modules[launch.module])
+        self._library = open_library(export.modules[launch.module])
         self._entry = self._library[launch.function]
         self._entry.restype = None
         self._has_openmp = hasattr(self._library, "omp_set_num_threads")

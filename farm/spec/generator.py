@@ -14,7 +14,7 @@ from kernelgen.derive.structure import is_sum_of_products, volume
 from kernelgen.errors import ScheduleError
 from kernelgen.generator import generator_version, scheduled
 from kernelgen.library import OPERATORS
-from kernelgen.machine import Cpu, Gpu, Machine
+from kernelgen.machine import Machine
 from kernelgen.sparse.kernel import SparseKernel
 from records.candidate import Config, Shape, assignments
 from records.digest import digest
@@ -24,7 +24,7 @@ from records.kernel import Arg
 from workers import definitions
 from workers.sandbox.forkserver import ForkServer
 from workers.sandbox.sandbox import ChildError, Sandbox
-from workers.toolchains.generated import machine_of
+from workers.toolchains.generated import machine_of, roomy_machine
 
 MAX_SCHEDULE_BYTES = 1 << 20
 DEFINITION_TIMEOUT_S = 60.0
@@ -66,7 +66,7 @@ class Generated:
     def check_schedule(self, names: Config) -> None:
         """A hand-written one, on a device that is large enough for any."""
         if self._schedule is not None:
-            machine = Cpu(threads=self._spec.measure.threads) if self._spec.target == "c" else Gpu(shared_bytes=1 << 20)
+            machine = roomy_machine(self._spec.target, self._spec.measure.threads)
             try:
                 with deep_recursion():
                     source_of(scheduled(self._operator, machine, names, self._schedule)[1], self._spec.name)

@@ -82,9 +82,9 @@ class Agenda:
         return digest(self.path.name, sorted(self._named)), digest(socket.gethostname(), str(self.path.resolve()))
 
     def device_for(self, kernel: Kernel) -> str | None:
-        """The emulator stands in for GPUs alone."""
+        """The emulator stands in for CUDA GPUs alone."""
         emulates = (self.file.device or "").strip().lower().startswith("emulator")
-        return None if emulates and kernel.device_kind == "cpu" else self.file.device
+        return None if emulates and kernel.device_kind != "cuda" else self.file.device
 
     def _spec_paths(self) -> Iterator[Path]:
         folder = self.path.parent
