@@ -42,7 +42,7 @@ def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
         ],
         "scratch": build["scratch"],
         "symbols": build["symbols"],
-        "build_command": build["command"],
+        "build_command": build["command"] or None,
         "assumes": assumes | ({"threads": measure["threads"]} if row["device_kind"] == "cpu" else {}),
         "resources": row["resources"],
         "toolchain": row["toolchain"],
@@ -112,13 +112,22 @@ def _json(manifest: Mapping[str, Any]) -> bytes:
 def _bundle(
     winners: Sequence[tuple[Row, dict[str, bytes]]], note: Callable[[str], None]
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """Each winner as an export in a folder of its own, and the dispatcher."""
+    """Each winner as an export in a folder of its own, and the dispatcher where the binaries can be linked into one."""
     from farm.dispatcher import Dispatcher
 
     files: dict[str, bytes] = {}
     manifests = [_manifest(*winner) for winner in winners]
     for number, ((_, its), manifest) in enumerate(zip(winners, manifests, strict=True)):
         files |= {f"{number}/{name}": content for name, content in {**its, MANIFEST: _json(manifest)}.items()}
+    bundle = {
+        "format_version": FORMAT_VERSION,
+        **{key: manifests[0][key] for key in ("kernel", "target")},
+        "entry": None,
+        "build_command": None,
+        "winners": [{**result_of(row), "folder": str(number)} for number, (row, _) in enumerate(winners)],
+    }
+    if TARGETS[bundle["target"]].device_kind not in ("cpu", "cuda"):
+        return bundle | {"files": sorted(files)}, files
     # The order of the shape's variables is that of the function's parameters, so it must not hang on what was tuned.
     listed = (max(winners, key=lambda winner: winner[0]["last_run_id"])[0]["spec"].get("shapes") or [{}])[0]
     variables = list(listed if listed.keys() == manifests[0]["shape"].keys() else sorted(manifests[0]["shape"]))
@@ -128,14 +137,7 @@ def _bundle(
         files |= dispatcher.build()
     except FarmError as error:
         note(f"note: the dispatcher is written but not built: {error}")
-    return {
-        "format_version": FORMAT_VERSION,
-        **{key: manifests[0][key] for key in ("kernel", "target")},
-        "entry": dispatcher.entry,
-        "build_command": dispatcher.command,
-        "winners": [{**result_of(row), "folder": str(number)} for number, (row, _) in enumerate(winners)],
-        "files": sorted(files),
-    }, files
+    return bundle | {"entry": dispatcher.entry, "build_command": dispatcher.command, "files": sorted(files)}, files
 
 
 def export(

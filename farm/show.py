@@ -1,6 +1,7 @@
 """`farm show`: what one config of a spec comes to. It builds and stores nothing."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,11 @@ from kernelgen.errors import ScheduleError
 from kernelgen.ir.text import program_text
 from kernelgen.schedule.steps import as_text
 from records.candidate import Candidate, Shape
-from records.device import Model
+from records.device import Device, Model
 from records.errors import FarmError
 from records.job import BuildJob
 from workers.node import Node
-from workers.targets import runner
+from workers.targets import default_limits, runner
 from workers.toolchains.generated import schedule_of, sparse_kernel
 from workers.toolchains.source import defines
 
@@ -38,6 +39,9 @@ def _model(kernel: Kernel, device: str | None, note: Callable[[str], None]) -> M
     except FarmError:
         if device is not None:
             raise
+    if (kind := kernel.device_kind) != "cuda":
+        note(f"note: no {kind} device can be used here, so this is for a modest one; `farm doctor` says why")
+        return Model(Device(kind, f"any {kind} device", "", "", sys.maxsize, default_limits(target)), "")
     note(f"note: there is no GPU here, so this is for {_STAND_IN}; choose another with --device emulator:ARCH")
     return Model(runner("emulator").devices(_STAND_IN)[0], "")
 

@@ -1,19 +1,23 @@
 """One seed's operator, schedule and machine, and the check of it."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks.fuzz import products, running
+from benchmarks.fuzz import loading, products, running
 from benchmarks.fuzz.operators import random_operator
 from benchmarks.fuzz.schedules import derived_schedule, random_schedule
-from kernelgen.compiler import programs
+from farm.loader.copying import COPYING
+from kernelgen.compiler import printed, programs
 from kernelgen.compute.operator import Operator
 from kernelgen.ir.verify import verify
 from kernelgen.machine import Cpu, Gpu, Machine
 from kernelgen.printers import c, cuda
 from kernelgen.schedule.steps import Schedule, Step, as_text, parse, replay
 from workers.runners import cpu_device
+from workers.targets import default_limits
 from workers.toolchains.c import native_flag
+from workers.toolchains.generated import machine_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class Case:
     schedule: Schedule
     compiler: tuple[str, ...] = ()
     is_for_tensor_cores: bool = False
+    loaded_as: str | None = None  # a target whose build is run as an export would be
 
     def __str__(self) -> str:
         return "\n".join([*map(str, self.operator.formulas), f"{self.machine} {self.compiler}", as_text(self.schedule)])
@@ -33,7 +38,9 @@ class Case:
         for _, program in programs(state):
             verify(program)
         inputs = running.random_inputs(self.operator)
-        if isinstance(self.machine, Gpu):
+        if self.loaded_as:
+            found = loading.run(self.loaded_as, printed(program, "kernel"), self.operator, inputs)
+        elif isinstance(self.machine, Gpu):
             found, counts = running.run_cuda(
                 cuda.source(program, "kernel"), self.operator, inputs, self.machine.capability
             )
@@ -43,6 +50,17 @@ class Case:
         else:
             found = running.run_c(c.source(program, "kernel"), self.operator, inputs, self.compiler)
         running.require_agreement(self.operator, inputs, found)
+
+
+def _loaded_case(generator: random.Random, target: str, operator: Operator, draw: Callable[..., Schedule]) -> Case:
+    limits = dict(default_limits(target))
+    if target != "wasm":
+        limits |= {"max_threads": generator.choice([64, 256, 1024]), "multiprocessors": generator.choice([2, 40])}
+        while not limits["float64"] and any(each.dtype == "float64" for each in operator.arguments):
+            operator = random_operator(generator)
+    machine = machine_of(target, limits, 1)
+    checks = [Step("check_bounds", ())] * (generator.random() < 0.3)
+    return Case(operator, machine, (*draw(generator, operator, machine), *checks), loaded_as=target)
 
 
 def case_of(target: str, seed: int) -> Case | products.SparseCase:
@@ -59,6 +77,8 @@ def case_of(target: str, seed: int) -> Case | products.SparseCase:
     if target == "cuda":
         gpu = Gpu(generator.choice([75, 80, 86, 90]), generator.choice([2, 108]))
         return Case(operator, gpu, draw(generator, operator, gpu))
+    if target in COPYING:
+        return _loaded_case(generator, target, operator, draw)
     width = generator.choice([16, 32, 64, 64])
     cpu = Cpu(width, 32 if width == 64 else 16, threads=generator.choice([1, 1, 2, 3]))
     # Each width of vector in its own form where this CPU has that, and otherwise in the portable one.

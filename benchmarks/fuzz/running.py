@@ -1,4 +1,4 @@
-"""Runs generated source with no farm around it: C in a child process, and CUDA on the emulator."""
+"""Runs generated source with no farm around it: CUDA on the emulator, and C in a child process."""
 
 import ctypes
 import faulthandler
@@ -45,7 +45,7 @@ def random_inputs(operator: Operator, seed: int = 0) -> dict[str, Array]:
     return inputs
 
 
-def _arrays(operator: Operator, inputs: Arrays) -> dict[str, Array]:
+def arrays_for(operator: Operator, inputs: Arrays) -> dict[str, Array]:
     """Outputs are poisoned, and outlive a child that writes them."""
     arrays = {}
     for each in operator.arguments:
@@ -57,7 +57,7 @@ def _arrays(operator: Operator, inputs: Arrays) -> dict[str, Array]:
 
 def run_c(source: Source, operator: Operator, inputs: Arrays, command: Sequence[str] = ()) -> dict[str, Array]:
     """`command` is a compiler with any flags of its own."""
-    arrays = _arrays(operator, inputs)
+    arrays = arrays_for(operator, inputs)
     with tempfile.TemporaryDirectory() as folder:
         library, log = Path(folder, "kernel.so"), Path(folder, "log")
         flags = [*source.flags, *["-fopenmp"] * ("omp.h" in source.text), "-shared", "-fPIC", "-pipe"]
@@ -93,7 +93,7 @@ def run_cuda(
     source: Source, operator: Operator, inputs: Arrays, capability: int
 ) -> tuple[dict[str, Array], list[Counts]]:
     """Any race, and any read of shared memory that was not written, is a fault."""
-    arrays, memory = _arrays(operator, inputs), Memory()
+    arrays, memory = arrays_for(operator, inputs), Memory()
     addresses = {name: memory.adopt(as_bytes(array), name).address for name, array in arrays.items()}
     addresses |= {name: memory.allocate(size, name).address for name, size in source.scratch.items()}
     program, counts = Program(parse(ptx_of(source, capability)), memory), []

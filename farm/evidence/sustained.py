@@ -49,7 +49,9 @@ class Stand(contextlib.ExitStack):
     def _fits(self, device: Device) -> bool:
         if device.kind == "cpu":
             return not cpu_device.lacking(self._row["arch"]) and device.cores >= self._row["spec"]["measure"]["threads"]
-        return bool(device.arch == self._row["arch"])
+        if device.kind == "cuda":
+            return bool(device.arch == self._row["arch"])
+        return device.evidence == "measured" and device.name == self._row["device"]
 
     def run(self, build: Build, passes: int, seconds: float) -> dict[str, Any] | None:
         if self._device is None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from farm.loader.copying import COPYING
 from farm.loader.manifest import Export
 from farm.options import parse_shape
 from records.candidate import Shape, assignments
@@ -56,7 +57,7 @@ class Choice:
         if any(each.shape != fitting[0].shape for each in fitting):
             raise ValueError(f"the inputs of {name} fit several shapes; pass shape= one of {_listing(fitting)}")
         gpu = 0
-        if fitting[0].target != "c":
+        if fitting[0].target in ("cuda", "ptx"):
             from farm.loader.gpu import gpu_of
 
             gpu = gpu_of(inputs)
@@ -68,6 +69,9 @@ class Choice:
     def _for_this_device(fitting: Sequence[Export], gpu: int) -> Export:
         if fitting[0].target == "c":
             here, able = cpu_device.describe().name, [e for e in fitting if not cpu_device.lacking(e.assumes["arch"])]
+        elif fitting[0].target in COPYING:  # any of these runs anywhere, so one that was tuned here only goes first
+            names = COPYING[fitting[0].target].device_names()
+            return min(fitting, key=lambda export: [*names, export.device].index(export.device))
         else:
             from farm.loader.libcuda import describe
 

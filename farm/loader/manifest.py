@@ -65,6 +65,8 @@ def read_export(folder: Path, is_part: bool = False) -> list[Export]:
         if "winners" in manifest and not is_part:
             return [read_export(folder / winner["folder"], is_part=True)[0] for winner in manifest["winners"]]
         launches = tuple(map(_launch, manifest["launches"]))
+        # OpenCL is built from its source when it is loaded, and Metal runs as its check.
+        needed = manifest["files"] if manifest["target"] in ("opencl", "metal") else [each.module for each in launches]
         export = Export(
             name=manifest["kernel"],
             target=manifest["target"],
@@ -72,7 +74,7 @@ def read_export(folder: Path, is_part: bool = False) -> list[Export]:
             device=manifest["device"],
             args=tuple(map(_arg, manifest["args"])),
             launches=launches,
-            modules={launch.module: (folder / launch.module).read_bytes() for launch in launches},
+            modules={name: (folder / name).read_bytes() for name in needed},
             scratch=manifest["scratch"],
             symbols=manifest["symbols"],
             assumes=manifest["assumes"],

@@ -17,6 +17,8 @@ from search.expression import Expression, ExpressionError
 from search.solver import holds
 from search.space import EmptySpaceError, Space
 
+_DEBUG_FLAGS: Mapping[str, tuple[str, ...]] = {"cuda": ("-lineinfo",), "opencl": ()}  # OpenCL 1.2 has none
+
 
 def _limits(model: Model) -> Config:
     return {f"device_{name}": value for name, value in model.device.limits.items()}
@@ -72,6 +74,8 @@ class Problem:
             raise FarmError(
                 f"{self.kernel.path}: measure.threads is {threads}, but {device.name} has {device.cores} cores"
             )
+        if not device.limits.get("float64", True) and (wide := [a.name for a in self.args if a.dtype == "float64"]):
+            raise FarmError(f"{self.kernel.path}: {wide[0]} is float64, which {device.name} does not have; use float32")
         if self._generated:
             parameters = self._generated.space(device.limits).parameters
             with self.kernel.blamed():
@@ -110,7 +114,7 @@ class Problem:
         """Raises `FarmError` if an expression of the launch or of a scalar has no fit value for this config."""
         kernel, names = self.kernel, {**self.shape, **candidate.config}
         macros = {kernel.spec.macro_prefix + name: value for name, value in names.items()}
-        debug_flags = ("-g" if kernel.device_kind == "cpu" else "-lineinfo",) if debuggable else ()
+        debug_flags = _DEBUG_FLAGS.get(kernel.device_kind, ("-g",)) if debuggable else ()
         return BuildJob(
             target=kernel.spec.target,
             toolchain=model.toolchain,

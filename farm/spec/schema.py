@@ -244,14 +244,18 @@ class Spec(Keys):
         for shape in self.shapes:
             if shape.keys() != self.shapes[0].keys():
                 raise ValueError(f"shapes: one has {', '.join(self.shapes[0])} and another {', '.join(shape)}")
-        on_cpu = TARGETS[self.target].device_kind == "cpu"
-        if on_cpu and self.measure.timer != "events":
+        kind = TARGETS[self.target].device_kind
+        if kind != "cuda" and self.measure.timer != "events":
             raise ValueError("measure.timer: only cuda and ptx kernels take it")
-        if on_cpu and self.measure.objective == "energy":
-            raise ValueError('measure.objective: a CPU cannot measure energy here; "energy" needs a GPU with NVML')
-        if not on_cpu and self.measure.threads != 1:
-            raise ValueError("measure.threads: only c kernels take it; a GPU's threads are in launch.block")
-        return self._as_generated() if self.op else self._as_written(on_cpu)
+        if kind != "cuda" and self.measure.objective == "energy":
+            what = "a CPU" if kind == "cpu" else f"the target {kind}"
+            raise ValueError(f'measure.objective: {what} cannot measure energy here; "energy" needs a GPU with NVML')
+        if kind != "cpu" and self.measure.threads != 1:
+            hint = "a wasm module has one thread" if kind == "wasm" else "a GPU's threads are in launch.block"
+            raise ValueError(f"measure.threads: only c kernels take it; {hint}")
+        if kind == "wasm" and self.measure.cache == "cold":
+            raise ValueError('measure.cache: WebAssembly has no way to empty the caches; use "warm"')
+        return self._as_generated() if self.op else self._as_written()
 
     def _as_generated(self) -> Self:
         if given := [key for key in ("source", "entry", "args", "launch", "macro_prefix") if getattr(self, key)]:
@@ -261,12 +265,12 @@ class Spec(Keys):
                 "params: the compiler derives those of an `op`; narrow them with `constraints`, or write a `schedule`"
             )
         if self.target == "ptx":
-            raise ValueError("target: an `op` is generated as c or cuda")
+            raise ValueError("target: an `op` is generated as c or cuda, or as opencl, wasm or metal")
         if self.measure.timer == "cycles":
             raise ValueError('measure.timer: "cycles" is for one hand-written kernel; use "graph"')
         return self
 
-    def _as_written(self, on_cpu: bool) -> Self:
+    def _as_written(self) -> Self:
         if missing := [key for key in ("source", "entry", "args") if not getattr(self, key)]:
             raise ValueError(f"{missing[0]}: this key is required; add it" + ", or name an `op`" * (len(missing) == 3))
         if given := [key for key in ("dtype", "schedule", "options") if getattr(self, key)]:
@@ -278,8 +282,13 @@ class Spec(Keys):
             raise ValueError('args: none has the role "out" or "inout", so there would be nothing to check')
         if not re.fullmatch(r"[A-Za-z_$][\w$:<>,()*/+\- ]*" if self.target == "cuda" else r"[\w$]+", self.entry):
             raise ValueError(f"entry: {self.entry!r} is not a function's name")
-        if on_cpu and (self.launch or any(arg.symbol for arg in self.args)):
-            raise ValueError(f"{'launch' if self.launch else 'symbol'}: only cuda and ptx kernels take it")
-        if not on_cpu and self.launch is None:
+        target = TARGETS[self.target]
+        if not target.has_launches and self.launch:
+            raise ValueError("launch: only cuda, ptx, opencl and metal kernels take it")
+        if target.device_kind != "cuda" and any(arg.symbol for arg in self.args):
+            raise ValueError("symbol: only cuda and ptx kernels take it")
+        if target.has_launches and self.launch is None:
             raise ValueError(f"launch: a {self.target} kernel needs a [launch] table with grid and block")
+        if self.target == "metal" and self.launch and self.launch.shared_bytes != "0":
+            raise ValueError("launch.shared_bytes: for metal, declare a `threadgroup` array in the kernel instead")
         return self

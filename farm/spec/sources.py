@@ -24,7 +24,7 @@ _FILE_NAME = re.compile(rb"[\w./+-]+")
 _FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter", "--include-path")
 _FILE_FLAGS = ("-include", "-imacros", "--pre-include")
 _COMPILED, _LINKED = (".c", ".S", ".s"), (".o", ".a")
-_RESERVED = re.compile(r"kernel\.(c|cu|ptx|cubin|so|json|i)|timer\.so")
+_RESERVED = re.compile(r"kernel\.(c|cu|cl|metal|ptx|cubin|so|wasm|json|i)|(timer|check)\.so|options\.txt")
 
 
 def split_flags(flags: Sequence[str]) -> Iterator[str]:
