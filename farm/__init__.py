@@ -65,9 +65,12 @@ def best(
         return answers.best(db, kernel, options.parse_shape(shape), device, nearest)
 
 
-def load(folder: _Path) -> Callable[..., Any]:
-    """An exported kernel as a function: inputs in order, and back the one output or a tuple of them."""
+def load(folder: _Path, *, target: str | None = None) -> Callable[..., Any]:
+    """An exported kernel or a compiled model as a function: inputs in order, and back the output or a tuple of them.
+
+    A model runs on the best device present, unless `target` names one of its targets.
+    """
     with own_packages():
         from farm import loader
 
-        return loader.load(folder)
+        return loader.load(folder, target)

@@ -27,6 +27,25 @@ _OPTIONS: dict[str, dict[str, object]] = {
 }
 
 
+def _add_compile_options(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("model", metavar="MODEL.onnx", type=Path)
+    add("--to", metavar="DIR", type=Path, required=True)
+    add("--target", metavar="c", action="append", help="c (default), cuda, opencl, wasm or metal; or several")
+    levels = "0 plain, 1 fused, 2 scheduled (default), 3 tuned (default with --time)"
+    add("-O", dest="level", type=int, choices=range(4), help=levels)
+    add("--time", metavar="2m", help="for all tuning (default 2m)")
+    add("--trials", metavar="N", type=int, help="new candidates for each operator, at most")
+    add("--threads", metavar="N", type=int, default=1, help="cores that the CPU's code uses (default 1)")
+    add("--dim", "--shape", metavar="NAME=128", action="append", help="fix symbolic dimensions")
+    add("--batch", metavar="1,32", help="the sizes of a symbolic batch to make code for; any other still runs")
+    add("--int8", metavar="CALIBRATION.npz", type=Path, help="quantize, with ranges from these sample inputs")
+    add("--symmetric", action="store_true", help="quantize with no zero point")
+    add("--custom", metavar="OPS.py", type=Path, action="append", help="a file that defines custom operators")
+    add("--profile", action="store_true", help="time each operator in the generated code, and report")
+    add("--name", default="model", help="what the library's functions begin with (default model)")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="farm", description="Find the fastest correct version of a compute kernel.", allow_abbrev=False
@@ -106,6 +125,7 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--ir", metavar="PASS", nargs="?", const="", help="the loop IR after this pass, or after all")
     show.add_argument("--source", action="store_true")
 
+    _add_compile_options(add("compile", commands.compile_, "--device", "--address"))
     add("doctor", commands.doctor, "--address")
 
     import_ = add("import", table_commands.import_)

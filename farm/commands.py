@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import json
 import os
 import sys
@@ -146,6 +147,7 @@ def _stdout_to_stderr() -> Iterator[None]:
     try:
         yield
     finally:
+        sys.stdout.flush()
         ctypes.CDLL(None).fflush(None)
         os.dup2(saved, 1)
         os.close(saved)
@@ -189,6 +191,26 @@ def show(options: Namespace) -> int:
     if missing := [part for part in asked if texts[part] is None]:
         raise FarmError(f"--{missing[0]}: {options.spec} has a hand-written source, with neither a schedule nor IR")
     print("\n".join(texts[part] for part in asked or ("schedule", "source") if texts[part]), end="")
+    return 0
+
+
+def compile_(options: Namespace) -> int:
+    """Turn an ONNX model into a library that runs without the farm."""
+    if importlib.util.find_spec("onnx") is None:
+        raise FarmError("reading a model needs the package onnx; install kernelfarm with the `onnx` extra")
+    from farm.model.compiling import compile_model
+    from farm.model.order import order_of
+    from farm.model.summary import summary
+
+    order = order_of(options)
+    if order.level < 3 and (options.time or options.trials or options.address):
+        _note(f"note: -O{order.level} does not tune, so --time, --trials and --address do nothing")
+    with _stdout_to_stderr():
+        manifest, profile = compile_model(order, _note)
+    if options.json:
+        output.print_json({**manifest, "timings": profile})
+    else:
+        print(summary(order.folder, manifest, profile))
     return 0
 
 

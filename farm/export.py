@@ -1,6 +1,5 @@
 """Writes winners' stored sources and binaries to a folder, with `kernel.json` to describe them."""
 
-import contextlib
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -12,9 +11,9 @@ from db.database import Database
 from db.location import Location
 from db.queries import Row
 from farm import answers
+from farm.folders import write_folder
 from farm.loader.manifest import FORMAT_VERSION, MANIFEST, SINGLE_VERSION
 from farm.result import result_of
-from records.atomic import replace_files
 from records.candidate import Shape, assignments
 from records.errors import FarmError, NoResultError
 from workers.targets import TARGETS
@@ -49,39 +48,6 @@ def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
         "driver": row["driver"] or None,
         "files": sorted(files),
     }
-
-
-def _inside(folder: Path, name: str) -> Path:
-    if Path(name).is_absolute() or ".." in Path(name).parts:
-        raise FarmError(f"the file name {name!r} leads out of {folder}")
-    return folder / name
-
-
-def _earlier_files(folder: Path) -> set[Path]:
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        earlier = json.loads((folder / MANIFEST).read_bytes())
-        if earlier["format_version"]:
-            return {_inside(folder, name) for name in (MANIFEST, *earlier["files"])}
-    return set()
-
-
-def _write(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Replace an earlier export, and nothing else. All is written before anything is replaced."""
-    contents, earlier = (
-        {_inside(folder, name): content for name, content in files.items()},
-        _earlier_files(folder),
-    )
-    for path, content in contents.items():
-        if path not in earlier and path.exists() and path.read_bytes() != content:
-            raise FarmError(f"{path} exists and is not from an export; choose another folder for --to")
-    for path in contents:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    replace_files(contents)
-    for path in earlier - contents.keys():
-        path.unlink(missing_ok=True)
-        if path.parent != folder:
-            with contextlib.suppress(OSError):  # it is not empty yet
-                path.parent.rmdir()
 
 
 def require_one(rows: Sequence[Row]) -> None:
@@ -156,7 +122,7 @@ def export(
         raise NoResultError(f"a run has just withdrawn the winner of {kernel}; try again")
     manifest, files = _bundle(winners, note) if winners[1:] else (_manifest(*winners[0]), winners[0][1])
     try:
-        _write(folder, {**files, MANIFEST: _json(manifest)})
+        write_folder(folder, {**files, MANIFEST: _json(manifest)})
     except OSError as error:
         raise FarmError(f"cannot export to {folder}: {error.strerror}; check --to") from None
     return manifest

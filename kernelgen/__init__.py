@@ -3,6 +3,7 @@
 The names in `__all__` are its whole Python interface; docs/operators.md describes them.
 """
 
+from kernelgen.compute.external import external
 from kernelgen.compute.functions import (
     abs,
     all,
@@ -31,6 +32,7 @@ __all__ = [
     "compute",
     "erf",
     "exp",
+    "external",
     "log",
     "max",
     "maximum",

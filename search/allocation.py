@@ -22,6 +22,11 @@ class Prospect:
     def trials(self) -> int:
         return len(self._best)
 
+    @property
+    def best_ms(self) -> float:
+        """0 while nothing has worked."""
+        return math.exp(self._best[-1]) if self._best and self._best[-1] < math.inf else 0
+
     def learn(self, time_ms: float | None) -> None:
         self._best.append(min([math.log(time_ms) if time_ms else math.inf, *self._best[-1:]]))
 

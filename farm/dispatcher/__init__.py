@@ -7,8 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
+from farm.c_text import environment_in
 from records.errors import FarmError
 from records.kernel import DTYPE_BYTES
 from records.measurement import CandidateError, WorkerError
@@ -17,17 +16,6 @@ from workers.toolchains.source import write_files
 from workers.toolchains.tool import run_tool
 
 _FLAGS = ["-O2", "-shared", "-fPIC", "-pthread", "dispatch.c", "-o", c.BINARY, "-ldl", "-lm"]
-
-
-def _string(text: str) -> str:
-    """A C literal in which no character of `text` can mean anything."""
-    return (
-        '"' + "".join(chr(b) if re.match(rb"[\w .,()=:@-]", bytes([b])) else f"\\{b:03o}" for b in text.encode()) + '"'
-    )
-
-
-def _bytes(content: bytes) -> str:
-    return ",\n".join(",".join(map(str, content[at : at + 32])) for at in range(0, len(content), 32))
 
 
 def _is_given(arg: Mapping[str, Any]) -> bool:
@@ -58,14 +46,8 @@ class Dispatcher:
         if any(manifest["shape"].keys() != first["shape"].keys() for manifest in manifests):
             raise FarmError(f"the winners of {first['kernel']} have different shape variables; choose one with --shape")
         self.entry = re.sub(r"^(?=\d)|\W", "_", first["kernel"], flags=re.ASCII) + "_dispatch"
-        environment = jinja2.Environment(
-            loader=jinja2.FileSystemLoader(Path(__file__).parent),
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            keep_trailing_newline=True,
-        )
-        environment.filters |= {"string": _string, "bytes": _bytes, "nbytes": _nbytes}
+        environment = environment_in(Path(__file__).parent)
+        environment.filters["nbytes"] = _nbytes
         environment.tests["given"] = _is_given
         on_gpu = first["target"] != "c"
         parameters = [

@@ -1,12 +1,13 @@
-"""Exported kernels as Python functions."""
+"""Exported kernels and compiled models as Python functions."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from farm.loader import model_manifest
 from farm.loader.copying import COPYING
-from farm.loader.manifest import Export, read_export
+from farm.loader.manifest import MANIFEST, Export, read_export
 from records.errors import FarmError
 
 
@@ -22,8 +23,14 @@ def _load_one(export: Export) -> Callable[..., Any]:
     return GpuKernel(export)
 
 
-def load(folder: str | os.PathLike[str]) -> Callable[..., Any]:
+def load(folder: str | os.PathLike[str], target: str | None) -> Callable[..., Any]:
+    if os.path.exists(Path(folder, model_manifest.MANIFEST)) and not os.path.exists(Path(folder, MANIFEST)):
+        from farm.loader.model import CompiledModel
+
+        return CompiledModel(Path(folder), target)
     exports = read_export(Path(folder))
+    if target is not None and target.strip().lower() != exports[0].target:
+        raise FarmError(f"{folder} holds a kernel for the target {exports[0].target}, not {target}")
     if unknown := [export.target for export in exports if export.target not in ("c", "cuda", "ptx", *COPYING)]:
         raise FarmError(f"{folder} holds a kernel for the target {unknown[0]!r}, which this release cannot load")
     if len(exports) == 1:

@@ -1,8 +1,9 @@
 """Calls an exported CUDA or PTX kernel, on host arrays or in place on device arrays."""
 
+import contextlib
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,11 @@ def _is_torch(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor) and value.is_cuda
 
 
-def _on_gpu(value: Any) -> bool:
+def on_gpu(value: Any) -> bool:
     return _is_torch(value) or hasattr(value, "__cuda_array_interface__")
 
 
-def _address(arg: Arg, value: Any) -> int:
+def address_of(arg: Arg, value: Any) -> int:
     """Of a device array, which must be just what the kernel was tuned on."""
     if _is_torch(value):
         require_layout(arg, str(value.dtype).removeprefix("torch."), value.shape)
@@ -53,9 +54,28 @@ def _stream(value: Any) -> int:
 def gpu_of(inputs: Sequence[Any]) -> int:
     """Where a call with these would run."""
     call("cuInit", 0)
-    for value in filter(_on_gpu, inputs):
+    for value in filter(on_gpu, inputs):
         return libcuda.device_of(value.data_ptr() if _is_torch(value) else value.__cuda_array_interface__["data"][0])
     return 0
+
+
+@contextlib.contextmanager
+def on_their_device(arrays: Sequence[Any], addresses: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The GPU of these device arrays, and the stream of the first, with the others' streams waited for."""
+    devices = {libcuda.device_of(address) for address in addresses if address} or {0}
+    if len(devices) > 1:
+        raise ValueError(f"the arrays lie on several GPUs: {sorted(devices)}")
+    device, stream = devices.pop(), _stream(arrays[0]) if arrays else 0
+    with libcuda.on_device(device):
+        for other in set(map(_stream, arrays)) - {stream}:
+            call("cuStreamSynchronize", Handle(other))
+        yield device, stream
+
+
+def new_array(arg: Arg, like: Any, device: int, stream: int) -> Any:
+    if _is_torch(like):
+        return like.new_empty(arg.shape, dtype=getattr(sys.modules["torch"], arg.dtype))
+    return DeviceArray(arg, device, stream)
 
 
 def _upload(address: int, array: Array, stream: int) -> None:
@@ -73,17 +93,11 @@ class GpuKernel:
     def __call__(self, *inputs: Any) -> Any:
         values = bind(self._export, inputs)
         resident = {
-            arg.name: _address(arg, values[arg.name]) for arg in self._export.args if _on_gpu(values.get(arg.name))
+            arg.name: address_of(arg, values[arg.name]) for arg in self._export.args if on_gpu(values.get(arg.name))
         }
         self._check_assumptions(resident)
         like = values[next(iter(resident))] if resident else None
-        devices = {libcuda.device_of(address) for address in resident.values()} or {0}
-        if len(devices) > 1:
-            raise ValueError(f"the arrays lie on several GPUs: {sorted(devices)}")
-        device, stream = devices.pop(), _stream(like) if resident else 0
-        with libcuda.on_device(device):
-            for other in {_stream(values[name]) for name in resident} - {stream}:
-                call("cuStreamSynchronize", Handle(other))
+        with on_their_device([values[name] for name in resident], list(resident.values())) as (device, stream):
             addresses = self._place(values, resident, like, device, stream)
             self._launch(device, stream, values, addresses)
             outputs = [arg for arg in self._export.args if arg.is_output]
@@ -120,11 +134,8 @@ class GpuKernel:
             if not arg.is_buffer or arg.name in resident:
                 continue
             content = None if arg.role == "out" else host_array(arg, values[arg.name])
-            if _is_torch(like):
-                values[arg.name] = like.new_empty(arg.shape, dtype=getattr(sys.modules["torch"], arg.dtype))
-            else:
-                values[arg.name] = DeviceArray(arg, device, stream)
-            addresses[arg.name] = _address(arg, values[arg.name])
+            values[arg.name] = new_array(arg, like, device, stream)
+            addresses[arg.name] = address_of(arg, values[arg.name])
             if content is None and arg.fill is not None:
                 content = np.full(arg.shape or (), arg.fill, dtype_of(arg.dtype))
             if content is not None:

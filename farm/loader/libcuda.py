@@ -79,7 +79,7 @@ class DeviceArray:
 
     def __init__(self, arg: Arg, device: int, stream: int) -> None:
         self.shape, self.dtype, self._stream = arg.shape or (), dtype_of(arg.dtype), stream
-        self.address = get("cuMemAlloc_v2", Size(arg.nbytes)).value or 0
+        self.address = get("cuMemAlloc_v2", Size(max(arg.nbytes, 1))).value or 0
         weakref.finalize(self, _free, device, self.address).atexit = False
 
     @property

@@ -50,16 +50,20 @@ def _launch(entry: dict[str, Any]) -> Launch:
     return Launch(entry["module"], entry["function"], tuple(entry["arguments"]), geometry)
 
 
+def require_known_version(path: Path, version: int, newest: int) -> None:
+    if version > newest:
+        raise FarmError(
+            f"{path} has format version {version}, from a newer release of kernelfarm; "
+            f"this one reads up to {newest}. Upgrade kernelfarm."
+        )
+
+
 def read_export(folder: Path, is_part: bool = False) -> list[Export]:
     """Its winners: one, or those that its dispatcher chooses among."""
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise FarmError(
-                f"{path} has format version {manifest['format_version']}, from a newer release of kernelfarm; "
-                f"this one reads up to {FORMAT_VERSION}. Upgrade kernelfarm."
-            )
+        require_known_version(path, manifest["format_version"], FORMAT_VERSION)
         if manifest.get("evidence") == "imported":
             raise FarmError(f"{path} is of an imported result, which has a config but no binary; tune the kernel")
         if "winners" in manifest and not is_part:

@@ -78,13 +78,14 @@ class Generated:
 
 
 class Generator:
-    def __init__(self, spec: Spec, folder: Path) -> None:
+    def __init__(self, spec: Spec, folder: Path, operator: str | None) -> None:
+        """An `operator` that is given, as JSON, stands in for the spec's."""
         assert spec.op is not None
         self._spec, self._op, self._schedule = spec, spec.op.strip(), None
         self._file = find_reference(folder, self._op, "op") if ":" in self._op or self._op.endswith(".py") else None
         if self._file is None and (built_in := self._op.lower().replace("-", "_")) in OPERATORS:
             self._op = built_in
-        elif self._file is None:
+        elif self._file is None and operator is None:
             raise FarmError(
                 f'op: {self._op!r} is neither built in nor "FILE.py:FUNCTION"; {suggestion(self._op, OPERATORS)}'
             )
@@ -93,9 +94,13 @@ class Generator:
                 self._schedule = read_utf8(locate(folder, spec.schedule), MAX_SCHEDULE_BYTES).decode(errors="replace")
             except FarmError as error:
                 raise FarmError(f"schedule: {error}") from None
-        self._defined: dict[str, str] = {}
+        self._defined: dict[str, str] = {digest({}): operator} if operator else {}
         self.key = digest(
-            generator_version(), self._file.key if self._file else self._op, spec.dtype, self._schedule, spec.options
+            generator_version(),
+            self._file.key if self._file else operator or self._op,
+            spec.dtype,
+            self._schedule,
+            spec.options,
         )
 
     def define(self, shapes: Sequence[Shape]) -> None:

@@ -27,16 +27,18 @@ if TYPE_CHECKING:
 METHOD_VERSION = 1
 
 
-def _generator(spec: Spec, folder: Path) -> "Generator":
+def _generator(spec: Spec, folder: Path, operator: str | None) -> "Generator":
     from farm.spec.generator import Generator  # only here, so that a hand-written kernel need not load the compiler
 
-    return Generator(spec, folder)
+    return Generator(spec, folder, operator)
 
 
 class Kernel:
-    def __init__(self, path: Path) -> None:
+    """That of the spec at `path`, or else a model's `operator`, as JSON, with a `spec` that stands in no file."""
+
+    def __init__(self, path: Path, spec: Spec | None = None, operator: str | None = None) -> None:
         self.path = path
-        self.spec = spec = read_spec(path)
+        self.spec = spec = spec or read_spec(path)
         self.device_kind = TARGETS[spec.target].device_kind
         self.searches_transforms = spec.transforms and self.device_kind == "cuda"
         self.limit_names = [f"device_{name}" for name in LIMITS[self.device_kind]]
@@ -46,7 +48,7 @@ class Kernel:
         with self.blamed():
             self._parse_formulas()
             strings = [value for values in spec.params.values() for value in values if isinstance(value, str)]
-            self.generator = _generator(spec, folder) if spec.op else None
+            self.generator = _generator(spec, folder, operator) if spec.op else None
             if self.generator:
                 self.sources = Sources(b"", flags=tuple(split_flags(spec.flags)))
             else:

@@ -52,8 +52,10 @@ class SweepFile(Keys):
 class Agenda:
     """Raises `FarmError` for what is wrong with the sweep file itself. What is wrong with a spec is in `broken`."""
 
-    def __init__(self, path: Path, on_this_machine: bool) -> None:
-        self.path, self.file = path, read_toml(path, SweepFile)
+    def __init__(self, path: Path, on_this_machine: bool, file: SweepFile | None = None) -> None:
+        self.path, self.file, self._on_this_machine = path, file or read_toml(path, SweepFile), on_this_machine
+        # Only where the kernels are parts of one whole, and their sum counts: how much each one's time weighs in it.
+        self.uses: dict[Kernel, float] = {}
         self.policy_path = locate(path.absolute().parent, self.file.policy) if self.file.policy else None
         try:
             self.strategy = check_strategy(self.file.strategy, has_policy=self.policy_path is not None)
@@ -72,7 +74,7 @@ class Agenda:
         self.versions: dict[str, set[str]] = {}  # by the kernel's name
         for spec in dict.fromkeys(self._spec_paths()):
             try:
-                self._add(Kernel(spec), on_this_machine)
+                self.add(Kernel(spec))
             except FarmError as error:
                 self.broken[spec] = str(error)
 
@@ -100,7 +102,7 @@ class Agenda:
                 self.broken[folder / pattern] = f"{self.path}: specs: {pattern!r} matches no file"
             yield from paths
 
-    def _add(self, kernel: Kernel, on_this_machine: bool) -> None:
+    def add(self, kernel: Kernel) -> None:
         with kernel.blamed():
             emulate = emulated_arch(self.device_for(kernel), kernel.spec.target, kernel.device_kind)
         namesake = self._named.setdefault(kernel.spec.name, kernel)
@@ -114,7 +116,7 @@ class Agenda:
             first = self._seen.setdefault(digest(kernel.spec.name, kernel.version, shape), kernel)
             try:
                 if first is kernel:
-                    found = checked_problems(kernel, [shape], on_this_machine)
+                    found = checked_problems(kernel, [shape], self._on_this_machine)
                     self.problems.setdefault((kernel.spec.target, emulate), []).extend(found)
                 elif (first.spec.params, first.spec.constraints) != (kernel.spec.params, kernel.spec.constraints):
                     raise FarmError(

@@ -67,7 +67,8 @@ class Entry:
             context.policy,
         )
         options = {"trials": trials, "address": context.address, "policy": context.policy and context.policy.name}
-        self._nights = context.journal.nights(task) if task.model.device.evidence == "measured" else []
+        is_compared = task.model.device.evidence == "measured" and not agenda.uses
+        self._nights = context.journal.nights(task) if is_compared else []
         self._journal = Journal(
             context.database, task.kernel, agenda.strategy, context.seed, options, context.journal.id
         )
@@ -133,7 +134,7 @@ class Entry:
             if not (is_doubtful and is_first):
                 break
         took = f"{time_text(winner.trial.measurement.time_ms)} after {self.prospect.trials:,} trials"
-        self._context.progress.say(f"{self}: {took}; {finding.verdict}")
+        self._context.progress.say(f"{self}: {took}" + f"; {finding.verdict}" * (not self._context.agenda.uses))
 
     async def _rivals(self, last: Night, winner: Winner) -> list[Build]:
         if last.trial.code == winner.trial.code:

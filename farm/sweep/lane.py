@@ -42,7 +42,9 @@ class Lane:
             if not context.journal.is_done(problem.task(model)):
                 self._entries.append(Entry(context, remote, workloads, problem, model, space))
         # If there is not time for all, those that were left out last night go first.
-        self._unopened = sorted(self._entries, key=lambda entry: context.journal.last_run(entry.problem.task(model)))
+        self._unopened = list(self._entries)
+        if not context.agenda.uses:
+            self._unopened.sort(key=lambda entry: context.journal.last_run(entry.problem.task(model)))
         self._preparing: dict[Kernel, asyncio.Future[Workload]] = {}
         self._unfinished = dict.fromkeys(self._entries)
         self._searching: dict[Entry, None] = {}
@@ -165,7 +167,9 @@ class Lane:
         even_split_s = self._time_s * self._devices / len(self._entries)
 
         def priority(entry: Entry) -> tuple[bool, float]:
+            uses = self._context.agenda.uses.get(entry.problem.kernel)
             is_due, promise = entry.prospect.priority(even_split_s)
+            promise *= uses * entry.prospect.best_ms if uses else 1
             return is_due, promise * (_STICKINESS if self._workloads.is_ready(entry.problem) else 1)
 
         return max(self._searching, key=priority, default=None)

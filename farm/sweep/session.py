@@ -124,6 +124,17 @@ class _Session:
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
+def run_agenda(agenda: Agenda, address: str | None, db: str | None, began: float) -> None:
+    """For a caller that reads the winners from the store. An operator that gives no result is only warned of."""
+    with Database(Location.parse(db), writable=True) as database:
+        session = _Session(agenda, address, database, began, Progress(shown=True))
+        with contextlib.closing(session.claim):
+            outcome, error = session.run(db)
+            session.summarize(outcome, error)
+    if error is not None or outcome == "interrupted":
+        raise error or KeyboardInterrupt
+
+
 def sweep(path: Path, address: str | None, db: str | None, summary_to: Path | None, began: float) -> dict[str, Any]:
     """Returns the summary. `began` is when its time began to count. An error is raised once the summary has it."""
     target, progress = summary_path(summary_to, path), Progress(shown=True)

@@ -24,10 +24,22 @@ def _erf(values: Array) -> Any:
     return erf(values)
 
 
+def _bytes_of(unsigned: Array, signed: Array) -> list[Array]:
+    """The operands of `dot4`, which are words of four bytes, with those along a new last axis."""
+    pairs = ((unsigned, np.uint8), (signed, np.int8))
+    return [np.ascontiguousarray(np.asarray(words)[..., None]).view(kind) for words, kind in pairs]
+
+
+def _dot4(unsigned: Array, signed: Array) -> Any:
+    a, b = _bytes_of(unsigned, signed)
+    return (a.astype(np.int32) * b).sum(-1, np.int32)
+
+
 _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
+    "dot4": _dot4,
     "div": np.divide,
     "neg": np.negative,
     "abs": np.abs,
@@ -52,7 +64,7 @@ _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
 }
 
 
-def _dtype(name: str) -> Any:
+def dtype_named(name: str) -> Any:
     if name == "bfloat16":
         import ml_dtypes
 
@@ -70,7 +82,7 @@ def values_of(expr: Expr, points: Mapping[Var, Array], tensors: Mapping[str, Arr
         args = [known[child] for child in node.children]
         match node:
             case Const():
-                value = np.array(node.value, _dtype(node.dtype))
+                value = np.array(node.value, dtype_named(node.dtype))
             case Var():
                 value = points[node]
             case Sum():
@@ -79,7 +91,7 @@ def values_of(expr: Expr, points: Mapping[Var, Array], tensors: Mapping[str, Arr
                 clipped = (np.clip(at, 0, size - 1) for at, size in zip(args, node.buffer.shape, strict=False))
                 value = tensors[node.buffer.name][tuple(clipped)]
             case Op("cast"):
-                value = np.asarray(args[0]).astype(_dtype(node.dtype))
+                value = np.asarray(args[0]).astype(dtype_named(node.dtype))
             case Op("and" | "or" | "min" | "max"):
                 value = functools.reduce(_FUNCTIONS[node.name], args)
             case Op():
@@ -135,10 +147,11 @@ def _product_sum(factors: Sequence[Array], kept: int, shape: Sequence[int]) -> A
     return total if factors[0].dtype.kind == "f" else total.astype(np.int64)
 
 
-def _tensor(formula: Formula, tensors: Mapping[str, Array]) -> Array:
-    dtype, kept, body = _dtype(formula.buffer.dtype), len(formula.axes), formula.body
+@np.errstate(all="ignore")
+def tensor_of(formula: Formula, tensors: Mapping[str, Array]) -> Array:
+    dtype, kept, body = dtype_named(formula.buffer.dtype), len(formula.axes), formula.body
     axes = (*formula.axes, *formula.reduce_axes)
-    is_product = formula.reducer == "add" and isinstance(body, Op) and body.name == "mul"
+    is_product = formula.reducer == "add" and isinstance(body, Op) and body.name in ("mul", "dot4")
     factors = body.children if is_product else (body,)
     limits = [(factor.variables, _FACTOR_POINTS) for factor in factors] if is_product else [(frozenset(axes), _POINTS)]
     summed = np.float64 if formula.buffer.dtype.startswith("float") else dtype
@@ -147,6 +160,8 @@ def _tensor(formula: Formula, tensors: Mapping[str, Array]) -> Array:
         grid, shape = _grid(axes, box), tuple(map(len, box))
         parts = [values_of(factor, grid, tensors) for factor in factors]
         if is_product:
+            if isinstance(body, Op) and body.name == "dot4":
+                parts, shape = _bytes_of(*parts), (*shape, 4)
             part = _product_sum(parts, kept, shape).astype(result.dtype)
         elif formula.reducer:
             combine: Any = _FUNCTIONS[formula.reducer]
@@ -162,12 +177,11 @@ def _tensor(formula: Formula, tensors: Mapping[str, Array]) -> Array:
 def evaluate(operator: Operator, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """The outputs by name. Sums of floats are taken in float64."""
     tensors = {
-        each.buffer.name: np.asarray(inputs[each.buffer.name]).astype(_dtype(each.buffer.dtype), copy=False)
+        each.buffer.name: np.asarray(inputs[each.buffer.name]).astype(dtype_named(each.buffer.dtype), copy=False)
         for each in operator.arguments
         if not each.is_output
     }
-    with np.errstate(all="ignore"):
-        for formula in operator.formulas:
-            tensors[formula.buffer.name] = _tensor(formula, tensors)
+    for formula in operator.formulas:
+        tensors[formula.buffer.name] = tensor_of(formula, tensors)
     outputs = (each for each in operator.arguments if each.is_output)
-    return {each.buffer.name: tensors[each.buffer.name].astype(_dtype(each.dtype), copy=False) for each in outputs}
+    return {each.buffer.name: tensors[each.buffer.name].astype(dtype_named(each.dtype), copy=False) for each in outputs}

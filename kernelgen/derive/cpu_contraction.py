@@ -12,7 +12,7 @@ from kernelgen.derive.cpu_packing import pack_along_depth, pack_columns
 from kernelgen.derive.cpu_rows import WORTH_THREADS
 from kernelgen.derive.knobs import Knobs, evened, up_to
 from kernelgen.derive.placement import Loops, fused_loops, inline_operands, with_cheap_producers
-from kernelgen.derive.structure import Tiling, cost, is_dense_along, moving, names, volume, widest
+from kernelgen.derive.structure import Tiling, cost, is_dense_along, is_in_panels, moving, names, volume, widest
 from kernelgen.expr.nodes import Load
 from kernelgen.machine import Cpu
 from kernelgen.schedule.loops import fuse, parallel, partition, reorder, split, unroll, vectorize
@@ -34,6 +34,9 @@ class _Rule:
         self._places = [[moving(formula.axes).index(axis) for axis in axes] for axes in self._tiling]
         self._height, self._width = volume(self._tiling.rows), volume(self._tiling.columns)
         self._batches, self._depth = volume(self._tiling.others(formula)), volume(formula.reduce_axes)
+        self._is_packed = len(columns := self._tiling.columns) == 1 and any(
+            is_in_panels(part, formula, columns[0], self._lanes) for part in operands(formula)
+        )
         unit = 1 if self.form == "depth" else self._lanes
         usual = usual_tile(self._height, across := -(-self._width // unit), cpu.vector_registers - 2 * (unit == 1))
         self._rows = min(self._height, knobs.choose("ROWS", usual[0], up_to(self._height, ROWS)))
@@ -107,9 +110,8 @@ class _Rule:
         if self.form == "rows" and total == head:
             total = do(cache_write, head)
         # With few rows nothing is packed, and a short depth lets a few rows of the operand stream by at once.
-        usual = (
-            16 if self._height <= 2 * self._rows and self.form == "columns" and self._width >= 4 * self._panel else 512
-        )
+        is_flat = self._height <= 2 * self._rows and self.form == "columns" and self._width >= 4 * self._panel
+        usual = 2048 if self._is_packed else 16 if is_flat else 512
         most = self._knobs.choose(
             "DEPTH", min(usual, self._depth), up_to(self._depth, (8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048))
         )
@@ -175,7 +177,7 @@ class _Rule:
                 continue
             if formula.axes[-1].name in used:
                 is_ready = is_dense_along(part, formula.axes[-1:]) and cost(part) <= 1
-                if not is_ready or knobs.flag("PACK_COLUMNS", self._height > 2 * self._rows):
+                if not is_ready or knobs.flag("PACK_COLUMNS", self._height > 2 * self._rows and not self._is_packed):
                     pack_columns(do, do(pack, tile, at), formula, self._vectors, columns_at)
             elif (
                 used.intersection(loops.rows)

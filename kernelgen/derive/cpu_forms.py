@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from kernelgen.compute.operator import Formula
-from kernelgen.derive.structure import Tiling, dense_tail, is_dense_along, moving, stride_along, tiling_of, volume
+from kernelgen.derive.structure import (
+    Tiling,
+    dense_tail,
+    is_dense_along,
+    is_in_panels,
+    moving,
+    stride_along,
+    tiling_of,
+    volume,
+)
 from kernelgen.expr.nodes import Expr, Load, Var, loads_in
 from kernelgen.schedule.storage import operands
 
@@ -23,6 +32,8 @@ def _vectors(count: int, lanes: int) -> int:
 
 def _load_cycles(part: Expr, formula: Formula, columns: list[Var], lanes: int) -> float:
     """For one vector of an operand."""
+    if not columns[1:] and is_in_panels(part, formula, columns[0], lanes):
+        return 0
     if is_dense_along(part, columns):
         return 2 if isinstance(part, Load) else 3
     if all(stride_along(each, columns) in (0, 1, 2) for each in loads_in(part)):

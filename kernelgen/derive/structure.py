@@ -28,10 +28,12 @@ def names(axes: Iterable[Var]) -> list[str]:
     return [axis.name for axis in axes]
 
 
-def cost(body: Expr) -> int:
-    """Roughly, in instructions. A load is free."""
+def cost(body: Expr, each: int | None = None) -> int:
+    """Roughly, in instructions, unless `each` operation is to count alike. A load is free."""
     return sum(
-        _COSTS.get(node.name, 1) for node in walk(body) if isinstance(node, Op) and node.dtype not in (INDEX, BOOL)
+        each or _COSTS.get(node.name, 1)
+        for node in walk(body)
+        if isinstance(node, Op) and node.dtype not in (INDEX, BOOL)
     )
 
 
@@ -51,6 +53,16 @@ def stride_along(element: Load, axes: Sequence[Var]) -> int | None:
 def is_dense_along(expr: Expr, axes: Sequence[Var]) -> bool:
     """Whether each load either stays put or runs straight through memory."""
     return all(stride_along(element, axes) in (0, 1) for element in loads_in(expr))
+
+
+def is_in_panels(part: Expr, formula: Formula, column: Var, lanes: int) -> bool:
+    """Whether an operand lies as packing would lay it: runs of a few whole vectors of columns, down the depth."""
+    depth, lane = moving(formula.reduce_axes), Var("lane:", lanes)
+    if not isinstance(part, Load) or not depth:
+        return False
+    inner = substitute(part, {column: Var("vector:", -(-column.extent // lanes)) * lanes + lane})
+    assert isinstance(inner, Load)
+    return stride_along(inner, [lane]) == 1 and stride_along(inner, depth) in range(lanes, 4 * lanes + 1, lanes)
 
 
 def dense_tail(expr: Expr, axes: Sequence[Var]) -> list[Var]:

@@ -67,7 +67,8 @@ class _CWriter(VectorWriter):
                 raise NotImplementedError(call.name)
 
 
-def source(program: Program, name: str) -> Source:
+def source(program: Program, name: str, borrows_scratch: bool = False) -> Source:
+    """If it `borrows_scratch` and needs any, the entry takes that last, aligned to a cache line."""
     writer, written = _CWriter(entry := entry_name(name)), {target.buffer for target in writes_of(program.body)}
     parameters = [
         f"{'const ' * (each not in written)}{scalar_type(each.dtype)} *restrict {writer.buffer(each)}"
@@ -75,7 +76,10 @@ def source(program: Program, name: str) -> Source:
     ]
     with writer.braces(f"void {entry}({', '.join(parameters)})"):
         writer.statement(program.body)
-    if writer.most_heap_bytes:
+    scratch = {"kg_scratch": writer.most_heap_bytes} if borrows_scratch and writer.most_heap_bytes else {}
+    if scratch:
+        writer.lines[0] = f"void {entry}({', '.join(parameters)}, char *kg_scratch) {{"
+    elif writer.most_heap_bytes:
         writer.lines[1:1] = [
             f"    char *kg_memory = __builtin_malloc({writer.most_heap_bytes + _LINE});",
             "    if (!kg_memory) __builtin_abort();",
@@ -94,4 +98,4 @@ def source(program: Program, name: str) -> Source:
         "#include <stdint.h>\n",
         "#define KG_INLINE static inline __attribute__((always_inline))\n",
     ]
-    return Source("\n".join([*head, str(writer.prelude), *writer.lines, ""]), entry, flags)
+    return Source("\n".join([*head, str(writer.prelude), *writer.lines, ""]), entry, flags, scratch=scratch)

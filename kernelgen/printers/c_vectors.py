@@ -77,6 +77,8 @@ class VectorWriter(Writer, ABC):
                 node.dtype in FLOATS and product.lanes > 1 and not self.is_shared(product)
             ):
                 return f"{kind('fma')}({of(a)}, {of(b)}, {of(c)})"
+            case "add", (c, Op("dot4", (a, b)) as product) if product.lanes > 1:
+                return f"{kind('add_dot4')}({of(c)}, {of(a)}, {of(b)})"
             case "neg", _:
                 return f"-{bracketed(of(args[0]))}"
             case _ if name in INFIX:

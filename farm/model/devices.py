@@ -1,0 +1,55 @@
+"""The device that a target's code is made for."""
+
+import contextlib
+from collections.abc import Callable
+
+from db import queries
+from db.database import Database
+from db.location import Location
+from farm.devices import emulated_arch, matches
+from farm.model.order import Order
+from farm.once import local_model
+from records.device import Device
+from records.errors import FarmError
+from workers.node import Node
+from workers.targets import TARGETS, default_limits, runner
+
+_STAND_IN = "sm_80"
+
+
+def wanted_device(order: Order, target: str) -> str | None:
+    return order.device if target == order.targets[0] else None
+
+
+def local_device(order: Order, target: str) -> Device | None:
+    """Or the GPU that is to be emulated. Raises `FarmError` if the target cannot be built here."""
+    wanted, kind = wanted_device(order, target), TARGETS[target].device_kind
+    if target != "opencl":  # whose source is built only when the model is opened
+        TARGETS[target].toolchain().identify()
+    if arch := emulated_arch(wanted, target, kind):
+        return runner("emulator").devices(arch)[0]
+    if kind == "cpu":
+        if not matches(wanted, kind, (cpu := runner("cpu").devices(None)[0]).name):
+            raise FarmError(f"--device {wanted!r} is not this machine's {cpu.name}; compile for a CPU on that CPU")
+        return cpu
+    if kind == "metal":
+        return None
+    with contextlib.suppress(FarmError), contextlib.closing(Node(target)) as node:
+        return local_model(node, target, wanted).device
+    return None
+
+
+def absent_device(order: Order, target: str, note: Callable[[str], None]) -> Device:
+    """Where there is none here: the one that was last tuned on, or else a modest one."""
+    wanted, kind = wanted_device(order, target), TARGETS[target].device_kind
+    with Database(Location.parse(order.db), writable=False) as database:
+        rows = [row for row in queries.standings(database) if row["target"] == target and row["evidence"] == "measured"]
+    if fit := [row for row in rows if matches(wanted, row["device_kind"], row["device"])]:
+        row = max(fit, key=lambda row: row["last_run_id"])
+        note(f"note: there is no device for {target} here, so its code is for the store's {row['device']}")
+        return Device(kind, row["device"], row["arch"], row["driver"], 0, row["limits"])
+    if wanted is not None and wanted.strip().lower() != kind:
+        raise FarmError(f"--device {wanted!r} matches no device for {target}, here or in the store")
+    if kind == "cuda":
+        note(f"note: there is no GPU here, so this is for {_STAND_IN}; choose another with --device emulator:ARCH")
+    return Device(kind, f"any for {target}", _STAND_IN if kind == "cuda" else "", "", 0, default_limits(target))

@@ -1,0 +1,57 @@
+/* The CPU that runs this code, or a WebAssembly machine. */
+
+struct cpu { const struct target *target; const char *weights; char *memory, *arena; };
+
+/* In the order of `needs.c`. */
+static const char *cpu_lack(void) {
+#if defined(__x86_64__)
+    extern const unsigned char NAMED(needs)[];
+    const int has[] = {
+        __builtin_cpu_supports("avx"), __builtin_cpu_supports("avx2"), __builtin_cpu_supports("fma"),
+        __builtin_cpu_supports("avx512f"), __builtin_cpu_supports("avx512vl"), __builtin_cpu_supports("avx512vnni"),
+        __builtin_cpu_supports("avx512vbmi"),
+    };
+    for (size_t i = 0; i < sizeof has / sizeof *has; i++)
+        if (NAMED(needs)[i] && !has[i]) return "it was built for instructions that this CPU lacks; run build.sh here";
+#endif
+    return NULL;
+}
+
+static const char *cpu_open(void **state, const struct target *target, const char *weights, const char *choice) {
+    (void)choice;
+    struct cpu *cpu = *state = zeroed(sizeof *cpu);
+    if (!cpu || !(cpu->arena = large(target->arena_bytes, &cpu->memory))) return "there is not enough memory";
+    cpu->target = target;
+    cpu->weights = weights;
+    return cpu_lack();
+}
+
+static const char *cpu_copy(void *state, uint64_t offset, void *host, size_t bytes, int to_device) {
+    char *place = ((struct cpu *)state)->arena + offset;
+    __builtin_memcpy(to_device ? place : host, to_device ? host : place, bytes);
+    return NULL;
+}
+
+static const char *cpu_launch(void *state, int number, void *const *lent) {
+    const struct cpu *cpu = state;
+    const struct launch *launch = &cpu->target->launches[number];
+    void *operands[MOST_OPERANDS + 2];
+    for (int i = 0; i < launch->count; i++) {
+        const struct operand *its = &launch->operands[i];
+        if (its->space > WEIGHTS) operands[i] = (void *)&its->as;
+        else if (its->tensor >= 0 && lent[its->tensor]) operands[i] = lent[its->tensor];
+        else operands[i] = (its->space == ARENA ? cpu->arena : (char *)cpu->weights) + its->as.offset;
+    }
+    operands[launch->count] = (void *)launch->grid; /* for GPU kernels that are checked on the CPU */
+    operands[launch->count + 1] = (void *)launch->block;
+    return cpu->target->functions[launch->function].call(operands) ? "a kernel failed its check" : NULL;
+}
+
+static const char *cpu_wait(void *state) { (void)state; return NULL; }
+
+static void cpu_close(void *state) {
+    if (state) __builtin_free(((struct cpu *)state)->memory);
+    __builtin_free(state);
+}
+
+static const struct device cpu_device = { cpu_open, cpu_copy, cpu_launch, cpu_wait, cpu_close, 1, NULL };

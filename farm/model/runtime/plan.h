@@ -1,0 +1,55 @@
+/* What `farm compile` works out, as tables, and what a kind of device must do to run them. */
+#include <stddef.h>
+#include <stdint.h>
+
+enum space { ARENA, WEIGHTS, INTEGER, REAL };
+enum { MOST_OPERANDS = 256, WEIGHTS_HEADER_BYTES = 64 };
+
+/* An offset into the arena or into the target's weights, or a scalar. Where `tensor` is not -1, it is that input or
+ * output, and the caller's own memory may stand in for it. */
+struct operand { enum space space; int tensor; uint64_t bytes; union { uint64_t offset; int64_t integer; float real; } as; };
+
+/* One compiled file of a GPU's kernels. `text` is PTX or source, and ends in a NUL. */
+struct module { const unsigned char *binary, *text; };
+
+struct function { const char *name; int module; int (*call)(void **operands); };
+
+struct launch { int function, count; const struct operand *operands; unsigned grid[3], block[3], shared_bytes; };
+
+/* One fused operator: the launches from `first` up to the next step's. */
+struct step { const char *kernel, *nodes; int first; double flops; uint64_t live_bytes; };
+
+/* The model for `batch` samples. `places` has each input and output. */
+struct program { int batch, first_step, steps; const struct operand *places; };
+
+/* `outer` runs, each of `inner` bytes for every sample. A tensor with no batch is one run, for all samples. */
+struct tensor { size_t outer, inner; int has_batch; };
+
+struct target;
+
+/* Each function that gives a text gives NULL if all went well, and else the cause. */
+struct device {
+    /* `choice` is NULL where only a GPU will do, and else what followed the target's name.
+     * Call `close` whether or not it succeeds. */
+    const char *(*open)(void **state, const struct target *, const char *weights, const char *choice);
+    const char *(*copy)(void *state, uint64_t offset, void *host, size_t bytes, int to_device);
+    const char *(*launch)(void *state, int number, void *const *lent); /* by tensor: the caller's memory, or NULL */
+    const char *(*wait)(void *state);
+    void (*close)(void *state);
+    int is_host; /* or else it has a copy of the weights once it is open, and cannot read the host's tensors */
+    /* Only where tensors may be on the device: says whether they are, and on which stream. */
+    const char *(*enter)(void *state, int is_resident, void *stream);
+};
+
+struct target {
+    const char *name;
+    const struct device *device;
+    const struct module *modules;
+    const struct function *functions;
+    const struct launch *launches;
+    const struct step *steps;       /* with one more, that ends the last */
+    const struct program *programs; /* the smallest batch first */
+    int module_count, function_count, launch_count, step_count, program_count;
+    uint64_t arena_bytes, weights_at, weights_bytes;
+    int is_fallback; /* whether it may be taken without being named */
+};

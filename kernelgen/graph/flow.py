@@ -1,0 +1,164 @@
+"""A whole model as formulas over buffers. The graph passes work on this, so they see structure and not operators."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+
+from kernelgen.compute.evaluator import Array
+from kernelgen.compute.external import External, Returned
+from kernelgen.compute.operator import Formula
+from kernelgen.compute.tensor import Tensor, given_name, placeholder
+from kernelgen.compute.tracing import trace
+from kernelgen.errors import DefinitionError
+from kernelgen.expr.dtypes import BOOL
+from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Var, load
+from kernelgen.expr.simplify import replace_loads
+from kernelgen.graph.nodes import Graph, ModelError, Node, Type
+
+Define = Callable[[Node, Graph, Sequence[Tensor | None]], Sequence[Tensor | None]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """Of a user's function."""
+
+    function: External
+    inputs: tuple[Buffer, ...]  # one for each tensor among its arguments
+    outputs: tuple[Buffer, ...]
+    node: int
+
+
+def axes_of(shape: Sequence[int]) -> tuple[Var, ...]:
+    return tuple(Var(f"i{at}", size) for at, size in enumerate(shape))
+
+
+def element(buffer: Buffer, axes: Iterable[Var]) -> Load:
+    return load(buffer, (axis if axis.extent > 1 else ZERO for axis in axes))
+
+
+def with_loads(formula: Formula, change: Callable[[Load], Expr]) -> Formula:
+    return dataclasses.replace(formula, body=replace_loads(formula.body, change))
+
+
+class Flow:
+    """No formula writes to an input or reads an output. A tensor with no elements has a buffer but no formula."""
+
+    def __init__(self, graph: Graph, define: Define) -> None:
+        self.graph, self._serial = graph, itertools.count()
+        self.formulas: list[Formula] = []  # each after those that it reads
+        self.calls: list[Call] = []
+        self.constants: dict[Buffer, Array] = {}
+        self.views: dict[Buffer, Buffer] = {}  # the bytes of another buffer, with another shape or dtype
+        self.origins: dict[Buffer, list[int]] = {}  # the nodes whose work a formula does, its own first
+        self.ranges: dict[Buffer, tuple[float, float]] = {}  # of the random data that an operator is tuned on
+        self._values = {name: self._tensor("x", graph.types[name]) for name in graph.inputs}
+        self.inputs = list(self._values.values())
+        for at, node in enumerate(graph.nodes):
+            try:
+                self._add(at, node, define)
+            except DefinitionError as error:
+                raise ModelError(f"node {node.name!r} ({node.op}): {error}") from None
+        self.outputs = [self._output(name) for name in graph.outputs]
+
+    def buffer(self, stage: str, dtype: str, shape: Iterable[int]) -> Buffer:
+        return Buffer(f"{stage}#{next(self._serial)}", dtype, tuple(shape))
+
+    def like(self, buffer: Buffer, shape: Iterable[int]) -> Buffer:
+        """A new one in its place."""
+        new = self.buffer(given_name(buffer.name), buffer.dtype, shape)
+        if buffer in self.origins:
+            self.origins[new] = list(self.origins[buffer])
+        if buffer in self.ranges:
+            self.ranges[new] = self.ranges[buffer]
+        return new
+
+    def constant(self, values: Array, usual: tuple[float, float] | None = None) -> Buffer:
+        buffer = self.buffer("w", str(values.dtype), values.shape or (1,))
+        self.constants[buffer] = values.reshape(buffer.shape)
+        if usual:
+            self.ranges[buffer] = usual
+        return buffer
+
+    @property
+    def pinned(self) -> set[Buffer]:
+        """Those that must be stored, and as they are."""
+        passed = (buffer for call in self.calls for buffer in (*call.inputs, *call.outputs))
+        return {*self.inputs, *self.outputs, *passed, *self.views, *self.views.values()}
+
+    def readers(self) -> dict[Buffer, set[Buffer]]:
+        found = collections.defaultdict(set)
+        for formula in self.formulas:
+            for buffer in formula.body.buffers:
+                found[buffer].add(formula.buffer)
+        return found
+
+    def prune(self) -> None:
+        """Drop what no output needs."""
+        needed = self.pinned
+        for formula in reversed(self.formulas):
+            if formula.buffer in needed:
+                needed |= formula.body.buffers
+        self.formulas = [formula for formula in self.formulas if formula.buffer in needed]
+        self.constants = {buffer: values for buffer, values in self.constants.items() if buffer in needed}
+
+    def _tensor(self, stage: str, kind: Type) -> Buffer:
+        buffer = self.buffer(stage, "uint8" if kind.dtype == BOOL else kind.dtype, kind.shape or (1,))
+        if kind.dtype == BOOL:
+            self.ranges[buffer] = (0, 1)
+        return buffer
+
+    def _value(self, name: str) -> Buffer:
+        if name not in self._values:
+            buffer = self._values[name] = self._tensor("w", self.graph.types[name])
+            values = self.graph.constants[name].reshape(buffer.shape)
+            self.constants[buffer] = values.view("uint8") if values.dtype == bool else values
+        return self._values[name]
+
+    def _output(self, name: str) -> Buffer:
+        source, output = self._value(name), self._tensor("y", self.graph.types[name])
+        if output.size:
+            self.formulas.append(Formula(output, axes := axes_of(output.shape), element(source, axes)))
+            self.origins[output] = []
+        return output
+
+    def _add(self, at: int, node: Node, define: Define) -> None:
+        types = self.graph.types
+        given = {
+            name: placeholder(types[name].shape or (1,), types[name].dtype, name="x")
+            for name in node.inputs
+            if name and 0 not in types[name].shape
+        }
+        results = define(node, self.graph, [given.get(name) for name in node.inputs])
+        stage = node.op.lower() if node.op.isascii() and node.op.isalpha() else "op"
+        self._values |= {name: self._tensor(stage, types[name]) for name in node.outputs if name}
+        made = {tensor: name for tensor, name in zip(results, node.outputs, strict=False) if tensor and name}
+        named = {tensor: name for name, tensor in given.items()} | made
+        if function := next((each.function for each in made if isinstance(each, Returned)), None):
+            self.calls.append(self._call(function, named, at))
+        elif made:
+            operator = trace(list(named))
+            names = {each.buffer: name for each, name in zip(operator.arguments, named.values(), strict=True)}
+            inner: dict[Buffer, Buffer] = {}
+
+            def ours(buffer: Buffer) -> Buffer:
+                if buffer not in names and buffer not in inner:
+                    inner[buffer] = self.buffer(buffer.name, buffer.dtype, buffer.shape)
+                return inner.get(buffer) or self._value(names[buffer])
+
+            for formula in operator.formulas:
+                renamed = with_loads(formula, lambda read: Load(ours(read.buffer), read.indices, read.mask))
+                self.formulas.append(dataclasses.replace(renamed, buffer=ours(formula.buffer)))
+                self.origins[ours(formula.buffer)] = [at]
+
+    def _call(self, function: External, named: dict[Tensor, str], at: int) -> Call:
+        tensors = [each for each in function.arguments if isinstance(each, Tensor)]
+        returned = {each.place: name for each, name in named.items() if isinstance(each, Returned)}
+        functions = {id(each.function) for each in named if isinstance(each, Returned)}
+        if len(functions) > 1 or any(each.formula for each in named) or any(each not in named for each in tensors):
+            raise DefinitionError("with kg.external, pass it the operator's own inputs, and return just what it gives")
+        outputs = (
+            self._value(returned[place]) if place in returned else self._tensor("unused", Type(*kind))
+            for place, kind in enumerate(function.outputs)
+        )
+        return Call(function, tuple(self._value(named[each]) for each in tensors), tuple(outputs), at)

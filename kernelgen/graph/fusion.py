@@ -1,0 +1,55 @@
+"""Which formulas share a kernel. A kernel has one output: a product with its epilogue, or a run of lighter work."""
+
+import itertools
+from collections.abc import Mapping
+
+from kernelgen.compute.operator import Formula
+from kernelgen.derive.structure import is_aligned, is_contraction
+from kernelgen.expr.nodes import Buffer, Load, Op
+from kernelgen.graph.flow import Flow
+from kernelgen.graph.layouts import factors_in
+
+_LARGEST_GROUP = 12
+
+
+def _is_padding(formula: Formula) -> bool:
+    match formula:
+        case Formula(_, _, Op("select", (inside, Load(), _)), None):
+            return not inside.buffers
+    return False
+
+
+def _feeder(flow: Flow, formula: Formula, heavy: Mapping[Buffer, Formula]) -> Formula | None:
+    """The last product of which it can be the epilogue."""
+    fed = [heavy[buffer] for buffer in formula.body.buffers if buffer in heavy]
+    fit = [each for each in fed if not formula.reducer and is_aligned(formula, each)]
+    return max(fit, key=flow.formulas.index, default=None)
+
+
+def fused_groups(flow: Flow) -> list[list[Formula]]:
+    readers, pinned = flow.readers(), flow.pinned
+    heavy = {each.buffer: each for each in flow.formulas if is_contraction(each) or factors_in(flow, each)}
+    private = {buffer: each for buffer, each in heavy.items() if len(readers[buffer]) == 1 and buffer not in pinned}
+    groups: dict[Buffer, list[Formula]] = {}  # by their output, which comes first in each
+    homes: dict[Buffer, Buffer] = {}
+    anchors: dict[Buffer, Buffer] = {}  # the product of each group that has one
+    for formula in reversed(flow.formulas):
+        buffer = formula.buffer
+        around = {homes[reader] for reader in readers[buffer]}
+        home = around.pop() if len(around) == 1 and buffer not in pinned else None
+        anchor = formula if buffer in heavy else _feeder(flow, formula, private)
+        if home in anchors:
+            joins = anchors[home] == buffer or (readers[buffer] == {anchors[home]} and _is_padding(formula))
+        else:
+            joins = home is not None and anchor is None and len(groups[home]) < _LARGEST_GROUP
+        homes[buffer] = home if home is not None and joins else buffer
+        groups.setdefault(homes[buffer], []).append(formula)
+        if anchor and not joins:
+            anchors[buffer] = anchor.buffer
+    return [group[::-1] for group in reversed(groups.values())]
+
+
+def unfused_groups(flow: Flow) -> list[list[Formula]]:
+    """One for each node."""
+    by_node = itertools.groupby(flow.formulas, lambda each: flow.origins[each.buffer] or each.buffer)
+    return [list(group) for _, group in by_node]

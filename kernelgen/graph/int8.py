@@ -1,0 +1,182 @@
+"""Products with weights in 8-bit integers: weights symmetric for each output channel, and data for each tensor.
+
+All else stays in float32. The steps into and out of integers are elementwise, so they fuse with their neighbours.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelgen.compute.operator import Formula
+from kernelgen.derive.structure import moving, volume
+from kernelgen.expr.conditions import below
+from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, const, load
+from kernelgen.expr.simplify import cast, make, select
+from kernelgen.graph.flow import Flow, axes_of, element
+from kernelgen.graph.layouts import along, weights_of
+
+_DEEPEST = 2**31 // (255 * 127)  # so that no sum can overflow
+_ANY_WORD = (-(2**31), 2**31 - 1)
+
+
+class Site(NamedTuple):
+    """A product that can be done in integers."""
+
+    name: str  # the same at any batch size and on any machine
+    data: Load
+    weights: Load
+    channel: Var
+    padding: Formula | None  # that of the data, if it only puts zeros around `source`
+    source: Load
+
+
+class Grid(NamedTuple):
+    """A number is `step * (level - zero)`, for a level from 0 to 255."""
+
+    step: float
+    zero: int
+
+    @staticmethod
+    def covering(low: float, high: float, is_symmetric: bool) -> "Grid":
+        low, high = min(low, 0), max(high, 0)
+        if (step := max(-low, high) / 127 if is_symmetric else (high - low) / 255) < 1e-30:
+            return Grid(1.0, 128)
+        return Grid(step, 128 if is_symmetric else round(-low / step))
+
+
+def _site(flow: Flow, formula: Formula, producers: Mapping[Buffer, Formula]) -> Site | None:
+    weights = weights_of(flow, formula)
+    if weights is None or weights.dtype != "float32" or weights not in formula.body.children:
+        return None
+    (data,) = set(formula.body.children) - {weights}
+    if not isinstance(data, Load) or data.buffers != {data.buffer} or volume(formula.reduce_axes) > _DEEPEST:
+        return None
+    channels = [
+        at
+        for at, size in zip(data.indices, data.buffer.shape, strict=True)
+        if isinstance(at, Var) and at in formula.reduce_axes and at.extent == size
+        and sum(at in other.variables for other in data.indices) == 1
+    ]  # fmt: skip
+    is_full = (
+        set(moving(formula.reduce_axes)) <= weights.variables and np.isfinite(flow.constants[weights.buffer]).all()
+    )
+    if not channels or not is_full:
+        return None
+    name = flow.graph.nodes[flow.origins[formula.buffer][0]].outputs[0]
+    site = Site(name, data, weights, channel := channels[-1], None, data)
+    match producers.get(data.buffer):
+        case Formula(_, axes, Op("select", (inside, Load() as source, outside)), None) as padding:
+            own = axes[at := data.indices.index(channel)]
+            is_through = source.indices[at : at + 1] == (own,) and source.buffer.shape[at] == own.extent
+            is_apart = sum(own in each.variables for each in (inside, *source.indices)) == 1
+            if is_through and is_apart and outside is const(0, "float32") and padding.body.buffers == {source.buffer}:
+                return site._replace(padding=padding, source=source)
+    return site
+
+
+def _sites(flow: Flow) -> dict[Buffer, Site]:
+    producers = {formula.buffer: formula for formula in flow.formulas}
+    return {buffer: site for buffer, formula in producers.items() if (site := _site(flow, formula, producers))}
+
+
+def probe_ranges(flow: Flow) -> list[str]:
+    """Adds two outputs for each site, the least and the greatest of its data. Returns the sites' names."""
+    sites = _sites(flow).values()
+    for site in sites:
+        source = site.source.buffer
+        flow.views[line := flow.buffer("x", source.dtype, [source.size])] = source
+        for reducer in ("min", "max"):
+            flow.outputs.append(end := flow.buffer(reducer, source.dtype, [1]))
+            flow.formulas.append(Formula(end, (Var("i", 1),), element(line, k := axes_of(line.shape)), reducer, k))
+            flow.origins[end] = []
+    return [site.name for site in sites]
+
+
+def _to_end(items: tuple[Expr, ...], at: int, new: Expr) -> tuple[Expr, ...]:
+    return (*items[:at], *items[at + 1 :], new)
+
+
+class _Quantizer:
+    """In words, unsigned data meets signed weights four channels at a time, as VNNI has it. Or else all is int8."""
+
+    def __init__(self, flow: Flow, in_words: bool) -> None:
+        self._flow, self._in_words = flow, in_words
+        self._group, self._shift = (4, 0) if in_words else (1, 128)
+        self._levels: dict[tuple[Buffer, int, Grid], Buffer] = {}
+        self.formulas: list[Formula] = []
+
+    def _number(self, value: float, dtype: str, usual: tuple[float, float] | None) -> Load:
+        """In memory, so that operators that differ only in their ranges are one operator."""
+        return load(self._flow.constant(np.array([value]).astype(dtype), usual), [0])
+
+    def _add(self, stage: str, axes: tuple[Var, ...], body: Expr, origin: Formula) -> Buffer:
+        buffer = self._flow.buffer(stage, body.dtype, (axis.extent for axis in axes))
+        self._flow.origins[buffer] = self._flow.origins[origin.buffer][:1] * (stage != "levels")
+        self.formulas.append(Formula(buffer, axes, body))
+        return buffer
+
+    def _quantized(self, source: Buffer, at: int, grid: Grid, origin: Formula) -> Buffer:
+        """With the channels last."""
+        if (source, at, grid) in self._levels:
+            return self._levels[source, at, grid]
+        flow, axes, count = self._flow, list(axes_of(source.shape)), source.shape[at]
+        axes[at] = channel = Var("c", count + -count % self._group)
+        scaled = make("mul", element(source, axes), self._number(1 / grid.step, "float32", (20, 60)))
+        level = make("add", scaled, self._number(grid.zero + 0.5, "float32", (100, 150)))
+        level = cast(make("min", make("max", level, const(0, "float32")), const(255, "float32")), "int32")
+        level = cast(level, "uint8") if self._in_words else cast(make("sub", level, const(128, "int32")), "int8")
+        body = select(below(channel, count), level, const(0, level.dtype))
+        levels = self._add("levels", (*axes[:at], *axes[at + 1 :], channel), body, origin)
+        if self._in_words:
+            words = flow.buffer("x", "int32", (*levels.shape[:-1], channel.extent // 4))
+            flow.views[words], flow.ranges[words], levels = levels, _ANY_WORD, words
+        return self._levels.setdefault((source, at, grid), levels)
+
+    def _data(self, formula: Formula, site: Site, grid: Grid, channel: Var) -> Load:
+        at, position = site.data.indices.index(site.channel), channel if channel.extent > 1 else ZERO
+        levels = self._quantized(site.source.buffer, at, grid, formula)
+        if padding := site.padding:
+            own = Var(padding.axes[at].name, channel.extent)
+            inside = load(levels, _to_end(site.source.indices, at, own if own.extent > 1 else ZERO))
+            zero = self._number((grid.zero - self._shift) * (0x01010101 if self._in_words else 1), levels.dtype, None)
+            body = select(padding.body.children[0], inside, zero)
+            levels = self._add("padded", (*padding.axes[:at], *padding.axes[at + 1 :], own), body, formula)
+        return load(levels, _to_end(site.data.indices, at, position))
+
+    def add(self, formula: Formula, site: Site, grid: Grid) -> None:
+        flow, own = self._flow, [axis for axis in formula.axes if axis in site.weights.variables]
+        window = [axis for axis in moving(formula.reduce_axes) if axis is not site.channel]
+        values = along(flow, site.weights, [*own, *window, site.channel])
+        depth = tuple(range(len(own), values.ndim))
+        steps = np.maximum(np.abs(values).max(depth, keepdims=True) / 127, np.float32(1e-30))
+        levels = np.rint(values / steps).astype(np.int8)
+        offsets = levels.sum(depth, np.int32) * np.int32(self._shift - grid.zero)
+        levels = np.pad(levels, [*[(0, 0)] * (levels.ndim - 1), (0, -site.channel.extent % self._group)])
+        channel = Var(site.channel.name, levels.shape[-1] // self._group)
+        data, axes = self._data(formula, site, grid, channel), [*own, *window, channel]
+        if self._in_words:
+            words = flow.constant(np.ascontiguousarray(levels).view(np.int32), _ANY_WORD)
+            body = make("dot4", data, element(words, axes))
+        else:
+            body = make("mul", cast(data, "int32"), cast(element(flow.constant(levels, (-127, 127)), axes), "int32"))
+        total = flow.buffer("total", "int32", formula.buffer.shape)
+        flow.origins[total] = list(flow.origins[formula.buffer])
+        self.formulas.append(Formula(total, formula.axes, body, "add", (*window, channel)))
+        exact = make("add", element(total, formula.axes), element(flow.constant(offsets, (-999, 999)), own))
+        usual = 1e-4 / math.sqrt(volume(formula.reduce_axes))  # random data then gives results of about 1
+        scale = element(flow.constant(steps.squeeze(depth) * np.float32(grid.step), (usual / 2, usual)), own)
+        self.formulas.append(Formula(formula.buffer, formula.axes, make("mul", cast(exact, "float32"), scale)))
+
+
+def quantize(flow: Flow, grids: Mapping[str, Grid], in_words: bool) -> None:
+    """`grids` is by the name of a site."""
+    sites, quantizer = _sites(flow), _Quantizer(flow, in_words)
+    for formula in flow.formulas:
+        if (site := sites.get(formula.buffer)) and site.name in grids:
+            quantizer.add(formula, site, grids[site.name])
+        else:
+            quantizer.formulas.append(formula)
+    flow.formulas = quantizer.formulas
+    flow.prune()

@@ -1,0 +1,106 @@
+"""From a graph to the steps that run it: the passes in their order, and each group of formulas as an operator."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from kernelgen.compute.external import External
+from kernelgen.compute.operator import Argument, Formula, Operator, unused
+from kernelgen.compute.tensor import given_name
+from kernelgen.derive.structure import cost, volume
+from kernelgen.expr.nodes import Buffer, Load, Op, loads_in
+from kernelgen.graph import inlining, int8, layouts
+from kernelgen.graph.batch_norm import fold_batch_norms
+from kernelgen.graph.constants import hoist_constants
+from kernelgen.graph.flow import Define, Flow, with_loads
+from kernelgen.graph.fusion import fused_groups, unfused_groups
+from kernelgen.graph.nodes import Graph, Node
+from kernelgen.machine import Cpu, Machine
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    operator: Operator | External  # steps that do the same to other buffers have equal operators
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    nodes: tuple[Node, ...]
+    flops: int  # a product and its addition count as two, and any other operation as one
+
+
+def prepared(graph: Graph, define: Define, level: int) -> Flow:
+    """After the passes that are alike for all machines."""
+    flow = Flow(fold_batch_norms(graph) if level else graph, define)
+    if level:
+        inlining.inline_movements(flow)
+        hoist_constants(flow)
+    if level >= 2:
+        layouts.put_channels_last(flow)
+    return flow
+
+
+def steps_of(flow: Flow, level: int, machine: Machine, grids: Mapping[str, int8.Grid]) -> list[Step]:
+    """It changes the flow. `grids` names the products that are to be done in integers."""
+    if grids:
+        int8.quantize(flow, grids, in_words=isinstance(machine, Cpu))
+    if level:
+        inlining.merge_elementwise(flow)
+        inlining.share_memory(flow)
+    if level >= 2:
+        layouts.pack_weights(flow, machine)
+    flow.prune()
+    readers, pinned = flow.readers(), flow.pinned
+    steps = [_step(flow, group, readers, pinned) for group in (fused_groups if level else unfused_groups)(flow)]
+    calls = [Step(call.function, call.inputs, call.outputs, (flow.graph.nodes[call.node],), 0) for call in flow.calls]
+    return _in_order(flow, [*steps, *calls])
+
+
+def _flops(formula: Formula) -> int:
+    points = volume((*formula.axes, *formula.reduce_axes))
+    if formula.reducer and isinstance(formula.body, Op) and formula.body.name in ("mul", "dot4"):
+        return points * (8 if formula.body.name == "dot4" else 2)
+    return points * (cost(formula.body, each=1) + bool(formula.reducer))
+
+
+def _step(flow: Flow, group: Sequence[Formula], readers: Mapping[Buffer, set[Buffer]], pinned: set[Buffer]) -> Step:
+    own = dict.fromkeys(formula.buffer for formula in group)
+    read = dict.fromkeys(each.buffer for formula in group for each in loads_in(formula.body))
+    inputs = [buffer for buffer in read if buffer not in own]
+    outputs = [buffer for buffer in own if buffer in pinned or readers[buffer] - own.keys()]
+    names: dict[Buffer, Buffer] = {}
+    for buffer in (*inputs, *own):
+        wanted = (
+            "y" if buffer in outputs else given_name(buffer.name) if buffer in own else "xw"[buffer in flow.constants]
+        )
+        names[buffer] = buffer._replace(name=unused(wanted, [each.name for each in names.values()]))
+    formulas = (
+        dataclasses.replace(
+            with_loads(each, lambda at: Load(names[at.buffer], at.indices, at.mask)), buffer=names[each.buffer]
+        )
+        for each in group
+    )
+    arguments = [Argument(names[each], each.dtype, False, flow.ranges.get(each)) for each in inputs]
+    arguments += [Argument(names[each], each.dtype, True) for each in outputs]
+    nodes = tuple(flow.graph.nodes[at] for at in sorted({at for buffer in own for at in flow.origins[buffer]}))
+    return Step(
+        Operator(tuple(arguments), tuple(formulas)), tuple(inputs), tuple(outputs), nodes, sum(map(_flops, group))
+    )
+
+
+def base_of(flow: Flow, buffer: Buffer) -> Buffer:
+    """The buffer that owns its memory."""
+    while buffer in flow.views:
+        buffer = flow.views[buffer]
+    return buffer
+
+
+def _in_order(flow: Flow, steps: Sequence[Step]) -> list[Step]:
+    """As listed, but each after those that it reads."""
+    writers = {buffer: at for at, step in enumerate(steps) for buffer in step.outputs}
+    done: dict[int, Step] = {}
+    stack = list(reversed(range(len(steps))))
+    while stack:
+        needed = (writers.get(base_of(flow, buffer)) for buffer in steps[stack[-1]].inputs)
+        if waiting := [at for at in needed if at is not None and at not in done]:
+            stack += waiting
+        else:
+            done.setdefault(at := stack.pop(), steps[at])
+    return list(done.values())
