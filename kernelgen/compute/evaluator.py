@@ -161,7 +161,7 @@ def tensor_of(formula: Formula, tensors: Mapping[str, Array]) -> Array:
         parts = [values_of(factor, grid, tensors) for factor in factors]
         if is_product:
             if isinstance(body, Op) and body.name == "dot4":
-                parts, shape = _bytes_of(*parts), (*shape, 4)
+                parts, shape = _bytes_of(*(np.array(each, ndmin=len(shape)) for each in parts)), (*shape, 4)
             part = _product_sum(parts, kept, shape).astype(result.dtype)
         elif formula.reducer:
             combine: Any = _FUNCTIONS[formula.reducer]

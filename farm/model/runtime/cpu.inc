@@ -1,4 +1,5 @@
 /* The CPU that runs this code, or a WebAssembly machine. */
+#pragma once
 
 struct cpu { const struct target *target; const char *weights; char *memory, *arena; };
 

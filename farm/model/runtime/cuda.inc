@@ -4,7 +4,7 @@
 
 #define CUDA_FUNCTIONS(F) \
     F(cuInit, unsigned) F(cuDeviceGet, int *, int) F(cuDevicePrimaryCtxRetain, void **, int) \
-    F(cuDevicePrimaryCtxRelease, int) F(cuCtxPushCurrent_v2, void *) F(cuCtxPopCurrent_v2, void **) \
+    F(cuCtxPushCurrent_v2, void *) F(cuCtxPopCurrent_v2, void **) \
     F(cuCtxSynchronize, void) F(cuGetErrorString, int, const char **) F(cuMemAlloc_v2, uint64_t *, size_t) \
     F(cuMemFree_v2, uint64_t) F(cuMemcpyHtoD_v2, uint64_t, const void *, size_t) \
     F(cuMemcpyDtoH_v2, void *, uint64_t, size_t) F(cuMemcpyDtoDAsync_v2, uint64_t, uint64_t, size_t, void *) \
@@ -56,6 +56,7 @@ static const char *cuda_open(void **state, const struct target *target, const ch
 #define CUDA_FIND(name, ...) if (!(*(void **)&cuda->name = dlsym(driver, #name))) return "NVIDIA's driver lacks " #name;
     CUDA_FUNCTIONS(CUDA_FIND)
     if (cuda->cuInit(0) || cuda->cuDeviceGet(&cuda->device, choice ? atoi(choice) : 0)) return "there is no such GPU";
+    /* The context that torch and the CUDA runtime use. It stays for the life of the process. */
     if (cuda->cuDevicePrimaryCtxRetain(&cuda->context, cuda->device) || cuda->cuCtxPushCurrent_v2(cuda->context))
         return "the GPU cannot be used";
     return cuda_leave(cuda, cuda_load(cuda, weights));
@@ -111,7 +112,6 @@ static void cuda_close(void *state) {
         for (int i = 0; i < 2; i++)
             if (cuda->bases[i]) cuda->cuMemFree_v2(cuda->bases[i]);
         cuda_leave(cuda, 0);
-        cuda->cuDevicePrimaryCtxRelease(cuda->device);
     }
     free(cuda);
 }

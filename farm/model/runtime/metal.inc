@@ -11,8 +11,8 @@ struct metal {
 };
 
 /* A message that gives `result`, with the types of its arguments in brackets after the receiver's and the selector's. */
-#define SEND(result, types, receiver, name, ...) ((result (*) types)metal->send)(receiver, metal->selector(name), ##__VA_ARGS__)
-#define ASK(receiver, name) SEND(void *, (void *, void *), receiver, name)
+#define SEND(result, types, receiver, name, ...) ((result (*) types)metal->send)(receiver, metal->selector(name), __VA_ARGS__)
+#define ASK(receiver, name) ((void *(*)(void *, void *))metal->send)(receiver, metal->selector(name))
 
 static void *metal_string(const struct metal *metal, const void *text) {
     return SEND(void *, (void *, void *, const void *), metal->class("NSString"), "stringWithUTF8String:", text);
@@ -86,7 +86,7 @@ static const char *metal_wait(void *state) {
     ASK(metal->encoder, "endEncoding");
     ASK(metal->commands, "commit");
     ASK(metal->commands, "waitUntilCompleted");
-    unsigned long status = SEND(unsigned long, (void *, void *), metal->commands, "status");
+    unsigned long status = (unsigned long)ASK(metal->commands, "status");
     metal->commands = NULL;
     metal->pop_pool(metal->pool);
     return status == COMPLETED ? NULL : "a kernel failed";
