@@ -199,6 +199,7 @@ def main() -> int:
     parser.add_argument("--bundle", type=Path, default=ROOT / "build" / "gpu-check")
     parser.add_argument("--to", type=Path, default=ROOT / "build" / "gpu-results", help="for summary.json and tables")
     parser.add_argument("--minutes", type=float, default=7.5)
+    parser.add_argument("--sustain", type=float, default=2.5, help="seconds, for each sustained run")
     options, began = parser.parse_args(), time.monotonic()
     if not (options.bundle / JOBS).exists():
         raise SystemExit(f"{options.bundle} holds no bundle; make one with `python -m benchmarks.gpu_prepare`")
@@ -230,7 +231,7 @@ def main() -> int:
             for index, batch in enumerate(bundle.gemms, 1)
         ]
         for batch, peak, operations in bundle.int6:
-            seconds, default = options.minutes / 3, next(iter(batch.builds.values()))
+            seconds, default = options.sustain, next(iter(batch.builds.values()))
             modes = {"real_data": (default, 2 * math.prod(batch.shape.values())), "compute_peak": (peak, operations)}
             sustained = {f"the default's {name}": check.sustained(*its, seconds) for name, its in modes.items()}
             note(batch.kernel, check.tune(batch, at(0.85)) | sustained)

@@ -1,7 +1,6 @@
 """The two ways into a compiled model: its library, and its WebAssembly module."""
 
 import ctypes
-import importlib.util
 import os
 import weakref
 from collections.abc import Sequence
@@ -28,8 +27,11 @@ def _read(path: Path) -> bytes:
 
 def _opencl_loader() -> str:
     """pyopencl's own, if it has one: only that knows of the PoCL that pip installs."""
-    spec = importlib.util.find_spec("pyopencl")
-    found = sorted(Path(spec.origin).parents[1].glob("pyopencl.libs/libOpenCL*")) if spec and spec.origin else []
+    try:
+        import pyopencl  # which also tells the loader where to look
+    except ImportError:
+        return "opencl"
+    found = sorted(Path(pyopencl.__file__).parent.glob(".libs/libOpenCL*"))
     return f"opencl:{found[0]}" if found else "opencl"
 
 

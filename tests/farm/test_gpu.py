@@ -147,7 +147,15 @@ def test_gpu_check_on_a_bare_host(project):
         project.write(f"bare/{name}.py", "raise ImportError('a bare host does not have it')")
     gpu = standin.environment() | {"PYTHONPATH": f"{project.folder}/bare:{ROOT}/tests/standin"}
     project.farm(
-        ROOT / "benchmarks/gpu_check.py", "--bundle", "bundle", "--to", "out", program=[sys.executable], env=gpu
+        ROOT / "benchmarks/gpu_check.py",
+        "--bundle",
+        "bundle",
+        "--to",
+        "out",
+        "--sustain",
+        0.02,
+        program=[sys.executable],
+        env=gpu,
     )
     summary = json.loads((project.folder / "out/summary.json").read_text())
     assert summary["agreement with the emulator"]["candidates"] >= 10

@@ -311,8 +311,15 @@ def cuModuleGetGlobal_v2(out, size, handle, name):
     put(size, content.size)
 
 
+def _resources(function):
+    """For a module that was loaded as PTX, a driver chooses registers that fit."""
+    usual = {"registers": 32, "spill_store_bytes": 0, "spill_load_bytes": 0}
+    static = function.module.program.kernel(function.name).static_shared_bytes
+    return function.module.resources or usual | {"shared_bytes": static}
+
+
 def _limits(function):
-    resources, declared = function.module.resources, function.module.program.module.kernels[function.name]
+    resources, declared = _resources(function), function.module.program.module.kernels[function.name]
     bound = declared.directive("maxntid")
     threads = min(most_threads(resources["registers"]), math.prod(bound.numbers) if bound else 1024)
     return threads, resources["shared_bytes"]
@@ -357,7 +364,7 @@ def cuLaunchKernel(handle, gx, gy, gz, bx, by, bz, shared, stream, pointers, ext
         tuple(map(u32, (bx, by, bz))),
         u32(shared),
     )
-    program, resources = function.module.program, function.module.resources
+    program, resources = function.module.program, _resources(function)
     if function.name == "kernelfarm_delay":  # it spins on a clock, and ours is simulated
         nanoseconds = ctypes.c_uint64.from_address(struct.unpack("4Q", ctypes.string_at(extra, 32))[1]).value
         return enqueue(lambda: nanoseconds / 1e6)
