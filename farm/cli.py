@@ -41,6 +41,7 @@ def _add_compile_options(command: argparse.ArgumentParser) -> None:
     add("--batch", metavar="1,32", help="the sizes of a symbolic batch to make code for; any other still runs")
     add("--int8", metavar="CALIBRATION.npz", type=Path, help="quantize, with ranges from these sample inputs")
     add("--symmetric", action="store_true", help="quantize with no zero point")
+    add("--direct", action="store_true", help="sum convolutions as they are defined, and never by Winograd's method")
     add("--custom", metavar="OPS.py", type=Path, action="append", help="a file that defines custom operators")
     add("--profile", action="store_true", help="time each operator in the generated code, and report")
     add("--name", default="model", help="what the library's functions begin with (default model)")

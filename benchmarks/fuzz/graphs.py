@@ -21,7 +21,7 @@ from kernelgen.compute.evaluator import dtype_named, evaluate
 from kernelgen.compute.operator import Operator
 from kernelgen.expr.nodes import Buffer
 from kernelgen.graph.flow import Flow
-from kernelgen.graph.int8 import Grid, probe_ranges
+from kernelgen.graph.int8 import Grid, Probe, add_probes
 from kernelgen.graph.memory import plan_memory
 from kernelgen.graph.steps import base_of, steps_of
 from kernelgen.machine import Cpu, Gpu, Machine
@@ -165,11 +165,11 @@ def check(seed: int, folder: Path, target: str | None = None) -> None:
     else:
         network, grids = Network(Order(path, folder)), {}
         if is_quantized:
-            names = probe_ranges(flow := network.flow(len(x), 2))
-            ends = interpreted(flow, 2, Cpu(), {}, x)[len(network.outputs) :]
+            probes = add_probes(flow := network.flow(len(x), 2))
+            ends = map(Probe.ends, probes, interpreted(flow, 2, Cpu(), {}, x)[len(network.outputs) :])
             grids = {
-                name: Grid.covering(low.item(), high.item(), seed % 8 == 7)
-                for name, low, high in zip(names, ends[::2], ends[1::2], strict=True)
+                probe.site: Grid.covering(its[0], its[1], seed % 8 == 7)
+                for probe, its in zip(probes, ends, strict=True)
             }
         machine = draw.choice([Cpu(), Cpu(64, 32), Gpu()])
         found = interpreted(network.flow(len(x), level), level, machine, grids, x)

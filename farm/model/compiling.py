@@ -22,7 +22,7 @@ from farm.model.tables import Tables
 from kernelgen.compiler import deep_recursion
 from kernelgen.errors import CompilerError
 from kernelgen.graph.flow import Flow
-from kernelgen.graph.int8 import Grid, probe_ranges
+from kernelgen.graph.int8 import Grid, add_probes
 from records.errors import FarmError
 from workers.arrays import Array, dtype_of
 from workers.runners import cpu_device
@@ -33,34 +33,45 @@ Samples = Sequence[Sequence[Array]]
 _PROFILE_RUNS, _PROFILE_S = 20, 2.0
 
 
-def _outputs_on_this_cpu(
+def _runs_on_this_cpu(
     order: Order, flow: Flow, grids: Mapping[str, Grid], ports: tuple[list[Port], list[Port]], samples: Samples
-) -> list[list[Array]]:
-    """For each output, its value on each sample."""
-    plan = Plan(order := dataclasses.replace(order, profile=False, level=2), "c", cpu_device.describe(), grids)
-    plan.add(1, flow)
+) -> Iterator[list[Array]]:
+    """The outputs for each sample."""
+    order = dataclasses.replace(order, profile=False, level=2, is_direct=True)
+    (plan := Plan(order, "c", cpu_device.describe(), grids)).add(1, flow)
     with tempfile.TemporaryDirectory() as folder:
         build_library(order, *ports, [Tables(plan)], Path(folder))
         with contextlib.closing(CompiledModel(Path(folder))) as model:
-            return [list(values) for values in zip(*(model.run(sample) for sample in samples), strict=True)]
+            yield from map(model.run, samples)
 
 
-def _calibrated(order: Order, network: Network, samples: Samples) -> tuple[dict[str, Grid], list[list[Array]]]:
-    """The grid of each product that can be quantized, and the outputs in float32."""
-    names = probe_ranges(flow := network.flow(1, 2))
-    probes = [Port("end", "float32", (1,), None)] * (2 * len(names))
-    found = _outputs_on_this_cpu(order, flow, {}, (network.inputs, [*network.outputs, *probes]), samples)
-    seen: dict[str, list[Array]] = {}
-    for at, name in enumerate(names):
-        seen.setdefault(name, []).extend(
-            found[len(network.outputs) + 2 * at] + found[len(network.outputs) + 2 * at + 1]
-        )
-    grids = {
-        name: Grid.covering(float(np.min(ends)), float(np.max(ends)), order.is_symmetric)
-        for name, ends in seen.items()
-        if np.isfinite(ends).all()
-    }
-    return grids, found[: len(network.outputs)]
+def _calibrated(order: Order, network: Network, samples: Samples) -> tuple[dict[str, Grid], Samples]:
+    """The grid of each product that can be quantized, and each sample's outputs in float32."""
+    probes, count = add_probes(flow := network.flow(1, 2)), len(network.outputs)
+    ports = network.inputs, [*network.outputs, *(Port("probe", "float32", probe.shape, None) for probe in probes)]
+    seen: dict[str, Array] = {}
+    exact = []
+    for outputs in _runs_on_this_cpu(order, flow, {}, ports, samples):
+        exact.append(outputs[:count])
+        for probe, data in zip(probes, outputs[count:], strict=True):
+            ends = np.vstack([probe.ends(data), *([seen[probe.site]] if probe.site in seen else [])])
+            seen[probe.site] = np.stack([ends.min(0), ends.max(0)])
+    finite = {site: ends for site, ends in seen.items() if np.isfinite(ends).all()}
+    return {site: Grid.covering(ends[0], ends[1], order.is_symmetric) for site, ends in finite.items()}, exact
+
+
+def _errors(
+    order: Order, network: Network, grids: Mapping[str, Grid], samples: Samples, exact: Samples, folder: Path
+) -> dict[str, Any]:
+    """Every target does the same arithmetic, so the CPU answers for them all."""
+    if "c" in order.targets:
+        with contextlib.closing(CompiledModel(folder, "c")) as model:
+            found = list(map(model.run, samples))
+    else:
+        found = list(_runs_on_this_cpu(order, network.flow(1, 2), grids, (network.inputs, network.outputs), samples))
+    names = (port.name for port in network.outputs)
+    errors = list(map(calibration.error_of, names, zip(*exact, strict=True), zip(*found, strict=True)))
+    return {"symmetric": order.is_symmetric, "products": len(grids), "samples": len(samples), "errors": errors}
 
 
 def _plans(order: Order, network: Network, grids: Mapping[str, Grid], note: Note) -> list[Plan]:
@@ -131,19 +142,7 @@ def compile_model(order: Order, note: Note) -> tuple[dict[str, Any], dict[str, A
         (folder := scratch.path / "model").mkdir()
         manifest = build_library(order, network.inputs, network.outputs, tables, folder)
         if samples:
-            if "c" in order.targets:
-                with contextlib.closing(CompiledModel(folder, "c")) as model:
-                    found = [list(values) for values in zip(*map(model.run, samples), strict=True)]
-            else:
-                found = _outputs_on_this_cpu(
-                    order, network.flow(1, 2), grids, (network.inputs, network.outputs), samples
-                )
-            manifest["int8"] = {
-                "symmetric": order.is_symmetric,
-                "products": len(grids),
-                "samples": len(samples),
-                "errors": list(map(calibration.error_of, (port.name for port in network.outputs), exact, found)),
-            }
+            manifest["int8"] = _errors(order, network, grids, samples, exact, folder)
             write_manifest(folder, manifest)
         profile = _profile(folder, network.inputs, samples, note) if order.profile else None
         write_folder(order.folder, {name: (folder / name).read_bytes() for name in (*manifest["files"], MANIFEST)})

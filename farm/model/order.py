@@ -29,6 +29,7 @@ class Order:
     custom: tuple[Path, ...] = ()
     calibration: Path | None = None
     is_symmetric: bool = False
+    is_direct: bool = False
     profile: bool = False
     device: str | None = None  # of the first target
     time_s: float = 120
@@ -89,6 +90,7 @@ def order_of(options: Namespace) -> Order:
         tuple(options.custom or ()),
         options.int8,
         options.symmetric,
+        options.direct,
         options.profile,
         options.device,
         parse_duration(DEFAULT_TIME if options.time is None else options.time),

@@ -68,7 +68,7 @@ class Plan:
         return machine_of(self.target, self.device.limits, self.threads)
 
     def add(self, batch: int, flow: Flow) -> None:
-        steps = steps_of(flow, self.order.level, self.machine, self._grids)
+        steps = steps_of(flow, self.order.level, self.machine, self._grids, self.order.is_direct)
         self.programs.append(Program(batch, flow, steps))
         total = sum(map(_rough_cost, steps))
         for step in steps:

@@ -12,7 +12,7 @@ from kernelgen.compute.tensor import Tensor, given_name, placeholder
 from kernelgen.compute.tracing import trace
 from kernelgen.errors import DefinitionError
 from kernelgen.expr.dtypes import BOOL
-from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Var, load
+from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, load
 from kernelgen.expr.simplify import replace_loads
 from kernelgen.graph.nodes import Graph, ModelError, Node, Type
 
@@ -41,8 +41,15 @@ def with_loads(formula: Formula, change: Callable[[Load], Expr]) -> Formula:
     return dataclasses.replace(formula, body=replace_loads(formula.body, change))
 
 
+def is_padding(formula: Formula) -> bool:
+    match formula:
+        case Formula(_, _, Op("select", (inside, Load(), _)), None):
+            return not inside.buffers
+    return False
+
+
 class Flow:
-    """No formula writes to an input or reads an output. A tensor with no elements has a buffer but no formula."""
+    """A tensor with no elements has a buffer but no formula."""
 
     def __init__(self, graph: Graph, define: Define) -> None:
         self.graph, self._serial = graph, itertools.count()
@@ -58,7 +65,7 @@ class Flow:
             try:
                 self._add(at, node, define)
             except DefinitionError as error:
-                raise ModelError(f"node {node.name!r} ({node.op}): {error}") from None
+                raise ModelError(f"{node}: {error}") from None
         self.outputs = [self._output(name) for name in graph.outputs]
 
     def buffer(self, stage: str, dtype: str, shape: Iterable[int]) -> Buffer:

@@ -4,32 +4,25 @@ import itertools
 from collections.abc import Mapping
 
 from kernelgen.compute.operator import Formula
-from kernelgen.derive.structure import is_aligned, is_contraction
-from kernelgen.expr.nodes import Buffer, Load, Op
-from kernelgen.graph.flow import Flow
-from kernelgen.graph.layouts import factors_in
+from kernelgen.derive.structure import is_aligned, is_contraction, streams
+from kernelgen.expr.nodes import Buffer
+from kernelgen.graph.flow import Flow, is_padding
 
 _LARGEST_GROUP = 12
 
 
-def _is_padding(formula: Formula) -> bool:
-    match formula:
-        case Formula(_, _, Op("select", (inside, Load(), _)), None):
-            return not inside.buffers
-    return False
-
-
-def _feeder(flow: Flow, formula: Formula, heavy: Mapping[Buffer, Formula]) -> Formula | None:
+def _feeder(formula: Formula, heavy: Mapping[Buffer, Formula], places: Mapping[Buffer, int]) -> Formula | None:
     """The last product of which it can be the epilogue."""
     fed = [heavy[buffer] for buffer in formula.body.buffers if buffer in heavy]
     fit = [each for each in fed if not formula.reducer and is_aligned(formula, each)]
-    return max(fit, key=flow.formulas.index, default=None)
+    return max(fit, key=lambda each: places[each.buffer], default=None)
 
 
 def fused_groups(flow: Flow) -> list[list[Formula]]:
     readers, pinned = flow.readers(), flow.pinned
-    heavy = {each.buffer: each for each in flow.formulas if is_contraction(each) or factors_in(flow, each)}
+    heavy = {each.buffer: each for each in flow.formulas if is_contraction(each) or streams(each)}
     private = {buffer: each for buffer, each in heavy.items() if len(readers[buffer]) == 1 and buffer not in pinned}
+    places = {buffer: at for at, buffer in enumerate(private)}
     groups: dict[Buffer, list[Formula]] = {}  # by their output, which comes first in each
     homes: dict[Buffer, Buffer] = {}
     anchors: dict[Buffer, Buffer] = {}  # the product of each group that has one
@@ -37,9 +30,9 @@ def fused_groups(flow: Flow) -> list[list[Formula]]:
         buffer = formula.buffer
         around = {homes[reader] for reader in readers[buffer]}
         home = around.pop() if len(around) == 1 and buffer not in pinned else None
-        anchor = formula if buffer in heavy else _feeder(flow, formula, private)
+        anchor = formula if buffer in heavy else _feeder(formula, private, places)
         if home in anchors:
-            joins = anchors[home] == buffer or (readers[buffer] == {anchors[home]} and _is_padding(formula))
+            joins = anchors[home] == buffer or (readers[buffer] == {anchors[home]} and is_padding(formula))
         else:
             joins = home is not None and anchor is None and len(groups[home]) < _LARGEST_GROUP
         homes[buffer] = home if home is not None and joins else buffer

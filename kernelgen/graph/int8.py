@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernelgen.compute.evaluator import Array
 from kernelgen.compute.operator import Formula
+from kernelgen.compute.tensor import given_name
 from kernelgen.derive.structure import moving, volume
 from kernelgen.expr.conditions import below
 from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, const, load
@@ -33,17 +35,32 @@ class Site(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """A number is `step * (level - zero)`, for a level from 0 to 255."""
+    """A number is `step * stretch * (level - zero)`, for a level from 0 to 255 and the stretch of its channel."""
 
     step: float
     zero: int
+    stretches: tuple[float, ...]
 
     @staticmethod
-    def covering(low: float, high: float, is_symmetric: bool) -> "Grid":
-        low, high = min(low, 0), max(high, 0)
-        if (step := max(-low, high) / 127 if is_symmetric else (high - low) / 255) < 1e-30:
-            return Grid(1.0, 128)
-        return Grid(step, 128 if is_symmetric else round(-low / step))
+    def covering(lows: Array, highs: Array, is_symmetric: bool) -> "Grid":
+        """By channel. One that stands out would leave the rest few levels, so it shares its excess with its weights."""
+        sizes = np.maximum(-lows, highs).astype(np.float64)
+        typical = float(np.median(sizes[sizes > 0])) if sizes.any() else 1
+        stretches = np.sqrt(np.maximum(sizes / typical, 1))
+        low, high = min(float((lows / stretches).min()), 0), max(float((highs / stretches).max()), 0)
+        step = max(max(-low, high) / 127 if is_symmetric else (high - low) / 255, 1e-30)
+        return Grid(step, 128 if is_symmetric else round(-low / step), tuple(stretches.tolist()))
+
+
+class Probe(NamedTuple):
+    site: str
+    shape: tuple[int, ...]
+    channel_axis: int
+
+    def ends(self, data: Array) -> Array:
+        """The least and the greatest of each channel."""
+        rows = np.moveaxis(data.reshape(self.shape), self.channel_axis, -1).reshape(-1, self.shape[self.channel_axis])
+        return np.stack([rows.min(0), rows.max(0)])
 
 
 def _site(flow: Flow, formula: Formula, producers: Mapping[Buffer, Formula]) -> Site | None:
@@ -56,7 +73,7 @@ def _site(flow: Flow, formula: Formula, producers: Mapping[Buffer, Formula]) -> 
     channels = [
         at
         for at, size in zip(data.indices, data.buffer.shape, strict=True)
-        if isinstance(at, Var) and at in formula.reduce_axes and at.extent == size
+        if isinstance(at, Var) and at in formula.reduce_axes and at.extent == size > 1
         and sum(at in other.variables for other in data.indices) == 1
     ]  # fmt: skip
     is_full = (
@@ -64,8 +81,10 @@ def _site(flow: Flow, formula: Formula, producers: Mapping[Buffer, Formula]) -> 
     )
     if not channels or not is_full:
         return None
-    name = flow.graph.nodes[flow.origins[formula.buffer][0]].outputs[0]
-    site = Site(name, data, weights, channel := channels[-1], None, data)
+    node, channel = flow.graph.nodes[flow.origins[formula.buffer][0]], channels[-1]
+    site = Site(
+        f"{node.outputs} {given_name(formula.buffer.name)} {channel.extent}", data, weights, channel, None, data
+    )
     match producers.get(data.buffer):
         case Formula(_, axes, Op("select", (inside, Load() as source, outside)), None) as padding:
             own = axes[at := data.indices.index(channel)]
@@ -81,17 +100,11 @@ def _sites(flow: Flow) -> dict[Buffer, Site]:
     return {buffer: site for buffer, formula in producers.items() if (site := _site(flow, formula, producers))}
 
 
-def probe_ranges(flow: Flow) -> list[str]:
-    """Adds two outputs for each site, the least and the greatest of its data. Returns the sites' names."""
+def add_probes(flow: Flow) -> list[Probe]:
+    """Makes each site's data one more output."""
     sites = _sites(flow).values()
-    for site in sites:
-        source = site.source.buffer
-        flow.views[line := flow.buffer("x", source.dtype, [source.size])] = source
-        for reducer in ("min", "max"):
-            flow.outputs.append(end := flow.buffer(reducer, source.dtype, [1]))
-            flow.formulas.append(Formula(end, (Var("i", 1),), element(line, k := axes_of(line.shape)), reducer, k))
-            flow.origins[end] = []
-    return [site.name for site in sites]
+    flow.outputs += [site.source.buffer for site in sites]
+    return [Probe(site.name, site.source.buffer.shape, site.data.indices.index(site.channel)) for site in sites]
 
 
 def _to_end(items: tuple[Expr, ...], at: int, new: Expr) -> tuple[Expr, ...]:
@@ -123,7 +136,8 @@ class _Quantizer:
             return self._levels[source, at, grid]
         flow, axes, count = self._flow, list(axes_of(source.shape)), source.shape[at]
         axes[at] = channel = Var("c", count + -count % self._group)
-        scaled = make("mul", element(source, axes), self._number(1 / grid.step, "float32", (20, 60)))
+        factors = flow.constant((1 / grid.step / np.array(grid.stretches)).astype(np.float32), (20, 60))
+        scaled = make("mul", element(source, axes), element(factors, [channel]))
         level = make("add", scaled, self._number(grid.zero + 0.5, "float32", (100, 150)))
         level = cast(make("min", make("max", level, const(0, "float32")), const(255, "float32")), "int32")
         level = cast(level, "uint8") if self._in_words else cast(make("sub", level, const(128, "int32")), "int8")
@@ -148,7 +162,7 @@ class _Quantizer:
     def add(self, formula: Formula, site: Site, grid: Grid) -> None:
         flow, own = self._flow, [axis for axis in formula.axes if axis in site.weights.variables]
         window = [axis for axis in moving(formula.reduce_axes) if axis is not site.channel]
-        values = along(flow, site.weights, [*own, *window, site.channel])
+        values = along(flow, site.weights, [*own, *window, site.channel]) * np.float32(grid.stretches)
         depth = tuple(range(len(own), values.ndim))
         steps = np.maximum(np.abs(values).max(depth, keepdims=True) / 127, np.float32(1e-30))
         levels = np.rint(values / steps).astype(np.int8)

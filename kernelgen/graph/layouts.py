@@ -24,18 +24,13 @@ def is_plain(read: Load) -> bool:
     return all(isinstance(at, Var) and at.extent == size for at, size in pairs) and len(set(pairs)) == len(pairs)
 
 
-def factors_in(flow: Flow, formula: Formula) -> list[Load]:
-    """The constants of a sum of products, where they differ between its elements."""
+def weights_of(flow: Flow, formula: Formula) -> Load | None:
+    """The constant of a sum of products, if it differs between the sums and can be laid out anew."""
     body = formula.body
     if formula.reducer != "add" or not isinstance(body, Op) or body.name not in ("mul", "dot4"):
-        return []
-    return [read for read in loads_in(body) if read.buffer in flow.constants and read.variables & set(formula.axes)]
-
-
-def weights_of(flow: Flow, formula: Formula) -> Load | None:
-    """The one such constant, if it can be laid out anew."""
-    constants = factors_in(flow, formula)
-    return constants[0] if len(constants) == 1 and is_plain(constants[0]) else None
+        return None
+    found = [read for read in loads_in(body) if read.buffer in flow.constants and read.variables & set(formula.axes)]
+    return found[0] if len(found) == 1 and is_plain(found[0]) else None
 
 
 def along(flow: Flow, read: Load, axes: Sequence[Var]) -> Array:
@@ -148,6 +143,6 @@ def _packed(flow: Flow, formula: Formula, weights: Load, machine: Machine) -> Lo
 def pack_weights(flow: Flow, machine: Machine) -> None:
     """On a CPU, into panels as wide as a register tile, so that the kernel reads them straight through."""
     for at, formula in enumerate(flow.formulas):
-        if weights := weights_of(flow, formula):
+        if (weights := weights_of(flow, formula)) and moving(formula.axes)[-1] in weights.variables:
             body = replaced(formula.body, {weights: _packed(flow, formula, weights, machine)})
             flow.formulas[at] = dataclasses.replace(formula, body=body)

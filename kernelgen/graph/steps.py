@@ -14,6 +14,7 @@ from kernelgen.graph.constants import hoist_constants
 from kernelgen.graph.flow import Define, Flow, with_loads
 from kernelgen.graph.fusion import fused_groups, unfused_groups
 from kernelgen.graph.nodes import Graph, Node
+from kernelgen.graph.winograd import filter_minimally
 from kernelgen.machine import Cpu, Machine
 
 
@@ -37,10 +38,17 @@ def prepared(graph: Graph, define: Define, level: int) -> Flow:
     return flow
 
 
-def steps_of(flow: Flow, level: int, machine: Machine, grids: Mapping[str, int8.Grid]) -> list[Step]:
-    """It changes the flow. `grids` names the products that are to be done in integers."""
+def steps_of(
+    flow: Flow, level: int, machine: Machine, grids: Mapping[str, int8.Grid], is_direct: bool = False
+) -> list[Step]:
+    """It changes the flow. `grids` names the products that are to be done in integers.
+
+    With `is_direct`, convolutions are summed as they are defined.
+    """
     if grids:
         int8.quantize(flow, grids, in_words=isinstance(machine, Cpu))
+    if level >= 2 and isinstance(machine, Cpu) and not is_direct:
+        filter_minimally(flow, machine)
     if level:
         inlining.merge_elementwise(flow)
         inlining.share_memory(flow)

@@ -1,0 +1,152 @@
+"""Convolutions of stride 1 in fewer multiplications, by Winograd's minimal filtering.
+
+A tile of the output is the transpose of a product of polynomials, which takes one multiplication for each point at
+which they are evaluated. So the data's tiles are transformed, multiplied by the weights, which are transformed at
+compile time, and transformed back. Each transform is a formula along one axis, and the usual rules schedule them all.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelgen.compute.evaluator import Array
+from kernelgen.compute.operator import Formula
+from kernelgen.derive.structure import moving, volume
+from kernelgen.expr.conditions import all_of, below
+from kernelgen.expr.division import floordiv, mod
+from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Var, const, load
+from kernelgen.expr.simplify import make, select, substitute
+from kernelgen.graph.flow import Flow, element, is_padding
+from kernelgen.graph.layouts import along, weights_of
+from kernelgen.machine import Cpu
+
+_POINTS = (0, 1, -1, 0.5, -2)  # and infinity. More of them, or 2 and -2, would round worse
+_TRANSFORM_COST = 2.0  # of one of its multiplications, which waits for the cache, over one of the product's
+_BYTES_PER_PRODUCT = 12  # of weights that come from memory while a core multiplies one vector
+_LEAST_GAIN = 1.2
+
+
+class _Convolution(NamedTuple):
+    """`[others, h, w, f]` is the sum of `data[others, h + r, w + s, c] * weights[r, s, c, f]`."""
+
+    data: Buffer
+    weights: Array
+    others: Sequence[Var]
+    h: Var
+    w: Var
+    f: Var
+
+
+def _convolution(flow: Flow, formula: Formula) -> _Convolution | None:
+    weights, depth = weights_of(flow, formula), moving(formula.reduce_axes)
+    if weights is None or weights.dtype != "float32" or len(depth) != 3 or len(formula.axes) < 3:
+        return None
+    (*others, h, w, f), (r, s, c) = formula.axes, depth
+    indices = (*(axis if axis.extent > 1 else ZERO for axis in others), h + r, w + s, c)
+    data = [each for each in formula.body.children if isinstance(each, Load) and each.indices == indices]
+    if not data or weights not in formula.body.children or weights.variables != {r, s, c, f} or r.extent != s.extent:
+        return None
+    values = along(flow, weights, (r, s, c, f))
+    return _Convolution(data[0].buffer, values, others, h, w, f) if np.isfinite(values).all() else None
+
+
+def _tile_size(conv: _Convolution, lanes: int) -> int:
+    """1 where the direct way is as good."""
+    taps, _, channels, filters = conv.weights.shape
+    inward, outward = -(-channels // lanes), -(-filters // lanes)
+
+    def cost(tile: int) -> float:
+        span, tiles = tile + taps - 1, volume(conv.others) * -(-conv.h.extent // tile) * -(-conv.w.extent // tile)
+        products = span**2 * channels * outward * max(tiles, 4 * lanes / _BYTES_PER_PRODUCT)
+        transforms = tiles * span * (span + tile) * (span * inward + tile * outward) * (tile > 1)
+        reading = 4 * span**2 * channels * filters / _BYTES_PER_PRODUCT
+        return (products + reading / 2 + _TRANSFORM_COST * transforms) * (_LEAST_GAIN if tile > 1 else 1)
+
+    return min(range(1, max(2, len(_POINTS) + 3 - taps)), key=cost)
+
+
+def _powers(span: int, count: int) -> Array:
+    """From a polynomial's `count` coefficients to its values at `span` points."""
+    return np.vstack([np.vander(_POINTS[: span - 1], count, increasing=True), np.eye(count)[-1]])
+
+
+class _Rewriter:
+    def __init__(self, flow: Flow, formula: Formula, conv: _Convolution, tile: int) -> None:
+        self._flow, self._formula, self._conv, self._tile = flow, formula, conv, tile
+        self._span = tile + len(conv.weights) - 1
+        self.formulas: list[Formula] = []
+
+    def _add(self, stage: str, axes: Sequence[Var], body: Expr, depth: Var | None = None) -> Buffer:
+        buffer = self._flow.buffer(stage, "float32", (axis.extent for axis in axes))
+        self._flow.origins[buffer] = list(self._flow.origins[self._formula.buffer])
+        self.formulas.append(Formula(buffer, tuple(axes), body, depth and "add", (depth,) if depth else ()))
+        return buffer
+
+    def _read(self, buffer: Buffer, *last: Expr) -> Load:
+        return load(buffer, (*element(buffer, self._conv.others).indices, *last))
+
+    def inward(self, padding: Formula | None) -> Buffer:
+        """`[others, tile row * span + a, tile column * span + b, c]`."""
+        conv, tile, span = self._conv, self._tile, self._span
+        counts, c, k = (
+            [-(-axis.extent // tile) for axis in (conv.h, conv.w)],
+            Var("c", conv.weights.shape[2]),
+            Var("k", span),
+        )
+        h, w = (Var(name, count * tile + span - tile) for name, count in zip("hw", counts, strict=True))
+        a, b = (Var(name, count * span) for name, count in zip("ab", counts, strict=True))
+        value: Expr = (read := self._read(conv.data, h, w, c))
+        if padding:
+            value = substitute(padding.body, dict(zip(padding.axes, read.indices, strict=True)))
+        inside = all_of(map(below, (h, w), conv.data.shape[-3:-1]))
+        padded = self._add("padded", (*conv.others, h, w, c), select(inside, value, const(0, "float32")))
+        table = self._flow.constant(np.linalg.inv(_powers(span, span)).T.astype(np.float32))
+
+        def term(axis: Var, read: Load) -> Expr:
+            return make("mul", load(table, (mod(axis, span), k)), read)
+
+        down = self._add(
+            "down", (*conv.others, a, w, c), term(a, self._read(padded, floordiv(a, span) * tile + k, w, c)), k
+        )
+        return self._add(
+            "across", (*conv.others, a, b, c), term(b, self._read(down, a, floordiv(b, span) * tile + k, c)), k
+        )
+
+    def product(self, data: Buffer) -> Buffer:
+        """`[a, b, others, tile row, tile column, f]`."""
+        conv, span = self._conv, self._span
+        powers = _powers(span, len(conv.weights))
+        weights = np.tensordot(np.kron(powers, powers), conv.weights.reshape(-1, *conv.weights.shape[2:]), 1)
+        table = self._flow.constant(weights.astype(np.float32).reshape(span, span, *weights.shape[1:]))
+        a, b, c = Var("a", span), Var("b", span), Var("c", data.shape[-1])
+        h, w = Var("h", data.shape[-3] // span), Var("w", data.shape[-2] // span)
+        row, column = element(data, (h, w)).indices
+        body = make("mul", self._read(data, row * span + a, column * span + b, c), element(table, (a, b, c, conv.f)))
+        return self._add("product", (a, b, *conv.others, h, w, conv.f), body, c)
+
+    def outward(self, product: Buffer) -> None:
+        conv, tile, span = self._conv, self._tile, self._span
+        table, k = self._flow.constant(_powers(span, tile).T.astype(np.float32)), Var("k", span)
+        h, w, f, b = conv.h, conv.w, conv.f, Var("b", product.shape[-2] * span)
+        others = element(product, conv.others).indices
+        read = load(product, (k, mod(b, span), *others, floordiv(h, tile), floordiv(b, span), f))
+        down = self._add("down", (*conv.others, h, b, f), make("mul", load(table, (mod(h, tile), k)), read), k)
+        body = make("mul", load(table, (mod(w, tile), k)), self._read(down, h, floordiv(w, tile) * span + k, f))
+        self.formulas.append(Formula(self._formula.buffer, self._formula.axes, body, "add", (k,)))
+
+
+def _rewritten(flow: Flow, formula: Formula, producers: Mapping[Buffer, Formula], cpu: Cpu) -> list[Formula]:
+    conv = _convolution(flow, formula)
+    if conv is None or (tile := _tile_size(conv, cpu.vector_bytes // 4)) == 1:
+        return [formula]
+    rewriter, padding = _Rewriter(flow, formula, conv, tile), producers.get(conv.data)
+    rewriter.outward(rewriter.product(rewriter.inward(padding if padding and is_padding(padding) else None)))
+    return rewriter.formulas
+
+
+def filter_minimally(flow: Flow, cpu: Cpu) -> None:
+    """After channels have been put last."""
+    producers = {formula.buffer: formula for formula in flow.formulas}
+    flow.formulas = [new for formula in flow.formulas for new in _rewritten(flow, formula, producers, cpu)]
+    flow.prune()
