@@ -8,12 +8,22 @@ from kernelgen.errors import CompilerError
 from kernelgen.graph.nodes import ModelError, Node, Type
 from kernelgen.onnx.calls import Array, Call, Rule
 from kernelgen.onnx.operands import Operand
-from kernelgen.onnx.operators import elementwise, gathers, normalization, products, reductions, shapes, windows
+from kernelgen.onnx.operators import (
+    attention,
+    elementwise,
+    gathers,
+    normalization,
+    products,
+    reductions,
+    resizing,
+    shapes,
+    windows,
+)
 
 Definition = Callable[[Node, Sequence[kg.Tensor | None]], Sequence[kg.Tensor]]
 Custom = Mapping[tuple[str, str], Definition]
 
-_MODULES = (elementwise, gathers, normalization, products, reductions, shapes, windows)
+_MODULES = (attention, elementwise, gathers, normalization, products, reductions, resizing, shapes, windows)
 RULES: Mapping[str, Rule] = {op: rule for module in _MODULES for op, rule in module.RULES.items()}
 
 

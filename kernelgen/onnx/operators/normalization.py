@@ -9,6 +9,7 @@ from kernelgen.compute.value import Value
 from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.calls import Call, Rule
 from kernelgen.onnx.operands import Operand, fitted, mapped, over, padded, reduced, reshaped, unsqueezed
+from kernelgen.onnx.operators.numerics import log1p
 from kernelgen.onnx.operators.reductions import mean, sum_of_squares
 
 
@@ -23,7 +24,10 @@ def _softmax(call: Call) -> Operand:
     axes = range(axis, x.rank if is_old else axis + 1)
     shifted = mapped(operator.sub, x, _shared(reduced("max", x, axes), axes, "top"))
     if call.node.op == "LogSoftmax":
-        offset = _shared(mapped(kg.log, reduced("add", mapped(kg.exp, shifted), axes)), axes, "offset")
+        # The largest terms, which are 1, are counted apart: adding small ones to them would round those off.
+        small = reduced("add", mapped(lambda value: kg.where(value == 0, 0, kg.exp(value)), shifted), axes)
+        ones = reduced("add", mapped(lambda value: value == 0, shifted), axes)
+        offset = _shared(mapped(lambda small, ones: log1p(small + (ones - 1)), small, ones), axes, "offset")
         return mapped(operator.sub, shifted, offset, dtype=call[0].dtype)
     power = mapped(kg.exp, shifted).stored("power")
     scale = _shared(mapped(lambda total: 1 / total, reduced("add", power, axes)), axes, "scale")

@@ -46,7 +46,7 @@ def sign(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """For x of 0 to 1. The quotient makes up for what 1 + x rounds off."""
+    """For a finite x from 0. The quotient makes up for what 1 + x rounds off."""
     return kg.where(1 + x == 1, x, kg.log(1 + x) * (x / ((1 + x) - 1)))
 
 
@@ -78,12 +78,16 @@ def truncated_remainder(a: Value, b: Value) -> Value:
     if a.dtype not in FLOATS:
         return kg.where((a % b != 0) & ((a < 0) != (b < 0)), a % b - b, a % b)
     rest, step = kg.abs(kg.cast(a, "float64")), kg.abs(kg.cast(b, "float64"))
-    # Long division by 28 bits at a time, which float64 does exactly for narrower floats.
-    for digit in reversed(range({"float64": 1, "float16": 2}.get(a.dtype, 10))):
-        unit = step * 2.0 ** (28 * digit)
-        rest = rest - truncated(rest / unit) * unit
-    size = kg.cast(kg.where(rest < 0, rest + step, rest), a.dtype)
-    return kg.where((kg.abs(a) < kg.abs(b)), a, kg.where(a < 0, -size, size))
+    if a.dtype == "float64":
+        rest = rest - truncated(rest / step) * step
+        rest = kg.where(rest < 0, rest + step, rest)
+    else:
+        # Long division by 28 bits at a time, which float64 does exactly.
+        for digit in reversed(range(2 if a.dtype == "float16" else 10)):
+            unit = step * 2.0 ** (28 * digit)
+            rest = rest - kg.cast(kg.cast(rest / unit, "int64"), "float64") * unit
+    size = kg.where((kg.abs(a) < math.inf) & (b != 0), kg.cast(rest, a.dtype), math.nan)
+    return kg.where(kg.abs(a) < kg.abs(b), a, kg.where(a < 0, -size, size))
 
 
 def floored_remainder(a: Value, b: Value) -> Value:

@@ -36,9 +36,12 @@ def _scaled(x: Operand, factor: float) -> Operand:
 
 def _gemm(call: Call) -> Operand:
     a, b, c, beta = call[0], call[1], call.optional(2), call.attribute("beta", 1.0)
-    if (a.rank, b.rank) != (2, 2):
+    if b.rank != 2 or not a.rank or (a.rank != 2 and call.is_before(29)):
         raise ModelError(f"it multiplies matrices, not the shapes {list(a.shape)} and {list(b.shape)}")
-    a, b = (transposed(x, [1, 0]) if call.attribute(flag) else x for x, flag in ((a, "transA"), (b, "transB")))
+    if call.attribute("transA") and a.rank > 1:
+        a = transposed(a, [*range(a.rank - 2), a.rank - 1, a.rank - 2])
+    if call.attribute("transB"):
+        b = transposed(b, [1, 0])
     y = _scaled(matmul(a, b), call.attribute("alpha", 1.0))
     return y if c is None or beta == 0 else mapped(operator.add, y, _scaled(fitted(c, y.shape), beta))
 

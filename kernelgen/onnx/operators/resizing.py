@@ -1,0 +1,129 @@
+"""Resize. Positions are exact fractions of indices, so every target picks the same neighbours."""
+
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import kernelgen as kg
+from kernelgen.compute.value import Value
+from kernelgen.expr.dtypes import FLOATS
+from kernelgen.graph.nodes import ModelError
+from kernelgen.onnx.calls import Call, Rule
+from kernelgen.onnx.operands import Operand, checked_axes, replaced
+from kernelgen.onnx.operators.numerics import clamped
+
+_HALF = Fraction(1, 2)
+
+
+class _Line(NamedTuple):
+    """The place in the input of the output's index i is `slope * i + offset`."""
+
+    slope: Fraction
+    offset: Fraction
+
+    def at(self, index: Any, count: int) -> tuple[Any, int]:
+        """As a numerator and a denominator."""
+        unit = math.lcm(self.slope.denominator, self.offset.denominator)
+        slope, offset = int(self.slope * unit), int(self.offset * unit)
+        is_large = slope * count + abs(offset) + unit >= 2**31
+        return (kg.cast(index, "int64") if is_large else index) * slope + offset, unit
+
+
+def _fraction(scale: float) -> Fraction:
+    """The simplest that rounds to this float32: 0.6 means 3/5."""
+    if not 0 < scale < math.inf:
+        raise ModelError(f"a scale must be positive, not {scale}")
+    candidates = (Fraction(scale).limit_denominator(10**digits) for digits in range(7))
+    return next((each for each in candidates if np.float32(float(each)) == np.float32(scale)), Fraction(scale))
+
+
+def _targets(call: Call) -> dict[int, tuple[Fraction, int]]:
+    """The scale and the new size of each axis."""
+    x, policy = call[0], call.attribute("keep_aspect_ratio_policy", "stretch")
+    axes = checked_axes(call.attribute("axes") or range(x.rank), x.rank)
+    is_old = call.node.op == "Upsample" or call.is_before(11)
+    scales, sizes = call.numbers(1 if is_old else 2, "scales") or [], call.integers(3) or []
+    if {len(scales), len(sizes)} != {0, len(axes)} or not all(old := [x.shape[axis] for axis in axes]):
+        raise ModelError(f"the scales {scales} and the sizes {sizes} do not suit the shape {list(x.shape)}")
+    ratios = list(map(_fraction, scales) if scales else map(Fraction, sizes, old))
+    if scales:
+        sizes = [int(np.float32(scale) * np.float32(size)) for scale, size in zip(scales, old, strict=True)]
+    elif policy != "stretch":
+        ratios = [min(ratios) if policy == "not_larger" else max(ratios)] * len(axes)
+        sizes = [math.floor(ratios[0] * size + _HALF) for size in old]
+    return dict(zip(axes, zip(ratios, sizes, strict=True), strict=True))
+
+
+def _line(mode: str, scale: Fraction, old: int, new: int) -> _Line:
+    if new == 1 and mode in ("pytorch_half_pixel", "align_corners"):
+        return _Line(Fraction(0), Fraction(0))
+    if mode == "align_corners":
+        return _Line(Fraction(old - 1, new - 1), Fraction(0))
+    centre = _HALF / scale
+    offsets = {
+        "asymmetric": Fraction(0),
+        "tf_half_pixel_for_nn": centre,
+        "half_pixel_symmetric": (old - new / scale) / 2 + centre - _HALF,
+    }
+    return _Line(1 / scale, offsets.get(mode, centre - _HALF))
+
+
+def _nearest(x: Operand, axis: int, size: int, line: _Line, rounding: str) -> Operand:
+    shift = {"round_prefer_floor": -_HALF, "round_prefer_ceil": _HALF}.get(rounding, 0)
+
+    def element(*at: Any) -> Value:
+        numerator, unit = line._replace(offset=line.offset + shift).at(at[axis], size)
+        place = (numerator + unit - 1 if rounding in ("ceil", "round_prefer_floor") else numerator) // unit
+        return x[replaced(at, axis, clamped(place, 0, x.shape[axis] - 1))]
+
+    return Operand(replaced(x.shape, axis, size), x.dtype, element)
+
+
+def _linear(x: Operand, axis: int, size: int, line: _Line) -> Operand:
+    def element(*at: Any) -> Value:
+        numerator, unit = line.at(at[axis], size)
+        left, right = (x[replaced(at, axis, clamped(numerator // unit + k, 0, x.shape[axis] - 1))] for k in (0, 1))
+        share = kg.cast(numerator % unit, x.dtype) / unit
+        return left * (1 - share) + right * share
+
+    return Operand(replaced(x.shape, axis, size), x.dtype, element)
+
+
+def _resize(call: Call) -> Operand:
+    x, is_linear = call[0], call.attribute("mode") == "linear"
+    is_old = call.node.op == "Upsample" or call.is_before(11)
+    mode = call.attribute("coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel")
+    y = source = (x.wide() if x.dtype in FLOATS else x.cast("float64")) if is_linear else x
+    for axis, (scale, size) in _targets(call).items():
+        if (scale, size) == (1, x.shape[axis]):
+            continue
+        line = _line(mode, scale or Fraction(1), x.shape[axis], size)
+        if is_linear:
+            y = _linear(y if y is source else y.stored("partly"), axis, size, line)
+        else:
+            default = "round_prefer_floor" if not is_old else "ceil" if scale < 1 else "floor"
+            y = _nearest(y, axis, size, line, call.attribute("nearest_mode", default))
+    return y.cast(x.dtype)
+
+
+_CHOICES = {
+    "mode": ("nearest", "linear"),
+    "antialias": (0,),
+    "nearest_mode": ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
+    "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),
+    "coordinate_transformation_mode": (
+        "half_pixel",
+        "half_pixel_symmetric",
+        "pytorch_half_pixel",
+        "tf_half_pixel_for_nn",
+        "align_corners",
+        "asymmetric",
+    ),
+}
+RULES: Mapping[str, Rule] = {
+    "Resize": Rule(_resize, constant=(1, 2, 3), choices=_CHOICES),
+    "Upsample": Rule(_resize, constant=(1,), choices=_CHOICES),
+}
