@@ -2,8 +2,8 @@
 
     python -m benchmarks.node_cases [--compiled] [OPERATOR...]
 
-A case is taken if it is one node of a listed operator, all its tensors have listed dtypes, and its attributes are within
-the listed limits. Inputs that must be constant become initializers.
+A case is taken if it is one node of a listed operator, all its tensors have listed dtypes, and its attributes are
+within the listed limits. Inputs that must be constant become initializers.
 """
 
 import argparse
@@ -62,12 +62,14 @@ def _array(value: Any) -> Array:
 
 def _is_listed(test: TestCase) -> bool:
     assert test.model and test.data_sets
-    graph, opsets = test.model.graph, {each.domain: each.version for each in test.model.opset_import}
-    if len(graph.node) != 1 or (node := graph.node[0]).domain or node.op_type not in OPERATORS:
+    graph = test.model.graph
+    if len(graph.node) != 1 or (node := graph.node[0]).op_type not in OPERATORS:
         return False
-    if opsets[""] not in OPSETS or any(
-        v.type.tensor_type.elem_type not in DTYPES for v in (*graph.input, *graph.output)
-    ):
+    if any(value.type.tensor_type.elem_type not in DTYPES for value in (*graph.input, *graph.output)):
+        return False
+    # A test has the opset that last changed its operator, so one below 7 may still hold for 7.
+    (opset,) = (each.version for each in test.model.opset_import if each.domain == node.domain)
+    if not node.domain and opset < OPSETS[0] and onnx.defs.get_schema(node.op_type, OPSETS[0]).since_version > opset:
         return False
     if node.op_type == "Dropout" and len(node.input) > 2 and _array(test.data_sets[0][0][2]):
         return False  # training
@@ -83,6 +85,8 @@ def _case(test: TestCase) -> Case:
     assert test.model and test.data_sets
     model, ((given, expected),) = onnx.ModelProto(), test.data_sets
     model.CopyFrom(test.model)
+    for opset in (each for each in model.opset_import if not each.domain):
+        opset.version = max(opset.version, OPSETS[0])
     node = model.graph.node[0]
     inputs = {value.name: _array(array) for value, array in zip(model.graph.input, given, strict=True)}
     for position in RULES[node.op_type].constant if node.op_type in RULES else ():

@@ -82,3 +82,4 @@ class Rule:
     constant: Collection[int] = ()  # the inputs whose values decide the formula
     choices: Mapping[str, Collection[Any]] = field(default_factory=dict)  # all that is supported of an attribute
     outputs: int | None = None  # how many are supported, where that is not all
+    domain: str = ""

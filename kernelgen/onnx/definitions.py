@@ -37,7 +37,8 @@ def custom_for(node: Node, custom: Custom) -> Definition | None:
 
 
 def rule_for(node: Node) -> Rule | None:
-    return None if node.domain else RULES.get(node.op)
+    rule = RULES.get(node.op)
+    return rule if rule and rule.domain == node.domain else None
 
 
 def placeholders(node: Node, types: Mapping[str, Type]) -> list[kg.Tensor | None]:
@@ -68,7 +69,7 @@ def standard_results(
         for position, name in enumerate(node.outputs):
             if (y := operands.get(position) if name else None) is None and name:
                 raise ModelError(f"its output {position} is not supported")
-            results.append(y and Result(Type(y.shape, y.dtype), y.tensor(f"y{position or ''}")))
+            results.append(Result(Type(y.shape, y.dtype), y.tensor(f"y{position or ''}")) if y else None)
         return results
     except CompilerError as error:
         raise ModelError(f"{node}: {error}") from error

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -51,10 +52,11 @@ def by_definition(
 
 
 def _proto(node: Node) -> onnx.NodeProto:
-    proto, schema = helper.make_node(node.op, node.inputs, node.outputs), onnx.defs.get_schema(node.op, node.opset)
+    proto = helper.make_node(node.op, node.inputs, node.outputs)
+    known: Mapping[str, Any] = onnx.defs.get_schema(node.op, node.opset).attributes
     for key, value in node.attributes.items():
         given = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-        proto.attribute.append(helper.make_attribute(key, given, attr_type=int(schema.attributes[key].type)))
+        proto.attribute.append(helper.make_attribute(key, given, attr_type=int(known[key].type)))
     return proto
 
 

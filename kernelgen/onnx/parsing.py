@@ -11,7 +11,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from kernelgen.graph.nodes import ModelError, Node
 from kernelgen.onnx.calls import Array
-from kernelgen.onnx.definitions import Custom, custom_for
+from kernelgen.onnx.definitions import Custom, custom_for, rule_for
 from kernelgen.onnx.weights import array_of, text
 
 MAX_NODES, MAX_NESTING = 100_000, 32
@@ -106,7 +106,7 @@ class Parser:
         is_custom = custom_for(node, self._custom) is not None
         if not is_custom and (function := self._functions.get((domain, op, proto.overload))):
             return self._inlined(node, function, given, scope)
-        if not is_custom and not domain:
+        if not is_custom and (not domain or rule_for(node)):
             _check_signature(node, given)
         attributes.update({key: self._value(each, node, scope) for key, each in given.items()})
         if not is_custom and (domain, op) == ("", "Constant"):
@@ -164,18 +164,21 @@ class Parser:
 def _check_signature(node: Node, attributes: Mapping[str, AttributeProto]) -> None:
     """So that a definition need not doubt the number of its inputs or the types of its attributes."""
     if not node.opset:
-        raise ModelError(f"{node} is a standard operator, but the model names no opset for those")
-    if not onnx.defs.has(node.op):
+        raise ModelError(f"{node} is of a domain for which the model names no opset")
+    if not onnx.defs.has(node.op, node.domain):
         return
     # Some tools use an operator before the opset that brought it.
-    schema = onnx.defs.get_schema(node.op, node.opset if onnx.defs.has(node.op, node.opset) else OPSETS[-1])
+    opset = (
+        node.opset if 0 < node.opset < OPSETS[-1] and onnx.defs.has(node.op, node.opset, node.domain) else OPSETS[-1]
+    )
+    schema = onnx.defs.get_schema(node.op, opset, node.domain)
     for kind, names, least, most in (
         ("inputs", node.inputs, schema.min_input, schema.max_input),
         ("outputs", node.outputs, schema.min_output, schema.max_output),
     ):
         if not least <= len(names) <= most:
             raise ModelError(f"{node} cannot have {len(names)} {kind} in opset {node.opset}")
-    known = schema.attributes
+    known: Mapping[str, Any] = schema.attributes
     if missing := [key for key, each in known.items() if each.required and key not in attributes]:
         raise ModelError(f"{node} lacks the attribute {missing[0]!r}")
     for key, attribute in attributes.items():

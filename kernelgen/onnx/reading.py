@@ -6,7 +6,7 @@ from pathlib import Path
 from types import MappingProxyType
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 import kernelgen as kg
 from kernelgen.graph.nodes import Graph, ModelError, Node, Type
@@ -37,7 +37,7 @@ def _load(path: Path) -> onnx.ModelProto:
     if data.startswith(b"version https://git-lfs"):
         raise ModelError("the file is a Git LFS pointer, not an ONNX model; run `git lfs pull`")
     try:
-        model = onnx.ModelProto.FromString(data)
+        model = onnx.load_model_from_string(data)
     except DecodeError as error:
         raise ModelError("the file is truncated, or is not an ONNX model") from error
     if not model.HasField("graph") or not model.opset_import:

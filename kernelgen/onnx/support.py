@@ -61,7 +61,7 @@ def unsupported(nodes: Sequence[Node], constants: Mapping[str, Array], custom: C
     for node in nodes:
         if custom_for(node, custom):
             continue
-        is_foldable = has_reference(node) or (not node.domain and node.op in ("If", "Dropout"))
+        is_foldable = has_reference(node) or rule_for(node) or (node.domain, node.op) == ("", "If")
         if is_foldable and known.issuperset(values_read(node)):
             known.update(node.outputs)
             continue

@@ -8,7 +8,7 @@ from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import INTEGERS
 from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.calls import Call, Rule
-from kernelgen.onnx.operands import Operand, replaced
+from kernelgen.onnx.operands import Operand, replaced, reshaped
 from kernelgen.onnx.operators.numerics import clamped
 
 
@@ -62,8 +62,16 @@ def _gather_nd(call: Call) -> Operand:
     return Operand((*indices.shape[:-1], *x.shape[shared + depth :]), x.dtype, element)
 
 
+def _features(call: Call) -> Operand:
+    """scikit-learn's classifiers look their labels up with it."""
+    x = call[0] if call[0].rank > 1 else reshaped(call[0], (1, call[0].size))
+    indices, size = reshaped(call[1], (call[1].size,)), x.shape[-1]
+    return Operand((*x.shape[:-1], indices.size), x.dtype, lambda *at: x[(*at[:-1], _place(indices[at[-1]], size))])
+
+
 RULES: Mapping[str, Rule] = {
     "Gather": Rule(_gather),
     "GatherElements": Rule(_gather_elements),
     "GatherND": Rule(_gather_nd),
+    "ArrayFeatureExtractor": Rule(_features, domain="ai.onnx.ml"),
 }

@@ -98,7 +98,7 @@ def _resize(call: Call) -> Operand:
     mode = call.attribute("coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel")
     y = source = (x.wide() if x.dtype in FLOATS else x.cast("float64")) if is_linear else x
     for axis, (scale, size) in _targets(call).items():
-        if (scale, size) == (1, x.shape[axis]):
+        if scale == 1 and size == x.shape[axis]:
             continue
         line = _line(mode, scale or Fraction(1), x.shape[axis], size)
         if is_linear:

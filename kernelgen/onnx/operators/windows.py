@@ -211,9 +211,11 @@ def _average_pool(call: Call) -> Operand:
     windows = _windows(call, call.attribute("kernel_shape"))
     total = _pooled("add", call[0].wide(), windows)
 
-    def counted(w: _Window, step: Any) -> Value:
+    def counted(w: _Window, step: Any) -> Any:
         low, high = w.before, w.before + w.size
         if call.attribute("count_include_pad"):
+            if call.attribute("pads") is None:
+                return w.taps  # then ONNX's tests also count what `ceil_mode` adds
             low, high = 0, high + w.after
         first = kg.maximum(0, -((step * w.stride - low) // w.dilation))
         return kg.minimum(w.taps, (high - 1 - step * w.stride) // w.dilation + 1) - first

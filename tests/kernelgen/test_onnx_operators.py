@@ -1,0 +1,178 @@
+"""The definitions, against ONNX's node tests, and against ONNX Runtime or NumPy for what those leave out."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+
+from benchmarks import node_cases
+from kernelgen.compute.tracing import trace
+from kernelgen.expr.nodes import Op, loads_in, walk
+from kernelgen.onnx.definitions import placeholders
+from kernelgen.onnx.reading import Model
+
+EDGES = [0.0, -0.0, 0.49999997, 0.5, 1, -1, 1.5, -2.5, 2, 3, -3, 1e-6, -1e-6, 8388607.5, -3e9, 1e30, np.inf, -np.inf]
+EDGES = np.array([*EDGES, np.nan], np.float32)
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def one_node(folder, op, inputs, opset=21, outputs=1, **attributes):
+    """A tuple is the shape of random data, a list holds an array of data, and an array is a constant."""
+    generator, feed, constants = np.random.default_rng(0), {}, []
+    names = ["" if each is None else f"x{at}" for at, each in enumerate(inputs)]
+    for name, each in zip(names, inputs, strict=True):
+        if isinstance(each, np.ndarray):
+            constants.append(numpy_helper.from_array(each, name))
+        elif name:
+            feed[name] = each[0] if isinstance(each, list) else generator.uniform(0.1, 2, each).astype(np.float32)
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in feed.items()
+    ]
+    node = helper.make_node(op, names, [f"y{at}" for at in range(outputs)], **attributes)
+    graph = helper.make_graph(
+        [node], op, declared, list(map(helper.make_empty_tensor_value_info, node.output)), constants
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+    (path := folder / "model.onnx").write_bytes(model.SerializeToString())
+    return path, feed
+
+
+def computed(folder, op, *inputs, **attributes):
+    path, feed = one_node(folder, op, inputs, **attributes)
+    return node_cases.run_nodes(Model(path), feed)[0]
+
+
+def formulas(folder, op, *inputs, **attributes):
+    model = Model(one_node(folder, op, inputs, **attributes)[0])
+    graph = model.graph({})
+    xs = placeholders(graph.nodes[0], graph.types)
+    return trace([*xs, *model.define(graph.nodes[0], graph, xs)]).formulas
+
+
+def test_every_listed_operator_passes_onnxs_node_tests(tmp_path):
+    """The first and the last of each. `python -m benchmarks.node_cases` runs them all."""
+    cases = list(node_cases.cases())
+    last, first = ({case.op: case for case in order} for order in (cases, cases[::-1]))
+    assert set(first) == node_cases.OPERATORS
+    for case in (*first.values(), *last.values()):
+        node_cases.run_case(case, tmp_path)
+
+
+def test_the_manual_lists_exactly_the_operators():
+    page = (Path(__file__).parents[2] / "docs/onnx.md").read_text()
+    table = page.partition("## Operators")[2].partition("\n#")[0]
+    assert set(re.findall(r"`([A-Z]\w+)`", table)) == node_cases.OPERATORS
+
+
+IMAGE = (2, 4, 7, 6)
+AGAINST_RUNTIME = [
+    ("Conv", [IMAGE, (4, 1, 3, 3), (4,)], {"group": 4, "pads": [1, 0, 2, 1], "strides": [2, 1]}),
+    ("Conv", [IMAGE, (8, 1, 3, 2)], {"group": 4, "dilations": [2, 3]}),
+    ("Conv", [IMAGE, (6, 2, 2, 3), (6,)], {"group": 2, "auto_pad": "SAME_LOWER", "strides": [2, 2]}),
+    ("Conv", [(1, 2, 9), (3, 2, 4)], {"auto_pad": "SAME_UPPER"}),
+    ("Conv", [(1, 2, 4, 5, 3), (3, 2, 2, 3, 1), (3,)], {"auto_pad": "VALID"}),
+    ("ConvTranspose", [IMAGE, (4, 3, 3, 2), (6,)], {"group": 2, "strides": [2, 3], "pads": [1, 0, 0, 1]}),
+    ("ConvTranspose", [IMAGE, (4, 2, 3, 3)], {"strides": [2, 3], "dilations": [2, 2], "output_padding": [1, 2]}),
+    ("ConvTranspose", [IMAGE, (4, 2, 3, 4)], {"strides": [2, 2], "auto_pad": "SAME_LOWER"}),
+    ("MaxPool", [IMAGE], {"kernel_shape": [3, 2], "strides": [2, 2], "pads": [1, 1, 0, 1], "outputs": 2}),
+    ("MaxPool", [IMAGE], {"kernel_shape": [2, 2], "strides": [2, 3], "storage_order": 1, "outputs": 2}),
+    ("AveragePool", [IMAGE], {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1}),
+    (
+        "AveragePool",
+        [IMAGE],
+        {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4, "ceil_mode": 1, "count_include_pad": 1},
+    ),
+    ("MatMul", [(2, 1, 3, 4), (5, 4, 2)], {}),
+    ("MatMul", [(4,), (2, 4, 3)], {}),
+    ("MatMul", [(2, 3, 4), (4,)], {}),
+    ("Einsum", [(2, 3, 4), (1, 4, 5), (5,)], {"equation": "...ij,...jk,k->...ki"}),
+    ("Softmax", [(2, 3, 4)], {"opset": 11}),
+    ("LogSoftmax", [(2, 3, 4)], {"opset": 11, "axis": 0}),
+    ("BatchNormalization", [(5, 3), (3,), (3,), (3,), (3,)], {"opset": 7}),
+    ("LRN", [IMAGE], {"size": 3, "alpha": 0.5}),
+    ("ReduceProd", [(70, 2, 3)], {"opset": 11, "axes": [0, 2]}),
+    ("ReduceMean", [[ints(-7, 0)]], {}),
+    ("CumSum", [(2, 70), np.array(-1)], {"exclusive": 1, "reverse": 1}),
+    ("Clip", [(9,)], {"opset": 7, "min": 0.5, "max": 1.0}),
+    ("Reshape", [(2, 1, 6, 4, 1), ints(0, 8, 1, -1)], {}),
+    ("Slice", [(5, 6)], {"opset": 9, "starts": [-4], "ends": [99], "axes": [1]}),
+    ("Slice", [(5, 6), ints(-1, -99), ints(-(2**63), -99), ints(0, 1), ints(-2, -1)], {}),
+    ("Split", [(5, 6)], {"opset": 11, "split": [1, 0, 4], "outputs": 3}),
+    ("Concat", [(2, 1), (2, 0), (2, 3), (2, 2), (2, 1)], {"axis": -1}),
+    ("Pad", [(4, 5)], {"opset": 7, "pads": [1, -1, 0, 2], "value": 3.0}),
+    ("Pad", [(4, 5), ints(2, -1, 3, 2)], {"mode": "reflect"}),
+    ("Resize", [IMAGE, floats(1, 1, 0.6, 2.5)], {"opset": 10}),
+    ("Resize", [IMAGE, floats(1, 1, 2, 1.5)], {"opset": 10, "mode": "linear"}),
+    ("Resize", [IMAGE, floats(), floats(), ints(2, 4, 10, 4)], {"opset": 11, "mode": "linear"}),
+    ("Upsample", [IMAGE], {"opset": 7, "scales": [1.0, 1.0, 2.0, 3.0]}),
+    ("Gather", [IMAGE, np.array(-2)], {"axis": 2}),
+    ("Div", [[ints(7, -7, 7, -7, -6)], [ints(2, 2, -2, -2, 2)]], {}),
+]
+
+
+@pytest.mark.parametrize(("op", "inputs", "attributes"), AGAINST_RUNTIME, ids=[each[0] for each in AGAINST_RUNTIME])
+def test_it_agrees_with_onnx_runtime(tmp_path, op, inputs, attributes):
+    path, feed = one_node(tmp_path, op, inputs, **attributes)
+    expected = onnxruntime.InferenceSession(path).run(None, feed)
+    for found, wanted in zip(node_cases.run_nodes(Model(path), feed), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, 1e-5, 1e-6, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("op", "function", "attributes"),
+    [
+        ("Floor", np.floor, {}),
+        ("Ceil", np.ceil, {}),
+        ("Round", np.round, {}),
+        ("Sign", np.sign, {}),
+        ("Softplus", lambda x: np.logaddexp(x, 0), {}),
+        ("Elu", lambda x: np.where(x < 0, np.expm1(x), x), {}),
+        ("Pow", np.power, {}),
+        ("Mod", np.fmod, {"fmod": 1}),
+    ],
+)
+def test_composed_functions_hold_at_the_edges(tmp_path, op, function, attributes):
+    arguments = [EDGES[:, None], EDGES] if op in ("Pow", "Mod") else [EDGES]
+    with np.errstate(all="ignore"):
+        expected = function(*arguments)
+    found = computed(tmp_path, op, *([each] for each in arguments), **attributes)
+    np.testing.assert_allclose(found, expected, 1e-5 if op in ("Pow", "Softplus", "Elu") else 0)
+
+
+def test_an_index_out_of_range_reads_the_nearest_element(tmp_path):
+    found = computed(tmp_path, "Gather", floats(1, 2, 3), [ints(-1, 3, -4, 2**63 - 1, -(2**63))])
+    assert found.tolist() == [3, 3, 1, 3, 1]
+
+
+def test_halves_are_summed_in_float32(tmp_path):
+    ones = np.ones((1, 4096, 1), np.float16)
+    total = formulas(tmp_path, "Conv", [ones], [ones], [ones[0, 0]])[0]
+    assert (total.reducer, total.buffer.dtype) == ("add", "float32")
+    assert computed(tmp_path, "ReduceMean", [ones * 100]).item() == 100
+
+
+def test_a_convolution_has_only_the_stages_that_it_needs(tmp_path):
+    assert len(formulas(tmp_path, "Conv", IMAGE, (3, 4, 3, 3))) == 1
+    padded, conv, _ = formulas(tmp_path, "Conv", IMAGE, (4, 1, 3, 3), (4,), group=4, pads=[1] * 4)
+    assert (padded.buffer.name, len(conv.reduce_axes)) == ("padded", 2)
+    assert all(conv.axes[1] in load.indices for load in loads_in(conv.body))
+
+
+def test_a_reshape_divides_only_for_the_axes_that_it_merges(tmp_path):
+    def operations(shape, new):
+        (formula,) = formulas(tmp_path, "Reshape", shape, ints(*new))
+        return sorted(node.name for node in walk(formula.body) if isinstance(node, Op))
+
+    assert operations((2, 5, 12), (2, 5, 3, 4)) == []
+    assert operations((2, 5, 3, 4), (2, 5, 12)) == ["floordiv", "mod"]
