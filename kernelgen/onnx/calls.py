@@ -55,7 +55,7 @@ class Call:
 
     def integers(self, position: int, attribute: str = "") -> list[int] | None:
         found = self.numbers(position, attribute)
-        if found and not isinstance(found[0], int):
+        if found and type(found[0]) is not int:
             raise ModelError(f"its input {position} must be integers, not {self[position].dtype}")
         return found
 

@@ -45,6 +45,8 @@ def by_definition(
     if (first := inputs[0]) is not None and node.op in (*_VIEWS, "Transpose"):
         moved = first.transpose(node.attributes.get("perm")) if node.op == "Transpose" else first
         return np.asarray(moved.reshape(result.type.shape), order="C")
+    if node.op == "Concat":  # of any number of inputs, which formulas cannot take
+        return np.concatenate([each for each in inputs if each is not None and each.size], node.attributes["axis"])
     given = {x: array for x, array in zip(tensors, inputs, strict=True) if x is not None and array is not None}
     arrays = {x.name: array.reshape(x.shape) for x, array in given.items()}
     (found,) = evaluate(trace([*given, result.tensor]), arrays).values()

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelgen.compute.tracing import MAX_TENSORS
 from kernelgen.errors import DefinitionError
 from kernelgen.graph.nodes import Graph, ModelError, Node, Type
 from kernelgen.onnx import folding
@@ -53,7 +54,7 @@ class Inference:
         elif (node.domain, node.op) == ("", "If") and node.inputs[0] in self._constants:
             self._add_branch(node)
             return
-        elif not node.domain and node.op in OF_SHAPES and node.inputs[0]:
+        elif not node.domain and node.op in OF_SHAPES:
             outcomes = [folding.of_shape(node, self._types[node.inputs[0]].shape)]
         else:
             outcomes = self._remembered(node)
@@ -108,4 +109,6 @@ class Inference:
             return [folding.by_definition(node, inputs, tensors, each) for each in results]
         if not any(each.tensor for each in results):
             return [folding.empty(each.type) for each in results]
+        if len(node.inputs) + len(results) > MAX_TENSORS:
+            raise ModelError(f"{node} has more than {MAX_TENSORS} inputs and outputs")
         return [each.type for each in results]

@@ -178,6 +178,9 @@ def _check_signature(node: Node, attributes: Mapping[str, AttributeProto]) -> No
     ):
         if not least <= len(names) <= most:
             raise ModelError(f"{node} cannot have {len(names)} {kind} in opset {node.opset}")
+    for name, formal in zip(node.inputs, schema.inputs, strict=False):
+        if not name and formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
+            raise ModelError(f"{node} lacks its input `{formal.name}`")
     known: Mapping[str, Any] = schema.attributes
     if missing := [key for key, each in known.items() if each.required and key not in attributes]:
         raise ModelError(f"{node} lacks the attribute {missing[0]!r}")

@@ -144,6 +144,8 @@ def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
         ("y = Cast <to = 6> (x)", "the graph gives int32"),
         ("i = Cast <to = 6> (x) y = Add(x, i)", "mismatched dtypes"),
         ("y = Add(x)", "cannot have 1 inputs"),
+        ("y = Where(x, , x)", "lacks its input `X`"),
+        pytest.param(f"y = Concat <axis = 0> ({', '.join('x' * 256)})", "more than 256 inputs", id="wide"),
         ("y = Concat(x, x)", "lacks the attribute 'axis'"),
         ('y = Softmax <axis = "last"> (x)', "'axis' must be int"),
         ("t = Constant <value = bool {1}> () y = Dropout(x, , t)", "training mode"),

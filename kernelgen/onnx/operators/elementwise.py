@@ -51,7 +51,7 @@ def _celu(x: Value, alpha: float) -> Value:
 
 
 def _is_inf(x: Value, detect_negative: int, detect_positive: int) -> Value:
-    return kg.any(False, *[x == -math.inf] * detect_negative, *[x == math.inf] * detect_positive)
+    return kg.any((x == -math.inf) & bool(detect_negative), (x == math.inf) & bool(detect_positive))
 
 
 def _mod(a: Value, b: Value, fmod: int) -> Value:
