@@ -55,7 +55,7 @@ class Call:
 
     def integers(self, position: int, attribute: str = "") -> list[int] | None:
         found = self.numbers(position, attribute)
-        if found and not isinstance(found[0], int):
+        if found and type(found[0]) is not int:
             raise ModelError(f"its input {position} must be integers, not {self[position].dtype}")
         return found
 
@@ -82,3 +82,4 @@ class Rule:
     constant: Collection[int] = ()  # the inputs whose values decide the formula
     choices: Mapping[str, Collection[Any]] = field(default_factory=dict)  # all that is supported of an attribute
     outputs: int | None = None  # how many are supported, where that is not all
+    domain: str = ""

@@ -8,12 +8,22 @@ from kernelgen.errors import CompilerError
 from kernelgen.graph.nodes import ModelError, Node, Type
 from kernelgen.onnx.calls import Array, Call, Rule
 from kernelgen.onnx.operands import Operand
-from kernelgen.onnx.operators import elementwise, gathers, normalization, products, reductions, shapes, windows
+from kernelgen.onnx.operators import (
+    attention,
+    elementwise,
+    gathers,
+    normalization,
+    products,
+    reductions,
+    resizing,
+    shapes,
+    windows,
+)
 
 Definition = Callable[[Node, Sequence[kg.Tensor | None]], Sequence[kg.Tensor]]
 Custom = Mapping[tuple[str, str], Definition]
 
-_MODULES = (elementwise, gathers, normalization, products, reductions, shapes, windows)
+_MODULES = (attention, elementwise, gathers, normalization, products, reductions, resizing, shapes, windows)
 RULES: Mapping[str, Rule] = {op: rule for module in _MODULES for op, rule in module.RULES.items()}
 
 
@@ -27,7 +37,8 @@ def custom_for(node: Node, custom: Custom) -> Definition | None:
 
 
 def rule_for(node: Node) -> Rule | None:
-    return None if node.domain else RULES.get(node.op)
+    rule = RULES.get(node.op)
+    return rule if rule and rule.domain == node.domain else None
 
 
 def placeholders(node: Node, types: Mapping[str, Type]) -> list[kg.Tensor | None]:
@@ -58,7 +69,7 @@ def standard_results(
         for position, name in enumerate(node.outputs):
             if (y := operands.get(position) if name else None) is None and name:
                 raise ModelError(f"its output {position} is not supported")
-            results.append(y and Result(Type(y.shape, y.dtype), y.tensor(f"y{position or ''}")))
+            results.append(Result(Type(y.shape, y.dtype), y.tensor(f"y{position or ''}")) if y else None)
         return results
     except CompilerError as error:
         raise ModelError(f"{node}: {error}") from error

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -44,6 +45,8 @@ def by_definition(
     if (first := inputs[0]) is not None and node.op in (*_VIEWS, "Transpose"):
         moved = first.transpose(node.attributes.get("perm")) if node.op == "Transpose" else first
         return np.asarray(moved.reshape(result.type.shape), order="C")
+    if node.op == "Concat":  # of any number of inputs, which formulas cannot take
+        return np.concatenate([each for each in inputs if each is not None and each.size], node.attributes["axis"])
     given = {x: array for x, array in zip(tensors, inputs, strict=True) if x is not None and array is not None}
     arrays = {x.name: array.reshape(x.shape) for x, array in given.items()}
     (found,) = evaluate(trace([*given, result.tensor]), arrays).values()
@@ -51,10 +54,11 @@ def by_definition(
 
 
 def _proto(node: Node) -> onnx.NodeProto:
-    proto, schema = helper.make_node(node.op, node.inputs, node.outputs), onnx.defs.get_schema(node.op, node.opset)
+    proto = helper.make_node(node.op, node.inputs, node.outputs)
+    known: Mapping[str, Any] = onnx.defs.get_schema(node.op, node.opset).attributes
     for key, value in node.attributes.items():
         given = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
-        proto.attribute.append(helper.make_attribute(key, given, attr_type=int(schema.attributes[key].type)))
+        proto.attribute.append(helper.make_attribute(key, given, attr_type=int(known[key].type)))
     return proto
 
 
