@@ -1,6 +1,6 @@
 """ONNX's own node tests, for the operators and dtypes that docs/onnx.md lists.
 
-    python -m benchmarks.node_cases [--compiled] [OPERATOR...]
+    python -m benchmarks.node_cases [--target c] [OPERATOR...]
 
 A case is taken if it is one node of a listed operator, all its tensors have listed dtypes, and its attributes are
 within the listed limits. Inputs that must be constant become initializers.
@@ -11,7 +11,7 @@ import functools
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,20 +20,17 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.backend.test.case.test_case import TestCase
 
-from benchmarks.fuzz.running import run_c
-from kernelgen.compiler import deep_recursion, source_of
+import farm
+from farm.model.compiling import compile_model
+from farm.model.order import Order
 from kernelgen.compute.evaluator import Array, evaluate
-from kernelgen.compute.operator import Operator
 from kernelgen.compute.tracing import trace
-from kernelgen.generator import scheduled
-from kernelgen.machine import Cpu
 from kernelgen.onnx.definitions import RULES, placeholders
 from kernelgen.onnx.parsing import OPSETS
 from kernelgen.onnx.reading import Model
 from kernelgen.onnx.weights import DTYPES, text
 
 OPERATORS = frozenset({*RULES, "Constant", "Shape", "Size"})
-Runner = Callable[[Operator, Mapping[str, Array]], Mapping[str, Array]]
 
 
 class Case(NamedTuple):
@@ -107,7 +104,7 @@ def cases() -> Iterator[Case]:
     return map(_case, filter(_is_listed, _collected()))
 
 
-def run_nodes(model: Model, inputs: Mapping[str, Array], runner: Runner = evaluate) -> list[Array]:
+def run_nodes(model: Model, inputs: Mapping[str, Array]) -> list[Array]:
     """The model's outputs, worked out one node at a time. Symbolic dimensions take their sizes from the inputs."""
     sizes = (pair for name, (shape, _) in model.inputs.items() for pair in zip(shape, inputs[name].shape, strict=True))
     graph = model.graph({symbol: size for symbol, size in sizes if isinstance(symbol, str)})
@@ -116,7 +113,7 @@ def run_nodes(model: Model, inputs: Mapping[str, Array], runner: Runner = evalua
         xs = placeholders(node, graph.types)
         ys = model.define(node, graph, xs)
         given = {x.name: values[name].reshape(x.shape) for name, x in zip(node.inputs, xs, strict=True) if x}
-        found = runner(trace([*filter(None, xs), *filter(None, ys)]), given)
+        found = evaluate(trace([*filter(None, xs), *filter(None, ys)]), given)
         for name, y in zip(node.outputs, ys, strict=True):
             if name:
                 shape, dtype = graph.types[name]
@@ -124,28 +121,29 @@ def run_nodes(model: Model, inputs: Mapping[str, Array], runner: Runner = evalua
     return [values[name] for name in graph.outputs]
 
 
-def run_case(case: Case, folder: Path, runner: Runner = evaluate) -> None:
+def run_case(case: Case, folder: Path, target: str | None = None, level: int = 2) -> None:
+    """Through `farm compile`, or with no target through the evaluator."""
     (path := folder / "case.onnx").write_bytes(case.model.SerializeToString())
-    case.check(run_nodes(Model(path), case.inputs, runner))
-
-
-def compiled(operator: Operator, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
-    """As C, with the default schedule."""
-    with deep_recursion():
-        source = source_of(scheduled(operator, Cpu(), {}, None)[1], "kernel")
-    return run_c(source, operator, inputs)
+    if target is None:
+        case.check(run_nodes(Model(path), case.inputs))
+        return
+    order = Order(path, folder / "out", targets=(target,), level=level, db=str(folder / "none.db"))
+    compile_model(order, lambda _: None)
+    found = farm.load(order.folder, target="metal-check" if target == "metal" else None)(*case.inputs.values())
+    case.check(found if isinstance(found, tuple) else [found])
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description="Runs ONNX's node tests through the front end.")
+    parser = argparse.ArgumentParser(description="Runs ONNX's node tests.")
     parser.add_argument("operators", nargs="*", help="default: all")
-    parser.add_argument("--compiled", action="store_true", help="as C, in place of the NumPy evaluator")
+    parser.add_argument("--target", help="compile each for it, in place of the NumPy evaluator")
+    parser.add_argument("-O", dest="level", type=int, default=2)
     arguments, failed = parser.parse_args(), 0
     chosen = [case for case in cases() if case.op in (arguments.operators or OPERATORS)]
     with tempfile.TemporaryDirectory() as folder:
         for case in chosen:
             try:
-                run_case(case, Path(folder), compiled if arguments.compiled else evaluate)
+                run_case(case, Path(folder), arguments.target, arguments.level)
             except Exception as error:
                 failed += 1
                 print(f"{case.name}: {type(error).__name__}: {' '.join(str(error).split()):.400}", flush=True)

@@ -24,7 +24,7 @@ def wanted_device(order: Order, target: str) -> str | None:
 def local_device(order: Order, target: str) -> Device | None:
     """Or the GPU that is to be emulated. Raises `FarmError` if the target cannot be built here."""
     wanted, kind = wanted_device(order, target), TARGETS[target].device_kind
-    if target != "opencl":  # whose source is built only when the model is opened
+    if target not in ("c", "opencl"):  # the one is quick to fail, and the other is built when the model is opened
         TARGETS[target].toolchain().identify()
     if arch := emulated_arch(wanted, target, kind):
         return runner("emulator").devices(arch)[0]

@@ -64,7 +64,8 @@ class Facts:
             found: Interval = cache["range"]
             return found
         if (known := self._bounds.get(expr)) is None:
-            known = self._bounds[expr] = self._derive(expr).meet(self._limits.get(expr, _ANY))
+            self._bounds[expr] = limit = self._limits.get(expr, _ANY)  # a known sum may lead back to this expression
+            known = self._bounds[expr] = self._derive(expr).meet(limit)
         return known
 
     def _derive(self, expr: Expr) -> Interval:

@@ -23,6 +23,8 @@ def fused_groups(flow: Flow) -> list[list[Formula]]:
     heavy = {each.buffer: each for each in flow.formulas if is_contraction(each) or streams(each)}
     private = {buffer: each for buffer, each in heavy.items() if len(readers[buffer]) == 1 and buffer not in pinned}
     places = {buffer: at for at, buffer in enumerate(private)}
+    paddings = {each.buffer for each in flow.formulas if is_padding(each)}
+    reductions = {each.buffer for each in flow.formulas if each.reducer}
     groups: dict[Buffer, list[Formula]] = {}  # by their output, which comes first in each
     homes: dict[Buffer, Buffer] = {}
     anchors: dict[Buffer, Buffer] = {}  # the product of each group that has one
@@ -32,9 +34,11 @@ def fused_groups(flow: Flow) -> list[list[Formula]]:
         home = around.pop() if len(around) == 1 and buffer not in pinned else None
         anchor = formula if buffer in heavy else _feeder(formula, private, places)
         if home in anchors:
-            joins = anchors[home] == buffer or (readers[buffer] == {anchors[home]} and is_padding(formula))
+            joins = anchors[home] == buffer or (readers[buffer] == {anchors[home]} and buffer in paddings)
         else:
-            joins = home is not None and anchor is None and len(groups[home]) < _LARGEST_GROUP
+            # One reduction's results are stored before the windows of the next begin.
+            is_seam = readers[buffer] & paddings and (formula.reducer or formula.body.buffers & reductions)
+            joins = home is not None and anchor is None and not is_seam and len(groups[home]) < _LARGEST_GROUP
         homes[buffer] = home if home is not None and joins else buffer
         groups.setdefault(homes[buffer], []).append(formula)
         if anchor and not joins:

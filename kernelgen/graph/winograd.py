@@ -23,7 +23,7 @@ from kernelgen.machine import Cpu
 
 _POINTS = (0, 1, -1, 0.5, -2)  # and infinity. More of them, or 2 and -2, would round worse
 _TRANSFORM_COST = 2.0  # of one of its multiplications, which waits for the cache, over one of the product's
-_BYTES_PER_PRODUCT = 12  # of weights that come from memory while a core multiplies one vector
+_BYTES_PER_PRODUCT = 5  # of weights, read while a core multiplies one vector. It is low, since they cost room too
 _LEAST_GAIN = 1.2
 
 

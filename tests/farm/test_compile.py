@@ -237,6 +237,7 @@ def test_equal_operators_are_tuned_once_and_the_store_serves_another_model(proje
     trials = project.searched()
     assert {trial["status"] for trial in trials} == {"ok"}
     assert [trial["kernel"][:7] for trial in trials].count("product") == 3
-    assert tuned(path := layers(1, 2)) == [winner] * 2
+    path = layers(1, 2)
+    assert tuned(path) == [winner] * 2
     require_agreement(path, {"x": (x := normal(24, 48))}, farm.load(project.folder / "out")(x))
     assert (tuned(path, "--threads", 2), project.searched()) == ([None] * 2, trials)

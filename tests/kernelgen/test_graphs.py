@@ -36,7 +36,7 @@ def test_a_convolution_its_batch_norm_and_what_follows_are_one_kernel(tmp_path):
         arena = plan_memory(flow, steps, [()] * len(steps))
         assert max(arena.live_bytes) <= arena.nbytes < arena.tensor_bytes / 2
     assert steps[1].outputs[0].shape == (1, 6, 6, 8)
-    assert [buffer.shape for buffer in steps[1].inputs if buffer in flow.constants][0] == (1, 3, 3, 8, 16)
+    assert (1, 3, 3, 8, 16) in [buffer.shape for buffer in steps[1].inputs]
 
 
 def test_a_chain_of_reshapes_and_transposes_costs_one_copy_or_none(tmp_path):
@@ -67,3 +67,19 @@ def test_a_batch_whose_samples_meet_cannot_stay_symbolic(mixing, tmp_path):
     x = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
     flow = Network(Order(path, tmp_path, dims={"N": 5})).flow(1, 2)
     networks.require_agreement(path, {"x": x}, graphs.interpreted(flow, 2, Cpu(), {}, x))
+
+
+@pytest.mark.parametrize(
+    ("size", "pads", "plane", "batch"),
+    [(3, [1] * 4, (13, 18), 1), (3, [0, 2, 0, 1], (6, 7), 5), (5, [0] * 4, (20, 16), 2)],
+)
+def test_winograd_gives_the_convolution_in_fewer_multiplications(size, pads, plane, batch, tmp_path):
+    net = Net()
+    y = net.op("Conv", net.input("x", [batch, 48, *plane]), net.weights(70, 48, size, size), net.weights(70), pads=pads)
+    network = Network(Order(path := net.save(tmp_path / "net.onnx", y), tmp_path))
+    x = np.random.default_rng(0).normal(size=(batch, 48, *plane)).astype(np.float32)
+    networks.require_agreement(path, {"x": x}, graphs.interpreted(network.flow(1, 2), 2, Cpu(), {}, x), 1e-5)
+    fast, direct = (
+        sum(step.flops for step in steps_of(network.flow(1, 2), 2, Cpu(), {}, its)) for its in (False, True)
+    )
+    assert fast < 0.7 * direct
