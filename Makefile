@@ -28,7 +28,7 @@ lint: .venv/dev
 
 # Each prints its figures beside their targets. About two hours, on an idle machine.
 bench: .venv/dev
-	@missed=0; for name in sgemm versus_kernel_tuner noise scaling proposals planted regressions fleet large_store ptx_speed operators generation fuzz machine_code; do \
+	@missed=0; for name in sgemm versus_kernel_tuner noise scaling proposals planted regressions fleet large_store ptx_speed operators generation wasm fuzz machine_code; do \
 		$(BIN)/python -m benchmarks.$$name || missed=1; done; exit $$missed
 
 $(BIN)/python:

@@ -284,7 +284,7 @@ class Spec(Keys):
             raise ValueError(f"entry: {self.entry!r} is not a function's name")
         target = TARGETS[self.target]
         if not target.has_launches and self.launch:
-            raise ValueError("launch: only cuda, ptx, opencl and metal kernels take it")
+            raise ValueError("launch: only cuda and ptx kernels take it, and opencl and metal ones")
         if target.device_kind != "cuda" and any(arg.symbol for arg in self.args):
             raise ValueError("symbol: only cuda and ptx kernels take it")
         if target.has_launches and self.launch is None:

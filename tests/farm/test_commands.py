@@ -13,7 +13,7 @@ import pytest
 
 import farm
 from farm.options import parse_duration
-from tests.support.project import DOUBLE_ARGS, KERNELS
+from tests.support.project import DOUBLE_ARGS, KERNELS, ROOT
 from tests.workers.test_faults import faulty_spec
 
 RESULT_KEYS = "kernel shape device config transforms time_ms default_time_ms speedup evidence".split()
@@ -205,8 +205,16 @@ def test_run_reports_failures_and_bad_configs(project):
 
 def test_doctor(project):
     findings = project.json("doctor", env={"CUDA_VISIBLE_DEVICES": ""})
-    assert {"c", "ray", "store", "cuda compiler"} <= {finding["subject"] for finding in findings if finding["ok"]}
-    broken = project.farm("doctor", status=2, env={"CC": "no-such-cc", "CUDA_VISIBLE_DEVICES": ""}).stdout
+    working = {finding["subject"] for finding in findings if finding["ok"]}
+    assert {"c", "ray", "store", "cuda compiler", "opencl", "wasm", "metal"} <= working
+    hidden = project.write("hidden/pyopencl.py", "raise ImportError('it is not installed')").parent
+    lacking = {
+        "CC": "no-such-cc",
+        "WASM_CC": "no-such-cc",
+        "CUDA_VISIBLE_DEVICES": "",
+        "PYTHONPATH": f"{hidden}:{ROOT}",
+    }
+    broken = project.farm("doctor", status=2, env=lacking).stdout
     assert "no-such-cc" in broken
     assert "no GPU" in broken
 

@@ -1,7 +1,9 @@
 """A kernel's module, instantiated on wasmtime."""
 
+import atexit
 import ctypes
 import functools
+import weakref
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,9 @@ def api() -> Any:
 def engine() -> Any:
     config = api().Config()
     config.parallel_compilation = False  # its threads would be about while kernels are timed
-    return api().Engine(config)
+    made = api().Engine(config)
+    atexit.register(made.close)  # any later, wasmtime's own finalizer fails noisily
+    return made
 
 
 def passed(value: Array) -> tuple[str, int | float]:
@@ -40,6 +44,7 @@ class Instance:
     def __init__(self, binary: bytes) -> None:
         wasmtime = api()
         self.store = wasmtime.Store(engine())
+        weakref.finalize(self, self.store.close)
         try:
             self.exports = wasmtime.Instance(self.store, wasmtime.Module(engine(), binary), []).exports(self.store)
         except (wasmtime.WasmtimeError, wasmtime.Trap) as error:
