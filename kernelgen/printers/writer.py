@@ -205,7 +205,8 @@ class Writer(ABC):
                 half, way = (node.dtype, "narrow") if node.dtype in HALVES else (args[0].dtype, "widen")
                 return f"{self.prelude.kind(half)(way)}({self.value(args[0])})"
             case "le" | "ge" if args[0].dtype == INDEX:
-                return f"{self.value(args[0])} {INFIX[name]} {self.value(args[1])}"
+                sides = map(self.value, args)  # only a choice binds more loosely than a comparison
+                return f" {INFIX[name]} ".join(bracketed(side) if "?" in side else side for side in sides)
             case _ if name in INFIX:
                 return f" {INFIX[name]} ".join(map(self.operand, args))
             case "sqrt" | "exp" | "log" | "tanh" | "erf" | "abs" if node.dtype in FLOATS:
