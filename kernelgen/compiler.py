@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 
 from kernelgen.ir.statements import Program
 from kernelgen.lower.loops import lower
-from kernelgen.machine import Gpu
+from kernelgen.machine import Gpu, Machine
 from kernelgen.passes.barriers import place_barriers
 from kernelgen.passes.bound_checks import check_bounds
 from kernelgen.passes.cross_thread import reduce_across_threads
 from kernelgen.passes.divisions import truncate_divisions
 from kernelgen.passes.edge_rules import unfold_edge_rules
+from kernelgen.passes.fenced_branches import fence_branches
 from kernelgen.passes.flatten import flatten_indices
 from kernelgen.passes.fuse_blocks import fuse_blocks
 from kernelgen.passes.lift_attributes import lift_attributes
@@ -45,6 +46,8 @@ _ON_A_GPU = (
 )
 CPU_PASSES = (tidy, unfold_edge_rules, *_LOOPS, *_ON_A_CPU, *_LAST)
 GPU_PASSES = (tidy, *_LOOPS, *_ON_A_GPU, *_LAST)
+OPENCL_PASSES = (tidy, *_LOOPS, *_ON_A_GPU, fence_branches, *_LAST)
+_PASSES = {"c": CPU_PASSES, "cuda": GPU_PASSES, "opencl": OPENCL_PASSES, "metal": GPU_PASSES}
 _PRINTERS = {"c": c.source, "cuda": cuda.source, "opencl": opencl.source, "metal": metal.source}
 
 
@@ -59,8 +62,12 @@ def deep_recursion() -> Iterator[None]:
         sys.setrecursionlimit(before)
 
 
+def _language(machine: Machine) -> str:
+    return machine.language if isinstance(machine, Gpu) else "c"
+
+
 def passes_for(state: State) -> list[Pass]:
-    every = GPU_PASSES if state.on_gpu else CPU_PASSES
+    every = _PASSES[_language(state.machine)]
     return [each for each in every if each not in _OPTIONAL or each.__name__ in state.passes]
 
 
@@ -73,7 +80,7 @@ def programs(state: State) -> Iterator[tuple[str, Program]]:
 
 def printed(program: Program, name: str) -> Source:
     """In the language of its machine."""
-    return _PRINTERS[program.machine.language if isinstance(program.machine, Gpu) else "c"](program, name)
+    return _PRINTERS[_language(program.machine)](program, name)
 
 
 def source_of(state: State, name: str) -> Source:

@@ -27,5 +27,10 @@ class Gpu:
         """Whether 32 threads run in step, as shuffles and tensor cores need."""
         return self.language == "cuda"
 
+    @property
+    def may_branch_to_barriers(self) -> bool:
+        """OpenCL allows it, but PoCL miscompiles some kernels that have barriers on both sides of an `if`."""
+        return self.language != "opencl"
+
 
 Machine = Cpu | Gpu

@@ -102,9 +102,10 @@ def schedule_contraction(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, anchor
         do(unroll, head, x[3])
     else:
         do(vectorize, head, x[3])
-    if any(
+    has_edges = any(
         extent % side for extent, side in zip(map(volume, tiling), (down * rows, along * columns), strict=True)
-    ) and knobs.flag("PARTITION", False):
+    )
+    if has_edges and gpu.may_branch_to_barriers and knobs.flag("PARTITION", False):
         do(partition, head, block)
 
     loops = fused_loops(do, tile, places)

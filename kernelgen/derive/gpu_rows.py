@@ -171,7 +171,7 @@ def _in_tiles(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, apart: Collection
     block, thread = do(fuse, head, *outer), do(fuse, head, *rows, column)
     for loop, axis in ((block, "blockIdx.x"), (item, "vthread"), (thread, "threadIdx.x")):
         do(bind, head, loop, axis)
-    if knobs.flag("PARTITION", False):
+    if gpu.may_branch_to_barriers and knobs.flag("PARTITION", False):
         do(partition, head, block)
     _in_registers(do, head, thread)
     for name in members:

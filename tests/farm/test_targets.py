@@ -146,6 +146,12 @@ def test_every_dtype_through_several_launches_and_scratch(target):
     running.require_agreement(operator, inputs, loading.run(target, source, operator, inputs))
 
 
+def test_a_loop_with_barriers_and_idle_threads_survives_pocl():
+    operator, source = generated("opencl", OPERATORS["matmul"](7, 4, 23, "float32"))
+    inputs = running.random_inputs(operator)
+    running.require_agreement(operator, inputs, loading.run("opencl", source, operator, inputs))
+
+
 def test_a_device_without_float64_says_so(project, farm_here):
     spec = project.write("a.toml", toml({"name": "a", "target": "metal", "op": "matmul", "dtype": "float64"}))
     assert "A is float64, which metal-check" in farm_here("show", spec, "--shape", "M=4,N=4,K=4", status=2)
