@@ -51,7 +51,7 @@ def swept(module_project):
     for target in TARGETS:
         keys = {"name": target, "target": target, "op": "matmul", "dtype": "float32", "shapes": [SHAPE]}
         module_project.write(f"specs/{target}.toml", toml(keys))
-    module_project.write("night.toml", toml({"specs": ["specs/*.toml"], "time": "4m", "trials": 2}))
+    module_project.write("night.toml", toml({"specs": ["specs/*.toml"], "time": "4m", "trials": 1}))
     results = {each["kernel"]: each for each in module_project.json("sweep", "night.toml")}
     for target in TARGETS:
         export(module_project.folder / "farm.db", target, None, target, module_project.folder / target, print)

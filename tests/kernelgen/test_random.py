@@ -1,5 +1,7 @@
 """A quick share of `benchmarks.fuzz`."""
 
+import dataclasses
+
 import pytest
 
 from benchmarks.fuzz.cases import case_of
@@ -11,3 +13,7 @@ from benchmarks.fuzz.cases import case_of
 )
 def test_agrees_with_the_evaluator(target, seed):
     case_of(target, seed).check()
+
+
+def test_a_rolling_buffer_whose_test_holds_a_choice():
+    dataclasses.replace(case_of("wasm", 112), loaded_as=None).check()  # as native C
