@@ -26,7 +26,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# Each prints its figures beside their targets. About two hours, on an idle machine.
+# Each prints its figures beside their targets. About three hours, on an idle machine.
 bench: .venv/dev
 	@missed=0; for name in sgemm versus_kernel_tuner noise scaling proposals planted regressions fleet large_store ptx_speed operators generation wasm fuzz machine_code; do \
 		$(BIN)/python -m benchmarks.$$name || missed=1; done; exit $$missed

@@ -83,7 +83,8 @@ CASES = {
 
 
 def _median_s(call: Callable[[], object]) -> float:
-    times, end = [], time.perf_counter() + ROUND_S
+    times: list[float] = []
+    end = time.perf_counter() + ROUND_S
     while (began := time.perf_counter()) < end or len(times) < 3:
         call()
         times.append(time.perf_counter() - began)

@@ -15,7 +15,7 @@ settings.load_profile("seeded")
 
 # Farms on one machine take turns on its CPU, so these would hold up each other's deadlines.
 TIMING_ON_THE_CPU = [
-    f"test_{name}" for name in "commands cpu faults generated install spec store sweep targets tune".split()
+    f"test_{name}" for name in "commands compile cpu faults generated install spec store sweep targets tune".split()
 ]
 
 

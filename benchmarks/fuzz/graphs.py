@@ -28,6 +28,7 @@ from kernelgen.machine import Cpu, Gpu, Machine
 from workers.arrays import Array
 
 Value = tuple[str, tuple[int, ...]]  # its name, and its shape without the batch
+_MACHINES: tuple[Machine, ...] = (Cpu(), Cpu(64, 32), Gpu())
 _SIZES = (1, 2, 3, 5, 8, 12, 16, 17, 24, 33, 70)
 
 
@@ -124,7 +125,7 @@ def interpreted(flow: Flow, level: int, machine: Machine, grids: dict[str, Grid]
     def place(buffer: Buffer) -> Array:
         if (base := base_of(flow, buffer)) in flow.constants:
             return flow.constants[base].reshape(buffer.shape)
-        return memory[arena.offsets[buffer] :][: buffer.nbytes].view(dtype_named(buffer.dtype)).reshape(buffer.shape)
+        return np.ndarray(buffer.shape, dtype_named(buffer.dtype), memory, arena.offsets[buffer])
 
     place(flow.inputs[0])[...] = x
     for step in steps:
@@ -171,8 +172,7 @@ def check(seed: int, folder: Path, target: str | None = None) -> None:
                 probe.site: Grid.covering(its[0], its[1], seed % 8 == 7)
                 for probe, its in zip(probes, ends, strict=True)
             }
-        machine = draw.choice([Cpu(), Cpu(64, 32), Gpu()])
-        found = interpreted(network.flow(len(x), level), level, machine, grids, x)
+        found = interpreted(network.flow(len(x), level), level, draw.choice(_MACHINES), grids, x)
     require_agreement(path, {"x": x}, found, 0.1 if is_quantized else 1e-4)
 
 

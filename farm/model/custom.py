@@ -30,7 +30,7 @@ def _definition(function: Callable[..., Any], path: Path) -> Definition:
             made = function(*tensors, **node.attributes)
         except (Exception, SystemExit) as error:
             raise DefinitionError(_blamed(error, path)) from None
-        return [made] if isinstance(made, Tensor) else made  # type: ignore[no-any-return]
+        return [made] if isinstance(made, Tensor) else made
 
     return define
 

@@ -85,7 +85,7 @@ class Tables:
 
     def _weights(self, values: Array) -> int:
         content = as_bytes(values)
-        if (key := hashlib.sha256(content).digest()) not in self.weights:
+        if (key := hashlib.sha256(content.data).digest()) not in self.weights:
             self.weights[key] = self.weights_bytes, content
             self.weights_bytes += aligned(content.size)
         return self.weights[key][0]

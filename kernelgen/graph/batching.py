@@ -1,5 +1,6 @@
 """Shows that a model treats each sample of a batch on its own, so that any batch can be run a few samples at a time."""
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -70,7 +71,7 @@ def _evaluated(flow: Flow, inputs: list[Array]) -> list[Array]:
     for formula in flow.formulas:
         tensors[formula.buffer.name] = tensor_of(formula, tensors)
         for buffer in formula.body.buffers:
-            if last_use[buffer] is formula:
+            if last_use[buffer] is formula and buffer not in flow.outputs:
                 del tensors[buffer.name]
     return [tensors[each.name].astype(np.float64) if each.size else np.empty(each.shape) for each in flow.outputs]
 
@@ -79,16 +80,26 @@ def _require_agreement(one: Flow, several: Flow, batch: BatchAxes) -> None:
     generator = np.random.default_rng(0)
     inputs = [generator.uniform(0.25, 1.75, each.shape).astype(dtype_named(each.dtype)) for each in several.inputs]
     together = _evaluated(several, inputs)
+    subjects = [f"the output {name!r}" for name in one.graph.outputs]
+    subjects += [f"an input of {one.graph.nodes[call.node]}" for call in one.calls for _ in call.inputs]
     for sample in range(SAMPLES):
 
         def part(values: Array, at: int | None, sample: int = sample) -> Array:
             return values if at is None else np.split(values, SAMPLES, at)[sample]
 
         alone = _evaluated(one, list(map(part, inputs, batch.inputs)))
-        for name, single, whole, at in zip(one.graph.outputs, alone, together, batch.outputs, strict=True):
+        for subject, single, whole, at in zip(subjects, alone, together, batch.outputs, strict=True):
             size = float(np.abs(single[np.isfinite(single)]).max(initial=0))
             if not np.allclose(single, part(whole, at), rtol=2e-3, atol=1e-4 * size, equal_nan=True):
-                raise ModelError(f"the output {name!r} of one sample depends on the others, or on their number")
+                raise ModelError(f"{subject} of one sample depends on the others, or on their number")
+
+
+def _without_calls(flow: Flow) -> Flow:
+    """What a user's function takes becomes an output, and what it gives an input."""
+    cut = copy.copy(flow)
+    cut.inputs = [*flow.inputs, *(buffer for call in flow.calls for buffer in call.outputs)]
+    cut.outputs = [*flow.outputs, *(buffer for call in flow.calls for buffer in call.inputs)]
+    return cut
 
 
 def batch_axes(one: Flow, several: Flow) -> BatchAxes:
@@ -98,6 +109,17 @@ def batch_axes(one: Flow, several: Flow) -> BatchAxes:
         return [_grown(a.types[name].shape, b.types[name].shape, f"the {kind} {name!r}") for name in names]
 
     batch = BatchAxes(grown("input", one.graph.inputs), grown("output", one.graph.outputs))
-    if not several.calls and not _is_evident(one, several, batch):
-        _require_agreement(one, several, batch)
+    whole = BatchAxes(list(batch.inputs), list(batch.outputs))
+    for single, call in zip(one.calls, several.calls, strict=True):
+        subject = f"a tensor of {one.graph.nodes[single.node]}"
+        taken, given = (
+            [_grown(a.shape, b.shape, subject) for a, b in zip(*pair, strict=True)]
+            for pair in ((single.inputs, call.inputs), (single.outputs, call.outputs))
+        )
+        if None in given and set(taken) - {None}:
+            raise ModelError(f"{subject} is made from the whole batch")
+        whole.inputs.extend(given)
+        whole.outputs.extend(taken)
+    if not _is_evident(*(flows := (_without_calls(one), _without_calls(several))), whole):
+        _require_agreement(*flows, whole)
     return batch

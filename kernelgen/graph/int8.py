@@ -162,7 +162,7 @@ class _Quantizer:
     def add(self, formula: Formula, site: Site, grid: Grid) -> None:
         flow, own = self._flow, [axis for axis in formula.axes if axis in site.weights.variables]
         window = [axis for axis in moving(formula.reduce_axes) if axis is not site.channel]
-        values = along(flow, site.weights, [*own, *window, site.channel]) * np.float32(grid.stretches)
+        values = along(flow, site.weights, [*own, *window, site.channel]) * np.array(grid.stretches, np.float32)
         depth = tuple(range(len(own), values.ndim))
         steps = np.maximum(np.abs(values).max(depth, keepdims=True) / 127, np.float32(1e-30))
         levels = np.rint(values / steps).astype(np.int8)

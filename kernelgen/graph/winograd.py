@@ -61,7 +61,7 @@ def _tile_size(conv: _Convolution, lanes: int) -> int:
         products = span**2 * channels * outward * max(tiles, 4 * lanes / _BYTES_PER_PRODUCT)
         transforms = tiles * span * (span + tile) * (span * inward + tile * outward) * (tile > 1)
         reading = 4 * span**2 * channels * filters / _BYTES_PER_PRODUCT
-        return (products + reading / 2 + _TRANSFORM_COST * transforms) * (_LEAST_GAIN if tile > 1 else 1)
+        return float(products + reading / 2 + _TRANSFORM_COST * transforms) * (_LEAST_GAIN if tile > 1 else 1)
 
     return min(range(1, max(2, len(_POINTS) + 3 - taps)), key=cost)
 
@@ -80,7 +80,7 @@ class _Rewriter:
     def _add(self, stage: str, axes: Sequence[Var], body: Expr, depth: Var | None = None) -> Buffer:
         buffer = self._flow.buffer(stage, "float32", (axis.extent for axis in axes))
         self._flow.origins[buffer] = list(self._flow.origins[self._formula.buffer])
-        self.formulas.append(Formula(buffer, tuple(axes), body, depth and "add", (depth,) if depth else ()))
+        self.formulas.append(Formula(buffer, tuple(axes), body, "add" if depth else None, (depth,) if depth else ()))
         return buffer
 
     def _read(self, buffer: Buffer, *last: Expr) -> Load:

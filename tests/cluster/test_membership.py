@@ -67,4 +67,5 @@ def test_each_model_gets_its_own_search_and_winner(head, hosts):
     assert sorted(result["config"]["X"] for result in results) == [300, 900]
     assert count(head, "kernel = 'mixed'") == 6
     assert count(head, "toolchain LIKE '%clang%' AND conditions ->> 'node' = 'second'") == 3
-    assert head.run(f"farm doctor --address {ADDRESS}").count("1 cores build with") == 2
+    findings = json.loads(head.run(f"farm doctor --json --address {ADDRESS}"))
+    assert sum("1 cores build with" in each["detail"] for each in findings if each["subject"] == "c") == 2

@@ -219,6 +219,14 @@ def test_custom_operators_and_a_failure_that_leaves_the_last_output(project, far
     assert {"mine.txt", "cuda", "libc"} & {each.name for each in (project.folder / "out").iterdir()} == {"mine.txt"}
 
 
+def test_samples_may_not_meet_beside_a_custom_function(project, farm_here):
+    net = Net()
+    y = net.op("Shift", net.op("Softmax", net.input("x", ["N", 7]), axis=0), domain="ours", name="mine", by=1, gain=1.0)
+    command = ["compile", net.save(project.folder / "m.onnx", y), "--to", "out"]
+    refusal = farm_here(*command, "--custom", KERNELS / "custom/operators.py", status=2)
+    assert all(word in refusal for word in ("mine", "depends on the others", "--dim N=SIZE"))
+
+
 def test_equal_operators_are_tuned_once_and_the_store_serves_another_model(project):
     def layers(seed, count):
         net = Net(seed)
