@@ -138,6 +138,8 @@ class _Scheduler:
             (steps.lift_attributes,),
         ]
         self.attempt(*choose(moves))
+        if len(self.do.steps) % 11 == 0:
+            self.attempt(loops.prefetch, stage, loop, next(iter(self.state.arguments)), 100)
 
 
 def random_schedule(generator: random.Random, operator: Operator, machine: Machine) -> Schedule:

@@ -13,13 +13,14 @@ from kernelgen.derive.cpu_rows import WORTH_THREADS
 from kernelgen.derive.knobs import Knobs, evened, up_to
 from kernelgen.derive.placement import Loops, fused_loops, inline_operands, with_cheap_producers
 from kernelgen.derive.structure import Tiling, cost, is_dense_along, is_in_panels, moving, names, volume, widest
-from kernelgen.expr.nodes import Load
+from kernelgen.expr.nodes import Load, loads_in
 from kernelgen.machine import Cpu
-from kernelgen.schedule.loops import fuse, parallel, partition, reorder, split, unroll, vectorize
+from kernelgen.schedule.loops import fuse, parallel, partition, prefetch, reorder, split, unroll, vectorize
 from kernelgen.schedule.steps import Recorder
 from kernelgen.schedule.storage import cache_write, compute_at, layout, operands, pack, rfactor
 
 _UNROLLED_PRODUCTS = 100
+_LEAST_STREAMED_BYTES, _MOST_STREAMED_ROWS = 128 << 10, 1024
 
 
 class _Rule:
@@ -34,11 +35,14 @@ class _Rule:
         self._places = [[moving(formula.axes).index(axis) for axis in axes] for axes in self._tiling]
         self._height, self._width = volume(self._tiling.rows), volume(self._tiling.columns)
         self._batches, self._depth = volume(self._tiling.others(formula)), volume(formula.reduce_axes)
-        self._is_packed = len(columns := self._tiling.columns) == 1 and any(
-            is_in_panels(part, formula, columns[0], self._lanes) for part in operands(formula)
-        )
+        columns = self._tiling.columns
+        panels = [
+            its for its in operands(formula) if not columns[1:] and is_in_panels(its, formula, columns[0], self._lanes)
+        ]
+        self._is_packed, self._panels = bool(panels), [each.buffer for each in loads_in(*panels)]
         unit = 1 if self.form == "depth" else self._lanes
-        usual = usual_tile(self._height, across := -(-self._width // unit), cpu.vector_registers - 2 * (unit == 1))
+        across, panel = -(-self._width // unit), max([1, *(each.shape[-1] // self._lanes for each in self._panels)])
+        usual = usual_tile(self._height, across, cpu.vector_registers - 2 * (unit == 1), panel)
         self._rows = min(self._height, knobs.choose("ROWS", usual[0], up_to(self._height, ROWS)))
         self._vectors = min(across, knobs.choose("VECTORS", usual[1], up_to(across, VECTORS)))
         knobs.require(f"$ROWS * $VECTORS + min($VECTORS, 8 * $ROWS - 7) + 1 <= {cpu.vector_registers}")
@@ -138,7 +142,8 @@ class _Rule:
         do, head = self._do, self._head
         collector, tile, depth = self._stages()
         tile_loops = self._lay_out(tile)
-        block, loops = self._block_loops(fused_loops(do, head, self._places), *self._blocks(depth))
+        height, width = self._blocks(depth)
+        block, loops = self._block_loops(fused_loops(do, head, self._places), height, width)
         if collector == head:
             vectors, lane = do(split, head, loops.columns, self._lanes)
         else:
@@ -166,6 +171,22 @@ class _Rule:
             (collector, tiles[0]) if tiles[-1] == left and rows else around,
         )
         self._registers(tile)
+        if self._rows < self._height <= min(height, _MOST_STREAMED_ROWS):
+            self._stream(tile, width if tiles[-1] == left else self._panel)
+
+    def _stream(self, tile: str, width: int) -> None:
+        """Weights in panels come from memory, a block at a time, and the next can arrive while this one is used.
+
+        It is no choice for the search, which would time it with the weights in the cache.
+        """
+        state, extents = self._do.state, self._do.state[tile].extents()
+        loops = [
+            its.name for its in state[tile].loops if its.reduces and its.kind == "serial" and extents[its.name] > 1
+        ]
+        for buffer in self._panels:
+            is_input = buffer.name not in state.stages
+            if loops and is_input and buffer.nbytes >= _LEAST_STREAMED_BYTES:
+                self._do(prefetch, tile, loops[-1], buffer.name, width * self._depth)
 
     def _pack(self, tile: str, loops: Loops, columns_at: tuple[str, str], rows_at: tuple[str, str]) -> None:
         do, knobs = self._do, self._knobs

@@ -69,8 +69,11 @@ def fits(rows: int, vectors: int, registers: int) -> bool:
     return rows * vectors + (vectors if rows > 1 else 1) + 1 <= registers
 
 
-def usual_tile(rows: int, vectors: int, registers: int) -> tuple[int, int]:
-    """The register tile that covers so many rows and vectors in the fewest cycles, edges included."""
+def usual_tile(rows: int, vectors: int, registers: int, panel: int = 1) -> tuple[int, int]:
+    """The register tile that covers so many rows and vectors in the fewest cycles, edges included.
+
+    It does not straddle the panels, of so many vectors, in which an operand lies.
+    """
 
     def pieces(total: int, size: int) -> list[tuple[int, int]]:
         return [(size, total // size), (total % size, int(total % size > 0))]
@@ -83,6 +86,6 @@ def usual_tile(rows: int, vectors: int, registers: int) -> tuple[int, int]:
         (r, v)
         for r in ROWS
         for v in VECTORS
-        if fits(r, v, registers) and r <= rows and v <= vectors and (v <= 4 or r <= 2)
+        if fits(r, v, registers) and r <= rows and v <= vectors and (v <= 4 or r <= 2) and not min(v % panel, panel % v)
     ]
     return min(tiles, key=cycles)

@@ -30,6 +30,7 @@ from kernelgen.ir.walk import with_values
 from kernelgen.lower.bounds import infer, unsized_thread
 from kernelgen.lower.legality import launch_extents
 from kernelgen.lower.nest import Level, Nest, place_guards
+from kernelgen.lower.prefetching import prefetches
 from kernelgen.lower.tensor_cores import warp_tile
 from kernelgen.machine import Gpu, Machine
 from kernelgen.schedule.state import State
@@ -83,7 +84,7 @@ class _Writer:
         if level.loop.slots:
             statements = _annotated(level, statements, nest.own[at + 1] if at + 1 < len(nest.own) else None)
         buffers = [*(each.buffer for each in within if each.stored_at == len(each.outer) == depth), *fragments]
-        body = allocating(buffers, seq(statements))
+        body = allocating(buffers, seq([*prefetches((*nest.outer, *nest.own)[:depth]), *statements]))
         made = self._loop(level, when(all_of(nest.guards.get(at, [])), body), bool(level.loop.slots))
         return allocating((each.buffer for each in within if each.stored_at == depth - 1), made)  # those that roll
 

@@ -62,7 +62,8 @@ class _CWriter(VectorWriter):
                 given = [self.place(tile, tile.lanes)[0], f"&{self.element(corner)}", *map(self.value, sizes)]
                 self.line(f"{self.kind(tile.dtype, tile.lanes)('transpose')}({', '.join(given)});")
             case Call("prefetch", (Op("address", (Load() as element,)),)):
-                self.line(f"__builtin_prefetch(&{self.element(element)});")
+                offset = f"({self.value(element.indices[0])}) * sizeof *{(name := self.buffer(element.buffer))}"
+                self.line(f"__builtin_prefetch((const void *)((uintptr_t){name} + {offset}), 0, 2);")
             case _:
                 raise NotImplementedError(call.name)
 

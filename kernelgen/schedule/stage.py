@@ -10,7 +10,7 @@ from kernelgen.errors import ScheduleError
 from kernelgen.expr.conditions import all_of, below
 from kernelgen.expr.division import floordiv, mod, recombined
 from kernelgen.expr.facts import NO_FACTS
-from kernelgen.expr.nodes import ZERO, Expr, Var
+from kernelgen.expr.nodes import ZERO, Buffer, Expr, Var
 from kernelgen.ir.statements import Slot
 
 
@@ -22,6 +22,7 @@ class Loop:
     unroll: int = 1
     partitioned: bool = False
     slots: tuple[Slot, ...] = ()  # if it is pipelined
+    prefetched: tuple[tuple[Buffer, int], ...] = ()  # inputs, each with how many elements ahead
 
     @property
     def is_plain(self) -> bool:

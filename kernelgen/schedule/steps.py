@@ -36,7 +36,8 @@ def check_bounds(state: State) -> None:
 
 
 _LOOPS = (loops.split, loops.fuse, loops.reorder, loops.parallel, loops.vectorize, loops.unroll, loops.bind)
-_MARKS = (loops.reduce_by, loops.tensorize, loops.partition, loops.pipeline, fuse_blocks, lift_attributes, check_bounds)
+_MARKS = (loops.reduce_by, loops.tensorize, loops.partition, loops.prefetch, loops.pipeline)
+_PASSES = (fuse_blocks, lift_attributes, check_bounds)
 _STAGES = (storage.cache_read, storage.cache_write, storage.pack, storage.rfactor, storage.compute_inline)
 _PLACES = (
     storage.compute_at,
@@ -48,7 +49,9 @@ _PLACES = (
     storage.keep_whole,
     storage.swizzle,
 )
-ACTIONS: Mapping[str, Callable[..., Any]] = {each.__name__: each for each in (*_LOOPS, *_MARKS, *_STAGES, *_PLACES)}
+ACTIONS: Mapping[str, Callable[..., Any]] = {
+    each.__name__: each for each in (*_LOOPS, *_MARKS, *_PASSES, *_STAGES, *_PLACES)
+}
 
 
 @dataclass(frozen=True)

@@ -135,6 +135,14 @@ def test_a_random_graph_compiles(seed, tmp_path):
     graphs.check(seed, tmp_path, "c")
 
 
+def test_large_weights_are_prefetched(project, farm_here):
+    net = Net()
+    path = net.save(project.folder / "m.onnx", net.dense(net.input("x", [29, 150]), 150, 300))
+    farm_here("compile", path, "--to", "out", "--threads", 2)
+    require_agreement(path, {"x": (x := normal(29, 150))}, farm.load("out")(x))
+    assert b"__builtin_prefetch" in b"".join(contents(project.folder / "out/c").values())
+
+
 @pytest.mark.parametrize("level", [0, 1, 2])
 def test_an_encoder_with_a_batch_that_is_not_first_and_any_names(level, project, farm_here):
     net, odd = Net(), '*/ "%s\\\n\N{SNOWMAN}??/'

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -12,10 +13,12 @@ from kernelgen.compiler import source_of
 from kernelgen.compute.tracing import trace
 from kernelgen.derive.space import derive_schedule, derive_space
 from kernelgen.errors import ScheduleError
-from kernelgen.ir.statements import Allocate
+from kernelgen.expr.nodes import const
+from kernelgen.expr.simplify import substitute
+from kernelgen.ir.statements import Allocate, For
 from kernelgen.ir.text import program_text
 from kernelgen.schedule.steps import ACTIONS, Step, as_text, parse, replay
-from tests.support.compiled import CPU, GPU, Compiled, of_kind, stores_run
+from tests.support.compiled import CPU, GPU, Compiled, calls, of_kind, stores_run
 
 _values = st.integers(-9, 99) | st.sampled_from(["C", "m", "n", "k", "C.cache", "threadIdx.x", "shared", None, (0, 1)])
 
@@ -73,6 +76,8 @@ FETCHED = 'cache_read("A", "C"); cache_read("B", "C"); compute_at("A.copy", "C",
         (CPU, FETCHED + 'pipeline("C", "k", (0, 0, 1), (0, 1, 1))', "repeats a place"),
         (CPU, FETCHED + 'pipeline("C", "k", (0, 0, 0), (0, 2, 1))', "breaks a dependence on B.copy"),
         (CPU, FETCHED + 'pipeline("C", "k", (1, 0, 0))', "breaks a dependence on A.copy"),
+        (CPU, 'prefetch("C", "k", "C", 0)', "only an input"),
+        (CPU, 'vectorize("C", "k"); prefetch("C", "k", "B", 0)', "cannot prefetch"),
         (GPU, 'parallel("C", "m")', "use bind"),
         (GPU, 'bind("C", "k", "blockIdx.x")', "reduction loop"),
         (GPU, 'bind("C", "m", "threadIdx.x"); bind("C", "n", "threadIdx.y")', "1600 threads in a block"),
@@ -104,6 +109,15 @@ def test_bound_inference_sees_through_conditions():
     tiled = Compiled([x, y], 'split("y", "i", 7); compute_at("twice", "y", "i.o")')
     assert (_sizes(tiled), stores_run(tiled.after["tidy"].body)) == ({"twice": (7,)}, {"twice": 20, "y": 100})
     whole.run(), tiled.run()
+
+
+def test_prefetches_cover_their_tensor_in_order_and_may_run_past_its_end():
+    compiled = Compiled(library.matmul(3, 64, 10), 'prefetch("C", "m", "B", 500); check_bounds()')
+    compiled.run()
+    loop = of_kind(compiled.after["lower"].body, For)[0]
+    offsets = [each.args[0].args[0].indices[-1] for each in calls(loop, "prefetch")]
+    found = [substitute(each, {loop.var: const(m)}).value for m in range(3) for each in offsets]
+    assert found[0] == 500 and 0 < min(np.diff(found)) <= max(np.diff(found)) <= 16 and found[-1] + 16 >= 500 + 640
 
 
 def test_nested_compute_at_rfactor_and_the_print_of_the_ir():
