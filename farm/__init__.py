@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from farm.own_packages import own_packages
-from farm.result import Result
 
 with own_packages():
+    from farm.result import Result
     from records.errors import FarmError, NoResultError
 
 __all__ = ["FarmError", "NoResultError", "Result", "best", "load", "tune"]

@@ -33,13 +33,21 @@ def tiny(module_project):
     return path, module_project.folder / "out", module_project.json("compile", path, "--to", "out", *targets)
 
 
-@pytest.mark.parametrize("target", ["c", "opencl", "wasm", "metal-check"])
+@pytest.mark.parametrize("target", ["c", "wasm", "metal-check"])
 def test_each_target_gives_the_same_answer_at_any_batch(tiny, target):
     model = farm.load(tiny[1], target=target)
     assert model.target == target
     for batch in (1, 3):
         require_agreement(tiny[0], {"image": (x := normal(batch, 3, 8, 8))}, model(x))
     assert model(image=normal(0, 3, 8, 8)).shape == (0, 10)
+
+
+def test_opencl_gives_it_too(tiny, module_project):
+    """A process that has loaded an OpenCL driver cannot fork, as other tests do."""
+    np.save(module_project.folder / "x.npy", x := normal(3, 3, 8, 8))
+    call = "import farm, numpy as np; np.save('y.npy', farm.load('out', target='opencl')(np.load('x.npy')))"
+    module_project.farm("-c", call, program=[sys.executable])
+    require_agreement(tiny[0], {"image": x}, np.load(module_project.folder / "y.npy"))
 
 
 ON_A_GPU = """
