@@ -1,13 +1,14 @@
 """An operator's space of schedules on one machine."""
 
 import collections
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from kernelgen.compute.operator import Formula, Operator
 from kernelgen.derive import cpu_contraction, cpu_rows, gpu_contraction, gpu_rows
 from kernelgen.derive.knobs import Knobs, Value
 from kernelgen.derive.placement import inline_producers, share_out_reductions
+from kernelgen.derive.repetition import often_repeated
 from kernelgen.derive.structure import feeders, is_contraction, streams
 from kernelgen.lower.bounds import infer
 from kernelgen.machine import Cpu, Gpu, Machine
@@ -32,9 +33,9 @@ def _anchor(state: State, head: str, suits: Callable[[Formula], bool]) -> str | 
     return next((name for name in (head, *feeders(state, head)) if suits(state[name].formula)), None)
 
 
-def _on_a_cpu(do: Recorder, knobs: Knobs, cpu: Cpu) -> None:
+def _on_a_cpu(do: Recorder, knobs: Knobs, cpu: Cpu, apart: set[str]) -> None:
     state = do.state
-    apart = inline_producers(do, knobs) | share_out_reductions(do, knobs, (cpu.threads, 16_384), (cpu.threads, 16_384))
+    apart |= inline_producers(do, knobs) | share_out_reductions(do, knobs, (cpu.threads, 16_384), (cpu.threads, 16_384))
     apart |= {name for name, stage in state.stages.items() if streams(stage.formula)}
     done: set[str] = set()
     while head := _next_head(state, done):
@@ -50,9 +51,9 @@ def _on_a_cpu(do: Recorder, knobs: Knobs, cpu: Cpu) -> None:
         do(lift_attributes)
 
 
-def _on_a_gpu(do: Recorder, knobs: Knobs, gpu: Gpu, may_tile: bool) -> None:
+def _on_a_gpu(do: Recorder, knobs: Knobs, gpu: Gpu, apart: set[str], may_tile: bool) -> None:
     state, units = do.state, gpu.multiprocessors
-    apart = inline_producers(do, knobs) | share_out_reductions(do, knobs, (4 * units, 8192), (512 * units, 64))
+    apart |= inline_producers(do, knobs) | share_out_reductions(do, knobs, (4 * units, 8192), (512 * units, 64))
     for name in [name for name, stage in state.stages.items() if is_contraction(stage.formula)]:
         its = knobs if name == list(state.stages)[-1] else knobs.of(name)
         apart |= {gpu_contraction.split_depth(do, its, gpu, name) or ""}
@@ -79,15 +80,26 @@ def _shared_memory_fits(state: State, gpu: Gpu) -> bool:
     return max(totals.values(), default=0) <= gpu.shared_bytes
 
 
-def _derive(operator: Operator, machine: Machine, config: Mapping[str, Value]) -> tuple[Recorder, Knobs]:
+def _by_the_rules(
+    operator: Operator, machine: Machine, config: Mapping[str, Value], apart: Collection[str]
+) -> tuple[Recorder, Knobs]:
     do, knobs = Recorder(operator, machine), Knobs(config)
     if isinstance(machine, Cpu):
-        _on_a_cpu(do, knobs, machine)
+        _on_a_cpu(do, knobs, machine, set(apart))
         return do, knobs
-    _on_a_gpu(do, knobs, machine, may_tile=True)
+    _on_a_gpu(do, knobs, machine, set(apart), may_tile=True)
     if any(name.endswith("TILE_COLUMNS") for name in knobs.declared) and not _shared_memory_fits(do.state, machine):
-        _on_a_gpu(do := Recorder(operator, machine), Knobs(config), machine, may_tile=False)
+        _on_a_gpu(do := Recorder(operator, machine), Knobs(config), machine, set(apart), may_tile=False)
     return do, knobs
+
+
+def _derive(operator: Operator, machine: Machine, config: Mapping[str, Value]) -> tuple[Recorder, Knobs]:
+    apart: list[str] = []
+    while True:
+        do, knobs = _by_the_rules(operator, machine, config, apart)
+        if not (wasteful := [name for name in often_repeated(do.state) if name not in apart]):
+            return do, knobs
+        apart.append(wasteful[-1])  # its producers may then follow it well enough
 
 
 def derive_schedule(operator: Operator, machine: Machine, config: Mapping[str, Value]) -> Recorder:

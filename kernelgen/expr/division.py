@@ -71,15 +71,23 @@ def _divisions(index: Expr) -> int:
     return sum(isinstance(term, Op) and term.name in ("floordiv", "mod") for term in terms_of(index)[0])
 
 
-def recombined(index: Expr, facts: Facts) -> Expr:
-    """Puts `x // c * c + x % c` together again, as a split of a fused loop needs."""
-    if not isinstance(index, Sum) or (before := _divisions(index)) < 2:
-        return index
+def _joinings(index: Sum, facts: Facts) -> Iterator[Expr]:
+    """The same, with a remainder and what lies above it as one: the whole quotient, or its lowest digit."""
     for term, factor in index.terms:
         match term:
             case Op("mod", (inner, Const(divisor))):
                 quotient = floordiv(inner, divisor, facts)
-                joined = weighted([(index, 1), (term, -factor), (inner, factor), (quotient, -factor * divisor)])
-                if _divisions(joined) < before:
-                    return recombined(joined, facts)
-    return index
+                yield weighted([(index, 1), (term, -factor), (inner, factor), (quotient, -factor * divisor)])
+                for digit in (each for each, its in index.terms if its == factor * divisor):
+                    match digit:
+                        case Op("mod", (_, Const(base))) if digit is mod(quotient, base, facts):
+                            both = mod(inner, base * divisor, facts)
+                            yield weighted([(index, 1), (term, -factor), (digit, -factor * divisor), (both, factor)])
+
+
+def recombined(index: Expr, facts: Facts) -> Expr:
+    """Puts `x // c * c + x % c` together again, as a split of a fused loop needs."""
+    if not isinstance(index, Sum) or (before := _divisions(index)) < 2:
+        return index
+    joined = next((each for each in _joinings(index, facts) if _divisions(each) < before), None)
+    return index if joined is None else recombined(joined, facts)

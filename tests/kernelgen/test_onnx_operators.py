@@ -155,6 +155,12 @@ def test_an_index_out_of_range_reads_the_nearest_element(tmp_path):
     assert found.tolist() == [3, 3, 1, 3, 1]
 
 
+def test_a_pool_may_be_far_larger_than_its_input(tmp_path):
+    x, window = np.arange(98, dtype=np.float32).reshape(1, 2, 7, 7), [50_000, 50_000]
+    found = computed(tmp_path, "AveragePool", [x], kernel_shape=window, strides=window, ceil_mode=1)
+    assert found.ravel().tolist() == [24, 73]
+
+
 def test_halves_are_summed_in_float32(tmp_path):
     ones = np.ones((1, 4096, 1), np.float16)
     total = formulas(tmp_path, "Conv", [ones], [ones], [ones[0, 0]])[0]

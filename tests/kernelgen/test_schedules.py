@@ -120,6 +120,30 @@ def test_prefetches_cover_their_tensor_in_order_and_may_run_past_its_end():
     assert found[0] == 500 and 0 < min(np.diff(found)) <= max(np.diff(found)) <= 16 and found[-1] + 16 >= 500 + 640
 
 
+def test_a_tile_over_three_fused_axes_stays_a_tile():
+    x, w, k = kg.placeholder((5, 12, 14), name="x"), kg.placeholder((3, 6), name="w"), kg.reduce_axis(3)
+    total = kg.compute((5, 12, 12, 6), lambda n, h, i, f: kg.sum(x[n, h, i + k] * w[k, f], axis=k), name="total")
+    y = kg.compute(total.shape, lambda *at: kg.tanh(total[at]), name="y")
+    compiled = Compiled([x, w, y], as_text(derive_schedule(trace([x, w, y]), CPU, {"ALONG": "rows"}).steps))
+    assert np.prod(_sizes(compiled)["total.cache"]) <= 8 * CPU.vector_registers
+    compiled.run()
+
+
+def test_a_producer_whose_window_cannot_be_followed_is_computed_once():
+    def enlarged(x, name):
+        def element(h, w, c):
+            return x[kg.maximum(0, (h + 1) // 2 - 1), w, c] + x[kg.minimum(x.shape[0] - 1, (h + 1) // 2), w, c]
+
+        return kg.compute((2 * x.shape[0], *x.shape[1:]), element, name=name)
+
+    x, k = kg.placeholder((12, 12, 16), name="x"), kg.reduce_axis(6)
+    large = enlarged(enlarged(kg.compute(x.shape, lambda *at: kg.exp(x[at]), name="first"), "second"), "third")
+    y = kg.compute((66, 12, 16), lambda a, w, c: kg.sum(large[a // 6 * 4 + k, w, c], axis=k), name="y")
+    compiled = Compiled([x, y], as_text(derive_schedule(trace([x, y]), CPU, {}).steps))
+    assert stores_run(compiled.after["tidy"].body)["first"] <= 5 * 12 * 12 * 16
+    compiled.run()
+
+
 def test_nested_compute_at_rfactor_and_the_print_of_the_ir():
     schedule = """
         split("C", "m", parts=2); split("C", "k", 5); rfactor("C", "k.o"); cache_read("B", "C.part")

@@ -175,6 +175,8 @@ def _conv_transpose(call: Call) -> Operand:
 
 
 def _pooled(reducer: str, x: Operand, windows: Sequence[_Window]) -> Operand:
+    # Under `ceil_mode` a window may be far longer than the input, and its last taps then never meet any of it.
+    windows = [w._replace(taps=min(w.taps, -(-(w.before + w.size) // w.dilation))) for w in windows]
     source, taps = _surrounded(x, windows, identity_of(reducer, x.dtype)), [w.taps for w in windows]
 
     def element(n: Any, c: Any, *at: Any) -> Any:
