@@ -52,4 +52,5 @@ def absent_device(order: Order, target: str, note: Callable[[str], None]) -> Dev
         raise FarmError(f"--device {wanted!r} matches no device for {target}, here or in the store")
     if kind == "cuda":
         note(f"note: there is no GPU here, so this is for {_STAND_IN}; choose another with --device emulator:ARCH")
-    return Device(kind, f"any for {target}", _STAND_IN if kind == "cuda" else "", "", 0, default_limits(target))
+    arch = _STAND_IN if kind == "cuda" else ""
+    return Device(kind, f"any {arch or target} device", arch, "", 0, default_limits(target))

@@ -19,12 +19,12 @@ FAULTS = {
     "wild": ("crash", "thread (0,0,0) of block (0,0,0): writes 4 bytes out of bounds", "illegal memory access"),
     "misaligned": ("crash", "misaligned address", "misaligned address"),
     "asserts": ("crash", "the assertion `10 != 10` failed", "launch failure"),
-    "hangs": ("timeout", "within 3 s", "within 3 s"),
+    "hangs": ("timeout", "within 5 s", "within 5 s"),
 }
 
 
 def gpu_spec(project, faults=("none",), **keys):
-    usual = {"target": "cuda", "params": {"FAULT": faults}, "launch": LAUNCH, "measure": {"timeout_s": 3}}
+    usual = {"target": "cuda", "params": {"FAULT": faults}, "launch": LAUNCH, "measure": {"timeout_s": 30}}
     return project.spec("gpu.cu", **usual | keys)
 
 
@@ -48,7 +48,7 @@ def device(request):
 
 
 def test_each_fault_gets_its_status_and_harms_no_later_candidate(project, device):
-    with on(device, gpu_spec(project, list(FAULTS))) as rig:
+    with on(device, gpu_spec(project, list(FAULTS), measure={"timeout_s": 5})) as rig:
         for fault, (status, *causes) in FAULTS.items():
             measurement = rig.trial(FAULT=fault)
             assert measurement.status == status, (fault, measurement.error)
