@@ -137,14 +137,15 @@ def _build_native(order: Order, every: Mapping[str, Tables], folder: Path) -> li
     commands = [[*_HIDDEN, *flags, *shared, "-c", name, "-o", f"{name}.o"] for name, flags in units.items()]
     objects = [command[-1] for command in commands]
     link = ["-O2", "-g", *_HIDDEN, "-shared", "-Wl,-z,defs", *["-fopenmp"] * (order.threads > 1), "model.c", *objects]
-    link += ["-o", LIBRARY, "-lm", "-ldl"]
+    libraries = ["-o", LIBRARY, "-lm", "-ldl"]
     with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(lambda command: run_tool([*c.compiler(), *command], folder), commands))
         check = _check_objects(every["metal"], folder, pool) if "metal" in every else []
-    run_tool([*c.compiler(), *link, *check], folder)
+    run_tool([*c.compiler(), *link, *check, *libraries], folder)
     for path in list(folder.rglob("*.o")):
         path.unlink()
-    return [*(f"${{CC:-cc}} {shlex.join(command)}" for command in (*commands, link)), shlex.join(["rm", *objects])]
+    commands.append([*link, *libraries])
+    return [*(f"${{CC:-cc}} {shlex.join(command)}" for command in commands), shlex.join(["rm", *objects])]
 
 
 def _check_objects(tables: Tables, folder: Path, pool: concurrent.futures.Executor) -> list[str]:

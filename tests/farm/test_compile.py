@@ -138,9 +138,9 @@ def test_a_wrong_call_or_a_damaged_folder_is_an_error(tiny, target, tmp_path):
             farm.load(out, target=target)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_random_graph_compiles(seed, tmp_path):
-    graphs.check(seed, tmp_path, "c")
+@pytest.mark.parametrize(("target", "seed"), [*(("c", seed) for seed in range(4)), ("metal", 305)])
+def test_a_random_graph_compiles(target, seed, tmp_path):
+    graphs.check(seed, tmp_path, target)
 
 
 def test_large_weights_are_prefetched(project, farm_here):
