@@ -9,7 +9,7 @@ from records.candidate import Candidate, Shape
 from records.job import Build
 from records.kernel import Workload
 
-JOBS = "jobs.pickle.gz"
+JOBS, MODELS, SAMPLES = "jobs.pickle.gz", "models", "samples.npz"
 LIMIT_BYTES = 64 << 20
 
 

@@ -27,7 +27,10 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 sys.path[0] = str(ROOT)
 
-from benchmarks.gpu_bundle import JOBS, Batch, Bundle
+import numpy as np
+
+import farm
+from benchmarks.gpu_bundle import JOBS, MODELS, SAMPLES, Batch, Bundle
 from farm.evidence import rates
 from farm.tuning import race
 from records.candidate import Candidate, assignments
@@ -172,6 +175,18 @@ class Check:
                 )
 
 
+def check_model(folder: Path, failures: list[str]) -> dict[str, Any]:
+    samples = np.load(folder / SAMPLES)
+    try:
+        error = float(np.linalg.norm(farm.load(folder)(samples["x"]) - samples["y"]) / np.linalg.norm(samples["y"]))
+    except farm.FarmError as cause:
+        failures.append(f"the compiled model: {cause}")
+        return {}
+    if not error <= samples["error"]:
+        failures.append(f"the compiled model {folder.name} has a relative error of {error:.2g}")
+    return {"relative_error": error}
+
+
 def cublas_ms(dtype: str, m: int, n: int, k: int) -> float | None:
     """Without TF32, and with sums in float32. None where torch is missing or was built without CUDA."""
     try:
@@ -235,7 +250,9 @@ def main() -> int:
             modes = {"real_data": (default, 2 * math.prod(batch.shape.values())), "compute_peak": (peak, operations)}
             sustained = {f"the default's {name}": check.sustained(*its, seconds) for name, its in modes.items()}
             note(batch.kernel, check.tune(batch, at(0.85)) | sustained)
-    # Only now, since torch's context would count as another process on the GPU.
+    # Only now, since a context of our own would count as another process on the GPU.
+    for samples in sorted((options.bundle / MODELS).glob(f"*/{SAMPLES}")):
+        note(f"compiled model, {samples.parent.name}", check_model(samples.parent, check.failures))
     for batch, gemm in zip(bundle.gemms, gemms, strict=True):
         dtype = batch.workload.args[0].dtype
         peer_ms = cublas_ms(dtype, *(batch.shape[name] for name in "MNK"))

@@ -12,9 +12,13 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import corpus
-from benchmarks.gpu_bundle import LIMIT_BYTES, Batch, Bundle
+import numpy as np
+
+from benchmarks import corpus, networks
+from benchmarks.gpu_bundle import LIMIT_BYTES, MODELS, SAMPLES, Batch, Bundle
 from farm.evidence.sustained import peak_job
+from farm.model.compiling import compile_model
+from farm.model.order import Order
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from kernelgen.sparse.kernel import peak_operations
@@ -159,6 +163,22 @@ def prepare(arch: str, small: bool) -> Bundle:
         )
 
 
+def _prepare_models(folder: Path, arch: str, small: bool) -> None:
+    """Each with inputs, ONNX Runtime's outputs, and the relative error that it may have."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    sizes = ([4], 0, 4) if small else ([16, 32, 64], 3, 32)
+    path = networks.residual_network(folder / "residual.onnx", *sizes)
+    x = np.random.default_rng(0).normal(size=(2, 3, sizes[2], sizes[2])).astype(np.float32)
+    np.save(calibration := folder / "calibration.npy", x)
+    (y,) = networks.runtime_session(path).run(None, {"image": x})
+    plain = Order(path, folder / "float32", targets=("cuda",), device=f"emulator:{arch}", db=str(folder / "none.db"))
+    quantized = dataclasses.replace(plain, folder=folder / "int8", calibration=calibration)
+    for order, error in [(plain, 1e-4), (quantized, 0.05)][: 2 - small]:
+        compile_model(order, print)
+        np.savez(order.folder / SAMPLES, x=x, y=y, error=error)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arch", required=True, choices=ARCHITECTURES, help="of the GPU that it will run on")
@@ -167,6 +187,7 @@ def main() -> None:
     options = parser.parse_args()
     options.to.mkdir(parents=True, exist_ok=True)
     prepare(options.arch, options.small).save(options.to)
+    _prepare_models(options.to / MODELS, options.arch, options.small)
     # `make install` links this pycuda against libcuda.so.1, which on the GPU's host is the real driver.
     shutil.copytree(Path(sys.prefix, "standin", "pycuda"), options.to / "pycuda", dirs_exist_ok=True)
     import pynvml

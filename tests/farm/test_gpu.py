@@ -167,6 +167,7 @@ def test_gpu_check_on_a_bare_host(project):
         [],
     )
     assert summary["int6_int4_cuda"]["the default's compute_peak"]["energy_j"] > 0
+    assert summary["compiled model, float32"]["relative_error"] < 1e-5
     with (project.folder / "out/sgemm_cuda_M67_N130_K35.csv").open() as file:
         assert next(csv.reader(file))[-4:] == ["TN", "transforms", "time_ms", "status"]
 
