@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import signal
 import tempfile
 import traceback
 from pathlib import Path
@@ -17,7 +18,7 @@ from workers.runners import opencl_device
 from workers.toolchains import metal, wasm
 from workers.toolchains.generated import launches_of
 
-_POISON = 77
+_POISON, _DEADLINE_S = 77, 120
 
 
 def _export(target: str, source: Source, operator: Operator, folder: Path) -> Export:
@@ -44,6 +45,8 @@ def run(target: str, source: Source, operator: Operator, inputs: Arrays) -> dict
         if not (child := os.fork()):
             try:
                 faulthandler.disable()
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(_DEADLINE_S)
                 for stream in (1, 2):
                     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
                 os.environ.update(POCL_CACHE_DIR=folder, PYOPENCL_NO_CACHE="1")
