@@ -37,10 +37,11 @@ def _calibrate(timer: Callable[[int], float], min_sample_ms: float) -> tuple[int
             return 1, [each_ms]
         # Restoring and flushing are not timed, but they do take time: they bound the batch too.
         cost_ms = max(each_ms, (time.perf_counter() - start) * 1000 / calls / _UNTIMED_PER_TIMED)
+        is_doubtful = not warmed_ms and cost_ms > each_ms
         warmed_ms += cost_ms * calls
         tried, calls = calls, min(math.ceil(min_sample_ms / cost_ms), MAX_CALLS)
         # A first call may be slow for once, so the batch must also have stopped growing.
-        if warmed_ms >= _WARM_UP_MS and calls <= 1.5 * tried:
+        if warmed_ms >= _WARM_UP_MS and calls <= 1.5 * tried and not is_doubtful:
             return calls, []
 
 

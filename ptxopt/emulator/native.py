@@ -1,7 +1,9 @@
 """Compiles and loads the runtime and translated kernels. The structures mirror runtime/state.h."""
 
+import contextlib
 import ctypes
 import functools
+import hashlib
 import os
 import platform
 import shlex
@@ -52,31 +54,78 @@ class Launch(ctypes.Structure):
     )
 
 
-def _compile(inputs: Sequence[str], text: str, mode: int) -> ctypes.CDLL:
+def _command(*flags: str) -> list[str]:
     compiler = shlex.split(os.environ.get("CC", "")) or [next(filter(shutil.which, ("gcc", "clang")), "cc")]
     # PTX rounds after each instruction, and its integers wrap.
     exact = ["-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", "-fno-math-errno"]
     native = ["-march=native"] if platform.machine() == "x86_64" else []
-    with tempfile.TemporaryDirectory() as folder:
-        library = str(Path(folder, "emulated.so"))
-        command = [*compiler, "-shared", "-fPIC", "-pipe", "-w", *exact, *native, f"-I{RUNTIME}", *inputs]
-        try:
-            done = subprocess.run([*command, "-lm", "-o", library], input=text, capture_output=True, text=True)
-        except OSError as error:
-            raise UnsupportedError(f"the emulator needs a C compiler, and cannot run {compiler[0]}: {error}") from None
-        if done.returncode:
-            raise UnsupportedError(f"the emulator's C does not compile: {done.stderr[:1000]}")
-        return ctypes.CDLL(library, mode)
+    return [
+        *compiler,
+        "-shared",
+        "-fPIC",
+        "-pipe",
+        "-w",
+        *exact,
+        *native,
+        f"-I{RUNTIME}",
+        *flags,
+        "-x",
+        "c",
+        "-",
+        "-lm",
+    ]
+
+
+def _run(command: Sequence[str], text: str) -> str:
+    try:
+        done = subprocess.run(command, input=text, capture_output=True, text=True)
+    except OSError as error:
+        raise UnsupportedError(f"the emulator needs a C compiler, and cannot run {command[0]}: {error}") from None
+    if done.returncode:
+        raise UnsupportedError(f"the emulator's C does not compile: {done.stderr[:1000]}")
+    return done.stdout
+
+
+def _kept_path(command: Sequence[str], text: str) -> Path:
+    """In the farm's cache. The preprocessed text holds the sources, the compiler's version and the CPU's features."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    key = hashlib.sha256(f"{command} {_run([*command, '-E', '-dD'], text)}".encode()).hexdigest()[:32]
+    return Path(os.path.expanduser(os.environ.get("FARM_CACHE") or f"{cache}/kernelfarm"), "emulator", key)
+
+
+def _keep(library: bytes, path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.write_bytes(hashlib.sha256(library).digest() + library)
+
+
+def _kept(path: Path) -> bytes | None:
+    """None if it is missing, damaged, half written, or another user's."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        checksum, library = file.read(32), file.read()
+        if os.fstat(file.fileno()).st_uid == os.getuid() and hashlib.sha256(library).digest() == checksum:
+            return library
+    return None
 
 
 @functools.cache
 def runtime() -> ctypes.CDLL:
+    """It takes seconds to build, and every process that emulates needs it."""
     # As one unit, so that the hot paths inline. _FORTIFY_SOURCE forbids jumping to another stack.
     text = "".join(f'#include "{path.name}"\n' for path in sorted(RUNTIME.glob("*.c")))
-    flags = ["-O2", "-U_FORTIFY_SOURCE", "-fvisibility=hidden", "-x", "c", "-"]
-    return _compile(flags, text, ctypes.RTLD_GLOBAL)
+    command = _command("-O2", "-U_FORTIFY_SOURCE", "-fvisibility=hidden")
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "runtime.so")
+        if content := _kept(path := _kept_path(command, text)):
+            library.write_bytes(content)
+        else:
+            _run([*command, "-o", str(library)], text)
+            _keep(library.read_bytes(), path)
+        return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 
 def load(text: str, optimise: bool) -> ctypes.CDLL:
     runtime()
-    return _compile(["-O1" if optimise else "-O0", "-fno-plt", "-x", "c", "-"], text, ctypes.RTLD_LOCAL)
+    with tempfile.TemporaryDirectory() as folder:
+        _run([*_command("-O1" if optimise else "-O0", "-fno-plt"), "-o", library := f"{folder}/emulated.so"], text)
+        return ctypes.CDLL(library, ctypes.RTLD_LOCAL)

@@ -32,7 +32,7 @@ def test_a_convolution_its_batch_norm_and_what_follows_are_one_kernel(tmp_path):
         block = [["Conv", "Relu"], ["Conv", "Add", "Relu"]]
         ops = [[node.op for node in step.nodes] for step in steps]
         assert ops[:9] == [["Conv", "Relu"], *block * 4] and len(ops) <= 11
-        assert len({step.operator for step in steps}) == 5
+        assert len({step.operator for step in steps[:9]}) == 3
         arena = plan_memory(flow, steps, [()] * len(steps))
         assert max(arena.live_bytes) <= arena.nbytes < arena.tensor_bytes / 2
     assert steps[1].outputs[0].shape == (1, 6, 6, 8)

@@ -1,5 +1,9 @@
 """The emulator against NumPy and Python's integers, and its checks and counts against worked examples."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -252,3 +256,16 @@ def test_sampled_counts_are_scaled_to_the_whole_launch():
     whole, sampled = (run(body, np.zeros(1, np.uint32), blocks=100, budget=budget) for budget in (None, 1))
     assert (whole.blocks_run, sampled.blocks_run) == (100, 3)
     assert sampled.totals == whole.totals
+
+
+def test_the_runtime_is_built_once_and_again_if_its_copy_is_damaged(tmp_path):
+    def load():
+        command = [sys.executable, "-c", "from ptxopt.emulator import native; native.runtime()"]
+        subprocess.run(command, env=os.environ | {"FARM_CACHE": str(tmp_path)}, check=True)
+        (kept,) = (tmp_path / "emulator").iterdir()
+        return kept, kept.stat()
+
+    kept, first = load()
+    assert load()[1].st_mtime_ns == first.st_mtime_ns
+    kept.write_bytes(kept.read_bytes()[:5000])
+    assert load()[1].st_size == first.st_size
