@@ -22,12 +22,13 @@ SIDE = 4096
 
 
 def main_loop(cubin: bytes, opcode: str) -> collections.Counter[str]:
-    """The instructions of the shortest loop that has the most of this one."""
+    """The instructions of the shortest loop that reads global memory and has the most of this one."""
     (code,) = disassemble(cubin).values()
     loops = [code[each.loop_start : at + 1] for at, each in enumerate(code) if each.loop_start is not None]
 
-    def merit(loop: Sequence[Instruction]) -> tuple[int, int]:
-        return sum(each.opcode == opcode for each in loop), -len(loop)
+    def merit(loop: Sequence[Instruction]) -> tuple[bool, int, int]:
+        opcodes = [each.opcode for each in loop]  # the loop that drains a pipeline is shorter, but fetches nothing
+        return "LDG" in opcodes or "LDGSTS" in opcodes, opcodes.count(opcode), -len(loop)
 
     return collections.Counter(each.opcode for each in max(loops, key=merit))
 

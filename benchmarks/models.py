@@ -34,7 +34,8 @@ def _export_resnet(path: Path) -> None:
     import torch
     from transformers import ResNetForImageClassification
 
-    model = ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    model: torch.nn.Module = ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
+    model.eval()
     given, batch = (torch.randn(2, 3, 224, 224),), ({0: torch.export.Dim("batch")},)
     torch.onnx.export(model, given, path, input_names=["pixel_values"], dynamic_shapes=batch, verbose=False)
 

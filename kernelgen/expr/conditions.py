@@ -22,6 +22,7 @@ from kernelgen.expr.nodes import (
     const,
     from_terms,
     operands_of,
+    remembered,
     terms_of,
 )
 
@@ -72,6 +73,7 @@ def excess(condition: Expr) -> Expr | None:
     return None
 
 
+@remembered
 def at_most(a: Index, b: Index, facts: Facts = NO_FACTS) -> Expr:
     over = as_expr(a) - b
     low, high = facts.bounds(over)

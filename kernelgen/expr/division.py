@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kernelgen.expr.dtypes import INDEX
 from kernelgen.expr.facts import NO_FACTS, Facts
-from kernelgen.expr.nodes import Const, Expr, Op, Sum, const, from_terms, terms_of, weighted
+from kernelgen.expr.nodes import Const, Expr, Op, Sum, const, from_terms, remembered, terms_of, weighted
 
 
 def digits(index: Expr, base: int = 0) -> Iterator[tuple[int, Expr, Expr]]:
@@ -32,6 +32,7 @@ def _known_quotient(index: Expr, divisor: int, facts: Facts) -> int | None:
     return low // divisor if low // divisor == high // divisor else None
 
 
+@remembered
 def floordiv(index: Expr, divisor: int, facts: Facts = NO_FACTS) -> Expr:
     """The divisor is positive."""
     if (known := _known_quotient(index, divisor, facts)) is not None:
@@ -51,6 +52,7 @@ def floordiv(index: Expr, divisor: int, facts: Facts = NO_FACTS) -> Expr:
     return whole + Op("floordiv", (rest, const(divisor)), INDEX)
 
 
+@remembered
 def mod(index: Expr, divisor: int, facts: Facts = NO_FACTS) -> Expr:
     """The divisor is positive."""
     _, rest = _multiples_apart(index, divisor)
@@ -85,6 +87,7 @@ def _joinings(index: Sum, facts: Facts) -> Iterator[Expr]:
                             yield weighted([(index, 1), (term, -factor), (digit, -factor * divisor), (both, factor)])
 
 
+@remembered
 def recombined(index: Expr, facts: Facts) -> Expr:
     """Puts `x // c * c + x % c` together again, as a split of a fused loop needs."""
     if not isinstance(index, Sum) or (before := _divisions(index)) < 2:

@@ -1,5 +1,6 @@
 """The nodes of an expression. Equal expressions are one object, so comparing and hashing them costs nothing."""
 
+import functools
 import math
 import weakref
 import zlib
@@ -28,6 +29,10 @@ class Buffer(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.size * size_of(self.dtype)
+
+
+# Equal expressions are one object, and the passes ask the same of them again and again.
+remembered = functools.lru_cache(4096)
 
 
 class _Shared(type):
@@ -60,10 +65,10 @@ class Expr(metaclass=_Shared):
         vars(self).update(dtype=dtype, children=children, variables=variables, buffers=buffers, lanes=lanes, rank=rank)
 
     def __add__(self, other: "Index") -> "Expr":
-        return weighted(((self, 1), (other, 1)))
+        return _plus(self, other, 1)
 
     def __sub__(self, other: "Index") -> "Expr":
-        return weighted(((self, 1), (other, -1)))
+        return _plus(self, other, -1)
 
     def __mul__(self, factor: int) -> "Expr":
         return weighted(((self, factor),))
@@ -188,6 +193,11 @@ def weighted(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Expr:
         for term, factor in terms.items():
             total[term] = total.get(term, 0) + factor * weight
     return from_terms(total, constant)
+
+
+@remembered
+def _plus(a: Index, b: Index, factor: int) -> Expr:
+    return weighted(((a, 1), (b, factor)))
 
 
 def separate(index: Expr, variables: Iterable[Var]) -> tuple[Expr, Expr]:

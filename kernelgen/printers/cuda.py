@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from kernelgen.expr.dtypes import size_of
-from kernelgen.expr.nodes import TRUE, Buffer, Const, Load, Op
-from kernelgen.ir.statements import Call, Program, Stmt
+from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Const, Load, Op, Var, separate
+from kernelgen.ir.statements import Call, For, Program, Stmt
 from kernelgen.ir.walk import writes_of
 from kernelgen.printers.gpu import GpuWriter, Kernel, kernels_of
 from kernelgen.printers.names import Names, entry_name
@@ -22,6 +22,27 @@ class _CudaWriter(GpuWriter):
     def __init__(self, prelude: Prelude, kernel: Kernel, function: str) -> None:
         super().__init__(prelude, Names(function), kernel)
         self.is_pooled |= kernel.shared_bytes > STATIC_SHARED_BYTES
+        self._kinds: dict[Var, str] = {}
+
+    def loop(self, loop: For) -> None:
+        self._kinds[loop.var] = loop.kind
+        super().loop(loop)
+
+    def _stepped_address(self, element: Load) -> str:
+        """A thread's own place, which is then worked out once, plus what the loops add to that.
+
+        In shared memory, what is constant once loops are unrolled becomes an immediate. A global one has too few bits.
+        """
+        moving, own = separate(element.indices[0], (var for var, kind in self._kinds.items() if kind == "serial"))
+        if moving.lanes > 1:
+            moving, own = ZERO, element.indices[0]
+        if element.buffer.scope != "shared":
+            text = self.address(Load(element.buffer, (own,), element.mask))
+            return text if moving is ZERO else f"{self.prelude.need('held')}({text}) + {self.operand(moving)}"
+        own, fixed = separate(own, (var for var in own.variables if self._kinds.get(var) != "unrolled"))
+        text = f"{self.prelude.need('shared_address')}({self.address(Load(element.buffer, (own,), element.mask))})"
+        steps = (self.operand(each * size_of(element.dtype)) for each in (moving, fixed) if each is not ZERO)
+        return " + ".join([text, *steps])
 
     def library(self, function: str) -> str:
         return function
@@ -52,8 +73,8 @@ class _CudaWriter(GpuWriter):
             case Call("copy_asynchronously", (Load() as source,), (target,)) if is_native:
                 nbytes, is_masked = target.lanes * size_of(target.dtype), source.mask is not TRUE
                 given = [
-                    self.address(target),
-                    self.address(source),
+                    self._stepped_address(target),
+                    self._stepped_address(source),
                     *([self.value(source.mask)] if is_masked else []),
                 ]
                 helper = self.prelude.need("copy", f"kg_copy_{nbytes}{'_or_zero' * is_masked}", nbytes, is_masked)
@@ -62,7 +83,7 @@ class _CudaWriter(GpuWriter):
                 helper = self.prelude.need(
                     call.name, f"kg_load_{count}_matrices{'_transposed' * turned}", count, turned
                 )
-                self.line(f"{helper}({self.address(target)}, {self.address(row)});")
+                self.line(f"{helper}({self.address(target)}, {self._stepped_address(row)});")
             case Call(name, (Op("address", (Load() as a,)), Op("address", (Load() as b,)), *_)) if name.startswith(
                 "mma"
             ):
