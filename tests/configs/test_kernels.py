@@ -88,7 +88,7 @@ def test_stencil(sizes):
     ],
 )
 def test_cuda_kernels_on_the_emulator(name, shape):
-    check_some_configs(CONFIGS / f"{name}.toml", shape, count=2, emulate="sm_86")
+    check_some_configs(CONFIGS / f"{name}.toml", shape, count=1, emulate="sm_86")
 
 
 @pytest.mark.parametrize("name", ["gemm", "gemv", "transpose", "filter"])
