@@ -1,5 +1,6 @@
 """Times generating a candidate's source beside compiling it, for configs of every generated spec in `configs/`."""
 
+import multiprocessing
 import random
 import statistics
 import tempfile
@@ -17,7 +18,7 @@ from workers.targets import runner
 from workers.toolchains import c
 from workers.toolchains.generated import generate
 
-CONFIGS = 5  # the default, and random ones
+CONFIGS, TURNS = 5, 3  # the default, and random ones
 
 
 def _share(job: BuildJob) -> float:
@@ -45,7 +46,10 @@ def main() -> None:
             job = problem.build_job(Candidate.of(config), model)
             if job.target not in shares:  # a worker loads the templates and the compiler once
                 _share(job)
-            shares.setdefault(job.target, {})[f"{problem} {assignments(config)}"] = _share(job)
+            # As in a worker, each is a new child, and so remembers nothing of the last.
+            with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+                share = statistics.median(pool.map(_share, [job] * TURNS, chunksize=1))
+            shares.setdefault(job.target, {})[f"{problem} {assignments(config)}"] = share
     targets = Targets()
     for target, found in shares.items():
         worst = max(found, key=found.__getitem__)

@@ -1,7 +1,9 @@
 """Generates a candidate's source from its operator and its config."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+import gc
+from collections.abc import Iterator, Mapping
 
 from kernelgen.compiler import deep_recursion, source_of
 from kernelgen.compute.operator import Operator
@@ -50,10 +52,22 @@ def launches_of(source: Source, module: str) -> tuple[Launch, ...]:
     )
 
 
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """The compiler makes many small objects, and one full collection takes longer than most kernels do to write."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def generate(job: BuildJob, recipe: Recipe) -> tuple[BuildJob, Source]:
     """The job as it would be for that source, had a user written it."""
     try:
-        with deep_recursion():
+        with deep_recursion(), _no_collection():
             own = sparse_kernel(job, recipe)
             source = own.source(job.entry, job.macros) if own else source_of(schedule_of(job, recipe)[1], job.entry)
     except ScheduleError as error:
