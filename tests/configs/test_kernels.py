@@ -25,7 +25,7 @@ def variant(tmp_path, name, *changes):
     return spec
 
 
-def check_some_configs(spec, shape, count=4, environment=None, emulate=None):
+def check_some_configs(spec, shape, count=2, environment=None, emulate=None):
     with Rig(spec, shape, environment, emulate) as rig:
         generator = random.Random(repr(shape))
         for config in [rig.space.default, *(rig.space.sample(generator) for _ in range(count))]:

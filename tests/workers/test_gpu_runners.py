@@ -142,12 +142,11 @@ class TestPycuda:
             assert "past the end of the buffer y" in rig.trial(FAULT="overrun").error
 
     @pytest.mark.parametrize("timer", ["events", "graph"])
-    def test_a_short_kernel_is_batched_and_the_hosts_slowness_does_not_count(self, project, timer):
+    def test_the_hosts_slowness_does_not_count(self, project, timer):
         log, spec = project.folder / "log", gpu_spec(project, measure={"timer": timer})
         with on("standin", spec, STANDIN_LOG=str(log)) as rig, on("emulator", spec) as emulated:
             measurement = rig.trial()
             assert measurement.time_ms == pytest.approx(emulated.trial().time_ms, rel=1e-3)
-        assert measurement.conditions["calls_per_sample"] > 1
         assert (" graph " in log.read_text()) == (timer == "graph")
 
     def test_cycles_are_counted_in_the_kernel_and_the_export_stays_plain(self):

@@ -1,5 +1,8 @@
 import itertools
 import random
+from types import SimpleNamespace
+
+import pytest
 
 from records.job import Plan
 from workers.sampling import take_samples
@@ -45,3 +48,16 @@ def test_builds_take_turns_in_changing_order():
     take_samples([noisy(20, log=log), noisy(21, log=log)], Plan(20, 20, 1e9, 0), 0.4)
     assert max(len(list(run)) for _, run in itertools.groupby(log)) == 2
     assert log.count(20) == log.count(21) == 20
+
+
+@pytest.mark.parametrize(("first_ms", "untimed_ms", "batch"), [(0, 0, 16), (50, 0, 16), (0, 9, 1)])
+def test_a_short_kernel_is_batched_unless_each_call_costs_much_else(first_ms, untimed_ms, batch, monkeypatch):
+    """On a clock of its own, since a batch's size depends on how fast the host is."""
+    spent_ms = []
+    monkeypatch.setattr("workers.sampling.time", SimpleNamespace(perf_counter=lambda: sum(spent_ms) / 1000))
+
+    def timer(calls):
+        spent_ms.append(calls * (1 / 64 + untimed_ms) + first_ms * (not spent_ms))
+        return 1 / 64
+
+    assert take_samples([timer], Plan(3, 3, 100, 0.01), 0.25) == [(batch, [1 / 64] * 3)]
