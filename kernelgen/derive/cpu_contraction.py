@@ -35,11 +35,8 @@ class _Rule:
         self._places = [[moving(formula.axes).index(axis) for axis in axes] for axes in self._tiling]
         self._height, self._width = volume(self._tiling.rows), volume(self._tiling.columns)
         self._batches, self._depth = volume(self._tiling.others(formula)), volume(formula.reduce_axes)
-        columns = self._tiling.columns
-        panels = [
-            its for its in operands(formula) if not columns[1:] and is_in_panels(its, formula, columns[0], self._lanes)
-        ]
-        self._is_packed, self._panels = bool(panels), [each.buffer for each in loads_in(*panels)]
+        panels = (its for its in operands(formula) if is_in_panels(its, formula, self._tiling.columns, self._lanes))
+        self._panels = [each.buffer for each in loads_in(*panels)]
         unit = 1 if self.form == "depth" else self._lanes
         across, panel = -(-self._width // unit), max([1, *(each.shape[-1] // self._lanes for each in self._panels)])
         usual = usual_tile(self._height, across, cpu.vector_registers - 2 * (unit == 1), panel)
@@ -115,7 +112,7 @@ class _Rule:
             total = do(cache_write, head)
         # With few rows nothing is packed, and a short depth lets a few rows of the operand stream by at once.
         is_flat = self._height <= 2 * self._rows and self.form == "columns" and self._width >= 4 * self._panel
-        usual = 2048 if self._is_packed else 16 if is_flat else 512
+        usual = 2048 if self._panels else 16 if is_flat else 512
         most = self._knobs.choose(
             "DEPTH", min(usual, self._depth), up_to(self._depth, (8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048))
         )
@@ -198,7 +195,7 @@ class _Rule:
                 continue
             if formula.axes[-1].name in used:
                 is_ready = is_dense_along(part, formula.axes[-1:]) and cost(part) <= 1
-                if not is_ready or knobs.flag("PACK_COLUMNS", self._height > 2 * self._rows and not self._is_packed):
+                if not is_ready or knobs.flag("PACK_COLUMNS", self._height > 2 * self._rows and not self._panels):
                     pack_columns(do, do(pack, tile, at), formula, self._vectors, columns_at)
             elif (
                 used.intersection(loops.rows)

@@ -32,7 +32,7 @@ def _vectors(count: int, lanes: int) -> int:
 
 def _load_cycles(part: Expr, formula: Formula, columns: list[Var], lanes: int) -> float:
     """For one vector of an operand."""
-    if not columns[1:] and is_in_panels(part, formula, columns[0], lanes):
+    if is_in_panels(part, formula, columns, lanes):
         return 0
     if is_dense_along(part, columns):
         return 2 if isinstance(part, Load) else 3

@@ -55,11 +55,12 @@ def is_dense_along(expr: Expr, axes: Sequence[Var]) -> bool:
     return all(stride_along(element, axes) in (0, 1) for element in loads_in(expr))
 
 
-def is_in_panels(part: Expr, formula: Formula, column: Var, lanes: int) -> bool:
+def is_in_panels(part: Expr, formula: Formula, columns: Sequence[Var], lanes: int) -> bool:
     """Whether an operand lies as packing would lay it: runs of a few whole vectors of columns, down the depth."""
     depth, lane = moving(formula.reduce_axes), Var("lane:", lanes)
-    if not isinstance(part, Load) or not depth:
+    if not isinstance(part, Load) or not depth or len(columns) != 1:
         return False
+    (column,) = columns
     inner = substitute(part, {column: Var("vector:", -(-column.extent // lanes)) * lanes + lane})
     assert isinstance(inner, Load)
     return stride_along(inner, [lane]) == 1 and stride_along(inner, depth) in range(lanes, 4 * lanes + 1, lanes)
