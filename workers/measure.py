@@ -18,6 +18,7 @@ from workers import energy, sampling
 from workers.arrays import Bytes, dtype_of, expected_path, input_path, is_inexact, map_file, tolerance_path
 from workers.check import Checker, poison
 from workers.compare import Expectation, element_name
+from workers.interruptions import RetakingTimer
 from workers.runners import Loaded, Runner
 from workers.sandbox import child
 from workers.targets import runner as runner_of
@@ -108,26 +109,22 @@ def measure(
 
         # A slow candidate may well be the frugal one.
         plan = dataclasses.replace(job.plan, best_ms=None) if workload.method.objective == "energy" else job.plan
-        results, conditions = _time(session.runner, kernels, plan)
+        results, conditions = _time(session.runner, kernels, plan, first_ms)
         if len(kernels) == 1:
             with _blaming(0), child.waiting(0):
                 session.checker.inspect(session.expectations, {})  # what the timed calls left
         else:
             session.checker.forget()  # damage cannot be traced to one of several builds
-        for owner, (_, samples) in enumerate(results):
+        for owner, (samples, _) in enumerate(results):
             # A kernel that works only once would look very fast, and its first output would still be there.
             # A loser cannot win without being checked again as a finalist, so a costly one is spared this.
             if min(samples) < _COSTLY_CALL_MS or not sampling.is_loser(samples, plan.best_ms):
                 session.checked_call(owner, kernels[owner], second=True)
-        more: list[dict[str, Any]] = [{"calls_per_sample": calls} for calls, _ in results]
         if workload.method.objective == "energy":
             runs = [functools.partial(_run, owner, kernel) for owner, kernel in enumerate(kernels)]
-            for its, joules in zip(more, energy.joules_per_call(runs, device, plan.min_samples), strict=True):
+            for (_, its), joules in zip(results, energy.joules_per_call(runs, device, plan.min_samples), strict=True):
                 its["joules"] = joules
-    return [
-        Measurement("ok", tuple(samples), conditions={**conditions, **its})
-        for (_, samples), its in zip(results, more, strict=True)
-    ]
+    return [Measurement("ok", tuple(samples), conditions={**conditions, **its}) for samples, its in results]
 
 
 def _run(owner: int, kernel: Loaded, calls: int) -> tuple[int, float]:
@@ -135,24 +132,32 @@ def _run(owner: int, kernel: Loaded, calls: int) -> tuple[int, float]:
         return kernel.run(calls)
 
 
-def _time(runner: Runner, kernels: list[Loaded], plan: Plan) -> tuple[list[tuple[int, list[float]]], dict[str, Any]]:
+def _time(
+    runner: Runner, kernels: list[Loaded], plan: Plan, first_ms: list[float]
+) -> tuple[list[tuple[list[float], dict[str, Any]]], dict[str, Any]]:
+    """Each build's samples with its own conditions, and the conditions of them all."""
+
     def timer(owner: int, calls: int) -> float:
         with _blaming(owner):
             return kernels[owner].time(calls)
 
-    timers = [functools.partial(timer, owner) for owner in range(len(kernels))]
+    plain = [functools.partial(timer, owner) for owner in range(len(kernels))]
     thaws: list[int] = []
     signal.signal(signal.SIGCONT, lambda number, _: thaws.append(number))
     for attempt in range(1, TIMING_ATTEMPTS + 1):
+        retaking = [RetakingTimer(each, plan) for each in plain if runner.RUNS_ON_THIS_THREAD]
         with runner.timing() as conditions:
             thaws.clear()
-            results = sampling.take_samples(timers, plan, runner.MIN_SAMPLE_MS)
+            taken = sampling.take_samples(retaking or plain, plan, runner.MIN_SAMPLE_MS, first_ms)
         if thaws:
             conditions["disturbed"] = "the process was stopped while it was timed"
         conditions["attempts"] = attempt
         if "disturbed" not in conditions:
             break
-    return results, conditions
+    return [
+        (samples, {"calls_per_sample": calls, **(retaking[owner].conditions(samples) if retaking else {})})
+        for owner, (calls, samples) in enumerate(taken)
+    ], conditions
 
 
 def record_baseline(

@@ -27,13 +27,14 @@ def is_loser(samples: Sequence[float], best_ms: float | None) -> bool:
     return any(len(samples) >= count and min(samples) > factor * best_ms for count, factor in rules)
 
 
-def _calibrate(timer: Callable[[int], float], min_sample_ms: float) -> tuple[int, list[float]]:
+def _calibrate(timer: Callable[[int], float], min_sample_ms: float, first_ms: float) -> tuple[int, list[float]]:
     """Warm a build up. Returns the calls in one sample, and any sample that this has yielded."""
     calls, warmed_ms = 1, 0.0
     while True:
         start = time.perf_counter()
         each_ms = timer(calls)
-        if not warmed_ms and each_ms >= _SELF_WARMING_MS:
+        # One sample can condemn a long kernel, so a short one must not pass for long by one interruption.
+        if not warmed_ms and min(each_ms, first_ms) >= _SELF_WARMING_MS:
             return 1, [each_ms]
         # Restoring and flushing are not timed, but they do take time: they bound the batch too.
         cost_ms = max(each_ms, (time.perf_counter() - start) * 1000 / calls / _UNTIMED_PER_TIMED)
@@ -46,13 +47,15 @@ def _calibrate(timer: Callable[[int], float], min_sample_ms: float) -> tuple[int
 
 
 def take_samples(
-    timers: Sequence[Callable[[int], float]], plan: Plan, min_sample_ms: float
+    timers: Sequence[Callable[[int], float]], plan: Plan, min_sample_ms: float, first_ms: Sequence[float] = ()
 ) -> list[tuple[int, list[float]]]:
     """For each timer, the calls in a sample and the samples. `timer(calls)` is the mean time of that many.
 
+    `first_ms` has the time of an earlier call of each, if there was one.
     Builds take turns, in a new order each round, so that drift and leftover cache contents favour none.
     """
-    results = [_calibrate(timer, min_sample_ms) for timer in timers]
+    earlier = first_ms or [math.inf] * len(timers)
+    results = [_calibrate(timer, min_sample_ms, its) for timer, its in zip(timers, earlier, strict=True)]
     order = random.Random(0)
 
     def has_enough(calls: int, samples: list[float]) -> bool:

@@ -101,11 +101,12 @@ class Ledger:
         if self._evidence == "estimated":
             return [self.leader] if self.leader else []
         most, drift = _QUICK_FIELD if self.leader and (self.leader.measurement.time_ms or 0) < _QUICK_MS else _FIELD
-        ranked = sorted(self._sound(), key=_cost)[:most]
+        ranked = sorted(self._sound(), key=_least_cost)[:most]
         errors = sorted(timing.standard_error(trial.measurement.costs) / _cost(trial) for trial in ranked)
         known = [error for error in errors if error < math.inf]
         margin = max(drift, _STANDARD_ERRORS * math.sqrt(2) * known[len(known) // 2] if known else 0)
-        return [trial for trial in ranked if _cost(trial) <= _cost(ranked[0]) * (1 + margin)]
+        bar = min(map(_cost, ranked), default=0) * (1 + margin)
+        return [trial for trial in ranked if _least_cost(trial) <= bar]
 
     def failures(self) -> Counter[str]:
         return Counter(
@@ -120,3 +121,8 @@ class Ledger:
 
 def _cost(trial: Trial) -> float:
     return trial.measurement.cost or math.inf
+
+
+def _least_cost(trial: Trial) -> float:
+    """What it might have cost with the CPU to itself."""
+    return _cost(trial) * (1 - float(trial.measurement.conditions.get("interrupted", 0)))

@@ -109,6 +109,7 @@ class TaskProgress:
         conditions = trial.measurement.conditions
         for key, text in (
             ("disturbed", "timings stay disturbed when repeated: {disturbed}"),
+            ("interrupted", "other processes take the CPU from kernels: {interrupted:.0%} of one trial's time"),
             ("harmless_read", "{harmless_read}; the outputs do not depend on it"),
             ("sampled", "the launch is too large to emulate: {blocks_run} of {blocks} blocks are run and checked"),
         ):

@@ -9,6 +9,7 @@ import pytest
 import farm
 from benchmarks import noise
 from benchmarks.simulation import SimulatedBench, simulate, write_spec
+from records.measurement import Measurement
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -32,6 +33,19 @@ def test_a_lucky_first_trial_neither_wins_nor_is_reported(tmp_path):
 
     result = tune(tmp_path, 5, clock)
     assert (result.config, result.time_ms, result.default_time_ms) == ({"X": 2}, pytest.approx(0.95), 1.0)
+
+
+def test_a_first_trial_that_shared_its_core_still_reaches_the_race(tmp_path):
+    class Shared(SimulatedBench):
+        async def measure(self, builds, plan):
+            found = await super().measure(builds, plan)
+            if plan.best_ms is None or builds[0].code != "X=1":
+                return found
+            return [Measurement("ok", (90.0,), conditions={**found[0].conditions, "interrupted": 2 / 3})]
+
+    bench = Shared(lambda config: [50.0, 30.0, 40.0][config["X"]])
+    result = simulate(write_spec(tmp_path, {"X": range(3)}), bench, 3, 0, tmp_path / "farm.db")
+    assert (result.config, result.time_ms) == ({"X": 1}, 30)
 
 
 def test_the_speed_up_is_never_below_one(tmp_path):

@@ -75,8 +75,11 @@ def test_budgets_are_for_each_shape_and_twins_are_measured_once(project):
 
 def test_a_time_budget_ends_the_search(project):
     project.json("tune", project.spec(params={"MICROSECONDS": range(100, 90_000)}), "--time", "3s")
-    span = "86400 * (julianday(max(created_at)) - julianday(min(created_at)))"
-    assert 0 < stored(project, f"SELECT {span} FROM farm_trials WHERE purpose = 'search'")[0][0] <= 5
+    query = "SELECT 86400 * julianday(created_at) FROM farm_trials WHERE purpose = 'search' ORDER BY id"
+    times = [seconds for (seconds,) in stored(project, query)]
+    # Only those that were in flight may end later. How much later depends on the host.
+    in_flight = min(len(os.sched_getaffinity(0)), 8) + 2
+    assert sum(seconds > times[0] + 3 for seconds in times) <= in_flight
 
 
 def test_a_candidate_that_is_on_the_device_when_time_is_up_is_stored(project):

@@ -28,6 +28,12 @@ def test_a_clear_loser_is_cut_short_and_a_close_one_is_not():
     assert counts([noisy(100), noisy(20), noisy(10.5)], plan) == [1, 2, 7]
 
 
+def test_one_interrupted_call_does_not_make_a_short_kernel_a_loser():
+    times = itertools.chain([20.0], itertools.repeat(0.3))
+    ((_, samples),) = take_samples([lambda _: next(times)], Plan(3, 3, 1e9, 0, best_ms=0.6), 0.4, first_ms=[0.3])
+    assert samples == [0.3] * 3
+
+
 def test_a_short_kernel_is_batched():
     ((calls, _),) = take_samples([noisy(0.01, 0)], Plan(3, 3, 1e9, 0), 0.4)
     assert calls == 40

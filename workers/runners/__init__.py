@@ -46,6 +46,8 @@ class Loaded(ABC):
 class Runner(Protocol):
     # Shorter kernels are called several times for one sample.
     MIN_SAMPLE_MS: ClassVar[float]
+    # Whether the caller's thread runs the kernel, so that a sample includes any time for which it loses its CPU.
+    RUNS_ON_THIS_THREAD: ClassVar[bool]
 
     @staticmethod
     def devices(arch: str | None) -> list[Device]:

@@ -98,6 +98,7 @@ class _Function(Loaded):
 
 class CpuRunner:
     MIN_SAMPLE_MS: ClassVar[float] = 0.4
+    RUNS_ON_THIS_THREAD: ClassVar[bool] = True
 
     @staticmethod
     def devices(arch: str | None) -> list[Device]:

@@ -142,6 +142,7 @@ class _SelfTimed(Loaded):
 
 class CudaRunner:
     MIN_SAMPLE_MS: ClassVar[float] = 0.2  # events tick in about half a microsecond
+    RUNS_ON_THIS_THREAD: ClassVar[bool] = False
 
     @staticmethod
     def devices(arch: str | None) -> list[Device]:

@@ -60,6 +60,7 @@ class _Check(Loaded):
 
 class MetalRunner:
     MIN_SAMPLE_MS: ClassVar[float] = 0.0
+    RUNS_ON_THIS_THREAD: ClassVar[bool] = False
 
     @staticmethod
     def devices(arch: str | None) -> list[Device]:

@@ -64,6 +64,7 @@ class _Program(Loaded):
 
 class OpenClRunner:
     MIN_SAMPLE_MS: ClassVar[float] = 0.4
+    RUNS_ON_THIS_THREAD: ClassVar[bool] = False
 
     @staticmethod
     def devices(arch: str | None) -> list[Device]:

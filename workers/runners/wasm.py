@@ -77,6 +77,7 @@ class WasmRunner:
     """A module can reach only its own memory, so the buffers move to whichever module is called."""
 
     MIN_SAMPLE_MS: ClassVar[float] = 0.4
+    RUNS_ON_THIS_THREAD: ClassVar[bool] = True
 
     @staticmethod
     def devices(arch: str | None) -> list[Device]:
