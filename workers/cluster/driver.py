@@ -5,23 +5,11 @@ import os
 import sys
 from multiprocessing.connection import Connection
 
+from workers.cluster.lean import skip_unused_services
 from workers.cluster.messages import Connected, Fatal, Start
 from workers.sandbox import lifeline
 
 _OBJECT_STORE_BYTES = 256 << 20  # only builds pass through an embedded Ray: its worker reads data in place
-
-
-def _skip_unused_services() -> None:
-    """Leave out three Python processes that Ray starts and an embedded farm has no use for.
-
-    They take half of Ray's start-up time, and wake up during timings. `ray.init` has no switches for them,
-    so its methods are replaced; under a Ray that has renamed them, they simply run.
-    """
-    from ray._private import node
-
-    for service in ("start_api_server", "start_monitor", "start_log_monitor"):
-        if hasattr(node.Node, service):
-            setattr(node.Node, service, lambda *_, **__: None)
 
 
 def _connect(start: Start) -> None:
@@ -30,7 +18,7 @@ def _connect(start: Start) -> None:
     if start.address is not None:
         ray.init(address=start.address, log_to_driver=False, logging_level=logging.ERROR)
         return
-    _skip_unused_services()
+    skip_unused_services()
     ray.init(
         address="local",
         num_cpus=1,  # how many worker processes Ray starts in advance; the one actor uses every core

@@ -74,7 +74,7 @@ def _environment(start: Start) -> dict[str, str]:
     home = start.folder / "home"
     home.mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    for name in ("RAY_ADDRESS", _JOB_CONFIG, "RAY_JOB_ID"):
+    for name in ("RAY_ADDRESS", _JOB_CONFIG, "RAY_JOB_ID", "RAY_RUNTIME_ENV_HOOK"):
         environment.pop(name, None)
     return environment | {
         "HOME": str(home),
@@ -82,6 +82,7 @@ def _environment(start: Start) -> dict[str, str]:
         "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE") or str(Path.home() / ".local"),
         "FARM_CACHE": str(default_folder()),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # the worker runs in this environment, and no agent could make another
         "RAY_enable_metrics_collection": "0",
         "RAY_memory_monitor_refresh_ms": "0",  # it would kill the worker for a candidate's appetite
         "RAY_task_events_report_interval_ms": "0",
