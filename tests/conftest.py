@@ -22,6 +22,8 @@ TIMING_ON_THE_CPU = [
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """When the tests are run in parallel, each file stays in one process, and those above all in the same one."""
+    # The cluster's tests hold the CPU too. As the smallest files they are handed out last, so the sweeps go first.
+    items.sort(key=lambda item: item.path.stem != "test_sweep")
     for item in items:
         item.add_marker(pytest.mark.xdist_group("cpu" if item.path.stem in TIMING_ON_THE_CPU else item.path.stem))
 

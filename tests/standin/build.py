@@ -30,7 +30,8 @@ def build_pycuda(folder, cuda_root):
         # A shared library may leave symbols undefined, so an empty libcuda is enough to link against.
         run("cc", "-shared", "-x", "c", "/dev/null", "-Wl,-soname,libcuda.so.1", "-o", work / "libcuda.so")
         pip = [sys.executable, "-m", "pip"]
-        run(*pip, "download", "--no-deps", "--no-binary", "pycuda", "--dest", work, PYCUDA)
+        alone = ["--no-deps", "--no-build-isolation"]  # this environment has its setuptools and NumPy
+        run(*pip, "download", *alone, "--no-binary", "pycuda", "--dest", work, PYCUDA)
         with tarfile.open(next(work.glob("pycuda-*.tar.gz"))) as archive:
             archive.extractall(work / "source", filter="data")
         source = next((work / "source").iterdir())
@@ -42,7 +43,7 @@ def build_pycuda(folder, cuda_root):
             "LDFLAGS": [f"-L{work}", "-Wl,--no-as-needed", "-lcuda"],
         }
         (source / "siteconf.py").write_text("".join(f"{key} = {value!r}\n" for key, value in settings.items()))
-        run(*pip, "install", "--no-deps", "--target", work / "built", source)
+        run(*pip, "install", *alone, "--target", work / "built", source)
         shutil.move(work / "built" / "pycuda", folder / "pycuda")
 
 
