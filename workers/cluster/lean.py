@@ -1,19 +1,22 @@
-"""Leaves out the five Python processes that Ray starts and an embedded farm has no use for.
+"""Leaves out the five services that Ray starts and an embedded farm has no use for.
 
 They take most of Ray's start-up time, and wake up during timings. `ray.init` has no switches for them,
-so its functions are replaced; under a Ray that has renamed them, the processes simply run.
+so its functions are replaced; under a Ray that has renamed them, the services simply run.
 """
 
+import shlex
+import sys
 from typing import Any
 
 _SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
 # The raylet starts its two agents itself, waits until they have told it these ports, and ends if they do.
+# So processes that do nothing stand in for them.
 _AGENTS = ("--dashboard_agent_command", "--runtime_env_agent_command")
 _AGENTS_PORTS = {
     f"{name}_PORT_NAME" for name in "DASHBOARD_AGENT_LISTEN METRICS_AGENT METRICS_EXPORT RUNTIME_ENV_AGENT".split()
 }
 _NOT_IN_USE = -1
-_IDLE = "sh -c 'exec sleep infinity'"  # the raylet may add arguments
+_IDLE = shlex.join([sys.executable, "-I", "-S", "-c", "import signal; signal.pause()"])
 
 
 def skip_unused_services() -> None:
