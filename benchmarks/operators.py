@@ -106,7 +106,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--time", type=float, default=60, help="seconds of tuning for each case")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--tvm", type=Path, help="a Python with apache-tvm, apache-tvm-ffi and xgboost")
+    needs = "apache-tvm 0.27, apache-tvm-ffi 0.1.14 (with 0.1.16 it crashes), cloudpickle, psutil and xgboost"
+    parser.add_argument("--tvm", type=Path, help=f"a Python with {needs}")
     parser.add_argument("--only", choices=("library", "custom"))
     options = parser.parse_args()
     print_machine()
