@@ -24,6 +24,12 @@ def run(*command, **options):
     return done.stdout
 
 
+def join_sources(folder):
+    """Makes one translation unit of many, so that the headers they share are parsed once."""
+    parts = [path.rename(path.with_suffix(".part")) for path in sorted(folder.rglob("*.cpp"))]
+    (folder / "joined.cpp").write_text("".join(f'#include "{part.relative_to(folder)}"\n' for part in parts))
+
+
 def build_pycuda(folder, cuda_root):
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
@@ -35,6 +41,7 @@ def build_pycuda(folder, cuda_root):
         with tarfile.open(next(work.glob("pycuda-*.tar.gz"))) as archive:
             archive.extractall(work / "source", filter="data")
         source = next((work / "source").iterdir())
+        join_sources(source / "bpl-subset/bpl_subset/libs/python/src")
         settings = {
             "CUDA_ROOT": str(cuda_root),
             "CUDA_ENABLE_CURAND": False,
