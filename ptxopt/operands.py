@@ -14,8 +14,8 @@ _NAME = re.compile(rf"(!\s*)?({IDENTIFIER}(?:\.\w+)?)", re.ASCII)
 _NUMBER = re.compile(rf"([-+]?{_INTEGER})|[-+]?(?:{_FLOAT})", re.ASCII)
 _SUM = re.compile(rf"({IDENTIFIER})(?:\s*(\+\s*-|[-+])\s*({_INTEGER}))?|({_INTEGER})", re.ASCII)
 _MARK = re.compile(r"[][{}(),]")
-_FLAT_ITEM = r"(?:[^][{}(),]++|\{[^][{}()]*+\}|\[[^][{}()]*+\]|\([^][{}()]*+\))++"
-_FLAT_ITEMS, _FLAT_LIST = re.compile(_FLAT_ITEM), re.compile(rf"{_FLAT_ITEM}(?:,{_FLAT_ITEM})*+")
+_FLAT_ITEM = r"(?>(?:[^][{}(),]++|\{[^][{}()]*+\}|\[[^][{}()]*+\]|\([^][{}()]*+\))+)"
+_FLAT_ITEMS, _FLAT_LIST = re.compile(_FLAT_ITEM), re.compile(rf"{_FLAT_ITEM}(?>(?:,{_FLAT_ITEM})*)")
 _EXPRESSION = re.compile(r"[-+*/%~!&|^<>=?:\w$.\s(),[\]{}]++", re.ASCII)
 # Two words with only space between them, as where a semicolon or a comma was forgotten.
 _ADJACENT = re.compile(r"[\w$\]}]\s+[\w$[{]|[\w$\]}]\s+%[A-Za-z_]", re.ASCII)

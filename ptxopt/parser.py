@@ -25,36 +25,37 @@ from ptxopt.syntax import (
 
 MAX_BYTES = 64 << 20
 
-_STRING = r'"(?:[^"\\\n]|\\.)*+"'
-_COMMENT = re.compile(rf"{_STRING}|//[^\n]*+|/\*(?:[^*]++|\*(?!/))*+(\*/)?")
+# Python before 3.11.5 gets a possessive repeat of a group wrong, so those are written (?>(?:...)*).
+_STRING = r'"(?>(?:[^"\\\n]++|\\.)*)"'
+_COMMENT = re.compile(rf"{_STRING}|//[^\n]*+|/\*(?s:.*?)(?:(\*/)|\Z)")
 _SPACE = re.compile(r"\s*+")
 _STATEMENT = re.compile(
     rf"""\s*+(?:
         (?P<label>{IDENTIFIER})\s*+:(?!:)
       | (?:@\s*+(?P<negated>!)?\s*+(?P<guard>{IDENTIFIER})\s++)?
-        (?P<mnemonic>[a-z_]\w*+(?:\s*+\.\w++(?:::\w++)*+)*+)(?P<operands>[^;]*+);
+        (?P<mnemonic>[a-z_]\w*+(?>(?:\s*+\.\w++(?:::\w++)*)*))(?P<operands>[^;]*+);
       | (?P<brace>[{{}};])
       | \.(?P<directive>\w++)
     )""",
     re.VERBOSE | re.ASCII,
 )
 _QUALIFIER = re.compile(
-    r"\s*+\.(?:align\s++(\w++)|(attribute\s*+\((?:[^()]|\([^()]*+\))*+\)|\w++(?:::\w++)?))", re.ASCII
+    r"\s*+\.(?:align\s++(\w++)|(attribute\s*+\((?>(?:[^()]++|\([^()]*+\))*)\)|\w++(?:::\w++)?))", re.ASCII
 )
 _DECLARATOR = re.compile(
-    rf"\s*({IDENTIFIER})\s*(?:<\s*(\w+)\s*>)?\s*((?:\[\s*\w*\s*\]\s*)*+)(?:=(.+))?", re.ASCII | re.DOTALL
+    rf"\s*({IDENTIFIER})\s*(?:<\s*(\w+)\s*>)?\s*((?>(?:\[\s*+\w*+\s*+\]\s*+)*))(?:=(.+))?", re.ASCII | re.DOTALL
 )
 _SIGNATURE = re.compile(rf"\s*+(?:\(([^()]*+)\))?\s*+({IDENTIFIER})\s*+(?:\(([^()]*+)\))?", re.ASCII)
 _TUNING = re.compile(
-    rf"\s*+\.(?:(pragma)\s*+((?:{_STRING}|[\s,])++;)|(\w++)((?:\s*+\d\w*+(?:\s*+,\s*+\d\w*+)*+)?))", re.ASCII
+    rf"\s*+\.(?:(pragma)\s*+((?>(?:{_STRING}|[\s,]++)+);)|(\w++)((?:\s*+\d\w*+(?>(?:\s*+,\s*+\d\w*+)*))?))", re.ASCII
 )
-_UP_TO_SEMICOLON = re.compile(rf'(?:[^;"]++|{_STRING})*+;')
+_UP_TO_SEMICOLON = re.compile(rf'(?>(?:[^;"]++|{_STRING})*);')
 # The directives that end without a semicolon.
 _UNTERMINATED = {
     name: re.compile(pattern, re.ASCII)
     for name, pattern in {
         "version": r"\s++\d++\.\d++",
-        "target": r"\s++\w++(?:\s*+,\s*+\w++)*+",
+        "target": r"\s++\w++(?>(?:\s*+,\s*+\w++)*)",
         "address_size": r"\s++\d++",
         "file": rf"\s++\d++\s*+{_STRING}(?:[ \t]*+{_STRING})?(?:\s*+,\s*+\w++){{0,2}}",
         "loc": r"\s++\d++\s++\d++(?:[ \t]++\d++)?(?:\s*+,\s*+function_name[^,]++,\s*+inlined_at(?:\s++\d++){3})?",
