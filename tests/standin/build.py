@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -38,9 +37,9 @@ def build_pycuda(folder, cuda_root):
         pip = [sys.executable, "-m", "pip"]
         alone = ["--no-deps", "--no-build-isolation"]  # this environment has its setuptools and NumPy
         run(*pip, "download", *alone, "--no-binary", "pycuda", "--dest", work, PYCUDA)
-        with tarfile.open(next(work.glob("pycuda-*.tar.gz"))) as archive:
-            archive.extractall(work / "source", filter="data")
-        source = next((work / "source").iterdir())
+        source = work / "source"
+        source.mkdir()
+        run("tar", "-xf", next(work.glob("pycuda-*.tar.gz")), "--strip-components=1", "-C", source)
         join_sources(source / "bpl-subset/bpl_subset/libs/python/src")
         settings = {
             "CUDA_ROOT": str(cuda_root),
