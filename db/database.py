@@ -14,6 +14,7 @@ from sqlalchemy.pool import StaticPool
 from db.location import Location
 from db.tables import FORMAT_VERSION, VERSION_TABLE
 from records.errors import FarmError
+from records.extras import import_extra
 
 T = TypeVar("T")
 
@@ -130,6 +131,7 @@ class Database:
     def _create_engine(self, writable: bool) -> Any:
         path = self.location.path
         if path is None:
+            import_extra("psycopg", "postgres", "a Postgres store")
             given = self.location.url.query
             # Without the keep-alives, a cut link would leave a commit waiting for a quarter of an hour.
             defaults = {

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import jinja2
 
+DRIVER_HEADER = Path(__file__).with_name("libcuda.h")  # through which all generated C calls NVIDIA's driver
+
 
 def _string(text: str | bytes) -> str:
     """A C literal in which no character of `text` can mean anything."""

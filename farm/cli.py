@@ -22,7 +22,7 @@ _OPTIONS: dict[str, dict[str, object]] = {
     "--policy": {"metavar": "FILE", "type": Path, "help": "from `farm train`, or a checkpoint in the Chronos layout"},
     "--address": {
         "metavar": "RAY",
-        "help": "an existing Ray cluster: HOST:PORT or auto (default: an embedded one)",
+        "help": "an existing Ray cluster: HOST:PORT or auto (default: this machine's workers)",
     },
 }
 

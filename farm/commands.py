@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.util
 import json
 import os
 import sys
@@ -15,6 +14,7 @@ from farm.options import Request, parse_assignments, parse_duration, parse_shape
 from farm.text import plain, size_text, time_text
 from records.candidate import assignments
 from records.errors import FarmError, NoResultError
+from records.extras import import_extra
 
 
 def _note(text: str) -> None:
@@ -196,8 +196,7 @@ def show(options: Namespace) -> int:
 
 def compile_(options: Namespace) -> int:
     """Turn an ONNX model into a library that runs without the farm."""
-    if importlib.util.find_spec("onnx") is None:
-        raise FarmError("reading a model needs the package onnx; install kernelfarm with the `onnx` extra")
+    import_extra("onnx", "onnx", "reading a model")
     from farm.model.compiling import compile_model
     from farm.model.order import order_of
     from farm.model.summary import summary
@@ -229,7 +228,7 @@ def train(options: Namespace) -> int:
 
 
 def doctor(options: Namespace) -> int:
-    """Check the compilers, the devices, Ray and the store."""
+    """Check the compilers, the devices, the extras and the store."""
     from farm.doctor import examine
 
     findings = examine(options.db, options.address)

@@ -7,7 +7,7 @@ from records.device import LIMITS
 from records.errors import FarmError
 
 if TYPE_CHECKING:
-    from workers.cluster.messages import Roster
+    from workers.executors.messages import Roster
 
 
 def matches(wanted: str | None, kind: str, name: str) -> bool:

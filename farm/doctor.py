@@ -11,12 +11,25 @@ from db.database import Database
 from db.location import Location
 from farm.tuning.remote import Remote
 from records.errors import FarmError
+from records.extras import install_line
+from workers import sandboxed
 from workers.cache import default_folder
-from workers.cluster.messages import Roster
-from workers.cluster.placement import Placement
+from workers.executors.messages import Roster
+from workers.executors.placement import Placement
 from workers.node import Node
+from workers.sandbox.forkserver import ForkServer
+from workers.sandbox.sandbox import ChildError, Sandbox
 from workers.scratch import Scratch
 from workers.targets import TARGETS
+
+# Those that no target's own finding covers.
+_EXTRAS = {
+    "cluster": ("ray", "--address"),
+    "postgres": ("psycopg", "a store in Postgres"),
+    "learn": ("torch", "a policy"),
+    "onnx": ("onnx", "farm compile"),
+}
+_IMPORT_S = 120.0
 
 
 @dataclass(frozen=True)
@@ -29,7 +42,7 @@ class Finding:
 
 def _versions() -> Finding:
     versions = [f"Python {platform.python_version()}"]
-    for name in ("kernelfarm", "ray", "optuna", "sqlalchemy", "numpy"):
+    for name in ("kernelfarm", "optuna", "sqlalchemy", "numpy"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions.append(f"{name} {metadata.version(name)}")
     return Finding("versions", True, ", ".join(versions))
@@ -51,6 +64,7 @@ def _devices(target: str, roster: Roster) -> list[Finding]:
         driver = f", driver {device.driver}" if device.driver else ""
         limits = ", ".join(f"device_{name}={value}" for name, value in device.limits.items())
         detail = f"{pool.devices} x {device.name}{driver}; {pool.build_slots} cores build with {pool.model.toolchain}"
+        detail += f"; launches through {device.binding}" * bool(device.binding)
         findings.append(Finding(target, True, f"{detail}\n{limits}"))
     return findings + [Finding(target, False, problem) for problem in roster.problems]
 
@@ -58,9 +72,27 @@ def _devices(target: str, roster: Roster) -> list[Finding]:
 def _here(target: str) -> list[Finding]:
     with contextlib.closing(Node(target)) as node:
         report = node.report()
-    pools = Placement(TARGETS[target], [report]).pools
-    idle = [Finding(f"{target} compiler", True, report.toolchain)] if report.toolchain and not pools else []
-    return idle + _devices(target, Roster(pools, 1, report.problems))
+    placement = Placement(TARGETS[target], [report])
+    idle = [Finding(f"{target} compiler", True, report.toolchain)] if report.toolchain and not report.devices else []
+    return idle + _devices(target, Roster(placement.pools, 1, placement.problems(report)))
+
+
+def _extras() -> list[Finding]:
+    """Each is imported in a process of its own, which a broken one may well crash."""
+    findings = []
+    with contextlib.closing(ForkServer(["workers.sandboxed"])) as server:
+        for extra, (module, needed_by) in _EXTRAS.items():
+            sandbox = Sandbox(server)
+            try:
+                version = sandbox.call(sandboxed.version_of_extra, module, extra, needed_by, timeout_s=_IMPORT_S)
+                findings.append(Finding(extra, True, f"{module} {version}"))
+            except FarmError as error:
+                findings.append(Finding(extra, False, str(error)))
+            except ChildError as error:
+                findings.append(Finding(extra, False, f"importing {module} {error}; {install_line(extra)}"))
+            finally:
+                sandbox.discard()
+    return findings
 
 
 async def _roster(target: str, address: str | None) -> Roster:
@@ -76,15 +108,16 @@ def examine(db: str | None, address: str | None) -> list[Finding]:
     try:
         if address is None:
             findings += [finding for target in TARGETS for finding in _here(target)]
+            findings += _extras()
             asyncio.run(_roster("c", None))
-            findings.append(Finding("ray", True, "an embedded Ray starts", needed=True))
+            findings.append(Finding("workers", True, "local processes start", needed=True))
         else:
             for target in TARGETS:
                 roster = asyncio.run(_roster(target, address))
                 findings += _devices(target, roster)
             findings.append(Finding("ray", True, f"{address}: workers on {roster.nodes} nodes", needed=True))
     except FarmError as error:
-        return [*findings, Finding("ray", False, str(error), needed=True)]
+        return [*findings, Finding("ray" if address else "workers", False, str(error), needed=True)]
     if not any(finding.ok and finding.subject in TARGETS for finding in findings):
         findings.append(Finding("targets", False, "no kernel of any target can be tuned", needed=True))
     return findings

@@ -1,4 +1,4 @@
-"""`farm run`: one config, called once on this machine, with no Ray and no store."""
+"""`farm run`: one config, called once on this machine, with no executor and no store."""
 
 import contextlib
 import tempfile
@@ -18,9 +18,9 @@ from records.errors import FarmError
 from records.job import Build, MeasureJob
 from records.measurement import CandidateError, Measurement, WorkerError
 from search.space import Space
-from workers.cluster.messages import Roster
-from workers.cluster.placement import Placement
 from workers.data import DataMaker
+from workers.executors.messages import Roster
+from workers.executors.placement import Placement
 from workers.node import Node
 from workers.scratch import Scratch
 from workers.targets import TARGETS
@@ -55,7 +55,7 @@ def local_model(node: Node, target: str, device: str | None) -> Model:
     for candidate, model in placement.models(report):
         if matches(device, candidate.kind, candidate.name):
             return model
-    raise no_device(target, device, Roster(placement.pools, 1, report.problems))
+    raise no_device(target, device, Roster(placement.pools, 1, placement.problems(report)))
 
 
 def _baseline(node: Node, problem: Problem, model: Model, space: Space) -> Build:

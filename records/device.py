@@ -36,6 +36,13 @@ class Device:
     index: int = 0  # its place among the node's devices of this kind
     uid: str = "cpu"  # names the physical device on its machine, so that all farms lock the same thing
     measures_energy: bool = False
+    cuda_version: int = 0  # the newest CUDA that its driver supports, as 12040 for 12.4
+    binding: str = ""  # what launches on an NVIDIA GPU: pycuda, or ctypes
+
+    @property
+    def is_gpu(self) -> bool:
+        """Whether its kernels run elsewhere than on the node's cores."""
+        return self.kind not in STAND_INS and self.uid != "cpu"
 
     @property
     def evidence(self) -> str:

@@ -31,7 +31,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class BuildJob:
-    """Everything that decides a build, so its digest keys the build cache."""
+    """Everything that decides a build, so its digest keys the build cache. `base` only saves work."""
 
     target: str
     toolchain: str
@@ -46,6 +46,7 @@ class BuildJob:
     transforms: tuple[str, ...] | None = None  # None: they are not searched, so none need be offered
     counts_cycles: bool = False  # whether the runner needs a copy of the kernel that times itself
     recipe: Recipe | None = None  # with one, `sources` holds only flags
+    base: "Build | None" = None  # the same config without transforms, whose PTX need not be compiled again
 
 
 @dataclass(frozen=True)

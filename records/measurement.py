@@ -38,6 +38,11 @@ class Measurement:
         return timing.typical(self.costs) if self.status == "ok" else None
 
     @property
+    def is_disturbed(self) -> bool:
+        """Whether its time may be a neighbour's doing, or the clocks'. It then decides nothing that a clean one can."""
+        return self.status == "ok" and "disturbed" in self.conditions
+
+    @property
     def spread_ms(self) -> float | None:
         return timing.spread(self.samples_ms) if self.status == "ok" else None
 

@@ -1,1 +1,1 @@
-"""Build and measure one candidate on one device, and spread that work over Ray nodes."""
+"""Build and measure one candidate on one device, and spread that work over workers."""

@@ -29,7 +29,7 @@ class BuildCache:
         self._folder = folder / "builds"
 
     def _path(self, job: BuildJob) -> Path:
-        return self._folder / digest(code_key(), dataclasses.replace(job, timeout_s=0))
+        return self._folder / digest(code_key(), dataclasses.replace(job, timeout_s=0, base=None))
 
     def get(self, job: BuildJob) -> Build | None:
         path = self._path(job)

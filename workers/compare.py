@@ -1,6 +1,7 @@
 """Whether an output agrees with the expected one."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -49,11 +50,20 @@ def _magnitude(expected: Array) -> float:
     )
 
 
+class Mismatch(NamedTuple):
+    wrong: int  # how many elements
+    first: int  # the index of one
+    element: Bytes  # which it holds
+
+
 class Expectation:
     """One output's expected contents, with the tolerance: |got - expected| <= atol + rtol * |expected|."""
 
-    def __init__(self, arg: Arg, expected: Bytes, method: Method, unknown: Array | None = None) -> None:
-        self._arg, self._bytes, self._unknown = arg, expected, unknown
+    def __init__(
+        self, arg: Arg, expected: Bytes, method: Method, unknown: Array | None = None, key: Hashable = None
+    ) -> None:
+        self._arg, self.content, self._unknown = arg, expected, unknown
+        self.key = object() if key is None else key  # equal only for equal contents
         self._values = expected.view(dtype_of(arg.dtype))
         inexact = is_inexact(arg.dtype)
         self.rtol = RTOL.get(arg.dtype, 0.0) if method.rtol is None else method.rtol
@@ -65,12 +75,11 @@ class Expectation:
     def completed(self, content: Bytes, unchecked: Array | None) -> Bytes:
         """`content`, with the expected bytes wherever either side has none to compare."""
         for mask in (unchecked, self._unknown):
-            content = content if mask is None else np.where(mask, self._bytes, content)
+            content = content if mask is None else np.where(mask, self.content, content)
         return content
 
-    def objection(self, content: Bytes, poison: Bytes | None) -> str | None:
-        """What is wrong with `content`, or None. `poison` is what an unwritten element holds."""
-        if same_bytes(content, self._bytes):
+    def mismatch(self, content: Bytes) -> Mismatch | None:
+        if same_bytes(content, self.content):
             return None
         got = content.view(self._values.dtype)
         count, first = 0, -1
@@ -80,12 +89,16 @@ class Expectation:
                 if wrong.size and first < 0:
                     first = start + int(wrong[0])
                 count += wrong.size
-        if not count:
-            return None
-        unwritten = poison is not None and got[first : first + 1].tobytes() == poison.tobytes()
+        return Mismatch(count, first, got[first : first + 1].view(np.uint8)) if count else None
+
+    def describe(self, mismatch: Mismatch, poison: Bytes | None = None) -> str:
+        """`poison` is what an unwritten element holds."""
+        count, first, element = mismatch
+        unwritten = poison is not None and same_bytes(element, poison)
+        found = "was not written" if unwritten else f"is {element.view(self._values.dtype)[0]!s}"
         return (
-            f"{element_name(self._arg, first)} {'was not written' if unwritten else f'is {got[first]!s}'}, "
-            f"expected {self._values[first]!s}; {count} of {got.size} elements differ "
+            f"{element_name(self._arg, first)} {found}, "
+            f"expected {self._values[first]!s}; {count} of {self._values.size} elements differ "
             f"(rtol {self.rtol:g}, atol {self.atol:.3g})"
         )
 

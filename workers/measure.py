@@ -12,7 +12,7 @@ import numpy as np
 
 from records.device import Device
 from records.job import Build, MeasureJob, Plan
-from records.kernel import Arg, Workload
+from records.kernel import Arg, Method, Workload
 from records.measurement import CandidateError, Measurement
 from workers import energy, sampling
 from workers.arrays import Bytes, dtype_of, expected_path, input_path, is_inexact, map_file, tolerance_path
@@ -48,13 +48,19 @@ class _Session:
         with _blaming(owner):
             return self.runner.load(build)
 
-    def checked_call(self, owner: int, kernel: Loaded, second: bool) -> tuple[float, dict[str, Bytes]]:
+    def checked_call(self, owner: int, kernel: Loaded, second: bool) -> float:
         with child.waiting():
             self.checker.prepare(second)
         with _blaming(owner):
             time_ms = kernel.call()
             with child.waiting(owner):
-                return time_ms, self.checker.inspect(self.expectations, kernel.unchecked)
+                self.checker.inspect(self.expectations, kernel.unchecked)
+        return time_ms
+
+    def outputs_of(self, kernel: Loaded, second: bool) -> dict[str, Bytes]:
+        self.checked_call(0, kernel, second)
+        with child.waiting():
+            return self.checker.outputs()
 
 
 @contextlib.contextmanager
@@ -63,7 +69,7 @@ def open_session(device: Device, workload: Workload, data_folder: Path, folder: 
         data = {arg.name: map_file(input_path(data_folder, arg)) for arg in workload.args if arg.has_data}
         runner = runner_of(device.kind)(device, workload, data, folder)
     with contextlib.closing(runner):
-        yield _Session(runner, Checker(runner, workload, data))
+        yield _Session(runner, Checker(runner.buffers(), workload, data))
 
 
 def _unknown_path(folder: Path, arg: Arg) -> Path:
@@ -77,9 +83,16 @@ def _expectation(arg: Arg, workload: Workload, folder: Path) -> Expectation:
     # Beside floats, an integer output is an index or a count, and a tolerance is not meant for it.
     if not is_inexact(arg.dtype) and any(other.is_output and is_inexact(other.dtype) for other in workload.args):
         method = dataclasses.replace(method, rtol=None, atol=None)
+    method, expected = dataclasses.replace(method, atol=_atol(arg, method, folder)), expected_path(folder, arg)
+    return Expectation(arg, map_file(expected), method, unknown, key=expected)
+
+
+@functools.lru_cache(maxsize=256)
+def _atol(arg: Arg, method: Method, folder: Path) -> float:
+    """Working it out may take a sort of the whole output."""
     if (tolerance := tolerance_path(folder, arg)).exists():
-        method = dataclasses.replace(method, atol=float(tolerance.read_text()))
-    return Expectation(arg, map_file(expected_path(folder, arg)), method, unknown)
+        return float(tolerance.read_text())
+    return Expectation(arg, map_file(expected_path(folder, arg)), method).atol
 
 
 def measure(
@@ -100,7 +113,7 @@ def measure(
                     session.checker.prepare_decoy()
                 with _blaming(owner):
                     kernels[owner].call()
-            first_ms.append(session.checked_call(owner, kernels[owner], second=False)[0])
+            first_ms.append(session.checked_call(owner, kernels[owner], second=False))
         if job.plan is None or device.evidence == "estimated":  # an estimate is the same every time
             return [
                 Measurement("ok", (time_ms,), conditions=dict(kernel.conditions))
@@ -167,8 +180,8 @@ def record_baseline(
     with open_session(device, workload, data_folder, folder) as session:
         kernel = session.load(0, build)
         outputs = [arg for arg in workload.args if arg.is_output]
-        first = {name: content.copy() for name, content in session.checked_call(0, kernel, second=False)[1].items()}
-        second = session.checked_call(0, kernel, second=True)[1]
+        first = {name: content.copy() for name, content in session.outputs_of(kernel, second=False).items()}
+        second = session.outputs_of(kernel, second=True)
         with _blaming(0), child.waiting(0):
             for arg in outputs:
                 settled = np.ones(arg.nbytes, bool)

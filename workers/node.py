@@ -8,6 +8,7 @@ import shutil
 import socket
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,6 +31,7 @@ _PROBE_TIMEOUT_S = 120.0
 # A process that is killed from outside is tried again. One that is killed every time brings it on itself,
 # most likely by running out of memory.
 _KILLS = 3
+_HARMLESS: tuple[Status, ...] = ("wrong_result", "launch_error")  # to a context that is kept between candidates
 
 
 class _Failed(Exception):
@@ -69,6 +71,9 @@ class Node:
         self._measurers: dict[str, Sandbox] = {}
         self._show_output = show_output
         self._name = socket.gethostname()
+
+    def ping(self) -> None:
+        """Answering is all that it does."""
 
     def report(self) -> NodeReport:
         problems = []
@@ -117,29 +122,29 @@ class Node:
         data = self._data_folder / job.workload.key
         results: dict[int, Measurement] = {}
         with locks.device_lock(device.uid):
+            began = time.monotonic()
             try:
                 expected = self._expected_folder(sandbox, job, device, data) if compare else None
             except _Failed as failed:
                 if job.baseline not in job.builds:
                     raise WorkerError(f"the default, which is the reference, {failed.measurement.error}") from None
-                return [self._placed(failed.measurement, job, device) for _ in job.builds]
+                return [self._placed(failed.measurement, job, device, began) for _ in job.builds]
             while left := [index for index in range(len(job.builds)) if index not in results]:
                 rest = dataclasses.replace(job, builds=tuple(job.builds[index] for index in left), baseline=None)
                 try:
-                    measured = self._run(sandbox, job, sandboxed.measure, rest, device, data, expected)
+                    measured = self._run(sandbox, job, device, sandboxed.measure, rest, device, data, expected)
                     results.update(zip(left, measured, strict=True))
                 except _Failed as failed:
                     results[left[failed.owner]] = failed.measurement
-        return [self._placed(results[index], job, device) for index in range(len(job.builds))]
+        return [self._placed(results[index], job, device, began) for index in range(len(job.builds))]
 
     def sustain(self, job: MeasureJob, device: Device, passes: int, seconds: float) -> dict[str, Any] | Measurement:
         """Keep the device busy with the job's one build. Returns the record of that, or the build's failure."""
         sandbox = self._measurers.setdefault(device.uid, Sandbox(self._server, self._show_output))
         with locks.device_lock(device.uid):
             try:
-                return self._run(
-                    sandbox, job, sandboxed.sustain, job, device, self._data_folder / job.workload.key, passes, seconds
-                )
+                data = self._data_folder / job.workload.key
+                return self._run(sandbox, job, device, sandboxed.sustain, job, device, data, passes, seconds)
             except _Failed as failed:
                 return failed.measurement
 
@@ -163,8 +168,9 @@ class Node:
             sandbox.discard()
         self._scratch.close()
 
-    def _placed(self, measurement: Measurement, job: MeasureJob, device: Device) -> Measurement:
+    def _placed(self, measurement: Measurement, job: MeasureJob, device: Device, began: float) -> Measurement:
         place = {"node": self._name, "device": device.uid, "timeout_s": job.workload.method.timeout_s}
+        place["held_s"] = round((time.monotonic() - began) / len(job.builds), 6)
         return dataclasses.replace(measurement, conditions={**measurement.conditions, **place})
 
     def _expected_folder(self, sandbox: Sandbox, job: MeasureJob, device: Device, data: Path) -> Path:
@@ -173,24 +179,32 @@ class Node:
         expected = self._scratch.path / f"{job.workload.key}.{job.baseline.code}.{device.index}"
         if not expected.exists():
             with self._temporary_folder() as partial:
-                self._run(sandbox, job, sandboxed.record_baseline, job.baseline, job.workload, device, data, partial)
+                arguments = (job.baseline, job.workload, device, data, partial)
+                self._run(sandbox, job, device, sandboxed.record_baseline, *arguments)
                 partial.rename(expected)
         return expected
 
-    def _run(self, sandbox: Sandbox, job: MeasureJob, function: Callable[..., T], *arguments: Any) -> T:
+    def _run(self, sandbox: Sandbox, job: MeasureJob, device: Device, function: Callable[..., T], *arguments: Any) -> T:
         """Call a function that runs candidates. Raise `_Failed` for the one that is to blame."""
         try:
-            timeout_s = job.workload.method.timeout_s
-            return self._call(sandbox, function, *arguments, timeout_s=timeout_s, yielding=self._kind in STAND_INS)
+            options = {"timeout_s": job.workload.method.timeout_s, "yielding": self._kind in STAND_INS}
+            return self._call(sandbox, function, *arguments, harmless=_HARMLESS, **options)
         except CandidateError as error:
-            raise _Failed(error.owner, error.measurement()) from None
+            failed = _Failed(error.owner, error.measurement())
         except ChildError as error:
             if error.owner == NOBODY:
                 raise WorkerError(f"the runner {error}") from None
-            raise _Failed(error.owner, Measurement(error.status, error=str(error))) from None
+            failed = _Failed(error.owner, Measurement(error.status, error=str(error)))
         finally:
             if not self._target.reuse_sandbox:
                 sandbox.discard()
+        # A GPU that falls off the bus in the middle of a kernel looks like a crash or a hang of that kernel.
+        if device.is_gpu and failed.measurement.status not in _HARMLESS:
+            try:
+                sandbox.call(sandboxed.require_health, device, timeout_s=_PROBE_TIMEOUT_S)
+            except (ChildError, FarmError) as error:
+                raise WorkerError(f"the GPU failed: {error}") from None
+        raise failed
 
     def _call(self, sandbox: Sandbox, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
         """Call `function(*arguments, folder)` with an empty folder."""

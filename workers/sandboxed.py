@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from records.device import Device
+from records.extras import import_extra
 from records.job import Build, BuildJob
 from records.measurement import CandidateError, Measurement
 from workers.targets import TARGETS, runner
@@ -16,8 +17,16 @@ def find_devices(device_kind: str, arch: str | None) -> list[Device]:
     return runner(device_kind).devices(arch)
 
 
+def require_health(device: Device) -> None:
+    runner(device.kind).require_health(device)
+
+
 def identify_toolchain(target: str) -> str:
     return TARGETS[target].toolchain().identify()
+
+
+def version_of_extra(module: str, extra: str, needed_by: str) -> str:
+    return str(getattr(import_extra(module, extra, needed_by), "__version__", ""))
 
 
 def build(job: BuildJob, folder: Path) -> Build | Measurement:

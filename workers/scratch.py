@@ -21,8 +21,8 @@ def _remove_abandoned(parent: Path) -> None:
 
 
 class Scratch:
-    def __init__(self, parent: Path | None = None) -> None:
-        parent = parent or Path(tempfile.gettempdir())
+    def __init__(self) -> None:
+        parent = Path(tempfile.gettempdir())
         _remove_abandoned(parent)
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
         # Locked before it gets its name, so that no other farm can see it unlocked.

@@ -54,7 +54,7 @@ def sustain(job: MeasureJob, device: Device, data: Path, passes: int, seconds: f
             )
             with session.runner.timing() as conditions, watching:
                 pace.until(seconds / passes)
-            outputs = session.checked_call(0, kernel, second=False)[1]
+            outputs = session.outputs_of(kernel, second=False)
             with child.waiting():
                 checksum = hashlib.sha256(b"".join(content.data for content in outputs.values())).hexdigest()[:16]
             time_ms = (pace.busy_ms - busy_ms) / (pace.calls - calls)

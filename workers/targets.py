@@ -1,9 +1,12 @@
 """The targets: each is a toolchain and a kind of device, which has a runner. Their modules load on first use."""
 
 import importlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, cast
+
+from records.device import Device
+from workers.toolchains import cuda_tools
 
 if TYPE_CHECKING:
     from workers.runners import Runner
@@ -23,6 +26,8 @@ class Target:
     has_launches: bool = False  # whether kernels run as a grid of blocks
     preload: tuple[str, ...] = ()  # packages that are slow to import and may be missing
     environment: Mapping[str, str] = field(default_factory=dict)  # of its sandboxes; {scratch} is the node's folder
+    # Why a device cannot load what the toolchain of that name builds, with the remedy; None if it can.
+    objection: Callable[[str, Device], str | None] = lambda toolchain, device: None
 
     def toolchain(self) -> "Toolchain":
         return cast("Toolchain", importlib.import_module(self.toolchain_module))
@@ -36,10 +41,13 @@ def runner(device_kind: str) -> "type[Runner]":
     return cast("type[Runner]", importlib.import_module(runner_module(device_kind)).RUNNER)
 
 
+_CUDA = Target(
+    "cuda", "workers.toolchains.cuda", 16, reuse_sandbox=True, has_launches=True, objection=cuda_tools.objection
+)
 TARGETS: Mapping[str, Target] = {
     "c": Target("cpu", "workers.toolchains.c", 64, native=True),
-    "cuda": Target("cuda", "workers.toolchains.cuda", 16, reuse_sandbox=True, has_launches=True),
-    "ptx": Target("cuda", "workers.toolchains.ptx", 16, reuse_sandbox=True, has_launches=True),
+    "cuda": _CUDA,
+    "ptx": replace(_CUDA, toolchain_module="workers.toolchains.ptx"),
     # The device may be the CPU, so each candidate gets a new sandbox. The node has a build cache of its own.
     "opencl": Target(
         "opencl",

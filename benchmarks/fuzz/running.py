@@ -18,7 +18,7 @@ from ptxopt.emulator.memory import Memory
 from ptxopt.emulator.program import Counts, Program
 from ptxopt.parser import parse
 from workers.arrays import Array, as_bytes, dtype_of, is_inexact, packed
-from workers.toolchains import c, cuda, cuda_tools
+from workers.toolchains import c, nvrtc
 
 Arrays = Mapping[str, Array]
 _TOLERANCES = {"float16": 2e-2, "bfloat16": 1.5e-1, "float32": 2e-4, "float64": 1e-11}
@@ -81,12 +81,7 @@ def run_c(source: Source, operator: Operator, inputs: Arrays, command: Sequence[
 
 
 def ptx_of(source: Source, capability: int) -> bytes:
-    options = [
-        f"--gpu-architecture=compute_{capability}",
-        "--no-cache",
-        *(f"-I{each}" for each in cuda_tools.include_folders()),
-    ]
-    return cuda.compile_to_ptx(source.text.encode(), options, [])[0]
+    return nvrtc.compile_to_ptx(source.text.encode(), [f"--gpu-architecture=compute_{capability}"], [])[0]
 
 
 def run_cuda(

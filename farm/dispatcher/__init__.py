@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from farm.c_text import environment_in
+from farm.c_text import DRIVER_HEADER, environment_in
 from records.errors import FarmError
 from records.kernel import DTYPE_BYTES
 from records.measurement import CandidateError, WorkerError
@@ -65,6 +65,7 @@ class Dispatcher:
             "winners": winners,
             "types": c.SCALAR_TYPES,
             "on_gpu": on_gpu,
+            "driver_header": DRIVER_HEADER.read_text(),
         }
         templates = {
             "dispatch.h": "dispatch.h",

@@ -15,7 +15,7 @@ from workers.data import DataMaker
 from workers.node import Node
 from workers.runners import cpu_device
 from workers.scratch import Scratch
-from workers.toolchains import c, cuda
+from workers.toolchains import c, nvrtc
 
 
 def peak_job(build: Build, toolchain: str, device: Device, blocks: int, threads: int, iterations: int) -> BuildJob:
@@ -25,7 +25,7 @@ def peak_job(build: Build, toolchain: str, device: Device, blocks: int, threads:
         Arg("out", "int32", "out", (blocks * threads,)),
         Arg("iterations", "int32", value=iterations),
     )
-    sources, geometry = Sources(build.files[cuda.SOURCE]), Geometry((blocks, 1, 1), (threads, 1, 1))
+    sources, geometry = Sources(build.files[nvrtc.SOURCE]), Geometry((blocks, 1, 1), (threads, 1, 1))
     return BuildJob(
         "cuda", toolchain, device.arch, device.name, sources, "compute_peak", {"PEAK": 1}, args, geometry, 120
     )

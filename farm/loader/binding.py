@@ -1,5 +1,6 @@
 """Matches what a caller passes to an exported kernel's args. A kernel trusts its pointers, so this is strict."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,22 @@ import numpy as np
 from farm.loader.manifest import Export
 from records.kernel import Arg
 from workers.arrays import Array, dtype_of, is_inexact
+
+
+def is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def detached(value: Any) -> Any:
+    """torch gives NumPy no tensor that requires grad. A kernel has no gradient, so only the values matter."""
+    return value.detach() if is_tensor(value) else value
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    if hasattr(value, "shape"):
+        return tuple(value.shape)
+    interface = getattr(value, "__cuda_array_interface__", None)
+    return tuple(interface["shape"]) if interface else np.shape(value)
 
 
 def bind(export: Export, given: Sequence[Any]) -> dict[str, Any]:
@@ -25,7 +42,7 @@ def bind(export: Export, given: Sequence[Any]) -> dict[str, Any]:
             # An integer is most likely a size, and another size would take the kernel out of its buffers.
             if not is_inexact(arg.dtype) and value != arg.value:
                 raise ValueError(f"{export.name} was tuned for {arg.name} = {arg.value}, not {value!r}")
-            values[arg.name] = np.array(value, dtype_of(arg.dtype)).reshape(())
+            values[arg.name] = np.array(detached(value), dtype_of(arg.dtype)).reshape(())
     return values
 
 
@@ -37,7 +54,7 @@ def require_layout(arg: Arg, dtype: str, shape: Sequence[int]) -> None:
 
 
 def host_array(arg: Arg, value: Any) -> Array:
-    array = np.asarray(value)
+    array = np.asarray(detached(value))
     require_layout(arg, str(array.dtype), array.shape)
     return array
 

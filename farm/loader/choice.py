@@ -3,25 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
+from farm.loader.binding import shape_of
 from farm.loader.copying import COPYING
 from farm.loader.manifest import Export
 from farm.options import parse_shape
 from records.candidate import Shape, assignments
 from records.errors import FarmError
 from workers.arrays import is_inexact
+from workers.drivers.libcuda import driver
 from workers.runners import cpu_device
-
-
-def _shape(value: Any) -> tuple[int, ...]:
-    if hasattr(value, "shape"):
-        return tuple(value.shape)
-    return (
-        tuple(value.__cuda_array_interface__["shape"])
-        if hasattr(value, "__cuda_array_interface__")
-        else np.shape(value)
-    )
 
 
 def _takes(export: Export, inputs: Sequence[Any]) -> bool:
@@ -30,7 +20,7 @@ def _takes(export: Export, inputs: Sequence[Any]) -> bool:
     if len(inputs) not in (len(arrays), len(args)):
         raise TypeError(f"{export.name} takes {len(arrays)} arrays, but was given {len(inputs)}")
     return all(
-        _shape(value) == arg.shape if arg.shape is not None else is_inexact(arg.dtype) or value == arg.value
+        shape_of(value) == arg.shape if arg.shape is not None else is_inexact(arg.dtype) or value == arg.value
         for arg, value in zip(arrays if len(inputs) == len(arrays) else args, inputs, strict=True)
     )
 
@@ -50,7 +40,7 @@ class Choice:
         name, wanted = self._exports[0].name, parse_shape(shape) or {}
         fitting = [each for each in self._exports if wanted.items() <= each.shape.items() and _takes(each, inputs)]
         if not fitting:
-            given = ", ".join(str(_shape(value) or value) for value in inputs) + f" at {assignments(wanted)}" * bool(
+            given = ", ".join(str(shape_of(value) or value) for value in inputs) + f" at {assignments(wanted)}" * bool(
                 wanted
             )
             raise ValueError(f"{name} was not tuned for the inputs {given}, only for {_listing(self._exports)}")
@@ -73,9 +63,7 @@ class Choice:
             names = COPYING[fitting[0].target].device_names()
             return min(fitting, key=lambda export: [*names, export.device].index(export.device))
         else:
-            from farm.loader.libcuda import describe
-
-            here, arch = describe(gpu)
+            here, arch = driver().device_name(gpu), f"sm_{driver().capability(gpu)}"
             able = [export for export in fitting if export.assumes["arch"] == arch]
         if not able:
             devices = "; ".join(export.device for export in fitting)

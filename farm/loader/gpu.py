@@ -1,25 +1,22 @@
 """Calls an exported CUDA or PTX kernel, on host arrays or in place on device arrays."""
 
 import contextlib
-import ctypes
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from farm.loader import libcuda
-from farm.loader.binding import bind, host_array, require_layout, returned
-from farm.loader.libcuda import DeviceArray, Handle, Size, call, get
+from farm.loader.binding import bind, host_array, is_tensor, require_layout, returned
+from farm.loader.device_array import DeviceArray
 from farm.loader.manifest import Export
 from records.kernel import Arg
-from workers.arrays import Array, dtype_of
-
-_MAX_DYNAMIC_SHARED_BYTES = 8  # a function attribute
+from workers.arrays import dtype_of
+from workers.drivers.libcuda import driver
 
 
 def _is_torch(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor) and value.is_cuda
+    return is_tensor(value) and value.is_cuda
 
 
 def on_gpu(value: Any) -> bool:
@@ -53,22 +50,21 @@ def _stream(value: Any) -> int:
 
 def gpu_of(inputs: Sequence[Any]) -> int:
     """Where a call with these would run."""
-    call("cuInit", 0)
     for value in filter(on_gpu, inputs):
-        return libcuda.device_of(value.data_ptr() if _is_torch(value) else value.__cuda_array_interface__["data"][0])
+        return driver().device_of(value.data_ptr() if _is_torch(value) else value.__cuda_array_interface__["data"][0])
     return 0
 
 
 @contextlib.contextmanager
 def on_their_device(arrays: Sequence[Any], addresses: Sequence[int]) -> Iterator[tuple[int, int]]:
     """The GPU of these device arrays, and the stream of the first, with the others' streams waited for."""
-    devices = {libcuda.device_of(address) for address in addresses if address} or {0}
+    devices = {driver().device_of(address) for address in addresses if address} or {0}
     if len(devices) > 1:
         raise ValueError(f"the arrays lie on several GPUs: {sorted(devices)}")
     device, stream = devices.pop(), _stream(arrays[0]) if arrays else 0
-    with libcuda.on_device(device):
+    with driver().visiting(device):
         for other in set(map(_stream, arrays)) - {stream}:
-            call("cuStreamSynchronize", Handle(other))
+            driver().synchronize(other)
         yield device, stream
 
 
@@ -78,17 +74,12 @@ def new_array(arg: Arg, like: Any, device: int, stream: int) -> Any:
     return DeviceArray(arg, device, stream)
 
 
-def _upload(address: int, array: Array, stream: int) -> None:
-    # From pageable memory, the call returns once the driver has taken the bytes.
-    array = np.ascontiguousarray(array)
-    call("cuMemcpyHtoDAsync_v2", Handle(address), Handle(array.ctypes.data), Size(array.nbytes), Handle(stream))
-
-
 class GpuKernel:
+    """With device arrays it only puts work on their stream, so a CUDA graph can capture a call."""
+
     def __init__(self, export: Export) -> None:
-        call("cuInit", 0)
-        self._export = export
-        self._modules: dict[int, dict[str, Handle]] = {}  # for each GPU
+        self._driver, self._export = driver(), export
+        self._modules: dict[int, dict[str, Any]] = {}  # for each GPU
 
     def __call__(self, *inputs: Any) -> Any:
         values = bind(self._export, inputs)
@@ -96,21 +87,18 @@ class GpuKernel:
             arg.name: address_of(arg, values[arg.name]) for arg in self._export.args if on_gpu(values.get(arg.name))
         }
         self._check_assumptions(resident)
-        like = values[next(iter(resident))] if resident else None
-        with on_their_device([values[name] for name in resident], list(resident.values())) as (device, stream):
-            addresses = self._place(values, resident, like, device, stream)
+        with (
+            on_their_device([values[name] for name in resident], list(resident.values())) as (device, stream),
+            contextlib.ExitStack() as temporaries,
+        ):
+            addresses = self._place(values, resident, device, stream, temporaries)
             self._launch(device, stream, values, addresses)
             outputs = [arg for arg in self._export.args if arg.is_output]
             if resident:
                 return returned([values[arg.name] for arg in outputs])
             arrays = [np.empty(arg.shape or (), dtype_of(arg.dtype)) for arg in outputs]
             for arg, array in zip(outputs, arrays, strict=True):
-                call(
-                    "cuMemcpyDtoH_v2",
-                    Handle(array.ctypes.data),
-                    Handle(addresses[arg.name]),
-                    Size(arg.nbytes),
-                )
+                self._driver.download(array, addresses[arg.name])
             return returned(arrays)
 
     def _check_assumptions(self, resident: dict[str, int]) -> None:
@@ -125,52 +113,53 @@ class GpuKernel:
                     raise ValueError(f"{arg.name} and {other.name} must not overlap")
 
     def _place(
-        self, values: dict[str, Any], resident: dict[str, int], like: Any, device: int, stream: int
+        self,
+        values: dict[str, Any],
+        resident: dict[str, int],
+        device: int,
+        stream: int,
+        temporaries: contextlib.ExitStack,
     ) -> dict[str, int]:
-        """Give each buffer that is not on the GPU yet a place there, which `values` then holds."""
-        addresses = dict(resident)
-        scratch = [Arg(name, "uint8", "out", (size,)) for name, size in self._export.scratch.items()]
-        for arg in (*self._export.args, *scratch):
+        """Give each buffer that is not on the GPU yet a place there, which `values` or `temporaries` then holds."""
+        addresses, like = dict(resident), next((values[name] for name in resident), None)
+        scratch = {name: Arg(name, "uint8", "out", (size,)) for name, size in self._export.scratch.items()}
+        for arg in (*self._export.args, *scratch.values()):
             if not arg.is_buffer or arg.name in resident:
                 continue
             content = None if arg.role == "out" else host_array(arg, values[arg.name])
-            values[arg.name] = new_array(arg, like, device, stream)
-            addresses[arg.name] = address_of(arg, values[arg.name])
-            if content is None and arg.fill is not None:
-                content = np.full(arg.shape or (), arg.fill, dtype_of(arg.dtype))
+            # A graph outlives this call, and so must its memory. torch's allocator sees to that by itself.
+            if resident and not _is_torch(like) and (arg.name in scratch or not arg.is_output):
+                address = temporaries.enter_context(self._driver.borrowed(arg.nbytes, stream))
+            else:
+                values[arg.name] = new_array(arg, like, device, stream)
+                address = address_of(arg, values[arg.name])
+            addresses[arg.name] = address
             if content is not None:
-                _upload(addresses[arg.name], content, stream)
+                self._driver.upload_on(address, np.ascontiguousarray(content), stream)
+            elif arg.fill is not None:
+                element = np.array(arg.fill, dtype_of(arg.dtype)).tobytes()
+                self._driver.fill(address, element, arg.nbytes // len(element), stream)
         return addresses
 
     def _launch(self, device: int, stream: int, values: dict[str, Any], addresses: dict[str, int]) -> None:
+        cuda = self._driver
         if device not in self._modules:
-            self._modules[device] = {
-                name: get("cuModuleLoadData", image) for name, image in self._export.modules.items()
-            }
+            self._modules[device] = {name: cuda.load_module(image) for name, image in self._export.modules.items()}
         modules = self._modules[device]
         for arg in filter(lambda arg: arg.symbol, self._export.args):
             for module in modules.values():
-                variable = get("cuModuleGetGlobal_v2", None, module, self._export.symbols[arg.name].encode())
+                variable, _ = cuda.variable(module, self._export.symbols[arg.name])
                 if arg.name in addresses:
-                    call(
-                        "cuMemcpyDtoDAsync_v2",
-                        variable,
-                        Handle(addresses[arg.name]),
-                        Size(arg.nbytes),
-                        Handle(stream),
-                    )
+                    cuda.copy(variable, addresses[arg.name], arg.nbytes, stream)
                 else:
-                    value = values[arg.name]
-                    _upload(variable.value or 0, value if arg.shape is None else host_array(arg, value), stream)
+                    content = values[arg.name] if arg.shape is None else host_array(arg, values[arg.name])
+                    cuda.upload_on(variable, np.ascontiguousarray(content), stream)
         for launch in self._export.launches:
-            geometry = launch.geometry
-            assert geometry is not None
-            function = get("cuModuleGetFunction", modules[launch.module], launch.function.encode())
-            if geometry.shared_bytes:
-                call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_BYTES, geometry.shared_bytes)
-            slots = [
+            assert launch.geometry is not None
+            function = cuda.function(modules[launch.module], launch.function)
+            if launch.geometry.shared_bytes:
+                cuda.allow_shared_bytes(function, launch.geometry.shared_bytes)
+            arguments = [
                 np.array(addresses[name], np.uint64) if name in addresses else values[name] for name in launch.arguments
             ]
-            pointers = (Handle * len(slots))(*(slot.ctypes.data for slot in slots))
-            sizes = [ctypes.c_uint(size) for size in (*geometry.grid, *geometry.block, geometry.shared_bytes)]
-            call("cuLaunchKernel", function, *sizes, Handle(stream), pointers, None)
+            cuda.launcher(function, launch.geometry, stream, arguments)()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from farm.loader import gpu
-from farm.loader.binding import require_layout, returned
+from farm.loader.binding import detached, require_layout, returned, shape_of
 from farm.loader.model_engines import Native, Wasm
 from farm.loader.model_manifest import MANIFEST, Port, read_model
 from records.errors import FarmError
@@ -54,7 +54,7 @@ class CompiledModel:
         """Always gives a list of the outputs."""
         if any(map(gpu.on_gpu, inputs)):
             return self._enqueue(inputs)
-        arrays = [np.asarray(each, order="C") for each in inputs]
+        arrays = [np.asarray(detached(each), order="C") for each in inputs]
         batch = self._batch([array.shape for array in arrays])
         for port, array in zip(self._inputs, arrays, strict=True):
             if array.dtype != dtype_of(port.dtype) or array.shape != port.shape_at(batch):
@@ -106,9 +106,7 @@ class CompiledModel:
     def _enqueue(self, inputs: Sequence[Any]) -> list[Any]:
         if not isinstance(self._engine, Native) or self.target != "cuda" or not all(map(gpu.on_gpu, inputs)):
             raise TypeError(f"the model runs on {self.target}; only on cuda may its inputs be on the GPU, and then all")
-        batch = self._batch(
-            [getattr(each, "__cuda_array_interface__", {}).get("shape") or each.shape for each in inputs]
-        )
+        batch = self._batch([shape_of(each) for each in inputs])
         addresses = [
             gpu.address_of(self._arg(port, batch), each) for port, each in zip(self._inputs, inputs, strict=True)
         ]

@@ -14,6 +14,7 @@ from farm.loader.model_manifest import LIBRARY, WASM, WEIGHTS
 from records.errors import FarmError
 from records.measurement import CandidateError
 from workers.arrays import Array, as_bytes
+from workers.runners import opencl_device
 
 _POINTER, _TEXT, _INT64 = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
 
@@ -28,8 +29,8 @@ def _read(path: Path) -> bytes:
 def _opencl_loader() -> str:
     """pyopencl's own, if it has one: only that knows of the PoCL that pip installs."""
     try:
-        import pyopencl  # which also tells the loader where to look
-    except ImportError:
+        pyopencl = opencl_device.api()  # importing it also tells the loader where to look
+    except FarmError:
         return "opencl"
     found = sorted(Path(pyopencl.__file__).parent.glob(".libs/libOpenCL*"))
     return f"opencl:{found[0]}" if found else "opencl"

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from farm.c_text import environment_in
+from farm.c_text import DRIVER_HEADER, environment_in
 from farm.loader.model_manifest import FORMAT_VERSION, LIBRARY, MANIFEST, WASM, WEIGHTS, Port
 from farm.model.order import Order
 from farm.model.tables import Function, Tables
@@ -118,6 +118,7 @@ def _sources(
         texts[f"{target['folder']}/tables.inc"] = environment.get_template("tables.inc.jinja").render(target=target)
     runtime = ["plan.h", "memory.inc", "run.inc", "needs.c", *(f"{target['device']}.inc" for target in targets)]
     copied = {f"runtime/{name}": (_OWN / "runtime" / name).read_bytes() for name in runtime}
+    copied |= {"runtime/libcuda.h": DRIVER_HEADER.read_bytes()} if "cuda.inc" in runtime else {}
     return {name: text.encode() for name, text in texts.items()} | copied
 
 

@@ -54,10 +54,17 @@ class Comparison:
         """The fastest of the `rivals` stands for the last sweep. There are none if its code is today's."""
         if self._winner.trial.evidence == "estimated":
             return Finding("estimated")
+        for _ in range(_ROUNDS):
+            if not self._tonight():
+                await self._recheck()
+        if not self._tonight():
+            return Finding("unchecked")  # and so the next sweep does not compare with this one
         if not self._nights:
             return Finding("new", noise=noise_of(self._tonight()))
         found = await self._side_by_side(rivals) if rivals else None
-        if found is None or found.verdict == "same":
+        if self._nights[0].trial.measurement.is_disturbed:
+            found = found or Finding("new")
+        elif found is None or found.verdict == "same":
             stored = await self._with_the_stored_time()
             found = stored if found is None or stored.verdict != "same" else found
         previous_ms = self._nights[0].trial.measurement.time_ms
@@ -65,7 +72,11 @@ class Comparison:
 
     def _tonight(self) -> list[Measurement]:
         its = (trial.measurement for trial in self._finals.trials if trial.code == self._winner.trial.code)
-        return [each for each in its if each.time_ms]
+        return [each for each in its if each.time_ms and not each.is_disturbed]
+
+    async def _recheck(self) -> None:
+        await asyncio.sleep(self._budget_ms / 1000 / 6)  # a slow spell may pass
+        await self._finals.recheck(self._winner.trial.candidate, self._budget_ms / 6)
 
     def _word(self, least: float, most: float, margin: float) -> Word:
         """For a ratio that lies between `least` and `most`."""
@@ -73,20 +84,24 @@ class Comparison:
 
     async def _side_by_side(self, rivals: Sequence[Build]) -> Finding | None:
         against: list[list[float]] = [[] for _ in rivals]  # the logs of the ratios of neighbouring samples
-        for round_ in range(_PAIRED_ROUNDS):
+        found, is_first = None, True
+        for _ in range(_PAIRED_ROUNDS):
             plan = race.careful_plan(self._budget_ms / 6)
             (ours,), others = await self._finals.time([self._winner.trial.candidate], plan, rivals)
             if not ours.measurement.time_ms or not others[0].time_ms:
                 return None  # the kernel may now be meant to compute something else
+            if ours.measurement.is_disturbed:
+                continue
             for its, theirs in zip(against, others, strict=True):
                 its += [math.log(a / b) for a, b in zip(ours.measurement.costs, theirs.costs, strict=False)]
             logs = max(filter(None, against), key=timing.typical)
             ratio, doubt = math.exp(timing.typical(logs)), math.exp(_STANDARD_ERRORS * timing.standard_error(logs))
             verdict = self._word(ratio / doubt, ratio * doubt, self._threshold)
             could_be = self._word(ratio * doubt, ratio / doubt, self._threshold)
-            if could_be == "same" or (verdict != "same" and round_):
-                break
-        return Finding(verdict, ratio=ratio, compared="side by side")
+            is_first, found = found is None, Finding(verdict, ratio=ratio, compared="side by side")
+            if could_be == "same" or (verdict != "same" and not is_first):
+                return found
+        return found if found and (found.verdict == "same" or not is_first) else None  # one round proves no change
 
     async def _with_the_stored_time(self) -> Finding:
         last = self._nights[0].trial.measurement.cost or math.inf
@@ -102,7 +117,6 @@ class Comparison:
             verdict = self._word(min(ratios), max(ratios), self._threshold + max(known, noise_of(self._tonight())))
             if verdict == "same" or round_ == _ROUNDS:
                 break
-            await asyncio.sleep(self._budget_ms / 1000 / 6)  # a slow spell may pass
-            await self._finals.recheck(self._winner.trial.candidate, self._budget_ms / 6)
+            await self._recheck()
         ratio = (self._winner.trial.measurement.cost or 0) / last
         return Finding(verdict, ratio=ratio, compared="with the stored time")

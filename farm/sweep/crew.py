@@ -14,7 +14,7 @@ from farm.sweep.lane import Lane
 from farm.tuning.remote import Remote
 from farm.tuning.workloads import Workloads
 from records.errors import FarmError
-from workers.cluster.messages import Pool, Roster
+from workers.executors.messages import Pool, Roster
 from workers.scratch import Scratch
 
 _KEPT_BYTES = 8 << 30  # of data that no job is using, or a quarter of the free space
@@ -46,7 +46,7 @@ class Crew:
                 if context.left_s < 2 * _RESTART_S:
                     self._give_up(str(error))
                     return
-                self._warn(f"{error}\nThe sweep goes on once Ray answers.")
+                self._warn(f"{error}\nThe sweep goes on once the workers answer.")
                 await asyncio.sleep(_RESTART_S)
 
     async def _run_on_one_fleet(self) -> None:
@@ -92,7 +92,7 @@ class Crew:
         if not self._has_worked:
             self._give_up("the sweep's time ran out before any device was there")
         elif absent := [name for key, name in self._owed.items() if key not in lanes]:
-            self._give_up(f"after Ray was lost, no {' or '.join(absent)} came back")
+            self._give_up(f"after the workers were lost, no {' or '.join(absent)} came back")
         self._report_misfits([lane for lane, _ in lanes.values()])
 
     @staticmethod

@@ -124,7 +124,9 @@ class Entry:
             winner = await finals.confirm(race_ms, most, heir)
             comparison = Comparison(finals, winner, self._nights, self._context.agenda.file.regression, comparison_ms)
             finding = await comparison.finding(await self._rivals(last, winner) if last else [])
-            if not finals.ledger.may_win(winner.trial):
+            latest = finals.ledger.by_candidate[winner.trial.candidate].measurement
+            has_cleared = winner.trial.measurement.is_disturbed and not latest.is_disturbed
+            if has_cleared or not finals.ledger.may_win(winner.trial):
                 continue
             # If the last winner can still be had and seems the faster, it may be the race that was wrong.
             is_doubtful = finding.verdict == "regression" and heir is not None and heir.code != winner.trial.code

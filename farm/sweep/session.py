@@ -23,7 +23,7 @@ from farm.tuning.progress import Progress
 from records.errors import FarmError
 
 _BEAT_S = 2.0
-_CLOSING_S = 1.5  # to stop Ray and store the outcome
+_CLOSING_S = 1.5  # to stop the workers and store the outcome
 _CARRY_ON_S = 30.0  # however late a sweep was killed, it gets this long to finish its tasks
 _GRACE_S = 60.0  # for which the outcome waits for a store that is away
 

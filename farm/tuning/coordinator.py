@@ -16,7 +16,7 @@ from farm.tuning.workloads import Workloads
 from records.device import Model
 from records.errors import FarmError, NoResultError
 from search.expression import ExpressionError
-from workers.cluster.messages import Roster
+from workers.executors.messages import Roster
 
 
 class Coordinator:

@@ -1,6 +1,7 @@
 """Times a task's known candidates again: to choose its winner, and to see whether that still holds."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 
 from farm.tuning import race
@@ -14,15 +15,21 @@ from records.job import Build, Plan
 from records.measurement import Measurement, Trial
 from records.task import Winner
 
+_PAUSE_S = 0.3
+_PATIENCE_S = 3.0  # with disturbances, for a whole race
+
 
 class Finals:
     def __init__(self, bench: Bench, ledger: Ledger, standing: Standing, progress: TaskProgress) -> None:
         self._bench, self.ledger, self.standing, self._progress = bench, ledger, standing, progress
         self._builds: dict[Candidate, Build] = {}
         self.trials: list[Trial] = []  # all that it has made
+        self._patience_s = _PATIENCE_S
 
     async def confirm(self, budget_ms: float, most: int | None = None, rival: Trial | None = None) -> Winner:
         """Race at `most` so many finalists, and a `rival`. Raises `NoResultError` if no candidate is sound."""
+        self._patience_s = min(_PATIENCE_S, budget_ms / 1000)
+        await self._clear_doubts(budget_ms)
         while finalists := self.ledger.finalists()[:most]:
             # Today's figures decide whether the standing winner keeps its place, however it looked before.
             for other in (self.standing.winner, rival):
@@ -61,5 +68,23 @@ class Finals:
         self.trials += trials
         return trials, measurements[len(built_ones) :]
 
+    async def _clear_doubts(self, budget_ms: float) -> None:
+        """A disturbed timing may be all that keeps a candidate from being a finalist."""
+        deadline = time.monotonic() + budget_ms / 1000
+        for earlier in self.ledger.disturbed():
+            best_ms = self.ledger.leader.measurement.time_ms if self.ledger.leader else None
+            (trial,) = await self._retime([earlier], race.search_plan(best_ms))
+            if trial.measurement.is_disturbed or time.monotonic() > deadline:
+                return
+
     async def _retime(self, earlier: Sequence[Trial], plan: Plan) -> list[Trial]:
-        return (await self.time([trial.candidate for trial in earlier], plan))[0]
+        """If a timing stays disturbed, the candidate's last clean one stands in for it, where it has one."""
+        candidates = [trial.candidate for trial in earlier]
+        trials, _ = await self.time(candidates, plan)
+        # A failure must stand, so a round that has one is never repeated.
+        while self._patience_s > 0 and all(trial.measurement.is_disturbed for trial in trials):
+            began = time.monotonic()
+            await asyncio.sleep(_PAUSE_S)
+            trials, _ = await self.time(candidates, plan)
+            self._patience_s -= time.monotonic() - began
+        return [self.ledger.by_candidate[candidate] for candidate in candidates]

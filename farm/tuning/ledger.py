@@ -6,6 +6,7 @@ from collections import Counter
 from farm.spec.kernel import Kernel
 from records import timing
 from records.candidate import Candidate, assignments
+from records.gpu_errors import tells_of_machine_fault
 from records.job import Build
 from records.measurement import Measurement, Purpose, Trial
 from search.space import Space
@@ -24,7 +25,7 @@ class Ledger:
         # The default, if its output is the reference.
         self.judge = None if kernel.has_reference else assignments(Candidate.of(space.default).config)
         self._timeouts = {"timeout_s": kernel.method.timeout_s, "build_timeout_s": kernel.build_timeout_s}
-        self.by_candidate: dict[Candidate, Trial] = {}  # the latest trial of each
+        self.by_candidate: dict[Candidate, Trial] = {}  # the latest trial of each, unless it is a disturbed one
         self.by_code: dict[str, Trial] = {}  # the same for each machine code; a failure is final
         self.leader: Trial | None = None
 
@@ -44,7 +45,7 @@ class Ledger:
         ]
         for trial in usable:
             self.add(trial)
-        return list({trial.candidate: trial for trial in usable}.values())
+        return [self.by_candidate[candidate] for candidate in dict.fromkeys(trial.candidate for trial in usable)]
 
     def is_new(self, candidate: Candidate) -> bool:
         """Whether it is of this space, and has no trial."""
@@ -65,17 +66,24 @@ class Ledger:
                 return all(conditions.get(key, math.inf) >= limit for key, limit in self._timeouts.items())
             case "wrong_result":
                 return conditions.get("reference_config") == self.judge
-        return True
+        return not tells_of_machine_fault(trial.measurement.error or "")
 
     def add(self, trial: Trial) -> None:
+        if _outweighs(self.by_candidate.get(trial.candidate), trial):
+            return
         self.by_candidate[trial.candidate] = trial
         if trial.code is None:
             return
         earlier = self.by_code.get(trial.code)
-        if earlier is not None and earlier.measurement.status != "ok":
+        if earlier is not None and (earlier.measurement.status != "ok" or _outweighs(earlier, trial)):
             return
         # Of candidates with one machine code, the first stands for all.
-        if earlier is None or trial.purpose == "confirm" or trial.measurement.status != "ok":
+        if (
+            earlier is None
+            or trial.purpose == "confirm"
+            or trial.measurement.status != "ok"
+            or _outweighs(trial, earlier)
+        ):
             self.by_code[trial.code] = trial
             if self.leader is not None and self.leader.code == trial.code:
                 self.leader = min(self._sound(), key=_cost, default=None)
@@ -108,6 +116,10 @@ class Ledger:
         bar = min(map(_cost, ranked), default=0) * (1 + margin)
         return [trial for trial in ranked if _least_cost(trial) <= bar]
 
+    def disturbed(self) -> list[Trial]:
+        """Of the sound machine codes that have no clean timing, fastest first."""
+        return sorted((trial for trial in self._sound() if trial.measurement.is_disturbed), key=_cost)
+
     def failures(self) -> Counter[str]:
         return Counter(
             trial.measurement.status for trial in self.by_candidate.values() if trial.measurement.status != "ok"
@@ -117,6 +129,14 @@ class Ledger:
         # A source with __TIME__ in it gives one candidate another code with each build. The latest counts.
         current = (trial for trial in self.by_code.values() if self.by_candidate[trial.candidate].code == trial.code)
         return [trial for trial in current if self.is_sound(trial)]
+
+
+def _outweighs(clean: Trial | None, disturbed: Trial) -> bool:
+    """Whether they are a clean and a disturbed timing of one machine code, under one check."""
+    if clean is None or clean.code != disturbed.code or not disturbed.measurement.is_disturbed:
+        return False
+    judges = {trial.measurement.conditions.get("reference_config") for trial in (clean, disturbed)}
+    return clean.measurement.status == "ok" and not clean.measurement.is_disturbed and len(judges) == 1
 
 
 def _cost(trial: Trial) -> float:

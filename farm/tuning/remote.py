@@ -1,14 +1,15 @@
-"""The fleet as coroutines see it: a job is a call to await."""
+"""An executor as coroutines see it: a job is a call to await."""
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 
 from records.errors import FarmError
 from records.job import BuildJob, MeasureJob
-from workers.cluster.fleet import Fleet
-from workers.cluster.messages import Done, Event, Fatal, Lost, Notice, Pool, Roster
+from workers.executors import open_executor
+from workers.executors.messages import Cancel, Done, Event, Fatal, Forget, Lost, Notice, Pool, Roster, Start, Submit
 
 ABSENCE_S = 120.0  # how long jobs wait for a device model whose last node has gone
 
@@ -39,7 +40,8 @@ class Remote:
         self._unseen: Roster | None = None
         self._news = asyncio.Event()
         self.pools: dict[str, Pool] = {}  # as each was last seen
-        self._fleet = Fleet(target, emulate, address, folder, self._deliver)
+        self._tickets = itertools.count()
+        self._executor = open_executor(Start(target, emulate, folder), address, self._deliver)
 
     async def next_roster(self) -> Roster:
         """The roster, once it differs from the one that this last returned."""
@@ -55,22 +57,22 @@ class Remote:
         return 0 if model in self._absent else self.pools[model].devices
 
     def forget(self, workload_key: str) -> None:
-        self._fleet.forget(workload_key)
+        self._executor.send(Forget(workload_key))
 
     def close(self) -> None:
-        self._fleet.close()
+        self._executor.close()
 
     async def run(self, model: str, job: BuildJob | MeasureJob) -> Done:
         if model in self._gone:
             raise ModelGoneError
         future: asyncio.Future[Done] = self._loop.create_future()
-        ticket = self._fleet.submit(model, job)
-        self._waiting[ticket] = (model, future)
+        self._waiting[ticket := next(self._tickets)] = (model, future)
+        self._executor.send(Submit(ticket, model, job))
         try:
             return await future
         finally:
             if self._waiting.pop(ticket, None):
-                self._fleet.cancel([ticket])
+                self._executor.send(Cancel(ticket))
 
     def _deliver(self, event: Event) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed

@@ -58,7 +58,7 @@ class _Session:
             workloads = stack.enter_context(contextlib.closing(Workloads(folder, remote.forget)))
             first_workload = workloads.prepare(self._problems[0])
 
-            # These load, and the store opens, while Ray starts.
+            # These load, and the store opens, while the workers start.
             from db import queries
             from db.database import Database
             from db.journal import Journal
@@ -67,7 +67,8 @@ class _Session:
 
             database = stack.enter_context(Database(Location.parse(request.db), writable=True))
             database.give_up = lambda: self.loop.interrupted
-            self._progress.say(f"joining Ray at {request.address}" if request.address else "starting Ray")
+            if request.address:
+                self._progress.say(f"joining Ray at {request.address}")
             await first_workload
             roster = await remote.next_roster()
             options = {key: getattr(request, key) for key in ("trials", "time_s", "device", "address")}

@@ -72,5 +72,7 @@ class Standing:
     def _beats_winner(self, trial: Trial) -> bool:
         if self.winner is None:
             return True
+        if trial.measurement.is_disturbed and not self.winner.measurement.is_disturbed:
+            return False
         margin = _CLEARLY if self.winner.purpose == "confirm" else 1
         return (trial.measurement.cost or 0) < margin * (self.winner.measurement.cost or 0)

@@ -176,7 +176,7 @@ class Tuner:
             return
         while built.code in self._measuring:
             await self._measuring[built.code][1].wait()
-        if twin := self._ledger.by_code.get(built.code):
+        if (twin := self._ledger.by_code.get(built.code)) and not twin.measurement.is_disturbed:
             conditions = {**twin.measurement.conditions, "same_code_as": twin.uid}
             measurement = dataclasses.replace(twin.measurement, conditions=conditions)
         else:

@@ -13,7 +13,7 @@ from workers.compare import Expectation
 def accepts(got, expected, dtype="float32", **tolerances):
     got, expected = (as_bytes(np.array(values, dtype_of(dtype))) for values in (got, expected))
     arg = Arg("y", dtype, "out", (expected.size // DTYPE_BYTES[dtype],))
-    return Expectation(arg, expected, Method(**tolerances)).objection(got, None) is None
+    return Expectation(arg, expected, Method(**tolerances)).mismatch(got) is None
 
 
 @given(arrays.arrays(np.float64, (2, 3), elements=st.sampled_from([0, 1, 1.05, 1.3, -1, np.nan, np.inf, -np.inf])))
@@ -48,5 +48,5 @@ def test_integers_are_exact_even_beyond_what_a_double_holds():
 def test_no_value_passes_for_both_poisons(dtype):
     first, second = (poison(Arg("y", dtype), which).view(dtype_of(dtype)) for which in (False, True))
     arg = Arg("y", dtype, "out", (1,))
-    assert Expectation(arg, as_bytes(first), Method()).objection(as_bytes(second), None)
-    assert Expectation(arg, as_bytes(second), Method()).objection(as_bytes(first), None)
+    assert Expectation(arg, as_bytes(first), Method()).mismatch(as_bytes(second))
+    assert Expectation(arg, as_bytes(second), Method()).mismatch(as_bytes(first))

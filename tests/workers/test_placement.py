@@ -1,5 +1,5 @@
 from records.device import Device, NodeReport
-from workers.cluster.placement import Placement
+from workers.executors.placement import Placement
 from workers.targets import TARGETS
 
 

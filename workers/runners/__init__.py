@@ -9,14 +9,13 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 from records.device import Device
 from records.job import Build
 from records.kernel import Workload
 from workers.arrays import Array, Bytes
-
-GUARD_BYTES = 16384
+from workers.runners.buffers import Buffers
 
 
 class Loaded(ABC):
@@ -43,34 +42,55 @@ class Loaded(ABC):
         return calls, calls * self.time(calls)
 
 
-class Runner(Protocol):
+class Runner(ABC):
     # Shorter kernels are called several times for one sample.
     MIN_SAMPLE_MS: ClassVar[float]
     # Whether the caller's thread runs the kernel, so that a sample includes any time for which it loses its CPU.
     RUNS_ON_THIS_THREAD: ClassVar[bool]
 
     @staticmethod
+    @abstractmethod
     def devices(arch: str | None) -> list[Device]:
         """This machine's devices; `arch` is for an emulator. Raise `FarmError`, with the remedy, if there are none."""
 
+    @staticmethod  # noqa: B027
+    def require_health(device: Device) -> None:
+        """Raise `WorkerError` if the device itself has failed. It is asked in a new process, after a crash."""
+
+    @abstractmethod
     def __init__(self, device: Device, workload: Workload, data: Mapping[str, Bytes], folder: Path) -> None:
         """Allocate each buffer with `GUARD_BYTES` before and after it.
 
         `data` has the contents of each arg that has any. `folder` is empty and is removed after the job.
         """
 
-    def write(self, name: str, offset: int, content: Bytes) -> None:
-        """Copy into a buffer's allocation. Offset 0 is the start of its first guard zone."""
+    @abstractmethod
+    def buffers(self) -> Buffers: ...
 
-    def read(self, name: str) -> Bytes:
-        """A buffer's whole allocation, guard zones included. Valid until the next call or write."""
-
+    @abstractmethod
     def load(self, build: Build) -> Loaded: ...
 
+    @abstractmethod
     def timing(self) -> AbstractContextManager[dict[str, Any]]:
         """Surround the timed calls. By its end the dict holds the conditions, as JSON values.
 
         A key `disturbed`, whose value says why, asks for the timing to be repeated.
         """
 
+    @abstractmethod
     def close(self) -> None: ...
+
+
+class HostCheckedRunner(Runner):
+    """One whose buffers are checked on the host."""
+
+    def buffers(self) -> Buffers:
+        return Buffers(self.read, self.write)
+
+    @abstractmethod
+    def write(self, name: str, offset: int, content: Bytes) -> None:
+        """Copy into a buffer's allocation. Offset 0 is the start of its first guard zone."""
+
+    @abstractmethod
+    def read(self, name: str) -> Bytes:
+        """A buffer's whole allocation, guard zones included. Valid until the next call or write."""

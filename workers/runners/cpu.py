@@ -17,7 +17,8 @@ from records.kernel import Workload
 from records.measurement import CandidateError, WorkerError
 from workers import locks
 from workers.arrays import Array, Bytes, scalar
-from workers.runners import GUARD_BYTES, Loaded, cpu_device
+from workers.runners import HostCheckedRunner, Loaded, cpu_device
+from workers.runners.buffers import GUARD_BYTES
 from workers.sandbox import child
 from workers.targets import TARGETS
 from workers.toolchains.c import TIMER
@@ -96,7 +97,7 @@ class _Function(Loaded):
         return max(int(total_ns), 1) / calls / 1e6
 
 
-class CpuRunner:
+class CpuRunner(HostCheckedRunner):
     MIN_SAMPLE_MS: ClassVar[float] = 0.4
     RUNS_ON_THIS_THREAD: ClassVar[bool] = True
 

@@ -26,7 +26,8 @@ from records.kernel import Launch, Workload
 from records.measurement import CandidateError
 from workers.arrays import Array, Bytes, as_bytes, packed, scalar
 from workers.compare import same_bytes
-from workers.runners import GUARD_BYTES, Loaded, cpu_device, launch_limits
+from workers.runners import HostCheckedRunner, Loaded, cpu_device, launch_limits
+from workers.runners.buffers import GUARD_BYTES
 from workers.sandbox import child
 from workers.toolchains import c
 from workers.toolchains.ptxas import PTX
@@ -143,7 +144,7 @@ class _Emulated(Loaded):
         return self._estimate_ms
 
 
-class EmulatorRunner:
+class EmulatorRunner(HostCheckedRunner):
     MIN_SAMPLE_MS: ClassVar[float] = 0.0
     RUNS_ON_THIS_THREAD: ClassVar[bool] = False
 

@@ -14,7 +14,8 @@ from records.job import Build
 from records.kernel import Launch, Workload
 from records.measurement import CandidateError, Status
 from workers.arrays import Array, Bytes, scalar
-from workers.runners import GUARD_BYTES, Loaded, cpu, cpu_device
+from workers.runners import HostCheckedRunner, Loaded, cpu, cpu_device
+from workers.runners.buffers import GUARD_BYTES
 from workers.targets import default_limits
 from workers.toolchains.metal import CHECK
 
@@ -58,7 +59,7 @@ class _Check(Loaded):
         return self._time_ms
 
 
-class MetalRunner:
+class MetalRunner(HostCheckedRunner):
     MIN_SAMPLE_MS: ClassVar[float] = 0.0
     RUNS_ON_THIS_THREAD: ClassVar[bool] = False
 

@@ -16,7 +16,8 @@ from records.job import Build
 from records.kernel import Launch, Workload
 from records.measurement import CandidateError
 from workers.arrays import Bytes, as_bytes, scalar
-from workers.runners import GUARD_BYTES, Loaded, cpu, opencl_device
+from workers.runners import HostCheckedRunner, Loaded, cpu, opencl_device
+from workers.runners.buffers import GUARD_BYTES
 from workers.runners.opencl_device import failing_as
 from workers.sandbox import child
 
@@ -62,7 +63,7 @@ class _Program(Loaded):
         return super().run(min(calls, _MAX_CALLS))
 
 
-class OpenClRunner:
+class OpenClRunner(HostCheckedRunner):
     MIN_SAMPLE_MS: ClassVar[float] = 0.4
     RUNS_ON_THIS_THREAD: ClassVar[bool] = False
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from records.device import Device
 from records.errors import FarmError
+from records.extras import import_extra
 from records.kernel import Geometry, Launch
 from records.measurement import CandidateError, Status, WorkerError
 from workers.toolchains.source import write_files
@@ -19,20 +20,17 @@ SOURCE, OPTIONS, BINARY = "kernel.cl", "options.txt", "program.bin"
 
 
 def api() -> Any:
-    try:
-        import pyopencl
-    except ImportError as error:
-        raise FarmError(f"pyopencl does not load ({error}); install it with the `opencl` extra") from None
-    return pyopencl
+    return import_extra("pyopencl", "opencl", "OpenCL")
 
 
 @contextlib.contextmanager
 def failing_as(status: Status | None) -> Iterator[None]:
-    """Turn the driver's errors into the candidate's failure or, for None, the worker's."""
+    """Turn the driver's errors into the candidate's failure or, for None, the worker's. A lack of memory is the
+    worker's too, since a neighbour may cause it."""
     try:
         yield
     except api().Error as error:
-        if status is None:
+        if status is None or isinstance(error, api().MemoryError):
             raise WorkerError(f"the OpenCL device failed: {error}") from None
         raise CandidateError(status, str(error)) from None
 

@@ -15,7 +15,8 @@ from records.job import Build
 from records.kernel import Workload
 from records.measurement import CandidateError
 from workers.arrays import Bytes, scalar
-from workers.runners import GUARD_BYTES, Loaded, cpu, cpu_device
+from workers.runners import HostCheckedRunner, Loaded, cpu, cpu_device
+from workers.runners.buffers import GUARD_BYTES
 from workers.runners.wasm_instance import Instance, api, engine, passed
 from workers.sandbox import child
 
@@ -73,7 +74,7 @@ class _Module(Loaded):
         return total_ns / calls / 1e6
 
 
-class WasmRunner:
+class WasmRunner(HostCheckedRunner):
     """A module can reach only its own memory, so the buffers move to whichever module is called."""
 
     MIN_SAMPLE_MS: ClassVar[float] = 0.4

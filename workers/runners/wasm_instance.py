@@ -8,17 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from records.errors import FarmError
+from records.extras import import_extra
 from records.measurement import CandidateError
 from workers.arrays import Array, Bytes
 
 
 def api() -> Any:
-    try:
-        import wasmtime
-    except (ImportError, OSError, RuntimeError) as error:
-        raise FarmError(f"wasmtime does not load ({error}); install it with the `wasm` extra") from None
-    return wasmtime
+    return import_extra("wasmtime", "wasm", "running WebAssembly")
 
 
 @functools.cache

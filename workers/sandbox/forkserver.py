@@ -1,6 +1,6 @@
 """A process that has the imports done and forks sandbox children, in about a millisecond each.
 
-A Ray worker cannot fork safely, since it has threads, and a new interpreter takes a hundred times longer.
+A worker cannot fork safely, since it has threads, and a new interpreter takes a hundred times longer.
 """
 
 import contextlib
@@ -110,7 +110,7 @@ def _collect(pid: int, known: set[int]) -> int:
 def main() -> None:
     channel = socket.socket(fileno=int(sys.argv[1]))
     for module in sys.argv[2:]:
-        with contextlib.suppress(ImportError):  # the child that needs it will say what is missing
+        with contextlib.suppress(Exception):  # the child that needs it will say what is missing or broken
             importlib.import_module(module)
     gc.freeze()  # a collection in a child would copy every page that holds an object
     lifeline.adopt_orphans()

@@ -5,7 +5,6 @@ import fcntl
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
@@ -58,21 +57,10 @@ def python_command(module: str) -> list[str]:
     return [sys.executable, "-P", "-c", code, root]
 
 
-def await_group(group: int, timeout_s: float) -> None:
-    """Wait until no process of a killed group is still running. They are not our children, so we poll."""
-    deadline = time.monotonic() + timeout_s
-    while time.monotonic() < deadline and any(_runs_in(path, group) for path in Path("/proc").glob("[0-9]*")):
-        time.sleep(0.01)
-
-
 def is_stopped(leader: int, whole_group: bool) -> bool:
     """Whether a signal has stopped the leader of a process group, or any of the group."""
     paths = Path("/proc").glob("[0-9]*") if whole_group else [Path("/proc", str(leader))]
     return any(_state(path, leader) == "T" for path in paths)
-
-
-def _runs_in(process: Path, group: int) -> bool:
-    return _state(process, group) not in (None, "Z")
 
 
 def _state(process: Path, group: int) -> str | None:

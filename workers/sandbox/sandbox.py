@@ -8,11 +8,11 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from records.measurement import Status, WorkerError
+from records.measurement import CandidateError, Status, WorkerError
 from workers.locks import BusyLock
 from workers.sandbox import lifeline
 from workers.sandbox.child import NOBODY, PULSE
@@ -105,11 +105,18 @@ class Sandbox:
         self._show_output = show_output
         self._child: _Child | None = None
 
-    def call(self, function: Callable[..., T], *arguments: Any, timeout_s: float, yielding: bool = False) -> T:
+    def call(
+        self,
+        function: Callable[..., T],
+        *arguments: Any,
+        timeout_s: float,
+        yielding: bool = False,
+        harmless: Collection[Status] = (),
+    ) -> T:
         """Return `function(*arguments)`, or raise what it raised, or `ChildError`.
 
         The deadline starts anew with each `child.step`. A `yielding` call is paused, and its deadline
-        with it, whenever a CPU timing runs on this machine.
+        with it, whenever a CPU timing runs on this machine. A candidate's `harmless` failures keep the child.
         """
         if self._child is not None and self._child.replied(0):
             self.discard()  # it died while idle
@@ -127,8 +134,9 @@ class Sandbox:
                     raise self._death(child) from None
             if error is not None:
                 raise error
-        except BaseException:
-            self.discard()
+        except BaseException as failure:
+            if not (isinstance(failure, CandidateError) and failure.status in harmless):
+                self.discard()
             raise
         return result  # type: ignore[no-any-return]
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from records.job import Build, BuildJob
-from workers.toolchains import c, cuda_tools, ptxas
+from workers.toolchains import c, ptxas
 from workers.toolchains.source import candidate_files, write_files
 from workers.toolchains.tool import run_tool
 
@@ -17,7 +17,7 @@ _SHIELD = b"kernelfarm_shield_"
 
 def identify() -> str:
     c.compiler()
-    return f"ptxas {cuda_tools.ptxas_version()}"
+    return ptxas.identify()
 
 
 def _shielded(text: bytes) -> bytes:
@@ -27,6 +27,8 @@ def _shielded(text: bytes) -> bytes:
 
 
 def build(job: BuildJob, folder: Path) -> Build:
+    if job.base:
+        return ptxas.reassemble(job, job.base, folder)
     files = candidate_files(job, SOURCE)
     write_files({name: _shielded(text) for name, text in files.items()}, folder)
     macros = [flag for flag in job.sources.flags if flag.startswith(("-D", "-U"))]

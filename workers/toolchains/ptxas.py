@@ -4,14 +4,14 @@ import dataclasses
 import re
 import shlex
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from records.digest import digest
 from records.job import Build, BuildJob
 from records.kernel import Launch
 from records.measurement import CandidateError
-from workers.toolchains import cuda_tools, elf
+from workers.toolchains import cuda_tools, elf, nvcc_flags
 from workers.toolchains.rewrite import rewrite
 from workers.toolchains.tool import run_tool
 
@@ -25,27 +25,12 @@ _RESOURCES = {
     "spill_store_bytes": r"(\d+) bytes spill stores",
     "spill_load_bytes": r"(\d+) bytes spill loads",
 }
+_SPECIFIC_TARGET = re.compile(rb"^[^/\n]*\.target\s+sm_\d+[af]\b", re.MULTILINE)
 _PARAMETER = re.compile(r"\.param\b.*?\.([usbf])(\d+)\b.*?[\w$%]+\s*(?:\[(\d+)\])?\s*$", re.DOTALL)
 
 
-def split_flags(flags: Sequence[str]) -> tuple[list[str], list[str]]:
-    """nvcc's flags, as those for the CUDA C++ compiler and those for ptxas."""
-    front: list[str] = []
-    back: list[str] = []
-    words: Iterator[str] = iter(flags)
-    for word in words:
-        option, _, value = word.partition("=")
-        if option in ("-Xptxas", "--ptxas-options"):
-            back += (value or next(words, "")).split(",")
-        elif option in ("-Xcompiler", "--compiler-options"):
-            value = value or next(words, "")  # there is no host code
-        elif option in ("-maxrregcount", "--maxrregcount"):
-            back.append(f"--maxrregcount={value or next(words, '')}")
-        elif not re.fullmatch(r"-O\d", word):  # to nvcc, too, this is about host code
-            front.append("--use_fast_math" if word == "-ffast-math" else word)
-            back += ["--fmad=false"] if word in ("-fmad=false", "--fmad=false") else []
-            back += ["-lineinfo"] if word in ("-lineinfo", "--generate-line-info") else []
-    return front, back
+def identify() -> str:
+    return f"ptxas {cuda_tools.dotted(cuda_tools.toolkit().ptxas.version)}"
 
 
 def _check_signature(ptx: str, function: str, job: BuildJob) -> None:
@@ -100,7 +85,10 @@ def machine_code(cubin: bytes) -> list[tuple[str, bytes | int]]:
 def _run_ptxas(job: BuildJob, folder: Path, ptx: bytes) -> tuple[bytes, list[str], str]:
     """The cubin, the arguments that made it, and the log."""
     (folder / PTX).write_bytes(ptx)
-    arguments = [f"-arch={job.arch}", "-O3", *split_flags(job.sources.flags)[1], PTX, "-o", CUBIN]
+    flags = nvcc_flags.parse(job.sources.flags)
+    chosen = flags.architectures(job.arch)
+    arch = chosen[1] if chosen else job.arch + "a" * bool(_SPECIFIC_TARGET.search(ptx))
+    arguments = [f"-arch={arch}", "-O3", *flags.ptxas, PTX, "-o", CUBIN]
     log = run_tool([str(cuda_tools.tool("ptxas")), "-v", *arguments], folder)
     return (folder / CUBIN).read_bytes(), arguments, log
 
@@ -128,6 +116,12 @@ def assemble(
         offered=rewritten.offered,
         support=support,
     )
+
+
+def reassemble(job: BuildJob, base: Build, folder: Path) -> Build:
+    """Apply the job's transforms to the PTX of `base`, which is the same config with none."""
+    build = assemble(job, folder, base.files[PTX], base.launches, base.files)
+    return dataclasses.replace(build, scratch=base.scratch, symbols=base.symbols)
 
 
 def assemble_one(

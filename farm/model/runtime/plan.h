@@ -39,6 +39,7 @@ struct device {
     int is_host; /* or else it has a copy of the weights once it is open, and cannot read the host's tensors */
     /* Only where tensors may be on the device: says whether they are, and on which stream. */
     const char *(*enter)(void *state, int is_resident, void *stream);
+    const char *(*leave)(void *state); /* after each `enter` */
 };
 
 struct target {

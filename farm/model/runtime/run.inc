@@ -194,7 +194,8 @@ static int call(NAMED(model) *model, int64_t batch, void *const *data, int is_re
         for (int i = INPUTS; !cause && i < INPUTS + OUTPUTS; i++) cause = copy_tensor(model, program, i, data[i], batch, first);
         first += program->batch;
     }
-    return cause ? fail(cause) : 0;
+    const char *late = device->leave ? device->leave(model->state) : NULL;
+    return cause || late ? fail(cause ? cause : late) : 0;
 }
 
 int NAMED(call)(NAMED(model) *model, int64_t batch, void *const *data) { return call(model, batch, data, 0, NULL); }

@@ -1,4 +1,4 @@
-"""What passes between the coordinator and the Ray driver."""
+"""What passes between the coordinator and an executor."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,24 +13,21 @@ from records.measurement import Measurement
 class Start:
     target: str
     emulate: str | None  # the architecture whose emulator is to stand in for the devices
-    address: str | None  # None: start an embedded Ray
     folder: Path  # the coordinator's scratch folder, which holds each workload's data under its key
-    ray_folder: Path
-    home: str
 
 
 @dataclass(frozen=True)
 class Submit:
-    ticket: int
+    ticket: int  # which its `Done` or `Lost` will bear
     model: str  # Model.key
     job: BuildJob | MeasureJob
 
 
 @dataclass(frozen=True)
 class Cancel:
-    """Drop these jobs. One that has begun runs to its end, but its result is not reported."""
+    """Drop a job. If it has begun it runs to its end, but its result is not reported."""
 
-    tickets: frozenset[int]
+    ticket: int
 
 
 @dataclass(frozen=True)
@@ -65,11 +62,6 @@ class Roster:
 
 
 @dataclass(frozen=True)
-class Connected:
-    """Ray is up."""
-
-
-@dataclass(frozen=True)
 class Done:
     ticket: int
     result: Build | Measurement | list[Measurement]
@@ -91,10 +83,10 @@ class Notice:
 
 @dataclass(frozen=True)
 class Fatal:
-    """The fleet is gone."""
+    """The executor is gone."""
 
     text: str
 
 
 Request = Submit | Cancel | Forget
-Event = Connected | Roster | Done | Lost | Notice | Fatal
+Event = Roster | Done | Lost | Notice | Fatal

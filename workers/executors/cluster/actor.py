@@ -1,7 +1,5 @@
 """The Ray actor that serves one node."""
 
-from pathlib import Path
-
 import ray
 
 from records.errors import FarmError
@@ -11,16 +9,11 @@ from workers.version import code_key
 
 
 class FarmWorker(Node):
-    def __init__(
-        self, target: str, emulate: str | None, code: str, data_folder: Path | None, environment: dict[str, str]
-    ) -> None:
+    def __init__(self, target: str, emulate: str | None, code: str) -> None:
         if code != code_key():
             raise FarmError("it runs another version of kernelfarm than the coordinator")
         lifeline.die_with_parent()  # a busy actor would outlive its raylet
-        super().__init__(target, data_folder, environment, emulate=emulate)
-
-    def ping(self) -> None:
-        """Answering is all that it does."""
+        super().__init__(target, emulate=emulate)
 
 
 # The actor reserves nothing from Ray: its life is a whole run, and the machine's locks already share

@@ -1,0 +1,71 @@
+/* NVIDIA's driver, opened when it is needed. Each of its functions gives 0 if all went well. */
+#include <dlfcn.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define DRIVER_FUNCTIONS(F) \
+    F(cuInit, unsigned) F(cuGetErrorString, int, const char **) F(cuDeviceGet, int *, int) \
+    F(cuDeviceGetName, char *, int, int) F(cuDeviceGetAttribute, int *, int, int) \
+    F(cuDevicePrimaryCtxRetain, void **, int) F(cuCtxPushCurrent_v2, void *) F(cuCtxPopCurrent_v2, void **) \
+    F(cuCtxGetId, void *, unsigned long long *) F(cuCtxGetDevice, int *) \
+    F(cuMemAlloc_v2, uint64_t *, size_t) F(cuMemFree_v2, uint64_t) \
+    F(cuMemAllocAsync, uint64_t *, size_t, void *) F(cuMemFreeAsync, uint64_t, void *) \
+    F(cuMemcpyHtoD_v2, uint64_t, const void *, size_t) F(cuMemcpyDtoH_v2, void *, uint64_t, size_t) \
+    F(cuMemcpyHtoDAsync_v2, uint64_t, const void *, size_t, void *) \
+    F(cuMemcpyDtoDAsync_v2, uint64_t, uint64_t, size_t, void *) \
+    F(cuModuleLoadData, void **, const void *) F(cuModuleUnload, void *) \
+    F(cuModuleGetFunction, void **, void *, const char *) F(cuFuncSetAttribute, void *, int, int) \
+    F(cuModuleGetGlobal_v2, uint64_t *, size_t *, void *, const char *) \
+    F(cuLaunchKernel, void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void *, void **, void **) \
+    F(cuStreamSynchronize, void *) F(cuStreamWaitEvent, void *, void *, unsigned) \
+    F(cuEventCreate, void **, unsigned) F(cuEventDestroy_v2, void *) F(cuEventSynchronize, void *) \
+    F(cuEventRecordWithFlags, void *, void *, unsigned) \
+    F(cuStreamGetCaptureInfo_v2, void *, int *, uint64_t *, void **, void *, size_t *) \
+    F(cuThreadExchangeStreamCaptureMode, int *) \
+    F(cuUserObjectCreate, void **, void *, void (*)(void *), unsigned, unsigned) \
+    F(cuGraphRetainUserObject, void *, void *, unsigned, unsigned)
+
+struct driver {
+#define DRIVER_MEMBER(name, ...) int (*name)(__VA_ARGS__);
+    DRIVER_FUNCTIONS(DRIVER_MEMBER)
+};
+
+enum {
+    DRIVER_OUT_OF_MEMORY = 2,
+    DRIVER_CAPABILITY_MAJOR = 75,
+    DRIVER_CAPABILITY_MINOR = 76,
+    DRIVER_MAX_DYNAMIC_SHARED_BYTES = 8,
+    /* A capture refuses calls that it cannot record, such as loading a module, unless the thread is in this mode. */
+    DRIVER_RELAXED_CAPTURE = 2
+};
+
+/* Gives NULL, or else the cause. */
+static inline const char *driver_open(struct driver *driver) {
+    void *library = dlopen("libcuda.so.1", RTLD_NOW);
+    if (!library) return "NVIDIA's driver is not installed";
+#define DRIVER_FIND(name, ...) if (!(*(void **)&driver->name = dlsym(library, #name))) return "NVIDIA's driver lacks " #name;
+    DRIVER_FUNCTIONS(DRIVER_FIND)
+    return NULL;
+}
+
+/* The graph that the stream is being captured into, or NULL. */
+static inline void *driver_capturing(const struct driver *driver, void *stream) {
+    int is_capturing = 0;
+    void *graph = NULL;
+    return !driver->cuStreamGetCaptureInfo_v2(stream, &is_capturing, NULL, &graph, NULL, NULL) && is_capturing ? graph : NULL;
+}
+
+/* `host` may go as soon as this returns. A graph reads the host at each launch, so it gets its own copy. */
+static inline int driver_upload(const struct driver *driver, uint64_t to, const void *host, size_t bytes, void *stream) {
+    enum { NO_DESTRUCTOR_SYNC = 1, MOVE = 1 };
+    void *graph = driver_capturing(driver, stream), *copy, *owner;
+    if (graph) {
+        if (!(copy = malloc(bytes))) return DRIVER_OUT_OF_MEMORY;
+        host = memcpy(copy, host, bytes);
+        int status = driver->cuUserObjectCreate(&owner, copy, free, 1, NO_DESTRUCTOR_SYNC);
+        if (status) free(copy);
+        if (status || (status = driver->cuGraphRetainUserObject(graph, owner, 1, MOVE))) return status;
+    }
+    return driver->cuMemcpyHtoDAsync_v2(to, host, bytes, stream);
+}

@@ -1,0 +1,28 @@
+"""Executors run the coordinator's jobs on workers: in local processes, or on a Ray cluster.
+
+Both hand the jobs out with one `Dispatcher`, so they differ only in how a `Worker` is started and called.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from workers.executors.messages import Event, Request, Start
+
+
+class Executor(Protocol):
+    def send(self, request: Request) -> None:
+        """Returns at once. The answer, if there is one, is delivered as an event."""
+
+    def close(self) -> None:
+        """End its workers. They also end if this process dies."""
+
+
+def open_executor(start: Start, address: str | None, deliver: Callable[[Event], None]) -> Executor:
+    """Starts the workers without waiting for them. `deliver` is called with each event, from a thread."""
+    if address is None:
+        from workers.executors.local import LocalExecutor
+
+        return LocalExecutor(start, deliver)
+    from workers.executors.cluster.executor import RayExecutor
+
+    return RayExecutor(start, address, deliver)

@@ -1,0 +1,86 @@
+"""Starts and calls the actor on one Ray node."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from records.measurement import WorkerError
+from workers.executors.cluster.actor import RemoteWorker
+from workers.executors.dispatch import Nodes
+from workers.executors.messages import Start
+from workers.executors.placement import declared_share
+from workers.executors.worker import WorkerDiedError, WorkerStartError
+from workers.version import code_key
+
+_CHUNK_BYTES = 16 << 20
+_REPORT_TIMEOUT_S = 300
+_threads = ThreadPoolExecutor(4096)  # one for each call that is under way; they are made as needed
+
+
+def survey(start: Start) -> Nodes | None:
+    try:
+        nodes = ray.nodes()
+    except ray.exceptions.RayError:  # if the head is gone, Ray ends this process
+        return None
+    return {
+        node["NodeID"]: functools.partial(RayWorker, start, node)
+        for node in nodes
+        if node["Alive"] and (node["Resources"].get("CPU") or node["Resources"].get("GPU"))
+    }
+
+
+class RayWorker:
+    def __init__(self, start: Start, node: Mapping[str, Any]) -> None:
+        self.name, self._folder = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})", start.folder
+        self._cores, self._gpus = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
+        self._actor: Any = RemoteWorker.options(
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+            max_concurrency=2 * self._cores + self._gpus + 4,  # the four are for pings and transfers
+        ).remote(start.target, start.emulate, code_key())
+        self._has_data: set[str] = set()
+        self._sending = threading.Lock()
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        return _threads.submit(self._call, method, *arguments)
+
+    def stop(self) -> None:
+        with contextlib.suppress(ray.exceptions.RayError):
+            ray.get(self._actor.close.remote(), timeout=2)
+
+    def kill(self) -> None:
+        ray.kill(self._actor)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        try:
+            if method == "report":
+                report = ray.get(self._actor.report.remote(), timeout=_REPORT_TIMEOUT_S)
+                return declared_share(dataclasses.replace(report, name=self.name), self._cores, self._gpus)
+            if method == "measure":
+                self._send_data(arguments[0].workload.key)
+            elif method == "forget":
+                self._has_data.discard(arguments[0])
+            return ray.get(getattr(self._actor, method).remote(*arguments))
+        except ray.exceptions.RayActorError as error:
+            if not error.actor_init_failed:
+                raise WorkerDiedError from None
+            cause = str(error).strip().splitlines()[-1].removeprefix("records.errors.FarmError: ")
+            raise WorkerStartError(cause) from None
+        except ray.exceptions.RayTaskError as error:
+            raise WorkerError(str(error.cause) or type(error.cause).__name__) from None
+
+    def _send_data(self, key: str) -> None:
+        with self._sending:
+            if key in self._has_data:
+                return
+            for path in (self._folder / key).iterdir():
+                with path.open("rb") as file:
+                    while chunk := file.read(_CHUNK_BYTES):
+                        ray.get(self._actor.receive.remote(key, path.name, file.tell() - len(chunk), chunk))
+            self._has_data.add(key)

@@ -1,0 +1,91 @@
+"""The executor for one machine: a worker process, and a dispatcher on a thread of the coordinator."""
+
+import contextlib
+import itertools
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from records.measurement import WorkerError
+from workers.executors.dispatch import Dispatcher
+from workers.executors.messages import Event, Fatal, Request, Start
+from workers.executors.service import Service, worker_environment
+from workers.executors.worker import WorkerDiedError, WorkerStartError
+
+
+class _LocalWorker:
+    """Calls `local_worker`. Each message is a call's number with its request or its reply."""
+
+    def __init__(self, start: Start) -> None:
+        self.name = socket.gethostname()
+        # Its files then go when the coordinator's do, even if it was killed.
+        environment = worker_environment() | {"TMPDIR": str(start.folder)}
+        self._service = Service("workers.executors.local_worker", start.folder, environment)
+        self._service.connection.send(start)
+        self._numbers = itertools.count()
+        self._calls: dict[int, Future[Any]] = {}
+        self._sender = ThreadPoolExecutor(1)  # a frozen worker reads nothing, and must not hold up the dispatcher
+        self._listener = threading.Thread(target=self._listen, name="worker", daemon=True)
+        self._listener.start()
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        call = self._calls[number := next(self._numbers)] = Future[Any]()
+        self._sender.submit(self._send, number, method, arguments)
+        return call
+
+    def stop(self) -> None:
+        self._sender.submit(self._service.connection.send, None)
+        self._listener.join(2)
+        self.kill()
+
+    def kill(self) -> None:
+        self._service.kill()
+        self._sender.shutdown(cancel_futures=True)
+        self._listener.join()
+        self._service.connection.close()
+
+    def _send(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
+        try:
+            self._service.connection.send((number, method, arguments))
+        except OSError:
+            self._settle(number, None, WorkerDiedError())
+
+    def _listen(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                number, result, complaint = self._service.connection.recv()
+                self._settle(number, result, None if complaint is None else WorkerError(complaint))
+        for number in list(self._calls):
+            words = "" if number else self._service.last_words()  # the first call asks for its report
+            self._settle(number, None, WorkerStartError(words) if words else WorkerDiedError())
+
+    def _settle(self, number: int, result: Any, error: Exception | None) -> None:
+        if (call := self._calls.pop(number, None)) is None:
+            return
+        if error is None:
+            call.set_result(result)
+        else:
+            call.set_exception(error)
+
+
+class LocalExecutor:
+    def __init__(self, start: Start, deliver: Callable[[Event], None]) -> None:
+        nodes = {"local": lambda: _LocalWorker(start)}
+        self._deliver, self._dispatcher = deliver, Dispatcher(start.target, lambda: nodes, deliver, names_nodes=False)
+        self._thread = threading.Thread(target=self._dispatch, name="dispatcher", daemon=True)
+        self._thread.start()
+
+    def send(self, request: Request) -> None:
+        self._dispatcher.send(request)
+
+    def close(self) -> None:
+        self._dispatcher.stop()
+        self._thread.join()
+
+    def _dispatch(self) -> None:
+        try:
+            self._dispatcher.run()
+        except Exception as error:  # the coordinator would wait for ever
+            self._deliver(Fatal(f"lost this machine's worker: {error}"))

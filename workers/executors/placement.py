@@ -1,0 +1,59 @@
+"""Which device models a set of nodes offers, and which nodes can build for each."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from records.device import Device, Model, NodeReport
+from workers.executors.messages import Pool
+from workers.targets import Target
+
+
+def declared_share(report: NodeReport, cores: int, gpus: int) -> NodeReport:
+    """A cluster's node gives what it has declared to Ray: a head with `--num-cpus 0` gives no core."""
+    devices: list[Device] = []
+    problems = list(report.problems)
+    for resource, most in (("GPU", gpus), ("CPU", cores)):
+        its = [device for device in report.devices if device.is_gpu == (resource == "GPU")]
+        devices += its[:most]
+        problems += [f"it declares no {resource} to Ray"] * bool(its and not most)
+    return dataclasses.replace(report, cores=min(cores, report.cores), devices=tuple(devices), problems=tuple(problems))
+
+
+class Placement:
+    def __init__(self, target: Target, reports: Sequence[NodeReport], earlier: "Placement | None" = None) -> None:
+        self._target = target
+        # A GPU node without compilers borrows those of the cluster, and keeps to them for as long as they last.
+        counted = Counter(report.toolchain for report in reports if report.toolchain and report.cores)
+        ranked = dict.fromkeys([*(earlier._lent if earlier else ()), *(name for name, _ in counted.most_common())])
+        self._lent: list[str] = [] if target.native else [name for name in ranked if name in counted]
+        models = [model for report in reports for _, model in self.models(report)]
+        models.sort(key=lambda model: model.device.cores)  # the last of each model, with most cores, stands for it
+        counts = Counter(model.key for model in models)
+        pools = [
+            Pool(model, counts[key], sum(report.cores for report in reports if self.can_build(report, model)))
+            for key, model in {model.key: model for model in models}.items()
+        ]
+        self.pools = {pool.model.key: pool for pool in pools if pool.build_slots}
+
+    def models(self, report: NodeReport) -> Iterator[tuple[Device, Model]]:
+        """Each of a node's devices that can be built for, with its model."""
+        for device in report.devices:
+            if fitting := [name for name in self._toolchains(report) if not self._target.objection(name, device)]:
+                yield device, Model(device, fitting[0])
+
+    def problems(self, report: NodeReport) -> tuple[str, ...]:
+        """The node's own, and why no toolchain builds what one of its devices can load."""
+        each = (
+            [self._target.objection(name, device) for name in self._toolchains(report)] for device in report.devices
+        )
+        return (*report.problems, *dict.fromkeys(str(its[0]) for its in each if its and all(its)))
+
+    def can_build(self, report: NodeReport, model: Model) -> bool:
+        same_cpu = any(
+            (device.name, device.arch) == (model.device.name, model.device.arch) for device in report.devices
+        )
+        return report.toolchain == model.toolchain and (same_cpu or not self._target.native)
+
+    def _toolchains(self, report: NodeReport) -> list[str]:
+        return [*([report.toolchain] if report.cores and report.toolchain else []), *self._lent]
