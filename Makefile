@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # A run starts several interpreters, and each would compile the sources again where bytecode is not written.
 COMPILE := $(BIN)/python -m compileall -q db farm kernelgen ptxopt records search workers
 
-.PHONY: demo install test test-search lint bench
+.PHONY: demo install test test-search lint bench gpu gpu-bundle gpu-rehearsal
 
 demo: .venv/base
 	$(BIN)/farm tune configs/sgemm.toml --time 45s
@@ -28,8 +28,18 @@ lint: .venv/dev
 
 # Each prints its figures beside their targets. About three hours, on an idle machine.
 bench: .venv/dev
-	@missed=0; for name in sgemm versus_kernel_tuner noise scaling proposals planted regressions fleet large_store ptx_speed operators generation wasm fuzz machine_code; do \
+	@missed=0; for name in sgemm startup versus_kernel_tuner transfers noise scaling proposals planted regressions fleet large_store ptx_speed operators generation wasm fuzz machine_code; do \
 		$(BIN)/python -m benchmarks.$$name || missed=1; done; exit $$missed
+
+# With the machine's own Python, which has its torch. GPU_OPTIONS may name parts: see `$(PYTHON) -m benchmarks.gpu --help`.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(GPU_OPTIONS)
+
+gpu-bundle: | $(BIN)/python
+	$(BIN)/python -m benchmarks.gpu.bundle
+
+gpu-rehearsal: | $(BIN)/python
+	$(BIN)/python -m benchmarks.gpu.rehearsal
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -44,7 +54,7 @@ $(BIN)/python:
 	$(COMPILE)
 	@touch .venv/base $@
 
-# The real pycuda and a stand-in driver, for the tests alone.
+# A stand-in driver and the real pycuda, for the tests alone.
 .venv/standin/built: $(wildcard tests/standin/*.py tests/standin/*.h) | .venv/dev
 	$(BIN)/python tests/standin/build.py .venv/standin
 	@touch $@

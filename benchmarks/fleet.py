@@ -1,4 +1,4 @@
-"""How busy a sweep keeps simulated devices, and how many trials a second it can feed. Ray and the store are real."""
+"""How busy a sweep keeps simulated devices, and how many trials a second it can feed. All else is real."""
 
 import argparse
 import json

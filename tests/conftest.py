@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from farm import cli
-from tests.support import postgres
+from tests.support import postgres, standin
 from tests.support.project import Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -15,7 +15,8 @@ settings.load_profile("seeded")
 
 # Farms on one machine take turns on its CPU, so these would hold up each other's deadlines.
 TIMING_ON_THE_CPU = [
-    f"test_{name}" for name in "commands compile cpu faults generated install spec store sweep targets tune".split()
+    f"test_{name}"
+    for name in "commands compile cpu executors faults generated install spec store sweep targets tune".split()
 ]
 
 
@@ -61,6 +62,12 @@ def farm_here(project, monkeypatch, capsys):
 def module_project(tmp_path_factory):
     with Project(tmp_path_factory.mktemp("project")) as project:
         yield project
+
+
+@pytest.fixture(params=["standin", pytest.param("gpu", marks=pytest.mark.gpu)])
+def gpu(request):
+    """The environment of a process that has a GPU: the stand-in driver's, or under `make gpu` this machine's."""
+    return standin.environment() if request.param == "standin" else {}
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""With this folder on PYTHONPATH, a farm's Ray worker has simulated devices, whose candidates sleep. All else is real.
+"""With this folder on PYTHONPATH, a farm's worker has simulated devices, whose candidates sleep. All else is real.
 
 SIMULATED is JSON: `devices`, the `sleep_s` of a candidate, and a `log` that gets a line for each sleep.
 """
@@ -46,7 +46,5 @@ def _simulate(devices: int, sleep_s: float, log: str) -> None:
         setattr(Node, method.__name__, method)
 
 
-if "workers.cluster.driver" in " ".join(sys.orig_argv):
-    os.sched_getaffinity = lambda _: set(range(_CORES))
-elif "default_worker.py" in " ".join(sys.orig_argv):
+if "workers.executors.local_worker" in " ".join(sys.orig_argv):
     _simulate(**json.loads(os.environ["SIMULATED"]))

@@ -206,7 +206,8 @@ def test_run_reports_failures_and_bad_configs(project):
 def test_doctor(project):
     findings = project.json("doctor", env={"CUDA_VISIBLE_DEVICES": ""})
     working = {finding["subject"] for finding in findings if finding["ok"]}
-    assert {"c", "ray", "store", "cuda compiler", "opencl", "wasm", "metal"} <= working
+    assert {"c", "workers", "cluster", "postgres", "store", "cuda compiler", "opencl", "metal"} <= working
+    assert ("wasm" in working) == all(map(shutil.which, ("clang", "wasm-ld")))
     hidden = project.write("hidden/pyopencl.py", "raise ImportError('it is not installed')").parent
     lacking = {
         "CC": "no-such-cc",

@@ -51,18 +51,13 @@ def test_opencl_gives_it_too(tiny, module_project):
 
 
 ON_A_GPU = """
-import ctypes, sys, farm, numpy as np
-from farm.loader import libcuda
-from records.kernel import Arg
+import farm, numpy as np
+from tests.support.device import to_device, to_host
 model, x = farm.load("out"), np.load("x.npy")
 assert model.target == "cuda"
 np.save("y.npy", y := model(x))
-with libcuda.on_device(0):
-    there = libcuda.DeviceArray(Arg("x", "float32", shape=x.shape), 0, stream=77)
-    libcuda.call("cuMemcpyHtoD_v2", ctypes.c_void_p(there.address), x.ctypes, ctypes.c_size_t(x.nbytes))
-    result, back = model(there), np.empty_like(y)
-    libcuda.call("cuMemcpyDtoH_v2", back.ctypes, ctypes.c_void_p(result.address), ctypes.c_size_t(y.nbytes))
-assert (back == y).all() and result.__cuda_array_interface__["stream"] == 77
+result = model(to_device(x, stream=77))
+assert (to_host(result) == y).all() and result.__cuda_array_interface__["stream"] == 77
 """
 
 

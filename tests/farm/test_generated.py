@@ -82,7 +82,7 @@ def test_show(project, farm_here):
     assert "did you mean vectorize_loops?" in farm_here("show", "op.toml", "--ir", "vectorize", status=2)
     assert "is not a parameter" in farm_here("show", "op.toml", "--config", "VECTORS=2", status=2)
     assert "ROOWS" in farm_here("show", spec(project, op="softmax", constraints=["ROOWS > 1"]), status=2)
-    assert "#define MR 8" in farm_here("show", ROOT / "configs/sgemm.toml", "--config", "MR=8")["source"]
+    assert "#define MR 4" in farm_here("show", ROOT / "configs/sgemm.toml", "--config", "MR=4,NV=2")["source"]
 
 
 def test_a_schedule_by_hand_has_parameters_and_is_checked_against_the_reference(project):
@@ -140,18 +140,13 @@ def test_tune_export_load_and_evidence(project, farm_here):
 
 CALL = """
 import ctypes, farm, numpy as np
-from farm.loader import libcuda
-from records.kernel import Arg
+from tests.support.device import new_stream, pointer, to_device, to_host
 x = np.random.default_rng(0).uniform(0.5, 2, (2, 20000)).astype(np.float32)
 np.testing.assert_allclose(farm.load("out")(x), (np.log(x) ** 2).sum(1), 1e-4)
-with libcuda.on_device(0):
-    given, y = (libcuda.DeviceArray(Arg("x", "float32", shape=shape), 0, 0) for shape in (x.shape, (2,)))
-    libcuda.call("cuMemcpyHtoD_v2", ctypes.c_void_p(given.address), x.ctypes, ctypes.c_size_t(x.nbytes))
-    arguments = [ctypes.c_int64(2), ctypes.c_int64(20000), *map(ctypes.c_void_p, (given.address, y.address, 0))]
-    assert ctypes.CDLL("out/kernel.so").op_dispatch(*arguments) == 0
-    back = np.empty(2, np.float32)
-    libcuda.call("cuMemcpyDtoH_v2", back.ctypes, ctypes.c_void_p(y.address), ctypes.c_size_t(8))
-np.testing.assert_allclose(back, (np.log(x) ** 2).sum(1), 1e-4)
+given, y = to_device(x), to_device(np.zeros(2, np.float32))
+arguments = [ctypes.c_int64(2), ctypes.c_int64(20000), pointer(given), pointer(y), ctypes.c_void_p(new_stream())]
+assert ctypes.CDLL("out/kernel.so").op_dispatch(*arguments) == 0
+np.testing.assert_allclose(to_host(y), (np.log(x) ** 2).sum(1), 1e-4)
 """
 
 

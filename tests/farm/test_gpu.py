@@ -1,7 +1,8 @@
 """CUDA kernels from spec to export, on the emulator and on the stand-in driver, and `farm ptx`."""
 
-import csv
+import contextlib
 import json
+import sqlite3
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ from benchmarks import corpus
 from ptxopt import actions
 from tests.support import chronos, standin
 from tests.support.project import DOUBLE_ARGS, KERNELS, ROOT, toml
+from tests.support.rig import Rig
 from tests.workers.test_gpu_runners import gpu_spec, mixed_spec, own_spec
 from workers.toolchains.ptxas import machine_code
 
@@ -61,17 +63,13 @@ def test_a_small_joint_space_runs_out_and_equal_code_is_estimated_once(project):
 
 
 LOAD = """
-import ctypes, farm, numpy as np
-from farm.loader import libcuda
-from records.kernel import Arg
+import farm, numpy as np
+from tests.support.device import to_device, to_host
 kernel, taps = farm.load("out"), np.array([2, 4, 6, 8], np.float32)
 assert kernel(np.zeros(4), taps).tolist() == [305, 306, 307, 308]
-with libcuda.on_device(0):
-    y = libcuda.DeviceArray(Arg("y", "float64", shape=(4,)), 0, stream=77)
-    libcuda.call("cuMemcpyHtoD_v2", ctypes.c_void_p(y.address), np.ones(4).ctypes, ctypes.c_size_t(32))
-    assert kernel(y, taps) is y
-    libcuda.call("cuMemcpyDtoH_v2", (back := np.empty(4)).ctypes, ctypes.c_void_p(y.address), ctypes.c_size_t(32))
-assert back.tolist() == [306, 307, 308, 309]
+assert kernel(y := to_device(np.ones(4), stream=77), taps) is y
+open("log", "a").write("0 returned\\n")
+assert to_host(y).tolist() == [306, 307, 308, 309]
 y.address += 8
 try:
     kernel(y, taps)
@@ -88,24 +86,17 @@ def test_a_measurement_outranks_an_estimate_and_its_export_loads(project):
     assert [each["evidence"] for each in project.json("best", "--device", "emulator")] == ["estimated"]
     project.farm("export", "twice", "--to", "out")
     assert "multiple of 16 bytes" in project.farm("-c", LOAD, program=[sys.executable], env=gpu).stdout
-    assert (project.folder / "log").read_text().endswith(" 77\n")  # on the caller's stream, with no wait
+    assert " 77\n0 returned" in (project.folder / "log").read_text()  # on the caller's stream, with no wait
 
 
 DISPATCH = """
 import ctypes, farm, numpy as np
-from farm.loader import libcuda
-from records.kernel import Arg
-dispatch, Pointer = ctypes.CDLL("out/kernel.so").twice_dispatch, ctypes.c_void_p
+from tests.support.device import driver, pointer, to_device, to_host
+dispatch = ctypes.CDLL("out/kernel.so").twice_dispatch
 for gpu, size in ((0, 64), (1, 64), (1, 96), (0, 80), (2, 64)):
-    libcuda.call("cuInit", 0)
-    with libcuda.on_device(gpu):
-        y, x = (libcuda.DeviceArray(Arg(name, "float32", shape=(96,)), gpu, 0) for name in "yx")
-        host = np.ones(96, np.float32)
-        for array in (x, y):
-            libcuda.call("cuMemcpyHtoD_v2", Pointer(array.address), host.ctypes, ctypes.c_size_t(384))
-        status = dispatch(ctypes.c_int64(size), Pointer(y.address), Pointer(x.address), TAPS.ctypes, None)
-        libcuda.call("cuMemcpyDtoH_v2", host.ctypes, Pointer(y.address), ctypes.c_size_t(384))
-        print(status, int(host.sum()))
+    y, x = (to_device(np.ones(96, np.float32), gpu) for _ in "yx")
+    with driver().visiting(gpu):
+        print(dispatch(ctypes.c_int64(size), pointer(y), pointer(x), TAPS.ctypes, None), int(to_host(y).sum()))
 print(farm.load("out")(np.ones(96, np.float32), TAPS).sum())
 """.replace("TAPS", "np.array([3], np.float32)")
 SCALED = """
@@ -140,36 +131,76 @@ def test_run_on_the_emulator_names_the_thread_and_the_line(project):
     assert "sm_90" in project.farm("run", spec, "--device", "emulator:sm_1", status=2).stderr
 
 
-def test_gpu_check_on_a_bare_host(project):
-    prepare = [sys.executable, "-m", "benchmarks.gpu_prepare"]
-    project.farm("--arch", "sm_86", "--small", "--to", "bundle", program=prepare, env={"PYTHONPATH": str(ROOT)})
-    for name in ("ray", "optuna", "sqlalchemy", "alembic", "pydantic", "ml_dtypes", "torch"):
-        project.write(f"bare/{name}.py", "raise ImportError('a bare host does not have it')")
-    gpu = standin.environment() | {"PYTHONPATH": f"{project.folder}/bare:{ROOT}/tests/standin"}
-    project.farm(
-        ROOT / "benchmarks/gpu_check.py",
-        "--bundle",
-        "bundle",
-        "--to",
-        "out",
-        "--sustain",
-        0.02,
-        program=[sys.executable],
-        env=gpu,
-    )
-    summary = json.loads((project.folder / "out/summary.json").read_text())
-    assert summary["agreement with the emulator"]["candidates"] >= 10
-    assert summary["hazards"]["fault, sound, hang, sound"] == ["crash", "ok", "timeout", "ok"]
-    assert summary["transforms over ptxas -O3, gemm_tile M=4,N=6,K=8"]["speedup"] > 1
-    assert (summary["sgemm_cuda"]["tried"], summary["matmul_fp16_cuda"]["cublas_ms"], summary["failures"]) == (
-        2,
-        None,
-        [],
-    )
-    assert summary["int6_int4_cuda"]["the default's compute_peak"]["energy_j"] > 0
-    assert summary["compiled model, float32"]["relative_error"] < 1e-5
-    with (project.folder / "out/sgemm_cuda_M67_N130_K35.csv").open() as file:
-        assert next(csv.reader(file))[-4:] == ["TN", "transforms", "time_ms", "status"]
+def test_a_full_card_costs_no_result(project):
+    spec, faults = gpu_spec(project, transforms=False), project.write("faults", "[]")
+    gpu = standin.environment(STANDIN_FAULTS=faults)
+    (winner,) = project.json("tune", spec, env=gpu)
+    trials = project.json("trials")
+    faults.write_text(json.dumps([["cuModuleLoadData", 2, 99]]))
+    assert "out of memory" in project.farm("tune", spec, env=gpu, status=2).stderr
+    assert (project.json("best"), project.json("trials")) == ([winner], trials)
+    faults.write_text(json.dumps([["kernel", 214, 2]]))
+    assert project.json("tune", spec, env=gpu)[0]["config"] == winner["config"]
+    assert {trial["status"] for trial in project.json("trials")} == {"ok"}
+
+
+def test_a_failure_that_an_earlier_release_blamed_on_the_candidate_is_tried_again(project):
+    spec, gpu = gpu_spec(project, ["none", "half"], transforms=False), standin.environment()
+    project.farm("tune", spec, env=gpu)
+    for error, searched in (("cuLaunchKernel failed: invalid argument", 2), ("cuMemAlloc failed: out of memory", 3)):
+        with contextlib.closing(sqlite3.connect(project.folder / "farm.db")) as store, store:
+            store.execute("UPDATE farm_trials SET status = 'launch_error', error = ? WHERE status != 'ok'", [error])
+        project.farm("tune", spec, env=gpu)
+        assert len(project.searched()) == searched
+
+
+def looping_spec(project):
+    source = """__global__ void twice(float *y, const float *x) {
+        for (int i = threadIdx.x; i < END; i += 32) y[i % N] = 2 * x[i % N];
+    }"""
+    keys = {"launch": {"grid": 1, "block": 32}, "params": {"END": [20_000, 17_000]}}
+    return own_spec(project, source, transforms=False, **keys)
+
+
+BUSY = {"others": 1, "working": True}
+
+
+def test_a_disturbed_timing_displaces_no_clean_one_and_is_no_regression(project):
+    project.write("all.toml", toml({"specs": [looping_spec(project).name], "time": "1m"}))
+    quiet, shared = standin.environment(), standin.environment(STANDIN_NVML=json.dumps([BUSY]))
+    nights = [project.json("sweep", "all.toml", env=each)[0] for each in (quiet, shared, quiet)]
+    assert [night["verdict"] for night in nights] == ["new", "unchecked", "same"]
+    assert [night["time_ms"] for night in nights] == pytest.approx([nights[0]["time_ms"]] * 3, rel=1e-3)
+    assert any("disturbed" in trial["conditions"] for trial in project.json("trials"))
+
+
+def test_a_candidate_that_was_disturbed_in_the_search_is_timed_again(project):
+    """The neighbour works through all three attempts of the second trial, and makes the faster config look slower."""
+    readings = json.dumps([{}, {}, *[BUSY] * 6, {}])
+    (winner,) = project.json("tune", looping_spec(project), env=standin.environment(STANDIN_NVML=readings))
+    default, disturbed = project.searched()
+    assert ("disturbed" in disturbed["conditions"], disturbed["time_ms"] > 1.5 * default["time_ms"]) == (True, True)
+    assert (winner["config"], winner["confirmed"]) == ({"END": 17_000}, True)
+
+
+def test_a_driver_that_is_too_old_for_the_compiler_is_named_at_once(project):
+    old = standin.environment(STANDIN_CUDA=12040)
+    (finding,) = (each for each in project.json("doctor", env=old) if each["subject"] == "cuda")
+    for text in (finding["detail"], project.farm("tune", gpu_spec(project), env=old, status=2).stderr):
+        assert ("supports CUDA 12.4" in text, "pip install '.[cuda12]'" in text) == (True, True)
+    assert not finding["ok"]
+
+
+@pytest.mark.parametrize("binding", ["ctypes", "pycuda"])
+def test_doctor_names_the_binding(project, binding):
+    assert f"launches through {binding}" in project.farm("doctor", env=standin.environment(binding=binding)).stdout
+
+
+def test_a_broken_pycuda_is_passed_over(project):
+    project.write("broken/pycuda/__init__.py", "raise ImportError('built for another Python')")
+    gpu = standin.environment()
+    with Rig(gpu_spec(project), None, gpu | {"PYTHONPATH": f"{gpu['PYTHONPATH']}:{project.folder}/broken"}) as rig:
+        assert (rig.trial().status, "built for another Python" in rig.model.device.binding) == ("ok", True)
 
 
 class TestPtxCommands:

@@ -1,20 +1,14 @@
-"""`farm tune` from end to end, on an embedded Ray."""
+"""`farm tune` from end to end."""
 
-import json
 import os
-import signal
 import socket
 import sqlite3
 import sys
-import time
 
 import psutil
 import pytest
 
-from tests.support.project import KERNELS, matching, named, wait_until
-from tests.workers.test_faults import FAULTS, faulty_spec
-
-SLOW = {"MICROSECONDS": list(range(20_000, 20_018))}
+from tests.support.project import KERNELS
 
 
 def stored(project, query="SELECT count(*) FROM farm_trials"):
@@ -25,27 +19,8 @@ def stored(project, query="SELECT count(*) FROM farm_trials"):
         return [(0,)]
 
 
-def await_trials(project, count):
-    wait_until(lambda: stored(project)[0][0] >= count, what=f"{count} trials")
-
-
 def values(trials, name="MICROSECONDS"):
     return [trial["config"][name] for trial in trials]
-
-
-def test_a_run_goes_on_past_every_fault_and_no_wrong_candidate_wins(project):
-    # The last works until it has been called often, which only happens among the finalists.
-    faults = [fault for fault in FAULTS if fault not in ("daemon", "floods")]
-    done = project.farm("tune", faulty_spec(project, [*faults, "late_crash"]), "--json")
-    (result,) = json.loads(done.stdout)
-    assert (result["config"], result["speedup"]) == ({"FAULT": "none"}, 1)
-    trials = project.json("trials")
-    assert trials[0]["config"] == {"FAULT": "none"}
-    last = {trial["config"]["FAULT"]: trial["status"] for trial in trials}
-    assert last == {fault: FAULTS[fault][0] for fault in faults} | {"late_crash": "crash"}
-    assert all((trial["time_ms"] is None) == (trial["status"] != "ok") for trial in trials)
-    assert project.json("best") == [result]
-    assert project.processes() == []
 
 
 def test_what_is_known_is_kept_and_what_is_stale_is_not(project):
@@ -86,62 +61,6 @@ def test_a_candidate_that_is_on_the_device_when_time_is_up_is_stored(project):
     spec = project.spec("faulty.c", params={"FAULT": ["none", "hangs"]}, measure={"timeout_s": 6})
     project.farm("tune", spec, "--time", "5s")
     assert [trial["status"] for trial in project.searched()] == ["ok", "timeout"]
-
-
-def test_after_kill_9_nothing_is_left_or_lost(project):
-    spec = project.spec(params=SLOW)
-    process = project.start("tune", spec)
-    await_trials(project, 5)
-    assert named(project.processes(), "raylet")
-    ours = {each.pid for each in project.processes()}
-    listening = [each for each in psutil.net_connections() if each.pid in ours and each.status == "LISTEN"]
-    assert listening
-    assert {connection.laddr.ip for connection in listening} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-    process.kill()
-    process.communicate()
-    wait_until(lambda: not project.processes(), 5, "every process to end")
-    before = project.searched()
-    assert 5 <= len(before) < 18
-    assert project.json("best")[0]["confirmed"] is False
-    project.farm("tune", spec)
-    after = project.searched()
-    assert after[: len(before)] == before
-    assert sorted(values(after)) == SLOW["MICROSECONDS"]
-
-
-@pytest.mark.parametrize("fault", ["compiler_hangs", "hangs"])
-def test_kill_9_also_ends_a_hanging_compiler_or_candidate(project, fault):
-    process = project.start(
-        "tune", project.spec("faulty.c", params={"FAULT": ["none", fault]}, measure={"timeout_s": 99})
-    )
-    await_trials(project, 1)
-    time.sleep(1)
-    process.kill()
-    process.communicate()
-    wait_until(lambda: not project.processes(), 5, "every process to end")
-
-
-def test_a_killed_workers_jobs_are_run_again(project):
-    process = project.start("tune", project.spec(params=SLOW), "--json")
-    await_trials(project, 3)
-    (worker,) = matching(project.processes(), lambda each: "".join(each.cmdline()).startswith("ray::FarmWorker"))
-    worker.kill()
-    stdout, stderr = process.communicate(timeout=120)
-    assert (process.returncode, len(json.loads(stdout))) == (0, 1), stderr
-    assert "its worker died" in stderr
-    assert sorted(values(project.searched("--status", "ok"))) == SLOW["MICROSECONDS"]
-
-
-def test_ctrl_c_shows_the_best_so_far(project):
-    spec = project.spec("faulty.c", params={"FAULT": ["none", "hangs"]}, measure={"timeout_s": 200})
-    process = project.start("tune", spec, "--json")
-    await_trials(project, 1)
-    os.killpg(process.pid, signal.SIGINT)
-    stdout, stderr = process.communicate(timeout=15)
-    assert (process.returncode, "Traceback" in stderr) == (130, False)
-    assert json.loads(stdout) == project.json("best")
-    assert stored(project, "SELECT outcome FROM farm_runs") == [("interrupted",)]
-    wait_until(lambda: not project.processes(), 2, "every process to end")
 
 
 def test_two_farms_share_a_store(project):
@@ -193,6 +112,21 @@ class TestMissingThings:
             assert cause in stderr
             assert "hunter2" not in stderr
         assert project.processes() == []
+
+    @pytest.mark.parametrize(
+        ("content", "cause"),
+        [("raise ModuleNotFoundError(name=__name__)", "is not installed"), ("import numpy.gone", "fails to import")],
+    )
+    def test_extras(self, project, content, cause):
+        for name in ("ray", "psycopg"):
+            project.write(f"hidden/{name}.py", f"open('{project.folder}/imported', 'w')\n{content}")
+        hidden = {"PYTHONPATH": str(project.folder / "hidden")}
+        project.farm("tune", project.spec(), "--trials", 1, env=hidden)
+        assert not (project.folder / "imported").exists()
+        findings = {each["subject"]: each["detail"] for each in project.json("doctor", env=hidden) if not each["ok"]}
+        for extra, option in (("cluster", "--address=127.0.0.1:1"), ("postgres", "--db=postgresql://127.0.0.1:1/x")):
+            for text in (findings[extra], project.farm("tune", "spec.toml", option, status=2, env=hidden).stderr):
+                assert (cause in text, f"pip install '.[{extra}]'" in text) == (True, True), text
 
     def test_cluster(self, project):
         with socket.socket() as unused:

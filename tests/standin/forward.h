@@ -1,11 +1,19 @@
 /* Makes C functions that call `MODULE.dispatch(name, arguments)` in the Python process that loaded them.
  * Every argument of the driver's and NVML's functions is an integer or a pointer, so one signature serves all. */
-#include <Python.h>
+#include <stdlib.h>
+
+/* Of Python's stable interface, so that one build serves every version and needs no headers of theirs. */
+typedef struct object PyObject;
+int PyGILState_Ensure(void);
+void PyGILState_Release(int), PyErr_Print(void), Py_DecRef(PyObject *);
+void PyErr_Fetch(PyObject **, PyObject **, PyObject **), PyErr_Restore(PyObject *, PyObject *, PyObject *);
+PyObject *PyImport_ImportModule(const char *), *PyObject_CallMethod(PyObject *, const char *, const char *, ...);
+long long PyLong_AsLongLong(PyObject *);
 
 typedef unsigned long long word;
 
 static long long forward(const char *name, const word *a) {
-    PyGILState_STATE state = PyGILState_Ensure();
+    int state = PyGILState_Ensure();
     PyObject *type, *value, *trace;
     PyErr_Fetch(&type, &value, &trace); /* a destructor may call us while an exception is on its way */
     PyObject *module = PyImport_ImportModule(MODULE);
@@ -17,8 +25,8 @@ static long long forward(const char *name, const word *a) {
         abort();
     }
     long long status = PyLong_AsLongLong(result);
-    Py_DECREF(result);
-    Py_DECREF(module);
+    Py_DecRef(result);
+    Py_DecRef(module);
     PyErr_Restore(type, value, trace);
     PyGILState_Release(state);
     return status;

@@ -2,19 +2,22 @@
 
 STANDIN_NVML is a JSON list of what the GPU is like at each reading; the last entry then stays. An entry may set
 `sm_mhz`, `reasons`, `others`, `celsius`, `utilisation`, `watts` and `counter`, and a null is a field that the GPU does
-not support. Unless it is set, the GPU draws one watt for each thread in a block of the last launch.
+not support. The `others` are idle unless `working` is set. Unless `watts` is set, the GPU draws one for each thread in
+a block of the last launch. It has either the calls that CUDA 14 removes, if `old` is set, or else their successors.
 """
 
 import ctypes
 import json
 import os
 
-from standin_cuda import put, put_text, state
+from standin_state import GPUS, put, put_text, state, uuid_of
 
-NOT_SUPPORTED, INSUFFICIENT_SIZE = 3, 7
+INVALID, NOT_SUPPORTED, NOT_FOUND, INSUFFICIENT_SIZE, NO_SUCH_FUNCTION = 2, 3, 6, 7, 13
+CARD, SLICE = 0x1000, 0x2000
 _readings = json.loads(os.environ.get("STANDIN_NVML", "[{}]"))
 _USUAL = {"sm_mhz": 1700, "reasons": 0, "others": 0, "celsius": 55, "utilisation": 97, "counter": True}
 _now = _USUAL | _readings[0]
+_is_old = _now.get("old")
 _error = ctypes.create_string_buffer(b"Not Supported")
 
 
@@ -39,22 +42,43 @@ def nvmlSystemGetDriverVersion(out, room):
     put_text(out, room, "580.00-standin")
 
 
-def nvmlDeviceGetHandleByPciBusId_v2(bus_id, out):
-    put(out, 0x1000)
+def nvmlDeviceGetHandleByUUID(text, out):
+    for index, (name, _) in enumerate(GPUS):
+        if ctypes.string_at(text).decode() == f"{'MIG' if ' MIG ' in name else 'GPU'}-{uuid_of(index)}":
+            return put(out, SLICE if " MIG " in name else CARD)
+    return NOT_FOUND
+
+
+def nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device, out):
+    return put(out, CARD) if device == SLICE else INVALID
+
+
+def _reasons(device, out):
+    """A reading asks this first."""
+    reading = _readings.pop(0) if len(_readings) > 1 else _readings[0]
+    _now.update(_USUAL | reading)
+    state.is_shared = reading.get("working", False)
+    return _answer(out, _now["reasons"] if device == CARD else None, ctypes.c_ulonglong)
+
+
+def nvmlDeviceGetCurrentClocksEventReasons(device, out):
+    return NO_SUCH_FUNCTION if _is_old else _reasons(device, out)
 
 
 def nvmlDeviceGetCurrentClocksThrottleReasons(device, out):
-    """A reading asks this first."""
-    _now.update(_USUAL | (_readings.pop(0) if len(_readings) > 1 else _readings[0]))
-    return _answer(out, _now["reasons"], ctypes.c_ulonglong)
+    return _reasons(device, out) if _is_old else NO_SUCH_FUNCTION
 
 
 def nvmlDeviceGetClockInfo(device, clock, out):
-    return _answer(out, _now["sm_mhz"] if clock & 255 == 1 else 9000)
+    return _answer(out, None if device == SLICE else _now["sm_mhz"] if clock & 255 == 1 else 9000)
+
+
+def nvmlDeviceGetTemperatureV(device, out):
+    return NO_SUCH_FUNCTION if _is_old else _answer(out + 8, _now["celsius"])
 
 
 def nvmlDeviceGetTemperature(device, sensor, out):
-    return _answer(out, _now["celsius"])
+    return _answer(out, _now["celsius"]) if _is_old else NO_SUCH_FUNCTION
 
 
 def nvmlDeviceGetPowerUsage(device, out):

@@ -7,15 +7,13 @@ import subprocess
 import tempfile
 import uuid
 
-import psycopg
-import pytest
-
 from benchmarks.postgres import PASSWORD, control, programs, setup_script
+from tests.support import tools
 
 
 def require():
     if programs() is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Postgres is not installed")
+        tools.lacking("Postgres is not installed")
 
 
 class Server:
@@ -41,6 +39,8 @@ class Server:
         return f"postgresql://farm:{password}@127.0.0.1:{self.port}/{database}"
 
     def new_database(self):
+        import psycopg  # a GPU host, which runs only some tests, need not have it
+
         name = f"farm_{uuid.uuid4().hex}"
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")

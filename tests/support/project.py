@@ -14,7 +14,8 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 KERNELS = ROOT / "tests" / "kernels"
-FARM = str(Path(sys.executable).with_name("farm"))
+_SCRIPT = Path(sys.executable).with_name("farm")
+FARM = (str(_SCRIPT),) if _SCRIPT.exists() else (sys.executable, "-P", "-m", "farm")  # `make gpu` installs no script
 
 DOUBLE_ARGS = [
     {"name": "y", "dtype": "float32", "shape": ["N"], "role": "out"},
@@ -91,7 +92,7 @@ class Project:
         }
         return self.write(file, toml(usual | keys))
 
-    def start(self, *arguments, program=(FARM,), env=None):
+    def start(self, *arguments, program=FARM, env=None):
         return subprocess.Popen(
             [*program, *map(str, arguments)],
             cwd=self.folder,

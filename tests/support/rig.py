@@ -1,4 +1,4 @@
-"""A real node without Ray, for tests of building and measuring."""
+"""A real node with no executor, for tests of building and measuring."""
 
 import contextlib
 
@@ -26,7 +26,7 @@ class Rig(contextlib.ExitStack):
     def _open(self, spec, shape, environment, emulate):
         kernel = Kernel(spec)
         self.problem = Problem(kernel, kernel.shapes(shape)[0])
-        folder = self.enter_context(contextlib.closing(Scratch())).path
+        self.folder = folder = self.enter_context(contextlib.closing(Scratch())).path
         self.node = self.enter_context(
             contextlib.closing(Node(kernel.spec.target, folder, environment, emulate=emulate))
         )

@@ -1,18 +1,21 @@
-"""The environment in which a process finds the real pycuda, on the stand-in driver."""
+"""The environment in which a process finds the stand-in driver, and perhaps the real pycuda."""
 
-import os
 import sys
 from pathlib import Path
 
-import pytest
-
+from tests.support import tools
 from tests.support.project import ROOT
 
 BUILT = Path(sys.prefix) / "standin"
 
 
-def environment(gpus="Stand-in 3090:sm_86", **more):
+def environment(gpus="Stand-in 3090:sm_86", binding="ctypes", **more):
     if not (BUILT / "libcuda.so.1").exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the stand-in driver is not built; run `make install`")
-    paths = {"LD_LIBRARY_PATH": str(BUILT), "PYTHONPATH": f"{BUILT}:{ROOT / 'tests' / 'standin'}"}
-    return {**paths, "STANDIN_GPUS": gpus, **more}
+        tools.lacking("the stand-in driver is not built; run `make install`")
+    folders = [ROOT / "tests" / "standin"]
+    if binding == "pycuda":
+        folders.append(BUILT / "with_pycuda")
+        if not folders[-1].exists():
+            tools.lacking("needs pycuda, which `make install` builds where it finds g++ and Python's headers")
+    paths = {"LD_LIBRARY_PATH": str(BUILT), "PYTHONPATH": ":".join(map(str, folders))}
+    return {**paths, "STANDIN_GPUS": gpus, **{name: str(value) for name, value in more.items()}}

@@ -1,17 +1,23 @@
 """NVRTC and ptxas, which need no GPU."""
 
+import asyncio
+import re
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
+from benchmarks import corpus
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
+from farm.tuning.bench import Bench
 from records.candidate import Candidate
 from records.device import Device, Model
 from records.measurement import CandidateError
-from tests.support.project import DOUBLE_ARGS
+from tests.support.project import DOUBLE_ARGS, ROOT
+from workers.executors.messages import Done
 from workers.targets import TARGETS
-from workers.toolchains import cuda_tools
+from workers.toolchains import cuda, cuda_tools, nvrtc
 
 LAUNCH = {"grid": ["ceil_div(N, 128)"], "block": [128]}
 BODY = "(float *y, const float *x) { int i = blockIdx.x * 128 + threadIdx.x; if (i < N) y[i] = 2 * x[i]; }"
@@ -159,3 +165,118 @@ def test_ptx_is_preprocessed(build):
     assert "%tid.x" in ptx
     with pytest.raises(CandidateError, match="line 14"):
         build(PTX, "ptx", params={"x": [1]})
+
+
+SPECIFIC = {
+    "sm_90": "wgmma.fence.sync.aligned;",
+    "sm_100": "tcgen05.fence::before_thread_sync;",
+    "sm_120": "setmaxnreg.dec.sync.aligned.u32 32;",
+}
+
+
+def targets_of(built):
+    """Of its PTX, and of its cubin."""
+    return re.search(r"\.target (\w+)", built.files["kernel.ptx"].decode())[1], built.command.split()[1][6:]
+
+
+@pytest.mark.parametrize("arch", SPECIFIC)
+def test_only_a_kernel_that_needs_the_a_variant_gets_it(build, arch):
+    needy = "__global__ void twice" + BODY.replace("{", f'{{ asm volatile("{SPECIFIC[arch]}");', 1)
+    assert targets_of(build(needy, arch=arch)) == (f"{arch}a", f"{arch}a")
+    assert targets_of(build("__global__ void twice" + BODY, arch=arch)) == (arch, arch)
+
+
+def test_ptx_may_ask_for_the_a_variant(build):
+    source = PTX.replace("sm_75", "sm_90a").replace("oops;", SPECIFIC["sm_90"])
+    assert targets_of(build(source, "ptx", arch="sm_90", params={"x": [1]})) == ("sm_90a", "sm_90a")
+
+
+@pytest.mark.parametrize(
+    ("flags", "arch", "targets"),
+    [
+        ("-arch=sm_90a", "sm_90", ("sm_90a", "sm_90a")),
+        ("-arch sm_90a", "sm_100", ("sm_90", "sm_100")),
+        ("-arch=sm_80", "sm_86", ("sm_80", "sm_80")),
+        ("--gpu-architecture=sm_80", "sm_90", ("sm_80", "sm_90")),
+        ("-arch=native", "sm_89", ("sm_89", "sm_89")),
+        ("-arch=compute_75 -code=sm_75,sm_86", "sm_89", ("sm_75", "sm_86")),
+        ("-gencode arch=compute_80,code=sm_80 -gencode=arch=compute_90a,code=sm_90a", "sm_90", ("sm_90a", "sm_90a")),
+        ("-gencode arch=compute_80,code=[sm_80,compute_80]", "sm_120", ("sm_80", "sm_120")),
+        ("-gencode arch=compute_100f,code=sm_100f", "sm_103", ("sm_100f", "sm_100f")),
+    ],
+)
+def test_architecture_flags_give_what_the_driver_would_pick_from_nvccs_output(build, flags, arch, targets):
+    assert targets_of(build("__global__ void twice" + BODY, arch=arch, flags=[flags])) == targets
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-gencode arch=compute_90a,code=sm_90a", "build for sm_90a, and none of that runs on sm_86"),
+        ("-arch=ampere", "'ampere' is not an architecture"),
+        ("-gencode sm_86", "-gencode takes"),
+    ],
+)
+def test_architecture_flags_that_cannot_work(build, flags, cause):
+    with pytest.raises(CandidateError, match=cause):
+        build("__global__ void twice" + BODY, flags=[flags])
+
+
+def test_a_configs_ptx_is_compiled_once_for_its_transform_sequences(project, monkeypatch):
+    kernel, model = Kernel(ROOT / "configs/tiles/gemm_tile.toml"), gpu_model()
+    problem, compiled, compile_to_ptx = (
+        Problem(kernel, kernel.shapes({"M": 4, "N": 4, "K": 4})[0]),
+        [],
+        nvrtc.compile_to_ptx,
+    )
+    monkeypatch.setattr(nvrtc, "compile_to_ptx", lambda *arguments: compiled.append(1) or compile_to_ptx(*arguments))
+
+    async def run(_, job):
+        await asyncio.sleep(0)
+        return Done(0, cuda.build(job, project.folder), 0)
+
+    async def build_all(bench):
+        return await asyncio.gather(*map(bench.build, candidates))
+
+    candidates = [Candidate.of({}, names) for names in (("vec_ld",), (), ("vec_st", "cache_cg"))]
+    builds = asyncio.run(build_all(Bench(SimpleNamespace(run=run), problem, model, None)))
+    assert len(compiled) == 1
+    assert builds == [cuda.build(problem.build_job(each, model), project.folder) for each in candidates]
+
+
+def test_the_farms_own_kernels_assemble():
+    assert corpus.assemble((ROOT / "workers/runners/cuda_kernels.ptx").read_text(), "sm_75")
+
+
+class TestToolkit:
+    """Of made-up wheels and toolkits, whose ptxas only tells its version."""
+
+    @pytest.fixture
+    def choose(self, project, monkeypatch):
+        def choose(driver, **roots):
+            for name, (assembler, compiler) in roots.items():
+                if assembler:
+                    project.write(f"{name}/bin/ptxas", f"#!/bin/sh\necho release, V{assembler}").chmod(0o755)
+                for library in [f"libnvrtc.so.{compiler[:2]}", f"libnvrtc-builtins.so.{compiler}"] if compiler else []:
+                    project.write(f"{name}/lib/{library}", "")
+            monkeypatch.setattr(cuda_tools, "_roots", lambda: [project.folder / name for name in roots])
+            monkeypatch.setattr(cuda_tools, "supported_cuda", lambda: driver)
+            chosen = cuda_tools.toolkit.__wrapped__()
+            return chosen.ptxas.root.name, chosen.nvrtc and chosen.nvrtc.root.name
+
+        return choose
+
+    def test_nvrtc_from_torchs_wheel_goes_with_the_ptxas_that_is_there(self, choose):
+        assert choose(13000, wheel=(None, "13.0"), system=("13.0.88", None)) == ("system", "wheel")
+
+    def test_a_ptxas_that_is_older_than_nvrtc_is_passed_over(self, choose):
+        assert choose(13000, wheel=("13.0.88", "13.2"), system=("13.2.1", None)) == ("system", "wheel")
+
+    @pytest.mark.parametrize(("driver", "root"), [(12040, "old"), (13000, "new"), (0, "new")])
+    def test_the_driver_decides_between_major_versions(self, choose, driver, root):
+        assert choose(driver, new=("13.0.88", "13.0"), old=("12.9.1", "12.9")) == (root, root)
+
+    def test_a_gpu_that_is_newer_than_the_compilers_is_named(self):
+        device = gpu_model("sm_120").device
+        assert "needs CUDA 12.8" in cuda_tools.objection("NVRTC 12.6, ptxas 12.9.1", device)
+        assert cuda_tools.objection("NVRTC 12.8, ptxas 12.9.1", device) is None

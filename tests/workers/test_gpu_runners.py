@@ -1,12 +1,14 @@
-"""One suite for the emulator and for the real pycuda runner on the stand-in driver, and then what is each's own."""
+"""One suite for the emulator, each binding on the stand-in driver, and a real GPU; and then what is each's own."""
 
 import json
 import os
 
 import pytest
 
+from records.job import Plan
+from records.measurement import WorkerError
 from tests.support import standin
-from tests.support.project import ROOT
+from tests.support.project import DOUBLE_ARGS, ROOT
 from tests.support.rig import Rig
 from workers.runners import emulator
 
@@ -18,7 +20,7 @@ FAULTS = {
     "alters_input": ("wrong_result", "altered the input x[5]", "altered the input x[5]"),
     "wild": ("crash", "thread (0,0,0) of block (0,0,0): writes 4 bytes out of bounds", "illegal memory access"),
     "misaligned": ("crash", "misaligned address", "misaligned address"),
-    "asserts": ("crash", "the assertion `10 != 10` failed", "launch failure"),
+    "asserts": ("crash", "the assertion `10 != 10` failed", "device-side assert"),
     "hangs": ("timeout", "within 5 s", "within 5 s"),
 }
 
@@ -39,12 +41,23 @@ def own_spec(project, source, reference=None, **keys):
 def on(device, spec, shape=None, **environment):
     if device == "emulator":
         return Rig(spec, shape, emulate="sm_86")
-    return Rig(spec, shape, standin.environment(**environment))
+    if device == "gpu":
+        return Rig(spec, shape)
+    return Rig(spec, shape, standin.environment(binding=device, **environment))
 
 
-@pytest.fixture(params=["emulator", "standin"])
+@pytest.fixture(params=["emulator", "ctypes", "pycuda", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(params=["ctypes", "pycuda"])
+def binding(request):
+    return request.param
+
+
+def logged(log, *kinds):
+    return [words[1:] for words in map(str.split, log.read_text().splitlines()) if words[1] in kinds]
 
 
 def test_each_fault_gets_its_status_and_harms_no_later_candidate(project, device):
@@ -52,19 +65,20 @@ def test_each_fault_gets_its_status_and_harms_no_later_candidate(project, device
         for fault, (status, *causes) in FAULTS.items():
             measurement = rig.trial(FAULT=fault)
             assert measurement.status == status, (fault, measurement.error)
-            assert status == "ok" or causes[device == "standin"] in measurement.error
+            assert status == "ok" or causes[device != "emulator"] in measurement.error
             if fault in ("wild", "hangs"):
                 assert rig.trial().status == "ok"
 
 
 def test_launch_limits_and_large_shared_memory(project, device):
     launch = {"grid": ["ceil_div(N, BLOCK)", "ROWS"], "block": ["BLOCK"], "shared_bytes": "SHARED"}
-    params = {"FAULT": ["none"], "BLOCK": [128], "SHARED": [99 << 10], "ROWS": [1]}
+    params = {"FAULT": ["none"], "BLOCK": [128], "SHARED": [512], "ROWS": [1]}
     with on(device, gpu_spec(project, launch=launch, params=params)) as rig:
-        assert rig.trial().status == "ok"
+        most = rig.model.device.limits["shared_bytes"]
+        assert rig.trial(SHARED=most).status == "ok"
         for config, cause in (
             ({"BLOCK": 2048}, "threads"),
-            ({"SHARED": 100 << 10}, "shared"),
+            ({"SHARED": most + 1024}, "shared"),
             ({"ROWS": 70000}, "along y"),
         ):
             measurement = rig.trial(**config)
@@ -136,58 +150,131 @@ class TestEmulator:
             assert "cannot fill" in rig.trial(FAULT=2).error
 
 
-class TestPycuda:
-    def test_a_write_into_a_guard_zone_is_found(self, project):
-        with on("standin", gpu_spec(project, ["none", "overrun"])) as rig:
+class TestEachBinding:
+    def test_a_write_into_a_guard_zone_is_found(self, project, binding):
+        with on(binding, gpu_spec(project, ["none", "overrun"])) as rig:
+            assert rig.model.device.binding.startswith(binding)
             assert "past the end of the buffer y" in rig.trial(FAULT="overrun").error
 
     @pytest.mark.parametrize("timer", ["events", "graph"])
-    def test_the_hosts_slowness_does_not_count(self, project, timer):
+    def test_the_hosts_slowness_does_not_count(self, project, binding, timer):
         log, spec = project.folder / "log", gpu_spec(project, measure={"timer": timer})
-        with on("standin", spec, STANDIN_LOG=str(log)) as rig, on("emulator", spec) as emulated:
+        with on(binding, spec, STANDIN_LOG=log) as rig, on("emulator", spec) as emulated:
             measurement = rig.trial()
             assert measurement.time_ms == pytest.approx(emulated.trial().time_ms, rel=1e-3)
-        assert (" graph " in log.read_text()) == (timer == "graph")
+        assert bool(logged(log, "graph")) == (timer == "graph")
 
-    def test_cycles_are_counted_in_the_kernel_and_the_export_stays_plain(self):
+    def test_cycles_are_counted_in_the_kernel_and_the_export_stays_plain(self, binding):
         spec = ROOT / "configs/tiles/gemm_tile.toml"
-        with on("standin", spec, {"M": 4, "N": 4, "K": 4}) as rig:
+        with on(binding, spec, {"M": 4, "N": 4, "K": 4}) as rig:
             build, plain, merged = rig.build(), rig.trial(), rig.trial("vec_ld", "vec_st")
         # The emulator's clock ticks once for each instruction, and the merged accesses are 36 fewer.
         assert (plain.time_ms - merged.time_ms) * 1.7e6 == pytest.approx(36)
         assert b"clock" not in build.files["kernel.ptx"]
 
-    def test_a_cold_timing_flushes_before_each_call_off_the_clock(self, project):
-        log = project.folder / "log"
-        with on("standin", gpu_spec(project, measure={"cache": "cold"}), STANDIN_LOG=str(log)) as rig:
+    def test_a_cold_timing_flushes_before_each_call_off_the_clock(self, project, binding):
+        log, flush = project.folder / "log", ["memset", str(2 << 16)]
+        with on(binding, gpu_spec(project, measure={"cache": "cold"}), STANDIN_LOG=log) as rig:
             assert rig.trial().time_ms < 0.1
-        calls = [line.split()[1:3] for line in log.read_text().splitlines()][1:-1]  # less the two checked calls
-        assert calls[::2] == [["memset", str(2 << 16)]] * (len(calls) // 2)
-        assert {name for name, _ in calls[1::2]} == {"launch"}
+        calls = [words for words in logged(log, "memset", "launch") if words[0] == "launch" or words == flush]
+        timed = calls[1:-1]  # less the two checked calls
+        assert timed[::2] == [flush] * (len(timed) // 2)
+        assert {words[0] for words in timed[1::2]} == {"launch"}
 
+    def test_the_context_is_kept_until_a_candidate_spoils_it(self, project, binding):
+        log, faults = project.folder / "log", ["none", "half", "wild"]
+        with on(binding, gpu_spec(project, faults), STANDIN_LOG=log) as rig:
+            processes = []
+            for fault in (*faults, "none"):
+                rig.trial(FAULT=fault)
+                processes.append([line for line in log.read_text().splitlines() if " launch " in line][-1].split()[0])
+        assert processes[0] == processes[1] == processes[2] != processes[3] != str(os.getpid())
+
+    @pytest.mark.parametrize(
+        "faults",
+        [
+            [["cuMemAlloc_v2", 2, 2]],  # pycuda tries twice
+            [["cuModuleLoadData", 2, 1], ["cuModuleLoadDataEx", 2, 2]],
+            [["kernel", 214, 1]],
+            [["kernel", 220, 1]],
+            [["kernel", 719, 1], ["cuDevicePrimaryCtxRetain", 999, 1]],
+        ],
+        ids=["full", "full at loading", "ECC", "NVLink", "off the bus"],
+    )
+    def test_a_fault_of_the_machine_is_not_the_candidates(self, project, binding, faults):
+        with on(binding, gpu_spec(project), STANDIN_FAULTS=project.folder / "faults") as rig:
+            assert rig.trial().status == "ok"
+            project.write("faults", json.dumps(faults))
+            with pytest.raises(WorkerError, match="the GPU failed"):
+                rig.trial()
+            project.write("faults", "[]")
+            assert rig.trial().status == "ok"
+
+
+class TestConditions:
     @pytest.mark.parametrize(
         ("readings", "attempts", "disturbed"),
         [
-            ([{}], 1, None),
-            ([{"reasons": 0x4}], 1, None),
+            ([{"others": 3}], 1, None),
+            ([{"sm_mhz": 1980}, {"sm_mhz": 1500, "reasons": 0x4}], 1, None),
             ([{"sm_mhz": None, "reasons": None, "others": None}], 1, None),
-            ([{}, {"others": 1}, {}], 2, None),
+            ([{}, {"others": 1, "working": True}, {}], 2, None),
+            ([{"others": None, "working": True}], 3, "another process was working on the GPU"),
             ([{"sm_mhz": 1000}, {}], 2, None),
             ([{"reasons": 0x40}], 3, "the GPU was throttled (hardware thermal slowdown)"),
+            ([{"reasons": 0x40, "old": True}], 3, "the GPU was throttled (hardware thermal slowdown)"),
         ],
     )
     def test_a_disturbed_timing_is_repeated(self, project, readings, attempts, disturbed):
-        with on("standin", gpu_spec(project), STANDIN_NVML=json.dumps(readings)) as rig:
+        with on("ctypes", gpu_spec(project), STANDIN_NVML=json.dumps(readings)) as rig:
             conditions = rig.trial().conditions
         assert (conditions["attempts"], conditions.get("disturbed")) == (attempts, disturbed)
-        assert conditions["nvml"]["after"]["sm_mhz"] == readings[-1].get("sm_mhz", 1700)
+        after = conditions["nvml"]["after"]
+        assert (after["sm_mhz"], after["celsius"]) == (readings[-1].get("sm_mhz", 1700), 55)
         assert rig.model.device.driver == "580.00-standin"
 
-    def test_the_context_is_kept_until_a_candidate_fails(self, project):
+    @pytest.mark.parametrize("old", [False, True])
+    def test_a_pynvml_that_lacks_some_calls(self, project, old):
+        gone = ["TemperatureV", "CurrentClocksEventReasons"] if old else ["Temperature", "CurrentClocksThrottleReasons"]
+        project.write(
+            "site/sitecustomize.py", "import pynvml\n" + "".join(f"del pynvml.nvmlDeviceGet{n}\n" for n in gone)
+        )
+        environment = standin.environment(STANDIN_NVML=json.dumps([{"old": old, "reasons": 0x4}]))
+        environment["PYTHONPATH"] += f":{project.folder}/site"
+        with Rig(gpu_spec(project), None, environment) as rig:
+            after = rig.trial().conditions["nvml"]["after"]
+        assert (after["celsius"], after["throttling"]) == (55, ["power cap"])
+
+    def test_mig_slices_are_told_apart(self, project):
+        with on("ctypes", gpu_spec(project), gpus="A100 MIG 1g.5gb:sm_80,A100 MIG 1g.5gb:sm_80") as rig:
+            first, second = rig.node.report().devices
+            assert (first.uid[:4], first.uid != second.uid, first.measures_energy) == ("MIG-", True, False)
+            assert rig.trial().conditions["nvml"]["after"]["sm_mhz"] == 1700
+
+
+class TestChecksOnTheDevice:
+    SIZE = 1 << 17
+    SOURCE = """__global__ void twice(float *y, const float *x) {
+        int i = blockIdx.x * 1024 + threadIdx.x;
+        y[i] += i == WRONG_AT ? 7 : 2 * x[i];
+    }"""
+
+    def spec(self, project):
+        args = [DOUBLE_ARGS[0] | {"role": "inout"}, DOUBLE_ARGS[1]]
+        keys = {"launch": {"grid": "N // 1024", "block": 1024}, "params": {"WRONG_AT": [-1]}, "args": args}
+        return own_spec(project, self.SOURCE, "a['y'] + 2 * a['x']", shapes=[{"N": self.SIZE}], **keys)
+
+    def test_after_the_first_trial_only_the_cubin_and_the_verdicts_move(self, project):
         log = project.folder / "log"
-        with on("standin", gpu_spec(project, ["none", "wild"]), STANDIN_LOG=str(log)) as rig:
-            processes = []
-            for fault in ("none", "none", "wild", "none"):
-                rig.trial(FAULT=fault)
-                processes.append(log.read_text().splitlines()[-1].split()[0])
-        assert processes[0] == processes[1] == processes[2] != processes[3] != str(os.getpid())
+        with on("ctypes", self.spec(project), STANDIN_LOG=log) as rig:
+            assert rig.trial().status == "ok"
+            assert sum(int(size) for _, size in logged(log, "moved")) > 3 * 4 * self.SIZE
+            log.unlink()
+            assert rig.trial(WRONG_AT=70_001).error.startswith("y[70001] is ")
+            assert rig.measure(rig.build(), plan=Plan(3, 3, 1, 1, decoy=True))[0].status == "ok"
+        assert sum(int(size) for _, size in logged(log, "moved")) < 24 << 10
+
+    def test_a_gpu_with_no_room_for_the_copies_is_checked_from_the_host(self, project):
+        with on("ctypes", self.spec(project), STANDIN_MEMORY=15 * self.SIZE) as rig:
+            assert rig.trial().status == "ok"
+            assert rig.trial(WRONG_AT=70_001).error.startswith("y[70001] is ")

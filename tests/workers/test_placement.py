@@ -1,5 +1,5 @@
 from records.device import Device, NodeReport
-from workers.executors.placement import Placement
+from workers.executors.placement import Placement, declared_share
 from workers.targets import TARGETS
 
 
@@ -39,3 +39,12 @@ def test_c_is_built_only_on_the_same_cpu_with_the_same_compiler():
         NodeReport("4", 1, "clang", (cpu("Zen"),)),
         NodeReport("5", 1, None, (cpu("Zen"),)),
     ) == [("Xeon", "gcc", 1, 2), ("Zen", "clang", 1, 1), ("Zen", "gcc", 2, 12)]
+
+
+def test_an_opencl_gpu_counts_against_the_nodes_gpus_and_not_its_cpus():
+    devices = [Device("opencl", "A", "", "", 1, {}, index=index, uid=f"opencl-{index}") for index in range(4)]
+    report = NodeReport("node", 8, "driver", (*devices, Device("opencl", "PoCL", "", "", 1, {})))
+    assert summary("opencl", declared_share(report, cores=1, gpus=3)) == [
+        ("A", "driver", 3, 1),
+        ("PoCL", "driver", 1, 1),
+    ]

@@ -1,5 +1,6 @@
 """Times launches on a GPU: between events, as a graph, or by their own clock."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,9 +27,13 @@ class Launches(Loaded):
         self._most_calls = max(1, _MAX_QUEUED // len(launches))
         self._graphs: dict[int, Any] = {}  # by the number of calls
 
+    def enqueue(self, calls: int = 1) -> None:
+        for launch in self._launches * calls:
+            launch()
+
     def call(self) -> float:
         with failing_as("launch_error"):
-            self._between_events(self._enqueuer(1, as_graph=False))
+            self._between_events(self.enqueue)
         with failing_as("crash"):
             return self._elapsed_ms()
 
@@ -77,10 +82,7 @@ class Launches(Loaded):
         return max(self._driver.elapsed_ms(self._context.start, self._context.end), 1e-6)
 
     def _enqueuer(self, calls: int, as_graph: bool) -> Enqueue:
-        def enqueue() -> None:
-            for launch in self._launches * calls:
-                launch()
-
+        enqueue = functools.partial(self.enqueue, calls)
         if not as_graph:
             return enqueue
         if calls not in self._graphs:

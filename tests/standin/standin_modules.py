@@ -1,0 +1,200 @@
+"""The stand-in driver's modules and launches, which run on the emulator."""
+
+import ctypes
+import math
+import os
+import pickle
+import re
+import struct
+import zlib
+
+import numpy as np
+from standin_state import (
+    GPUS,
+    DriverError,
+    device_bytes,
+    enqueue,
+    handles,
+    held,
+    injected,
+    log,
+    memory,
+    new,
+    put,
+    require,
+    state,
+    u32,
+    unsafe,
+)
+
+from ptxopt.emulator.architectures import ARCHITECTURES
+from ptxopt.emulator.errors import KernelFaultError, LaunchError
+from ptxopt.emulator.estimate import estimate_ms
+from ptxopt.emulator.layout import offsets
+from ptxopt.emulator.program import Program
+from ptxopt.occupancy import most_threads
+from ptxopt.parser import parse
+from workers.cache import default_folder
+
+USUAL_SHARED_BYTES = 48 << 10
+_FAULTS = {"misaligned": 716, "out of bounds": 700, "assertion": 710}
+settled = {}
+
+
+def _runs_here(built):
+    """A cubin runs on its own architecture and, unless it is for the `a` variant, on its later minor versions."""
+    here, its = int(GPUS[state.contexts[-1] - 1][1][3:]), int(built.rstrip("af"))
+    return here == its or (not built.endswith("a") and here > its and here // 10 == its // 10)
+
+
+def _source_of(image):
+    """The PTX and the resources of the cached build that has this cubin."""
+    section_table, program_table = (struct.unpack_from("<Q", ctypes.string_at(image, 64), at)[0] for at in (40, 32))
+    start = ctypes.string_at(image, max(section_table, program_table))
+    for path in (default_folder() / "builds").glob("[0-9a-f]" * 32):
+        build = pickle.loads(path.read_bytes()[32:])
+        for files in (build.files, build.support):
+            if files.get("kernel.cubin", b"").startswith(start):
+                require(_runs_here(re.search(r"-arch=sm_(\w+)", build.command)[1]), 209)
+                log("moved", len(files["kernel.cubin"]))
+                return files["kernel.ptx"], build.resources
+    raise DriverError(209)
+
+
+def cuModuleLoadData(out, image):
+    unsafe()
+    is_cubin = ctypes.string_at(image, 4) == b"\x7fELF"
+    ptx, resources = _source_of(image) if is_cubin else (ctypes.string_at(image), None)
+    new(out, program=Program(parse(ptx), memory), resources=resources, functions={}, variables={})
+
+
+def cuModuleLoadDataEx(out, image, count, options, values):
+    cuModuleLoadData(out, image)
+    for index in range(u32(count)):  # the sizes of the two logs come back as how much was written
+        if ctypes.c_int.from_address(options + 4 * index).value in (4, 6):
+            put(values + 8 * index, 0)
+
+
+def cuModuleUnload(handle):
+    module = handles.pop(handle)
+    module.program.unload()
+    for address in module.variables.values():
+        memory.free(address)
+
+
+def cuModuleGetFunction(out, handle, name):
+    module, name = held(handle), ctypes.string_at(name).decode()
+    require(name in module.program.module.kernels, 500)
+    new(out, module=module, name=name, dynamic_limit=None)
+
+
+def cuModuleGetGlobal_v2(out, size, handle, name):
+    module, name = held(handle), ctypes.string_at(name).decode()
+    try:
+        content = module.program.variable(name)
+    except KeyError:
+        raise DriverError(500) from None
+    put(out, module.variables.get(name) or module.variables.setdefault(name, memory.adopt(content, name).address))
+    put(size, content.size)
+
+
+def _resources(function):
+    """For a module that was loaded as PTX, a driver chooses registers that fit."""
+    usual = {"registers": 32, "spill_store_bytes": 0, "spill_load_bytes": 0}
+    static = function.module.program.kernel(function.name).static_shared_bytes
+    return function.module.resources or usual | {"shared_bytes": static}
+
+
+def _limits(function):
+    resources, declared = _resources(function), function.module.program.module.kernels[function.name]
+    bound = declared.directive("maxntid")
+    threads = min(most_threads(resources["registers"]), math.prod(bound.numbers) if bound else 1024)
+    return threads, resources["shared_bytes"]
+
+
+def cuFuncGetAttribute(out, attribute, handle):
+    require(u32(attribute) < 2)
+    put(out, _limits(held(handle))[u32(attribute)], ctypes.c_int)
+
+
+def cuFuncSetAttribute(handle, attribute, value):
+    function, most = held(handle), ARCHITECTURES[GPUS[state.contexts[-1] - 1][1]].shared_kibibytes << 10
+    require(u32(attribute) == 8 and u32(value) + _limits(function)[1] <= most)
+    function.dynamic_limit = u32(value)
+
+
+def cuFuncSetBlockShape(handle):
+    held(handle)
+
+
+def _arguments(declared, pointers, extra):
+    places, nbytes = offsets(declared.parameters)
+    if not extra:
+        block = bytearray(nbytes)
+        for index, (offset, parameter) in enumerate(zip(places, declared.parameters, strict=True)):
+            pointer = ctypes.c_uint64.from_address(pointers + 8 * index).value
+            block[offset : offset + parameter.nbytes] = ctypes.string_at(pointer, parameter.nbytes)
+        return bytes(block)
+    _, buffer, _, size = struct.unpack("4Q", ctypes.string_at(extra, 32))
+    require(ctypes.c_uint64.from_address(size).value == nbytes, 701)
+    return ctypes.string_at(buffer, nbytes)
+
+
+def _fingerprint(program):
+    contents = [each.content for each in memory.windows.values()]
+    return [zlib.crc32(content) for content in contents], id(program)
+
+
+def _delay(nanoseconds, results):
+    """The kernel spins on a clock, and ours is simulated."""
+    device_bytes(results, 16).view(np.uint64)[:] = (nanoseconds // 2 * state.is_shared, nanoseconds)
+    return nanoseconds / 1e6
+
+
+def _multiply(size, *addresses):
+    a, b, c = (device_bytes(address, 4 * size**2).view(np.float32).reshape(size, size) for address in addresses)
+    np.matmul(a, b, out=c)
+    return 2 * size**3 / 40e9
+
+
+def cuLaunchKernel(handle, gx, gy, gz, bx, by, bz, shared, stream, pointers, extra):
+    function, grid, block, shared = (
+        held(handle),
+        tuple(map(u32, (gx, gy, gz))),
+        tuple(map(u32, (bx, by, bz))),
+        u32(shared),
+    )
+    program = function.module.program
+    arguments = _arguments(program.module.kernels[function.name], pointers, extra)
+    if function.name == "kernelfarm_delay":
+        return enqueue(lambda: _delay(*struct.unpack("2Q", arguments)), stream)
+    if function.name.startswith("kernelfarm_"):  # the checks, whose time and power are nothing beside a candidate's
+        return enqueue(lambda: program.kernel(function.name).launch(grid, block, 0, arguments) and 0.0, stream)
+    if size := int(os.environ.get("STANDIN_GEMM", 0)):
+        return enqueue(lambda: _multiply(size, *struct.unpack("3Q", arguments)), stream)
+    kernel, (threads, static), resources = program.kernel(function.name), _limits(function), _resources(function)
+    require(min(*grid, *block) > 0 and max(grid[1:]) <= 65535 and math.prod(block) <= 1024 and block[2] <= 64)
+    require(shared <= (USUAL_SHARED_BYTES - static if function.dynamic_limit is None else function.dynamic_limit))
+    require(math.prod(block) <= threads, 701)
+    architecture = ARCHITECTURES[GPUS[state.contexts[-1] - 1][1]]
+    log("launch", function.name, stream)
+
+    def work():
+        if error := injected("kernel"):
+            state.fault = error
+            return 0.0
+        # A timing repeats one launch many times. Once it no longer changes memory, it need not be run.
+        launch, before = (handle, grid, block, shared, arguments), _fingerprint(program)
+        if settled.get("as") != (launch, before):
+            try:
+                counts = kernel.launch(grid, block, shared, arguments, unwritten=0xFF)
+            except (KernelFaultError, LaunchError) as fault:
+                state.fault = next((code for words, code in _FAULTS.items() if words in str(fault)), 719)
+                return 0.0
+            settled["ms"] = estimate_ms(architecture, counts, math.prod(block), resources, shared, 0)
+            settled["as"] = (launch, before) if _fingerprint(program) == before else None
+        state.watts = math.prod(block)
+        state.millijoules += state.watts * settled["ms"]
+        return settled["ms"] * (1 + state.is_shared)
+
+    return enqueue(work, stream)

@@ -1,0 +1,47 @@
+"""For tests that call the driver themselves, in a process of their own."""
+
+import contextlib
+import ctypes
+import os
+
+import numpy as np
+
+from farm.loader.device_array import DeviceArray
+from records.kernel import Arg
+from workers.drivers.libcuda import driver
+from workers.sandbox.forkserver import ForkServer
+from workers.sandbox.sandbox import Sandbox
+
+IS_REHEARSAL = "STANDIN_GPUS" in os.environ
+
+
+def call_in(environment, function, *arguments):
+    """A process that has started the driver cannot fork, and the stand-in is found only by a new one."""
+    with contextlib.closing(ForkServer([], environment)) as server:
+        sandbox = Sandbox(server, show_output=True)
+        try:
+            return sandbox.call(function, *arguments, timeout_s=240)
+        finally:
+            sandbox.discard()
+
+
+def new_stream():
+    driver().use_device(0)
+    return driver().create_stream()
+
+
+def to_device(array, gpu=0, stream=0):
+    there = DeviceArray(Arg("x", str(array.dtype), shape=array.shape), gpu, stream)
+    with driver().visiting(gpu):
+        driver().upload(there.address, np.ascontiguousarray(array))
+    return there
+
+
+def to_host(there):
+    with driver().visiting(driver().device_of(there.address)):
+        driver().download(array := np.empty(there.shape, there.dtype), there.address)
+    return array
+
+
+def pointer(there):
+    return ctypes.c_void_p(there.address)
