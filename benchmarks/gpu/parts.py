@@ -35,8 +35,7 @@ def tests(tuning: Tuning) -> None:
         }
         tuning.summary.note(name, {"passed": len(cases) - len(others), **others})
         report.unlink()
-        if status:
-            raise SystemExit(1)
+        tuning.has_failed |= bool(status)
 
 
 def sgemm(tuning: Tuning) -> None:
@@ -109,16 +108,15 @@ def ray(tuning: Tuning) -> None:
         findings = tuning.farm(tuned.spec, "doctor", "--address", lone_cluster.ADDRESS)
     (pool,) = (each["detail"].splitlines()[0] for each in findings if each["subject"] == "cuda")
     tuning.summary.note(tuned.name, tuned.figures | {"workers": pool})
-    if not pool.startswith("2 x "):
-        raise SystemExit(1)
+    tuning.has_failed |= not pool.startswith("2 x ")
 
 
 def main(part: str, results: str, *options: str) -> None:
     status = 1
     try:
         with tempfile.TemporaryDirectory() as folder:
-            globals()[part](Tuning(Summary(Path(results), part), Path(folder), "--small" in options))
-        status = 0
+            globals()[part](tuning := Tuning(Summary(Path(results), part), Path(folder), "--small" in options))
+        status = int(tuning.has_failed)
     except Exception:
         Summary(Path(results), part).note("error", traceback.format_exc())
     finally:

@@ -22,7 +22,8 @@ def _run(*command: object) -> None:
 
 
 def _python() -> Path:
-    if found := shutil.which(f"python{bundle.PYTHON}"):
+    found = shutil.which(f"python{bundle.PYTHON}")
+    if found and subprocess.run([found, "-c", "import ensurepip"], capture_output=True).returncode == 0:
         return Path(found)
     if not shutil.which("micromamba"):
         raise SystemExit(f"the rehearsal needs python{bundle.PYTHON}, or micromamba to install it")

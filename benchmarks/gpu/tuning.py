@@ -38,6 +38,7 @@ class Tuned:
 class Tuning:
     def __init__(self, summary: Summary, folder: Path, is_small: bool) -> None:
         self.summary, self._folder, self.is_small = summary, folder, is_small
+        self.has_failed = False  # in a way that leaves its figures worth having
         self.prefix: Sequence[str] = ()  # for each command
         self.environment = {name: value for name, value in os.environ.items() if name != "FARM_DB"}
 
@@ -61,5 +62,5 @@ class Tuning:
         self.summary.add_trials(trials := self.farm(spec, "trials"))
         if wrong := [trial for trial in trials if trial["status"] not in ("ok", "launch_error")]:
             self.summary.note(f"{name}: {len(wrong)} candidates fail, such as", wrong[0]["error"])
-            raise SystemExit(1)
+            self.has_failed = True
         return Tuned(spec, winner, [trial for trial in trials if trial["purpose"] == "search"])

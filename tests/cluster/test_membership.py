@@ -1,12 +1,12 @@
 """Nodes that join, differ and die during a run. The second host sees none of the head's files."""
 
 import json
-import shutil
 
 import numpy as np
 import pytest
 
 from benchmarks.hosts import HOME
+from tests.support import tools
 from tests.support.project import DOUBLE_ARGS, KERNELS, Project, matching, named, wait_until
 
 ADDRESS = "10.77.0.1:6379"
@@ -56,8 +56,7 @@ def test_a_node_joins_works_and_dies(head, hosts):
 
 
 def test_each_model_gets_its_own_search_and_winner(head, hosts):
-    if not shutil.which("clang"):
-        pytest.skip("clang is not installed")
+    tools.require("clang")
     hosts[1].run(f"{START} --address {ADDRESS}", CC="clang")
     project = Project(head.path(HOME))
     source = "#ifdef __clang__\n#define MICROSECONDS (1200 - X)\n#else\n#define MICROSECONDS X\n#endif\n"

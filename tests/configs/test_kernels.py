@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks import estimates
 from records.job import MeasureJob
+from tests.support import tools
 from tests.support.project import ROOT
 from tests.support.rig import Rig
 
@@ -52,8 +53,7 @@ def test_sgemm_with_other_vector_widths(tmp_path, lanes):
 
 
 def test_sgemm_with_clang():
-    if not shutil.which("clang"):
-        pytest.skip("clang is not installed")
+    tools.require("clang")
     check_some_configs(CONFIGS / "sgemm.toml", {"M": 45, "N": 203, "K": 130}, 2, {"CC": "clang"})
 
 
@@ -61,6 +61,7 @@ def test_sgemm_with_clang():
     ("arch", "register", "rows", "vectors"), [("znver3", "ymm", 6, 2), ("skylake-avx512", "zmm", 6, 4)]
 )
 def test_sgemms_inner_loop_is_fused_multiply_adds_in_registers(arch, register, rows, vectors):
+    tools.require("gcc")
     macros = f"MR={rows} NV={vectors} KC=256 NC=256 MC=512 UNROLL=1 PACK_A=1 AHEAD=0 M=1024 N=1024 K=1024".split()
     command = ["gcc", "-O2", f"-march={arch}", "-S", "-o-", *(f"-D{macro}" for macro in macros), CONFIGS / "sgemm.c"]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -13,6 +13,7 @@ import pytest
 
 import farm
 from farm.options import parse_duration
+from tests.support import tools
 from tests.support.project import DOUBLE_ARGS, KERNELS, ROOT
 from tests.workers.test_faults import faulty_spec
 
@@ -207,7 +208,7 @@ def test_doctor(project):
     findings = project.json("doctor", env={"CUDA_VISIBLE_DEVICES": ""})
     working = {finding["subject"] for finding in findings if finding["ok"]}
     assert {"c", "workers", "cluster", "postgres", "store", "cuda compiler", "opencl", "metal"} <= working
-    assert ("wasm" in working) == all(map(shutil.which, ("clang", "wasm-ld")))
+    assert ("wasm" in working) == tools.has(*tools.WASM)
     hidden = project.write("hidden/pyopencl.py", "raise ImportError('it is not installed')").parent
     lacking = {
         "CC": "no-such-cc",

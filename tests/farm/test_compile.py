@@ -13,12 +13,16 @@ import farm
 from benchmarks import networks
 from benchmarks.fuzz import graphs
 from benchmarks.networks import Net, require_agreement
-from tests.support import standin
+from tests.support import standin, tools
 from tests.support.project import KERNELS
 
 
 def normal(*shape):
     return np.random.default_rng(len(shape)).normal(size=shape).astype(np.float32)
+
+
+def require_tools_of(target):
+    tools.require(*tools.WASM * (target == "wasm"))
 
 
 def contents(folder):
@@ -29,12 +33,21 @@ def contents(folder):
 def tiny(module_project):
     """One small network, for every target at once."""
     path = networks.residual_network(module_project.folder / "tiny.onnx", widths=[8], blocks=1, size=8)
-    targets = ["--target", "wasm, CUDA", "--target", "opencl,metal", "--name", "tiny", "--profile"]
+    targets = [
+        "--target",
+        "wasm, CUDA" if tools.has(*tools.WASM) else "c, CUDA",
+        "--target",
+        "opencl,metal",
+        "--name",
+        "tiny",
+        "--profile",
+    ]
     return path, module_project.folder / "out", module_project.json("compile", path, "--to", "out", *targets)
 
 
 @pytest.mark.parametrize("target", ["c", "wasm", "metal-check"])
 def test_each_target_gives_the_same_answer_at_any_batch(tiny, target):
+    require_tools_of(target)
     model = farm.load(tiny[1], target=target)
     assert model.target == target
     for batch in (1, 3):
@@ -78,6 +91,7 @@ def test_a_gpu_is_taken_where_there_is_one_and_else_the_cpu(tiny, module_project
 
 
 def test_a_c_program_and_node_run_it_without_python(tiny, tmp_path):
+    tools.require(*tools.WASM, "node", "cc")
     out, x = shutil.copytree(tiny[1], tmp_path / "moved here"), normal(3, 3, 8, 8)
     for built in ("model.so", "model.wasm"):
         (out / built).unlink()
@@ -109,6 +123,7 @@ def test_the_profile_counts_each_operator(tiny):
 
 @pytest.mark.parametrize("target", ["c", "wasm"])
 def test_a_wrong_call_or_a_damaged_folder_is_an_error(tiny, target, tmp_path):
+    require_tools_of(target)
     model, x = farm.load(tiny[1], target=target), normal(2, 3, 8, 8)
     for wrong in (x[0], x[:, :2], x[..., None], np.float32(1)):
         with pytest.raises(ValueError, match="image must have the shape"):
@@ -170,6 +185,7 @@ def test_an_encoder_with_a_batch_that_is_not_first_and_any_names(level, project,
     ("flags", "target"), [([], "c"), (["--symmetric"], "wasm"), (["--device=emulator:sm_86"], "cuda")]
 )
 def test_int8_is_close_and_says_how_close(flags, target, project, farm_here):
+    require_tools_of(target)
     net = Net()
     y = net.conv(net.op("Relu", net.conv(net.input("x", ["N", 6, 5, 5]), 6, 32, 3)), 32, 16, 1)
     path, x = net.save(project.folder / "m.onnx", y), normal(4, 6, 5, 5) + 1
@@ -211,6 +227,7 @@ def test_custom_operators_and_a_failure_that_leaves_the_last_output(project, far
     refusal = farm_here("compile", path, "--to", "out", status=2)
     assert all(word in refusal for word in ("Swish", "first", "Shift", "second"))
     command, x = ["compile", path, "--to", "out", "--custom", custom], normal(3, 7)
+    require_tools_of("wasm")
     farm_here(*command, "--target", "cuda,wasm")
     for found in (farm.load("out", target="c")(x), farm.load("out", target="wasm")(x), on_the_emulator(project, x)):
         np.testing.assert_allclose(found, -3 * np.roll(abs(x) / (1 + np.exp(-0.5 * abs(x))), -2, 1), 1e-5)

@@ -7,6 +7,7 @@ import venv
 
 import pytest
 
+from tests.support import tools
 from tests.support.project import ROOT
 
 
@@ -18,6 +19,9 @@ def run(*command, cwd=None):
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_installed(project, tmp_path_factory, origin):
+    tools.require("git")
+    if not (ROOT / ".git").exists():
+        tools.lacking("needs a git clone")
     work = tmp_path_factory.mktemp("install")
     files = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines()
     for name in filter(lambda name: (ROOT / name).exists(), files):

@@ -20,6 +20,7 @@ from records.job import Build
 from records.measurement import Measurement, Trial
 from records.night import Finding
 from records.task import Task, Winner
+from tests.support import tools
 
 MARKUP = "</script><img src=x onerror=alert(1)><b>bold</b> & {{ 7 * 7 }}"
 MODEL = Model(Device("cuda", f"GPU {MARKUP}", "sm_90", "550", 1, {}), "nvrtc")
@@ -49,8 +50,7 @@ def fill(url):
 
 @pytest.fixture
 def browser():
-    if not (shutil.which("chromium") and shutil.which("chromedriver")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium and chromedriver")
+    tools.require("chromium", "chromedriver")
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
     flags = "headless disable-gpu disable-quic no-first-run disable-sync disable-component-update"

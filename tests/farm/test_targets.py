@@ -1,7 +1,6 @@
 """One suite for OpenCL, WebAssembly and the Metal check, from the spec to the export."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from kernelgen.errors import ScheduleError
 from kernelgen.library import OPERATORS
 from records.job import MeasureJob
 from tests.kernels.every_dtype import every_dtype
+from tests.support import tools
 from tests.support.project import KERNELS, ROOT, toml
 from tests.support.rig import Rig
 from workers.runners.wasm_instance import Instance
@@ -38,8 +38,7 @@ REVERSED = (
 
 @pytest.fixture(scope="module", autouse=True)
 def _tools(tmp_path_factory):
-    if not all(map(shutil.which, ("clang", "wasm-ld", "node"))):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("clang, lld or Node.js is not installed")
+    tools.require(*tools.WASM, "node")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("drivers")))
         yield

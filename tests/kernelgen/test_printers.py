@@ -14,6 +14,7 @@ from kernelgen.compiler import source_of
 from kernelgen.compute.tracing import trace
 from kernelgen.derive.space import derive_schedule
 from kernelgen.machine import Cpu
+from tests.support import tools
 from tests.support.compiled import CPU, GPU
 from workers.runners import cpu_device
 from workers.toolchains import cuda_tools
@@ -23,6 +24,7 @@ FORMS = [(64, ("gcc", "-march=native")), (32, ("gcc", *["-march=haswell"] * HAS_
 
 
 def results(tensors, values, width, compiler):
+    tools.require(compiler[0])
     operator = trace(tensors)
     source = source_of(derive_schedule(operator, Cpu(width), {"VECTORS": 1}).state, "kernel")
     return list(running.run_c(source, operator, {"x": values}, compiler).values())[1:]
@@ -100,6 +102,7 @@ def test_any_name_stays_a_name(machine, entry):
 
 
 def test_the_host_code_compiles_with_nvcc(tmp_path):
+    tools.require(*tools.NVCC)
     source = source_of(derive_schedule(trace(library.matmul(32, 32, 4096, "float16")), GPU, {}).state, "matmul")
     assert (len(source.launches), list(source.scratch)) == (2, ["sum.part"])
     (tmp_path / "kernel.cu").write_text(source.text)

@@ -1,5 +1,4 @@
 import contextlib
-import shutil
 import subprocess
 
 import pytest
@@ -12,6 +11,7 @@ from ptxopt.analysis.assumptions import Assumptions
 from ptxopt.features import features
 from ptxopt.parser import MAX_BYTES, parse
 from ptxopt.syntax import Address, Group, Instruction, Literal, Name, PtxError
+from tests.support import tools
 from tests.support.project import KERNELS
 
 HEAD = ".version 8.0\n.target sm_80\n.address_size 64\n"
@@ -35,8 +35,7 @@ def test_printing_nvccs_ptx_gives_the_same_machine_code(flags):
 
 
 def test_printing_clangs_ptx_gives_the_same_machine_code():
-    if not shutil.which("clang"):
-        pytest.skip("clang is not installed")
+    tools.require("clang")
     source = """
         __attribute__((device, noinline)) float half(float x) { return x / 2; }
         __attribute__((device)) float table[2] = {1, 2};

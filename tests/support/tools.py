@@ -5,9 +5,16 @@ import shutil
 
 import pytest
 
+WASM = ("clang", "wasm-ld")
+NVCC = ("gcc", "g++")  # which it calls
+
 
 def lacking(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def has(*programs):
+    return all(map(shutil.which, programs))
 
 
 def require(*programs):

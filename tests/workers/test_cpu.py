@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import os
-import shutil
 import signal
 import time
 
@@ -11,10 +10,12 @@ import psutil
 import pytest
 
 from records.job import Plan
+from tests.support import tools
 from tests.support.project import DOUBLE_ARGS, matching, named, wait_until
 from tests.support.rig import Rig
 from tests.workers.test_faults import faulty_spec
 from workers.cache import BuildCache
+from workers.toolchains import c
 
 SCALARS = {"int8": "signed char", "uint16": "unsigned short", "int64": "long", "bool": "_Bool", "float32": "float"}
 SCALARS |= {"float64": "double", "int32": "int", "uint8": "unsigned char", "uint64": "unsigned long"}
@@ -30,8 +31,7 @@ def own_kernel(project, source, reference=None, **keys):
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])
 def test_times_a_kernel_of_known_length(project, compiler):
-    if not shutil.which(compiler):
-        pytest.skip(f"{compiler} is not installed")
+    tools.require(compiler)
     with Rig(project.spec(), environment={"CC": compiler}) as rig:
         assert compiler in rig.model.toolchain
         for microseconds in (20, 3000):
@@ -101,7 +101,7 @@ def test_configs_that_compile_alike_have_one_code(project):
 def test_builds_are_cached_by_content(project, monkeypatch):
     monkeypatch.setenv("FARM_CACHE", str(project.folder / "cache"))
     log = project.folder / "compiles"
-    project.write("cc", f'#!/bin/sh\necho "$*" >> {log}\nexec gcc "$@"\n').chmod(0o755)
+    project.write("cc", f'#!/bin/sh\necho "$*" >> {log}\nexec {c.compiler()[0]} "$@"\n').chmod(0o755)
 
     def compiles(**config):
         with Rig(project.spec(), environment={"CC": str(project.folder / "cc")}) as rig:

@@ -1,6 +1,7 @@
 """One call in a child process, with a deadline. The child is replaced when it fails, and dies with its owner."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import pickle
@@ -23,7 +24,16 @@ T = TypeVar("T")
 _TICK_S = 0.25
 _YIELDING_TICK_S = 0.002  # the longest that a CPU timing waits for a build to pause
 _STDERR_BYTES = 1000
+_CLOSE_ON_EXEC = 1
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+
+
+def _memory_file() -> int:
+    """Python's own `memfd_create` is missing from conda's builds."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if (descriptor := libc.memfd_create(b"pulse", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(descriptor)
 
 
 class ChildError(Exception):
@@ -52,7 +62,7 @@ class _Child:
             line, line_end = os.pipe()
             owned(theirs, line)
             owned(ours, line_end)
-            pulse = owned(theirs, os.memfd_create("pulse"))
+            pulse = owned(theirs, _memory_file())
             os.ftruncate(pulse, PULSE.size)
             self.pulse = ours.enter_context(mmap.mmap(pulse, PULSE.size))
             # Nobody reads this pipe while the child lives. Once it is full writes fail, so a flood costs nothing.
