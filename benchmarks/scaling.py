@@ -54,7 +54,7 @@ def run_measured(command: Sequence[str | Path]) -> tuple[float, float]:
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     peak_kib = 0
-    while process.poll() is None:  # wait4 would report the largest descendant, which is one of Ray's
+    while process.poll() is None:  # wait4 would report the largest descendant, which may be a worker
         lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
         peak_kib = max([peak_kib, *(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))])
         time.sleep(0.005)

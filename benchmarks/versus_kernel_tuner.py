@@ -133,7 +133,7 @@ def main() -> int:
                 f"{case.name}: farm {our_s:.1f} s, {assignments(our_config)}; Kernel Tuner {their_s:.1f} s, "
                 f"{assignments(their_config)}; winner's time {winners[-1]:.3f}x"
             )
-        targets.at_most("wall time over Kernel Tuner's, median", statistics.median(walls), 1)
+        targets.at_most("wall time over Kernel Tuner's, median", statistics.median(walls), 0.75)
         targets.at_most("winner's time over Kernel Tuner's, median", statistics.median(winners), _TIE)
     return targets.missed
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import linalg, special
+import scipy
 
 from search.surrogate.encoding import Array, Points
 from search.surrogate.process import Kernel
@@ -22,7 +22,7 @@ class Posterior:
         factor = np.linalg.cholesky(kernel.between(precise, precise) + kernel.noise * np.eye(size))
         self._whitening = np.zeros((size + room, size + room))  # the inverse of the Cholesky factor
         if size:
-            self._whitening[:size, :size] = linalg.solve_triangular(factor, np.eye(size), lower=True)
+            self._whitening[:size, :size] = scipy.linalg.solve_triangular(factor, np.eye(size), lower=True)
         self._whitened, self._variance = self._whiten(self._pool)
 
     def _whiten(self, points: Points) -> tuple[Array, Array]:
@@ -72,5 +72,7 @@ class Posterior:
         short = np.argpartition(-promise, min(_SHORTLIST, len(promise) - 1))[:_SHORTLIST]
         short = short[closed[short] == 0]
         gain = ((mean[short] - best - margin) / deviation[short]).astype(float)
-        promise[short] = deviation[short] * (gain * special.ndtr(gain) + np.exp(-(gain**2) / 2) / math.sqrt(math.tau))
+        promise[short] = deviation[short] * (
+            gain * scipy.special.ndtr(gain) + np.exp(-(gain**2) / 2) / math.sqrt(math.tau)
+        )
         return promise

@@ -2,14 +2,15 @@
 
 import contextlib
 import functools
+import importlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy
 import threadpoolctl
-from scipy import linalg, optimize, special
 
 from search.surrogate.encoding import Array, Points
 
@@ -21,6 +22,8 @@ _DOUBTS = (0.7, 1.5, 1.5)
 
 @functools.cache
 def _libraries() -> Any:
+    # SciPy loads each of its parts on first use, which spares a short run. This one brings a BLAS of its own.
+    importlib.import_module("scipy.linalg")
     return threadpoolctl.ThreadpoolController()
 
 
@@ -42,7 +45,7 @@ def scores(times_ms: Sequence[float | None], speed_weight: float = 0) -> Array:
     """
     times = np.array([math.inf if time_ms is None else time_ms for time_ms in times_ms])
     distinct, which, counts = np.unique(times, return_inverse=True, return_counts=True)
-    ranked = _standard(-special.ndtri((counts.cumsum() - counts / 2)[which] / len(times)))
+    ranked = _standard(-scipy.special.ndtri((counts.cumsum() - counts / 2)[which] / len(times)))
     if not speed_weight or len(distinct) == 1:
         return ranked
     return _standard(ranked + speed_weight * _standard(distinct[0] / np.maximum(times, 1e-12)))
@@ -94,8 +97,8 @@ class Kernel:
 
 def inverse(covariance: Array) -> tuple[Array, float]:
     """With half the log of the determinant."""
-    factor = linalg.cholesky(covariance, lower=True, check_finite=False)
-    lower, _ = linalg.lapack.dpotri(factor, lower=1)
+    factor = scipy.linalg.cholesky(covariance, lower=True, check_finite=False)
+    lower, _ = scipy.linalg.lapack.dpotri(factor, lower=1)
     return lower + np.tril(lower, -1).T, float(np.log(factor.diagonal()).sum())
 
 
@@ -120,5 +123,7 @@ def fit(points: Points, residuals: Array, expected: Kernel, doubt: float, start:
         return float(value), np.concatenate([by_relevance, by_rest]) + surprise / doubts
 
     bounds = [(-8, 4)] * len(doubts)
-    found = optimize.minimize(cost, start.logs, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": steps})
+    found = scipy.optimize.minimize(
+        cost, start.logs, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": steps}
+    )
     return Kernel(found.x)

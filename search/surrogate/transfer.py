@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg
+import scipy
 
 from records.log import Log
 from search.surrogate import process
@@ -78,7 +78,9 @@ class Transfer:
             owner = np.repeat(range(len(sources)), [len(source.inputs) for source in sources])
             covariance = _covariance(kernel, inputs) * np.where(owner[:, None] == owner, 1, _SHARED)
             covariance += kernel.noise * np.eye(len(inputs))
-            weights = linalg.solve(covariance, np.concatenate([source.scores for source in sources]), assume_a="pos")
+            weights = scipy.linalg.solve(
+                covariance, np.concatenate([source.scores for source in sources]), assume_a="pos"
+            )
             self._consensus = _model(kernel, inputs, weights * (_SHARED if len(sources) > 1 else 1))
             self.relevance = _TAKEN_OVER * kernel.relevance + (1 - _TAKEN_OVER) * encoder.relevance
 
