@@ -5,7 +5,7 @@
 #   ray submit configs/cluster-gpu.yaml farm/launch.py -- tune configs/sgemm_cuda.toml
 #
 # The head needs no GPU: its cores build for the workers. Each node needs Python 3.11 or newer, in the same
-# minor version. A worker also needs NVIDIA's driver and, to build pycuda, a CUDA toolkit and g++.
+# minor version. A worker also needs NVIDIA's driver.
 cluster_name: kernelfarm-gpu
 
 provider:
@@ -27,12 +27,9 @@ file_mounts:
 setup_commands:
   - test -d ~/kernelfarm-env || python3 -m venv ~/kernelfarm-env
   - grep -q kernelfarm-env ~/.bashrc || echo 'source ~/kernelfarm-env/bin/activate' >> ~/.bashrc
-  - ~/kernelfarm-env/bin/pip install "$(ls ~/wheels/kernelfarm-*.whl | tail -1)[cluster,cuda]"
+  - ~/kernelfarm-env/bin/pip install "$(ls ~/wheels/kernelfarm-*.whl | tail -1)[cluster,cuda,postgres]"
   # A rebuilt wheel may have the version number of the one before it.
   - ~/kernelfarm-env/bin/pip install --force-reinstall --no-deps "$(ls ~/wheels/kernelfarm-*.whl | tail -1)"
-
-worker_setup_commands:
-  - PATH=/usr/local/cuda/bin:$PATH ~/kernelfarm-env/bin/pip install pycuda
 
 head_start_ray_commands:
   - pgrep -x raylet || ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml

@@ -1,4 +1,4 @@
-"""Gets what a GPU host lacks, into a folder of the checkout. The host's own Python and its packages stay as they are."""
+"""Gets what a GPU host lacks, into a folder of the checkout. The host's own packages stay as they are."""
 
 import json
 import os

@@ -5,6 +5,12 @@ import dataclasses
 import pytest
 
 from benchmarks.fuzz.cases import case_of
+from tests.support import tools
+
+
+def check(case):
+    tools.require(*case.compiler[:1])
+    case.check()
 
 
 @pytest.mark.parametrize(
@@ -13,8 +19,8 @@ from benchmarks.fuzz.cases import case_of
     + [("cuda", 612)],  # an asynchronous statement that reads its own copy
 )
 def test_agrees_with_the_evaluator(target, seed):
-    case_of(target, seed).check()
+    check(case_of(target, seed))
 
 
 def test_a_rolling_buffer_whose_test_holds_a_choice():
-    dataclasses.replace(case_of("wasm", 112), loaded_as=None).check()  # as native C
+    check(dataclasses.replace(case_of("wasm", 112), loaded_as=None))  # as native C
