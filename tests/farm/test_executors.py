@@ -76,7 +76,7 @@ def test_a_run_goes_on_past_every_fault_and_no_wrong_candidate_wins(project):
     assert last == {fault: FAULTS[fault][0] for fault in faults} | {"late_crash": "crash"}
     assert all((trial["time_ms"] is None) == (trial["status"] != "ok") for trial in trials)
     assert project.json("best") == [result]
-    wait_until(lambda: not project.processes(), project.ending_s, "every process to end")
+    project.await_end(project.ending_s)
 
 
 def test_after_kill_9_nothing_is_left_or_lost(project):
@@ -87,7 +87,7 @@ def test_after_kill_9_nothing_is_left_or_lost(project):
     assert not [each for each in psutil.net_connections() if each.pid in ours and each.status == "LISTEN"]
     process.kill()
     process.communicate()
-    wait_until(lambda: not project.processes(), 3 + project.ending_s, "every process to end")
+    project.await_end(3 + project.ending_s)
     before = project.searched()
     assert 5 <= len(before) < 18
     assert project.json("best")[0]["confirmed"] is False
@@ -106,7 +106,7 @@ def test_kill_9_also_ends_a_hanging_compiler_or_candidate(project, fault):
     time.sleep(1)
     process.kill()
     process.communicate()
-    wait_until(lambda: not project.processes(), 3 + project.ending_s, "every process to end")
+    project.await_end(3 + project.ending_s)
 
 
 def test_a_killed_workers_jobs_are_run_again(project):
@@ -129,4 +129,4 @@ def test_ctrl_c_shows_the_best_so_far(project):
     assert (process.returncode, "Traceback" in stderr) == (130, False)
     assert json.loads(stdout) == project.json("best")
     assert stored(project, "SELECT outcome FROM farm_runs") == [("interrupted",)]
-    wait_until(lambda: not project.processes(), 2 + project.ending_s, "every process to end")
+    project.await_end(2 + project.ending_s)

@@ -9,7 +9,7 @@ from tests.support import tools
 
 
 def check(case):
-    tools.require(*case.compiler[:1])
+    tools.require(*getattr(case, "compiler", ())[:1])  # a sparse product has none
     case.check()
 
 

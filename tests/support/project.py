@@ -116,5 +116,11 @@ class Project:
     def searched(self, *arguments):
         return [trial for trial in self.json("trials", *arguments) if trial["purpose"] == "search"]
 
+    def await_end(self, timeout_s):
+        deadline = time.monotonic() + timeout_s
+        while left := self.processes():
+            assert time.monotonic() < deadline, [each.as_dict(["ppid", "status", "cmdline"]) for each in left]
+            time.sleep(0.05)
+
     def processes(self):
         return matching(psutil.process_iter(), lambda each: each.environ().get("KERNELFARM_TEST_MARK") == self._mark)
