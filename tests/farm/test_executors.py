@@ -12,7 +12,7 @@ import pytest
 from benchmarks import lone_cluster
 from tests.farm.test_tune import stored, values
 from tests.support import tools
-from tests.support.project import FARM, Project, matching, wait_until
+from tests.support.project import FARM, Project, matching, named, wait_until
 from tests.workers.test_faults import FAULTS, faulty_spec
 
 SLOW = {"MICROSECONDS": list(range(20_000, 20_018))}
@@ -95,6 +95,21 @@ def test_after_kill_9_nothing_is_left_or_lost(project):
     after = project.searched()
     assert after[: len(before)] == before
     assert sorted(values(after)) == SLOW["MICROSECONDS"]
+
+
+def test_a_compiler_ends_even_if_its_sandbox_is_killed_first(project):
+    """Ray kills an actor's children before the actor."""
+    spec = project.spec("faulty.c", params={"FAULT": ["compiler_hangs"]}, measure={"timeout_s": 99})
+    process = project.start("tune", spec)
+    spinning = wait_until(lambda: matching(named(project.processes(), "as"), lambda each: each.cpu_times().user > 0.5))
+    _, _, server, worker, *_ = spinning[0].parents()
+    worker.suspend()
+    server.kill()
+    time.sleep(0.3)
+    process.kill()
+    worker.kill()
+    process.communicate()
+    project.await_end(3 + project.ending_s)
 
 
 @pytest.mark.parametrize("fault", ["compiler_hangs", "hangs"])

@@ -10,6 +10,10 @@ from pathlib import Path
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
+# The pipes that this process's group is tied to. A tie lasts only while its pipe has a reader, and this process may be
+# killed before its owner, so a program that it starts must inherit them.
+TIES: list[int] = []
+
 
 def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value), 0, 0, 0)
@@ -30,6 +34,7 @@ def tie_group_to(pipe: int) -> None:
     `die_with_parent` reaches one process; a compiler is several. The owner never writes to the pipe, so
     the only event on it is the hang-up, and the kernel's notice of that event is set to be SIGKILL.
     """
+    TIES.append(pipe)
     fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp())
     fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from records.measurement import CandidateError, WorkerError
+from workers.sandbox import lifeline
 
 MEMORY_LIMIT_BYTES = 8 << 30
 MESSAGE_CHARS = 4000
@@ -34,6 +35,7 @@ def run_tool(command: Sequence[str], folder: Path) -> str:
         command,
         cwd=folder,
         env={**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"},
+        pass_fds=lifeline.TIES,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
