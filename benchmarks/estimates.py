@@ -51,7 +51,7 @@ def main() -> int:
         folder = Path(temporary)
         kernel = Kernel(write_spec(options.shared, folder))
         problem = Problem(kernel, kernel.shapes(None)[0])
-        workload = make_workload(problem, stack.enter_context(contextlib.closing(DataMaker(folder))))
+        workload = make_workload(problem, stack.enter_context(contextlib.closing(DataMaker(folder)))).workload
         node = stack.enter_context(contextlib.closing(Node("cuda", folder, emulate="sm_80")))
         report = node.report()
 

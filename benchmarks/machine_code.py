@@ -14,6 +14,7 @@ from benchmarks.specs import write_toml
 from db import queries
 from db.database import Database
 from db.location import Location
+from farm.answers import Question
 from farm.export import export
 from records.candidate import assignments
 from workers.toolchains.sass import Instruction, disassemble
@@ -40,7 +41,7 @@ def _exported(capability: int, trials: int, side: int, **keys: Any) -> tuple[dic
         shape = dict.fromkeys("MNK", side)
         spec = write_toml(Path(temporary, "spec.toml"), name="gemm", target="cuda", shapes=[shape], **keys)
         farm.tune(spec, trials=trials, seed=0, device=f"emulator:sm_{capability}", db=db)
-        manifest = export(db, "gemm", None, None, out, print)
+        manifest = export(db, Question("gemm"), out, True, print)
         with Database(Location.parse(db), writable=False) as database:
             (row,) = queries.standings(database)
         print(f"sm_{capability} {keys['dtype']}: {assignments(manifest['config'])} {' '.join(manifest['transforms'])}")

@@ -26,6 +26,7 @@ import numpy as np
 import threadpoolctl
 
 import farm
+from farm.answers import Question
 from farm.export import export
 from records.candidate import Shape, assignments
 from workers.arrays import Array
@@ -89,7 +90,7 @@ def compare(db: str | Path | None, shape: Shape, device: str) -> Comparison:
     a, b, ours, theirs = _matrix(m, k), _matrix(k, n), _matrix(m, n), _matrix(m, n)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        threads = export(db, "sgemm", shape, device, folder, print)["assumes"]["threads"]
+        threads = export(db, Question("sgemm", shape, device), folder, True, print)["assumes"]["threads"]
         pointers = [ctypes.c_void_p(matrix.ctypes.data) for matrix in (a, b, ours)]
         sgemm = functools.partial(ctypes.CDLL(str(folder / "kernel.so")).sgemm, *pointers)
         peak = _peak(folder, threads)

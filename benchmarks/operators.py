@@ -21,6 +21,7 @@ import farm
 from benchmarks.operator_cases import CUSTOM, LIBRARY, Case, aligned
 from benchmarks.report import Targets, print_machine
 from benchmarks.specs import write_toml
+from farm.answers import Question
 from farm.export import export
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
@@ -69,7 +70,7 @@ def _compare(case: Case, seconds: float, threads: int, tvm: Ask | None) -> dict[
         (result,) = farm.tune(
             spec := write_toml(folder / "spec.toml", **keys), time=seconds, seed=0, db=folder / "farm.db"
         )
-        manifest = export(folder / "farm.db", "kernel", None, None, folder / "out", print)
+        manifest = export(folder / "farm.db", Question("kernel"), folder / "out", True, print)
         (folder / "default.so").write_bytes(_default_library(spec))
         generator = np.random.default_rng(0)
         arrays = [aligned(generator.uniform(-1, 1, arg["shape"])) for arg in manifest["args"]]

@@ -4,7 +4,7 @@ import asyncio
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import cast
+from typing import ClassVar, cast
 
 import farm
 from db.database import Database
@@ -40,6 +40,9 @@ class SimulatedBench:
     """`clock(config)` is the milliseconds of one timed run."""
 
     devices, width = 1, 4
+    data_sets = ()  # a formula has no data
+    reads: ClassVar[dict[str, str]] = {}
+    device_s = core_s = checking_s = 0.0
 
     def __init__(self, clock: Callable[[Config], float]) -> None:
         self._clock = clock

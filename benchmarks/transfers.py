@@ -33,7 +33,7 @@ def main() -> int:
         environment |= {"STANDIN_GPUS": "Stand-in:sm_90", "STANDIN_GEMM": str(_SIZE), "STANDIN_LOG": str(log)}
         node = stack.enter_context(contextlib.closing(Node("cuda", folder, environment)))
         model = Model((report := node.report()).devices[0], report.toolchain or "")
-        workload = make_workload(problem, stack.enter_context(contextlib.closing(DataMaker(folder))))
+        workload = make_workload(problem, stack.enter_context(contextlib.closing(DataMaker(folder)))).workload
         workload = dataclasses.replace(workload, method=dataclasses.replace(workload.method, timeout_s=600))
         for change in ({}, {"BM": 128, "BN": 128, "TM": 8, "TN": 8, "STAGES": 2}):
             build = node.build(problem.build_job(Candidate.of({**problem.space(model).default, **change}), model))

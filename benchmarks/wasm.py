@@ -14,6 +14,7 @@ import numpy as np
 import farm
 from benchmarks.report import Targets, print_machine
 from benchmarks.specs import write_toml
+from farm.answers import Question
 from farm.export import export
 from farm.options import parse_shape
 from records.candidate import Shape, assignments
@@ -29,7 +30,7 @@ def _tuned(folder: Path, name: str, shape: Shape, flags: list[str], duration: st
     keys = {"name": name, "target": "wasm", "op": "matmul", "dtype": "float32", "shapes": [shape], "flags": flags}
     (result,) = farm.tune(write_toml(folder / f"{name}.toml", **keys), time=duration, db=folder / "farm.db")
     print(f"{name} on {result.device}: {assignments(result.config)}; {result.speedup:.2f}x the default")
-    return folder / name, export(folder / "farm.db", name, shape, None, folder / name, print)["entry"]
+    return folder / name, export(folder / "farm.db", Question(name, shape), folder / name, True, print)["entry"]
 
 
 def _caller(binary: Path, entry: str, shape: Shape) -> Callable[[], object]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, insert, select, update
 
-from db.database import Database
-from db.journal import insert_or, trial_row
+from db.database import Database, insert_or
+from db.journal import trial_row
 from db.tables import IMPORTED, runs, tasks, trials, winners
 from records.digest import digest
 from records.measurement import Measurement, Trial
@@ -43,7 +43,7 @@ def _open_task(connection: Connection, table: Table, run_id: int) -> int:
     return int(connection.execute(statement.returning(tasks.c.id)).scalar_one())
 
 
-def _crown(connection: Connection, task_id: int) -> None:
+def crown(connection: Connection, task_id: int) -> None:
     query = select(trials.c.id, trials.c.config, trials.c.transforms).where(trials.c.task_id == task_id)
     failed = connection.execute(query.where(trials.c.status.in_(UNSOUND)))
     unsound = {digest(row.config, row.transforms) for row in failed}
@@ -69,7 +69,7 @@ def _store(connection: Connection, table: Table, its_trials: Sequence[Trial]) ->
     statement = insert_or(connection, trials).on_conflict_do_nothing(index_elements=["uid"])
     for start in range(0, len(new), _BATCH):
         connection.execute(statement, [trial_row(run_id, task_id, trial) for trial in new[start : start + _BATCH]])
-    _crown(connection, task_id)
+    crown(connection, task_id)
     connection.execute(update(runs).where(runs.c.id == run_id).values(ended_at=datetime.now(UTC), outcome="done"))
     return len(new)
 

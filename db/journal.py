@@ -1,30 +1,27 @@
 """What one run writes to the store, and reads back in order to carry on."""
 
 import dataclasses
+import os
 import socket
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import Connection, Row, Table, bindparam, delete, insert, select, update
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
 
-from db import logs
-from db.database import Database
+from db import logs, past_winners
+from db.database import Database, insert_or
 from db.tables import runs, tasks, trials, winner_files, winners
 from records.candidate import Candidate
+from records.data_sets import Coverage
+from records.digest import FileDigests
 from records.job import Build
 from records.kernel import Arg, Geometry, Launch
 from records.log import Log, Subject
 from records.measurement import Measurement, Trial
-from records.task import Task, Winner
+from records.task import Origin, Task, Winner, revision_of, version_label
 
 TRIAL_ID = select(trials.c.id).where(trials.c.uid == bindparam("uid"))
-
-
-def insert_or(connection: Connection, table: Table) -> Any:
-    """An INSERT that has `ON CONFLICT`, which both databases spell alike."""
-    return (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
 
 
 def storable(text: str | None) -> str | None:
@@ -133,6 +130,7 @@ class Journal:
         """The task's id. From now on its version is the kernel's most recently tuned one."""
         device = task.model.device
         fresh = {"spec": task.spec, "flops": task.flops, "bytes": task.bytes, "last_run_id": self.run_id}
+        fresh["opened"] = task.opened or None
         fixed = {
             "key": task.key,
             "kernel": task.kernel,
@@ -154,6 +152,47 @@ class Journal:
 
         return self._database.transact(work)
 
+    def reads_by_revision(self, task: Task) -> dict[str, FileDigests]:
+        """Of the stored tasks that differ from this one only in their headers, the last tuned first."""
+        query = select(tasks.c.key, tasks.c.reads).where(tasks.c.kernel == task.kernel)
+        query = query.where((tasks.c.key == task.key) | tasks.c.key.startswith(f"{task.key}.h"))
+        rows = self._database.read(
+            lambda connection: connection.execute(query.order_by(tasks.c.last_run_id.desc())).all()
+        )
+        return {revision_of(row.key): row.reads or {} for row in rows}
+
+    def add_reads(self, task_id: int, reads: FileDigests) -> None:
+        def work(connection: Connection) -> None:
+            known = connection.scalar(
+                select(tasks.c.reads).where(tasks.c.id == task_id).with_for_update(key_share=True)
+            )
+            connection.execute(update(tasks).where(tasks.c.id == task_id).values(reads={**reads, **(known or {})}))
+
+        self._database.transact(work)
+
+    def namesake(self, task: Task) -> tuple[str, str] | None:
+        """The path and the version of another spec that has answered to the kernel's name until now."""
+        query = select(tasks.c.key, tasks.c.version, winners.c.origin).join_from(tasks, winners)
+        query = query.where(
+            tasks.c.kernel == task.kernel, tasks.c.last_run_id != self.run_id, winners.c.origin.is_not(None)
+        )
+        row = self._database.read(
+            lambda connection: connection.execute(query.order_by(tasks.c.last_run_id.desc())).first()
+        )
+        if not (row and task.origin) or row.version == task.version or row.origin["spec"] == task.origin.spec:
+            return None
+        return (
+            (row.origin["spec"], version_label(row.version, revision_of(row.key)))
+            if os.path.exists(row.origin["spec"])
+            else None
+        )
+
+    def coverage(self, task_id: int) -> Coverage | None:
+        """Of the task's winner, unless an earlier release chose it."""
+        query = select(winners.c.coverage).where(winners.c.task_id == task_id)
+        stored = self._database.read(lambda connection: connection.scalar(query))
+        return Coverage(tuple(stored["passed"]), stored["set_aside"]) if stored else None
+
     def others_trials(self, task_id: int, after: int) -> tuple[list[Trial], int]:
         """The task's trials from other runs with an id above `after`, and the `after` for the next call."""
         query = select(trials).where(trials.c.task_id == task_id, trials.c.id > after).order_by(trials.c.id)
@@ -168,7 +207,14 @@ class Journal:
         row = self._database.transact(lambda connection: connection.execute(query).first())
         return stored_trial(row) if row else None
 
-    def commit(self, task_id: int, new: Sequence[Trial], winner: Winner | None = None, depose: bool = False) -> None:
+    def commit(
+        self,
+        task_id: int,
+        new: Sequence[Trial],
+        winner: Winner | None = None,
+        depose: bool = False,
+        origin: Origin | None = None,
+    ) -> None:
         """Store trials and, in the same transaction, replace the task's winner or (`depose`) remove it."""
         rows = [trial_row(self.run_id, task_id, trial) for trial in new]
 
@@ -179,19 +225,22 @@ class Journal:
                 return
             # Farms that share the task take turns here, so a winner never has another's files.
             connection.execute(select(tasks.c.id).where(tasks.c.id == task_id).with_for_update(key_share=True))
+            if winner is not None:
+                past_winners.keep(connection, task_id, self.run_id)
             for table in (winners, winner_files):
                 connection.execute(delete(table).where(table.c.task_id == task_id))
             if winner is not None:
-                self._crown(connection, task_id, winner)
+                self._crown(connection, task_id, winner, origin)
 
         self._database.transact(work)
 
     @staticmethod
-    def _crown(connection: Connection, task_id: int, winner: Winner) -> None:
+    def _crown(connection: Connection, task_id: int, winner: Winner, origin: Origin | None) -> None:
         trial_id, default_id = (
             trial and connection.scalar(TRIAL_ID, {"uid": trial.uid}) for trial in (winner.trial, winner.default)
         )
         row = {"task_id": task_id, "trial_id": trial_id, "default_trial_id": default_id}
-        connection.execute(insert(winners), {**row, "build": _manifest(winner.build)})
+        described = {"coverage": winner.coverage and vars(winner.coverage), "origin": origin and vars(origin)}
+        connection.execute(insert(winners), {**row, **described, "build": _manifest(winner.build)})
         files = [{"task_id": task_id, "name": name, "content": text} for name, text in winner.build.files.items()]
         connection.execute(insert(winner_files), files)

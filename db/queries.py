@@ -8,6 +8,7 @@ from sqlalchemy import Connection, Table, select
 
 from db.database import Database
 from db.tables import runs, tasks, trials, winner_files, winners
+from records.digest import digest
 
 Row = dict[str, Any]
 
@@ -44,7 +45,7 @@ def with_winners(chosen: Table) -> Any:
 
 
 def _standings(connection: Connection, kernel: str | None) -> list[Row]:
-    query = with_winners(winners).add_columns(winners.c.build)
+    query = with_winners(winners).add_columns(winners.c.build, winners.c.coverage, winners.c.origin)
     if kernel is not None:
         query = query.where(tasks.c.kernel == kernel)
     return [dict(row) for row in connection.execute(query).mappings()]
@@ -96,6 +97,17 @@ def trial_log(
     with database.reading() as connection:
         for row in connection.execution_options(yield_per=1000).execute(query).mappings():
             yield dict(row)
+
+
+def sound_trials(database: Database, task_id: int) -> list[Row]:
+    """The latest trial of each candidate of a task that has never failed, nor has its machine code. Fastest first."""
+    names = ("config", "transforms", "evidence", "time_ms", "spread_ms", "resources", "conditions", "code", "status")
+    query = select(*(trials.c[name] for name in names)).where(trials.c.task_id == task_id).order_by(trials.c.id)
+    with database.reading() as connection:
+        rows = [(digest(row["config"], row["transforms"]), dict(row)) for row in connection.execute(query).mappings()]
+    failed = {each for key, row in rows if row["status"] != "ok" for each in (key, row["code"]) if each}
+    sound = [row for key, row in dict(rows).items() if failed.isdisjoint((key, row["code"]))]
+    return sorted(sound, key=lambda row: row["time_ms"])
 
 
 def outcomes(database: Database, task_id: int) -> Generator[Any, None, None]:

@@ -7,22 +7,32 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Connection, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
-from db.database import Database
-from db.journal import TRIAL_ID, insert_or, storable, stored_build, stored_trial
+from db.database import Database, insert_or
+from db.journal import TRIAL_ID, storable, stored_build, stored_trial
 from db.queries import Row, utc, with_winners
-from db.tables import runs, sweep_results, sweeps, tasks, trials
+from db.tables import past_winners, runs, sweep_results, sweeps, tasks, trials, winners
 from records.candidate import Candidate
+from records.digest import digest
 from records.job import Build
 from records.measurement import Trial
 from records.night import Finding, Night
-from records.task import Task
+from records.task import Task, revision_of, version_label
 
 # After so long it is another night, which should have its whole time.
 CARRIES_ON_WITHIN = timedelta(hours=12)
 _NIGHTS = 10
 _FINDING = [sweep_results.c[field.name] for field in dataclasses.fields(Finding)]
+
+
+def _has_either(keys: tuple[str, str]) -> ColumnElement[bool]:
+    return sweeps.c.key.startswith(f"{keys[0]} ") | sweeps.c.key.endswith(f" {keys[1]}")
+
+
+def _of_any_revision(task: Task) -> ColumnElement[bool]:
+    """The revision is known only once the task's data is made."""
+    return (tasks.c.kernel == task.kernel) & tasks.c.key.startswith(task.key.partition(".")[0])
 
 
 class SweepJournal:
@@ -35,7 +45,7 @@ class SweepJournal:
         self._database, now, key = database, datetime.now(UTC), " ".join(keys)
 
         def work(connection: Connection) -> Any:
-            alike = select(sweeps).where(sweeps.c.key.startswith(f"{keys[0]} ") | sweeps.c.key.endswith(f" {keys[1]}"))
+            alike = select(sweeps).where(_has_either(keys))
             last = connection.execute(alike.order_by(sweeps.c.id.desc()).limit(1)).first()
             fresh = {"host": socket.gethostname(), "seen_at": now, "outcome": "running", "exit_status": None}
             if last is not None and last.outcome in ("running", "interrupted", "error"):
@@ -81,18 +91,18 @@ class SweepJournal:
 
     def last_run(self, task: Task) -> int:
         """The id of the last run that opened it, or 0."""
-        query = select(tasks.c.last_run_id).where(tasks.c.key == task.key)
+        query = select(func.max(tasks.c.last_run_id)).where(_of_any_revision(task))
         return int(self._database.read(lambda connection: connection.scalar(query)) or 0)
 
     def is_done(self, task: Task) -> bool:
-        query = select(sweep_results.c.verdict).join(tasks).where(tasks.c.key == task.key)
+        query = select(sweep_results.c.verdict).join(tasks).where(_of_any_revision(task))
         query = query.where(sweep_results.c.sweep_id == self.id)
         return self._database.read(lambda connection: connection.scalar(query)) not in (None, "unchecked")
 
     def tried(self, task: Task) -> int:
         """How many new candidates of the task this sweep has stored."""
         query = select(func.count()).select_from(trials).join(tasks).join(runs, runs.c.id == trials.c.run_id)
-        query = query.where(tasks.c.key == task.key, runs.c.sweep_id == self.id, trials.c.purpose == "search")
+        query = query.where(_of_any_revision(task), runs.c.sweep_id == self.id, trials.c.purpose == "search")
         return int(self._database.read(lambda connection: connection.execute(query).scalar_one()))
 
     def nights(self, task: Task) -> list[Night]:
@@ -127,6 +137,15 @@ class SweepJournal:
 
         return self._database.read(work)
 
+    def unresolved(self, night: Night | None) -> Mapping[str, Any] | None:
+        """As it is now: the regression may have been accepted while this sweep ran."""
+        if night is None or night.finding.unresolved is None:
+            return None
+        query = select(sweep_results.c.unresolved).join(trials, trials.c.id == sweep_results.c.trial_id)
+        query = query.where(trials.c.uid == night.trial.uid).order_by(sweep_results.c.sweep_id.desc())
+        found: Mapping[str, Any] | None = self._database.read(lambda connection: connection.scalar(query))
+        return found
+
     def build_of(self, night: Night) -> Build | None:
         return self._database.read(lambda connection: stored_build(connection, night.task_id))
 
@@ -151,14 +170,53 @@ class SweepJournal:
 
 def _night(row: Any, tasks_by_id: Mapping[int, Any]) -> Night:
     task, finding = tasks_by_id[row.task_id], Finding(*(getattr(row, column.name) for column in _FINDING))
-    return Night(task.id, task.version, task.toolchain, task.driver, task.spec, stored_trial(row), finding)
+    version = version_label(task.version, revision_of(task.key))
+    return Night(task.id, version, task.toolchain, task.driver, task.spec, stored_trial(row), finding)
+
+
+def _results(database: Database, condition: ColumnElement[bool]) -> list[Row]:
+    # Once a later run has replaced a winner, what it was checked on is with the past ones.
+    coverage = func.coalesce(winners.c.coverage, past_winners.c.coverage).label("coverage")
+    query = with_winners(sweep_results).add_columns(sweep_results.c.sweep_id, coverage, *_FINDING).where(condition)
+    for table in (winners, past_winners):
+        query = query.outerjoin(table, table.c.trial_id == sweep_results.c.trial_id)
+    return database.read(lambda connection: [dict(row) for row in connection.execute(query).mappings()])
 
 
 def results(database: Database, sweep_ids: Sequence[int]) -> list[Row]:
     """As `queries.standings`, with the winners as these sweeps left them, and with each one's `Finding`."""
-    query = with_winners(sweep_results).add_columns(sweep_results.c.sweep_id, *_FINDING)
-    query = query.where(sweep_results.c.sweep_id.in_(sweep_ids))
-    return database.read(lambda connection: [dict(row) for row in connection.execute(query).mappings()])
+    return _results(database, sweep_results.c.sweep_id.in_(sweep_ids))
+
+
+def open_regressions(database: Database) -> list[Row]:
+    """As `results`: the last one of each kernel, shape and device name, if it has a regression that is unresolved."""
+    if database.empty:
+        return []
+    places = select(tasks.c.kernel, tasks.c.shape, tasks.c.device, sweep_results.c.sweep_id).join(sweep_results)
+    is_checked, is_open = sweep_results.c.verdict != "unchecked", sweep_results.c.unresolved.is_not(None)
+    affected = select(tasks.c.kernel).join(sweep_results).where(is_open).correlate(None)
+    query = places.where(is_checked, tasks.c.kernel.in_(affected)).order_by(sweep_results.c.sweep_id)
+    last = {digest(*row[:3]): row.sweep_id for row in database.read(lambda connection: connection.execute(query).all())}
+    rows = _results(database, is_open & sweep_results.c.sweep_id.in_(set(last.values())))
+    return [row for row in rows if last.get(digest(row["kernel"], row["shape"], row["device"])) == row["sweep_id"]]
+
+
+def accept(database: Database, rows: Sequence[Row]) -> None:
+    """Close some of the `open_regressions`."""
+
+    def work(connection: Connection) -> None:
+        for row in rows:
+            its = (sweep_results.c.task_id == row["id"]) & (sweep_results.c.sweep_id == row["sweep_id"])
+            connection.execute(update(sweep_results).where(its).values(unresolved=None))
+
+    database.transact(work)
+
+
+def running(database: Database, keys: tuple[str, str]) -> Row | None:
+    """The last sweep that has either of the keys, if it has not ended."""
+    query = select(sweeps).where(_has_either(keys), sweeps.c.outcome == "running").order_by(sweeps.c.id.desc())
+    row = database.read(lambda connection: connection.execute(query).mappings().first())
+    return dict(row) if row else None
 
 
 def latest(database: Database, most: int) -> list[Row]:

@@ -18,7 +18,7 @@ from sqlalchemy import (
     Text,
 )
 
-FORMAT_VERSION = "3"  # the newest migration
+FORMAT_VERSION = "4"  # the newest migration
 VERSION_TABLE = "farm_format"
 IMPORTED = "imported"  # the version, and the kind of device, of a task that was read from a file
 
@@ -75,6 +75,8 @@ tasks = Table(
     Column("flops", Double),
     Column("bytes", Double),
     Column("last_run_id", ForeignKey(runs.c.id), nullable=False),
+    Column("reads", JSON(none_as_null=True)),
+    Column("opened", JSON(none_as_null=True)),
 )
 
 _TRIAL_ID = BigInteger().with_variant(Integer, "sqlite")  # SQLite numbers only INTEGER keys
@@ -113,12 +115,36 @@ winners = Table(
     Column("trial_id", _TRIAL_ID, ForeignKey(trials.c.id), nullable=False),
     Column("default_trial_id", _TRIAL_ID, ForeignKey(trials.c.id)),
     Column("build", JSON, nullable=False),
+    Column("coverage", JSON(none_as_null=True)),
+    Column("origin", JSON(none_as_null=True)),
 )
 
 winner_files = Table(
     "farm_winner_files",
     metadata,
     Column("task_id", ForeignKey(tasks.c.id), primary_key=True, autoincrement=False),
+    Column("name", Text, primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
+
+# The winners that later runs have replaced, for when such a run is forgotten.
+past_winners = Table(
+    "farm_past_winners",
+    metadata,
+    Column("trial_id", _TRIAL_ID, ForeignKey(trials.c.id), primary_key=True, autoincrement=False),
+    Column("task_id", ForeignKey(tasks.c.id), nullable=False, index=True),
+    Column("default_trial_id", _TRIAL_ID, ForeignKey(trials.c.id)),
+    Column("build", JSON, nullable=False),
+    Column("coverage", JSON(none_as_null=True)),
+    Column("origin", JSON(none_as_null=True)),
+    Column("files", Text, nullable=False),
+)
+
+# Night after night a winner has the same files, so they are kept once, under a digest.
+past_files = Table(
+    "farm_past_files",
+    metadata,
+    Column("files", Text, primary_key=True),
     Column("name", Text, primary_key=True),
     Column("content", LargeBinary, nullable=False),
 )
@@ -136,4 +162,5 @@ sweep_results = Table(
     Column("compared", Text),
     Column("noise", Double, nullable=False),
     Column("changed", JSON, nullable=False),
+    Column("unresolved", JSON(none_as_null=True)),
 )

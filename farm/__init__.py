@@ -56,13 +56,16 @@ def best(
     shape: Mapping[str, int] | str | None = None,
     device: str | None = None,
     nearest: bool = False,
+    version: str | None = None,
     db: _Path | None = None,
 ) -> list[Result]:
     """The stored winners, as `farm best` gives them. Raises `NoResultError` if there are none."""
     with own_packages():
-        from farm import answers, options
+        from farm import answers, options, text
 
-        return answers.best(db, kernel, options.parse_shape(shape), device, nearest)
+        return answers.best(
+            db, answers.Question(kernel, options.parse_shape(shape), device, version, nearest), text.note
+        )
 
 
 def load(folder: _Path, *, target: str | None = None) -> Callable[..., Any]:

@@ -1,39 +1,28 @@
 """Which stored winners answer a question. This reads the tasks and their winners, never the trials."""
 
 import difflib
-import math
 import os
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 
 from db import queries
 from db.database import Database
 from db.location import Location
 from db.queries import Row
-from db.tables import IMPORTED
+from farm import versions
 from farm.devices import matches
 from farm.result import Result, result_of
-from records.candidate import Shape, assignments, shape_distance
+from records.candidate import Shape, assignments
 from records.errors import FarmError, NoResultError
 
 
-def _least(rows: Sequence[Row], group: Callable[[Row], Hashable], key: Callable[[Row], float]) -> list[Row]:
-    """The rows that have their group's least key."""
-    least: dict[Hashable, float] = {}
-    for row in rows:
-        least[group(row)] = min(least.get(group(row), math.inf), key(row))
-    return [row for row in rows if key(row) == least[group(row)]]
-
-
-def current(rows: Sequence[Row]) -> list[Row]:
-    """Of each kernel's most recently tuned version and of its imports, the latest task for each shape and device."""
-    tuned = sorted((row for row in rows if row["version"] != IMPORTED), key=lambda row: row["last_run_id"])
-    latest = {row["kernel"]: row["version"] for row in tuned}
-    return _least(
-        [row for row in rows if row["version"] in (IMPORTED, latest.get(row["kernel"]))],
-        lambda row: (row["kernel"], row["version"], frozenset(row["shape"].items()), row["device"]),
-        # Tables with other columns are other tasks, and none is staler than another.
-        lambda row: row["time_ms"] or math.inf if row["version"] == IMPORTED else -row["last_run_id"],
-    )
+@dataclass(frozen=True)
+class Question:
+    kernel: str | None = None
+    shape: Shape | None = None  # it may give only some of the variables
+    device: str | None = None
+    version: str | None = None
+    nearest: bool = False
 
 
 def _weakness(row: Row) -> int:
@@ -42,7 +31,7 @@ def _weakness(row: Row) -> int:
 
 def _strongest(rows: Sequence[Row], group: Callable[[Row], Hashable]) -> list[Row]:
     """An import or an estimate answers only where there is nothing better."""
-    return _least(rows, group, _weakness)
+    return versions.least(rows, group, _weakness)
 
 
 def _strongest_of_any_shape(rows: Sequence[Row]) -> list[Row]:
@@ -62,7 +51,7 @@ def _listing(names: Sequence[str], most: int = 8) -> str:
 def _no_winner(database: Database, kernel: str | None, has_tasks: bool) -> NoResultError:
     if has_tasks:
         return NoResultError(
-            f"the latest version of {kernel or 'each kernel'} has no candidate that works; `farm trials` shows why"
+            f"{kernel or 'each kernel'} has no candidate that has passed its checks; `farm trials` shows why"
         )
     if not (names := queries.kernels(database)):
         return NoResultError(f"the store {database.location} has no results; run `farm tune`, or check --db")
@@ -71,29 +60,40 @@ def _no_winner(database: Database, kernel: str | None, has_tasks: bool) -> NoRes
     return NoResultError(f"the store {database.location} has no kernel {kernel!r}; {hint}")
 
 
-def select(database: Database, kernel: str | None, shape: Shape | None, device: str | None, nearest: bool) -> list[Row]:
-    """The winners' rows; never none. `shape` may give only some of the variables."""
-    if nearest and shape is None:
-        raise FarmError("--nearest needs a --shape to be near to")
-    tasks = current(queries.standings(database, kernel))
-    if not (rows := [row for row in tasks if row["time_ms"] is not None]):
-        raise _no_winner(database, kernel, bool(tasks))
-    subject = kernel or "the store"
+def _on_device(rows: Sequence[Row], device: str | None) -> list[Row]:
     # One device's whole name may be a part of another's.
     exact = [row for row in rows if device is not None and row["device"].casefold() == device.casefold()]
-    if not (on_device := exact or [row for row in rows if matches(device, row["device_kind"], row["device"])]):
-        raise NoResultError(f"{subject} has no result on {device!r}, only on {_listing([r['device'] for r in rows])}")
+    return exact or [row for row in rows if matches(device, row["device_kind"], row["device"])]
+
+
+def _at_shape(rows: Sequence[Row], shape: Shape | None) -> list[Row]:
+    return [row for row in rows if (shape or {}).items() <= row["shape"].items()]
+
+
+def _nearest(database: Database, rows: Sequence[Row], shape: Shape) -> list[Row]:
+    from farm.nearest import nearest  # only here, since it loads the parser of expressions
+
+    groups: dict[tuple[str, str], list[Row]] = {}
+    for row in _strongest(rows, lambda row: row["kernel"]):
+        groups.setdefault((row["kernel"], row["device"]), []).append(row)
+    if found := [row for group in groups.values() for row in nearest(database, group, shape)]:
+        return found
+    raise NoResultError(f"the constraints forbid every measured config at {assignments(shape)}; tune that shape")
+
+
+def _answers(database: Database, rows: Sequence[Row], question: Question) -> list[Row]:
+    subject, shape = question.kernel or "the store", question.shape
+    if not (on_device := _on_device(rows, question.device)):
+        devices = _listing([row["device"] for row in rows])
+        raise NoResultError(f"{subject} has no result on {question.device!r}, only on {devices}")
     if shape is None:
         return _strongest_of_any_shape(on_device)
     tuned = _listing([assignments(row["shape"]) or "no shape" for row in on_device])
     if not (comparable := [row for row in on_device if shape.keys() <= row["shape"].keys()]):
         raise FarmError(f"--shape {assignments(shape)} names a variable that {subject} lacks; it has {tuned}")
-    if nearest:
-        comparable = _strongest(comparable, lambda row: row["kernel"])
-        return _least(
-            comparable, lambda row: (row["kernel"], row["device"]), lambda row: shape_distance(shape, row["shape"])
-        )
-    if found := [row for row in comparable if shape.items() <= row["shape"].items()]:
+    if question.nearest:
+        return _nearest(database, comparable, shape)
+    if found := _at_shape(comparable, shape):
         return _strongest(found, lambda row: (row["kernel"], frozenset(row["shape"].items())))
     raise NoResultError(
         f"{subject} has no result at {assignments(shape)}, only at {tuned}; "
@@ -101,12 +101,33 @@ def select(database: Database, kernel: str | None, shape: Shape | None, device: 
     )
 
 
-def best(
-    db: str | os.PathLike[str] | None,
-    kernel: str | None,
-    shape: Shape | None,
-    device: str | None,
-    nearest: bool,
-) -> list[Result]:
+def select(database: Database, question: Question, note: Callable[[str], None]) -> list[Row]:
+    """The winners' rows; never none."""
+    if question.nearest and question.shape is None:
+        raise FarmError("--nearest needs a --shape to be near to")
+    every = queries.standings(database, question.kernel)
+    is_chosen = bool(every) and question.version is not None
+    tasks = versions.of_version(every, question.version or "") if is_chosen else versions.current(every)
+    if not (rows := [row for row in tasks if row["time_ms"] is not None]):
+        raise _no_winner(database, question.kernel, bool(tasks))
+    earlier = (
+        [] if is_chosen else _at_shape(versions.only_earlier(_on_device(every, question.device), rows), question.shape)
+    )
+    texts = [
+        versions.earlier_text([row for row in earlier if row["kernel"] == kernel])
+        for kernel in dict.fromkeys(row["kernel"] for row in earlier)
+    ]
+    try:
+        found = _answers(database, rows, question)
+    except NoResultError as error:
+        raise NoResultError(
+            f"{'; '.join(texts)}; give that option, or tune it again" if texts else str(error)
+        ) from None
+    for text in [*texts, *versions.caveats(every, found, is_chosen)]:
+        note(f"note: {text}")
+    return found
+
+
+def best(db: str | os.PathLike[str] | None, question: Question, note: Callable[[str], None]) -> list[Result]:
     with Database(Location.parse(db), writable=False) as database:
-        return [result_of(row) for row in select(database, kernel, shape, device, nearest)]
+        return [result_of(row) for row in select(database, question, note)]

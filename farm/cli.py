@@ -6,25 +6,34 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from farm import commands, ptx_commands, table_commands
+from farm import commands, ptx_commands, store_commands, table_commands
 from farm.options import DEFAULT_TRIALS
 from farm.sweep.summary import INTERRUPTED
 from farm.text import plain
 from records.errors import FarmError, NoResultError
 from records.measurement import STATUSES
+from records.passwords import hidden
 
 _OPTIONS: dict[str, dict[str, object]] = {
     "--shape": {"metavar": "M=64,N=64", "help": "the shape, or those of its variables that pick it"},
-    "--device": {"metavar": "NAME", "help": "cpu, cuda, opencl, emulator:sm_90, or part of a device's name"},
+    "--device": {"metavar": "NAME", "help": "cpu, cuda, opencl, emulator:sm_90, or words of a device's name"},
     "--strategy": {"metavar": "NAME", "default": "auto", "help": "auto (default), random, grid, tpe, gp or rl"},
     "--policy": {"metavar": "FILE", "type": Path, "help": "from `farm train`, or a checkpoint in the Chronos layout"},
+    "--version": {"metavar": "V", "dest": "kernel_version", "help": "a version of the kernel, or its first characters"},
+    "--force": {"action": "store_true", "help": "replace even what the farm did not write, or what was edited since"},
     "--address": {
         "metavar": "RAY",
         "help": "an existing Ray cluster: HOST:PORT or auto (default: this machine's workers)",
     },
 }
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """A store's URL may have been given in the wrong place."""
+        super().error(hidden(message))
 
 
 def _add_compile_options(command: argparse.ArgumentParser) -> None:
@@ -48,7 +57,7 @@ def _add_compile_options(command: argparse.ArgumentParser) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="farm", description="Find the fastest correct version of a compute kernel.", allow_abbrev=False
     )
     parser.add_argument("--version", action="store_true", help="print the version")
@@ -81,13 +90,13 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument("--time", metavar="90s", help=f"search time {each}")
     tune.add_argument("--seed", metavar="S", type=int, help="the strategy's seed (default: a random one)")
 
-    sweep = add("sweep", commands.sweep, "--address")
+    sweep = add("sweep", commands.sweep, "--address", "--force")
     sweep.add_argument("file", metavar="SWEEP.toml", type=Path)
     summary = "the file for the outcome, or its folder (default: SWEEP.summary.json here)"
     sweep.add_argument("--summary", metavar="PATH", type=Path, help=summary)
-    add("report", commands.report).add_argument("--to", metavar="FILE.html", type=Path, required=True)
+    add("report", commands.report, "--force").add_argument("--to", metavar="FILE.html", type=Path, required=True)
 
-    best = add("best", commands.best, "--shape", "--device")
+    best = add("best", commands.best, "--shape", "--device", "--version")
     best.add_argument("kernel", metavar="KERNEL", nargs="?")
     best.add_argument("--nearest", action="store_true", help="answer with the tuned shape nearest to --shape")
 
@@ -98,11 +107,17 @@ def _parser() -> argparse.ArgumentParser:
     trials.add_argument("--csv", action="store_true")
     trials.add_argument("--t4", action="store_true", help="JSON in the T4 results format")
 
-    export = add("export", commands.export, "--shape", "--device")
+    forget = add("forget", store_commands.forget, "--version")
+    forget.add_argument("kernel", metavar="KERNEL", nargs="?")
+    forget.add_argument("--run", metavar="ID", type=int, help="a search or an import, as `farm trials` numbers it")
+    forget.add_argument("--yes", "-y", "--force", action="store_true", help="do not ask")
+    add("accept", store_commands.accept, "--shape", "--device").add_argument("kernel", metavar="KERNEL")
+
+    export = add("export", commands.export, "--shape", "--device", "--version", "--force")
     export.add_argument("kernel", metavar="KERNEL")
     export.add_argument("--to", metavar="DIR", type=Path, required=True)
 
-    evidence = add("evidence", commands.evidence, "--shape", "--device")
+    evidence = add("evidence", commands.evidence, "--shape", "--device", "--version", "--force")
     evidence.add_argument("kernel", metavar="KERNEL")
     evidence.add_argument("--to", metavar="DIR", type=Path, required=True)
     evidence.add_argument("--passes", metavar="N", type=int, default=5, help="of the sustained run (default 5)")
@@ -126,7 +141,7 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--ir", metavar="PASS", nargs="?", const="", help="the loop IR after this pass, or after all")
     show.add_argument("--source", action="store_true")
 
-    _add_compile_options(add("compile", commands.compile_, "--device", "--address"))
+    _add_compile_options(add("compile", commands.compile_, "--device", "--address", "--force"))
     add("doctor", commands.doctor, "--address")
 
     import_ = add("import", table_commands.import_)
@@ -142,12 +157,12 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--device", metavar="NAME", help="default: what the file says, or its name")
         command.add_argument("--shape", metavar="M=64,N=64", help="the shape that was measured, if it is known")
 
-    convert = add("convert", table_commands.convert)
+    convert = add("convert", table_commands.convert, "--force")
     convert.add_argument("file", metavar="T1.json", type=Path)
     convert.add_argument("--to", metavar="SPEC", type=Path, required=True)
     convert.add_argument("--source", metavar="FILE", type=Path, help="the kernel, if it is not where the T1 file says")
 
-    train = add("train", commands.train)
+    train = add("train", commands.train, "--force")
     train.add_argument("kernels", metavar="KERNEL", nargs="*", help="default: all")
     train.add_argument("--to", metavar="FILE", type=Path, required=True)
     train.add_argument("--time", metavar="5m", help="train for at most so long")
@@ -193,7 +208,7 @@ def main(arguments: Sequence[str]) -> int:
         status: int = options.command(options)
         sys.stdout.flush()
     except FarmError as error:
-        print(f"farm: error: {plain(str(error))}", file=sys.stderr)
+        print(f"farm: error: {plain(hidden(str(error)))}", file=sys.stderr)
         return 1 if isinstance(error, NoResultError) else 2
     except KeyboardInterrupt:
         return INTERRUPTED

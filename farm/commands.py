@@ -11,14 +11,10 @@ from collections.abc import Iterator
 
 from farm import output
 from farm.options import Request, parse_assignments, parse_duration, parse_shape, parse_transforms
-from farm.text import plain, size_text, time_text
+from farm.text import note, plain, size_text, time_text
 from records.candidate import assignments
 from records.errors import FarmError, NoResultError
 from records.extras import import_extra
-
-
-def _note(text: str) -> None:
-    print(plain(text), file=sys.stderr)
 
 
 def tune(options: Namespace) -> int:
@@ -28,7 +24,7 @@ def tune(options: Namespace) -> int:
     names = ("spec", "shape", "trials", "time", "strategy", "seed", "device", "address", "db", "policy")
     outcome = session.tune(Request.of(*(getattr(options, name) for name in names)), show_progress=True)
     if outcome.interrupted:
-        _note("interrupted; every finished trial is stored" + "; the best so far:" * bool(outcome.results))
+        note("interrupted; every finished trial is stored" + "; the best so far:" * bool(outcome.results))
     if outcome.results or outcome.error is None or isinstance(outcome.error, NoResultError):
         output.print_results(outcome.results, options.json)
     if outcome.interrupted:
@@ -43,10 +39,10 @@ def sweep(options: Namespace) -> int:
     began = time.monotonic()
     from farm.sweep import session
 
-    summary = session.sweep(options.file, options.address, options.db, options.summary, began)
+    summary = session.sweep(options.file, options.address, options.db, options.summary, options.force, began)
     output.print_sweep(summary, options.json)
     if summary["outcome"] == "interrupted":
-        _note("interrupted; every finished trial is stored, and the same command carries on")
+        note("interrupted; every finished trial is stored, and the same command carries on")
     return int(summary["exit_status"])
 
 
@@ -54,7 +50,7 @@ def report(options: Namespace) -> int:
     """Write what the store knows as one HTML file."""
     from farm.report.page import write_report
 
-    size = write_report(options.db, options.to)
+    size = write_report(options.db, options.to, options.force)
     if options.json:
         output.print_json({"file": str(options.to), "bytes": size})
     else:
@@ -68,12 +64,13 @@ def best(options: Namespace) -> int:
 
     shape = parse_shape(options.shape)
     try:
-        results = answers.best(options.db, options.kernel, shape, options.device, options.nearest)
+        question = answers.Question(options.kernel, shape, options.device, options.kernel_version, options.nearest)
+        results = answers.best(options.db, question, note)
     except NoResultError:
         output.print_results([], options.json)
         raise
     if shape and any(not shape.items() <= result.shape.items() for result in results):
-        _note(f"note: {assignments(shape)} was not tuned; the config was checked and timed only at the shape shown")
+        note(f"note: {assignments(shape)} was not tuned; the config was checked and timed only at the shape shown")
     output.print_results(results, options.json)
     return 0
 
@@ -92,7 +89,7 @@ def trials(options: Namespace) -> int:
     with Database(Location.parse(options.db), writable=False) as database:
         known = queries.kernels(database)
         if not known or options.kernel not in (None, *known):
-            _note(f"note: the store {database.location} has no trials" + f" of {options.kernel!r}" * bool(known))
+            note(f"note: the store {database.location} has no trials" + f" of {options.kernel!r}" * bool(known))
         show = output.print_trials_csv if options.csv else output.print_trials_table
         show, more = (print_t4, COLUMNS) if options.t4 else (output.print_trials_json if options.json else show, ())
         with contextlib.closing(queries.trial_log(database, options.kernel, options.run, options.status, more)) as rows:
@@ -102,11 +99,13 @@ def trials(options: Namespace) -> int:
 
 def export(options: Namespace) -> int:
     """Write a winner's source and binary to a folder, or several winners' with a dispatcher."""
+    from farm.answers import Question
     from farm.export import export
 
-    manifest = export(options.db, options.kernel, parse_shape(options.shape), options.device, options.to, _note)
+    question = Question(options.kernel, parse_shape(options.shape), options.device, options.kernel_version)
+    manifest = export(options.db, question, options.to, options.force, note)
     if not manifest["files"]:
-        _note("note: this result is imported, so the store has its config and time, but no source or binary")
+        note("note: this result is imported, so the store has its config and time, but no source or binary")
     if options.json:
         output.print_json(manifest)
     else:
@@ -117,6 +116,7 @@ def export(options: Namespace) -> int:
 
 def evidence(options: Namespace) -> int:
     """Write what was and was not shown of a winner, as JSON and Markdown."""
+    from farm.answers import Question
     from farm.evidence.gathering import Effort, write_evidence
 
     effort = Effort(
@@ -126,9 +126,10 @@ def evidence(options: Namespace) -> int:
         options.threads,
         options.iterations,
     )
-    record = write_evidence(options.db, options.kernel, parse_shape(options.shape), options.device, effort, options.to)
-    for note in record["notes"]:
-        _note(f"note: {note}")
+    question = Question(options.kernel, parse_shape(options.shape), options.device, options.kernel_version)
+    record = write_evidence(options.db, question, effort, options.to, options.force, note)
+    for text in record["notes"]:
+        note(f"note: {text}")
     if options.json:
         output.print_json(record)
     else:
@@ -154,15 +155,17 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def run(options: Namespace) -> int:
-    """Build one config and call it once, for a profiler or a debugger."""
+    """Build one config, call it once, and check it as a winner would be."""
     from farm.once import run_once
 
     config = parse_assignments(options.config, "--config") if options.config else {}
     sequence = parse_transforms([options.transforms or ""])
     with _stdout_to_stderr():
-        trial = run_once(options.spec, config, sequence, parse_shape(options.shape), options.device, options.debug)
+        trial = run_once(
+            options.spec, config, sequence, parse_shape(options.shape), options.device, options.debug, note
+        )
     if read := trial["conditions"].get("harmless_read"):
-        _note(f"warning: {read}; the outputs do not depend on it")
+        note(f"warning: {read}; the outputs do not depend on it")
     if options.json:
         output.print_json(trial)
     subject = " ".join(filter(None, (trial["kernel"], assignments(trial["shape"]), assignments(trial["config"]))))
@@ -170,6 +173,7 @@ def run(options: Namespace) -> int:
         raise NoResultError(f"{subject}: {trial['status']}: {trial['error']}")
     if not options.json:
         verdict = "agrees with the reference" if trial["compared"] else "output not compared: no reference"
+        verdict += f" on {len(trial['checked_on'])} data sets" if trial["compared"] and trial["checked_on"][1:] else ""
         verdict += " in the sampled blocks" * bool(trial["conditions"].get("sampled"))
         timed = "estimated at" if trial["evidence"] == "estimated" else "one cold call took"
         print(plain(f"{subject} on {trial['device']}: ok, {verdict}; {timed} {time_text(trial['time_ms'])}"))
@@ -181,7 +185,7 @@ def show(options: Namespace) -> int:
     from farm.show import show
 
     config = parse_assignments(options.config, "--config") if options.config else {}
-    shown = show(options.spec, config, parse_shape(options.shape), options.device, options.ir, _note)
+    shown = show(options.spec, config, parse_shape(options.shape), options.device, options.ir, note)
     if options.json:
         output.print_json(shown)
         return 0
@@ -203,9 +207,9 @@ def compile_(options: Namespace) -> int:
 
     order = order_of(options)
     if order.level < 3 and (options.time or options.trials or options.address):
-        _note(f"note: -O{order.level} does not tune, so --time, --trials and --address do nothing")
+        note(f"note: -O{order.level} does not tune, so --time, --trials and --address do nothing")
     with _stdout_to_stderr():
-        manifest, profile = compile_model(order, _note)
+        manifest, profile = compile_model(order, note)
     if options.json:
         output.print_json({**manifest, "timings": profile})
     else:
@@ -221,7 +225,9 @@ def train(options: Namespace) -> int:
     if not 0 <= options.hold_out <= 0.9:
         raise FarmError(f"--hold-out {options.hold_out} is not a share from 0 to 0.9")
     time_s = None if options.time is None else parse_duration(options.time)
-    course = Course(options.kernels, options.to, time_s, options.hold_out, options.estimates, options.seed)
+    course = Course(
+        options.kernels, options.to, time_s, options.hold_out, options.estimates, options.seed, options.force
+    )
     record = train(course, options.db, Progress(shown=True))
     (output.print_json if options.json else output.print_training)(record)
     return 0

@@ -1,5 +1,6 @@
 """What `--device` picks."""
 
+import re
 from typing import TYPE_CHECKING
 
 from ptxopt.emulator.architectures import ARCHITECTURES
@@ -11,11 +12,16 @@ if TYPE_CHECKING:
 
 
 def matches(wanted: str | None, kind: str, name: str) -> bool:
-    """`wanted` is a kind of device, or any part of a name, in any letter case."""
+    """`wanted` is a kind of device, or whole words of a name that follow each other, in any letter case."""
     if wanted is None:
         return True
     wanted = wanted.strip().casefold()
-    return wanted == kind if wanted in LIMITS else wanted in name.casefold()
+    return wanted == kind if wanted in LIMITS else _words(wanted) in _words(name)
+
+
+def _words(text: str) -> str:
+    """With a space before and after each."""
+    return "".join(f" {word}" for word in re.findall(r"[^\W_]+", text.casefold())) + " "
 
 
 def emulated_arch(wanted: str | None, target: str, kind: str) -> str | None:

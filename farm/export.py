@@ -1,5 +1,6 @@
 """Writes winners' stored sources and binaries to a folder, with `kernel.json` to describe them."""
 
+import functools
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -10,11 +11,10 @@ from db import queries
 from db.database import Database
 from db.location import Location
 from db.queries import Row
-from farm import answers
-from farm.folders import write_folder
+from farm import answers, overwriting
 from farm.loader.manifest import FORMAT_VERSION, MANIFEST, SINGLE_VERSION
-from farm.result import result_of
-from records.candidate import Shape, assignments
+from farm.result import result_of, weak_checks
+from records.candidate import assignments
 from records.errors import FarmError, NoResultError
 from workers.targets import TARGETS
 
@@ -106,23 +106,37 @@ def _bundle(
     return bundle | {"entry": dispatcher.entry, "build_command": dispatcher.command, "files": sorted(files)}, files
 
 
+def _objection(manifest: Mapping[str, Any], earlier: Mapping[str, Any]) -> str | None:
+    if earlier.get("kernel") != manifest["kernel"]:
+        return f"holds the kernel {earlier.get('kernel')}"
+    old, new = (each.get("winners", [each]) for each in (earlier, manifest))
+    # One device may give way to another, as the emulator does to a GPU.
+    keys = ("shape", "device") if len({each.get("device") for each in old}) > 1 else ("shape",)
+    dropped = [each for each in old if not any(all(each.get(key) == its[key] for key in keys) for its in new)]
+    places = "; ".join(f"{assignments(each.get('shape', {}))} on {each.get('device')}".strip() for each in dropped)
+    return f"has winners that this export would drop: {places}" if dropped else None
+
+
 def export(
     db: str | os.PathLike[str] | None,
-    kernel: str,
-    shape: Shape | None,
-    device: str | None,
+    question: answers.Question,
     folder: Path,
+    force: bool,
     note: Callable[[str], None],
 ) -> dict[str, Any]:
     """Returns what `kernel.json` holds."""
     with Database(Location.parse(db), writable=False) as database:
-        rows = _chosen(answers.select(database, kernel, shape, device, nearest=False), shape is None, note)
-        winners = [queries.winner_with_files(database, kernel, row["id"]) for row in rows]
+        rows = _chosen(answers.select(database, question, note), question.shape is None, note)
+        winners = [queries.winner_with_files(database, row["kernel"], row["id"]) for row in rows]
     if any(not files and row["evidence"] != "imported" for row, files in winners):
-        raise NoResultError(f"a run has just withdrawn the winner of {kernel}; try again")
+        raise NoResultError(f"a run has just withdrawn the winner of {question.kernel}; try again")
+    for row, _ in winners:
+        if weakness := weak_checks(result_of(row)):
+            note(f"note: the winner{' at ' * bool(row['shape'])}{assignments(row['shape'])} was checked on {weakness}")
     manifest, files = _bundle(winners, note) if winners[1:] else (_manifest(*winners[0]), winners[0][1])
     try:
-        write_folder(folder, {**files, MANIFEST: _json(manifest)})
+        return overwriting.write_folder(
+            folder, MANIFEST, manifest, files, functools.partial(_objection, manifest), force
+        )
     except OSError as error:
         raise FarmError(f"cannot export to {folder}: {error.strerror}; check --to") from None
-    return manifest

@@ -1,7 +1,6 @@
 """Reading text files as people's editors save them."""
 
 import codecs
-import hashlib
 from pathlib import Path
 
 from records.errors import FarmError
@@ -32,8 +31,3 @@ def locate(folder: Path, written: str) -> Path:
         return converted if not path.exists() and converted.exists() else path
     except OSError:  # too long a name
         return folder / written[:100]
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from farm.result import Result
+from farm.result import Result, weak_checks
 from farm.sweep.summary import change_text
 from farm.text import gist, plain, table, time_text
 from records.candidate import assignments
@@ -19,7 +19,7 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def _title(result: Result) -> str:
+def title_of(result: Result) -> str:
     return " ".join(filter(None, (result.kernel, assignments(result.shape), "on", result.device)))
 
 
@@ -39,8 +39,11 @@ def _describe(result: Result) -> str:
             if result.speedup
             else "unknown: the default has no time"
         ),
+        "checked on": result.checked_on
+        and (weak_checks(result) or f"{len(result.checked_on)} data sets")
+        + f"; set aside: {', '.join(result.set_aside)}" * bool(result.set_aside),
     }
-    return "\n".join([_title(result), *(f"  {key:<10} {text}" for key, text in rows.items() if text)])
+    return "\n".join([title_of(result), *(f"  {key:<10} {text}" for key, text in rows.items() if text)])
 
 
 def print_results(results: Sequence[Result], as_json: bool) -> None:
@@ -55,7 +58,10 @@ def print_sweep(summary: Mapping[str, Any], as_json: bool) -> None:
     results, lines = summary["results"], []
     print_results(results, as_json)
     for verdict in ("gain", "regression"):
-        lines += [f"{verdict}: {_title(each)}: {change_text(each)}" for each in results if each.verdict == verdict]
+        lines += [f"{verdict}: {title_of(each)}: {change_text(each)}" for each in results if each.verdict == verdict]
+    for each in summary["open_regressions"]:
+        if each.found_by_sweep != summary["sweep"]:
+            lines.append(f"still slower since sweep {each.found_by_sweep}: {title_of(each)}: {change_text(each)}")
     lines += [f"problem: {problem['message']}" for problem in summary["problems"]]
     if policy := summary["policy"]:
         verb = "replaces" if policy["replaced"] else "does not replace"

@@ -105,7 +105,7 @@ def convert(options: Namespace) -> int:
     """Turn a T1 file into a spec, and name what it could not carry over."""
     from farm.t1.conversion import convert
 
-    notes = convert(options.file, options.to, options.source)
+    notes = convert(options.file, options.to, options.source, options.force)
     if options.json:
         output.print_json({"spec": str(options.to), "notes": notes})
     else:

@@ -1,11 +1,16 @@
 """Numbers and tables for people to read."""
 
+import sys
 from collections.abc import Sequence
 
 
 def plain(text: str) -> str:
     """Text that cannot steer a terminal: it may come from a compiler, a candidate or another's store."""
     return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
+
+
+def note(text: str) -> None:
+    print(plain(text), file=sys.stderr)
 
 
 def size_text(nbytes: int) -> str:
@@ -28,7 +33,7 @@ def time_text(time_ms: float | None) -> str:
 def gist(error: str) -> str:
     """The one line of a failure's message that says most."""
     lines = error.strip().splitlines() or [""]
-    return next((line for line in lines if "error" in line or "undefined" in line), lines[0]).strip()[:200]
+    return next((line for line in lines if "error" in line or "undefined" in line), lines[0]).strip()[:500]
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

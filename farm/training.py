@@ -1,6 +1,7 @@
 """`farm train`: from a store to a policy file, with progress and checkpoints."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Sequence
@@ -9,6 +10,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from db.location import Location
+from farm import overwriting
 from farm.tuning.progress import Progress
 from records.digest import digest
 from records.errors import FarmError
@@ -32,6 +35,7 @@ class Course:
     hold_out: float = 0.2
     estimates: bool = False
     seed: int = 0
+    force: bool = False
     # Whether to hold out some trials of every task. Night after night those are the same, so they judge fairly.
     by_trials: bool = False
     rival: "Policy | None" = None  # to be scored on them too
@@ -41,14 +45,11 @@ class Course:
         return self.to.with_name(f"{self.to.name}.checkpoint")
 
 
-def _read_logs(course: Course, db: str | None) -> list[Log]:
+def _read_logs(course: Course, location: Location) -> list[Log]:
     from db import logs, queries
     from db.database import Database
-    from db.location import Location
 
-    with Database(location := Location.parse(db), writable=False) as database:
-        if location.owns(course.to):
-            raise FarmError(f"--to {course.to} is the store itself")
+    with Database(location, writable=False) as database:
         if not (known := queries.kernels(database)):
             raise FarmError(f"the store {location} is empty; run `farm tune` or `farm import`, or check --db")
         if missing := [kernel for kernel in course.kernels if kernel not in known]:
@@ -73,6 +74,16 @@ def _described(logs: Sequence[Log]) -> list[dict[str, Any]]:
     ]
 
 
+def _is_policy_for(kernels: set[str], path: Path, _: bytes) -> bool:
+    from search.policy import file
+
+    with contextlib.suppress(FarmError):
+        if (policy := file.load(path)).network is not None:
+            its = {task["kernel"] for task in policy.record.get("trained_on", ())}
+            return not its or not its.isdisjoint(kernels)
+    return False
+
+
 def _begin(course: Course, logs: Sequence[Log], key: str, progress: Progress) -> "Training":
     """From the checkpoint, if a run on the same trials has left one."""
     from search.policy import file
@@ -91,8 +102,11 @@ def train(course: Course, db: str | None, progress: Progress) -> dict[str, Any]:
     if course.to.is_dir() or not course.to.absolute().parent.is_dir():
         raise FarmError(f"--to {course.to} must be a file in a folder that exists")
     deadline = time.monotonic() + (course.time_s or math.inf)
-    logs = _read_logs(course, db)
+    logs = _read_logs(course, location := Location.parse(db))
     require_torch("`farm train`")
+    for path in (course.to, course.checkpoint):
+        is_own = functools.partial(_is_policy_for, {log.subject.kernel for log in logs}, path)
+        overwriting.require_file(path, "a policy for these kernels", is_own, course.force, location)
     from search.policy import file
     from search.policy.network import one_thread
     from search.policy.training import score, split

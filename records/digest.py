@@ -1,9 +1,16 @@
 """Content keys."""
 
 import dataclasses
+import functools
 import hashlib
 import json
+import os
+import stat
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
+
+FileDigests = Mapping[str, str | None]  # by absolute path; None for a file that is not there
 
 
 def _plain(value: Any) -> Any:
@@ -18,3 +25,31 @@ def digest(*parts: Any) -> str:
     """A 128-bit key of JSON values, bytes and dataclasses. The order of a dict's keys does not count."""
     text = json.dumps(parts, sort_keys=True, default=_plain)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+@functools.lru_cache(maxsize=16384)
+def _content_digest(path: str, *identity: int) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_digest(path: str | Path) -> str:
+    """Raises `OSError`. A file that has not changed is read once."""
+    if not stat.S_ISREG((status := os.stat(path)).st_mode):  # reading a pipe or a device might never end
+        raise OSError(0, "it is not a regular file")
+    return _content_digest(str(path), status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+def file_digests(paths: Iterable[str | Path]) -> FileDigests:
+    def short(path: str | Path) -> str | None:
+        try:
+            return file_digest(path)[:16]
+        except OSError:
+            return None
+
+    return {str(path): short(path) for path in paths}
+
+
+def differing(earlier: FileDigests, later: FileDigests) -> list[str]:
+    """The paths that both have, with different contents."""
+    return [path for path, content in earlier.items() if later.get(path, content) != content]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from records.candidate import Value
+from records.digest import FileDigests
 from records.kernel import Arg, Geometry, Launch, Workload
 
 
@@ -65,6 +66,7 @@ class Build:
     features: Mapping[str, float] | None = None  # of the PTX before any transform
     offered: tuple[str, ...] = ()  # the transforms that apply to it; worked out only when none is applied
     support: Mapping[str, bytes] = field(default_factory=dict)  # for the runner alone; never exported
+    reads: FileDigests = field(default_factory=dict)  # the node's own headers and libraries that went into it
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,6 @@ class Plan:
     budget_ms: float  # kernel time for each build, once it has `min_samples`
     precision: float  # stop when every build's relative standard error is below this
     best_ms: float | None = None  # a build that is clearly slower than this is cut short
-    decoy: bool = False  # first call each build on other data, to catch one that keeps what it saw
 
 
 @dataclass(frozen=True)
@@ -87,3 +88,41 @@ class MeasureJob:
     builds: tuple[Build, ...]
     plan: Plan | None  # None: one checked call and nothing more
     baseline: Build | None = None  # its output is the reference, where the workload has none
+
+    @property
+    def workloads(self) -> tuple[Workload, ...]:
+        return (self.workload,)
+
+
+@dataclass(frozen=True)
+class Check:
+    """One checked call on a data set."""
+
+    data_set: str
+    workload: Workload
+    jittered: tuple[Workload, ...] = ()  # an output may be off by as much as theirs differ from the expected one
+    is_decisive: bool = False  # whether a failure makes the checks after it needless
+
+
+@dataclass(frozen=True)
+class CheckJob:
+    """Load one build once, and check it on several data sets."""
+
+    workload: Workload  # the usual data, with the deadline
+    build: Build
+    checks: tuple[Check, ...]
+    baseline: Build | None = None
+
+    @property
+    def workloads(self) -> tuple[Workload, ...]:
+        return (self.workload, *(each for check in self.checks for each in (check.workload, *check.jittered)))
+
+
+@dataclass(frozen=True)
+class DigestJob:
+    """Tell what some files hold now, on a node that builds."""
+
+    paths: tuple[str, ...]
+
+
+Job = BuildJob | MeasureJob | CheckJob | DigestJob

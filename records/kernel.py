@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from records.data_sets import USUAL
+
 DTYPE_BYTES: Mapping[str, int] = {
     "bool": 1,
     **{f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)},
@@ -18,6 +20,10 @@ DTYPE_BYTES: Mapping[str, int] = {
 
 Role = Literal["in", "out", "inout"]
 Number = int | float
+
+
+def is_inexact(dtype: str) -> bool:
+    return "float" in dtype or "complex" in dtype
 
 
 @dataclass(frozen=True)
@@ -93,3 +99,5 @@ class Workload:
     key: str
     args: tuple[Arg, ...]
     method: Method
+    data_set: str = USUAL
+    jitter: int = 0  # from 1: its floats are those of the data set, moved by the tolerance in this one of several ways

@@ -43,6 +43,11 @@ class Measurement:
         return self.status == "ok" and "disturbed" in self.conditions
 
     @property
+    def held_s(self) -> float:
+        """For how long checking and timing it held the device."""
+        return float(self.conditions.get("held_s", 0))
+
+    @property
     def spread_ms(self) -> float | None:
         return timing.spread(self.samples_ms) if self.status == "ok" else None
 

@@ -19,6 +19,9 @@ class Finding:
     compared: Literal["side by side", "with the stored time"] | None = None
     noise: float = 0  # the share by which this night's times may be off, whatever the kernel does
     changed: Mapping[str, Any] = field(default_factory=dict)  # "source", "toolchain" and so on: [before, after]
+    # A regression of this or an earlier sweep that is neither undone nor accepted: the sweep that `found` it,
+    # the `previous_time_ms` before it, the `ratio` that is left, how it was `compared`, and what had `changed`.
+    unresolved: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Night:
     """An earlier sweep's result for a kernel, shape and device name."""
 
     task_id: int
-    version: str
+    version: str  # as users see it
     toolchain: str
     driver: str
     spec: Mapping[str, Any]

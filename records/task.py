@@ -1,16 +1,26 @@
 """What is tuned, and what came of it, as the store keeps them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from records.candidate import Shape
+from records.data_sets import Coverage
 from records.device import Model
-from records.digest import digest
+from records.digest import FileDigests, digest
 from records.job import Build
 from records.log import Subject
 from records.measurement import Trial
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a task's spec lay, and what it and its files held."""
+
+    spec: str
+    files: FileDigests
+    builder: str | None  # the machine that built the candidates, unless a cluster did
 
 
 @dataclass(frozen=True)
@@ -25,10 +35,14 @@ class Task:
     spec: Mapping[str, Any]  # as it was last tuned with, for the record
     flops: float | None = None
     bytes: float | None = None
+    # Tells apart tasks of one version whose reference (`.r...`) or builds (`.h...`) read files with other contents.
+    revision: str = ""
+    opened: FileDigests = field(default_factory=dict)  # by the reference, and not part of the version
+    origin: Origin | None = None
 
     @cached_property
     def key(self) -> str:
-        return digest(self.kernel, self.version, self.shape, self.model.key)
+        return digest(self.kernel, self.version, self.shape, self.model.key) + self.revision
 
     @property
     def subject(self) -> Subject:
@@ -43,3 +57,13 @@ class Winner:
     trial: Trial
     build: Build
     default: Trial | None
+    coverage: Coverage | None = None
+
+
+def revision_of(task_key: str) -> str:
+    return "".join(task_key.partition(".")[1:])
+
+
+def version_label(version: str, revision: str) -> str:
+    """What users see, and give to `--version`."""
+    return version[:12] + revision

@@ -21,10 +21,6 @@ def dtype_of(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-def is_inexact(dtype: str) -> bool:
-    return "float" in dtype or "complex" in dtype
-
-
 def as_bytes(array: Array) -> Bytes:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
@@ -40,6 +36,11 @@ def input_path(folder: Path, arg: Arg) -> Path:
 
 def expected_path(folder: Path, arg: Arg) -> Path:
     return folder / f"{arg.name}.expected"
+
+
+def unknown_path(folder: Path, arg: Arg) -> Path:
+    """Where a baseline that ran only a part of its launch says which bytes it did not settle."""
+    return folder / f"{arg.name}.unknown"
 
 
 def tolerance_path(folder: Path, arg: Arg) -> Path:

@@ -8,7 +8,7 @@ import pickle
 import uuid
 from pathlib import Path
 
-from records.digest import digest
+from records.digest import digest, file_digests
 from records.job import Build, BuildJob
 from workers.version import code_key
 
@@ -41,7 +41,8 @@ class BuildCache:
             os.utime(path)
         except OSError:
             return None
-        return pickle.loads(body) if hashlib.sha256(body).digest() == checksum else None
+        build: Build | None = pickle.loads(body) if hashlib.sha256(body).digest() == checksum else None
+        return build if build and file_digests(build.reads) == build.reads else None
 
     def put(self, job: BuildJob, build: Build) -> None:
         body = pickle.dumps(build)

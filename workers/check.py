@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from records.data_sets import Guard
 from records.kernel import DTYPE_BYTES, Arg, Workload
 from records.measurement import CandidateError
-from workers.arrays import Array, Bytes, as_bytes
+from workers.arrays import Array, Bytes, as_bytes, dtype_of
 from workers.compare import Expectation, element_name
 from workers.runners.buffers import GUARD_BYTES, Buffers, Master, Region, input_masters
 
@@ -37,22 +38,42 @@ def _guard(dtype: str, index: int) -> Master:
     return Master(("guard", dtype, index), content)
 
 
+@functools.cache
+def _finite_guard(dtype: str, guard: Guard) -> Master:
+    """One that a stray read cannot ignore, as a maximum does a NaN."""
+    if dtype in _INFINITY:
+        most: float = 6e4 if dtype == "float16" else 1e30
+        least = -most
+    else:
+        least, most = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    value = {"high": most, "low": least, "zero": 0}[guard]
+    return Master(("guard", dtype, guard), as_bytes(np.full(GUARD_BYTES // DTYPE_BYTES[dtype], value, dtype_of(dtype))))
+
+
 def poison(arg: Arg, second: bool) -> Bytes:
     """One element of an unwritten output. There are two, since a right answer may happen to equal one."""
     byte = (0x7B if second else 0xFF) if arg.dtype in _INFINITY else (0x5A if second else 0xA5)
     return np.full(DTYPE_BYTES[arg.dtype], byte, np.uint8)  # NaN or a huge number, in every float format
 
 
+class MismatchError(CandidateError):
+    """An output is not within the tolerance, but might be within a wider one."""
+
+
 class Checker:
-    def __init__(self, buffers: Buffers, workload: Workload, data: Mapping[str, Bytes]) -> None:
+    def __init__(self, buffers: Buffers, workload: Workload, data: Mapping[str, Bytes], guard: Guard = "usual") -> None:
         self._buffers, masters = buffers, input_masters(workload, data)
         args = [arg for arg in workload.args if arg.is_buffer]
         self._outputs = [arg for arg in args if arg.is_output]
         self._contents = [Region(arg, GUARD_BYTES, masters[arg.name]) for arg in args if arg.has_data]
+        guards = [
+            _finite_guard(arg.dtype, guard) if arg.has_data and guard != "usual" else _guard(arg.dtype, index)
+            for index, arg in enumerate(args)
+        ]
         # What no call may change.
         self._fixed = [
-            Region(arg, offset, _guard(arg.dtype, index))
-            for index, arg in enumerate(args)
+            Region(arg, offset, master)
+            for arg, master in zip(args, guards, strict=True)
             for offset in (0, GUARD_BYTES + arg.nbytes)
         ]
         self._fixed += [region for region in self._contents if not region.arg.is_output]
@@ -71,13 +92,6 @@ class Checker:
             if not arg.has_data:
                 self._buffers.fill(arg, int(poison(arg, second)[0]))
         self._intact = False
-
-    def prepare_decoy(self) -> None:
-        """Set up a call whose result does not count: random floats are moved along by one place."""
-        self.prepare(second=False)
-        for region in self._contents:
-            if region.arg.dtype in _INFINITY and region.arg.file is None:
-                self._buffers.restore(region, shift=DTYPE_BYTES[region.arg.dtype])
 
     def forget(self) -> None:
         """Have the next `prepare` trust nothing that is on the device."""
@@ -99,7 +113,9 @@ class Checker:
             expectation = expectations.get(arg.name)
             if expectation and (mismatch := self._buffers.mismatch(arg, expectation, unchecked.get(arg.name))):
                 unwritten = None if arg.has_data else poison(arg, self._second)
-                raise CandidateError("wrong_result", expectation.describe(mismatch, unwritten))
+                is_finite = np.isfinite(mismatch.element.view(dtype_of(arg.dtype))).all()
+                kind = MismatchError if is_finite else CandidateError
+                raise kind("wrong_result", expectation.describe(mismatch, unwritten))
 
     def outputs(self) -> dict[str, Bytes]:
         """As `inspect` last found them. Valid until the next call."""

@@ -1,12 +1,13 @@
 """Whether an output agrees with the expected one."""
 
+import zlib
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from records.kernel import Arg, Method
-from workers.arrays import Array, Bytes, dtype_of, is_inexact
+from records.kernel import Arg, Method, is_inexact
+from workers.arrays import Array, Bytes, as_bytes, dtype_of
 
 RTOL: Mapping[str, float] = {
     "bfloat16": 3e-2,
@@ -28,7 +29,7 @@ def same_bytes(a: Bytes, b: Bytes) -> bool:
     return bool((wide_a == wide_b).all() and (a[whole:] == b[whole:]).all())
 
 
-def _widen(values: Array) -> Array:
+def widened(values: Array) -> Array:
     """Values in a dtype that NumPy subtracts quickly and without wrapping round."""
     if values.dtype.kind in "iub":
         return values.astype(np.longdouble if values.itemsize == 8 else np.float64)
@@ -41,13 +42,20 @@ def _magnitude(expected: Array) -> float:
     It is the median of the distinct sizes, so a mask's -1e9 counts once however much of the output it fills.
     """
     for values in (expected[:: max(1, expected.size // _MAGNITUDE_SAMPLE) | 1], expected):
-        sizes = np.abs(_widen(values))
+        sizes = np.abs(widened(values))
         sizes = np.unique(sizes[np.isfinite(sizes) & (sizes > 0)])
         if sizes.size >= _ENOUGH_SIZES:
             break
     return (
         float(min(sizes[(sizes.size - 1) // 2], _WIDEST_SPREAD * float(sizes[sizes.size // 20]))) if sizes.size else 0.0
     )
+
+
+def large_size(values: Array) -> float:
+    """Nine in ten of the distinct sizes are smaller, so neither a mask nor a few outliers set it."""
+    sizes = np.abs(widened(values.reshape(-1)[:: max(1, values.size >> 16) | 1])).astype(np.float64)
+    sizes = np.unique(sizes[np.isfinite(sizes)])
+    return float(sizes[(sizes.size - 1) * 9 // 10]) if sizes.size else 0.0
 
 
 class Mismatch(NamedTuple):
@@ -57,12 +65,18 @@ class Mismatch(NamedTuple):
 
 
 class Expectation:
-    """One output's expected contents, with the tolerance: |got - expected| <= atol + rtol * |expected|."""
+    """One output's expected contents, with the tolerance: |got - expected| <= atol + rtol * |expected| + slack."""
 
     def __init__(
-        self, arg: Arg, expected: Bytes, method: Method, unknown: Array | None = None, key: Hashable = None
+        self,
+        arg: Arg,
+        expected: Bytes,
+        method: Method,
+        unknown: Array | None = None,
+        key: Hashable = None,
+        slack: Array | None = None,
     ) -> None:
-        self._arg, self.content, self._unknown = arg, expected, unknown
+        self._arg, self.content, self._unknown, self.slack = arg, expected, unknown, slack
         self.key = object() if key is None else key  # equal only for equal contents
         self._values = expected.view(dtype_of(arg.dtype))
         inexact = is_inexact(arg.dtype)
@@ -71,6 +85,21 @@ class Expectation:
             self.atol = method.atol
         else:
             self.atol = self.rtol * _magnitude(self._values) if inexact else 0.0
+
+    def _settled(self) -> Array:
+        """With zeros where they are unknown."""
+        return self._values if self._unknown is None else (self.content * ~self._unknown).view(self._values.dtype)
+
+    @property
+    def checksum(self) -> int:
+        """Zeros of either sign count alike."""
+        known = self._settled()
+        return zlib.crc32(as_bytes(np.where(known == 0, np.zeros_like(known), known)).data)
+
+    @property
+    def is_all_zero(self) -> bool:
+        known = self._settled()
+        return not any(known[start : start + _CHUNK].any() for start in range(0, known.size, _CHUNK))
 
     def completed(self, content: Bytes, unchecked: Array | None) -> Bytes:
         """`content`, with the expected bytes wherever either side has none to compare."""
@@ -85,7 +114,7 @@ class Expectation:
         count, first = 0, -1
         with np.errstate(all="ignore"):
             for start in range(0, got.size, _CHUNK):
-                wrong = self._wrong(got[start : start + _CHUNK], self._values[start : start + _CHUNK])
+                wrong = self._wrong(got, slice(start, start + _CHUNK))
                 if wrong.size and first < 0:
                     first = start + int(wrong[0])
                 count += wrong.size
@@ -102,13 +131,14 @@ class Expectation:
             f"(rtol {self.rtol:g}, atol {self.atol:.3g})"
         )
 
-    def _wrong(self, got: Array, expected: Array) -> Array:
+    def _wrong(self, got: Array, part: slice) -> Array:
+        got, expected, slack = got[part], self._values[part], 0 if self.slack is None else self.slack[part]
         if self._arg.dtype == "bool":
-            return np.flatnonzero(got.view(np.uint8) != expected.view(np.uint8))
-        got, expected = _widen(got), _widen(expected)
+            return np.flatnonzero((got.view(np.uint8) ^ expected.view(np.uint8)) > slack)
+        got, expected = widened(got), widened(expected)
         error = np.abs(got - expected)
         # An infinite allowance, from an infinite expected value, must excuse nothing: inf - inf is NaN.
-        error -= self.rtol * np.abs(expected)
+        error -= self.rtol * np.abs(expected) + slack
         if error.max() <= self.atol:
             return np.empty(0, np.intp)
         return np.flatnonzero(~((error <= self.atol) | (got == expected) | (np.isnan(got) & np.isnan(expected))))

@@ -16,13 +16,6 @@ def evaluated(operator: str, inputs: Mapping[str, Array]) -> dict[str, Array]:
     return evaluate(Operator.from_json(operator), inputs)
 
 
-def large_size(values: Array) -> float:
-    """Nine in ten of the distinct sizes are smaller, so neither a mask nor a few outliers set it."""
-    sizes = np.abs(values.reshape(-1)[:: max(1, values.size >> 16) | 1].astype(np.float64))
-    sizes = np.unique(sizes[np.isfinite(sizes)])
-    return float(sizes[(sizes.size - 1) * 9 // 10]) if sizes.size else 0.0
-
-
 def rounding_noise(operator: str, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> dict[str, float]:
     """How far each output moves when the inputs move in their last bits. Where terms cancel, that is all there is."""
     if not any(values.dtype in _JITTERED for values in inputs.values()):

@@ -8,12 +8,16 @@ import contextlib
 import fcntl
 import os
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
 
+from records import lock_holders
+
 # Not TMPDIR, which differs between users and between Ray nodes of one machine.
 FOLDER = Path("/tmp")
+_LOOK_S = 2.0
 
 
 def _open(name: str) -> int:
@@ -49,6 +53,33 @@ def quiet_machine() -> Iterator[None]:
     """Pause every build on this machine. Another core is not enough: caches and memory are shared."""
     with _exclusive("gate"), _exclusive("busy"):
         yield
+
+
+def awaited_holders() -> set[str]:
+    """The other programs that hold a lock which this farm is waiting for."""
+    locks, us = lock_holders.locks_on(FOLDER.glob("kernelfarm-*.lock")), lock_holders.owner(os.getpid())
+    awaited = {lock.path for lock in locks if lock.is_awaited and lock_holders.owner(lock.pid) == us}
+    held = {(lock.path, lock_holders.owner(lock.pid)) for lock in locks if lock.path in awaited and not lock.is_awaited}
+    return {f"waiting for {path}, which {lock_holders.described(pid)} holds" for path, pid in held if pid != us}
+
+
+@contextlib.contextmanager
+def telling_of_waits(say: Callable[[str], None]) -> Iterator[None]:
+    """For a program that has a node of its own, and so no dispatcher to do it."""
+    ended = threading.Event()
+
+    def watch() -> None:
+        said: set[str] = set()
+        while not ended.wait(_LOOK_S):
+            for text in awaited_holders() - said:
+                said.add(text)
+                say(text)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 class BusyLock:

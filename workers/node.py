@@ -14,8 +14,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from records.device import STAND_INS, Device, NodeReport
+from records.digest import FileDigests, file_digests
 from records.errors import FarmError
-from records.job import Build, BuildJob, MeasureJob
+from records.job import Build, BuildJob, CheckJob, DigestJob, MeasureJob
+from records.kernel import Workload
 from records.measurement import CandidateError, Measurement, Status, WorkerError
 from workers import locks, sandboxed
 from workers.cache import BuildCache, default_folder
@@ -60,7 +62,9 @@ class Node:
         self._cache = BuildCache(default_folder())
         preload = [
             "workers.sandboxed",
+            "workers.baseline",
             "workers.measure",
+            "workers.verify",
             self._target.toolchain_module,
             runner_module(self._kind),
             *self._target.preload,
@@ -68,12 +72,13 @@ class Node:
         own = {name: value.format(scratch=self._scratch.path) for name, value in self._target.environment.items()}
         self._server = ForkServer(preload, {**own, **(environment or {}), "TMPDIR": str(self._scratch.path)})
         self._builders: queue.LifoQueue[Sandbox] = queue.LifoQueue()
-        self._measurers: dict[str, Sandbox] = {}
+        self._measurers: dict[tuple[str, bool], Sandbox] = {}
         self._show_output = show_output
         self._name = socket.gethostname()
 
-    def ping(self) -> None:
-        """Answering is all that it does."""
+    def ping(self) -> set[str]:
+        """Who keeps it waiting, if anybody does."""
+        return locks.awaited_holders()
 
     def report(self) -> NodeReport:
         problems = []
@@ -116,15 +121,15 @@ class Node:
         self._cache.put(job, built)
         return built
 
-    def measure(self, job: MeasureJob, device: Device, compare: bool = True) -> list[Measurement]:
+    def measure(self, job: MeasureJob, device: Device) -> list[Measurement]:
         """One measurement for each build. A build that fails is taken out, and the others start again."""
-        sandbox = self._measurers.setdefault(device.uid, Sandbox(self._server, self._show_output))
+        sandbox = self._sandbox(device, self._show_output)
         data = self._data_folder / job.workload.key
         results: dict[int, Measurement] = {}
         with locks.device_lock(device.uid):
             began = time.monotonic()
             try:
-                expected = self._expected_folder(sandbox, job, device, data) if compare else None
+                expected = self._expected_folder(self._sandbox(device, show_output=False), job, device, job.workload)
             except _Failed as failed:
                 if job.baseline not in job.builds:
                     raise WorkerError(f"the default, which is the reference, {failed.measurement.error}") from None
@@ -138,9 +143,40 @@ class Node:
                     results[left[failed.owner]] = failed.measurement
         return [self._placed(results[index], job, device, began) for index in range(len(job.builds))]
 
+    def verify(self, job: CheckJob, device: Device) -> dict[str, Measurement]:
+        """By data set. Where the default has no output to compare with, `conditions` has `no_reference`."""
+        sandbox = self._sandbox(device, show_output=False)
+        expected: dict[str, Path] = {}
+        results: dict[str, Measurement] = {}
+        with locks.device_lock(device.uid):
+            for check in job.checks:
+                for workload in (check.workload, *check.jittered):
+                    try:
+                        expected[workload.key] = self._expected_folder(sandbox, job, device, workload)
+                    except _Failed as failed:
+                        if workload is check.workload:
+                            conditions = {"no_reference": True}
+                            results[check.data_set] = dataclasses.replace(failed.measurement, conditions=conditions)
+                            break
+            while left := tuple(check for check in job.checks if check.data_set not in results):
+                arguments = (dataclasses.replace(job, checks=left), device, self._data_folder, expected)
+                try:
+                    found = self._run(sandbox, job, device, sandboxed.verify, *arguments)
+                except _Failed as failed:
+                    results[left[failed.owner].data_set] = failed.measurement
+                    if left[failed.owner].is_decisive:
+                        break
+                else:
+                    results.update(zip((check.data_set for check in left), found, strict=False))
+                    break
+        return results
+
+    def digest(self, job: DigestJob) -> FileDigests:
+        return file_digests(job.paths)
+
     def sustain(self, job: MeasureJob, device: Device, passes: int, seconds: float) -> dict[str, Any] | Measurement:
         """Keep the device busy with the job's one build. Returns the record of that, or the build's failure."""
-        sandbox = self._measurers.setdefault(device.uid, Sandbox(self._server, self._show_output))
+        sandbox = self._sandbox(device, self._show_output)
         with locks.device_lock(device.uid):
             try:
                 data = self._data_folder / job.workload.key
@@ -168,23 +204,33 @@ class Node:
             sandbox.discard()
         self._scratch.close()
 
+    def _sandbox(self, device: Device, show_output: bool) -> Sandbox:
+        return self._measurers.setdefault((device.uid, show_output), Sandbox(self._server, show_output))
+
     def _placed(self, measurement: Measurement, job: MeasureJob, device: Device, began: float) -> Measurement:
         place = {"node": self._name, "device": device.uid, "timeout_s": job.workload.method.timeout_s}
         place["held_s"] = round((time.monotonic() - began) / len(job.builds), 6)
         return dataclasses.replace(measurement, conditions={**measurement.conditions, **place})
 
-    def _expected_folder(self, sandbox: Sandbox, job: MeasureJob, device: Device, data: Path) -> Path:
+    def _expected_folder(
+        self, sandbox: Sandbox, job: MeasureJob | CheckJob, device: Device, workload: Workload
+    ) -> Path:
+        data = self._data_folder / workload.key
         if job.baseline is None:
             return data
-        expected = self._scratch.path / f"{job.workload.key}.{job.baseline.code}.{device.index}"
+        expected = self._scratch.path / f"{workload.key}.{job.baseline.code}.{device.index}"
         if not expected.exists():
+            is_usual = workload.key == job.workload.key
+            usual = None if is_usual else self._expected_folder(sandbox, job, device, job.workload)
             with self._temporary_folder() as partial:
-                arguments = (job.baseline, job.workload, device, data, partial)
+                arguments = (job.baseline, workload, device, data, partial, usual)
                 self._run(sandbox, job, device, sandboxed.record_baseline, *arguments)
                 partial.rename(expected)
         return expected
 
-    def _run(self, sandbox: Sandbox, job: MeasureJob, device: Device, function: Callable[..., T], *arguments: Any) -> T:
+    def _run(
+        self, sandbox: Sandbox, job: MeasureJob | CheckJob, device: Device, function: Callable[..., T], *arguments: Any
+    ) -> T:
         """Call a function that runs candidates. Raise `_Failed` for the one that is to blame."""
         try:
             options = {"timeout_s": job.workload.method.timeout_s, "yielding": self._kind in STAND_INS}

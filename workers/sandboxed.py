@@ -3,10 +3,12 @@
 They import their work when called, so that the node's own process loads neither NumPy nor a driver.
 """
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 from records.device import Device
+from records.digest import FileDigests
 from records.extras import import_extra
 from records.job import Build, BuildJob
 from records.measurement import CandidateError, Measurement
@@ -30,8 +32,12 @@ def version_of_extra(module: str, extra: str, needed_by: str) -> str:
 
 
 def build(job: BuildJob, folder: Path) -> Build | Measurement:
+    from workers.toolchains.dependencies import recording
+
     try:
-        return TARGETS[job.target].toolchain().build(job, folder)
+        with recording({} if job.recipe else job.macros) as reads:
+            built = TARGETS[job.target].toolchain().build(job, folder)
+        return dataclasses.replace(built, reads=job.base.reads if job.base else reads)
     except CandidateError as error:
         return error.measurement()  # returned, not raised: the sandbox is still good
 
@@ -42,8 +48,14 @@ def measure(*arguments: Any) -> list[Measurement]:
     return measure(*arguments)
 
 
+def verify(*arguments: Any) -> list[Measurement]:
+    from workers.verify import verify
+
+    return verify(*arguments)
+
+
 def record_baseline(*arguments: Any) -> None:
-    from workers.measure import record_baseline
+    from workers.baseline import record_baseline
 
     record_baseline(*arguments)
 
@@ -54,7 +66,13 @@ def sustain(*arguments: Any) -> dict[str, Any]:
     return sustain(*arguments)
 
 
-def write_data(*arguments: Any) -> None:
+def write_data(*arguments: Any) -> FileDigests:
     from workers.workload import write_data
 
-    write_data(*arguments)
+    return write_data(*arguments)
+
+
+def write_data_set(*arguments: Any) -> str | None:
+    from workers.workload import write_data_set
+
+    return write_data_set(*arguments)

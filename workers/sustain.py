@@ -11,9 +11,9 @@ from typing import Any
 from records.device import Device
 from records.job import MeasureJob
 from workers.energy import Pace
-from workers.measure import open_session
 from workers.runners.nvml import Sensors
 from workers.sandbox import child
+from workers.session import open_session
 
 SAMPLE_S = 0.05
 _SLICE_MS = 50.0

@@ -1,13 +1,17 @@
 """Runs a function from a user's Python file. Do that only in a sandbox that is then discarded."""
 
+import contextlib
 import importlib.util
 import os
+import site
 import sys
+import sysconfig
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from records.digest import file_digests
 from records.errors import FarmError
 
 
@@ -25,6 +29,32 @@ def load_function(key: str, path: Path, name: str) -> Callable[..., Any]:
     if not callable(function := getattr(loaded, name, None)):
         raise FarmError(f"{key}: {path.name} defines no function {name!r}")
     return function  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def files_read() -> Iterator[dict[str, str | None]]:
+    """By its end the dict has the digests of the files that Python code has read, and not written, within it.
+
+    Python's own files, installed packages and the system's settings are left out.
+    """
+    read, written, found = set[str](), set[str](), dict[str, str | None]()
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and not isinstance(arguments[0], int):
+            is_read = arguments[2] & os.O_ACCMODE == os.O_RDONLY
+            (read if is_read else written).add(os.path.abspath(os.fsdecode(arguments[0])))
+        elif event == "os.rename":
+            written.add(os.path.abspath(os.fsdecode(arguments[1])))
+
+    sys.addaudithook(note)  # it cannot be removed, but the process is soon discarded
+    yield found
+    # Where a module has bytecode, its source is not opened.
+    read = {importlib.util.source_from_cache(path) if "/__pycache__/" in path else path for path in read - written}
+    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    ours = [Path(__file__).parents[1] / name for name in ("records", "workers")]
+    skipped = tuple(f"{folder}/" for folder in (*installed, *ours, "/proc", "/sys", "/dev", "/etc", "/usr/share"))
+    theirs = sorted(path for path in read if not path.startswith(skipped) or path.startswith("/dev/shm/"))
+    found.update({path: content for path, content in file_digests(theirs).items() if content})
 
 
 def place_of(error: BaseException, path: Path) -> str:

@@ -1,19 +1,27 @@
 """Makes a workload's data: the inputs, and the outputs that the user's reference computes from them."""
 
+import contextlib
 import dataclasses
+import functools
+import resource
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from records.data_sets import USUAL
+from records.digest import FileDigests
 from records.errors import FarmError
-from records.kernel import Arg, Workload
-from workers.arrays import Array, as_bytes, dtype_of, expected_path, input_path, is_inexact, scalar, tolerance_path
-from workers.compare import RTOL
-from workers.user_code import load_function, place_of
+from records.kernel import Arg, Workload, is_inexact
+from workers import variation
+from workers.arrays import Array, as_bytes, dtype_of, expected_path, input_path, map_file, scalar, tolerance_path
+from workers.compare import RTOL, large_size
+from workers.runners.cpu_device import memory_bytes
+from workers.tolerances import scale_tolerances
+from workers.user_code import files_read, load_function, place_of
 
 _CHUNK = 1 << 20
 _POSITIVE = (0.05, 0.95)
@@ -22,11 +30,9 @@ _POSITIVE = (0.05, 0.95)
 def _random(arg: Arg, count: int, generator: np.random.Generator) -> Array:
     if arg.values:
         return generator.choice(np.array(arg.values), count)
+    low, high = variation.usual_interval(arg)
     if not is_inexact(arg.dtype):
-        usual = (0, 1) if arg.dtype == "bool" else (0, 200) if arg.dtype[0] == "u" else (-100, 100)
-        low, high = arg.range or usual
         return generator.integers(int(low), int(high), count, dtype_of(arg.dtype), endpoint=True)
-    low, high = arg.range or (-1, 1)
     if "complex" in arg.dtype:
         return generator.uniform(low, high, 2 * count).view(np.complex128)
     return generator.uniform(low, high, count)
@@ -79,10 +85,16 @@ def _write_input(arg: Arg, path: Path) -> None:
             file.write(as_bytes(values.astype(dtype_of(arg.dtype))).data)
 
 
+@functools.cache
+def _reference(path: Path, name: str) -> Callable[..., Any]:
+    """Loaded once for all data sets, since its imports may take seconds."""
+    return load_function("reference", path, name)
+
+
 def _call_reference(path: Path, name: str, inputs: Mapping[str, Any]) -> Any:
     modules = dict(sys.modules)
     try:
-        return load_function("reference", path, name)(**inputs)
+        return _reference(path, name)(**inputs)
     except FarmError:
         raise
     except (Exception, SystemExit) as error:
@@ -104,6 +116,11 @@ def _inputs(workload: Workload, folder: Path) -> dict[str, Any]:
     }
 
 
+def _positive_path(folder: Path, arg: Arg) -> Path:
+    """It exists if the arg's data was made positive, which the other data sets then keep to."""
+    return folder / f"{arg.name}.positive"
+
+
 def _evaluated(workload: Workload, operator: str, folder: Path) -> Mapping[str, Array]:
     """If the usual data gives NaNs, as under a logarithm, positive data is tried too. A NaN checks next to nothing."""
     from workers.evaluation import evaluated
@@ -122,12 +139,14 @@ def _evaluated(workload: Workload, operator: str, folder: Path) -> Mapping[str, 
     ):
         fewer, outputs = attempt([dataclasses.replace(arg, range=_POSITIVE) for arg in free])
         outputs = outputs if fewer < nans else attempt(free)[1]
+        for arg in free if fewer < nans else ():
+            _positive_path(folder, arg).touch()
     return outputs
 
 
 def _write_tolerances(workload: Workload, operator: str, outputs: Mapping[str, Array], folder: Path) -> None:
     """Schedules round differently, and an operator such as GELU makes tiny elements by cancelling large terms."""
-    from workers.evaluation import large_size, rounding_noise
+    from workers.evaluation import rounding_noise
 
     noise = rounding_noise(operator, _inputs(workload, folder), outputs)
     for arg in (arg for arg in workload.args if arg.is_output and is_inexact(arg.dtype)):
@@ -149,15 +168,18 @@ def _write_expected(workload: Workload, returned: Any, key: str, name: str, fold
         except (ValueError, TypeError, RuntimeError) as error:
             raise FarmError(f"{origin} for {arg.name} is not an array: {error}") from None
         values = _convert(values, arg, origin)
-        if is_inexact(arg.dtype) and np.isnan(values).all():
+        if workload.data_set == USUAL and is_inexact(arg.dtype) and np.isnan(values).all():
             raise FarmError(f"{origin} for {arg.name} is all NaN, which checks nothing; give the inputs a `range`")
         as_bytes(values).tofile(expected_path(folder, arg))
 
 
-def write_data(workload: Workload, reference: tuple[Path, str] | None, operator: str | None, folder: Path) -> None:
+def write_data(
+    workload: Workload, reference: tuple[Path, str] | None, operator: str | None, folder: Path
+) -> FileDigests:
     """Fill `folder`. `operator` is a generated kernel's, as JSON, and is the reference if there is no other.
 
-    This runs the user's code, so call it in a sandbox that is then discarded.
+    Returns the files that the reference has read. This runs the user's code, so call it in a sandbox that is then
+    discarded.
     """
     folder.mkdir(exist_ok=True)
     for arg in workload.args:
@@ -169,7 +191,63 @@ def write_data(workload: Workload, reference: tuple[Path, str] | None, operator:
             _write_expected(workload, outputs, "op", "the operator", folder)
         if workload.method.atol is None:
             _write_tolerances(workload, operator, outputs, folder)
-    if reference is not None:
-        _write_expected(
-            workload, _call_reference(*reference, _inputs(workload, folder)), "reference", reference[1], folder
-        )
+    if reference is None:
+        return {}
+    inputs = _inputs(workload, folder)
+    with files_read() as read:
+        returned = _call_reference(*reference, inputs)
+    _write_expected(workload, returned, "reference", reference[1], folder)
+    return read
+
+
+def _vary_inputs(workload: Workload, usual_folder: Path, folder: Path) -> str | None:
+    """Returns the `range`s that would rule the data set out, or None if it is of no use for these args."""
+    ranges, is_special = [], False
+    for arg in (arg for arg in workload.args if arg.has_data):
+        values = map_file(input_path(usual_folder, arg)).view(dtype_of(arg.dtype)).reshape(arg.shape or ())
+        if is_varied := variation.is_varied(arg, workload.data_set):
+            is_kept_positive = _positive_path(usual_folder, arg).exists()
+            bounded = dataclasses.replace(arg, range=_POSITIVE) if is_kept_positive else arg
+            values, excluding, its_special = variation.draw(bounded, workload.data_set, values)
+            ranges += [f"range = [{excluding[0]:.6g}, {excluding[1]:.6g}] on {arg.name}"] if excluding else []
+            is_special |= its_special
+        if workload.jitter and is_inexact(arg.dtype):
+            as_bytes(variation.jittered(arg, values, workload.jitter)).tofile(input_path(folder, arg))
+        elif is_varied:
+            as_bytes(values).tofile(input_path(folder, arg))
+        else:
+            input_path(folder, arg).symlink_to(input_path(usual_folder, arg))
+    return ", and ".join(ranges) if is_special else None
+
+
+def write_data_set(
+    workload: Workload, reference: tuple[Path, str] | None, operator: str | None, usual_folder: Path, folder: Path
+) -> str | None:
+    """As `write_data`, for another data set. Returns what `_vary_inputs` does; raises if the set has no answer."""
+    folder.mkdir(exist_ok=True)
+    if (ranges := _vary_inputs(workload, usual_folder, folder)) is None or not (reference or operator):
+        return ranges
+    inputs = _inputs(workload, folder)
+    with _bounded_memory(), np.errstate(all="ignore"):
+        if reference is not None:
+            returned = _call_reference(*reference, inputs)
+        else:
+            from workers.evaluation import evaluated
+
+            returned = evaluated(operator or "", inputs)
+    _write_expected(workload, returned, "reference", reference[1] if reference else "the operator", folder)
+    if not scale_tolerances(workload, folder, usual_folder):
+        raise FarmError("the reference has no finite answer")
+    return ranges
+
+
+@contextlib.contextmanager
+def _bounded_memory() -> Iterator[None]:
+    """A reference that takes an integer for a count must fail on a huge one, and not take the machine's memory."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    most = memory_bytes() // 2
+    resource.setrlimit(resource.RLIMIT_DATA, (most if before[0] < 0 else min(most, before[0]), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)

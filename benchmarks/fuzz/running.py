@@ -17,7 +17,8 @@ from kernelgen.printers.source import Source
 from ptxopt.emulator.memory import Memory
 from ptxopt.emulator.program import Counts, Program
 from ptxopt.parser import parse
-from workers.arrays import Array, as_bytes, dtype_of, is_inexact, packed
+from records.kernel import is_inexact
+from workers.arrays import Array, as_bytes, dtype_of, packed
 from workers.toolchains import c, nvrtc
 
 Arrays = Mapping[str, Array]

@@ -19,10 +19,10 @@ from records.job import Plan
 from records.kernel import Workload
 from workers import sampling
 from workers.data import DataMaker
-from workers.measure import open_session
 from workers.runners.cuda import CudaRunner
 from workers.runners.cuda_context import Context, context_of
 from workers.runners.cuda_timing import Launches
+from workers.session import open_session
 from workers.toolchains import cuda
 
 NO_TORCH = "skipped: needs torch's CUDA build"

@@ -19,7 +19,7 @@ _BUILD_SHARE = 0.05  # of a sleep
 def _simulate(devices: int, sleep_s: float, log: str) -> None:
     from records.device import NodeReport
     from records.digest import digest
-    from records.job import Build, BuildJob, MeasureJob
+    from records.job import Build, BuildJob, CheckJob, MeasureJob
     from records.measurement import Measurement
     from workers.node import Node
     from workers.runners import cpu_device
@@ -42,7 +42,13 @@ def _simulate(devices: int, sleep_s: float, log: str) -> None:
         times = (each.resources["ms"] for each in job.builds)
         return [Measurement("ok", tuple(ms * random.gauss(1, 0.005) for _ in range(6))) for ms in times]
 
-    for method in (report, build, measure):
+    def verify(_: Node, job: CheckJob, device: Any) -> dict[str, Measurement]:
+        time.sleep(sleep_s)
+        with open(log, "a") as file:
+            print(sleep_s, time.time(), file=file)
+        return {check.data_set: Measurement("ok", (1.0,)) for check in job.checks}
+
+    for method in (report, build, measure, verify):
         setattr(Node, method.__name__, method)
 
 

@@ -1,8 +1,11 @@
 """Gathers a winner's evidence, judges the gates, and writes the two files."""
 
+import contextlib
+import functools
 import json
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,17 +15,17 @@ from db.database import Database
 from db.journal import stored_build
 from db.location import Location
 from db.queries import Row
-from farm import answers
+from farm import answers, overwriting
 from farm.evidence import rates, static
-from farm.evidence.markdown import markdown
+from farm.evidence.markdown import is_markdown, markdown
 from farm.evidence.sustained import Stand
 from farm.export import require_one
 from farm.result import result_of
 from kernelgen.sparse.kernel import VARIANTS, operations, peak_operations
 from records.atomic import replace_files
-from records.candidate import Shape
 from records.errors import FarmError
 from records.job import Build
+from workers.locks import telling_of_waits
 
 FORMAT_VERSION = 1
 
@@ -110,25 +113,43 @@ def _gather(row: Row, build: Build | None, effort: Effort) -> dict[str, Any]:
     return record | {"gates": _gates(row, record)}
 
 
+def _is_record(kernel: str, content: bytes) -> bool:
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        return bool((record := json.loads(content))["kernel"] == kernel and record["gates"])
+    return False
+
+
 def write_evidence(
     db: str | os.PathLike[str] | None,
-    kernel: str,
-    shape: Shape | None,
-    device: str | None,
+    question: answers.Question,
     effort: Effort,
     folder: Path,
+    force: bool,
+    note: Callable[[str], None],
 ) -> dict[str, Any]:
     """Returns what evidence.json holds."""
     with Database(Location.parse(db), writable=False) as database:
-        require_one(rows := answers.select(database, kernel, shape, device, nearest=False))
+        require_one(rows := answers.select(database, question, note))
+        kernel = rows[0]["kernel"]
         row, _ = queries.winner_with_files(database, kernel, min(rows, key=lambda row: row["time_ms"])["id"])
         with database.reading() as connection:
             build = None if row["evidence"] == "imported" else stored_build(connection, row["id"])
     try:
-        folder.mkdir(parents=True, exist_ok=True)  # before the run, which may be long
-        record = _gather(row, build, effort)
-        texts = {"evidence.json": json.dumps(record, indent=2) + "\n", "evidence.md": markdown(record)}
-        replace_files({folder / name: text.encode() for name, text in texts.items()})
+        # Before the run, which may be long.
+        for name, is_own in (("evidence.json", _is_record), ("evidence.md", is_markdown)):
+            overwriting.require_file(
+                folder / name, f"the evidence of {kernel}", functools.partial(is_own, kernel), force
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+        with telling_of_waits(note):
+            record = _gather(row, build, effort) | {"seal": overwriting.SEAL}
+        texts = {
+            "evidence.json": json.dumps(record, indent=2),
+            "evidence.md": f"{markdown(record)}\n<!-- {overwriting.SEAL} -->",
+        }
+        replace_files(
+            files := {folder / name: overwriting.sealed(f"{text}\n".encode()) for name, text in texts.items()}
+        )
     except OSError as error:
         raise FarmError(f"cannot write to {folder}: {error.strerror}; check --to") from None
-    return record
+    return dict(json.loads(files[folder / "evidence.json"]))

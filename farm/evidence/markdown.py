@@ -50,6 +50,11 @@ def _passes(run: Mapping[str, Any] | None) -> str:
     return f"On {_text(run['device'])}.\n\n" + _table(("pass", "calls", "ms for a call", "checksum", "disturbed"), rows)
 
 
+def is_markdown(kernel: str, content: bytes) -> bool:
+    """Whether it is what `markdown` writes for this kernel."""
+    return content.startswith(f"# {_text(kernel)} ".encode()) and b"\n## Gates\n" in content
+
+
 def markdown(record: Mapping[str, Any]) -> str:
     winner = {
         "config": " ".join([assignments(record["config"]), *record["transforms"]]) or "none",

@@ -9,7 +9,7 @@ from farm.loader.manifest import Export
 from farm.options import parse_shape
 from records.candidate import Shape, assignments
 from records.errors import FarmError
-from workers.arrays import is_inexact
+from records.kernel import is_inexact
 from workers.drivers.libcuda import driver
 from workers.runners import cpu_device
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from farm.loader.model_manifest import Port
 from records.errors import FarmError
-from workers.arrays import Array, dtype_of, is_inexact
+from records.kernel import is_inexact
+from workers.arrays import Array, dtype_of
 
 MAX_BYTES = 16 << 30  # unpacked
 

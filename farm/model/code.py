@@ -82,7 +82,7 @@ def external_code(plan: Plan, function: External, folder: str) -> Code:
         remedy = f"give kg.external {language}=..., or " if language in ("c", "cuda") else ""
         raise FarmError(f"has no function for {plan.target}; {remedy}define it with kg.compute")
     path, entry = function.sources[language]
-    sources = gather(path.parent, path.name, (), ())
+    sources, _ = gather(path.parent, path.name, (), ())
     given = {f"a{at}": each for at, each in enumerate((*function.arguments, *function.outputs))}
     scalars = {name: each for name, each in given.items() if isinstance(each, int | float)}
     files = {f"source.{SUFFIXES[language]}": sources.main, **sources.files}

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from farm.folders import require_writable, write_folder
+from farm import overwriting
 from farm.loader.model import CompiledModel
 from farm.loader.model_manifest import MANIFEST, Port
 from farm.model import calibration, tuning
@@ -131,11 +132,21 @@ def _blamed(order: Order) -> Iterator[None]:
         raise FarmError(f"cannot compile to {order.folder}: {error.strerror}; check --to and TMPDIR") from None
 
 
+def _objection(order: Order, network: Network, earlier: dict[str, Any]) -> str | None:
+    ports = [port.name for port in (*network.inputs, *network.outputs)]
+    its_ports = [port["name"] for key in ("inputs", "outputs") for port in earlier.get(key, ())]
+    source = earlier.get("source", order.model.name)
+    if (source, earlier.get("name"), its_ports) == (order.model.name, order.name, ports):
+        return None
+    return f"holds another model ({earlier.get('name')}, from {earlier.get('source', 'another file')})"
+
+
 def compile_model(order: Order, note: Note) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """Returns what `model.json` holds, and the profile of one sample if that is asked for."""
     with _blamed(order), contextlib.closing(Scratch()) as scratch:
-        require_writable(order.folder)
         network = Network(order)
+        objection = functools.partial(_objection, order, network)
+        overwriting.require_folder(order.folder, MANIFEST, objection, order.force)
         samples = calibration.read_samples(order.calibration, network.inputs) if order.calibration else []
         grids, exact = _calibrated(order, network, samples) if samples else ({}, [])
         tables = list(map(Tables, _plans(order, network, grids, note)))
@@ -145,5 +156,6 @@ def compile_model(order: Order, note: Note) -> tuple[dict[str, Any], dict[str, A
             manifest["int8"] = _errors(order, network, grids, samples, exact, folder)
             write_manifest(folder, manifest)
         profile = _profile(folder, network.inputs, samples, note) if order.profile else None
-        write_folder(order.folder, {name: (folder / name).read_bytes() for name in (*manifest["files"], MANIFEST)})
+        files, manifest["source"] = {name: (folder / name).read_bytes() for name in manifest["files"]}, order.model.name
+        manifest = overwriting.write_folder(order.folder, MANIFEST, manifest, files, objection, order.force)
     return manifest, profile

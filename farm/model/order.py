@@ -36,6 +36,7 @@ class Order:
     trials: int | None = None
     address: str | None = None
     db: str | None = None
+    force: bool = False
 
 
 def _words(given: list[str] | None) -> list[str]:
@@ -97,4 +98,5 @@ def order_of(options: Namespace) -> Order:
         options.trials,
         options.address,
         options.db,
+        options.force,
     )

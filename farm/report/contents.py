@@ -7,10 +7,10 @@ from typing import Any
 from db import queries, sweeps
 from db.database import Database
 from db.queries import Row, utc
-from farm import answers
+from farm import versions
 from farm.report.analysis import Analysis, analyse
 from farm.result import result_of
-from farm.sweep.summary import result_of_sweep
+from farm.sweep.summary import open_regression, result_of_sweep
 from records.candidate import assignments
 from records.errors import NoResultError
 
@@ -51,10 +51,13 @@ def gather(database: Database) -> dict[str, Any]:
     results: list[dict[str, Any]] = [
         result_of_sweep(row) | {"place": _place(row)} for row in sweeps.results(database, [n["id"] for n in latest])
     ]
-    changes = {word: [each for each in results if each["verdict"] == word] for word in ("regression", "gain")}
+    changes: dict[str, list[dict[str, Any]]] = {
+        "regression": [open_regression(row) | {"place": _place(row)} for row in sweeps.open_regressions(database)],
+        "gain": [each for each in results if each["verdict"] == "gain"],
+    }
     for found in changes.values():
         found.sort(key=lambda each: -max(each["ratio"], 1 / each["ratio"]))
-    verdicts = {each["place"]: each["verdict"] for each in results}
+    verdicts = {each["place"]: each["verdict"] for each in (*results, *changes["regression"])}
 
     places, history, counts = {row["id"]: _place(row) for row in every}, defaultdict(list), defaultdict(list)
     for row in sweeps.times(database, nights[-1]["id"]) if nights else ():
@@ -67,7 +70,7 @@ def gather(database: Database) -> dict[str, Any]:
     # If there are too many to draw, those that need a look come first, and then the latest.
     urgency = {each["place"]: at for at, each in enumerate([*changes["regression"], *changes["gain"]])}
     current = sorted(
-        answers.current(every), key=lambda row: (urgency.get(_place(row), len(urgency)), -row["last_run_id"])
+        versions.current(every), key=lambda row: (urgency.get(_place(row), len(urgency)), -row["last_run_id"])
     )
     for number, row in enumerate(current):
         analysis = analyse(queries.outcomes(database, row["id"]))

@@ -10,6 +10,7 @@ from plotly.offline import get_plotlyjs
 
 from db.database import Database
 from db.location import Location
+from farm import overwriting
 from farm.report.contents import gather
 from farm.sweep.summary import what_changed
 from farm.text import plain, time_text
@@ -46,16 +47,19 @@ def _render(contents: dict[str, Any], rows: int) -> bytes:
         plotly=Markup(get_plotlyjs()),
         now=f"{datetime.now(UTC):%Y-%m-%d %H:%M}",
     )
-    return page.encode(errors="replace")
+    return overwriting.sealed(f"{page}\n<!-- {overwriting.SEAL} -->\n".encode(errors="replace"))
 
 
-def write_report(db: str | None, path: Path) -> int:
+def _is_report(content: bytes) -> bool:
+    return content.startswith(b"<!doctype html>") and b"\n<title>kernelfarm report, " in content[:1000]
+
+
+def write_report(db: str | None, path: Path, force: bool) -> int:
     """Returns its size."""
     location = Location.parse(db)
     if path.is_dir() or not path.absolute().parent.is_dir():
         raise FarmError(f"--to {path} must be a file in a folder that exists")
-    if location.owns(path):
-        raise FarmError(f"--to {path} is the store itself")
+    overwriting.require_file(path, "a report", _is_report, force, location)
     with Database(location, writable=False) as database:
         contents, rows = gather(database), _ROWS
     while len(page := _render(contents, rows)) > MAX_BYTES and rows > 1:

@@ -94,6 +94,10 @@ class Generator:
                 self._schedule = read_utf8(locate(folder, spec.schedule), MAX_SCHEDULE_BYTES).decode(errors="replace")
             except FarmError as error:
                 raise FarmError(f"schedule: {error}") from None
+        self.files = [
+            *(self._file.files if self._file else ()),
+            *([locate(folder, spec.schedule)] if spec.schedule else ()),
+        ]
         self._defined: dict[str, str] = {digest({}): operator} if operator else {}
         self.key = digest(
             generator_version(),

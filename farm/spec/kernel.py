@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from farm.files import file_digest, locate
+from farm.files import locate
 from farm.spec.formulas import Formula
 from farm.spec.reading import read_spec
 from farm.spec.reference import find_reference
@@ -14,11 +14,12 @@ from farm.spec.schema import Spec
 from farm.spec.sources import gather, split_flags
 from records.candidate import Shape, assignments
 from records.device import LIMITS
-from records.digest import digest
+from records.digest import digest, file_digest, file_digests
 from records.errors import FarmError
 from records.job import Sources
 from records.kernel import Method
 from workers.targets import TARGETS
+from workers.toolchains.macros import mentions, unguarded_definitions
 
 if TYPE_CHECKING:
     from farm.spec.generator import Generator
@@ -38,6 +39,7 @@ class Kernel:
 
     def __init__(self, path: Path, spec: Spec | None = None, operator: str | None = None) -> None:
         self.path = path
+        is_in_a_file = spec is None
         self.spec = spec = spec or read_spec(path)
         self.device_kind = TARGETS[spec.target].device_kind
         self.searches_transforms = spec.transforms and self.device_kind == "cuda"
@@ -51,13 +53,40 @@ class Kernel:
             self.generator = _generator(spec, folder, operator) if spec.op else None
             if self.generator:
                 self.sources = Sources(b"", flags=tuple(split_flags(spec.flags)))
+                paths = list(self.generator.files)
             else:
-                self.sources = gather(folder, spec.source, spec.flags, strings)
+                self.sources, paths = gather(folder, spec.source, spec.flags, strings)
                 self._require_entry(strings)
             self.reference = find_reference(folder, spec.reference) if spec.reference else None
             self.has_reference = bool(self.reference or self.generator)  # or else the default is the judge
             self.data_files = {arg.name: locate(folder, arg.file) for arg in spec.args if arg.file}
             self.version = self._version()
+        paths += [path, *self.data_files.values(), *(self.reference.files if self.reference else ())]
+        self.files = file_digests(each.resolve() for each in paths if is_in_a_file)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Of parameters and shape variables that may not do what their author expects."""
+        spec, found = self.spec, []
+        for name, place in self._redefined().items():
+            found.append(f"{self.path}: {place} defines {name}; the spec's value takes the place of that")
+        formulas = [*self.values.values(), *(each for formulas in self.launch.values() for each in formulas)]
+        used = {name for formula in formulas for name in formula.expression.names}
+        values = [value for values in spec.params.values() for value in values if isinstance(value, str)]
+        texts = [self.sources.main, *self.sources.files.values(), " ".join([spec.entry, *spec.flags, *values]).encode()]
+        for name in spec.params if not self.generator else ():
+            if name not in used and not any(mentions(text, spec.macro_prefix + name) for text in texts):
+                found.append(
+                    f"{self.path}: the parameter {name} occurs in neither the source, the entry, the args nor the "
+                    "launch, so it may change nothing; check its spelling"
+                )
+        return found
+
+    def _redefined(self) -> dict[str, str]:
+        """The spec's macros that the source defines too, whether or not they are defined, each with the place."""
+        names = [self.spec.macro_prefix + name for name in (*self.spec.params, *(self.spec.shapes or [{}])[0])]
+        texts = [self.sources.main, *self.sources.files.values()]
+        return {name: place for text in texts for name, place in unguarded_definitions(text, names).items()}
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
@@ -165,4 +194,5 @@ class Kernel:
             spec.measure.model_dump(exclude_defaults=True, exclude={"timeout_s", "build_timeout_s"}),
             self.reference and self.reference.key,
             *([self.generator.key] if self.generator else []),
+            *sorted(self._redefined()),  # the release of store format 3 built these with the source's values
         )

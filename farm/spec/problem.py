@@ -108,7 +108,8 @@ class Problem:
     def task(self, model: Model) -> Task:
         spec = self.kernel.spec
         record = spec.model_dump(exclude_none=True)
-        return Task(spec.name, self.kernel.version, spec.target, self.shape, model, record, **self._amounts)
+        flops, nbytes = self._amounts.get("flops"), self._amounts.get("bytes")
+        return Task(spec.name, self.kernel.version, spec.target, self.shape, model, record, flops, nbytes)
 
     def build_job(self, candidate: Candidate, model: Model, debuggable: bool = False) -> BuildJob:
         """Raises `FarmError` if an expression of the launch or of a scalar has no fit value for this config."""

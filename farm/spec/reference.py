@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from farm.files import file_digest, locate
-from records.digest import digest
+from farm.files import locate
+from records.digest import digest, file_digest
 from records.errors import FarmError
 
 _WRITING_MODES = {mode + rest for mode in "wax" for rest in ("", "b", "t", "+", "b+")}
@@ -20,6 +20,7 @@ class Reference:
     path: Path
     function: str
     key: str  # of its file, the modules beside it that it imports, and the data files that they name
+    files: tuple[Path, ...]  # all of those
 
 
 def _parse(path: Path, key: str) -> ast.Module:
@@ -67,12 +68,13 @@ def find_reference(folder: Path, written: str, key: str = "reference") -> Refere
     if not (path := locate(folder, file).resolve()).is_file():
         raise FarmError(f"{key}: {path} does not exist")
     texts: dict[Path, bytes] = {}
-    data: dict[str, str] = {}
+    data: dict[str, Path] = {}
     unread = [path]
     while unread:
         if (current := unread.pop()) not in texts:
             tree = _parse(current, key)
             texts[current] = current.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
             unread += _imported_files(tree, current, path.parent)
-            data |= {name: file_digest(file) for name, file in _named_files(tree, path.parent)}
-    return Reference(path, function, digest(function, list(texts.values()), data))
+            data |= dict(_named_files(tree, path.parent))
+    contents = {name: file_digest(file) for name, file in data.items()}
+    return Reference(path, function, digest(function, list(texts.values()), contents), (*texts, *data.values()))

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from records.candidate import Value
-from records.kernel import DTYPE_BYTES, Number, Role
+from records.kernel import DTYPE_BYTES, Number, Role, is_inexact
 from workers.targets import TARGETS
 
 MAX_PARAMS = 256
@@ -179,7 +179,9 @@ class ArgSpec(Keys):
             raise ValueError("give either `shape`, for an array, or `value`, for a scalar")
         if self.value is not None and (contents or self.role != "in"):
             raise ValueError(f"a scalar takes no `{[*contents, 'role'][0]}`; for an array of one, give shape = [1]")
-        if len(contents) > 1:
+        if self.fill is not None and self.file is not None:
+            raise ValueError("give only one of fill and file")
+        if len(contents) > 1 and not (is_inexact(self.dtype) and (self.file or self.role == "in")):
             raise ValueError(f"give only one of {' and '.join(contents)}")
         if self.role == "out" and contents not in ([], ["fill"]):
             raise ValueError(f'an output takes no `{contents[0]}`; if the kernel reads it, its role is "inout"')

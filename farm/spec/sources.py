@@ -10,7 +10,8 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from farm.files import file_digest, locate, read_utf8
+from farm.files import locate, read_utf8
+from records.digest import file_digest
 from records.errors import FarmError
 from records.job import Sources
 
@@ -24,7 +25,9 @@ _FILE_NAME = re.compile(rb"[\w./+-]+")
 _FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter", "--include-path")
 _FILE_FLAGS = ("-include", "-imacros", "--pre-include")
 _COMPILED, _LINKED = (".c", ".S", ".s"), (".o", ".a")
-_RESERVED = re.compile(r"kernel\.(c|cu|cl|metal|ptx|cubin|so|wasm|json|i)|(timer|check)\.so|options\.txt")
+_RESERVED = re.compile(
+    r"kernel\.(c|cu|cl|metal|ptx|cubin|so|wasm|json|i)|(timer|check)\.so|options\.txt|farm_threads\.c|reads\.txt"
+)
 
 
 def split_flags(flags: Sequence[str]) -> Iterator[str]:
@@ -54,6 +57,10 @@ class _Bundle:
         self._unread: list[tuple[str, Path]] = []
         self._bytes = 0
         self._computed_in: list[Path] = []
+
+    @property
+    def paths(self) -> list[Path]:
+        return list(self._names)
 
     def name_of(self, path: Path, suffix: str | None = None) -> str:
         """The file's name in the bundle, to which it is added."""
@@ -121,8 +128,8 @@ def _library_keys(flags: Sequence[str]) -> bytes:
     return "".join(f"/* linked with {file_digest(path)} */\n" for path in paths if path.is_file()).encode()
 
 
-def gather(folder: Path, source: str, flags: Sequence[str], macro_texts: Iterable[str]) -> Sources:
-    """`macro_texts` are the string values of the parameters, any of which may name a header."""
+def gather(folder: Path, source: str, flags: Sequence[str], macro_texts: Iterable[str]) -> tuple[Sources, list[Path]]:
+    """With the files that it has read. `macro_texts` are the parameters' strings, any of which may name a header."""
     bundle, kept, forced = _Bundle(folder), [], []
     words = split_flags(flags)
     for word in words:
@@ -151,4 +158,4 @@ def gather(folder: Path, source: str, flags: Sequence[str], macro_texts: Iterabl
         bundle.complete(main, [*macro_texts, *kept])
     except (FarmError, OSError) as error:
         raise FarmError(f"source: {error}") from None
-    return Sources(main, bundle.files, tuple(kept))
+    return Sources(main, bundle.files, tuple(kept)), [locate(folder, source), *bundle.paths]

@@ -105,6 +105,7 @@ class Agenda:
     def add(self, kernel: Kernel) -> None:
         with kernel.blamed():
             emulate = emulated_arch(self.device_for(kernel), kernel.spec.target, kernel.device_kind)
+        self.warnings += kernel.warnings
         namesake = self._named.setdefault(kernel.spec.name, kernel)
         if namesake.version != kernel.version:
             self.warnings.append(

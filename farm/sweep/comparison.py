@@ -9,7 +9,7 @@ import asyncio
 import dataclasses
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from farm.tuning import race
@@ -18,7 +18,7 @@ from records import timing
 from records.job import Build
 from records.measurement import Measurement
 from records.night import Finding, Night, Word
-from records.task import Task, Winner
+from records.task import Task, Winner, version_label
 
 _STANDARD_ERRORS = 3
 _PAIRED_ROUNDS, _ROUNDS = 6, 3
@@ -28,12 +28,28 @@ _DRIFT_PER_SCATTER = 10
 
 def changes(task: Task, last: Night, is_allowed: bool) -> dict[str, Any]:
     pairs = {
-        "source": (last.version[:12], task.version[:12]),
+        "source": (last.version, version_label(task.version, task.revision)),
         "toolchain": (last.toolchain, task.model.toolchain),
         "driver": (last.driver, task.model.device.driver),
     }
     found: dict[str, Any] = {name: list(pair) for name, pair in pairs.items() if pair[0] != pair[1]}
     return found if is_allowed else found | {"space": [last.trial.candidate.config, None]}
+
+
+def unresolved(
+    finding: Finding, earlier: Mapping[str, Any] | None, threshold: float, sweep_id: int
+) -> Mapping[str, Any] | None:
+    """What is left of a regression after this night. One that was seen side by side is not undone by a fast night."""
+    if earlier is None:
+        found = {"found": sweep_id, "previous_time_ms": finding.previous_time_ms, "ratio": finding.ratio}
+        return (
+            found | {"compared": finding.compared, "changed": finding.changed}
+            if finding.verdict == "regression"
+            else None
+        )
+    counts = finding.verdict != "same" or finding.compared == "side by side" or earlier["compared"] != "side by side"
+    ratio = earlier["ratio"] * ((finding.ratio or 1) if counts else 1)
+    return {**earlier, "ratio": ratio} if ratio > 1 + threshold else None
 
 
 def noise_of(measurements: Sequence[Measurement]) -> float:

@@ -8,11 +8,12 @@ from db.journal import Journal
 from farm.options import Request
 from farm.spec.problem import Problem
 from farm.sweep import rivals
-from farm.sweep.comparison import Comparison, changes
+from farm.sweep.comparison import Comparison, changes, unresolved
 from farm.sweep.context import Context
 from farm.sweep.patience import NoTimeError, PatientBench
 from farm.text import time_text
 from farm.tuning import race
+from farm.tuning.identity import identified
 from farm.tuning.progress import Progress, TaskProgress
 from farm.tuning.remote import Remote
 from farm.tuning.tuner import Tuner
@@ -73,7 +74,8 @@ class Entry:
             context.database, task.kernel, agenda.strategy, context.seed, options, context.journal.id
         )
         progress = TaskProgress(Progress(shown=False), request, str(self.problem), task.model.device)
-        self._tuner = Tuner(request, self.problem, task, self._space, self.bench, self._journal, progress)
+        self._task = await identified(self.problem, task.model, self.bench, self._journal, context.address is None)
+        self._tuner = Tuner(request, self.problem, self._task, self._space, self.bench, self._journal, progress)
         await self.tuner.open()
         earlier = self._nights[0].trial.candidate if self._nights else None
         await self.tuner.recheck(earlier, min(_RECHECK_MS, 1000 * budget_s))
@@ -131,7 +133,10 @@ class Entry:
             # If the last winner can still be had and seems the faster, it may be the race that was wrong.
             is_doubtful = finding.verdict == "regression" and heir is not None and heir.code != winner.trial.code
             is_first, self._is_recorded, most = not self._is_recorded, True, 1
+            threshold, sweep_id = self._context.agenda.file.regression, self._context.journal.id
             finding = dataclasses.replace(finding, changed=changed)
+            left = unresolved(finding, self._context.journal.unresolved(last), threshold, sweep_id)
+            finding = dataclasses.replace(finding, unresolved=left)
             self._context.journal.record(self.tuner.task_id, winner.trial, winner.default, finding)
             if not (is_doubtful and is_first):
                 break

@@ -16,8 +16,8 @@ from farm.tuning.remote import LostJobError, Remote
 from farm.tuning.workloads import Workloads
 from records.device import Model
 from records.errors import FarmError, NoResultError
-from records.kernel import Workload
 from search.expression import ExpressionError
+from workers.data import Made
 
 _TICK_S = 0.5
 _FINISH_SHARE, _MOST_FINISH_SHARE = 0.08, 0.5  # of the lane's time: as a rule, and if the tasks need more
@@ -45,7 +45,7 @@ class Lane:
         self._unopened = list(self._entries)
         if not context.agenda.uses:
             self._unopened.sort(key=lambda entry: context.journal.last_run(entry.problem.task(model)))
-        self._preparing: dict[Kernel, asyncio.Future[Workload]] = {}
+        self._preparing: dict[Kernel, asyncio.Future[Made]] = {}
         self._unfinished = dict.fromkeys(self._entries)
         self._searching: dict[Entry, None] = {}
         self._dry: dict[Entry, None] = {}  # no candidate to offer, unless one that is under way changes that

@@ -2,11 +2,12 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 from farm.tuning.bench import Bench
 from farm.tuning.remote import LostJobError
+from records.digest import FileDigests
 from records.errors import PassingError
 from records.job import Build, BuildJob, Plan
 from records.measurement import Measurement
@@ -35,6 +36,15 @@ class PatientBench(Bench):
 
     async def run(self, job: BuildJob) -> Build | Measurement:
         return await _persist(lambda: Bench.run(self, job))
+
+    async def digests(self, paths: Collection[str]) -> FileDigests:
+        return await _persist(lambda: Bench.digests(self, paths))
+
+    async def opened(self) -> FileDigests:
+        return await _persist(lambda: Bench.opened(self))
+
+    async def verify(self, *arguments: Any, **options: Any) -> dict[str, Measurement]:
+        return await _persist(lambda: Bench.verify(self, *arguments, **options))
 
     async def measure(self, builds: Sequence[Build], plan: Plan, limit_s: float = math.inf) -> list[Measurement]:
         if plan.best_ms is not None:

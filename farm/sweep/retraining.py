@@ -21,7 +21,7 @@ def retrain(path: Path, old: "Policy | None", db: str | None, time_s: float, pro
     """What came of it: `path`, `replaced`, the `reason`, `score` and `previous_score`, and the `name` now in use."""
     from search.policy.file import name_of
 
-    course = Course((), path.with_name(f".{path.name}.candidate"), time_s, by_trials=True, rival=old)
+    course = Course((), path.with_name(f".{path.name}.candidate"), time_s, force=True, by_trials=True, rival=old)
     outcome: dict[str, Any] = {"path": str(path), "replaced": False, "score": None, "previous_score": None}
     outcome["name"] = old and old.name
     try:
@@ -34,7 +34,13 @@ def retrain(path: Path, old: "Policy | None", db: str | None, time_s: float, pro
             reason = f"it scores {score:.3f} on the held-out trials, and the old one {bar:.3f}"
             if score < bar:
                 return outcome | {"reason": reason}
-            shutil.copy2(path, path.with_name(f"{path.name}.previous"))
+            # A checkpoint that the farm did not write must outlast the next night too.
+            kept = (
+                "previous"
+                if old.network is not None
+                else name_of(Path("original"), path.read_bytes()).replace("@", "-")
+            )
+            shutil.copy2(path, path.with_name(f"{path.name}.{kept}"))
         course.to.replace(path)
         return outcome | {"replaced": True, "reason": reason, "name": name_of(path, path.read_bytes())}
     except Exception as error:  # whatever it is, the night's findings must still come out

@@ -12,12 +12,21 @@ from db import sweeps
 from db.claim import Claim
 from db.database import Database
 from db.location import Location
+from db.queries import utc
 from farm.policies import load_policy
 from farm.sweep import retraining
 from farm.sweep.agenda import Agenda
 from farm.sweep.context import Context
 from farm.sweep.crew import Crew
-from farm.sweep.summary import INTERRUPTED, REGRESSION, outcome_in, result_of_sweep, summary_path, write_summary
+from farm.sweep.summary import (
+    INTERRUPTED,
+    REGRESSION,
+    open_regression,
+    outcome_in,
+    result_of_sweep,
+    summary_path,
+    write_summary,
+)
 from farm.tuning.interruptible import Interruptible
 from farm.tuning.progress import Progress
 from records.errors import FarmError
@@ -38,9 +47,9 @@ class _Session:
         policy = load_policy(agenda.policy_path) if agenda.policy_path and agenda.policy_path.exists() else None
         self.claim = Claim(database, agenda.keys)
         self._end = began + time_s
-        database.unattended = progress.warn
+        database.is_unattended = True
         database.give_up = lambda: self._loop.interrupted or time.monotonic() > self._end + _GRACE_S
-        self._hold(agenda.path, database)
+        self._hold(agenda, database)
         journal = sweeps.SweepJournal(database, agenda.keys, agenda.path.name)
         journal.forget_stale(agenda.versions)
         self._end = began + (left_s := max(time_s - journal.spent_before_s, min(time_s, _CARRY_ON_S)))
@@ -94,15 +103,22 @@ class _Session:
         journal.note(**state)
         times = {"started_at": journal.started_at, "written_at": datetime.now(UTC)}
         head = {"sweep": journal.id, **{key: value.isoformat(timespec="seconds") for key, value in times.items()}}
-        return head | state | {"results": results}
+        still_open = [
+            row for row in sweeps.open_regressions(context.database) if row["kernel"] in context.agenda.versions
+        ]
+        return head | state | {"results": results, "open_regressions": list(map(open_regression, still_open))}
 
     def _state(self) -> dict[str, Any]:
         spent_s = self._context.journal.spent_before_s + time.monotonic() - self._began
         return {"spent_s": spent_s, "devices": self._context.use, "problems": list(self._context.problems.values())}
 
-    def _hold(self, path: Path, database: Database) -> None:
+    def _hold(self, agenda: Agenda, database: Database) -> None:
         if not self.claim.hold():
-            raise AlreadyRunningError(f"a sweep of {path} is already running on the store {database.location}")
+            other = sweeps.running(database, agenda.keys)
+            who = other and f": sweep {other['id']}, begun on {other['host']} at {utc(other['started_at']):%F %T} UTC"
+            raise AlreadyRunningError(
+                f"a sweep of {agenda.path} is already running on the store {database.location}{who or ''}"
+            )
 
     async def _tune(self) -> None:
         context = self._context
@@ -113,7 +129,7 @@ class _Session:
                 done, running = await asyncio.wait(running, timeout=_BEAT_S, return_when=asyncio.FIRST_EXCEPTION)
                 for task in done:
                     task.result()
-                self._hold(context.agenda.path, context.database)
+                self._hold(context.agenda, context.database)
                 context.journal.note(**self._state())
                 if context.progress.status_is_due():
                     trials = sum(use["trials"] for use in context.use.values())
@@ -126,8 +142,9 @@ class _Session:
 
 def run_agenda(agenda: Agenda, address: str | None, db: str | None, began: float) -> None:
     """For a caller that reads the winners from the store. An operator that gives no result is only warned of."""
-    with Database(Location.parse(db), writable=True) as database:
-        session = _Session(agenda, address, database, began, Progress(shown=True))
+    progress = Progress(shown=True)
+    with Database(Location.parse(db), writable=True, warn=progress.warn) as database:
+        session = _Session(agenda, address, database, began, progress)
         with contextlib.closing(session.claim):
             outcome, error = session.run(db)
             session.summarize(outcome, error)
@@ -135,14 +152,16 @@ def run_agenda(agenda: Agenda, address: str | None, db: str | None, began: float
         raise error or KeyboardInterrupt
 
 
-def sweep(path: Path, address: str | None, db: str | None, summary_to: Path | None, began: float) -> dict[str, Any]:
+def sweep(
+    path: Path, address: str | None, db: str | None, summary_to: Path | None, force: bool, began: float
+) -> dict[str, Any]:
     """Returns the summary. `began` is when its time began to count. An error is raised once the summary has it."""
-    target, progress = summary_path(summary_to, path), Progress(shown=True)
+    target, progress = summary_path(summary_to, path, force, Location.parse(db)), Progress(shown=True)
     summary: dict[str, Any] = {"sweep": None, "started_at": None, "spent_s": 0, "devices": {}, "policy": None}
-    summary["results"] = []
+    summary |= {"results": [], "open_regressions": []}
     try:
         agenda = Agenda(path, on_this_machine=address is None)
-        with Database(Location.parse(db), writable=True) as database:
+        with Database(Location.parse(db), writable=True, warn=progress.warn) as database:
             session = _Session(agenda, address, database, began, progress)
             with contextlib.closing(session.claim):
                 write_summary(target, summary := session.summarize("running", None))

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from db.location import Location
+from farm import overwriting
 from farm.result import Result, result_of
 from farm.text import time_text
 from records.atomic import replace_files
@@ -20,6 +22,14 @@ def result_of_sweep(row: Mapping[str, Any]) -> Result:
     """From a row of `db.sweeps.results`."""
     found = {key: row[key] for key in ("verdict", "previous_time_ms", "ratio", "compared", "changed")}
     return Result(result_of(row), **found)
+
+
+def open_regression(row: Mapping[str, Any]) -> Result:
+    """From a row of `db.sweeps.open_regressions`: the last result, compared with the time before the regression."""
+    left = row["unresolved"]
+    since = {key: left[key] for key in ("previous_time_ms", "ratio", "compared")}
+    changed = left.get("changed", row["changed"])
+    return Result(result_of(row), verdict="regression", found_by_sweep=left["found"], changed=changed, **since)
 
 
 def what_changed(result: Mapping[str, Any]) -> str:
@@ -46,17 +56,17 @@ def outcome_in(path: Path) -> object:
     return None
 
 
-def summary_path(given: Path | None, sweep_file: Path) -> Path:
+def summary_path(given: Path | None, sweep_file: Path, force: bool, store: Location) -> Path:
     given = (given or Path()).expanduser()
     path = given / f"{sweep_file.stem}.summary.json" if given.is_dir() else given
-    if path.exists() and path.stat().st_size and not outcome_in(path):
-        raise FarmError(f"{path} exists and is not a sweep's summary; choose another --summary")
+    is_summary = bool(outcome_in(path)) and b'"format_version"' in path.read_bytes()
+    overwriting.require_file(path, "a sweep's summary", lambda _: is_summary, force, store, "--summary")
     return path
 
 
 def write_summary(path: Path, summary: Mapping[str, Any]) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION, **summary}, indent=2) + "\n"
+    text = json.dumps({"format_version": FORMAT_VERSION, **summary, "seal": overwriting.SEAL}, indent=2) + "\n"
     try:
-        replace_files({path: text.encode()})
+        replace_files({path: overwriting.sealed(text.encode())})
     except OSError as error:
         raise FarmError(f"cannot write the summary {path}: {error.strerror}; check --summary") from None

@@ -10,12 +10,14 @@ from typing import Any
 
 import tomli_w
 
+from farm import overwriting
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from farm.spec.schema import listed
 from farm.t1.values import parsed, values_of
 from farm.tables.kernel_tuner import shape_of
 from farm.tables.reading import read_text
+from records.atomic import replace_files
 from records.errors import FarmError
 from search.expression import Expression, ExpressionError
 
@@ -184,7 +186,7 @@ def _source(path: Path, written: str) -> Path:
     return next((place for place in places if os.path.isfile(place)), places[0])
 
 
-def convert(path: Path, to: Path, source: Path | None) -> list[str]:
+def convert(path: Path, to: Path, source: Path | None, force: bool = False) -> list[str]:
     """Writes the spec, and returns the notes, which also head it."""
     try:
         document = json.loads(read_text(path)[0])
@@ -199,19 +201,26 @@ def convert(path: Path, to: Path, source: Path | None) -> list[str]:
         raise FarmError(f"{path}: {error}") from None
     except (TypeError, AttributeError, ValueError, RecursionError) as error:
         raise FarmError(f"{path} is not laid out as a T1 file is: {error}") from None
+    name = text.partition("\n")[0].encode(errors="replace")
+    overwriting.require_file(
+        to,
+        "a spec that `farm convert` wrote for this kernel",
+        lambda old: overwriting.has_seal(old) and name in old.splitlines(),
+        force,
+    )
+
+    def write(notes: list[str]) -> None:
+        content = "".join(f"# {note}\n" for note in notes) + f"{text}\n# {overwriting.SEAL}\n"
+        try:
+            replace_files({to: overwriting.sealed(content.encode(errors="replace"))})
+        except OSError as error:
+            raise FarmError(f"cannot write {to}: {error.strerror}; choose another --to") from None
+
+    write([])
     try:
-        with to.open("x", encoding="utf-8", errors="replace") as file:
-            print(text, end="", file=file, flush=True)
-            try:
-                kernel = Kernel(to)
-                Problem(kernel, kernel.shapes(None)[0])
-            except FarmError as error:
-                conversion.notes.append(f"it cannot be tuned yet: {error}")
-            notes = [
-                " ".join(repr(note)[1:-1].split()) if not note.isprintable() else note for note in conversion.notes
-            ]
-            file.seek(0)
-            file.write("".join(f"# {note}\n" for note in notes) + text)
-    except OSError as error:
-        raise FarmError(f"cannot write {to}: {error.strerror}; choose another --to") from None
+        kernel = Kernel(to)
+        Problem(kernel, kernel.shapes(None)[0])
+    except FarmError as error:
+        conversion.notes.append(f"it cannot be tuned yet: {error}")
+    write(notes := [note if note.isprintable() else " ".join(repr(note)[1:-1].split()) for note in conversion.notes])
     return notes

@@ -9,6 +9,7 @@ from farm.devices import matches, no_device
 from farm.options import Request
 from farm.spec.problem import Problem
 from farm.tuning.bench import Bench
+from farm.tuning.identity import identified
 from farm.tuning.progress import Progress, TaskProgress
 from farm.tuning.remote import ABSENCE_S, LostJobError, ModelGoneError, Remote
 from farm.tuning.tuner import Tuner
@@ -93,7 +94,8 @@ class Coordinator:
         async with self._workloads.use(problem):
             progress = TaskProgress(self._progress, self._request, str(problem), model.device)
             bench = Bench(self._remote, problem, model, self._workloads)
-            tuner = Tuner(self._request, problem, problem.task(model), space, bench, self._journal, progress)
+            task = await identified(problem, model, bench, self._journal, self._request.address is None)
+            tuner = Tuner(self._request, problem, task, space, bench, self._journal, progress)
             self.task_ids.append(tuner.task_id)
             await tuner.run()
 

@@ -1,6 +1,7 @@
 """Times a task's known candidates again: to choose its winner, and to see whether that still holds."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Sequence
 
@@ -8,6 +9,8 @@ from farm.tuning import race
 from farm.tuning.bench import Bench
 from farm.tuning.ledger import Ledger
 from farm.tuning.progress import TaskProgress
+from farm.tuning.promotion import Promotion
+from farm.tuning.pruning import pruned
 from farm.tuning.standing import Standing
 from records.candidate import Candidate
 from records.errors import NoResultError
@@ -16,13 +19,16 @@ from records.measurement import Measurement, Trial
 from records.task import Winner
 
 _PAUSE_S = 0.3
+_PRUNING_SHARE = 0.3  # of a race's budget, and on top of it
 _PATIENCE_S = 3.0  # with disturbances, for a whole race
 
 
 class Finals:
-    def __init__(self, bench: Bench, ledger: Ledger, standing: Standing, progress: TaskProgress) -> None:
+    def __init__(
+        self, bench: Bench, ledger: Ledger, standing: Standing, promotion: Promotion, progress: TaskProgress
+    ) -> None:
         self._bench, self.ledger, self.standing, self._progress = bench, ledger, standing, progress
-        self._builds: dict[Candidate, Build] = {}
+        self._promotion, self._builds = promotion, promotion.builds
         self.trials: list[Trial] = []  # all that it has made
         self._patience_s = _PATIENCE_S
 
@@ -30,14 +36,20 @@ class Finals:
         """Race at `most` so many finalists, and a `rival`. Raises `NoResultError` if no candidate is sound."""
         self._patience_s = min(_PATIENCE_S, budget_ms / 1000)
         await self._clear_doubts(budget_ms)
-        while finalists := self.ledger.finalists()[:most]:
+        while True:
+            await self._promotion.screen(budget_ms / 1000)
+            if not (finalists := self.ledger.finalists()[:most]):
+                break
             # Today's figures decide whether the standing winner keeps its place, however it looked before.
             for other in (self.standing.winner, rival):
                 if other and self.ledger.is_sound(other) and all(other.code != trial.code for trial in finalists):
                     finalists.append(other)
             self._progress.confirming(len(finalists))
-            if outcome := await race.race(finalists, self.standing.default_trial, self._retime, budget_ms):
-                self.standing.crown(winner := Winner(outcome[0], self._builds[outcome[0].candidate], outcome[1]))
+            settle = functools.partial(self._settle, budget_ms=_PRUNING_SHARE * budget_ms)
+            outcome = await race.race(finalists, self.standing.default_trial, self._retime, settle, budget_ms)
+            if outcome and await self._promotion.passes(outcome[0]):
+                self.standing.crown(winner := self._promotion.winner(*outcome))
+                self._promotion.report(winner)
                 return winner
         counts = ", ".join(f"{count} {status}" for status, count in self.ledger.failures().most_common())
         first = self.ledger.by_candidate[self.standing.default].measurement
@@ -67,6 +79,13 @@ class Finals:
         self._progress.confirmed(trials)
         self.trials += trials
         return trials, measurements[len(built_ones) :]
+
+    async def _settle(self, survivor: Trial, budget_ms: float) -> Trial | None:
+        async def time_sound(candidates: Sequence[Candidate], plan: Plan) -> list[Trial]:
+            return [trial for trial in (await self.time(candidates, plan))[0] if self.ledger.is_sound(trial)]
+
+        trial = await pruned(survivor, time_sound, budget_ms)
+        return trial if trial and await self._promotion.passes(trial) else None
 
     async def _clear_doubts(self, budget_ms: float) -> None:
         """A disturbed timing may be all that keeps a candidate from being a finalist."""

@@ -9,6 +9,7 @@ from records.candidate import Candidate, assignments
 from records.gpu_errors import tells_of_machine_fault
 from records.job import Build
 from records.measurement import Measurement, Purpose, Trial
+from records.table import UNSOUND
 from search.space import Space
 
 # The most finalists, and how far behind the leader one may be, since the machine drifts during a search.
@@ -61,6 +62,8 @@ class Ledger:
 
     def _still_holds(self, trial: Trial) -> bool:
         conditions = trial.measurement.conditions
+        if "passed_by" in conditions and conditions["passed_by"] not in self._space:
+            return False  # with that config gone, its data set may be one that none passes
         match trial.measurement.status:
             case "timeout":
                 return all(conditions.get(key, math.inf) >= limit for key, limit in self._timeouts.items())
@@ -118,7 +121,15 @@ class Ledger:
 
     def disturbed(self) -> list[Trial]:
         """Of the sound machine codes that have no clean timing, fastest first."""
-        return sorted((trial for trial in self._sound() if trial.measurement.is_disturbed), key=_cost)
+        return [trial for trial in self.fastest_first() if trial.measurement.is_disturbed]
+
+    def fastest_first(self) -> list[Trial]:
+        return sorted(self._sound(), key=_cost)
+
+    def is_wrong(self, trial: Trial) -> bool:
+        """Whether its machine code has failed in a way that no other machine or deadline would mend."""
+        latest = self.by_code.get(trial.code or "")
+        return latest is not None and latest.measurement.status in UNSOUND
 
     def failures(self) -> Counter[str]:
         return Counter(

@@ -5,12 +5,13 @@ import shutil
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from farm.options import Request
 from farm.text import gist, plain, time_text
 from records.candidate import assignments
+from records.data_sets import DATA_SETS
 from records.device import Device
 from records.measurement import Trial
 
@@ -19,6 +20,12 @@ if TYPE_CHECKING:
 
 _REDRAW_S = 0.1
 _LOG_S = 10.0  # between status lines, where they cannot be redrawn
+
+
+def set_aside_text(data_set: str, failure: str) -> str:
+    return (
+        f"no config that was checked passes on {DATA_SETS[data_set].description}, so that data is set aside: {failure}"
+    )
 
 
 class Progress:
@@ -67,27 +74,49 @@ class TaskProgress:
         self._best_ms = winner.measurement.time_ms if winner else None
         self._default_ms = default.measurement.time_ms if default else None
         stored = f", {known} known already" if known else ""
-        self._progress.say(f"{self._title} on {self._device}: up to {space.combinations:,} configs{stored}")
+        size = f"up to {space.combinations:,} configs" if space.combinations > 1 else "1 config"
+        self._progress.say(f"{self._title} on {self._device}: {size}{stored}")
         if space.default != space.listed_default:
             self.warn(f"the first values break a constraint, so the default is {assignments(space.default)}")
 
     def warn(self, text: str) -> None:
         self._progress.warn(f"{self._title} on {self._device}: {text}")
 
-    def trial(self, trial: Trial, wins: bool, is_default: bool) -> None:
+    def trial(self, trial: Trial, is_default: bool) -> None:
         measurement = trial.measurement
         self._statuses[measurement.status] += 1
         if is_default:
             self._default_ms = measurement.time_ms
-        if wins:
-            self._best_ms = measurement.time_ms
         if measurement.status != "ok" and self._statuses[measurement.status] == 1:
             self._say(f"{measurement.status:<13} {self._config(trial)}: {gist(measurement.error or '')}")
-        elif wins or is_default:
-            label = "default" if is_default else f"best{self._gain()}"
-            self._say(f"{label:<13} {time_text(measurement.time_ms):>9}{self._label}  {self._config(trial)}")
+        elif is_default:
+            self._say_time("default", trial)
         self._note_conditions(trial)
         self.tick()
+
+    def leads(self, trial: Trial, is_default: bool) -> None:
+        self._best_ms = trial.measurement.time_ms
+        if not is_default:
+            self._say_time(f"best{self._gain()}", trial)
+
+    def rejected(self, trial: Trial) -> None:
+        """The first on each data set is shown."""
+        if (cause := f"rejected {trial.measurement.conditions.get('data_set')}") not in self._noted:
+            self._noted.add(cause)
+            failure = f"{trial.measurement.status}: {gist(trial.measurement.error or '')}"
+            self.warn(f"{self._config(trial) or 'the default'} is out: {failure}")
+
+    def set_aside(self, reasons: Mapping[str, str], failures: Mapping[str, str], zero_outputs: Sequence[str]) -> None:
+        """Where the winner's checks were weak. `failures` are its own, on the sets that none passes."""
+        for name, failure in failures.items():
+            self.warn(set_aside_text(name, failure))
+        if unanswered := [name for name in reasons if name not in failures]:
+            self._say(f"note: data sets set aside: {', '.join(unanswered)}; on the first, {reasons[unanswered[0]]}")
+        for name in zero_outputs:
+            self.warn(f"{name} is expected to be all zeros on every data set, which checks little")
+
+    def _say_time(self, label: str, trial: Trial) -> None:
+        self._say(f"{label:<13} {time_text(trial.measurement.time_ms):>9}{self._label}  {self._config(trial)}")
 
     def tick(self) -> None:
         if self._progress.status_is_due():

@@ -101,15 +101,22 @@ async def _narrow(finalists: Sequence[Trial], retime: Retime, budget_ms: float) 
 
 
 async def race(
-    finalists: Sequence[Trial], default: Trial | None, retime: Retime, budget_ms: float
+    finalists: Sequence[Trial],
+    default: Trial | None,
+    retime: Retime,
+    settle: Callable[[Trial], Awaitable[Trial | None]],
+    budget_ms: float,
 ) -> tuple[Trial, Trial | None] | None:
-    """The winner's final trial and the default's. None if the winner failed, so that others must race."""
+    """The winner's final trial and the default's. None if the winner failed, so that others must race.
+
+    `settle` gives the candidate that stands for the survivor, or None if that is out.
+    """
     retime = _Steady(retime, [*finalists, *filter(None, [default])], min(_SLOW_SPELL_PATIENCE_S, budget_ms / 1000))
     survivor = await _narrow(finalists, retime, budget_ms * (1 - _FINAL_SHARE))
-    if survivor is None:
+    if survivor is None or (survivor := await settle(survivor)) is None:
         return None
     pair = [survivor] if default is None else list({survivor.code: survivor, default.code: default}.values())
-    plan = Plan(5, _FINAL_SAMPLES, budget_ms * _FINAL_SHARE / len(pair), _FINAL_PRECISION, decoy=True)
+    plan = Plan(5, _FINAL_SAMPLES, budget_ms * _FINAL_SHARE / len(pair), _FINAL_PRECISION)
     final = await retime(pair, plan)
     if final[0].measurement.cost is None:
         return None

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from records.errors import FarmError
-from records.job import BuildJob, MeasureJob
+from records.job import Job
 from workers.executors import open_executor
 from workers.executors.messages import Cancel, Done, Event, Fatal, Forget, Lost, Notice, Pool, Roster, Start, Submit
 
@@ -62,7 +62,7 @@ class Remote:
     def close(self) -> None:
         self._executor.close()
 
-    async def run(self, model: str, job: BuildJob | MeasureJob) -> Done:
+    async def run(self, model: str, job: Job) -> Done:
         if model in self._gone:
             raise ModelGoneError
         future: asyncio.Future[Done] = self._loop.create_future()

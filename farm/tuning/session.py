@@ -65,7 +65,9 @@ class _Session:
             from db.location import Location
             from farm.tuning.coordinator import Coordinator
 
-            database = stack.enter_context(Database(Location.parse(request.db), writable=True))
+            database = stack.enter_context(
+                Database(Location.parse(request.db), writable=True, warn=self._progress.warn)
+            )
             database.give_up = lambda: self.loop.interrupted
             if request.address:
                 self._progress.say(f"joining Ray at {request.address}")
@@ -101,7 +103,9 @@ def tune(request: Request, show_progress: bool) -> Outcome:
         raise FarmError(f'{kernel.path}: measure.objective is "energy", but an emulator cannot measure energy')
     problems = checked_problems(kernel, kernel.shapes(request.shape), request.address is None)
     session = _Session(request, emulate, problems, progress := Progress(show_progress))
-    if warning := caveat(request.policy, kernel.spec.name, kernel.searches_transforms):
+    for warning in filter(
+        None, [*kernel.warnings, caveat(request.policy, kernel.spec.name, kernel.searches_transforms)]
+    ):
         progress.warn(warning)
     outcome = session.outcome
     try:

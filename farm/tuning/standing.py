@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from db.journal import Journal
 from farm.tuning.ledger import Ledger
 from records.candidate import Candidate
-from records.job import Build
+from records.data_sets import Coverage
 from records.measurement import Trial
 from records.task import Task, Winner
 
@@ -15,17 +15,20 @@ _CLEARLY = 0.9
 
 class Standing:
     def __init__(self, journal: Journal, task: Task, ledger: Ledger, default: Candidate) -> None:
-        self._journal, self._ledger, self.default = journal, ledger, default
+        self._journal, self._ledger, self.default, self._origin = journal, ledger, default, task.origin
         self.task_id = journal.open_task(task)
         self._seen = 0
         self.winner: Trial | None = None
         self.displaced: Trial | None = None  # an earlier run's winner that this spec does not allow
+        self.coverage: Coverage | None = None  # of the winner that this run began with
+        self._stored: Trial | None = None  # the winner in the store, which may be one that was displaced
         self._crowned: Winner | None = None  # by this run
 
     def restore(self) -> list[Trial]:
-        """What earlier runs found. A winner that the spec no longer allows is removed."""
+        """What earlier runs found. A winner that the spec no longer allows stays stored until there is another."""
         known = self.catch_up()
-        self.winner = earlier = self._journal.winning_trial(self.task_id)
+        self.winner = self._stored = earlier = self._journal.winning_trial(self.task_id)
+        self.coverage = self._journal.coverage(self.task_id)
         self.commit([])
         self.displaced = earlier if self.winner is None else None
         return known
@@ -50,26 +53,27 @@ class Standing:
         trial = self._ledger.by_candidate.get(self.default)
         return trial if self._ledger.is_sound(trial) else None
 
-    def commit(self, trials: Sequence[Trial], build: Build | None = None) -> bool:
-        """Store trials. One search trial comes with its `build`; returns whether it is the new winner."""
+    def commit(self, trials: Sequence[Trial]) -> None:
+        """Store trials and, in the same transaction, remove a winner that they show to be wrong."""
         for trial in trials:
             self._ledger.add(trial)
-        depose = self.winner is not None and not self._ledger.may_win(self.winner)
-        if depose:
+        if self.winner is not None and not self._ledger.may_win(self.winner):
             self.winner = self._crowned = None
-        wins = build is not None and self._ledger.may_win(trials[0]) and self._beats_winner(trials[0])
-        winner = Winner(trials[0], build, self.default_trial) if build and wins else None
+        if depose := self._stored is not None and self._ledger.is_wrong(self._stored):
+            self._stored = None
         if trials or depose:
-            self._journal.commit(self.task_id, trials, winner, depose)
-        if winner is not None:
-            self.winner, self._crowned = winner.trial, winner
-        return wins
+            self._journal.commit(self.task_id, trials, depose=depose)
 
     def crown(self, winner: Winner) -> None:
-        self._journal.commit(self.task_id, [], winner)
-        self.winner, self._crowned = winner.trial, winner
+        self._journal.commit(self.task_id, [], winner, origin=self._origin)
+        self.winner = self._stored = winner.trial
+        self._crowned = winner
 
-    def _beats_winner(self, trial: Trial) -> bool:
+    def withdraw(self) -> None:
+        self._journal.commit(self.task_id, [], depose=True)
+        self.winner = self._stored = self._crowned = None
+
+    def is_beaten_by(self, trial: Trial) -> bool:
         if self.winner is None:
             return True
         if trial.measurement.is_disturbed and not self.winner.measurement.is_disturbed:

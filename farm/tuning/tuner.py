@@ -14,13 +14,14 @@ from farm.tuning.bench import Bench
 from farm.tuning.finals import Finals
 from farm.tuning.ledger import Ledger
 from farm.tuning.progress import TaskProgress
+from farm.tuning.promotion import Promotion
 from farm.tuning.remote import LostJobError
 from farm.tuning.standing import Standing
 from records.candidate import Candidate, Observation, assignments
 from records.errors import NoResultError
 from records.job import Build
 from records.measurement import Measurement, Trial
-from records.task import Task, Winner
+from records.task import Task
 from search.space import Space
 from search.strategies import Knowledge
 from search.study import Study
@@ -61,8 +62,15 @@ class Tuner:
         self._default_settled = asyncio.Event()
         self._measuring: dict[str, tuple[object, asyncio.Event]] = {}  # by machine code: the task, and its end
         self._caught_up = time.monotonic()
-        self.finals = Finals(bench, self._ledger, self._standing, progress)
+        self._journal, self._stored_reads = journal, 0
+        self._promotion = Promotion(bench, self._ledger, self._standing, progress, self._learn)
+        self.finals = Finals(bench, self._ledger, self._standing, self._promotion, progress)
         progress.start(space, len(known), self._standing.winner, self._standing.default_trial)
+        if (namesake := journal.namesake(task)) is not None:
+            progress.warn(
+                f"{namesake[0]} has the name {task.kernel!r} too. From now on `farm best` and `farm export` answer for "
+                f"this spec, and for that one with --version {namesake[1]}; rename one of them"
+            )
         if displaced := self._standing.displaced:
             config = assignments(displaced.candidate.config)
             progress.warn(f"the spec has changed, and the stored winner {config} no longer stands; its trials are kept")
@@ -116,8 +124,11 @@ class Tuner:
 
     def _tell(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
-            self._study.tell(Observation(trial.candidate, trial.measurement.cost, trial.features))
+            self._learn(trial)
             self.costs.append(trial.measurement.cost)
+
+    def _learn(self, trial: Trial) -> None:
+        self._study.tell(Observation(trial.candidate, trial.measurement.cost, trial.features))
 
     async def recheck(self, earlier: Candidate | None, budget_ms: float) -> None:
         """Time the standing winner again, and an earlier one if the space has it and this task does not know it."""
@@ -144,11 +155,8 @@ class Tuner:
                 f"the default config, whose output is the reference, failed: {failure.status}: {failure.error}\n"
                 "Repair it, list other values first, or give the spec a `reference`."
             )
-        # If the spec has just lost its winner, the next best stands in until the race.
-        heir = self._ledger.heir() if self._standing.winner is None else None
-        if heir is not None and isinstance(build := await self._bench.build(heir.candidate), Build):
-            self._standing.crown(Winner(heir, build, self._standing.default_trial))
         self._default_settled.set()
+        await self._promotion.promote()  # the default, or the next best if the spec has just lost its winner
 
     async def attempt(self, candidate: Candidate) -> None:
         try:
@@ -162,6 +170,7 @@ class Tuner:
                 candidate, built = settled, await self._bench.build(settled) if settled.transforms else built
             await self._default_settled.wait()
             await self._finish(candidate, built)
+            await self._promotion.promote()
             self._lost_in_a_row = 0
         except LostJobError as error:
             # Nothing is stored, so the next run tries the candidate again.
@@ -193,6 +202,10 @@ class Tuner:
     def _record(self, candidate: Candidate, measurement: Measurement, build: Build | None) -> None:
         trial = self._ledger.trial(candidate, "search", measurement, build)
         trial = dataclasses.replace(trial, strategy=self._request.strategy, policy=self._study.policy_of(candidate))
-        wins = self._standing.commit([trial], build)
+        if len(self._bench.reads) > self._stored_reads:
+            self._journal.add_reads(self.task_id, self._bench.reads)
+            self._stored_reads = len(self._bench.reads)
+        self._standing.commit([trial])
         self._tell([trial])
-        self._progress.trial(trial, wins, trial.candidate == self._default)
+        self._progress.trial(trial, trial.candidate == self._default)
+        self._promotion.consider(trial, build)

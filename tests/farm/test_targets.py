@@ -11,6 +11,7 @@ import scipy.special
 
 import farm
 from benchmarks.fuzz import loading, running
+from farm.answers import Question
 from farm.export import export
 from farm.spec.kernel import Kernel
 from kernelgen.compiler import source_of
@@ -53,7 +54,13 @@ def swept(module_project):
     module_project.write("night.toml", toml({"specs": ["specs/*.toml"], "time": "4m", "trials": 1}))
     results = {each["kernel"]: each for each in module_project.json("sweep", "night.toml")}
     for target in TARGETS:
-        export(module_project.folder / "farm.db", target, None, target, module_project.folder / target, print)
+        export(
+            module_project.folder / "farm.db",
+            Question(target, None, target),
+            module_project.folder / target,
+            True,
+            print,
+        )
     return results
 
 

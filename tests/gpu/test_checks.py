@@ -7,9 +7,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from records.kernel import DTYPE_BYTES, Arg, Method, Workload
+from records.kernel import DTYPE_BYTES, Arg, Method, Workload, is_inexact
 from tests.support.device import call_in
-from workers.arrays import as_bytes, dtype_of, is_inexact
+from workers.arrays import as_bytes, dtype_of
 from workers.compare import Expectation
 from workers.runners.buffers import GUARD_BYTES, Master, Region
 from workers.runners.cuda import CudaRunner

@@ -35,7 +35,7 @@ class Rig(contextlib.ExitStack):
         self.model = Model(report.devices[0], report.toolchain)
         self.space = self.problem.space(self.model)
         with contextlib.closing(DataMaker(folder)) as maker:
-            self.workload = make_workload(self.problem, maker)
+            self.workload = make_workload(self.problem, maker).workload
 
     def build(self, *transforms, **config):
         candidate = Candidate.of(self.space.default | config, transforms)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from records.device import Device
-from records.job import BuildJob
+from records.job import BuildJob, DigestJob, MeasureJob
 from workers.executors.messages import Cancel, Done, Event, Forget, Lost, Notice, Request, Roster, Submit
 from workers.executors.placement import Placement
 from workers.executors.worker import Worker, WorkerDiedError, WorkerStartError, WorkerState
@@ -124,9 +124,12 @@ class Dispatcher:
                 self._then(state.worker.call("report"), self._on_report, state)
         self._announce()
 
-    def _on_ping(self, state: WorkerState, done: Future[None]) -> None:
+    def _on_ping(self, state: WorkerState, done: Future[set[str]]) -> None:
         if (error := done.exception()) is None:
             state.unanswered_pings = 0
+            for text in done.result() - state.told_waits:
+                state.told_waits.add(text)
+                self._deliver(Notice(f"{state.worker.name}: " * self._names_nodes + text))
         elif isinstance(error, WorkerDiedError):
             self._drop(state, _reason(error))
 
@@ -191,13 +194,15 @@ class Dispatcher:
         if pool is None:
             return False  # it waits for a node of its model to come back
         states = [(state, state.report) for state in self._states.values() if state.report]
-        if isinstance(work, BuildJob):
+        if isinstance(work, BuildJob | DigestJob):
             able: list[_Place] = [(each, None) for each, its in states if self._placement.can_build(its, pool.model)]
             builder = max((state for state, _ in _soundest(able)), key=lambda state: state.free_slots)
             if not builder.free_slots:
                 return False
             builder.free_slots -= 1
-            self._run(job, builder, None, builder.worker.call("build", work))
+            self._run(
+                job, builder, None, builder.worker.call("build" if isinstance(work, BuildJob) else "digest", work)
+            )
             return True
         places: list[_Place] = [
             (state, device)
@@ -208,7 +213,8 @@ class Dispatcher:
         for state, device in _soundest(places):
             if device in state.free_devices:
                 state.free_devices.remove(device)
-                self._run(job, state, device, state.worker.call("measure", work, device))
+                method = "measure" if isinstance(work, MeasureJob) else "verify"
+                self._run(job, state, device, state.worker.call(method, work, device))
                 return True
         return False
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from records.device import Model
-from records.job import Build, BuildJob, MeasureJob
-from records.measurement import Measurement
+from records.job import Job
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Start:
 class Submit:
     ticket: int  # which its `Done` or `Lost` will bear
     model: str  # Model.key
-    job: BuildJob | MeasureJob
+    job: Job
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Roster:
 @dataclass(frozen=True)
 class Done:
     ticket: int
-    result: Build | Measurement | list[Measurement]
+    result: Any  # what the node's method for that kind of job returns
     seconds: float  # for which it held its device or its core
 
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from records.passwords import without_passwords
 from workers.cache import default_folder
 from workers.sandbox import lifeline
 
@@ -24,8 +25,7 @@ def _shadows(folder: Path) -> bool:
 
 def worker_environment() -> dict[str, str]:
     """This process's, for one that runs in another folder and must not find the user's modules in the place of ours."""
-    environment = {**os.environ, "FARM_CACHE": str(default_folder())}
-    environment.pop("FARM_DB", None)  # it may hold a password, and no worker needs it
+    environment = {**without_passwords(os.environ), "FARM_CACHE": str(default_folder())}
     paths = [Path(path).resolve() for path in environment.get("PYTHONPATH", "").split(os.pathsep)]
     kept = [path for path in paths if path != Path.cwd().resolve() and not _shadows(path)]
     return environment | {"PYTHONPATH": os.pathsep.join(map(str, kept))}

@@ -40,6 +40,7 @@ class WorkerState:
         self.free_slots = 0
         self.free_devices: list[Device] = []
         self.unanswered_pings = 0
+        self.told_waits: set[str] = set()
         self._rests_until: dict[str | None, float] = {}
 
     def is_resting(self, device: Device | None) -> bool:

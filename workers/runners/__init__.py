@@ -11,6 +11,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar
 
+from records.data_sets import Fence
 from records.device import Device
 from records.job import Build
 from records.kernel import Workload
@@ -69,6 +70,13 @@ class Runner(ABC):
 
     @abstractmethod
     def load(self, build: Build) -> Loaded: ...
+
+    def switch_to(self, workload: Workload, data: Mapping[str, Bytes]) -> None:  # noqa: B027
+        """The next calls are checked ones on another data set. Set what the checker does not: modules' variables."""
+
+    def fence(self, side: Fence) -> None:
+        """Before any load: make a checked call fault if it touches memory on that side of a buffer."""
+        raise NotImplementedError
 
     @abstractmethod
     def timing(self) -> AbstractContextManager[dict[str, Any]]:

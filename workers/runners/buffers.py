@@ -37,10 +37,8 @@ class Buffers:
         self._read, self._write = read, write
         self._seen: dict[str, Bytes] = {}
 
-    def restore(self, region: Region, shift: int = 0) -> None:
-        """With a `shift`, the master is rotated by so many bytes."""
-        content = region.master.content
-        self._write(region.arg.name, region.offset, np.roll(content, shift) if shift else content)
+    def restore(self, region: Region) -> None:
+        self._write(region.arg.name, region.offset, region.master.content)
 
     def fill(self, arg: Arg, byte: int) -> None:
         block = np.full(min(arg.nbytes, _FILL_BLOCK), byte, np.uint8)

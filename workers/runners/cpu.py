@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from records.data_sets import Fence
 from records.device import Device
 from records.job import Build
 from records.kernel import Workload
@@ -40,11 +41,11 @@ class _Buffer(ctypes.Structure):
     _fields_ = (("start", ctypes.c_void_p), ("bytes", ctypes.c_size_t), ("original", ctypes.c_void_p))
 
 
-def allocate_fenced(nbytes: int, index: int) -> Bytes:
-    """`nbytes` of memory between fences, for the life of the process."""
+def allocate_fenced(nbytes: int, index: int, offset: int | None = None) -> Bytes:
+    """`nbytes` of memory between fences, for the life of the process. `offset` is where in a page it starts."""
     # Each buffer starts at another place in its page, or loads would wait on unrelated stores (4K aliasing).
     # The offset is an odd number of lines, so that a kernel that needs more than ALIGNMENT fails here.
-    offset = (1 + 10 * index) * ALIGNMENT % mmap.PAGESIZE
+    offset = ((1 + 10 * index) * ALIGNMENT if offset is None else offset) % mmap.PAGESIZE
     unit = _HUGE_PAGE if nbytes >= _HUGE_PAGE // 2 else mmap.PAGESIZE
     length = -(-(offset + nbytes) // unit) * unit
     fence = _FENCE_BYTES if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY else _HUGE_PAGE * 2
@@ -97,6 +98,26 @@ class _Function(Loaded):
         return max(int(total_ns), 1) / calls / 1e6
 
 
+class _Fenced(Loaded):
+    """A function whose checked calls cannot touch some pages."""
+
+    def __init__(self, function: Loaded, pages: list[int]) -> None:
+        self._function, self._pages = function, pages
+
+    def call(self) -> float:
+        self._protect(0)
+        time_ms = self._function.call()
+        self._protect(mmap.PROT_READ | mmap.PROT_WRITE)
+        return time_ms
+
+    def time(self, calls: int) -> float:
+        return self._function.time(calls)
+
+    def _protect(self, access: int) -> None:
+        if any(_libc.mprotect(page, mmap.PAGESIZE, access) for page in self._pages):
+            raise WorkerError("could not protect a guard page")
+
+
 class CpuRunner(HostCheckedRunner):
     MIN_SAMPLE_MS: ClassVar[float] = 0.4
     RUNS_ON_THIS_THREAD: ClassVar[bool] = True
@@ -119,6 +140,16 @@ class CpuRunner(HostCheckedRunner):
             if arg.is_buffer
         }
         self._loaded = 0
+        self._guard_pages: list[int] = []
+
+    def fence(self, side: Fence) -> None:
+        for index, arg in enumerate(arg for arg in self._workload.args if arg.is_buffer):
+            # The rest of a buffer's last aligned block lies in the same page wherever the buffer is.
+            edge = GUARD_BYTES + (-(-arg.nbytes // ALIGNMENT) * ALIGNMENT if side == "after" else 0)
+            size = arg.nbytes + 2 * GUARD_BYTES
+            memory = allocate_fenced(size + 2 * mmap.PAGESIZE, index, -edge)[mmap.PAGESIZE :][:size]
+            self._memory[arg.name] = memory
+            self._guard_pages.append(memory.ctypes.data + edge - mmap.PAGESIZE * (side == "before"))
 
     def write(self, name: str, offset: int, content: Bytes) -> None:
         self._memory[name][offset : offset + content.size] = content
@@ -126,7 +157,7 @@ class CpuRunner(HostCheckedRunner):
     def read(self, name: str) -> Bytes:
         return self._memory[name]
 
-    def load(self, build: Build) -> _Function:
+    def load(self, build: Build) -> Loaded:
         (launch,) = build.launches  # in C the entry makes any further calls, and owns its scratch memory
         self._loaded += 1
         timer = open_library(build.support[TIMER], self._folder / f"{self._loaded}-{TIMER}")
@@ -141,7 +172,8 @@ class CpuRunner(HostCheckedRunner):
             values.append(np.array(start, np.uintp))
             original = self._data[arg.name].ctypes.data if arg.is_output and arg.has_data else None
             buffers.append(_Buffer(start, arg.nbytes, original))
-        return _Function(timer, library[launch.function], values, buffers, self._workload.method.cache == "cold")
+        function = _Function(timer, library[launch.function], values, buffers, self._workload.method.cache == "cold")
+        return _Fenced(function, self._guard_pages) if self._guard_pages else function
 
     def timing(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
         return quietly(self._cpus)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -48,6 +48,7 @@ class CudaRunner(Runner):
         self._args = [arg for arg in workload.args if arg.is_buffer]
         self._addresses = {arg.name: self._allocate(arg.nbytes + 2 * GUARD_BYTES) for arg in self._args}
         self._resets: list[Enqueue] = []
+        self._symbol_setters: list[Callable[[], None]] = []
         for arg in filter(lambda arg: arg.is_output and arg.has_data, self._args):
             restore = (self._addresses[arg.name] + GUARD_BYTES, self._on_device(self._data[arg.name]), arg.nbytes)
             self._resets.append(functools.partial(self._driver.copy, *restore, context.stream))
@@ -70,6 +71,13 @@ class CudaRunner(Runner):
         timed, modules = self._load(build, build.support)
         kilohertz = self._driver.device_attribute(self._device.index, DeviceAttribute.CLOCK_RATE)
         return SelfTimed(self._context, plain, timed, self._driver.variable(modules[CUBIN], COUNTER)[0], kilohertz)
+
+    @failing_as(None)
+    def switch_to(self, workload: Workload, data: Mapping[str, Bytes]) -> None:
+        self._data = input_masters(workload, data)
+        self._masters.begin_job()
+        for set_symbol in self._symbol_setters:
+            set_symbol()
 
     def timing(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
         return nvml.watching(self._device.uid, self._context.share_lost)
@@ -102,7 +110,8 @@ class CudaRunner(Runner):
             modules[name] = module = self._driver.load_module(files[name])
             self._held.callback(self._driver.unload_module, module)
             for arg_name, symbol in build.symbols.items():
-                self._set_symbol(module, symbol, arg_name, values)
+                self._symbol_setters.append(functools.partial(self._set_symbol, module, symbol, arg_name, values))
+                self._symbol_setters[-1]()
         launchers = [self._launcher(modules[launch.module], launch, values) for launch in build.launches]
         launches = Launches(self._context, launchers, self._resets, as_graph=self._timer == "graph")
         self._held.callback(launches.close)

@@ -31,14 +31,12 @@ class DeviceBuffers(Buffers):
         self._sizes = {arg.name: arg.nbytes + 2 * GUARD_BYTES for arg in buffers}
 
     @failing_as(None)
-    def restore(self, region: Region, shift: int = 0) -> None:
+    def restore(self, region: Region) -> None:
         if (source := self._masters.address(region.master)) is None:
-            super().restore(region, shift)
+            super().restore(region)
             return
-        to, kept = self._addresses[region.arg.name] + region.offset, region.master.content.size - shift
-        for piece in ((to + shift, source, kept), (to, source + kept, shift)):
-            if piece[2]:
-                self._driver.copy(*piece, self._context.stream)
+        to = self._addresses[region.arg.name] + region.offset
+        self._driver.copy(to, source, region.master.content.size, self._context.stream)
 
     @failing_as(None)
     def fill(self, arg: Arg, byte: int) -> None:
@@ -65,7 +63,8 @@ class DeviceBuffers(Buffers):
 
     @failing_as(None)
     def mismatch(self, arg: Arg, expectation: Expectation, unchecked: Array | None) -> Mismatch | None:
-        if (source := self._masters.address(Master(expectation.key, expectation.content))) is None:
+        master = Master(expectation.key, expectation.content)
+        if expectation.slack is not None or (source := self._masters.address(master)) is None:
             return super().mismatch(arg, expectation, unchecked)
         address, width = self._addresses[arg.name] + GUARD_BYTES, DTYPE_BYTES[arg.dtype]
         tolerances = (0, 0) if arg.dtype == "bool" else (expectation.rtol, expectation.atol)

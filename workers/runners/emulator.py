@@ -19,6 +19,7 @@ from ptxopt.emulator.program import Counts, Program
 from ptxopt.occupancy import MAX_THREADS, most_threads
 from ptxopt.parser import parse
 from ptxopt.syntax import PtxError
+from records.data_sets import USUAL
 from records.device import Device
 from records.errors import FarmError
 from records.job import Build
@@ -36,6 +37,7 @@ from workers.toolchains.ptxas import PTX
 VERSION = 1
 # In thread instructions, about two seconds' worth. Of a launch that would take more, blocks are sampled.
 BUDGET = 300_000_000
+_OTHER_DATA_SHARE = 16  # each data set but the usual one gets this fraction of it
 
 
 def _resources_of(build: Build, launch: Launch) -> Mapping[str, Any]:
@@ -107,7 +109,7 @@ class _Emulated(Loaded):
     def call(self) -> float:
         runner = self._runner
         self._outputs_before = runner.outputs()
-        every, checked = self._run(BUDGET), {}
+        every, checked = self._run(BUDGET // (1 if runner.workload.data_set == USUAL else _OTHER_DATA_SHARE)), {}
         if (last := every[-1]).blocks_run < last.blocks:
             checked = {name: marks == WRITTEN for name, marks in runner.marks.items()}
             needed = runner.poisoned_bytes - self._written_earlier
@@ -170,6 +172,7 @@ class EmulatorRunner(HostCheckedRunner):
         self.marks = {arg.name: np.zeros(arg.nbytes, np.uint8) for arg in buffers if arg.is_output}
         self.poisoned_bytes = sum(arg.nbytes for arg in buffers if not arg.has_data)
         self._addresses = {}
+        self._variables: list[tuple[str, Bytes]] = []  # that hold an array arg
         for name, buffer in self._buffers.items():
             # Without its guard zones, so that the emulator itself reports a stray access, with its thread and line.
             allocation = self._memory.adopt(buffer[GUARD_BYTES:-GUARD_BYTES], name)
@@ -206,12 +209,18 @@ class EmulatorRunner(HostCheckedRunner):
                     content = self._data[name] if name in self._data else as_bytes(values[name])
                     launch_limits.require_room(name, content.size, (variable := program.variable(symbol)).size)
                     variable[: content.size] = content
+                    self._variables += [(name, variable[: content.size])] * (name in self._data)
                 steps = [_Step(build, launch, program, values) for launch in build.launches]
                 return _Emulated(self, steps, [allocation.content for allocation in scratch.values()])
         except KeyError as error:
             raise CandidateError("launch_error", f"the module has no variable {error}") from None
         except (UnsupportedError, PtxError) as error:
             raise CandidateError("launch_error", str(error)) from None
+
+    def switch_to(self, workload: Workload, data: Mapping[str, Bytes]) -> None:
+        self.workload = workload
+        for name, variable in self._variables:
+            variable[:] = data[name]
 
     def timing(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
         return contextlib.nullcontext({})

@@ -16,6 +16,7 @@ import threading
 from collections.abc import Mapping, Sequence
 
 from records.measurement import WorkerError
+from records.passwords import without_passwords
 from workers.sandbox import child, lifeline
 
 _NUMBER = struct.Struct("q")
@@ -30,7 +31,7 @@ class ForkServer:
     def __init__(self, preload: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
         self._preload = preload
         # A BLAS thread pool would spin beside the timings, and does not survive a fork well.
-        self._environment = {**os.environ, **(environment or {}), "OPENBLAS_NUM_THREADS": "1"}
+        self._environment = {**without_passwords(os.environ), **(environment or {}), "OPENBLAS_NUM_THREADS": "1"}
         self._lock = threading.Lock()
         self._server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._closed = False

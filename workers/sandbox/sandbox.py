@@ -155,6 +155,8 @@ class Sandbox:
         if child is not None:
             child.end()
 
+    close = discard
+
     def _await_reply(self, child: _Child, timeout_s: float, busy: BusyLock | None) -> None:
         paused_s = 0.0
         next_look = time.monotonic() + _TICK_S

@@ -11,13 +11,15 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from records.candidate import Config
 from records.digest import digest
 from records.errors import FarmError
 from records.job import Build, BuildJob
 from records.kernel import Arg, Launch
 from records.measurement import CandidateError
 from workers.toolchains import elf
-from workers.toolchains.source import candidate_files, write_files
+from workers.toolchains.dependencies import run_compiler
+from workers.toolchains.source import candidate_files, defines, write_files
 from workers.toolchains.tool import run_tool
 
 SOURCE, BINARY, TIMER = "kernel.c", "kernel.so", "timer.so"
@@ -26,6 +28,11 @@ SOURCE, BINARY, TIMER = "kernel.c", "kernel.so", "timer.so"
 # that shares its name with one in libc from being replaced by it.
 _LINK = ("-shared", "-fPIC", "-Wl,-z,defs,-Bsymbolic,--as-needed")
 _OPENMP = re.compile(rb"\bomp\b|\b_OPENMP\b")
+_THREADS, _INNER = "farm_threads.c", "farm_inner_entry"
+# With these the compiler links in a start file that changes the floating-point modes of whoever loads the library.
+_SETS_FLOAT_MODES = re.compile(r"-(Ofast|ffast-math|funsafe-math-optimizations|ffp-model=\w+|mdaz-ftz|mpc\d+)")
+# Of the other start files a library needs only the handle for `atexit`, and then it must never be unloaded.
+_WITHOUT_START_FILES = ("-nostartfiles", "-Wl,--defsym=__dso_handle=__ehdr_start,-z,nodelete")
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH")
 SCALAR_TYPES = {
     "bool": "_Bool",
@@ -84,20 +91,47 @@ def identify() -> str:
     return ", ".join(filter(None, parts))
 
 
+def _fix_threads(job: BuildJob, threads: int, files: dict[str, bytes]) -> list[str]:
+    """Rename the entry, and add a function of its name that sets the number of threads around it. Returns the flags."""
+    name, texts = re.escape(job.entry.encode()), [each for each in files if not each.endswith((".o", ".a"))]
+    pragma = rb"(?:\#\s*pragma|_Pragma)(?:\\\n|.)*"
+    # A macro reaches a name that is pasted together, but it would also reach a clause such as `reduction`.
+    if is_clause := any(re.search(rb"%s\b%s\b" % (pragma, name), files[each]) for each in texts):
+        word = re.compile(rb"(%s|\#\s*(?:line|include).*)|\b%s\b" % (pragma, name))
+        files |= {each: word.sub(lambda match: match[1] or _INNER.encode(), files[each]) for each in texts}
+    names = [f"a{at}" for at in range(len(job.args))]
+    macros: Config = {
+        "FARM_THREADS": threads,
+        "FARM_ENTRY": f'"{job.entry}"',
+        "FARM_INNER": _INNER,
+        "FARM_PARAMETERS": ", ".join(f"{_c_type(arg)} {name}" for arg, name in zip(job.args, names, strict=True)),
+        "FARM_ARGUMENTS": ", ".join(names),
+    }
+    wrapper = Path(__file__).with_name("threads.c").read_bytes()
+    files[_THREADS] = f"#undef {job.entry}\n".encode() + defines(macros) + wrapper
+    return [_THREADS, *[f"-D{job.entry}={_INNER}"] * (not is_clause)]
+
+
 def build(job: BuildJob, folder: Path) -> Build:
+    threads = int(job.macros.get("FARM_THREADS", 1))
     if job.recipe:
         from workers.toolchains.generated import generate
 
         job, _ = generate(job, job.recipe)
-    files = candidate_files(job, SOURCE)
+    files, options = candidate_files(job, SOURCE), [*_optimise(), *_LINK]
+    if any(_OPENMP.search(text) for text in files.values()) or any("openmp" in flag for flag in job.sources.flags):
+        options += ["-fopenmp", *_fix_threads(job, threads, files)]
+    if any(_SETS_FLOAT_MODES.fullmatch(flag) for flag in (*compiler(), *job.sources.flags)):
+        options += _WITHOUT_START_FILES
     write_files(files, folder)
-    openmp = ["-fopenmp"] if any(_OPENMP.search(text) for text in files.values()) else []
-    command = [*compiler(), *_optimise(), *openmp, *_LINK, SOURCE, "-o", BINARY, *job.sources.flags, "-lm"]
-    run_tool(command, folder)
+    arguments = [*options, SOURCE, "-o", BINARY, *job.sources.flags, "-lm"]
+    run_compiler(compiler(), arguments, folder)
+    command = [*compiler(), *arguments]
     if not (folder / BINARY).exists():
         raise CandidateError("compile_error", "the compiler wrote no library; check the spec's `flags`")
     binary = (folder / BINARY).read_bytes()
-    if job.entry not in elf.exported_functions(binary):
+    exported, is_linked_in = elf.exported_functions(binary), any(name.endswith((".o", ".a", ".s")) for name in files)
+    if job.entry not in exported or (_THREADS in files and _INNER not in exported and not is_linked_in):
         raise CandidateError(
             "compile_error", f"the library exports no function {job.entry!r}; is it static, or misspelt?"
         )

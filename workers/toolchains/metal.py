@@ -12,6 +12,7 @@ from records.errors import FarmError
 from records.job import Build, BuildJob
 from records.measurement import CandidateError
 from workers.toolchains import c, elf
+from workers.toolchains.dependencies import run_compiler
 from workers.toolchains.metal_text import as_cpp, entry_of
 from workers.toolchains.source import candidate_files, write_files, written_out
 from workers.toolchains.tool import run_tool
@@ -50,7 +51,7 @@ def check_object(
     with tempfile.TemporaryDirectory() as temporary:
         write_files({name: text.encode() for name, text in files.items()} | own, folder := Path(temporary))
         options = [*_CPP, *_AS_ON_A_GPU, "-O1", "-fPIC", "-pipe", "-w", "-I.", "-include", "metal_stdlib", *flags]
-        run_tool([*c.compiler(), *options, "-c", SOURCE, "-o", "kernels.o"], folder)
+        run_compiler(c.compiler(), [*options, "-c", SOURCE, "-o", "kernels.o"], folder)
         run_tool([*c.compiler(), "-r", "-nostdlib", "kernels.o", "runtime.o", "-o", "check.o"], folder)
         return (folder / "check.o").read_bytes()
 

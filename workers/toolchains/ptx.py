@@ -5,8 +5,8 @@ from pathlib import Path
 
 from records.job import Build, BuildJob
 from workers.toolchains import c, ptxas
+from workers.toolchains.dependencies import run_compiler
 from workers.toolchains.source import candidate_files, write_files
-from workers.toolchains.tool import run_tool
 
 SOURCE, EXPANDED = "kernel.ptx.in", "kernel.i"
 
@@ -32,7 +32,7 @@ def build(job: BuildJob, folder: Path) -> Build:
     files = candidate_files(job, SOURCE)
     write_files({name: _shielded(text) for name, text in files.items()}, folder)
     macros = [flag for flag in job.sources.flags if flag.startswith(("-D", "-U"))]
-    run_tool([*c.compiler(), "-E", "-undef", "-nostdinc", "-w", *macros, "-x", "c", SOURCE, "-o", EXPANDED], folder)
+    run_compiler(c.compiler(), ["-E", "-undef", "-nostdinc", "-w", *macros, "-x", "c", SOURCE, "-o", EXPANDED], folder)
     symbols = {arg.name: arg.name for arg in job.args if arg.symbol}
     return ptxas.assemble_one(
         job, folder, _without_markers((folder / EXPANDED).read_bytes()), job.entry, symbols, files

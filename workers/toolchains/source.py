@@ -7,18 +7,19 @@ from pathlib import Path
 from records.candidate import Config
 from records.job import BuildJob
 from records.kernel import Launch
+from workers.toolchains.macros import definition, overridden
 
 
 def defines(macros: Config) -> bytes:
-    lines = (
-        f"#define {name} {int(value) if isinstance(value, bool) else value}\n" for name, value in sorted(macros.items())
-    )
-    return "".join(lines).encode()
+    return b"".join(definition(name, value) + b"\n" for name, value in sorted(macros.items()))
 
 
 def candidate_files(job: BuildJob, main_name: str) -> dict[str, bytes]:
     """The job's sources with its macros written into each that is compiled: what is built is what is exported."""
     files = {**job.sources.files, main_name: job.sources.main}
+    files = {
+        name: text if name.endswith((".o", ".a")) else overridden(text, job.macros) for name, text in files.items()
+    }
     compiled = {main_name, *(flag for flag in job.sources.flags if flag.endswith((".c", ".S")))}
     return {name: defines(job.macros) + text if name in compiled else text for name, text in files.items()}
 

@@ -13,6 +13,7 @@ from records.digest import digest
 from records.errors import FarmError
 from records.job import Build, BuildJob
 from records.measurement import CandidateError
+from workers.toolchains.dependencies import run_compiler
 from workers.toolchains.source import candidate_files, write_files, written_out
 from workers.toolchains.tool import run_tool
 
@@ -61,7 +62,7 @@ def build_module(
     second = (*compiler(), *_COMPILE, *_LINK, f"-Wl,{exported}", *sources, "libc.o", "-o", output, *flags)
     write_files({**libc_files(), "libc.o": _libc_object(first)}, folder)
     try:
-        run_tool(second, folder)
+        run_compiler(compiler(), second[len(compiler()) :], folder)
     finally:
         (folder / "libc.o").unlink()
     if not (folder / output).exists():

@@ -62,8 +62,9 @@ class RayWorker:
             if method == "report":
                 report = ray.get(self._actor.report.remote(), timeout=_REPORT_TIMEOUT_S)
                 return declared_share(dataclasses.replace(report, name=self.name), self._cores, self._gpus)
-            if method == "measure":
-                self._send_data(arguments[0].workload.key)
+            if method in ("measure", "verify"):
+                for workload in arguments[0].workloads:
+                    self._send_data(workload.key)
             elif method == "forget":
                 self._has_data.discard(arguments[0])
             return ray.get(getattr(self._actor, method).remote(*arguments))

@@ -1,0 +1,34 @@
+"""`--nearest`: the config of the nearest tuned shape that the constraints allow at the shape asked for."""
+
+from collections.abc import Sequence
+
+from db import queries
+from db.database import Database
+from db.queries import Row
+from records.candidate import Config, Shape, shape_distance
+from search.expression import Expression, ExpressionError
+from search.solver import holds
+
+
+def _allows(task: Row, constraints: Sequence[Expression], shape: Shape, config: Config) -> bool:
+    limits = {f"device_{name}": value for name, value in task["limits"].items()}
+    try:
+        return all(holds(each, {**task["shape"], **shape, **limits, **config}) for each in constraints)
+    except ExpressionError:
+        return False
+
+
+def nearest(database: Database, rows: Sequence[Row], shape: Shape) -> list[Row]:
+    """`rows` are the winners of one kernel on one device. Only if none is allowed does another trial answer."""
+    # The spec may have gained a constraint since some of the shapes were tuned.
+    latest = max(rows, key=lambda row: row["last_run_id"])["spec"]
+    constraints = [Expression(text) for text in latest.get("constraints", ())]
+    by_distance = sorted(rows, key=lambda row: shape_distance(shape, row["shape"]))
+    if allowed := [row for row in by_distance if _allows(row, constraints, shape, row["config"])]:
+        least = shape_distance(shape, allowed[0]["shape"])
+        return [row for row in allowed if shape_distance(shape, row["shape"]) == least]
+    for row in by_distance:
+        for trial in queries.sound_trials(database, row["id"]):
+            if _allows(row, constraints, shape, trial["config"]):
+                return [row | trial | {"purpose": "search", "coverage": None}]
+    return []

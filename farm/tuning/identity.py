@@ -1,0 +1,38 @@
+"""Finds the stored task that a run carries on, by the files that its builds and its reference read.
+
+Which headers a build reads is known only afterwards. So a task records them, and is taken up again while all are as
+they were.
+"""
+
+import dataclasses
+import os
+import socket
+
+from db.journal import Journal
+from farm.spec.problem import Problem
+from farm.tuning.bench import Bench
+from records.device import Model
+from records.digest import differing, digest
+from records.task import Origin, Task
+
+
+async def identified(problem: Problem, model: Model, bench: Bench, journal: Journal, is_local: bool) -> Task:
+    kernel, task = problem.kernel, problem.task(model)
+    opened = {path: its for path, its in (await bench.opened()).items() if os.path.realpath(path) not in kernel.files}
+    # By name and content, so that moving the folder changes nothing. A file's operator may depend on what it reads.
+    depends = sorted((os.path.basename(path), its) for path, its in opened.items())
+    definition = problem.operator if kernel.generator and kernel.generator.files else None
+    revision = f".r{digest(depends, definition)[:6]}" if depends or definition else ""
+    origin = Origin(
+        os.path.realpath(kernel.path), {**kernel.files, **opened}, socket.gethostname() if is_local else None
+    )
+    task = dataclasses.replace(task, revision=revision, opened=opened, origin=origin if kernel.files else None)
+
+    stored = journal.reads_by_revision(task)
+    now = await bench.digests({path for reads in stored.values() for path in reads})
+    changed = {its: differing(reads, now) for its, reads in stored.items()}
+    if fitting := [its for its, paths in changed.items() if not paths]:
+        bench.reads = dict(stored[revision := fitting[0]])
+    elif stored:
+        revision += f".h{digest({path: now[path] for paths in changed.values() for path in paths})[:6]}"
+    return dataclasses.replace(task, revision=revision)

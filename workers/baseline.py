@@ -1,0 +1,65 @@
+"""Takes the default config's outputs as the expected ones, for a spec with no reference."""
+
+from pathlib import Path
+
+import numpy as np
+
+from records.device import Device
+from records.job import Build
+from records.kernel import Arg, Workload, is_inexact
+from records.measurement import CandidateError
+from workers.arrays import Bytes, dtype_of, expected_path, unknown_path
+from workers.check import poison
+from workers.compare import element_name
+from workers.sandbox import child
+from workers.session import blaming, open_session
+from workers.tolerances import scale_tolerances
+
+
+def record_baseline(
+    build: Build,
+    workload: Workload,
+    device: Device,
+    data_folder: Path,
+    expected_folder: Path,
+    usual_folder: Path | None,
+    folder: Path,
+) -> None:
+    """Write a build's outputs as the expected ones, once they have passed what can be checked without any.
+
+    `usual_folder` has its outputs on the usual data, where the workload is another data set.
+    """
+    with open_session(device, workload, data_folder, folder) as session:
+        kernel = session.load(0, build)
+        outputs = [arg for arg in workload.args if arg.is_output]
+        first = {name: content.copy() for name, content in session.outputs_of(kernel, second=False).items()}
+        second = session.outputs_of(kernel, second=True)
+        with blaming(0), child.waiting(0):
+            for arg in outputs:
+                settled = np.ones(arg.nbytes, bool)
+                if (unknown := kernel.unchecked.get(arg.name)) is not None:
+                    unknown.tofile(unknown_path(expected_folder, arg))
+                    settled = ~unknown
+                _reject_unfit_baseline(arg, first[arg.name] * settled, second[arg.name] * settled)
+                first[arg.name].tofile(expected_path(expected_folder, arg))
+            if usual_folder and not scale_tolerances(workload, expected_folder, usual_folder):
+                raise CandidateError("wrong_result", "an output is not finite")
+
+
+def _reject_unfit_baseline(arg: Arg, first: Bytes, second: Bytes) -> None:
+    if not arg.has_data:
+        width = poison(arg, False).size
+        untouched = (first == poison(arg, False)[0]) & (second == poison(arg, True)[0])
+        if (unwritten := untouched.reshape(-1, width).all(axis=1)).any():
+            others = int(unwritten.sum()) - 1
+            also = {0: "", 1: ", nor was one other element"}.get(others, f", nor were {others} other elements")
+            raise CandidateError(
+                "wrong_result",
+                f"{element_name(arg, int(unwritten.argmax()))} was not written{also}; "
+                f'if that is meant, give {arg.name} a `fill` or the role "inout"',
+            )
+    if is_inexact(arg.dtype) and (nans := np.isnan(first.view(dtype_of(arg.dtype)))).any():
+        raise CandidateError(
+            "wrong_result",
+            f"{element_name(arg, int(nans.argmax()))} is NaN; if the inputs are to blame, give them a `range`",
+        )

@@ -1,0 +1,61 @@
+"""The spec's macros in a source: where it mentions them, and where it defines them itself."""
+
+import re
+from collections.abc import Collection, Iterator
+
+from records.candidate import Config, Value
+
+_COMMENT = rb"/\*.*?\*/|//(?:\\\n|[^\n])*"
+_LITERAL = rb"\"(?:\\.|[^\"\\\n])*\"|'(?:\\.|[^'\\\n])*'"
+# A directive, to the end of its logical line; or something in which there is none.
+_TOKEN = re.compile(
+    rb"^[ \t]*\#[ \t]*(?P<word>\w+)[ \t]*(?P<name>\w*)(?P<rest>(?:\\\n|%s|%s|[^\n])*)|%s|%s"
+    % (_COMMENT, _LITERAL, _COMMENT, _LITERAL),
+    re.MULTILINE | re.DOTALL,
+)
+
+
+def definition(name: str, value: Value) -> bytes:
+    return f"#define {name} {int(value) if isinstance(value, bool) else value}".encode()
+
+
+def mentions(text: bytes, name: str) -> bool:
+    code = re.sub(_COMMENT, b" ", text, flags=re.DOTALL) if name.encode() in text else b""
+    return re.search(rb"(?<!\w)%s(?!\w)" % name.encode(), code) is not None
+
+
+def _directives(text: bytes, names: Collection[str]) -> Iterator[re.Match[bytes]]:
+    """All of them, if the text may define one of the names."""
+    defined = {name.decode() for name in re.findall(rb"\#[ \t]*define[ \t]+(\w+)", text)}
+    return (match for match in _TOKEN.finditer(text) if match["word"]) if defined.intersection(names) else iter(())
+
+
+def overridden(text: bytes, macros: Config) -> bytes:
+    """With the spec's value in each of its own definitions of these macros. Every line keeps its number."""
+    pieces, at = [], 0
+    for match in _directives(text, macros):
+        if match["word"] == b"define" and (name := match["name"].decode()) in macros:
+            refusal = f"#error {name} is a parameter or a shape variable of the spec, so it cannot take arguments"
+            line = refusal.encode() if match["rest"].startswith(b"(") else definition(name, macros[name])
+            pieces += [text[at : match.start()], line, b"\n" * match[0].count(b"\n")]
+            at = match.end()
+    return b"".join([*pieces, text[at:]])
+
+
+def unguarded_definitions(text: bytes, names: Collection[str]) -> dict[str, str]:
+    """The file and line of each definition that no `#ifndef` of one of the names, or its like, encloses."""
+    found: dict[str, str] = {}
+    guards: list[bool] = []
+    file, first_line = "", -1
+    for match in _directives(text, names):
+        word, name = match["word"], match["name"].decode()
+        if word == b"line":
+            file, first_line = match["rest"].decode(errors="replace").strip(' "'), text.count(b"\n", 0, match.end())
+        elif word.startswith(b"if"):
+            guards.append((word != b"if" or b"defined" in match[0]) and any(mentions(match[0], each) for each in names))
+        elif word == b"endif":
+            guards = guards[:-1]
+        elif word == b"define" and name in names and not any(guards):
+            line = text.count(b"\n", 0, match.start()) - first_line
+            found.setdefault(name, f"{file}:{line}")
+    return found
