@@ -70,7 +70,7 @@ def local_model(node: Node, target: str, device: str | None) -> Model:
     raise no_device(target, device, Roster(placement.pools, 1, placement.problems(report)))
 
 
-class _OwnNode:
+class OwnNode:
     """Runs a bench's jobs on a node in this process, one at a time."""
 
     def __init__(self, node: Node, model: Model) -> None:
@@ -97,7 +97,7 @@ class _Run:
     def __init__(self, node: Node, problem: Problem, model: Model, folder: Path, note: Callable[[str], None]) -> None:
         self._node, self._problem, self._model, self._folder, self._note = node, problem, model, folder, note
         self.space, self._workloads = problem.space(model), Workloads(folder, node.forget)
-        self._bench = Bench(_OwnNode(node, model), problem, model, self._workloads)
+        self._bench = Bench(OwnNode(node, model), problem, model, self._workloads)
         self.checked_on = [USUAL]
 
     async def judge(self, candidate: Candidate, debug: bool) -> Measurement:

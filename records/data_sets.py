@@ -27,15 +27,20 @@ class DataSet:
         return self.varies is None and self.fence is None
 
 
+# In the order of the calls.
 DATA_SETS: Mapping[str, DataSet] = {
     "fresh": DataSet("fresh random values", "all"),
     USUAL: DataSet("the usual data, after a call on other data"),
+    "guard_high": DataSet("the usual data with huge values around the inputs", guard="high"),
+    "guard_low": DataSet("the usual data with very low values around the inputs", guard="low"),
+    "guard_zero": DataSet("the usual data with zeros around the inputs", guard="zero"),
     "moderate": DataSet("moderately large floats", "floats"),
     "large": DataSet("large floats", "floats"),
     "small": DataSet("small floats", "floats"),
     "negative": DataSet("all negative floats", "floats", is_lopsided=True),
     "large_negative": DataSet("large negative floats", "floats", is_lopsided=True),
     "positive": DataSet("all positive floats", "floats", is_lopsided=True),
+    "large_positive": DataSet("large positive floats", "floats", is_lopsided=True),
     "zero": DataSet("floats that are all zero", "floats", is_lopsided=True),
     "sparse": DataSet("floats of which half are zero", "floats"),
     "first": DataSet("floats with the greatest first and the least last", "floats"),
@@ -48,9 +53,6 @@ DATA_SETS: Mapping[str, DataSet] = {
     "int_zero": DataSet("integers that are all zero", "integers", is_lopsided=True),
     "int_first": DataSet("integers with the greatest first and the least last", "integers"),
     "int_last": DataSet("integers with the least first and the greatest last", "integers"),
-    "guard_high": DataSet("the usual data with huge values around the inputs", guard="high"),
-    "guard_low": DataSet("the usual data with very low values around the inputs", guard="low"),
-    "guard_zero": DataSet("the usual data with zeros around the inputs", guard="zero"),
     "fence_after": DataSet("the usual data with no memory after each buffer", fence="after"),
     "fence_before": DataSet("the usual data with no memory before each buffer", fence="before"),
 }

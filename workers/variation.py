@@ -21,11 +21,18 @@ _FLOATS = {
     "negative": (-1, -0.01),
     "large_negative": (-1000, -200),
     "positive": (0.01, 1),
+    "large_positive": (200, 1000),
     "zero": (0, 0),
     "huge": (-1e9, 1e9),
 }
 # Products of these neither overflow nor vanish.
-_HALVES = {"large": (-128, 128), "small": (-0.01, 0.01), "large_negative": (-128, -100), "huge": (-6e4, 6e4)}
+_HALVES = {
+    "large": (-128, 128),
+    "small": (-0.01, 0.01),
+    "large_negative": (-128, -100),
+    "large_positive": (100, 128),
+    "huge": (-6e4, 6e4),
+}
 _PEAK = 128  # more would swamp the other terms of a sum
 _LESSER_PEAK = 0.75
 
@@ -103,8 +110,8 @@ def _floats(arg: Arg, data_set: str, usual: Array, generator: np.random.Generato
     if wish := (_HALVES if arg.dtype == "float16" else {}).get(data_set, _FLOATS.get(data_set)):
         # Within a wide range, the sizes near 1 are still worth a set of their own.
         unit = min(size, 1) if arg.range and data_set in ("moderate", "small") else size
-        if arg.range and data_set == "large_negative":
-            wish = (-1, -0.2) if size > _PEAK else (math.inf, -math.inf)
+        if arg.range and data_set.startswith("large_"):  # the outer part of the range, if that is large
+            wish = (wish[0] / growth(data_set), wish[1] / growth(data_set)) if size > _PEAK else (math.inf, -math.inf)
         least, most = max(unit * wish[0], limits[0]), min(unit * wish[1], limits[1])
         if least <= most and (least, most) != limits:
             excluding = (low, high) if growth(data_set) > 1 and not arg.range else without_zero

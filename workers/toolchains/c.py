@@ -31,8 +31,6 @@ _OPENMP = re.compile(rb"\bomp\b|\b_OPENMP\b")
 _THREADS, _INNER = "farm_threads.c", "farm_inner_entry"
 # With these the compiler links in a start file that changes the floating-point modes of whoever loads the library.
 _SETS_FLOAT_MODES = re.compile(r"-(Ofast|ffast-math|funsafe-math-optimizations|ffp-model=\w+|mdaz-ftz|mpc\d+)")
-# Of the other start files a library needs only the handle for `atexit`, and then it must never be unloaded.
-_WITHOUT_START_FILES = ("-nostartfiles", "-Wl,--defsym=__dso_handle=__ehdr_start,-z,nodelete")
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH")
 SCALAR_TYPES = {
     "bool": "_Bool",
@@ -122,7 +120,8 @@ def build(job: BuildJob, folder: Path) -> Build:
     if any(_OPENMP.search(text) for text in files.values()) or any("openmp" in flag for flag in job.sources.flags):
         options += ["-fopenmp", *_fix_threads(job, threads, files)]
     if any(_SETS_FLOAT_MODES.fullmatch(flag) for flag in (*compiler(), *job.sources.flags)):
-        options += _WITHOUT_START_FILES
+        # Of the other start files a library needs only a handle for `atexit`, and then it must never be unloaded.
+        options += ["-nostartfiles", f"-Wl,--defsym=__dso_handle={job.entry},-z,nodelete"]
     write_files(files, folder)
     arguments = [*options, SOURCE, "-o", BINARY, *job.sources.flags, "-lm"]
     run_compiler(compiler(), arguments, folder)

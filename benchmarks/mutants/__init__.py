@@ -1,0 +1,1 @@
+"""Plants usual mistakes in sound kernels, and counts those that win."""

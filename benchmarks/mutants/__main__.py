@@ -1,0 +1,48 @@
+"""Tunes each mutant beside its sound kernel, through the real `farm.tune`. CUDA runs on the emulator."""
+
+import contextlib
+import io
+import sys
+import tempfile
+from pathlib import Path
+
+import farm
+from benchmarks.mutants.mutations import MUTATIONS, Mutation
+from benchmarks.report import Targets, print_machine
+from db import queries
+from db.database import Database
+from db.location import Location
+
+
+def verdict(mutation: Mutation) -> str:
+    """`wins`, or the data set that found it out."""
+    with tempfile.TemporaryDirectory() as name, contextlib.redirect_stderr(io.StringIO()):
+        spec, db = mutation.write_spec(Path(name)), Path(name, "farm.db")
+        (result,) = farm.tune(
+            spec, strategy="grid", device="emulator:sm_80" if mutation.target == "cuda" else None, db=db
+        )
+        with Database(Location.parse(db), writable=False) as database:
+            failures = [row for row in queries.trial_log(database) if row["status"] != "ok"]
+    if result.config["MUTANT"]:
+        return "wins"
+    assert failures, f"{mutation} lost by its time, so nothing is known of the checks"
+    assert all(row["config"]["MUTANT"] and row["status"] != "compile_error" for row in failures), failures
+    return "search" if failures[0]["purpose"] == "search" else str(failures[0]["conditions"].get("data_set", "race"))
+
+
+def main() -> int:
+    print_machine()
+    verdicts = []
+    for mutation in MUTATIONS:
+        verdicts.append(verdict(mutation))
+        print(f"{verdicts[-1]:<15} {mutation}", flush=True)
+    print(
+        f"the search's one data set finds {verdicts.count('search')} of {len(verdicts)}; {verdicts.count('wins')} win"
+    )
+    (targets := Targets()).at_least("mistakes", len(verdicts), 40)
+    targets.at_least("share that never wins", 1 - verdicts.count("wins") / len(verdicts), 0.95)
+    return targets.missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
