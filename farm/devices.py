@@ -16,7 +16,7 @@ def matches(wanted: str | None, kind: str, name: str) -> bool:
     if wanted is None:
         return True
     wanted = wanted.strip().casefold()
-    return wanted == kind if wanted in LIMITS else _words(wanted) in _words(name)
+    return wanted == kind if wanted in LIMITS else _words(wanted) != " " and _words(wanted) in _words(name)
 
 
 def _words(text: str) -> str:

@@ -47,11 +47,11 @@ def pixel_sum(x: Array) -> Array:
 
 
 def magnitudes(x: Array) -> Array:
-    return np.abs(x.astype(int))
+    return np.asarray(np.abs(x.astype(int)))
 
 
 def brighten(x: Array) -> Array:
-    return np.minimum(x.astype(int) + 40, 255)
+    return np.asarray(np.minimum(x.astype(int) + 40, 255))
 
 
 def total(x: Array) -> Array:
@@ -67,7 +67,7 @@ def histogram(x: Array) -> Array:
 
 
 def squares(x: Array) -> Array:
-    return x.astype(int) ** 2
+    return np.asarray(x.astype(int) ** 2)
 
 
 brightest, counts = largest, histogram

@@ -17,6 +17,7 @@ from records.job import Sources
 
 MAX_BYTES = 64 << 20
 MAX_FILES = 10_000
+MAX_RESPONSE_FILES = 100
 
 _DIRECTIVE = rb"^[ \t]*\#[ \t]*include[ \t]*(?:/\*.*?\*/[ \t]*)*"
 _INCLUDE = re.compile(rb"(%s|__has_include[ \t]*\([ \t]*)([\"<])([^\"<>\n]+)[\">]" % _DIRECTIVE, re.MULTILINE)
@@ -26,7 +27,7 @@ _FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter", "--include-path")
 _FILE_FLAGS = ("-include", "-imacros", "--pre-include")
 _COMPILED, _LINKED = (".c", ".S", ".s"), (".o", ".a")
 _RESERVED = re.compile(
-    r"kernel\.(c|cu|cl|metal|ptx|cubin|so|wasm|json|i)|(timer|check)\.so|options\.txt|farm_threads\.c|reads\.txt"
+    r"kernel\.(c|cu|cl|metal|ptx|cubin|so|wasm|json|i)|(timer|check)\.so|options\.txt|farm_threads\.c"
 )
 
 
@@ -38,6 +39,22 @@ def split_flags(flags: Sequence[str]) -> Iterator[str]:
             yield from shlex.split(flag) if several else [flag.strip()]
         except ValueError as error:
             raise FarmError(f"flags: {flag!r}: {error}") from None
+
+
+def _expanded(folder: Path, words: Iterable[str], read: list[Path]) -> Iterator[str]:
+    """With each response file's words in its place. `read` gets those files."""
+    for word in words:
+        if not word.startswith("@"):
+            yield word
+            continue
+        read.append(path := locate(folder, word[1:]))
+        if len(read) > MAX_RESPONSE_FILES:
+            raise FarmError(f"flags: {path}: there are over {MAX_RESPONSE_FILES} response files; does one name itself?")
+        try:
+            its = shlex.split(read_utf8(path, MAX_BYTES).decode())
+        except (FarmError, ValueError) as error:
+            raise FarmError(f"flags: {word}: {error}") from None
+        yield from _expanded(folder, its, read)
 
 
 def _argument(word: str, options: Sequence[str], rest: Iterator[str]) -> str | None:
@@ -131,7 +148,8 @@ def _library_keys(flags: Sequence[str]) -> bytes:
 def gather(folder: Path, source: str, flags: Sequence[str], macro_texts: Iterable[str]) -> tuple[Sources, list[Path]]:
     """With the files that it has read. `macro_texts` are the parameters' strings, any of which may name a header."""
     bundle, kept, forced = _Bundle(folder), [], []
-    words = split_flags(flags)
+    responses: list[Path] = []
+    words = _expanded(folder, split_flags(flags), responses)
     for word in words:
         if (written := _argument(word, _FILE_FLAGS, words)) is not None:
             forced.append(written)
@@ -158,4 +176,4 @@ def gather(folder: Path, source: str, flags: Sequence[str], macro_texts: Iterabl
         bundle.complete(main, [*macro_texts, *kept])
     except (FarmError, OSError) as error:
         raise FarmError(f"source: {error}") from None
-    return Sources(main, bundle.files, tuple(kept)), [locate(folder, source), *bundle.paths]
+    return Sources(main, bundle.files, tuple(kept)), [locate(folder, source), *bundle.paths, *responses]

@@ -37,7 +37,12 @@ class Coordinator:
         self._served: set[Problem] = set()
         self._misfits: dict[Problem, list[FarmError]] = {}
         self._fruitless: list[str] = []
-        self.task_ids: list[int] = []
+        self._tuners: list[Tuner] = []
+
+    @property
+    def task_ids(self) -> list[int]:
+        """Of the tasks that have a winner under today's spec."""
+        return [tuner.task_id for tuner in self._tuners if tuner.finals.standing.winner]
 
     async def run(self, first_roster: Roster) -> None:
         """Raises at the end if any shape is left without a winner; the others' are in the store."""
@@ -96,7 +101,7 @@ class Coordinator:
             bench = Bench(self._remote, problem, model, self._workloads)
             task = await identified(problem, model, bench, self._journal, self._request.address is None)
             tuner = Tuner(self._request, problem, task, space, bench, self._journal, progress)
-            self.task_ids.append(tuner.task_id)
+            self._tuners.append(tuner)
             await tuner.run()
 
     def _raise_what_is_missing(self) -> None:

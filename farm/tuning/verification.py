@@ -41,6 +41,7 @@ class Verifier:
         self._witnesses: dict[str, Candidate] = {}  # for each set that counts, a candidate that passes it
         self._unusable: dict[str, str | None] = {}  # the reason, or None for a set that the args' ranges rule out
         self._jittered: set[str] = set()
+        self._needs_spares = False
         self._facts: dict[str, Mapping[str, Any]] = {}  # of each set's expected outputs
 
     def remember(self, candidate: Candidate, code: str, coverage: Coverage) -> None:
@@ -127,14 +128,13 @@ class Verifier:
 
     async def _run(self, build: Build, limit_s: float, only_counting: bool = False) -> _Checked:
         """After a mismatch all is run again, with more allowed on that set: the order of the calls may matter."""
-        has_spares = bool(self.zero_outputs())
         while True:
             counting = self._counting()
             names = [
                 name
                 for name in self._bench.data_sets
                 if name not in self._unusable
-                and (has_spares or not DATA_SETS[name].is_spare)
+                and (self._needs_spares or not DATA_SETS[name].is_spare)
                 and (name in counting or not only_counting)
             ]
             decisive = {name for name in counting if name in self._jittered or not DATA_SETS[name].varies}
@@ -157,7 +157,7 @@ class Verifier:
                 return checked
             if near:  # each costs several runs of the reference, and one that counts may settle it
                 self._jittered.update([name for name in near if name in counting][:1] or near)
-            elif self.zero_outputs() and not has_spares:
-                has_spares = True
+            elif self.zero_outputs() and not self._needs_spares:
+                self._needs_spares = True
             else:
                 return checked

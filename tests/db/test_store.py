@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -14,8 +15,9 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import create_engine, text
+from sqlalchemy.pool import NullPool
 
-from db import migrations, queries, tables
+from db import migrations, queries, sqlite_files, sweeps, tables
 from db.claim import Claim
 from db.database import Database
 from db.journal import Journal
@@ -96,6 +98,14 @@ def test_the_migrations_build_the_declared_schema(store_url):
         assert context.get_current_revision() == tables.FORMAT_VERSION
 
 
+REGRESSION = [
+    "INSERT INTO farm_sweeps VALUES (1, 'k', 'n', 'h', '2026-01-01 00:00:00', '2026-01-01 00:00:00',"
+    " 1, 'done', 3, '{}', '[]', NULL)",
+    "INSERT INTO farm_sweep_results SELECT task_id, 1, id, NULL, 'regression', 0.5, 2, 'side by side', 0, '{}'"
+    " FROM farm_trials",
+]
+
+
 @pytest.mark.parametrize("version", range(1, int(tables.FORMAT_VERSION)))
 def test_a_store_of_an_older_format_opens_whole(store_url, version):
     engine = create_engine(Location.parse(store_url).url)
@@ -112,6 +122,75 @@ def test_a_store_of_an_older_format_opens_whole(store_url, version):
         journal, task = begin(database)
         journal.commit(task, [dataclasses.replace(trial(2), policy="p.pt@1")])
         assert [row["policy"] for row in queries.trial_log(database)] == [None, "p.pt@1"]
+
+
+def test_a_regression_of_format_3_is_open(store_url):
+    engine = create_engine(Location.parse(store_url).url)
+    with engine.begin() as connection:
+        migrations.upgrade(connection, "3")
+        for statement in (Path(__file__).parent / "format_1.sql").read_text().split(";")[:-1] + REGRESSION:
+            connection.exec_driver_sql(statement)
+    engine.dispose()
+    with opened(store_url) as database:
+        (row,) = sweeps.open_regressions(database)
+    assert row["unresolved"] == {"found": 1, "previous_time_ms": 0.5, "ratio": 2, "compared": "side by side"}
+
+
+@pytest.mark.parametrize("state", ["closed", "open", "killed", "older"])
+def test_a_read_only_store_is_read_and_nothing_is_left_beside_it(tmp_path, monkeypatch, state):
+    (folder := tmp_path / "what? #1").mkdir()
+    with contextlib.ExitStack() as stack:
+        if state == "older":
+            with create_engine(Location.parse(folder / "farm.db").url, poolclass=NullPool).begin() as connection:
+                migrations.upgrade(connection, "3")
+                for statement in (Path(__file__).parent / "format_1.sql").read_text().split(";")[:-1]:
+                    connection.exec_driver_sql(statement)
+        else:
+            journal, task = begin(database := stack.enter_context(opened(folder / "farm.db")))
+            journal.commit(task, [trial(1)])
+        if state == "closed":
+            database.close()
+        if state == "killed":
+            folder = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("*-shm"))
+        before = {path.name: path.read_bytes() for path in folder.iterdir() if not path.name.endswith("-shm")}
+        monkeypatch.setattr(sqlite_files, "is_writable", lambda _: False)  # root may write anywhere
+        with opened(folder / "farm.db", writable=False) as reader:
+            assert len(list(queries.trial_log(reader))) == 1
+            assert {path.name for path in folder.iterdir()} == {*before, *["farm.db-shm"] * (state == "open")}
+        assert all((folder / name).read_bytes() == content for name, content in before.items())
+        with pytest.raises(FarmError, match="read-only"):
+            opened(folder / "farm.db")
+
+
+def test_on_a_network_file_system_there_is_no_write_ahead_log(tmp_path, monkeypatch):
+    (home := tmp_path / "my home").mkdir()
+    monkeypatch.setattr(sqlite_files, "MOUNTS", mounts := tmp_path / "mounts")
+    for kind, mode in (("xfs", "wal"), ("nfs4", "delete"), ("lustre", "delete")):
+        mounts.write_text(f"disk / ext4 rw 0 0\nserver:/home {tmp_path}/my\\040home {kind} rw 0 0\n")
+        with opened(home / "farm.db") as database, database.reading() as connection:
+            assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == mode
+
+
+HOLDER = """
+import sys
+from db.database import Database
+from db.location import Location
+def hold(connection):
+    connection.exec_driver_sql("UPDATE farm_runs SET seed = 1")
+    print(flush=True)
+    sys.stdin.read()
+Database(Location.parse(sys.argv[1]), True).transact(hold)
+"""
+
+
+def test_a_write_that_waits_says_for_whom(store_url):
+    said, pipes = [], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with Database(Location.parse(store_url), True, lambda text: (said.append(text), holder.stdin.close())) as database:
+        journal, _ = begin(database)
+        with subprocess.Popen([sys.executable, "-c", HOLDER, store_url], **pipes) as holder:
+            holder.stdout.readline()
+            journal.end("done")
+    assert f" {holder.pid} of " in said[0]
 
 
 CLAIM = """

@@ -83,6 +83,7 @@ def test_after_kill_9_nothing_is_left_or_lost(project):
     spec = project.spec(params=SLOW)
     process = project.start("tune", spec)
     await_trials(project, 5)
+    wait_until(lambda: stored(project, "SELECT count(*) FROM farm_winners")[0][0])
     ours = {each.pid for each in project.processes()}
     assert not [each for each in psutil.net_connections() if each.pid in ours and each.status == "LISTEN"]
     process.kill()

@@ -64,15 +64,14 @@ def test_a_round_in_a_slow_spell_is_repeated(tmp_path):
     assert tune(tmp_path, 2, clock).config == {"X": 1}
 
 
-def test_a_new_default_that_is_the_reference_withdraws_the_winner_until_it_is_checked_again(tmp_path):
+def test_a_run_that_gets_no_winner_hides_no_earlier_one(tmp_path):
     def stop(config):
         raise InterruptedError
 
-    assert tune(tmp_path, 2, lambda config: 2.0 - config["X"]).config == {"X": 1}
+    earlier = tune(tmp_path, 2, lambda config: 2.0 - config["X"])
     with pytest.raises(InterruptedError):
-        simulate(write_spec(tmp_path, {"X": [2, 1, 0]}), SimulatedBench(stop), 1, 0, tmp_path / "farm.db")
-    with pytest.raises(farm.NoResultError):
-        farm.best(db=tmp_path / "farm.db")
+        simulate(write_spec(tmp_path, {"X": [2, 0]}), SimulatedBench(stop), 1, 0, tmp_path / "farm.db")
+    assert farm.best(db=tmp_path / "farm.db") == [earlier]
 
 
 def test_a_source_that_never_builds_alike_still_gets_a_winner(tmp_path):

@@ -1,6 +1,7 @@
 """The report, in headless Chromium."""
 
 import collections
+import dataclasses
 import os
 import random
 import shutil
@@ -14,6 +15,7 @@ from db.journal import Journal
 from db.location import Location
 from db.sweeps import SweepJournal
 from farm.report.analysis import analyse
+from farm.sweep.comparison import unresolved
 from records.candidate import Candidate
 from records.device import Device, Model
 from records.job import Build
@@ -43,6 +45,7 @@ def fill(url):
                 verdict = {100: "regression", 1: "gain"}.get(size, "same") if night else "new"
                 ratio = 1.25 if verdict == "regression" else 0.8
                 finding = Finding(verdict, 4.0, ratio, "side by side", 0, {"driver": ["540", MARKUP]})
+                finding = dataclasses.replace(finding, unresolved=unresolved(finding, None, 0.05, sweep.id))
                 sweep.record(task_id, trials[3], trials[0], finding)
             use = {MODEL.device.name: {"devices": 2, "offered_s": 100, "busy_s": 93, "trials": 161}}
             sweep.note(outcome="done", devices=use, problems=[{"spec": "s", "message": MARKUP}])
@@ -79,7 +82,7 @@ def test_the_page(project, farm_here, browser):
         "5 ms",
         "4 ms",
         "+25.0%",
-        "side by side",
+        "side by side, in sweep 2",
         f"the driver, from 540 to {MARKUP}",
     ]
     assert texts("#regression-table td") == row

@@ -45,7 +45,7 @@ BAD = [
     ({"args": [Y, X | {"dtype": "float"}]}, "write float32 or float64"),
     ({"args": [Y, X | {"file": "gone.npy"}]}, "args.x.file:"),
     ({"args": [Y, X | {"value": 1}]}, "either `shape`"),
-    ({"args": [Y, X | {"fill": 1, "range": [0, 1]}]}, "only one of fill and range"),
+    ({"args": [Y, X | {"fill": 1, "range": [0, 1], "dtype": "int8"}]}, "only one of fill and range"),
     ({"args": [Y, X | {"dtype": "uint8", "range": [0, 256]}]}, "256 does not fit uint8"),
     ({"args": [Y, Y]}, "two are named y"),
     ({"args": [X]}, "nothing to check"),

@@ -1,6 +1,7 @@
 """`farm sweep` on real kernels, night after night."""
 
 import json
+import re
 import time
 
 import pytest
@@ -75,11 +76,30 @@ def test_two_nights_with_a_policy(project):
     )
 
 
+def test_a_regression_stays_open_until_it_is_undone_or_accepted(project, farm_here):
+    def night(status=0, **paces):
+        for name, microseconds in paces.items():
+            project.write(f"{name}.c", f"#define MICROSECONDS {microseconds}\n{(KERNELS / 'paced.c').read_text()}")
+            project.spec(f"{name}.c", f"{name}.toml", name=name)
+        project.farm("sweep", sweep_file(project), status=status)
+        found = json.loads((project.folder / "nightly.summary.json").read_text())["open_regressions"]
+        farm_here("report", "--to", "r.html")
+        assert f"<b>{len(found)}</b> regression" in (project.folder / "r.html").read_text()
+        return {each["kernel"]: (each["found_by_sweep"], round(each["ratio"], 1)) for each in found}
+
+    assert night(kept=400, undone=400) == {}
+    assert night(3, kept=800, undone=800) == {"kept": (2, 2.0), "undone": (2, 2.0)}
+    assert night(undone=600) == {"kept": (2, 2.0), "undone": (2, 1.5)}
+    assert [each["kernel"] for each in farm_here("accept", "kept")] == ["kept"]
+    farm_here("accept", "kept", status=1)
+    assert night(undone=400) == {}
+
+
 def test_it_is_alone_carries_on_when_killed_and_ends_on_time(project, farm_here):
     project.spec(params={"MICROSECONDS": list(range(300, 9000))}, shapes=[{"N": 10}, {"N": 20}])
     first = project.start("sweep", file := sweep_file(project, time="18s"))
     wait_until(lambda: (project.folder / "nightly.summary.json").exists() and len(farm_here("trials")) > 6)
-    assert "already running" in project.farm("sweep", file, status=2).stderr
+    assert re.search(r"already running.*sweep 1, begun on \S+ at", project.farm("sweep", file, status=2).stderr)
     first.kill()
     first.communicate()
     wait_until(lambda: not project.processes(), 10)

@@ -37,7 +37,8 @@ def test_what_is_known_is_kept_and_what_is_stale_is_not(project):
     assert tune(900, 600) == (900, [600, 900])
     project.write("paced.c", "void twice(void) { oops }")
     assert "oops" in project.farm("tune", "spec.toml", status=1).stderr
-    assert project.json("best", status=1) == []
+    done = project.farm("best")
+    assert ("MICROSECONDS=900" in done.stdout, "found nothing that works" in done.stderr) == (True, True)
 
 
 def test_budgets_are_for_each_shape_and_twins_are_measured_once(project):

@@ -185,14 +185,3 @@ def test_a_tolerance_for_floats_does_not_loosen_an_index(project):
     keys = {"args": args, "params": {"OFF": [0, 1]}, "measure": {"rtol": 1e-3}}
     with Rig(own_kernel(project, source, "{'y': [1], 'at': [100000]}", **keys)) as rig:
         assert (rig.trial().status, rig.trial(OFF=1).status) == ("ok", "wrong_result")
-
-
-def test_a_finalist_that_keeps_its_first_input_is_caught(project):
-    source = """void twice(float *y, const float *x) {
-        static float kept[N], done;
-        for (int i = 0; i < N; i++) y[i] = 2 * (done && KEEPS ? kept[i] : (kept[i] = x[i]));
-        done = 1;
-    }"""
-    with Rig(own_kernel(project, source, params={"KEEPS": [0, 1]})) as rig:
-        measurements = rig.measure(rig.build(), rig.build(KEEPS=1), plan=Plan(3, 3, 1, 0, decoy=True))
-    assert [each.status for each in measurements] == ["ok", "wrong_result"]

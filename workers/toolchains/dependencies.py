@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from records.candidate import Config
@@ -18,7 +19,6 @@ _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 _WORD = re.compile(r"(?:\\[ #]|[^\s])+")  # as make reads it
 _INCLUDED = re.compile(rb"include[ \t(]*[<\"]([^<>\"\n]+)")
 _TEXTS = (".c", ".h", ".inc", ".cuh", ".hpp", ".metal", ".in")
-_LISTING = "reads.txt"
 
 _recordings: list[tuple[Config, dict[str, str | None]]] = []  # a sandbox makes one build at a time
 
@@ -43,13 +43,18 @@ def _shadows(folder: Path) -> list[str]:
     ]
 
 
-def _listed(listing: str, libraries: Sequence[str]) -> Iterator[str]:
-    """From make's rules, and the linker's trace."""
-    for line in listing.replace("\\\n", " ").splitlines():
-        if re.match(r"\S+: ", line):
-            yield from (re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in _WORD.findall(line)[1:])
-        elif any(f"/lib{name}." in line for name in libraries):
-            yield re.sub(r"\(.*\)$", "", line)
+def _run_listing(command: Sequence[str], folder: Path) -> tuple[list[str], str]:
+    """The words of the make rules that the compiler writes, and its log."""
+    # With several sources, each would overwrite a file.
+    reading, writing = os.pipe()
+    with open(reading, "rb") as pipe, ThreadPoolExecutor(1) as thread:
+        rules = thread.submit(pipe.read)
+        try:
+            log = run_tool([*command, "-MD", "-MF", f"/dev/fd/{writing}"], folder, [writing])
+        finally:
+            os.close(writing)
+    words = _WORD.findall(os.fsdecode(rules.result()).replace("\\\n", " "))
+    return [re.sub(r"\\([ #])", r"\1", word).replace("$$", "$") for word in words], log
 
 
 @functools.lru_cache(maxsize=4096)
@@ -65,13 +70,10 @@ def _refuse_redefinitions(command: Sequence[str], folder: Path, reads: FileDiges
     if not places:
         return
     at = command.index("-o")
-    run_tool([*command[:at], *command[at + 2 :], "-E", "-dM", "-w"], folder, final := folder / _LISTING)
+    final = run_tool([*command[:at], *command[at + 2 :], "-E", "-dM", "-w"], folder).encode()
     for name, place in places.items():
         own = b"".join(definition(name, macros[name]).split())
-        if any(
-            b"".join(line.split()) != own
-            for line in re.findall(rb"(?m)^#define %s\b.*" % name.encode(), final.read_bytes())
-        ):
+        if any(b"".join(line.split()) != own for line in re.findall(rb"(?m)^#define %s\b.*" % name.encode(), final)):
             raise CandidateError("compile_error", f"{place}: error: redefines {name}; rename it, or set `macro_prefix`")
 
 
@@ -91,9 +93,9 @@ def run_compiler(compiler: Sequence[str], arguments: Sequence[str], folder: Path
         run_tool([*compiler, *arguments], folder)
         return
     libraries = [flag[2:] for flag in arguments if flag.startswith("-l") and flag != "-lm"]
-    # With several sources, each would overwrite a file that -MF named.
-    run_tool([*compiler, *arguments, "-MD", "-MF", "-", *["-Wl,-t"] * bool(libraries)], folder, folder / _LISTING)
-    paths = _listed(os.fsdecode((folder / _LISTING).read_bytes()), libraries)
+    paths, log = _run_listing([*compiler, *arguments, *["-Wl,-t"] * bool(libraries)], folder)
+    linked = [line for line in log.splitlines() if any(f"/lib{name}." in line for name in libraries)]
+    paths += filter(os.path.isfile, [*arguments, *(re.sub(r"\(.*\)$", "", line) for line in linked)])
     skipped = (_own_headers(tuple(compiler)), f"{folder}/")
     found = file_digests(path for path in paths if os.path.isabs(path) and not path.startswith(skipped))
     macros, reads = _recordings[-1]

@@ -1,6 +1,5 @@
 """Running a compiler, and telling the candidate's faults from the machine's."""
 
-import contextlib
 import os
 import re
 import resource
@@ -31,25 +30,21 @@ def compile_error(log: str) -> CandidateError:
     return CandidateError("compile_error", log)
 
 
-def run_tool(command: Sequence[str], folder: Path, stdout: Path | None = None) -> str:
+def run_tool(command: Sequence[str], folder: Path, pass_fds: Sequence[int] = ()) -> str:
     """Run a compiler in `folder`, and return the start of what it printed. The sandbox keeps the deadline."""
-    with (
-        stdout.open("ab") if stdout else contextlib.nullcontext() as file,
-        subprocess.Popen(
-            command,
-            cwd=folder,
-            env={**without_passwords(os.environ), "TMPDIR": str(folder), "LC_ALL": "C"},
-            pass_fds=lifeline.TIES,
-            stdin=subprocess.DEVNULL,
-            stdout=file or subprocess.PIPE,
-            stderr=subprocess.PIPE if file else subprocess.STDOUT,
-        ) as process,
-    ):
-        output = process.stdout or process.stderr
-        assert output is not None
+    with subprocess.Popen(
+        command,
+        cwd=folder,
+        env={**without_passwords(os.environ), "TMPDIR": str(folder), "LC_ALL": "C"},
+        pass_fds=[*pass_fds, *lifeline.TIES],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    ) as process:
+        assert process.stdout is not None
         _limit_memory(process.pid)
-        log = output.read(_KEPT_BYTES).decode(errors="replace")
-        while output.read(_KEPT_BYTES):
+        log = process.stdout.read(_KEPT_BYTES).decode(errors="replace")
+        while process.stdout.read(_KEPT_BYTES):
             pass
     if process.returncode == 0:
         return log
