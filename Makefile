@@ -28,7 +28,7 @@ lint: .venv/dev
 
 # Each prints its figures beside their targets. About three hours, on an idle machine.
 bench: .venv/dev
-	@missed=0; for name in sgemm startup versus_kernel_tuner transfers noise scaling proposals planted regressions fleet large_store ptx_speed operators generation wasm fuzz machine_code; do \
+	@missed=0; for name in sgemm startup versus_kernel_tuner transfers mutants sound_configs check_cost noise scaling proposals planted regressions fleet large_store ptx_speed operators generation wasm fuzz machine_code; do \
 		$(BIN)/python -m benchmarks.$$name || missed=1; done; exit $$missed
 
 # With the machine's own Python, which has its torch. GPU_OPTIONS may name parts: see `$(PYTHON) -m benchmarks.gpu --help`.

@@ -35,7 +35,8 @@ def run_tool(command: Sequence[str], folder: Path, pass_fds: Sequence[int] = ())
     with subprocess.Popen(
         command,
         cwd=folder,
-        env={**without_passwords(os.environ), "TMPDIR": str(folder), "LC_ALL": "C"},
+        # ccache would try to read the list of headers back from its pipe. The node has a cache of its own.
+        env={**without_passwords(os.environ), "TMPDIR": str(folder), "LC_ALL": "C", "CCACHE_DISABLE": "1"},
         pass_fds=[*pass_fds, *lifeline.TIES],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
