@@ -29,7 +29,7 @@ class DataSet:
 
 # In the order of the calls.
 DATA_SETS: Mapping[str, DataSet] = {
-    "fresh": DataSet("fresh random values", "all"),
+    "fresh": DataSet("fresh random values in the same loaded binary", "all"),
     USUAL: DataSet("the usual data, after a call on other data"),
     "guard_high": DataSet("the usual data with huge values around the inputs", guard="high"),
     "guard_low": DataSet("the usual data with very low values around the inputs", guard="low"),

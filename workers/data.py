@@ -64,9 +64,9 @@ class DataMaker:
                 try:
                     arguments = (workload, reference, operator, *folders)
                     found.append(Varied(workload, self._call(sandbox, sandboxed.write_data_set, arguments, timeout_s)))
-                except PassingError:
-                    raise
                 except FarmError as error:
+                    if isinstance(error.__context__, WorkerError):
+                        raise
                     found.append(Varied(workload, None, str(error)))
                 if found[-1].ranges is None:
                     shutil.rmtree(folders[1], ignore_errors=True)

@@ -9,6 +9,7 @@ import fcntl
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
@@ -17,7 +18,7 @@ from records import lock_holders
 
 # Not TMPDIR, which differs between users and between Ray nodes of one machine.
 FOLDER = Path("/tmp")
-_LOOK_S = 2.0
+_LOOK_S, _LOOKS = 2.0, 50
 
 
 def _open(name: str) -> int:
@@ -56,7 +57,16 @@ def quiet_machine() -> Iterator[None]:
 
 
 def awaited_holders() -> set[str]:
-    """The other programs that hold a lock which this farm is waiting for."""
+    """The other programs that keep this farm waiting for a whole second. Farms that take turns do not."""
+    found = _holders_now()
+    for _ in range(_LOOKS):
+        if found:
+            time.sleep(1 / _LOOKS)
+            found &= _holders_now()
+    return found
+
+
+def _holders_now() -> set[str]:
     locks, us = lock_holders.locks_on(FOLDER.glob("kernelfarm-*.lock")), lock_holders.owner(os.getpid())
     awaited = {lock.path for lock in locks if lock.is_awaited and lock_holders.owner(lock.pid) == us}
     held = {(lock.path, lock_holders.owner(lock.pid)) for lock in locks if lock.path in awaited and not lock.is_awaited}

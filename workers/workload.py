@@ -234,7 +234,10 @@ def write_data_set(
         else:
             from workers.evaluation import evaluated
 
-            returned = evaluated(operator or "", inputs)
+            try:
+                returned = evaluated(operator or "", inputs)
+            except Exception as error:  # as for an index that is out of range
+                raise FarmError(f"op: evaluating it: {type(error).__name__}: {error}") from None
     _write_expected(workload, returned, "reference", reference[1] if reference else "the operator", folder)
     if not scale_tolerances(workload, folder, usual_folder):
         raise FarmError("the reference has no finite answer")

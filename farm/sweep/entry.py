@@ -124,6 +124,8 @@ class Entry:
         while True:
             heir = finals.ledger.by_candidate.get(last.trial.candidate) if last else None
             winner = await finals.confirm(race_ms, most, heir)
+            if last and finals.ledger.is_wrong(last.trial):  # its speed was no standard
+                last, self._nights, changed = None, [], {}
             comparison = Comparison(finals, winner, self._nights, self._context.agenda.file.regression, comparison_ms)
             finding = await comparison.finding(await self._rivals(last, winner) if last else [])
             latest = finals.ledger.by_candidate[winner.trial.candidate].measurement

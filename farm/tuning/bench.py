@@ -10,7 +10,7 @@ from typing import Any, Protocol, cast
 from farm.spec.problem import Problem
 from farm.tuning.workloads import Workloads
 from records.candidate import Candidate, assignments
-from records.data_sets import DATA_SETS, JITTERS
+from records.data_sets import DATA_SETS, JITTERS, USUAL
 from records.device import Model
 from records.digest import FileDigests, differing
 from records.errors import FarmError
@@ -108,13 +108,20 @@ class Bench:
         """Those that may tell something of this kernel on this device."""
         kinds = {"floats" if is_inexact(arg.dtype) else "integers" for arg in self._problem.args if arg.has_data}
         device = self._model.device.kind
-        return [
+        names = [
             name
             for name, each in DATA_SETS.items()
             if (each.varies in kinds or (each.varies in (None, "all") and kinds))
             and (each.guard == "usual" or device != "emulator")  # which sees each stray access by itself
             and (each.fence is None or device == "cpu")
         ]
+        # Every config may be meant to keep the user's weights from its first call. They then fail only `fresh` and its
+        # like, which are set aside, and not the usual data.
+        is_supplied = any(
+            is_inexact(arg.dtype) and (arg.file or arg.fill is not None) and not arg.is_output
+            for arg in self._problem.args
+        )
+        return sorted(names, key=lambda name: name != USUAL) if is_supplied else names
 
     async def verify(
         self,

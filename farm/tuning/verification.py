@@ -80,7 +80,7 @@ class Verifier:
         failure, data_set = checked.results[name], DATA_SETS[name]
         error = f"on {data_set.description}: {failure.error}"
         if not data_set.varies:
-            hint = "keeps something between calls" if name == USUAL else "reads outside a buffer"
+            hint = "keeps something between calls, or has a race" if name == USUAL else "reads outside a buffer"
             error = f"it {hint}: {error}"
         conditions: dict[str, object] = {"data_set": name}
         if not data_set.is_required:

@@ -136,7 +136,13 @@ def test_no_code_that_the_farm_runs_sees_a_password(project):
     loading = f'#include <stdlib.h>\n__attribute__((constructor)) void look(void) {{ system("{dump % "kernel"}"); }}\n'
     project.write("own.c", loading + PACED)
     spec = project.spec("own.c", reference="own.py:f", params={"MICROSECONDS": [1]})
-    secrets = {"FARM_DB": URL, "DATABASE_URL": URL, "PGPASSWORD": "hunter2", "CC": str(project.folder / "cc")}
+    secrets = {
+        "FARM_DB": URL,
+        "DATABASE_URL": URL,
+        "PGPASSWORD": "hunter2",
+        "DB_PASS": "hunter2",
+        "CC": str(project.folder / "cc"),
+    }
     for command in (["tune", spec, "--db", "farm.db"], ["run", spec, "--debug"]):
         project.farm(*command, env=secrets)
     seen = (project.folder / "seen").read_text()

@@ -6,6 +6,7 @@ handling that it needs without imposing them on the user's program, which may ha
 
 import contextlib
 import json
+import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -32,6 +33,10 @@ def _head_of(address: str) -> tuple[str, int] | None:
 
 def _environment() -> dict[str, str]:
     environment = worker_environment() | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
+    if (
+        _JOB_CONFIG in os.environ
+    ):  # Ray needs it even if it holds a store's URL, which each node keeps from its sandboxes
+        environment[_JOB_CONFIG] = os.environ[_JOB_CONFIG]
     if _JOB_CONFIG in environment and Path.cwd().resolve() != ROOT:
         # Under `ray job submit`, keep the job's folder off the workers' path unless the farm itself is in it.
         config = json.loads(environment[_JOB_CONFIG])
