@@ -32,19 +32,25 @@ def _move(step: Step) -> str:
     return f"u64 whole = {step.bits(sources[0], step.type)}; {' '.join(parts)}"
 
 
-def site_of(step: Step, operand: Operand, nbytes: int, order: str) -> str:
+def site_of(step: Step, operand: Operand, nbytes: int, order: str, strength: str = "WEAK") -> str:
     """The first arguments of the runtime's accessors."""
     space, address = SPACE_NAMES.get(step.take(*SPACE_NAMES) or "", "GENERIC"), step.address(operand)
     if space == "GENERIC" and isinstance(operand, Address) and operand.base:
         address += step.function.window_of(operand.base)
+    is_narrow = "cta" in step.modifiers
     step.ignore(_HINTS + _SCOPES + _ORDERS, _CACHE_LEVELS)
-    return f"t, {step.function.site(step.line, space, nbytes, order)}, {address}"
+    return f"t, {step.function.site(step.line, space, nbytes, order, strength, is_narrow)}, {address}"
+
+
+def _fence(step: Step) -> str:
+    return f"emu_fence(t, {'cta' not in step.modifiers:d});"
 
 
 def _fenced(step: Step, access: Callable[[str], str]) -> str:
     """`access` takes the kind of its site. A release is a fence before it, and an acquire one after."""
     order = step.take(*_ORDERS)
-    before, after = ("emu_fence(t);" * (order in (kind, "acq_rel")) for kind in ("release", "acquire"))
+    before = _fence(step) * (order in ("release", "acq_rel"))
+    after = "emu_fence(t, 0);" * (order in ("acquire", "acq_rel"))  # it shows other blocks nothing
     return f"{before} {access('ORDERED' if order else 'PLAIN')} {after}"
 
 
@@ -59,7 +65,8 @@ def _transfer(step: Step, order: str) -> str:
     lanes, element = int((step.take("v2", "v4", "v8") or "v1")[1]), c_integer(step.type)
     if len(registers := step.function.components(data)) != lanes:
         raise UnsupportedError(f"{len(registers)} values in a vector of {lanes}")
-    site = site_of(step, address, lanes * step.width // 8, order)
+    strength = "EXCHANGING" if order == "ORDERED" else "VOLATILE" if step.take("volatile") else "WEAK"
+    site = site_of(step, address, lanes * step.width // 8, order, strength)
     if step.opcode == "st":
         values = [step.bits(register, step.type) for register in registers]
         if lanes == 1:
@@ -104,6 +111,7 @@ _UPDATES = {
     "dec": "old == 0 || old > b ? b : old - 1",
     "cas": "old == b ? c : old",
 }
+_STRENGTHS = {"exch": "EXCHANGING", **dict.fromkeys(("and", "or", "min", "max", "cas"), "IDEMPOTENT")}
 
 
 def _float_sum(step: Step, in_shared: bool) -> str:
@@ -128,7 +136,8 @@ def _update(step: Step) -> str:
     operation, element, first = step.require(*_UPDATES), c_integer(step.type), int(step.opcode == "atom")
     step.expect(*(first + 2 + (operation == "cas") + policy for policy in (0, 1)))
     step.take("noftz")
-    site = site_of(step, step.operands[first], step.width // 8, "SWAPPING" if operation == "cas" else "ORDERED")
+    order, strength = "SWAPPING" if operation == "cas" else "ORDERED", _STRENGTHS.get(operation, "ACCUMULATING")
+    site = site_of(step, step.operands[first], step.width // 8, order, strength)
     new = _UPDATES[operation]
     if step.type in FLOATS:
         if operation != "add":
@@ -160,7 +169,7 @@ def _test_space(step: Step) -> str:
 def _prefetch_or_fence(step: Step) -> str:
     """A prefetch never faults. With one thread running at a time, a fence matters only to the race check."""
     step.ignore((*SPACE_NAMES, *_SCOPES, *_ORDERS, "gl", "sc"), _CACHE_LEVELS)
-    return "" if step.opcode.startswith("prefetch") else "emu_fence(t);"
+    return "" if step.opcode.startswith("prefetch") else _fence(step)
 
 
 @handles("createpolicy")

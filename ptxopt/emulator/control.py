@@ -14,7 +14,7 @@ _EACH_LANE = "for (int lane = 0; lane < 32; lane++) if (present >> lane & 1)"
 def _branch(step: Step) -> str:
     step.expect(1)
     step.take("uni")
-    return step.function.jump(str(step.operands[0]))
+    return step.function.jump(str(step.operands[0]), step.line)
 
 
 @handles("brx")
@@ -22,7 +22,7 @@ def _branch_by_table(step: Step) -> str:
     step.expect(2)
     step.ignore(("idx", "uni"))
     labels = step.function.branch_targets(str(step.operands[1]))
-    cases = " ".join(f"case {index}: {step.function.jump(label)}" for index, label in enumerate(labels))
+    cases = " ".join(f"case {index}: {step.function.jump(label, step.line)}" for index, label in enumerate(labels))
     failure = f'emu_fail(t, {step.line}, "the branch index is out of bounds");'
     return f"switch ({step.integer(0, 'u32')}) {{ {cases} }} {failure}"
 
@@ -31,7 +31,8 @@ def _branch_by_table(step: Step) -> str:
 def _leave(step: Step) -> str:
     step.take("uni")
     trap = f'emu_fail(t, {step.line}, "it executed trap");'
-    return {"ret": "goto leave;", "exit": "emu_exit(t);", "trap": trap, "nanosleep": "emu_yield(t);"}[step.opcode]
+    sleep = f"emu_yield(t, {step.line});"
+    return {"ret": "goto leave;", "exit": "emu_exit(t);", "trap": trap, "nanosleep": sleep}[step.opcode]
 
 
 @handles("call")

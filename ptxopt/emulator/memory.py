@@ -18,6 +18,7 @@ class Allocation:
     name: str
     content: Bytes
     marks: Bytes | None = None  # if set, each byte that a kernel writes is marked WRITTEN or ATOMIC here
+    is_input: bool = False  # kernels should only read it, so the race check need not remember who does
 
 
 class Memory:

@@ -19,6 +19,7 @@ RUNTIME = Path(__file__).with_name("runtime")
 WINDOW_BITS = 40
 GENERIC, SHARED, LOCAL, CONSTANT, PARAMETER, FUNCTION, GLOBAL = range(7)
 WRITTEN, ATOMIC = 1, 2
+FAULTING, STALE, FRESH = range(3)
 
 COUNTERS = (
     "load_requests load_sectors store_requests store_sectors atomic_requests atomic_sectors lines block_sectors "
@@ -33,6 +34,9 @@ class Window(ctypes.Structure):
         ("marks", ctypes.c_void_p),
         ("size", ctypes.c_uint64),
         ("name", ctypes.c_char_p),
+        ("is_input", ctypes.c_uint32),
+        ("is_shared", ctypes.c_uint32),
+        ("stored_bytes", ctypes.c_uint64),
     )
 
 
@@ -46,8 +50,10 @@ class Launch(ctypes.Structure):
             (name, ctypes.c_uint32)
             for name in ("shared_span", "dynamic_shared", "total_shared", "sites", "basic_blocks", "unwritten")
         ),
+        *((name, ctypes.c_uint32) for name in ("racing_reads", "continues", "signals")),
         ("grid", ctypes.c_uint32 * 3),
         ("block", ctypes.c_uint32 * 3),
+        ("most_loops", ctypes.c_uint64),
         ("warp_visits", ctypes.c_void_p),
         ("counts", ctypes.c_uint64 * len(COUNTERS)),
         ("message", ctypes.c_char * 600),

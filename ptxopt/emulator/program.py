@@ -1,23 +1,23 @@
 """A loaded module, whose kernels can be launched."""
 
 import collections
+import contextlib
 import ctypes
-import itertools
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
 
-from ptxopt.emulator import native
+from ptxopt.emulator import native, sampling
 from ptxopt.emulator.errors import KernelFaultError, LaunchError, UnsupportedError
 from ptxopt.emulator.layout import Globals, offsets
 from ptxopt.emulator.memory import Bytes, Memory
+from ptxopt.emulator.sampling import Extent
 from ptxopt.emulator.translate import Translation, translate
 from ptxopt.syntax import Directive, Function, Module
-
-Extent = tuple[int, int, int]
 
 MAX_BLOCK, MAX_GRID = (1024, 1024, 64), (2**31 - 1, 65535, 65535)
 MAX_SHARED_SPAN = 1 << 20  # as in memory.c
@@ -32,16 +32,10 @@ class Counts:
     """What a launch did. Where only some blocks ran, the totals are scaled up to all of them."""
 
     blocks: int
-    blocks_run: int
+    blocks_run: int  # without those that ran only to find races
     code_size: int  # in instructions
     totals: Mapping[str, int]  # native.COUNTERS, and warp instructions as `UNIT_instructions`
     most_written_by_a_block: int | None  # bytes; known only where blocks were sampled
-
-
-def sampled_blocks(grid: Extent) -> list[int]:
-    """The first and the last, the other corners, the middle of each edge and face, and the centre."""
-    axes = [sorted({0, length // 2, length - 1}) for length in grid]
-    return sorted(x + grid[0] * (y + grid[1] * z) for x, y, z in itertools.product(*axes))
 
 
 def _check_geometry(function: Function, grid: Extent, block: Extent) -> None:
@@ -75,56 +69,22 @@ class Kernel:
         parameters: bytes,
         budget: int | None = None,
         unwritten: int | None = None,
+        stale: bool | None = None,
+        over_budget: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> Counts:
-        """Run every block or, if that would take more than `budget` thread instructions, `sampled_blocks`.
+        """Run every block or, if that would take more than `budget` thread instructions, a sample. Blocks that signal
+        to each other are all run even then, within `over_budget`.
 
-        Reading shared memory that was never written is a fault, unless `unwritten` gives the byte that it holds.
+        Reading shared memory that was never written is a fault, unless `unwritten` gives the byte that it holds. So
+        is a read of global memory that races with a write, unless `stale` says whether it gets the old value.
         """
         _check_geometry(self._function, grid, block)
         if len(parameters) < self.parameter_bytes:
             raise LaunchError(f"the kernel takes {self.parameter_bytes} bytes of arguments, not {len(parameters)}")
         if self._translation.shared.dynamic_start + shared_bytes > MAX_SHARED_SPAN:
             raise LaunchError(f"needs {self.static_shared_bytes + shared_bytes} bytes of shared memory")
-        total = math.prod(grid)
-
-        def run(blocks: Sequence[int]) -> collections.Counter[str]:
-            return self._run(grid, block, shared_bytes, parameters, blocks, unwritten)
-
-        first = run([0])
-        # Starting a thread costs about as much as 50 instructions, and a tensor core's product as one.
-        cost = first["thread_instructions"] + 50 * math.prod(block) + first["tensor_work"]
-        if budget is None or cost * total <= budget or len(sample := sampled_blocks(grid)) == total:
-            return Counts(total, total, self._size, dict(first + run(range(1, total))), None)
-        each = [first, *(run([number]) for number in sample[1:])]
-        weights = [self._weight(number, grid) for number in sample]
-        totals = {
-            key: sum(w * counts[key] for w, counts in zip(weights, each, strict=True)) for key in sum(each, first)
-        }
-        return Counts(total, len(sample), self._size, totals, max(counts["written_bytes"] for counts in each))
-
-    @staticmethod
-    def _weight(number: int, grid: Extent) -> int:
-        """How many blocks a sampled one stands for: along each axis, an end for itself and the middle for the rest."""
-        place = (number % grid[0], number // grid[0] % grid[1], number // grid[0] // grid[1])
-        return math.prod(1 if at in (0, length - 1) else length - 2 for at, length in zip(place, grid, strict=True))
-
-    def _run(
-        self,
-        grid: Extent,
-        block: Extent,
-        shared_bytes: int,
-        parameters: bytes,
-        blocks: Sequence[int],
-        unwritten: int | None,
-    ) -> collections.Counter[str]:
-        translation, allocations = self._translation, self._memory.windows
-        windows = (native.Window * (max(allocations, default=native.GLOBAL) + 1))()
         arguments = np.frombuffer(parameters + bytes(1), np.uint8)[: self.parameter_bytes]
-        windows[native.PARAMETER] = _window(arguments, "the parameters")
-        windows[native.CONSTANT] = _window(self._globals.constant_bank, "constant memory")
-        for number, allocation in allocations.items():
-            windows[number] = _window(allocation.content, allocation.name, allocation.marks)
-        visits, occupied = np.zeros(len(translation.basic_blocks), np.uint64), translation.shared.occupied(shared_bytes)
+        windows, occupied = self._windows(arguments), self._translation.shared.occupied(shared_bytes)
         launch = native.Launch(
             entry=ctypes.cast(self._library.entry, ctypes.c_void_p),
             windows=windows,
@@ -133,19 +93,78 @@ class Kernel:
             shared_span=len(occupied),
             dynamic_shared=shared_bytes,
             total_shared=self.static_shared_bytes + shared_bytes,
-            sites=len(translation.sites),
-            basic_blocks=len(visits),
+            sites=len(self._translation.sites),
+            basic_blocks=len(self._translation.basic_blocks),
             unwritten=256 if unwritten is None else unwritten,
+            racing_reads=native.FAULTING if stale is None else native.STALE if stale else native.FRESH,
             grid=tuple(grid),
             block=tuple(block),
-            warp_visits=visits.ctypes.data,
         )
-        numbers = np.fromiter(blocks, np.uint64, len(blocks))
         with _one_at_a_time:
-            if native.runtime().emu_run(ctypes.byref(launch), numbers.ctypes, ctypes.c_uint64(len(numbers))):
-                raise KernelFaultError(launch.message.decode(errors="replace"))
+            try:
+                return self._run_within(budget, launch, grid, over_budget)
+            finally:
+                native.runtime().emu_finish()
+
+    def _windows(self, arguments: Bytes) -> "ctypes.Array[native.Window]":
+        allocations = self._memory.windows
+        windows = (native.Window * (max(allocations, default=native.GLOBAL) + 1))()
+        windows[native.PARAMETER] = _window(arguments, "the parameters")
+        windows[native.CONSTANT] = _window(self._globals.constant_bank, "constant memory")
+        for number, allocation in allocations.items():
+            windows[number] = _window(allocation.content, allocation.name, allocation.marks)
+            windows[number].is_input = allocation.is_input
+        return windows
+
+    def _run_within(
+        self,
+        budget: int | None,
+        launch: native.Launch,
+        grid: Extent,
+        over_budget: Callable[[], AbstractContextManager[object]],
+    ) -> Counts:
+        total, first = math.prod(grid), self._run(launch, [0])
+        # Starting a thread costs about as much as 50 instructions, and a tensor core's product as one.
+        cost = first["thread_instructions"] + 50 * math.prod(launch.block) + first["tensor_work"]
+        if budget is None or cost * total <= budget or len(sample := sampling.sampled_blocks(grid)) == total:
+            return Counts(total, total, self._size, dict(first + self._run(launch, range(1, total))), None)
+        if launch.signals:
+            # The caller's deadline may be off, and a later block may wait in vain where the first did not wait at all.
+            launch.most_loops = budget + 100 * cost + 1000 * total
+            with over_budget():
+                return Counts(total, total, self._size, dict(first + self._run(launch, range(1, total))), None)
+        each = [first, *(self._run(launch, [number]) for number in sample[1:])]
+        weights = [sampling.weight(number, grid) for number in sample]
+        totals = {
+            key: sum(w * counts[key] for w, counts in zip(weights, each, strict=True)) for key in sum(each, first)
+        }
+        self._look_for_races(launch, grid, sample)
+        return Counts(total, len(sample), self._size, totals, max(counts["written_bytes"] for counts in each))
+
+    def _look_for_races(self, launch: native.Launch, grid: Extent, sample: Sequence[int]) -> None:
+        """The sampled blocks lie far apart, so they may share no memory though others do."""
+        self._run(launch, neighbours := sampling.neighbours(grid))
+        done = {*sample, *neighbours}
+        # Where all blocks would store far more than an allocation holds, some must store to the same bytes.
+        crowded = [
+            window
+            for window in launch.windows[: launch.window_count]
+            if window.stored_bytes * math.prod(grid) > 1.5 * window.size * len(done)
+        ]
+        for number in sampling.scattered(grid, done) if crowded else ():
+            if all(window.is_shared for window in crowded):
+                break
+            self._run(launch, [number])
+
+    def _run(self, launch: native.Launch, blocks: Sequence[int]) -> collections.Counter[str]:
+        mixes = self._translation.basic_blocks
+        visits, numbers = np.zeros(len(mixes), np.uint64), np.fromiter(blocks, np.uint64, len(blocks))
+        launch.warp_visits, launch.counts = visits.ctypes.data, (0,) * len(native.COUNTERS)
+        if native.runtime().emu_run(ctypes.byref(launch), numbers.ctypes, ctypes.c_uint64(len(numbers))):
+            raise KernelFaultError(launch.message.decode(errors="replace"))
+        launch.continues = True
         counts = collections.Counter(dict(zip(native.COUNTERS, launch.counts, strict=True)))
-        for times, mix in zip(visits.tolist(), translation.basic_blocks, strict=True):
+        for times, mix in zip(visits.tolist(), mixes, strict=True):
             counts.update({f"{unit}_instructions": times * count for unit, count in mix.items()})
         return counts
 

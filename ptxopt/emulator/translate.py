@@ -257,17 +257,21 @@ class FunctionTranslator:
         width = register.partition("_")[2]
         return f"{register} = ({bits}) & 1;" if width == "1" else f"{register} = (u{width})({bits});"
 
-    def site(self, line: int, space: str, nbytes: int, order: str) -> str:
+    def site(
+        self, line: int, space: str, nbytes: int, order: str, strength: str = "WEAK", is_narrow: bool = False
+    ) -> str:
         index, self.last_space = len(self._whole.sites), space
         everything, used, self._used_bytes = 2**nbytes - 1, self._used_bytes, None
         unused = everything & ~used if used and used & everything else 0
-        self._whole.sites.append(f"{{{line}, {index}, {space}, {nbytes}, {order}, {unused}}}")
+        self._whole.sites.append(
+            f"{{{line}, {index}, {space}, {nbytes}, {order}, {unused}, {strength}, {is_narrow:d}}}"
+        )
         return f"sites + {index}"
 
-    def jump(self, name: str) -> str:
+    def jump(self, name: str, line: int) -> str:
         # A loop may be waiting for another thread, which must then get its turn.
         label = self._label(name)
-        return f"MAY_SPIN(); goto {label};" if label in self._passed else f"goto {label};"
+        return f"MAY_SPIN({line}); goto {label};" if label in self._passed else f"goto {label};"
 
     def branch_targets(self, name: str) -> list[str]:
         for names in reversed(self._scopes):

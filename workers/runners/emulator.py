@@ -14,7 +14,7 @@ from ptxopt.emulator.architectures import ARCHITECTURES
 from ptxopt.emulator.errors import KernelFaultError, LaunchError, UnsupportedError
 from ptxopt.emulator.estimate import estimate_ms
 from ptxopt.emulator.memory import Memory
-from ptxopt.emulator.native import WRITTEN
+from ptxopt.emulator.native import ATOMIC, WRITTEN
 from ptxopt.emulator.program import Counts, Program
 from ptxopt.occupancy import MAX_THREADS, most_threads
 from ptxopt.parser import parse
@@ -57,10 +57,9 @@ class _Step:
         )
 
     def run(self, budget: int | None, unwritten: int | None) -> Counts:
-        geometry = self.geometry
-        return self._kernel.launch(
-            geometry.grid, geometry.block, geometry.shared_bytes, self._arguments, budget, unwritten
-        )
+        launch = self.geometry.grid, self.geometry.block, self.geometry.shared_bytes, self._arguments
+        stale = None if unwritten is None else bool(unwritten)
+        return self._kernel.launch(*launch, budget, unwritten, stale, over_budget=lambda: child.waiting(0))
 
 
 class _Emulated(Loaded):
@@ -83,12 +82,12 @@ class _Emulated(Loaded):
         return [*earlier, self._steps[-1].run(budget, unwritten)]
 
     def _launch_past_padding(self, budget: int | None) -> list[Counts]:
-        """Threads beyond an edge often read shared memory that nobody filled, and throw the result away. Such a
+        """Threads beyond an edge often read what nobody filled or another writes, and throw the result away. Such a
         read is let pass, and noted, if two very different contents of that memory give the same outputs."""
         try:
             return self._launch_once(budget, None)
         except KernelFaultError as fault:
-            if not fault.is_unwritten_read:
+            if not fault.is_doubtful_read:
                 raise
             self._launch_once(budget, 0xFF)
             with_nans = self._runner.outputs()
@@ -113,8 +112,9 @@ class _Emulated(Loaded):
         if (last := every[-1]).blocks_run < last.blocks:
             checked = {name: marks == WRITTEN for name, marks in runner.marks.items()}
             needed = runner.poisoned_bytes - self._written_earlier
-            if not any(mask.any() for mask in checked.values()):
-                # Only sums over all blocks come out, so only all blocks can be checked. These have shown that they end.
+            has_sums = any(marks.max(initial=0) >= ATOMIC for marks in runner.marks.values())
+            if has_sums or not any(mask.any() for mask in checked.values()):
+                # A sum over all blocks can be checked only with all blocks. These have shown that they end.
                 with child.waiting(0):
                     every, checked = self._run(None), {}
             elif (last.most_written_by_a_block or 0) * last.blocks < needed:
@@ -177,6 +177,7 @@ class EmulatorRunner(HostCheckedRunner):
             # Without its guard zones, so that the emulator itself reports a stray access, with its thread and line.
             allocation = self._memory.adopt(buffer[GUARD_BYTES:-GUARD_BYTES], name)
             allocation.marks, self._addresses[name] = self.marks.get(name), allocation.address
+            allocation.is_input = name not in self.marks
 
     def write(self, name: str, offset: int, content: Bytes) -> None:
         self._buffers[name][offset : offset + content.size] = content

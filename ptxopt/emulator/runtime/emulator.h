@@ -23,12 +23,16 @@ enum { GENERIC, SHARED, LOCAL, CONSTANT, PARAMETER, FUNCTION, GLOBAL };
 #define WINDOW(space) ((u64)(space) << WINDOW_BITS)
 
 enum { PLAIN, ORDERED, SWAPPING };
+/* All but WEAK are strong, as the PTX memory model says. EXCHANGING is an ordered load or store, or an exchange.
+ * Before an IDEMPOTENT atomic, such as a maximum or a compare-and-swap, a plain read often asks whether it is needed. */
+enum { WEAK, VOLATILE, EXCHANGING, ACCUMULATING, IDEMPOTENT };
 
 /* A memory instruction. `index` numbers the kernel's memory instructions. */
 typedef struct {
     u32 line, index;
     u8 space, bytes, order;
     u32 unused; /* a bit for each byte of a widened load that nothing looks at */
+    u8 strength, is_narrow; /* narrow: its scope is the block */
 } site_t;
 
 typedef struct {
@@ -58,8 +62,8 @@ u32 emu_push(thread_t *t, u32 line, u32 bytes, u32 alignment);
 void emu_copy_local(thread_t *t, u64 to, u64 from, u32 bytes);
 void emu_assert_failed(thread_t *t, u32 line, u64 message);
 
-void emu_fence(thread_t *t);
-void emu_yield(thread_t *t);
+void emu_fence(thread_t *t, int is_wide); /* wide: other blocks see it too */
+void emu_yield(thread_t *t, u32 line);
 void emu_exit(thread_t *t) __attribute__((noreturn));
 /* Returns how many threads arrived with `predicate` set in its low half, and how many in all in its high. */
 u32 emu_barrier(thread_t *t, u32 line, u32 id, u32 expected, int waits, int aligned, int predicate);
@@ -104,6 +108,7 @@ u64 emu_reverse(u64 a, u32 bits);
 #define RELU(value) ({ __auto_type r_ = (value); r_ <= 0 ? 0 : r_; })
 #define CLAMP(value, low, high) ({ __auto_type c_ = (value); c_ < (low) ? (low) : c_ > (high) ? (high) : c_; })
 #define ENTER(block, instructions) (t->visits[block]++, t->clock += (instructions))
-#define MAY_SPIN() do { if (++t->loops % 256 == 0) emu_yield(t); } while (0)
+#define LOOPS_IN_A_TURN 256
+#define MAY_SPIN(line) do { if (++t->loops % LOOPS_IN_A_TURN == 0) emu_yield(t, line); } while (0)
 
 #endif

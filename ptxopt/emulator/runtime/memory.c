@@ -5,7 +5,6 @@
 
 #include "state.h"
 
-#define INLINE static inline __attribute__((always_inline)) /* so that each kind of access gets its own code */
 #define MAX_SHARED_SPAN (1 << 20)
 /* An allocation begins in the middle of its window, so that a negative index is reported against it. */
 #define GLOBAL_START (1ull << (WINDOW_BITS - 1))
@@ -25,7 +24,6 @@ static u8 *local;
 static history_t history[MAX_SHARED_SPAN];
 /* Until a word is accessed in parts, the history of its first byte stands for all four. */
 static u8 in_parts[MAX_SHARED_SPAN / 4];
-static u32 block_began;
 
 typedef struct {
     const site_t *site;
@@ -40,23 +38,23 @@ static struct {
 } queues[MAX_THREADS];
 static u32 in_flight[MAX_SHARED_SPAN / 4 + 4], copies_in_flight;
 
-static const char *const VERBS[] = {[LOAD] = "reads", [STORE] = "writes", [UPDATE] = "updates"};
-
 void memory_begin_launch(void) {
     if (!local) local = mmap(NULL, (u64)MAX_THREADS * LOCAL_BYTES, 3, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (local == MAP_FAILED || launch->shared_span > MAX_SHARED_SPAN) abort();
-    now = ~0u;
+    if (!launch->continues) now = ~0u;
 }
 
-void memory_begin_block(void) {
+void memory_begin_block(u64 number) {
     if (now >= 1u << 30) {
         order_reset();
+        races_begin_launch();
         memset(history, 0, sizeof *history * launch->shared_span);
         memset(in_parts, 0, launch->shared_span / 4 + 1);
     }
     /* Stamps go on rising from block to block, so the history needs no clearing. */
     order_block();
     block_began = now;
+    signals_begin_block(number);
     for (u32 thread = 0; copies_in_flight; thread++)
         for (; queues[thread].count; copies_in_flight--) {
             const copy_t *copy = &queues[thread].copies[--queues[thread].count];
@@ -95,11 +93,6 @@ INLINE void check_shared(thread_t *t, const site_t *site, int kind, u32 offset, 
 #undef UNORDERED
 }
 
-/* Up to the last byte that matters. */
-INLINE u32 extent(const site_t *site) {
-    return site->unused ? 32 - __builtin_clz(~site->unused & ~0u >> (32 - site->bytes)) : site->bytes;
-}
-
 INLINE u8 *locate_shared(thread_t *t, const site_t *site, int kind, u32 offset, const u8 *stored) {
     u32 bytes = extent(site);
     if ((u64)offset + bytes > launch->shared_span || !launch->shared_layout[offset] ||
@@ -125,7 +118,7 @@ INLINE u8 *locate_shared(thread_t *t, const site_t *site, int kind, u32 offset, 
     return shared + offset;
 }
 
-static u8 *locate_in_window(thread_t *t, const site_t *site, int kind, u64 window, s64 offset) {
+INLINE u8 *locate_in_window(thread_t *t, const site_t *site, int kind, u64 window, s64 offset, const u8 *stored) {
     allocation_t *allocation = window < launch->window_count ? &launch->windows[window] : NULL;
     if (!allocation || !allocation->bytes)
         emu_fail(t, site->line, "%s %u bytes out of bounds, at an address in no allocation", VERBS[kind], site->bytes);
@@ -136,7 +129,7 @@ static u8 *locate_in_window(thread_t *t, const site_t *site, int kind, u64 windo
     if (kind != LOAD) launch->counts.written_bytes += site->bytes;
     if (kind != LOAD && allocation->marks)
         for (u32 at = 0; at < site->bytes; at++) allocation->marks[offset + at] |= kind == UPDATE ? ATOMIC : WRITTEN;
-    return allocation->bytes + offset;
+    return window < GLOBAL ? allocation->bytes + offset : races_check(t, site, kind, window, offset, stored);
 }
 
 INLINE u8 *locate(thread_t *t, const site_t *site, int kind, u64 address, const void *stored) {
@@ -162,9 +155,9 @@ INLINE u8 *locate(thread_t *t, const site_t *site, int kind, u64 address, const 
         return local + (u64)number(t) * LOCAL_BYTES + offset;
     case GLOBAL:
         return locate_in_window(t, site, kind, window < GLOBAL ? GENERIC : window,
-                                address - WINDOW(window) - GLOBAL_START);
+                                address - WINDOW(window) - GLOBAL_START, stored);
     default:
-        return locate_in_window(t, site, kind, space, offset);
+        return locate_in_window(t, site, kind, space, offset, NULL);
     }
 }
 

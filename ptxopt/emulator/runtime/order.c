@@ -4,7 +4,7 @@
 
 #include "state.h"
 
-u32 now, known_to_all;
+u32 now, known_to_all, block_began;
 static u32 between_warps[MAX_WARPS][MAX_WARPS]; /* [the one who knows][of whom] */
 static u32 between_lanes[MAX_WARPS][32][32];
 static u32 released[MAX_THREADS], acquired[MAX_THREADS];
@@ -42,9 +42,10 @@ void order_lanes(u32 warp, u32 mask) {
 }
 
 /* Locks and flags. Which word the two threads met at is not followed, so this errs towards silence. */
-void emu_fence(thread_t *t) {
+void emu_fence(thread_t *t, int is_wide) {
     released[number(t)] = ++now;
     if (t->observed) acquired[number(t)] = now;
+    signals_fence(is_wide);
 }
 
 int ordered_slowly(u32 earlier, u32 stamp, u32 later) {

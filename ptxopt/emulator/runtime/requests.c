@@ -32,11 +32,6 @@ static struct {
 } seen[SEEN_SLOTS];
 static u64 generation;
 
-static void *resized(void *memory, u64 bytes) {
-    if (!(memory = realloc(memory, bytes + 1))) abort();
-    return memory;
-}
-
 void requests_begin_launch(void) {
     while (log_count) free(logs[--log_count].requests);
     log_count = launch->sites, touched_count = 0;

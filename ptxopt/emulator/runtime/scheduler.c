@@ -33,6 +33,7 @@ launch_t *launch;
 static fiber_t fibers[MAX_THREADS], *newborn;
 static barrier_t barriers[BARRIERS];
 static u32 threads, warps, alive[MAX_WARPS], *visits;
+static u64 loops; /* of the running block, roughly */
 static jmp_buf scheduler, failure;
 
 void describe_thread(u32 index, char *text) {
@@ -57,7 +58,11 @@ static void suspend(fiber_t *fiber, int state) {
     if (!_setjmp(fiber->resume)) _longjmp(scheduler, 1);
 }
 
-void emu_yield(thread_t *t) { suspend((fiber_t *)t, READY); }
+void emu_yield(thread_t *t, u32 line) {
+    if (launch->most_loops && (loops += LOOPS_IN_A_TURN) > launch->most_loops)
+        emu_fail(t, line, "deadlocked loop: it waits for what no earlier block has written");
+    suspend((fiber_t *)t, READY);
+}
 
 void emu_exit(thread_t *t) {
     ((fiber_t *)t)->state = DONE;
@@ -237,7 +242,8 @@ static void run_block(u64 block) {
     memset(barriers, 0, sizeof barriers);
     memset(alive, 0, sizeof alive);
     memset(visits, 0, sizeof *visits * threads * launch->basic_blocks);
-    memory_begin_block();
+    memory_begin_block(block);
+    loops = 0;
     for (u32 index = 0; index < threads; index++) {
         fibers[index].thread = (thread_t){
             .tid = {index % size[0], index / size[0] % size[1], index / size[0] / size[1]},
@@ -286,3 +292,6 @@ __attribute__((visibility("default"))) int emu_run(launch_t *given, const u64 *b
     for (u64 index = 0; index < count; index++) run_block(blocks[index]);
     return 0;
 }
+
+/* After a launch's last call of `emu_run`. */
+__attribute__((visibility("default"))) void emu_finish(void) { races_end_launch(); }
