@@ -82,6 +82,7 @@ def apply(options: Namespace) -> int:
     """Transform every kernel of a module, and print the new PTX."""
     from ptxopt import transforms
     from ptxopt.analysis.assumptions import Assumptions
+    from ptxopt.analysis.kernel import Kernel
 
     sequence = parse_transforms(options.transforms)
     if options.aligned < 1 or options.aligned & (options.aligned - 1):
@@ -91,11 +92,14 @@ def apply(options: Namespace) -> int:
     text, module = _read(options.file)
     assumptions = Assumptions(options.aligned, options.no_alias, threads=options.block)
     transformed, idle = transforms.apply(module, sequence, assumptions)
+    kernels = module.kernels.values() if idle else ()
+    waiting = [each.name for each in kernels if Kernel.analyse(each, module, assumptions).demands.waits_for_blocks]
     for name in idle:
         unproved = [
             flag for flag, given in (("--aligned", options.aligned > 1), ("--no-alias", options.no_alias)) if not given
         ]
         hint = f"; it may need {' or '.join(unproved)}" if unproved and name.startswith("vec") else ""
+        hint = f"; {waiting[0]} may wait for other blocks, so a change could hang it" if waiting else hint
         print(plain(f"warning: {name} does not apply to {options.file}, and changed nothing{hint}"), file=sys.stderr)
     new_text = text.decode(errors="replace") if len(idle) == len(sequence) else str(transformed)
     if options.json:

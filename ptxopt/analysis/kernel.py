@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from ptxopt.analysis.addresses import annotate_accesses
 from ptxopt.analysis.assumptions import Assumptions
 from ptxopt.analysis.blocks import Item, Node, flatten, rebuild, regions
+from ptxopt.analysis.demands import Demands, demands_of
 from ptxopt.analysis.registers import Registers
-from ptxopt.syntax import Function, Variable
+from ptxopt.syntax import Function, Module, Variable
 
 
 @dataclass(frozen=True)
@@ -17,12 +18,12 @@ class Kernel:
     items: tuple[Item, ...]
     assumptions: Assumptions
     register_types: Mapping[str, str | None]  # by name, or by prefix for a range; None where scopes disagree
+    demands: Demands
 
     @classmethod
-    def analyse(
-        cls, function: Function, module_variables: Mapping[str, Variable], assumptions: Assumptions
-    ) -> "Kernel":
+    def analyse(cls, function: Function, module: Module, assumptions: Assumptions) -> "Kernel":
         assert function.scope is not None
+        module_variables = {item.name: item for item in module.items if isinstance(item, Variable)}
         items = flatten(function.scope)
         declared = [item for item in items if isinstance(item, Variable)]
         types: dict[str, str | None] = {}
@@ -36,7 +37,9 @@ class Kernel:
             unsure = dataclasses.replace(variable, qualifiers=(variable.space, "align 1", "b8"))
             variables[variable.name] = unsure if variable.name in variables else variable
         annotate_accesses(items, Registers(function, nodes, variables, assumptions))
-        return cls(dataclasses.replace(function, scope=None), tuple(items), assumptions, types)
+        return cls(
+            dataclasses.replace(function, scope=None), tuple(items), assumptions, types, demands_of(items, module)
+        )
 
     def function(self) -> Function:
         return dataclasses.replace(self.head, scope=rebuild(self.items))

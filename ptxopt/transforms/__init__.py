@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from ptxopt.actions import GROUPS, TRANSFORMS
 from ptxopt.analysis.assumptions import Assumptions
 from ptxopt.analysis.kernel import Kernel
-from ptxopt.syntax import Function, Module, Variable
+from ptxopt.syntax import Function, Module
 from ptxopt.transforms import budget, hints, prefetch, reorder, vectors
 
 
@@ -20,28 +20,28 @@ _BY_NAME: Mapping[str, Callable[[Kernel], Kernel]] = {
     "vec_ld": vectors.merge_loads,
     "vec_st": vectors.merge_stores,
     "split_ld": vectors.split_loads,
-    **dict(_family("load hint", hints.hint_loads)),
-    **dict(_family("store hint", hints.hint_stores)),
+    **dict(_family("load hint", functools.partial(hints.hint, "ld"))),
+    **dict(_family("store hint", functools.partial(hints.hint, "st"))),
     **dict(_family("budget", budget.limit_registers)),
     **dict(_family("reorder", reorder.schedule)),
     **dict(_family("prefetch", prefetch.add_prefetches)),
 }
 
 
-def _variables(module: Module) -> dict[str, Variable]:
-    return {item.name: item for item in module.items if isinstance(item, Variable)}
+def _transformed(name: str, kernel: Kernel) -> Kernel:
+    return kernel if kernel.demands.waits_for_blocks else _BY_NAME[name](kernel)
 
 
 def apply(
     module: Module, sequence: Sequence[str], assumptions: Assumptions, entry: str | None = None
 ) -> tuple[Module, list[str]]:
     """Transform every kernel, or only `entry`. Also returns the transforms that changed none of them."""
-    items, idle, variables = list(module.items), dict.fromkeys(sequence), _variables(module)
+    items, idle = list(module.items), dict.fromkeys(sequence)
     for at, item in enumerate(items if sequence else ()):
         if isinstance(item, Function) and item.is_kernel and item.scope and entry in (None, item.name):
-            kernel = Kernel.analyse(item, variables, assumptions)
+            kernel = Kernel.analyse(item, module, assumptions)
             for name in sequence:
-                before, kernel = kernel, _BY_NAME[name](kernel)
+                before, kernel = kernel, _transformed(name, kernel)
                 if kernel.differs_from(before):
                     idle.pop(name, None)
             items[at] = kernel.function()
@@ -50,5 +50,5 @@ def apply(
 
 def applicable(module: Module, entry: str, assumptions: Assumptions) -> tuple[str, ...]:
     """The transforms that would change this kernel."""
-    kernel = Kernel.analyse(module.kernels[entry], _variables(module), assumptions)
-    return tuple(name for name in TRANSFORMS if _BY_NAME[name](kernel).differs_from(kernel))
+    kernel = Kernel.analyse(module.kernels[entry], module, assumptions)
+    return tuple(name for name in TRANSFORMS if _transformed(name, kernel).differs_from(kernel))

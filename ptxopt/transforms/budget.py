@@ -10,7 +10,9 @@ from ptxopt.syntax import Directive
 
 def limit_registers(count: str, kernel: Kernel) -> Kernel:
     """ptxas may use all of a budget, and accepts one that then leaves the block too large to launch."""
-    head = kernel.head
+    head, demands = kernel.head, kernel.demands
+    if demands.fixed_registers or int(count) < demands.fewest_registers:
+        return kernel
     declared = head.directive("reqntid") or head.directive("maxntid")
     threads = kernel.assumptions.threads or (math.prod(declared.numbers) if declared and declared.text else 1)
     if threads > most_threads(int(count)) or head.directive("maxnreg") == Directive("maxnreg", count):

@@ -25,9 +25,7 @@ def _hinted(node: Node, opcode: str, operator: str) -> Node:
     return dataclasses.replace(node, statement=hinted)
 
 
-def hint_loads(operator: str, kernel: Kernel) -> Kernel:
-    return kernel.rewritten(lambda run: [_hinted(node, "ld", operator) if node.access else node for node in run])
-
-
-def hint_stores(operator: str, kernel: Kernel) -> Kernel:
-    return kernel.rewritten(lambda run: [_hinted(node, "st", operator) if node.access else node for node in run])
+def hint(opcode: str, operator: str, kernel: Kernel) -> Kernel:
+    if not kernel.demands.has_caches:
+        return kernel
+    return kernel.rewritten(lambda run: [_hinted(node, opcode, operator) if node.access else node for node in run])

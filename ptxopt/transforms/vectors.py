@@ -158,17 +158,25 @@ def merge_stores(kernel: Kernel) -> Kernel:
     return kernel.rewritten(functools.partial(_merged, kernel, True))
 
 
-def _split(run: list[Node]) -> list[Node]:
+def _scalar_type(kernel: Kernel, part: _Part, value: Operand) -> str | None:
+    """In a vector ptxas lets a register differ in kind from the load. Alone it does so only if the load is untyped."""
+    own, declared = part.access.reach.type, kernel.register_type(str(value))
+    if declared is None or "b" in (own[0], declared[0]) or (own[0] == "f") == (declared[0] == "f"):
+        return own
+    return f"b{TYPE_BITS[own]}" if TYPE_BITS[own] == TYPE_BITS[declared] else None
+
+
+def _split(kernel: Kernel, run: list[Node]) -> list[Node]:
     pieces: list[list[Node]] = [[node] for node in run]
     for part in _parts(run, stores=False):
-        wanted = [(at, value) for at, value in enumerate(part.values) if str(value) != "_"]
         # The widest loads have eviction hints that no narrower one may.
-        if len(part.values) > 1 and wanted and part.access.reach.nbytes <= _MAX_BYTES:
+        if len(part.values) == 1 or part.access.reach.nbytes > _MAX_BYTES:
+            continue
+        wanted = [(at, value) for at, value in enumerate(part.values) if str(value) != "_"]
+        types = {at: name for at, value in wanted if (name := _scalar_type(kernel, part, value))}
+        if wanted and len(types) == len(wanted):
             wanted.sort(key=lambda pair: str(pair[1]) == part.address.base)  # what overwrites the address goes last
-            resized = [
-                _resized(part, at * part.access.reach.element_bytes, [value], part.access.reach.type)
-                for at, value in wanted
-            ]
+            resized = [_resized(part, at * part.access.reach.element_bytes, [value], types[at]) for at, value in wanted]
             pieces[part.place] = [
                 Node.of(instruction, run[part.place].notes, access) for instruction, access in resized
             ]
@@ -176,4 +184,4 @@ def _split(run: list[Node]) -> list[Node]:
 
 
 def split_loads(kernel: Kernel) -> Kernel:
-    return kernel.rewritten(_split)
+    return kernel.rewritten(functools.partial(_split, kernel))
