@@ -156,6 +156,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--kernel", metavar="NAME", help="default: what the file says, or its folder's name")
         command.add_argument("--device", metavar="NAME", help="default: what the file says, or its name")
         command.add_argument("--shape", metavar="M=64,N=64", help="the shape that was measured, if it is known")
+        command.add_argument("--parameters", metavar="A,B", help="a table's columns that are parameters")
 
     convert = add("convert", table_commands.convert, "--force")
     convert.add_argument("file", metavar="T1.json", type=Path)

@@ -20,7 +20,8 @@ def _read(options: Namespace, path: Path) -> list[Table]:
     from farm.tables.reading import read_tables
 
     names = check_name("--kernel", options.kernel), check_name("--device", options.device)
-    return read_tables(path, *names, parse_shape(options.shape), Progress(shown=True).warn)
+    parameters = None if options.parameters is None else [name.strip() for name in options.parameters.split(",")]
+    return read_tables(path, *names, parse_shape(options.shape), Progress(shown=True).warn, parameters)
 
 
 def import_(options: Namespace) -> int:
@@ -32,7 +33,7 @@ def import_(options: Namespace) -> int:
     location = Location.parse(options.db)
     tables = [(path, read) for path in options.files for read in _read(options, path)]
     with Database(location, writable=True) as database:
-        counts = store_tables(database, [read for _, read in tables])
+        counts = store_tables(database, [read for _, read in tables], Progress(shown=True).warn)
     summary = [
         {"file": str(path), "kernel": read.kernel, "device": read.device, "rows": len(read.rows), "new": new}
         for (path, read), new in zip(tables, counts, strict=True)

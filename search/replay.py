@@ -6,24 +6,15 @@ import random
 from collections.abc import Sequence
 
 from records.candidate import Candidate, Observation
-from records.table import UNSOUND, Row, Table
+from records.table import Table
 from search.listed import ListedSpace
 from search.strategies import Knowledge
 from search.study import Study
 
 
-def _rank(row: Row) -> float:
-    return -1 if row.status in UNSOUND else row.time_ms or math.inf
-
-
 class Replay:
     def __init__(self, table: Table) -> None:
-        self._table, self._rows = table, dict[Candidate, int]()
-        for number, row in enumerate(table.rows):
-            known = self._rows.setdefault(row.candidate, number)
-            # Of a candidate's several rows, the one that would count in the store stands for it.
-            if _rank(row) < _rank(table.rows[known]):
-                self._rows[row.candidate] = number
+        self._table, self._rows = table, table.representatives
         self._space = ListedSpace(table.parameters, self._rows)
         self.joint = self._space.has_sequences
 

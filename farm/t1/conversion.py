@@ -15,10 +15,12 @@ from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from farm.spec.schema import listed
 from farm.t1.values import parsed, values_of
+from farm.tables import kinds
 from farm.tables.kernel_tuner import shape_of
 from farm.tables.reading import read_text
 from records.atomic import replace_files
 from records.errors import FarmError
+from records.table import typed
 from search.expression import Expression, ExpressionError
 
 _DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
@@ -29,6 +31,25 @@ _KNOWN = {
     "KernelSpecification.": "Language KernelName KernelFile CompilerOptions GlobalSize GlobalSizeType LocalSize "
     "SharedMemory Arguments ProblemSize GridDivX GridDivY GridDivZ BenchmarkName",
 }
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_is_empty, value.values() if isinstance(value, dict) else value))
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def _without_empties(value: Any) -> Any:
+    """KTT's own examples have `"CompilerOptions": [""]`. Among `Values` an empty string may be meant."""
+    if isinstance(value, list):
+        return [_without_empties(each) for each in value if not _is_empty(each)]
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: each if key in ("Values", "Default") else _without_empties(each)
+        for key, each in value.items()
+        if each is not None and (key in ("Values", "Default") or isinstance(each, dict | list) or not _is_empty(each))
+    }
 
 
 class _Sizes(ast.NodeTransformer):
@@ -93,10 +114,15 @@ class _Conversion:
     def _values(self, parameter: Mapping[str, Any]) -> list[Any]:
         name, written = parameter["Name"], parameter["Values"]
         try:
-            values = list(dict.fromkeys(values_of(written if isinstance(written, str) else json.dumps(written))))
+            given = [each for each in listed(written) if isinstance(each, str) or not _is_empty(each)]
+            values = values_of(written if isinstance(written, str) else repr(given))
         except ExpressionError as error:
             raise ExpressionError(f"the Values of {name}: {error}") from None
-        if not values:
+        if parameter.get("Type", "string") != "string":
+            values = [value for value in values if not _is_empty(value)]
+        if parameter.get("Type") in ("int", "uint", "bool"):
+            values = list(map(typed, values))
+        if not (values := list(dict.fromkeys(values))):
             raise ExpressionError(f"{name} has no Values")
         default = parameter.get("Default", values[0])
         default = default[0] if isinstance(default, list) and default else default
@@ -113,6 +139,8 @@ class _Conversion:
         return values
 
     def _condition(self, condition: Mapping[str, Any]) -> str | None:
+        if "Expression" not in condition and set(condition) <= {"Parameters"}:
+            return None
         try:
             text = str(self._formula(condition["Expression"]))
             Expression(text).require_names([*self._params, *self._shape])
@@ -186,10 +214,22 @@ def _source(path: Path, written: str) -> Path:
     return next((place for place in places if os.path.isfile(place)), places[0])
 
 
+def _document(path: Path) -> Any:
+    text, _ = read_text(path)
+    if not text.lstrip().startswith("{"):
+        is_table = "time_ms" in text[:10_000]
+        kind = kinds.of_text(text) or ("a table of results, which `farm import` reads" if is_table else None)
+        raise FarmError(f"{path} is not a T1 file: it is {kind or 'no JSON object'}")
+    document = json.loads(text)
+    if "ConfigurationSpace" not in document and (kind := kinds.of_keys(document)):
+        raise FarmError(f"{path} is not a T1 file: it is {kind}")
+    return _without_empties(document)
+
+
 def convert(path: Path, to: Path, source: Path | None, force: bool = False) -> list[str]:
     """Writes the spec, and returns the notes, which also head it."""
     try:
-        document = json.loads(read_text(path)[0])
+        document = _document(path)
         conversion = _Conversion(document)
         source = source or _source(path, document["KernelSpecification"]["KernelFile"])
         text = tomli_w.dumps(conversion.spec(os.path.relpath(source.resolve(), to.resolve().parent)))

@@ -2,6 +2,7 @@
 
 import math
 import re
+import statistics
 from collections.abc import Sequence
 
 from ptxopt import actions
@@ -55,12 +56,33 @@ def _numbers(texts: Sequence[str], usual_mark: str | None) -> dict[str, float]:
     return numbers
 
 
-def times(texts: Sequence[str], separator: str) -> dict[str, float]:
+def _without_unit(text: str) -> str:
+    return text.removesuffix("ms").strip()
+
+
+def two_way_time(texts: Sequence[str], separator: str) -> str | None:
+    """A time such as `1,250`, in a column that does not show its decimal mark, whose mark is taken for a decimal one.
+
+    Where it stands among whole numbers, and the other reading is as likely, that could make it win: `CellError`.
+    """
+    numbers = {text: _bare(_without_unit(text)) for text in dict.fromkeys(texts)}
+    doubtful = {text: mark for text, number in numbers.items() for mark in ".," if _GROUPED[mark].fullmatch(number)}
+    if not doubtful or decimal_mark(texts):
+        return None
+    usual = "," if separator == ";" else "."
+    wholes = [abs(int(number)) for number in numbers.values() if _WHOLE.fullmatch(number)]
+    typical, has_both = statistics.median(wholes or [0]), len(set(doubtful.values())) > 1
+    for text, mark in doubtful.items():
+        large = int(numbers[text].replace(mark, ""))
+        # What writes 950 with no fraction would not write 1.250 with a zero at its end.
+        if has_both or (wholes and (mark != usual or large % 10 == 0 or typical > large / math.sqrt(1000))):
+            raise CellError(text, f"may be either of two numbers; write it as {large}, or as {numbers[text]}0")
+    return next((text for text, mark in doubtful.items() if mark != usual), None)
+
+
+def times(texts: Sequence[str]) -> dict[str, float]:
     """Milliseconds, for the cells of the rows that are `ok`."""
-    bare = {text: text.removesuffix("ms").strip() for text in dict.fromkeys(texts)}
-    if separator == "," and decimal_mark(list(bare.values())) is None and any(map(_WHOLE.fullmatch, bare.values())):
-        for text in filter(lambda text: _GROUPED[","].fullmatch(bare[text]), bare):
-            raise CellError(text, "may be either of two numbers; write it with a decimal point, or with no comma")
+    bare = {text: _without_unit(text) for text in dict.fromkeys(texts)}
     try:
         numbers = _numbers(list(bare.values()), None)
     except CellError as error:
@@ -72,11 +94,11 @@ def times(texts: Sequence[str], separator: str) -> dict[str, float]:
     return found
 
 
-def values(texts: Sequence[str], decimal_mark: str | None) -> dict[str, Value]:
+def values(texts: Sequence[str], decimal_mark: str | None, separator: str) -> dict[str, Value]:
     """A parameter's values: booleans, integers or, as in a spec, strings for all else."""
     distinct = list(dict.fromkeys(texts))
     if "" in distinct:
-        raise CellError("", "is empty")
+        raise CellError("", "is empty; if the column is no parameter, name those that are with --parameters")
     if all(text.lower() in ("true", "false") for text in distinct):
         return {text: text.lower() == "true" for text in distinct}
     if all(map(_WHOLE.fullmatch, distinct)):
@@ -87,6 +109,12 @@ def values(texts: Sequence[str], decimal_mark: str | None) -> dict[str, Value]:
         raise CellError(words[0], "is not a number, as the rest of its column is")
     wholes: dict[str, Value] = {text: int(text) for text in distinct if _WHOLE.fullmatch(text)}
     others = [text for text in distinct if text not in wholes]
+    # Semicolons go with either mark, and in other files a comma is seldom a decimal one.
+    if wholes and others and separator == ";" and not (decimal_mark or words or any(map(_shown_mark, others))):
+        for text in (text for text in others if re.search("[.,]", text)):
+            raise CellError(
+                text, f"may be either of two numbers; write it as {re.sub('[.,]', '', text)}, or as {text}0"
+            )
     if wholes and all(_GROUPED[_OTHER[decimal_mark or "."]].fullmatch(text) for text in others):
         return wholes | {text: int(re.sub("[.,]", "", text)) for text in others}
     # "32,8" beside times with a decimal point is no number, and "11.10" beside "11.1" is a version.
@@ -98,7 +126,9 @@ def values(texts: Sequence[str], decimal_mark: str | None) -> dict[str, Value]:
 
 
 def decimal_mark(texts: Sequence[str]) -> str | None:
-    return next((mark for text in texts if _NUMBER.fullmatch(text) and (mark := _shown_mark(text))), None)
+    """Of a column of times."""
+    numbers = (_bare(_without_unit(text)) for text in dict.fromkeys(texts))
+    return next((mark for number in numbers if _NUMBER.fullmatch(number) and (mark := _shown_mark(number))), None)
 
 
 def statuses(texts: Sequence[str]) -> dict[str, Status]:

@@ -51,7 +51,8 @@ class Document:
                 if self._at == at:
                     self.head[key] = self._value()
             if self._text[self._at :].strip():
-                raise self._corrupt("there is more after its end")
+                hint = "; it looks like JSON Lines, or like files that were joined" * (self._peek() == "{")
+                raise self._corrupt(f"there is more after its end{hint}")
         except _CutError:
             self.is_cut = True
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,6 +16,8 @@ from records.errors import FarmError
 from records.measurement import Status
 from records.table import Row, Table
 
+_NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
+
 
 class EntryError(ValueError):
     """What is wrong with one result."""
@@ -24,7 +27,13 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
+def as_number(value: Any) -> Any:
+    """A number that is written as a string. All else stays as it is."""
+    return float(value) if isinstance(value, str) and _NUMBER.fullmatch(value.strip()) else value
+
+
 def checked_time(value: Any) -> float:
+    value = as_number(value)
     if not is_number(value) or not 0 < value < 1e300:
         raise EntryError(f"its time is {str(value)[:40]!r}, not a number above 0")
     return float(value)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from farm.tables.document import Document
-from farm.tables.entries import Entries, EntryError, checked_time, is_number
+from farm.tables.entries import Entries, EntryError, as_number, checked_time, is_number
 from records.errors import FarmError
 from records.measurement import Status
 from records.table import Table
@@ -33,14 +33,14 @@ def read_cache(document: Document, warn: Callable[[str], None]) -> list[Table]:
         if missing := [name for name in names if name not in entry]:
             raise EntryError(f"it lacks the parameter {missing[0]}")
         # With another objective, that is where a failure stands.
-        outcomes = [entry.get(key) for key in ("__error__", "time", str(head.get("objective")))]
+        outcomes = [as_number(entry.get(key)) for key in ("__error__", "time", str(head.get("objective")))]
         failure = next((each for each in outcomes if each and isinstance(each, str)), None)
         if failure == NEVER_RUN:
             entries.skipped["that break a restriction"] += 1
             return
         if failure is not None and failure not in FAILURES and failure != entry.get("__error__"):
             raise EntryError(f"its time is {failure[:40]!r}, which is neither a number nor a failure")
-        has_failed = failure is not None or (is_number(entry.get("time")) and entry["time"] >= _OLD_FAILURE_MS)
+        has_failed = failure is not None or (is_number(outcomes[1]) and outcomes[1] >= _OLD_FAILURE_MS)
         entries.add(
             {name: entry[name] for name in names},
             FAILURES.get(failure or "", "launch_error") if has_failed else "ok",

@@ -5,10 +5,10 @@ import dataclasses
 import gzip
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from farm.tables import kernel_tuner, t4
+from farm.tables import kernel_tuner, kinds, t4
 from farm.tables.document import Document
 from farm.tables.sheet import read_csv
 from records.candidate import Shape
@@ -44,6 +44,8 @@ def read_text(path: Path) -> tuple[str, bool]:
             return content.decode("utf-16"), is_cut
     except (OSError, zlib.error, UnicodeError) as error:
         raise FarmError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    if kind := kinds.of_bytes(content):
+        raise FarmError(f"{path} is {kind}")
     if content.endswith(b"\0"):  # what a file system leaves of a file that was being written when the power went
         content, is_cut = content.rstrip(b"\0"), True
     if b"\0" in content:
@@ -57,10 +59,12 @@ def read_text(path: Path) -> tuple[str, bool]:
 def _read_json(path: Path, text: str, warn: Callable[[str], None]) -> list[Table]:
     document = Document(path, text)
     for key in document.members():
+        if key == "results" and "kernel_family" in document.head:  # CLBlast's are not T4's
+            break
         if reader := {"cache": kernel_tuner.read_cache, "results": t4.read_results}.get(key.lower()):
             return reader(document, warn)
-    if "ConfigurationSpace" in document.head:
-        raise FarmError(f"{path} is a T1 file, which holds no results; `farm convert` turns it into a spec")
+    if (kind := kinds.of_keys(document.head)) and not document.is_cut:
+        raise FarmError(f"{path} is {kind}")
     cause = "is cut off before its first result" if document.is_cut else 'has neither the key "cache" nor "results"'
     raise FarmError(f"{path} {cause}, so it is not a Kernel Tuner cache or a T4 file that can be read")
 
@@ -71,15 +75,18 @@ def read_tables(
     device: str | None = None,
     shape: Shape | None = None,
     warn: Callable[[str], None] = lambda _: None,
+    parameters: Sequence[str] | None = None,
 ) -> list[Table]:
     """What is given here goes before what the file says. Failing both, the file is taken to be `KERNEL/DEVICE.csv`."""
     text, is_cut = read_text(path)
     if re.match(r'\s*\{\s*("|\}|$)', text):
+        if parameters is not None:
+            raise FarmError(f"{path} is JSON, which names its own parameters; --parameters is for CSV")
         tables = _read_json(path, text, warn)
     elif is_cut:
         raise FarmError(f"cannot read {path}: it is cut off, and a table's last row might read as another")
     else:
-        tables = [read_csv(path, text)]
+        tables = [read_csv(path, text, warn, parameters)]
     for option, given, own in (
         ("--kernel", kernel, "kernel"),
         ("--device", device, "device"),
@@ -95,6 +102,7 @@ def read_tables(
             kernel=kernel or table.kernel or folder,
             device=device or table.device or stem,
             shape=shape or table.shape,
+            file_stem="" if device else stem,
         )
         for table in tables
     ]

@@ -10,13 +10,16 @@ from typing import Any
 
 from db.queries import utc
 from db.tables import IMPORTED
+from farm.options import check_name
+from farm.tables import ktt
+from farm.tables.columns import plain_name
 from farm.tables.document import Document
-from farm.tables.entries import Entries, EntryError, checked_time, is_number
+from farm.tables.entries import Entries, EntryError, as_number, checked_time
 from farm.tables.kernel_tuner import FAILURES, NEVER_RUN
 from ptxopt import actions
 from records.errors import FarmError
 from records.measurement import STATUSES, Status
-from records.table import Row, Table
+from records.table import Row, Table, typed
 
 COLUMNS = ("samples_ms", "created_at", "version")  # that `print_t4` needs beyond the usual
 _INVALIDITY: Mapping[Status, str] = {
@@ -39,7 +42,7 @@ _OURS = "kernelfarm"  # the key under which a result has what T4 has no place fo
 
 
 def _plain(key: Any) -> str:
-    return re.sub(r"[\W_]", "", str(key).lower())
+    return plain_name(str(key))
 
 
 def _keyed(value: Any) -> dict[str, Any]:
@@ -47,20 +50,32 @@ def _keyed(value: Any) -> dict[str, Any]:
     return {_plain(key): each for key, each in value.items()} if isinstance(value, dict) else {}
 
 
+def _size_ms(unit: Any) -> float | None:
+    return next((size for spelling, size in _UNITS.items() if re.fullmatch(spelling, _plain(unit))), None)
+
+
 def _milliseconds(unit: Any) -> float:
-    for spelling, size in _UNITS.items():
-        if re.fullmatch(spelling, _plain(unit)):
-            return size
-    raise EntryError(f"{str(unit)[:40]!r} is not a unit of time")
+    if (size := _size_ms(unit)) is None:
+        raise EntryError(f"{str(unit)[:40]!r} is not a unit of time")
+    return size
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _timed(result: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The measurement that is the kernel's time: by its name, or else an objective that is a time. It may be empty."""
+    by_name = {_plain(each.get("name")): each for each in map(_keyed, _listed(result.get("measurements")))}
+    if named := next((by_name[name] for name in _TIMES if name in by_name), None):
+        return named
+    objectives = (by_name.get(_plain(name), {}) for name in _listed(result.get("objectives")))
+    return next((each for each in objectives if _size_ms(each.get("unit"))), {})
 
 
 def _outcome(result: Mapping[str, Any]) -> tuple[Status | None, float | None, Any]:
     """The status, or None if it was never run; the time; and its unit, if it names one."""
-    measurements = result.get("measurements")
-    by_name = {
-        _plain(each.get("name")): each for each in map(_keyed, measurements if isinstance(measurements, list) else ())
-    }
-    timed = next((by_name[name] for name in _TIMES if name in by_name), {})
+    timed = _timed(result)
     value, invalidity = (
         timed.get("value", _keyed(result.get("times")).get("runtimes")),
         _plain(result.get("invalidity")),
@@ -72,9 +87,9 @@ def _outcome(result: Mapping[str, Any]) -> tuple[Status | None, float | None, An
             f"its invalidity is {result.get('invalidity')!r:.40}, none of {', '.join(_STATUS)}, constraints"
         )
     status = FAILURES.get(value, "ok") if invalidity == "correct" and isinstance(value, str) else _STATUS[invalidity]
-    if status != "ok" or result.get("correctness") == 0:
+    if status != "ok" or typed(as_number(result.get("correctness"))) == 0:
         return "wrong_result" if status == "ok" else status, None, None
-    if isinstance(value, list) and value and all(map(is_number, value)):
+    if isinstance(value, list) and value:
         value = statistics.fmean(map(checked_time, value))
     return "ok", checked_time(value), timed.get("unit")
 
@@ -95,7 +110,7 @@ def read_results(document: Document, warn: Callable[[str], None]) -> list[Table]
     entries = Entries(document, warn)
 
     def add(entry: Mapping[str, Any]) -> None:
-        result = _keyed(entry)
+        result = ktt.as_t4(entry) if ktt.is_result(entry) else _keyed(entry)
         if not isinstance(config := result.get("configuration"), dict):
             raise EntryError("it has no configuration")
         ours = _keyed(result.get(_OURS))
@@ -109,13 +124,18 @@ def read_results(document: Document, warn: Callable[[str], None]) -> list[Table]
         # The file's own unit may stand after the results. Until it is known, such a time is kept negative.
         time_ms = time and (time * _milliseconds(unit) if unit else -time)
         is_finer = status == "launch_error" and ours.get("status") in STATUSES[1:]
-        entries.add(config, ours["status"] if is_finer else status, time_ms, **_ours(result))
+        config = config if ours else {name: typed(value) for name, value in config.items()}
+        names = _ours(result) or {"kernel": str(entry.get("KernelName") or "")}
+        entries.add(config, ours["status"] if is_finer else status, time_ms, **names)
 
     entries.read(add)
     head, tables = _keyed(document.head), entries.tables()
-    unit = _keyed(head.get("metadata")).get("timeunit") or head.get("timeunit")
-    if not unit and document.is_cut and any((row.time_ms or 0) < 0 for table in tables for row in table.rows):
-        warn(f"{document.path} names no unit of time before the cut, so its times are taken to be milliseconds")
+    unit, device = (_keyed(head.get("metadata")).get(key) or head.get(key) for key in ("timeunit", "device"))
+    device = " ".join(device.split()) if isinstance(device, str) else ""
+    check_name(f"{document.path}: the device's name", device or None)
+    if not unit and any((row.time_ms or 0) < 0 for table in tables for row in table.rows):
+        where = " before the cut" * document.is_cut
+        warn(f"{document.path} names no unit of time{where}, so its times are taken to be milliseconds")
     try:
         size_ms = _milliseconds(unit or "ms")
     except EntryError as error:
@@ -124,7 +144,10 @@ def read_results(document: Document, warn: Callable[[str], None]) -> list[Table]
     def settled(row: Row) -> Row:
         return Row(row.candidate, row.status, -row.time_ms * size_ms) if row.time_ms and row.time_ms < 0 else row
 
-    return [dataclasses.replace(table, rows=tuple(map(settled, table.rows))) for table in tables]
+    return [
+        dataclasses.replace(table, device=table.device or device, rows=tuple(map(settled, table.rows)))
+        for table in tables
+    ]
 
 
 def _result(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -109,6 +109,8 @@ def test_t4s_units_and_failures(project):
         ('{"results": ' + "[" * 100_000, "nested too deeply"),
         ('{"weights": [1]}', "neither the key"),
         ('{"ConfigurationSpace": {}}', "farm convert"),
+        ('{"version_number": "1.0", "tunable_parameters": [], "data": []}', "store_results"),
+        ('{"kernel_family": "xgemm", "results": [{"time": 1}]}', "CLBlast"),
     ],
     ids=lambda value: value[-30:],
 )
@@ -117,6 +119,52 @@ def test_a_corrupt_or_unknown_file_imports_nothing(project, farm_here, content, 
         "import", project.write("a.json", json.dumps(CACHE)), project.write("b.json", content), status=2
     )
     assert farm_here("trials") == []
+
+
+def test_t4_as_ktt_writes_it(project):
+    config = {"B": "64", "RATE": "0.500000", "ON": "true", "SHIFT": "-2", "NAME": "007", "TYPE": "float"}
+    objective = {"objectives": ["Elapsed"], "measurements": [{"name": "Elapsed", "value": 5, "unit": "Seconds"}]}
+    energy = {"objectives": ["energy"], "measurements": timed(0)["measurements"][:1], "times": {"runtimes": ["4"]}}
+    results = [each | {"configuration": config} for each in (timed(500), objective, energy, {"correctness": "0"})]
+    (table,) = read_tables(project.write("t.json", t4(results, metadata={"device": "GPU 7", "timeunit": "us"})))
+    assert table.device == "GPU 7"
+    assert table.rows[0].candidate.config == config | {"B": 64, "RATE": "0.5", "ON": True, "SHIFT": -2}
+    assert [row.time_ms or row.status for row in table.rows] == [0.5, 5000, 0.004, "wrong_result"]
+
+
+def test_ktts_own_json(project):
+    results = [
+        {"KernelName": "add", "Status": status, "TotalDuration": 250.0, "Configuration": [{"Name": "B", "Value": at}]}
+        for at, status in enumerate(["Ok", "ValidationFailed", "CompilationFailed", "DeviceLimitsExceeded"])
+    ]
+    document = {"Metadata": {"Device": "GPU 7", "TimeUnit": "Microseconds"}, "Results": results}
+    (table,) = read_tables(project.write("t.json", json.dumps(document)))
+    assert (table.kernel, table.device, table.winner.candidate.config) == ("add", "GPU 7", {"B": 0})
+    assert [row.time_ms or row.status for row in table.rows] == [0.25, "wrong_result", "compile_error", "launch_error"]
+
+
+def test_empty_entries_of_a_t1_file_change_nothing(project, farm_here):
+    def converted(name, empty):
+        values = ["32", "64", *empty] if empty else "[32, 64]"
+        space = {"TuningParameters": [{"Name": "bx", "Type": "uint", "Values": values}, *empty]}
+        space["Conditions"] = [*empty, *({"Expression": each, "Parameters": ["bx"]} for each in ["bx > 1", *empty])]
+        kernel = {"Language": "CUDA", "KernelName": "f", "KernelFile": "k.cu", "LocalSize": {"X": "bx"}}
+        kernel |= {"CompilerOptions": empty, "GridDivX": empty, "ProblemSize": [256, *empty], "Arguments": empty}
+        kernel["LocalSize"] |= {"Y": ""} if empty else {}
+        project.write("t1.json", json.dumps({"ConfigurationSpace": space, "KernelSpecification": kernel}))
+        farm_here("convert", "t1.json", "--to", name)
+        return tomllib.loads((project.folder / name).read_text())
+
+    assert converted("a.toml", ["", " ", None, {}]) == converted("b.toml", [])
+
+
+@pytest.mark.parametrize(
+    ("content", "kind"),
+    [(json.dumps(CACHE), "a Kernel Tuner cache"), (t4([]), "a file of results"), ("A,time_ms,status\n", "a table")],
+    ids=["cache", "t4", "table"],
+)
+def test_convert_says_what_it_was_given(project, farm_here, content, kind):
+    assert f"it is {kind}" in farm_here("convert", project.write("f", content), "--to", "s.toml", status=2)
 
 
 def test_trials_as_t4_pass_the_schema_and_come_back(project, farm_here):

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import lzma
 import sys
 
 import pytest
@@ -63,8 +64,25 @@ def test_reads_like_a_clean_one(project, saved):
         ("A,time_ms,status\n", "no rows"),
         ("A,B\n1,2\n", "no header"),
         (gzip.compress(CLEAN.encode())[:-9], "cannot read"),
-        (b"PK\3\4\0\0xl", "binary"),
+        (b"\1\2\0\0\3", "binary"),
+        (b"PK\3\4\0\0xl/workbook.xml", "workbook; save it as CSV"),
+        (b"SQLite format 3\0\1", "an SQLite database"),
+        (lzma.compress(CLEAN.encode()), "xz"),
+        ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ('<?xml version="1.0"?>\n<Root><Metadata KttVersion="2.2.0"/>', "KTT's XML"),
+        ('[{"A": 1, "time_ms": 2}]', "a JSON array"),
+        ('{"A": 1}\n{"A": 2}\n', "JSON Lines"),
+        ((ROOT / "configs/sgemm.toml").read_text(), "a kernel's spec"),
+        ("\n", "is empty"),
+        ("A,time,status\n1,1,ok\n", "line 1 has status, but no time_ms"),
+        (CLEAN + "64,rows,true,1,o", "is it cut off"),
+        ("A\ttime_ms\tstatus\n8\t950\tok\n16\t1,250\tok\n", "line 3: .* either of two numbers"),
+        ("A;time_ms;status\n8;950;ok\n16;1.250;ok\n", "line 3: .* either of two numbers"),
+        ("A;time_ms;status\n8;950;ok\n16;1,255 ms;ok\n", "line 3: .* either of two numbers"),
+        ("A,time_ms,status\n8,950,ok\n16,1.255,ok\n", "line 3: .* either of two numbers"),
+        ("A;time_ms;status\n512;9;ok\n1.024;8;ok\n", "line 3: A .* either of two numbers"),
     ],
+    ids=lambda value: ascii(value[-24:]),
 )
 def test_names_what_it_cannot_read(project, content, cause):
     with pytest.raises(FarmError, match=cause):
@@ -98,6 +116,79 @@ def test_reads_back_what_a_csv_writer_wrote(tmp_path_factory, rows, separator, m
 def test_a_parameters_values(project, cells, values):
     table = read_table(project.write("t.csv", "A,time_ms,status\n" + "".join(f"{cell},1.5,ok\n" for cell in cells)))
     assert [row.candidate.config["A"] for row in table.rows] == values
+
+
+def read_with_warnings(project, content, **options):
+    (table,) = read_tables(project.write("t.csv", content), warn=(warnings := []).append, **options)
+    return table, " ".join(warnings)
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells", "times", "warns"),
+    [
+        (",", ["2", "1.125"], [2, 1.125], False),
+        (";", ["2", "1,125"], [2, 1.125], False),
+        (",", ["1.250", "2.500"], [1.25, 2.5], False),
+        (";", ["1.250", "2.500"], [1.25, 2.5], True),
+        (";", ["950,5", "1.250"], [950.5, 1250], False),
+        ("\t", ["950", "1.2500"], [950, 1.25], False),
+    ],
+)
+def test_times_whose_column_settles_their_mark(project, separator, cells, times, warns):
+    lines = [["A", "time_ms", "status"], *([str(at), cell, "ok"] for at, cell in enumerate(cells))]
+    table, warning = read_with_warnings(project, "".join(separator.join(line) + "\n" for line in lines))
+    assert ([row.time_ms for row in table.rows], "two numbers" in warning) == (times, warns)
+
+
+@pytest.mark.parametrize("header", ["A,status,time_ms", "time_ms,status,A", "A,time_ms,status"])
+def test_a_table_that_is_cut_in_its_last_row_has_no_silent_new_winner(project, header):
+    rows = [{"A": "8", "time_ms": "120.5"}, {"A": "32", "time_ms": "111.5"}, {"A": "64", "time_ms": "130.25"}]
+    lines = [header, *(",".join((row | {"status": "ok"})[name] for name in header.split(",")) for row in rows)]
+    text = "\n".join(lines)
+    assert read_with_warnings(project, text) == read_with_warnings(project, text + "\n")
+    for length in range(text.rindex("\n") + 2, len(text)):
+        try:
+            table, warning = read_with_warnings(project, text[:length])
+        except FarmError as error:
+            assert "is it cut off?" in str(error)
+        else:
+            assert table.winner.candidate.config == {"A": 32}
+            assert ("may be cut off" in warning) == (len(table.rows) == 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells"),
+    [("notes", "fine,fine,NaN on rerun"), ("Comment", ",,bad"), ("repeat", "1,1,2"), ("Run #", "0,1,2")],
+)
+def test_notes_and_repeats_are_no_parameters(project, name, cells):
+    text = "TILE,{},time_ms,status\n8,{},2,ok\n16,{},1,ok\n16,{},,wrong_result\n".format(name, *cells.split(","))
+    table, warning = read_with_warnings(project, text)
+    assert table.winner.candidate.config == {"TILE": 8}
+    assert name in warning
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "is_doubted"),
+    [
+        ("Bemerkung", "gut,gut,NaN im Test", True),
+        ("Versuch", "1,1,2", True),
+        ("REPEAT", "1,1,2", True),
+        ("run", "mon,mon,tue", True),
+        ("UNROLL", "1,1,2", False),
+        ("layout", "rows,rows,columns", False),
+    ],
+)
+def test_a_winner_does_not_hinge_on_a_doubtful_column(project, farm_here, name, cells, is_doubted):
+    text = "TILE,{},time_ms,status\n8,{},2,ok\n16,{},1,ok\n16,{},,wrong_result\n".format(name, *cells.split(","))
+    replay = ["replay", project.write("t.csv", text), "--strategy", "grid", "--seeds", 1]
+    if is_doubted:
+        assert f"line 4 has a wrong_result, and differs from the fastest row only in {name}" in farm_here(
+            *replay, status=2
+        )
+    else:
+        assert farm_here(*replay)["optimum_ms"] == 1
+    assert farm_here(*replay, "--parameters", "TILE")["optimum_ms"] == 2
+    assert farm_here(*replay, "--parameters", f"TILE,{name}")["optimum_ms"] == 1
 
 
 def test_the_imported_winner_is_the_fastest_that_never_went_wrong(project, farm_here):
