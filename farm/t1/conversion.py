@@ -16,6 +16,7 @@ from farm.spec.problem import Problem
 from farm.spec.schema import listed
 from farm.t1.values import parsed, values_of
 from farm.tables import kinds
+from farm.tables.entries import as_number
 from farm.tables.kernel_tuner import shape_of
 from farm.tables.reading import read_text
 from records.atomic import replace_files
@@ -189,14 +190,14 @@ class _Conversion:
         if kind == "Local" or dtype == "custom" or (vector and kind == "Scalar"):
             self.notes.append(f"not carried over: the argument {name}, a {kind} of the type {argument['Type']}")
             return []
+        value = as_number(typed(argument.get("FillValue", 0)))
         if kind == "Scalar":
-            value = argument.get("FillValue", 0)
             return [arg | {"value": value if isinstance(value, float) else self._formula(value)}]
         arg["shape"] = [self._formula(argument.get("Size", 1), name), *([int(vector[2])] if vector else [])]
         role = _ROLES.get(argument.get("AccessType", ""), "inout" if argument.get("Output") else "in")
         arg |= {"role": role} if role != "in" and kind != "Symbol" else {}
         if fill == "Constant":
-            arg["fill"] = argument.get("FillValue", 0)
+            arg["fill"] = value
         elif fill not in (None, "Random"):
             self.notes.append(f"not carried over: the {fill} data of {name}, which is now random; give it a `file`")
         elif given := [key for key in ("RandomSeed", "FillValue") if argument.get(key) not in (None, 1)]:

@@ -13,6 +13,7 @@ _GROUPING = re.compile(r"(?<=\d)[ '\u2019\xa0\u202f](?=\d{3})")
 _NUMBER = re.compile(r"[-+]?(?=[.,]?[0-9])[0-9.,]{1,40}(?:[eE][-+]?[0-9]{1,3})?")
 _WHOLE = re.compile(r"[-+]?[0-9]{1,19}")
 _GROUPED = {mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+") for mark in ".,"}
+_SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#N/A|#{3,}")
 _OTHER = {".": ",", ",": "."}
 
 
@@ -99,6 +100,8 @@ def values(texts: Sequence[str], decimal_mark: str | None, separator: str) -> di
     distinct = list(dict.fromkeys(texts))
     if "" in distinct:
         raise CellError("", "is empty; if the column is no parameter, name those that are with --parameters")
+    for text in filter(_SPREADSHEET_ERROR.fullmatch, distinct):
+        raise CellError(text, "is a spreadsheet's error")
     if all(text.lower() in ("true", "false") for text in distinct):
         return {text: text.lower() == "true" for text in distinct}
     if all(map(_WHOLE.fullmatch, distinct)):

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from records.table import UNSOUND, Table
+from records.table import UNSOUND, Table, typed
 
 Columns = Mapping[str, Sequence[str]]
 
@@ -23,14 +23,14 @@ def plain_name(name: str) -> str:
 
 def _counts(cells: Sequence[str], others: Sequence[Sequence[str]]) -> bool:
     """Whether it numbers the rows, or each config's rows."""
-    if not others or not all(cell.isdecimal() and len(cell) < 19 for cell in cells):
+    numbers = [number for number in map(typed, cells) if isinstance(number, int)]
+    if not others or len(numbers) < len(cells):
         return False
-    numbers = list(map(int, cells))
     groups: dict[tuple[str, ...], list[int]] = defaultdict(list)
     for number, config in zip(numbers, zip(*others, strict=True), strict=True):
         groups[config].append(number)
     start = min(numbers)
-    return start <= 1 and any(
+    return start in (0, 1) and any(
         all(sorted(group) == list(range(start, start + len(group))) for group in grouping)
         for grouping in ([numbers], groups.values())
     )

@@ -8,7 +8,7 @@ from farm.tables.document import Document
 from farm.tables.entries import Entries, EntryError, as_number, checked_time, is_number
 from records.errors import FarmError
 from records.measurement import Status
-from records.table import Table
+from records.table import Table, typed
 
 FAILURES: Mapping[str, Status] = {"CompilationFailedConfig": "compile_error", "RuntimeFailedConfig": "launch_error"}
 NEVER_RUN = "InvalidConfig"
@@ -42,7 +42,7 @@ def read_cache(document: Document, warn: Callable[[str], None]) -> list[Table]:
             raise EntryError(f"its time is {failure[:40]!r}, which is neither a number nor a failure")
         has_failed = failure is not None or (is_number(outcomes[1]) and outcomes[1] >= _OLD_FAILURE_MS)
         entries.add(
-            {name: entry[name] for name in names},
+            {name: typed(entry[name]) for name in names},
             FAILURES.get(failure or "", "launch_error") if has_failed else "ok",
             None if has_failed else checked_time(entry.get("time")),
             kernel=str(head.get("kernel_name") or ""),

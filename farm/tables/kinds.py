@@ -24,6 +24,7 @@ _TEXTS = {
     r"\s*<[?\w]": "XML",
     r'\s*\[\s*\{.*"purpose"': "a list of trials; `farm trials --t4` writes what can be imported",
     r'\s*\[\s*([\]{["]|\d+\s*,)': "a JSON array",
+    r'(?m:.*^\{\s*"[^"\n]*"\s*:)': "JSON with other text before it; remove that text",
     r"(?m:.*^\s*\.version \d.*\.target )": "PTX",
     r"(?m:(?=.*^target *= *[\"'])(?=.*^(source|operator) *=))": "a kernel's spec, which `farm tune` takes",
     r"(?m:.*^(#include\b|[^\n]*\b__global__\b))": "source code",

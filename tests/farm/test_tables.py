@@ -74,6 +74,8 @@ def test_reads_like_a_clean_one(project, saved):
         ('{"A": 1}\n{"A": 2}\n', "JSON Lines"),
         ((ROOT / "configs/sgemm.toml").read_text(), "a kernel's spec"),
         ("\n", "is empty"),
+        ('// results\n{"results": []}', "JSON with other text before it"),
+        (CLEAN + "#REF!,rows,true,1,ok\n", "line 5: TILE .* spreadsheet's error"),
         ("A,time,status\n1,1,ok\n", "line 1 has status, but no time_ms"),
         (CLEAN + "64,rows,true,1,o", "is it cut off"),
         ("A\ttime_ms\tstatus\n8\t950\tok\n16\t1,250\tok\n", "line 3: .* either of two numbers"),

@@ -107,6 +107,14 @@ KERNEL(one_scratch_for_all) {
     y[GLOBAL_THREAD] = work[threadIdx.x ^ 1];
 }
 
+// No race, but the last thread's neighbour was never written. Neither a NaN nor a zero there would show.
+KERNEL(unwritten_maximum) {
+    __shared__ float tile[65];
+    tile[threadIdx.x] = x[GLOBAL_THREAD];
+    __syncthreads();
+    y[GLOBAL_THREAD] = fmaxf(tile[threadIdx.x], tile[threadIdx.x + 1]);
+}
+
 KERNEL(waits_in_vain) {
     FIRST_THREAD {
         while (BLOCK == 5 && Flag(work[6]).load(cuda::memory_order_acquire) == 0) {}

@@ -102,6 +102,7 @@ def test_launches_do_not_race_with_each_other():
         ("plain_sum", "wrong_result", "block (1,0,0): global-memory race"),
         ("plain_minimum", "wrong_result", "block (1,0,0): global-memory race"),
         ("last_block_unfenced", "wrong_result", "global-memory race"),
+        ("unwritten_maximum", "wrong_result", "never written"),
         ("last_block_sum", "ok", ""),
         ("clamped", "ok", "global-memory race"),
     ],

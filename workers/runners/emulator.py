@@ -58,8 +58,8 @@ class _Step:
 
     def run(self, budget: int | None, unwritten: int | None) -> Counts:
         launch = self.geometry.grid, self.geometry.block, self.geometry.shared_bytes, self._arguments
-        stale = None if unwritten is None else bool(unwritten)
-        return self._kernel.launch(*launch, budget, unwritten, stale, over_budget=lambda: child.waiting(0))
+        stale = None if unwritten is None else unwritten == 0xFF
+        return self._kernel.launch(*launch, budget, unwritten, stale, over_budget=child.paused)
 
 
 class _Emulated(Loaded):
@@ -83,7 +83,7 @@ class _Emulated(Loaded):
 
     def _launch_past_padding(self, budget: int | None) -> list[Counts]:
         """Threads beyond an edge often read what nobody filled or another writes, and throw the result away. Such a
-        read is let pass, and noted, if two very different contents of that memory give the same outputs."""
+        read is let pass, and noted, if very different contents of that memory give the same outputs."""
         try:
             return self._launch_once(budget, None)
         except KernelFaultError as fault:
@@ -91,9 +91,11 @@ class _Emulated(Loaded):
                 raise
             self._launch_once(budget, 0xFF)
             with_nans = self._runner.outputs()
-            counts = self._launch_once(budget, 0x00)
-            if not all(same_bytes(with_nans[name], content) for name, content in self._runner.outputs().items()):
-                raise
+            for huge in (0x7B, 0xFB):  # of either sign, since a maximum or a minimum ignores a NaN
+                with child.paused():
+                    counts = self._launch_once(budget, huge)
+                if not all(same_bytes(with_nans[name], content) for name, content in self._runner.outputs().items()):
+                    raise
             self._notes = {"harmless_read": str(fault)}
             return counts
 
