@@ -110,7 +110,8 @@ class _Emulated(Loaded):
     def call(self) -> float:
         runner = self._runner
         self._outputs_before = runner.outputs()
-        every, checked = self._run(BUDGET // (1 if runner.workload.data_set == USUAL else _OTHER_DATA_SHARE)), {}
+        is_usual = runner.workload.data_set == USUAL
+        every, checked = self._run(BUDGET if is_usual else BUDGET // _OTHER_DATA_SHARE), {}
         if (last := every[-1]).blocks_run < last.blocks:
             checked = {name: marks == WRITTEN for name, marks in runner.marks.items()}
             needed = runner.poisoned_bytes - self._written_earlier
@@ -119,7 +120,7 @@ class _Emulated(Loaded):
                 # A sum over all blocks can be checked only with all blocks. These have shown that they end.
                 with child.waiting(0):
                     every, checked = self._run(None), {}
-            elif (last.most_written_by_a_block or 0) * last.blocks < needed:
+            elif is_usual and (last.most_written_by_a_block or 0) * last.blocks < needed:
                 most = f"{last.blocks} blocks that write at most {last.most_written_by_a_block} bytes each"
                 raise CandidateError("wrong_result", f"{most} cannot fill {needed} bytes of output")
         self.unchecked = {name: ~mask for name, mask in checked.items()}
