@@ -73,20 +73,48 @@ def quotient(a: Value, b: Value) -> Value:
     return kg.where((a % b != 0) & ((a < 0) != (b < 0)), a // b + 1, a // b)
 
 
+def _scaled(x: Value) -> tuple[Value, Value, list[Value]]:
+    """A positive float64 as a whole number from 2**52 to 2**53, its exponent, and powers of 2 that scale it back."""
+    exponent, factors, one = typed(0, "int64"), [], typed(1, "float64")
+    for shift in (-512, -512, -512, *(512 >> at for at in range(10))):
+        # From 2**52 up, it only ever has to come down.
+        is_due = x < 2.0**52 if shift < 0 else x >= 2.0 ** (52 + shift)
+        x, exponent = x * kg.where(is_due, one * 2.0**-shift, 1), exponent + kg.cast(is_due, "int64") * shift
+        factors.append(kg.where(is_due, one * 2.0**shift, 1))
+    return kg.cast(x, "int64"), exponent, factors
+
+
+def _wide_remainder(a: Value, b: Value) -> Value:
+    """Exact, for finite float64 with a >= b > 0. No wider float is there to divide in, so it works on integers."""
+    (top, high, _), (modulus, low, factors) = _scaled(a), _scaled(b)
+
+    def times(x: Value, y: Value) -> Value:
+        # The quotient is off by only a few, so the difference fits, though its two terms wrap round.
+        estimate = kg.cast(x, "float64") * kg.cast(y, "float64") / kg.cast(modulus, "float64")
+        return (x * y - kg.cast(estimate, "int64") * modulus) % modulus
+
+    power = typed(1, "int64")
+    for bit in reversed(range(12)):
+        power = times(power, power * (1 + (high - low) // 2**bit % 2))
+    rest = kg.cast(times(top, power), "float64")
+    for factor in reversed(factors):
+        rest = rest * factor
+    return rest
+
+
 def truncated_remainder(a: Value, b: Value) -> Value:
     """It has the sign of `a`."""
     if a.dtype not in FLOATS:
         return kg.where((a % b != 0) & ((a < 0) != (b < 0)), a % b - b, a % b)
     rest, step = kg.abs(kg.cast(a, "float64")), kg.abs(kg.cast(b, "float64"))
     if a.dtype == "float64":
-        rest = rest - truncated(rest / step) * step
-        rest = kg.where(rest < 0, rest + step, rest)
+        rest = _wide_remainder(rest, step)
     else:
         # Long division by 28 bits at a time, which float64 does exactly.
         for digit in reversed(range(2 if a.dtype == "float16" else 10)):
             unit = step * 2.0 ** (28 * digit)
             rest = rest - kg.cast(kg.cast(rest / unit, "int64"), "float64") * unit
-    size = kg.where((kg.abs(a) < math.inf) & (b != 0), kg.cast(rest, a.dtype), math.nan)
+    size = kg.where((kg.abs(a) < math.inf) & (kg.abs(b) > 0), kg.cast(rest, a.dtype), math.nan)
     return kg.where(kg.abs(a) < kg.abs(b), a, kg.where(a < 0, -size, size))
 
 

@@ -1,7 +1,8 @@
 """Convolutions and pools."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import kernelgen as kg
@@ -11,6 +12,7 @@ from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.calls import Call, Rule
 from kernelgen.onnx.operands import Operand, flat_index, mapped, over, padded, reduced, reshaped, unsqueezed
 from kernelgen.onnx.operators.numerics import is_nan
+from kernelgen.onnx.operators.shapes import joined
 
 _PADDINGS = {"auto_pad": ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")}
 
@@ -139,33 +141,66 @@ def _transposed_windows(call: Call) -> list[_Window]:
     return found
 
 
+class _Phases(NamedTuple):
+    """Remainders of the output's position by the stride that meet the filter at the same offsets into the input."""
+
+    phases: range
+    taps: Sequence[int]  # those offsets, which are evenly spaced
+
+    def tap(self, number: Any) -> Any:
+        return self.taps[0] + number * (self.taps[1] - self.taps[0] if self.taps[1:] else 1)
+
+
+def _phases(w: _Window) -> Iterator[_Phases]:
+    def taps(phase: int) -> list[int]:
+        last = (w.span - 1) // w.stride
+        places = range(phase, w.span, w.stride)
+        return sorted(last - place // w.stride for place in places if place % w.dilation == 0)
+
+    for its, alike in itertools.groupby(range(w.stride), taps):
+        phases = list(alike)
+        yield _Phases(range(phases[0], phases[-1] + 1), its)
+
+
 def _conv_transpose(call: Call) -> Operand:
-    """One plain convolution for each remainder of the output's position by the stride, so no zeros are inserted."""
+    """One plain convolution for each remainder of the output's position by the stride.
+
+    No zeros are inserted into the data, which would be slow, nor into the filter, where they would spread a NaN.
+    """
     windows, kernel = _transposed_windows(call), call[1]
     (channels, each), count, wide = kernel.shape[:2], len(windows), working_type(kernel.dtype)
     groups = _groups(call, channels, channels)
-    batch, depth, strides = call[0].shape[0], channels // groups, [w.stride for w in windows]
+    batch, depth = call[0].shape[0], channels // groups
     taps = [-(-w.span // w.stride) for w in windows]
     rows = [(w.before + w.steps - 1) // w.stride + 1 for w in windows]
     pads = [(tap - 1, max(0, row - w.size)) for w, tap, row in zip(windows, taps, rows, strict=True)]
     x = padded(call[0], pads, 0).stored("padded") if any(map(any, pads)) else call[0]
 
-    def weight(c: Any, f: Any, *at: Any) -> Value:
-        places = [at[a] + (taps[a] - 1 - at[count + a]) * w.stride for a, w in enumerate(windows)]
-        pairs = list(zip(places, windows, strict=True))
-        is_tap = kg.all((place < w.span) & (place % w.dilation == 0) for place, w in pairs)
-        return kg.where(is_tap, kernel[(c, f, *(place // w.dilation for place, w in pairs))], 0)
+    def part(chosen: Sequence[_Phases]) -> Operand:
+        if len(chosen) < count:
+            return joined([part([*chosen, its]) for its in _phases(windows[len(chosen)])], 3 + len(chosen))
+        sizes, lengths = [len(its.phases) for its in chosen], [len(its.taps) for its in chosen]
 
-    phased = Operand((channels, each, *strides, *taps), kernel.dtype, weight).stored("phased")
+        def weight(c: Any, f: Any, *at: Any) -> Value:
+            places = (
+                (its.phases.start + phase + (most - 1 - its.tap(tap)) * w.stride) // w.dilation
+                for its, phase, tap, most, w in zip(chosen, at[:count], at[count:], taps, windows, strict=True)
+            )
+            return kernel[(c, f, *places)]
 
-    def total(n: Any, g: Any, f: Any, *at: Any) -> Any:
-        def product(c: Any, *tap: Any) -> Value:
-            source = (row + its for row, its in zip(at[count:], tap, strict=True))
-            return x[(n, g * depth + c, *source)] * phased[(g * depth + c, f, *at[:count], *tap)]
+        phased = Operand((channels, each, *sizes, *lengths), kernel.dtype, weight).stored("phased")
 
-        return over("add", [depth, *taps], product, wide, "crst")
+        def total(n: Any, g: Any, f: Any, *at: Any) -> Any:
+            def product(c: Any, *tap: Any) -> Value:
+                source = (row + its.tap(own) for row, its, own in zip(at[count:], chosen, tap, strict=True))
+                return x[(n, g * depth + c, *source)] * phased[(g * depth + c, f, *at[:count], *tap)]
 
-    y = Operand((batch, groups, each, *strides, *rows), wide, total).stored("conv")
+            return over("add", [depth, *lengths], product, wide, "crst")
+
+        y = Operand((batch, groups, each, *sizes, *rows), wide, total)
+        return y.stored("conv") if all(lengths) else y
+
+    y = part([])
 
     def interleaved(n: Any, f: Any, *at: Any) -> Value:
         places = [(step + w.before, w.stride) for step, w in zip(at, windows, strict=True)]
