@@ -83,6 +83,14 @@ CASES = {
 }
 
 
+def fetched(name: str, folder: Path) -> Path:
+    """The model's file, which is made if the folder does not have it yet."""
+    if not (path := folder / name / "model.onnx").exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        CASES[name].make(path)
+    return path
+
+
 def _median_s(call: Callable[[], object]) -> float:
     times: list[float] = []
     end = time.perf_counter() + ROUND_S
@@ -93,7 +101,7 @@ def _median_s(call: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def _race(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+def race(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     """Each one's speed over the first's: the median of the rounds' ratios."""
     rounds = [{name: _median_s(calls[name]) for name in sorted(calls, reverse=turn % 2 == 1)} for turn in range(ROUNDS)]
     ratios = {name: statistics.median(each[next(iter(calls))] / each[name] for each in rounds) for name in calls}
@@ -130,7 +138,7 @@ def _compare(name: str, order: Order, targets: Targets) -> None:
             model, manifest = _compiled(order, label := f"-O{level}, {threads} thread", level=level, threads=threads)
             networks.require_agreement(order.model, inputs, model(**inputs))
             calls[label] = functools.partial(model, **inputs)
-        ratios = _race(calls)
+        ratios = race(calls)
         if threads == 1:
             targets.at_least(f"{name} over ONNX Runtime, after {order.time_s:g} s", ratios[label], CASES[name].target)
             program = manifest["targets"]["c"]["programs"][0]
@@ -174,7 +182,7 @@ def _compare_int8(order: Order, targets: Targets) -> None:
         "int8, symmetric": _compiled(order, "symmetric", calibration=calibration, is_symmetric=True)[0],
         "ONNX Runtime's int8": lambda x: theirs.run(None, {"pixel_values": x})[0],
     }
-    ratios = _race({name: functools.partial(model, photos[0]) for name, model in models.items()})
+    ratios = race({name: functools.partial(model, photos[0]) for name, model in models.items()})
     exact = list(map(models.pop("fp32"), photos))
     for name, model in models.items():
         error = error_of(name, exact, list(map(model, photos)))
@@ -192,9 +200,7 @@ def main() -> None:
     print_machine()
     print(f"ONNX Runtime {onnxruntime.__version__}")
     for name in options.names or CASES:
-        if not (path := options.models / name / "model.onnx").exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            CASES[name].make(path)
+        path = fetched(name, options.models)
         print(name)
         with tempfile.TemporaryDirectory() as folder:
             time_s, db = min(options.time, CASES[name].tuning_s), str(Path(folder, "farm.db"))

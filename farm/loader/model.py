@@ -1,6 +1,8 @@
 """Calls a compiled model."""
 
+import os
 import threading
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,18 @@ def _sizes(port: Port) -> tuple[int, int, int]:
     return outer, inner * DTYPE_BYTES[port.dtype], port.batch_axis is not None
 
 
+_OPEN: "weakref.WeakSet[CompiledModel]" = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """The thread that held one at a fork is not there to release it."""
+    for model in _OPEN:
+        model._lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
+
+
 class CompiledModel:
     """The inputs go in order or by name. `target` says where it runs."""
 
@@ -31,6 +45,7 @@ class CompiledModel:
         self._inputs: list[Port] = manifest["inputs"]
         self._outputs: list[Port] = manifest["outputs"]
         self._lock = threading.Lock()
+        _OPEN.add(self)
         names = list(manifest["targets"])
         target = target.strip().lower() if target else names[0] if len(names) == 1 else None
         kind = Wasm if target == "wasm" and "wasm" in names else Native
@@ -64,19 +79,26 @@ class CompiledModel:
             self._engine.call(batch, arrays, outputs)
         return outputs
 
+    def wait(self) -> None:
+        """For all calls on device arrays so far, also in CUDA graphs. Raises if one met an index out of range."""
+        if isinstance(self._engine, Native):
+            with self._lock:
+                self._engine.wait()
+
     def profile(self) -> dict[str, Any]:
         """The mean time of each step that has run since the last call of this."""
         if not self._manifest["profile"] or not isinstance(self._engine, Native):
             raise FarmError("only a model that was compiled with --profile has one, and not on wasm")
         target = self._manifest["targets"][self.target.removesuffix("-check")]
+        listed = [*target["steps"], *target.get("direct_steps", ())]
         with self._lock:
-            counted = self._engine.times(len(target["steps"]))
+            counted = self._engine.times(len(listed))
         (seconds, calls), self._counted = (counted - self._counted).T.tolist(), counted
         steps = [
             step
             | {"calls": int(count), "time_ms": 1e3 * spent / count, "share": spent / (sum(seconds) or 1)}
             | {"gflops": 1e-9 * step["flops"] * count / (spent or np.inf)}
-            for step, spent, count in zip(target["steps"], seconds, calls, strict=True)
+            for step, spent, count in zip(listed, seconds, calls, strict=True)
             if count
         ]
         peak = target["arena_bytes"] + target["weights_bytes"]

@@ -71,6 +71,9 @@ class Native:
         enqueue = self._function("enqueue", ctypes.c_int, _POINTER, _INT64, _POINTER, _POINTER)
         self._check(enqueue(self._model, batch, (_POINTER * len(addresses))(*addresses), stream))
 
+    def wait(self) -> None:
+        self._check(self._function("wait", ctypes.c_int, _POINTER)(self._model))
+
     def times(self, steps: int) -> Array:
         if not self._model:
             raise FarmError("the model is closed")

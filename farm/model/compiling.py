@@ -102,10 +102,10 @@ def _plans(order: Order, network: Network, grids: Mapping[str, Grid], note: Note
 
 def _profile(folder: Path, inputs: Sequence[Port], samples: Samples, note: Note) -> dict[str, Any] | None:
     generator = np.random.default_rng(0)
-    sample = (
+    sample = (  # as integers these are 0, which is in range as any index
         samples[0]
         if samples
-        else [generator.uniform(0.25, 1.75, port.shape).astype(dtype_of(port.dtype)) for port in inputs]
+        else [generator.uniform(0.25, 1, port.shape).astype(dtype_of(port.dtype)) for port in inputs]
     )
     try:
         with contextlib.closing(CompiledModel(folder)) as model:

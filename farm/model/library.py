@@ -5,7 +5,6 @@ import json
 import math
 import os
 import shlex
-import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,10 +13,9 @@ from farm.c_text import DRIVER_HEADER, environment_in
 from farm.loader.model_manifest import FORMAT_VERSION, LIBRARY, MANIFEST, WASM, WEIGHTS, Port
 from farm.model.order import Order
 from farm.model.tables import Function, Tables
+from farm.model.weights import write_weights
 from farm.text import plain
 from kernelgen.compute.operator import identifier, unused
-from kernelgen.graph.memory import ALIGNMENT
-from records.digest import digest
 from records.errors import FarmError
 from records.kernel import DTYPE_BYTES
 from records.measurement import CandidateError, WorkerError
@@ -26,6 +24,7 @@ from workers.toolchains.source import write_files
 from workers.toolchains.tool import run_tool
 
 _OWN = Path(__file__).parent
+_SCREEN = "runtime/screen.c"
 _NATIVE = "!defined(__wasm__)"
 _HIDDEN = ("-fPIC", "-fvisibility=hidden", "-pipe")
 _EXPORTS = ("open_memory", "call", "run", "layout", "error", "target", "close")
@@ -55,6 +54,8 @@ def _target(tables: Tables, weights_at: int) -> dict[str, Any]:
     name = tables.plan.target
     return {
         **{key: getattr(tables, key) for key in ("modules", "functions", "launches", "steps", "programs")},
+        "direct_programs": tables.direct_programs,
+        "faults": tables.faults,
         "name": name,
         "word": name,
         "folder": name,
@@ -83,22 +84,6 @@ def _metal_check(of: Mapping[str, Any]) -> dict[str, Any]:
     return {**of, **own, "functions": functions, "modules": [], "condition": f"{_NATIVE} && defined(METAL_CHECK)"}
 
 
-def _write_weights(path: Path, every: Sequence[Tables]) -> tuple[bytes, list[int]]:
-    """Returns the header, and where each target's part begins and the last ends."""
-    starts = [ALIGNMENT]
-    with path.open("wb") as file:
-        for tables in every:
-            for offset, content in tables.weights.values():
-                file.seek(starts[-1] + offset)
-                file.write(content.data)
-            starts.append(starts[-1] + tables.weights_bytes)
-        key = digest([list(tables.weights) for tables in every]).encode()
-        file.seek(0)
-        file.write(header := struct.pack("<8sQQ40s", b"FARMWTS\n", FORMAT_VERSION, starts[-1], key))
-        file.truncate(starts[-1])
-    return header, starts
-
-
 def _sources(
     order: Order, tensors: list[dict[str, Any]], targets: list[dict[str, Any]], **more: Any
 ) -> dict[str, bytes]:
@@ -116,7 +101,9 @@ def _sources(
     texts["names.h"] = f"#define NAMED(word) {order.name}_##word\n"
     for target in targets:
         texts[f"{target['folder']}/tables.inc"] = environment.get_template("tables.inc.jinja").render(target=target)
-    runtime = ["plan.h", "memory.inc", "run.inc", "needs.c", *(f"{target['device']}.inc" for target in targets)]
+    runtime = ["plan.h", "memory.inc", "checksum.inc", "threads.inc", "run.inc", "needs.c"]
+    runtime += [f"{target['device']}.inc" for target in targets]
+    runtime += [Path(_SCREEN).name for target in targets if target["direct_programs"]]
     copied = {f"runtime/{name}": (_OWN / "runtime" / name).read_bytes() for name in runtime}
     copied |= {"runtime/libcuda.h": DRIVER_HEADER.read_bytes()} if "cuda.inc" in runtime else {}
     return {name: text.encode() for name, text in texts.items()} | copied
@@ -124,7 +111,8 @@ def _sources(
 
 def _units(tables: Tables) -> dict[str, tuple[str, ...]]:
     """The C files to compile, with their flags."""
-    return {f"{tables.plan.target}/{next(iter(code.files))}": code.flags for code in tables.codes.values()}
+    units = {f"{tables.plan.target}/{next(iter(code.files))}": code.flags for code in tables.codes.values()}
+    return units | ({_SCREEN: ("-O3",)} if tables.direct_programs else {})
 
 
 def _build_native(order: Order, every: Mapping[str, Tables], folder: Path) -> list[str]:
@@ -136,17 +124,25 @@ def _build_native(order: Order, every: Mapping[str, Tables], folder: Path) -> li
         *["-Og", "-g"] * (not order.level),
     ]
     commands = [[*_HIDDEN, *flags, *shared, "-c", name, "-o", f"{name}.o"] for name, flags in units.items()]
-    objects = [command[-1] for command in commands]
-    link = ["-O2", "-g", *_HIDDEN, "-shared", "-Wl,-z,defs", *["-fopenmp"] * (order.threads > 1), "model.c", *objects]
-    libraries = ["-o", LIBRARY, "-lm", "-ldl"]
+    threads = ["-pthread", *["-fopenmp"] * (order.threads > 1)]
+    commands.append(main := ["-O2", "-g", *_HIDDEN, *threads, "-c", "model.c", "-o", "model.c.o"])
+    objects, has_check = [command[-1] for command in commands], "metal" in every
     with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        list(pool.map(lambda command: run_tool([*c.compiler(), *command], folder), commands))
-        check = _check_objects(every["metal"], folder, pool) if "metal" in every else []
-    run_tool([*c.compiler(), *link, *check, *libraries], folder)
+        here = [[*main, *["-DMETAL_CHECK"] * has_check], *commands[:-1]]
+        list(pool.map(lambda command: run_tool([*c.compiler(), *command], folder), here))
+        check = _check_objects(every["metal"], folder, pool) if has_check else []
+    link, movable = ["-shared", "-Wl,-z,defs", *threads, *objects, "-lm", "-ldl", "-Xlinker"], f"lib{order.name}.so"
+    # A program looks for a library by its soname, or else by the path as typed, which may hold in one folder only.
+    run_tool([*c.compiler(), *link, f"-soname={order.folder.resolve() / LIBRARY}", *check, "-o", LIBRARY], folder)
+    run_tool([*c.compiler(), *link, f"-soname={movable}", *check, "-o", movable], folder)
     for path in list(folder.rglob("*.o")):
         path.unlink()
-    commands.append([*link, *libraries])
-    return [*(f"${{CC:-cc}} {shlex.join(command)}" for command in commands), shlex.join(["rm", *objects])]
+    lines = [
+        *map(shlex.join, commands),
+        f'{shlex.join(link)} "-soname=$PWD/{LIBRARY}" -o {LIBRARY}',
+        f"{shlex.join(link)} -soname={movable} -o {movable}",
+    ]
+    return [*(f"${{CC:-cc}} {line}" for line in lines), shlex.join(["rm", *objects])]
 
 
 def _check_objects(tables: Tables, folder: Path, pool: concurrent.futures.Executor) -> list[str]:
@@ -155,7 +151,7 @@ def _check_objects(tables: Tables, folder: Path, pool: concurrent.futures.Execut
         lambda code: metal.check_object(code.text.decode(), [each.function for each in code.launches]), tables.modules
     )
     write_files(objects := {f"check{at}.o": content for at, content in enumerate(made)}, folder)
-    return ["-DMETAL_CHECK", "-Wl,--allow-multiple-definition", *objects]
+    return ["-Wl,--allow-multiple-definition", *objects]
 
 
 def _build_wasm(order: Order, tables: Tables, folder: Path) -> list[str]:
@@ -166,6 +162,8 @@ def _build_wasm(order: Order, tables: Tables, folder: Path) -> list[str]:
 
 
 def _description(tables: Tables) -> dict[str, Any]:
+    steps = [{key: value for key, value in step.items() if key != "first"} for step in tables.steps]
+    usual = sum(program["steps"] for program in tables.programs)
     return {
         "device": tables.plan.device.name,
         "arch": tables.plan.device.arch,
@@ -173,7 +171,8 @@ def _description(tables: Tables) -> dict[str, Any]:
         "arena_bytes": tables.arena_bytes,
         "weights_bytes": tables.weights_bytes,
         "programs": [{key: each[key] for key in ("batch", "arena_bytes", "tensor_bytes")} for each in tables.programs],
-        "steps": [{key: value for key, value in step.items() if key != "first"} for step in tables.steps],
+        "steps": steps[:usual],
+        "direct_steps": steps[usual:],
     }
 
 
@@ -181,12 +180,10 @@ def build_library(
     order: Order, inputs: Sequence[Port], outputs: Sequence[Port], every: Sequence[Tables], folder: Path
 ) -> dict[str, Any]:
     """Into an empty folder. Returns what `model.json` holds."""
-    header, starts = _write_weights(folder / WEIGHTS, every)
-    by_name, targets = {each.plan.target: each for each in every}, list(map(_target, every, starts))
+    weights = write_weights(folder / WEIGHTS, every)
+    by_name, targets = {each.plan.target: each for each in every}, list(map(_target, every, weights.starts))
     targets += [_metal_check(target) for target in targets if target["name"] == "metal"]
-    write_files(
-        _sources(order, _tensors(inputs, outputs), targets, weights_header=header, weights_bytes=starts[-1]), folder
-    )
+    write_files(_sources(order, _tensors(inputs, outputs), targets, weights=weights), folder)
     for name, tables in by_name.items():
         for code in tables.codes.values():
             write_files(code.files, folder / name)

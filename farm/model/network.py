@@ -64,7 +64,7 @@ class Network:
         if self._batch is None:
             return batching.BatchAxes([None] * len(one.inputs), [None] * len(one.outputs))
         try:
-            return batching.batch_axes(one, Flow(self._graph(batching.SAMPLES), self._model.define))
+            return batching.batch_axes(self._model.scaling(self._dims, self._batch).graph, self._model.define)
         except ModelError as error:
             raise ModelError(
                 f"{self._batch!r} cannot stay symbolic: {error}; fix it with --dim {self._batch}=SIZE"

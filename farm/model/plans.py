@@ -25,6 +25,7 @@ class Program:
     batch: int
     flow: Flow
     steps: Sequence[Step]
+    direct: "Program | None" = None  # for data that does not suit Winograd's method, if it uses that
 
 
 @dataclass
@@ -68,14 +69,19 @@ class Plan:
         return machine_of(self.target, self.device.limits, self.threads)
 
     def add(self, batch: int, flow: Flow) -> None:
-        steps = steps_of(flow, self.order.level, self.machine, self._grids, self.order.is_direct)
-        self.programs.append(Program(batch, flow, steps))
-        total = sum(map(_rough_cost, steps))
+        spare, how = flow.copy(), (self.order.level, self.machine, self._grids)
+        steps = steps_of(flow, *how, self.order.is_direct)
+        direct = Program(batch, spare, steps_of(spare, *how, is_direct=True)) if flow.screened else None
+        self.programs.append(Program(batch, flow, steps, direct))
+        self._add_pieces(steps, 1 / sum(map(_rough_cost, steps)) if steps else 0)
+        self._add_pieces(direct.steps if direct else (), 0)  # they seldom run, so they get no time for tuning
+
+    def _add_pieces(self, steps: Sequence[Step], share: float) -> None:
         for step in steps:
             if isinstance(operator := step.operator, Operator):
                 if operator not in self.pieces:
                     self.pieces[operator] = Piece(_piece_name(operator, text := operator.to_json()), operator, text)
-                self.pieces[operator].uses += 1 / total
+                self.pieces[operator].uses += share
                 self.pieces[operator].rough_cost = _rough_cost(step)
 
     def kernel(self, piece: Piece) -> Kernel:

@@ -14,7 +14,7 @@ from kernelgen.compute.external import External
 from kernelgen.compute.operator import Operator
 from kernelgen.expr.nodes import Buffer
 from kernelgen.graph.memory import aligned, plan_memory
-from kernelgen.graph.steps import Step, base_of
+from kernelgen.graph.steps import Step, base_of, screens_of
 from records.errors import FarmError
 from workers.arrays import Array, as_bytes
 
@@ -58,12 +58,17 @@ class Tables:
         self.launches: list[Launch] = []
         self.steps: list[dict[str, Any]] = []
         self.programs: list[dict[str, Any]] = []
+        self.direct_programs: list[dict[str, Any]] = []
+        self.faults = max((its.flow.fault.messages for its in plan.programs if its.flow.fault), key=len, default=())
         self.weights: dict[bytes, tuple[int, Array]] = {}  # by their digest: their offset, and their bytes
         self.weights_bytes = self.arena_bytes = 0
         self._folders: dict[object, str] = {}
         self._numbers: dict[Function, int] = {}
-        for program in plan.programs:
-            self._add_program(program)
+        self.programs += map(self._program, plan.programs)
+        for program, entry in zip(plan.programs, self.programs, strict=True):
+            if program.direct:
+                entry["direct"] = len(self.programs) + len(self.direct_programs)
+                self.direct_programs.append(self._program(program.direct))
 
     def _code(self, step: Step) -> Code:
         if (operator := step.operator) not in self.codes:
@@ -90,7 +95,8 @@ class Tables:
             self.weights_bytes += aligned(content.size)
         return self.weights[key][0]
 
-    def _add_program(self, program: Program) -> None:
+    def _program(self, program: Program) -> dict[str, Any]:
+        """Adds its steps, and gives its entry."""
         flow, codes = program.flow, list(map(self._code, program.steps))
         scratch = [[flow.buffer("scratch", "uint8", [size]) for size in code.scratch.values()] for code in codes]
         arena = plan_memory(flow, program.steps, scratch)
@@ -104,21 +110,37 @@ class Tables:
             return f"{{ ARENA, {lent.get(base, -1)}, {buffer.nbytes}, {{ {arena.offsets[base]} }} }}"
 
         self.arena_bytes = max(self.arena_bytes, arena.nbytes)
-        self.programs.append(
-            {
-                "batch": program.batch,
-                "first_step": len(self.steps),
-                "steps": len(codes),
-                "places": list(map(operand, ports)),
-                "arena_bytes": arena.nbytes,
-                "tensor_bytes": arena.tensor_bytes,
-            }
-        )
-        for step, code, own, live_bytes in zip(program.steps, codes, scratch, arena.live_bytes, strict=True):
+        entry = {
+            "batch": program.batch,
+            "first_step": len(self.steps),
+            "steps": len(codes),
+            "direct": 0,
+            "places": list(map(operand, ports)),
+            "arena_bytes": arena.nbytes,
+            "tensor_bytes": arena.tensor_bytes,
+        }
+        screens = screens_of(flow, program.steps)
+        for at, (step, code, own) in enumerate(zip(program.steps, codes, scratch, strict=True)):
             buffers = zip((*code.arguments, *code.scratch), (*step.inputs, *step.outputs, *own), strict=True)
             operands = {name: operand(buffer) for name, buffer in buffers}
+            first = len(self.launches)
+            for buffer in screens[at]:
+                self._add_screen(operand(buffer), buffer.size, flow.screened[buffer])
             self._add_step(step, code, operands | {name: _scalar(each) for name, each in code.scalars.items()})
-            self.steps[-1] |= {"batch": program.batch, "live_bytes": live_bytes}
+            self.steps[-1] |= {"first": first, "batch": program.batch, "live_bytes": arena.live_bytes[at]}
+        return entry
+
+    def _number(self, function: Function) -> int:
+        if self._numbers.setdefault(function, len(self.functions)) == len(self.functions):
+            self.functions.append(function)
+        return self._numbers[function]
+
+    def _add_screen(self, data: str, count: int, limit: float) -> None:
+        """A launch of runtime/screen.c, which fails if the data does not suit Winograd's method."""
+        name = f"{self.plan.order.name}_is_unsuited"
+        call = f"return {name}(a[0], *(int64_t *)a[1], *(float *)a[2])"
+        number = self._number(Function(name, 0, f"int {name}(const float *, int64_t, float)", call))
+        self.launches.append(Launch(number, [data, _scalar(count), _scalar(limit)], (1, 1, 1), (1, 1, 1), 0))
 
     def _add_step(self, step: Step, code: Code, operands: Mapping[str, str]) -> None:
         winner = self.plan.pieces[step.operator].winner if isinstance(step.operator, Operator) else {}
@@ -129,7 +151,6 @@ class Tables:
                 "ops": [node.op for node in step.nodes],
                 "flops": step.flops,
                 "tuned": dict(winner) or None,
-                "first": len(self.launches),
             }
         )
         for launch in code.launches:
@@ -137,7 +158,5 @@ class Tables:
                 function = Function(launch.function, self.modules.index(code))
             else:
                 function = _host_function(launch.function, launch.arguments, code.scalars)
-            if self._numbers.setdefault(function, len(self.functions)) == len(self.functions):
-                self.functions.append(function)
             given = [operands[name] for name in launch.arguments]
-            self.launches.append(Launch(self._numbers[function], given, launch.grid, launch.block, launch.shared_bytes))
+            self.launches.append(Launch(self._number(function), given, launch.grid, launch.block, launch.shared_bytes))

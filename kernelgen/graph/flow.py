@@ -1,8 +1,10 @@
 """A whole model as formulas over buffers. The graph passes work on this, so they see structure and not operators."""
 
 import collections
+import copy
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 from kernelgen.compute.evaluator import Array
@@ -11,8 +13,10 @@ from kernelgen.compute.operator import Formula
 from kernelgen.compute.tensor import Tensor, given_name, placeholder
 from kernelgen.compute.tracing import trace
 from kernelgen.errors import DefinitionError
+from kernelgen.expr.division import recombined
 from kernelgen.expr.dtypes import BOOL
-from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, load
+from kernelgen.expr.facts import NO_FACTS
+from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, load, weighted
 from kernelgen.expr.simplify import replace_loads
 from kernelgen.graph.nodes import Graph, ModelError, Node, Type
 
@@ -29,12 +33,27 @@ class Call:
     node: int
 
 
+@dataclasses.dataclass(frozen=True)
+class Fault:
+    """A word that outlasts a run: 0, or the number of a message, from 1."""
+
+    before: Buffer
+    found: Buffer
+    after: Buffer  # a copy of that, in the memory of `before`, since no kernel may write what it reads
+    messages: tuple[str, ...]
+
+
 def axes_of(shape: Sequence[int]) -> tuple[Var, ...]:
     return tuple(Var(f"i{at}", size) for at, size in enumerate(shape))
 
 
 def element(buffer: Buffer, axes: Iterable[Var]) -> Load:
     return load(buffer, (axis if axis.extent > 1 else ZERO for axis in axes))
+
+
+def offset_of(read: Load) -> Expr:
+    shape = read.buffer.shape
+    return recombined(weighted((at, math.prod(shape[axis + 1 :])) for axis, at in enumerate(read.indices)), NO_FACTS)
 
 
 def with_loads(formula: Formula, change: Callable[[Load], Expr]) -> Formula:
@@ -59,6 +78,9 @@ class Flow:
         self.views: dict[Buffer, Buffer] = {}  # the bytes of another buffer, with another shape or dtype
         self.origins: dict[Buffer, list[int]] = {}  # the nodes whose work a formula does, its own first
         self.ranges: dict[Buffer, tuple[float, float]] = {}  # of the random data that an operator is tuned on
+        self.screened: dict[Buffer, float] = {}  # the data of Winograd's method, and the largest size that it takes
+        self.tiled: list[Buffer] = []  # the results of that method
+        self.fault: Fault | None = None
         self._values = {name: self._tensor("x", graph.types[name]) for name in graph.inputs}
         self.inputs = list(self._values.values())
         for at, node in enumerate(graph.nodes):
@@ -67,6 +89,13 @@ class Flow:
             except DefinitionError as error:
                 raise ModelError(f"{node}: {error}") from None
         self.outputs = [self._output(name) for name in graph.outputs]
+
+    def copy(self) -> "Flow":
+        """One that passes can change without changing this."""
+        twin = copy.copy(self)
+        vars(twin).update({name: copy.copy(its) for name, its in vars(self).items() if isinstance(its, list | dict)})
+        twin.origins = {buffer: list(nodes) for buffer, nodes in self.origins.items()}
+        return twin
 
     def buffer(self, stage: str, dtype: str, shape: Iterable[int]) -> Buffer:
         return Buffer(f"{stage}#{next(self._serial)}", dtype, tuple(shape))
@@ -91,7 +120,8 @@ class Flow:
     def pinned(self) -> set[Buffer]:
         """Those that must be stored, and as they are."""
         passed = (buffer for call in self.calls for buffer in (*call.inputs, *call.outputs))
-        return {*self.inputs, *self.outputs, *passed, *self.views, *self.views.values()}
+        faults = (self.fault.before, self.fault.found, self.fault.after) if self.fault else ()
+        return {*self.inputs, *self.outputs, *passed, *self.views, *self.views.values(), *self.screened, *faults}
 
     def readers(self) -> dict[Buffer, set[Buffer]]:
         found = collections.defaultdict(set)
@@ -115,7 +145,8 @@ class Flow:
             self.ranges[buffer] = (0, 1)
         return buffer
 
-    def _value(self, name: str) -> Buffer:
+    def value(self, name: str) -> Buffer:
+        """The buffer of one of the graph's tensors, until a pass has run."""
         if name not in self._values:
             buffer = self._values[name] = self._tensor("w", self.graph.types[name])
             values = self.graph.constants[name].reshape(buffer.shape)
@@ -123,7 +154,7 @@ class Flow:
         return self._values[name]
 
     def _output(self, name: str) -> Buffer:
-        source, output = self._value(name), self._tensor("y", self.graph.types[name])
+        source, output = self.value(name), self._tensor("y", self.graph.types[name])
         if output.size:
             self.formulas.append(Formula(output, axes := axes_of(output.shape), element(source, axes)))
             self.origins[output] = []
@@ -151,7 +182,7 @@ class Flow:
             def ours(buffer: Buffer) -> Buffer:
                 if buffer not in names and buffer not in inner:
                     inner[buffer] = self.buffer(buffer.name, buffer.dtype, buffer.shape)
-                return inner.get(buffer) or self._value(names[buffer])
+                return inner.get(buffer) or self.value(names[buffer])
 
             for formula in operator.formulas:
                 renamed = with_loads(formula, lambda read: Load(ours(read.buffer), read.indices, read.mask))
@@ -165,7 +196,7 @@ class Flow:
         if len(functions) > 1 or any(each.formula for each in named) or any(each not in named for each in tensors):
             raise DefinitionError("with kg.external, pass it the operator's own inputs, and return just what it gives")
         outputs = (
-            self._value(returned[place]) if place in returned else self._tensor("unused", Type(*kind))
+            self.value(returned[place]) if place in returned else self._tensor("unused", Type(*kind))
             for place, kind in enumerate(function.outputs)
         )
-        return Call(function, tuple(self._value(named[each]) for each in tensors), tuple(outputs), at)
+        return Call(function, tuple(self.value(named[each]) for each in tensors), tuple(outputs), at)

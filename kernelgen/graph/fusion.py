@@ -18,8 +18,18 @@ def _feeder(formula: Formula, heavy: Mapping[Buffer, Formula], places: Mapping[B
     return max(fit, key=lambda each: places[each.buffer], default=None)
 
 
+def _ends_of_tiles(flow: Flow, readers: Mapping[Buffer, set[Buffer]]) -> set[Buffer]:
+    """Each result of Winograd's method, or its epilogue. In the loops of any other reader it would lose its vectors."""
+    formulas, ends = {each.buffer: each for each in flow.formulas}, set()
+    for buffer in flow.tiled:
+        reader, *others = [formulas[each] for each in readers[buffer]] or [None]
+        is_epilogue = reader and not others and not reader.reducer and is_aligned(reader, formulas[buffer])
+        ends.add(reader.buffer if reader and is_epilogue else buffer)
+    return ends
+
+
 def fused_groups(flow: Flow) -> list[list[Formula]]:
-    readers, pinned = flow.readers(), flow.pinned
+    pinned = flow.pinned | _ends_of_tiles(flow, readers := flow.readers())
     heavy = {each.buffer: each for each in flow.formulas if is_contraction(each) or streams(each)}
     private = {buffer: each for buffer, each in heavy.items() if len(readers[buffer]) == 1 and buffer not in pinned}
     places = {buffer: at for at, buffer in enumerate(private)}

@@ -1,20 +1,17 @@
 """Removes tensors that need not be stored: those that only move data, and the links of elementwise chains."""
 
-import math
 from collections.abc import Callable
 
 from kernelgen.compute.operator import Formula
 from kernelgen.derive.structure import is_aligned
-from kernelgen.expr.division import recombined
-from kernelgen.expr.facts import NO_FACTS
-from kernelgen.expr.nodes import Expr, Load, Op, walk, weighted
+from kernelgen.expr.nodes import Buffer, Expr, Load, Op, walk
 from kernelgen.expr.simplify import substitute
-from kernelgen.graph.flow import Flow, element, with_loads
+from kernelgen.graph.flow import Flow, element, offset_of, with_loads
 
-_LARGEST_BODY = 300  # nodes
+LARGEST_BODY = 300  # nodes
 
 
-def _inlined(reader: Formula, producer: Formula) -> Formula:
+def inlined(reader: Formula, producer: Formula) -> Formula:
     def change(read: Load) -> Expr:
         if read.buffer != producer.buffer:
             return read
@@ -30,7 +27,7 @@ def _inline(flow: Flow, backwards: bool, suits: Callable[[Formula, list[Formula]
         if producer.reducer or buffer in pinned or not suits(producer, its):
             continue
         for reader in its:
-            formulas[reader.buffer] = _inlined(reader, producer)
+            formulas[reader.buffer] = inlined(reader, producer)
             flow.origins[reader.buffer] += flow.origins[buffer]
         for source in producer.body.buffers:
             readers[source] = readers[source] - {buffer} | readers[buffer]
@@ -55,9 +52,9 @@ def inline_movements(flow: Flow) -> None:
 
     def suits(producer: Formula, readers: list[Formula]) -> bool:
         def is_fit(reader: Formula) -> bool:
-            body = _inlined(reader, producer).body
+            body = inlined(reader, producer).body
             if _is_movement(reader) and not reader.reducer:
-                return _size(body) <= _LARGEST_BODY
+                return _size(body) <= LARGEST_BODY
             return _divisions(body) <= _divisions(reader.body)
 
         return _is_movement(producer) and all(map(is_fit, readers))
@@ -71,29 +68,26 @@ def merge_elementwise(flow: Flow) -> None:
     def suits(producer: Formula, readers: list[Formula]) -> bool:
         if len(readers) != 1 or readers[0].reducer or not is_aligned(readers[0], producer):
             return False
-        return _size(producer.body, readers[0].body) <= _LARGEST_BODY
+        return _size(producer.body, readers[0].body) <= LARGEST_BODY
 
     _inline(flow, True, suits)
 
 
-def _offset(read: Load) -> Expr:
-    shape = read.buffer.shape
-    return recombined(weighted((at, math.prod(shape[axis + 1 :])) for axis, at in enumerate(read.indices)), NO_FACTS)
+def reshaped_from(formula: Formula) -> Buffer | None:
+    """What it copies, if it leaves every element in its place."""
+    read = formula.body
+    if not isinstance(read, Load) or formula.reducer or read.buffer.size != formula.buffer.size:
+        return None
+    return read.buffer if offset_of(read) is offset_of(element(formula.buffer, formula.axes)) else None
 
 
 def share_memory(flow: Flow) -> None:
-    """A copy that leaves every element in its place becomes a view."""
+    """Such a copy becomes a view."""
     kept = []
     for formula in flow.formulas:
-        source = formula.body
-        is_whole = isinstance(source, Load) and not formula.reducer and source.buffer.size == formula.buffer.size
-        if (
-            isinstance(source, Load)
-            and is_whole
-            and source.buffer not in flow.constants
-            and _offset(source) is _offset(element(formula.buffer, formula.axes))
-        ):
-            flow.views[formula.buffer] = source.buffer
+        source = reshaped_from(formula)
+        if source and source not in flow.constants and not (flow.fault and formula.buffer == flow.fault.after):
+            flow.views[formula.buffer] = source
         else:
             kept.append(formula)
     flow.formulas = kept

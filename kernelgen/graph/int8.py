@@ -1,11 +1,12 @@
 """Products with weights in 8-bit integers: weights symmetric for each output channel, and data for each tensor.
 
 All else stays in float32. The steps into and out of integers are elementwise, so they fuse with their neighbours.
+The lowest level stands for NaN or infinity, and every sum that meets it becomes NaN.
 """
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from kernelgen.graph.flow import Flow, axes_of, element
 from kernelgen.graph.layouts import along, weights_of
 
 _DEEPEST = 2**31 // (255 * 127)  # so that no sum can overflow
+_NAN, _NONE = const(math.nan, "float32"), const(0, "float32")
 _ANY_WORD = (-(2**31), 2**31 - 1)
 
 
@@ -35,7 +37,7 @@ class Site(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """A number is `step * stretch * (level - zero)`, for a level from 0 to 255 and the stretch of its channel."""
+    """A number is `step * stretch * (level - zero)`, for a level from 1 to 255 and the stretch of its channel."""
 
     step: float
     zero: int
@@ -48,8 +50,8 @@ class Grid(NamedTuple):
         typical = float(np.median(sizes[sizes > 0])) if sizes.any() else 1
         stretches = np.sqrt(np.maximum(sizes / typical, 1))
         low, high = min(float((lows / stretches).min()), 0), max(float((highs / stretches).max()), 0)
-        step = max(max(-low, high) / 127 if is_symmetric else (high - low) / 255, 1e-30)
-        return Grid(step, 128 if is_symmetric else round(-low / step), tuple(stretches.tolist()))
+        step = max(max(-low, high) / 127 if is_symmetric else (high - low) / 254, 1e-30)
+        return Grid(step, 128 if is_symmetric else 1 + round(-low / step), tuple(stretches.tolist()))
 
 
 class Probe(NamedTuple):
@@ -111,6 +113,14 @@ def _to_end(items: tuple[Expr, ...], at: int, new: Expr) -> tuple[Expr, ...]:
     return (*items[:at], *items[at + 1 :], new)
 
 
+def _without(indices: tuple[Expr, ...], at: int) -> tuple[Expr, ...]:
+    return (*indices[:at], *indices[at + 1 :]) or (ZERO,)
+
+
+def _at(buffer: Buffer, axes: tuple[Var, ...]) -> Load:
+    return element(buffer, axes) if axes else load(buffer, [0])
+
+
 class _Quantizer:
     """In words, unsigned data meets signed weights four channels at a time, as VNNI has it. Or else all is int8."""
 
@@ -118,16 +128,18 @@ class _Quantizer:
         self._flow, self._in_words = flow, in_words
         self._group, self._shift = (4, 0) if in_words else (1, 128)
         self._levels: dict[tuple[Buffer, int, Grid], Buffer] = {}
+        self._marks: dict[Buffer, Buffer] = {}  # by the levels
         self.formulas: list[Formula] = []
 
     def _number(self, value: float, dtype: str, usual: tuple[float, float] | None) -> Load:
         """In memory, so that operators that differ only in their ranges are one operator."""
         return load(self._flow.constant(np.array([value]).astype(dtype), usual), [0])
 
-    def _add(self, stage: str, axes: tuple[Var, ...], body: Expr, origin: Formula) -> Buffer:
+    def _add(self, stage: str, axes: tuple[Var, ...], body: Expr, origin: Formula, *reduction: Any) -> Buffer:
+        axes = axes or (Var("i", 1),)
         buffer = self._flow.buffer(stage, body.dtype, (axis.extent for axis in axes))
         self._flow.origins[buffer] = self._flow.origins[origin.buffer][:1] * (stage != "levels")
-        self.formulas.append(Formula(buffer, axes, body))
+        self.formulas.append(Formula(buffer, axes, body, *reduction))
         return buffer
 
     def _quantized(self, source: Buffer, at: int, grid: Grid, origin: Formula) -> Buffer:
@@ -139,13 +151,19 @@ class _Quantizer:
         factors = flow.constant((1 / grid.step / np.array(grid.stretches)).astype(np.float32), (20, 60))
         scaled = make("mul", element(source, axes), element(factors, [channel]))
         level = make("add", scaled, self._number(grid.zero + 0.5, "float32", (100, 150)))
-        level = cast(make("min", make("max", level, const(0, "float32")), const(255, "float32")), "int32")
+        level = make("min", make("max", level, const(1, "float32")), const(255, "float32"))
+        is_finite = make("lt", make("abs", element(source, axes)), const(math.inf, "float32"))
+        level = cast(select(is_finite, level, const(0, "float32")), "int32")
         level = cast(level, "uint8") if self._in_words else cast(make("sub", level, const(128, "int32")), "int8")
-        body = select(below(channel, count), level, const(0, level.dtype))
-        levels = self._add("levels", (*axes[:at], *axes[at + 1 :], channel), body, origin)
+        body = select(below(channel, count), level, const(1, level.dtype))
+        levels = self._add("levels", (*(places := (*axes[:at], *axes[at + 1 :])), channel), body, origin)
+        least = self._add("least", places, element(levels, (*places, channel)), origin, "min", (channel,))
+        is_lowest = make("eq", cast(_at(least, places), "int32"), const(-self._shift, "int32"))
+        marks = self._add("marks", places, select(is_lowest, _NAN, _NONE), origin)
         if self._in_words:
             words = flow.buffer("x", "int32", (*levels.shape[:-1], channel.extent // 4))
             flow.views[words], flow.ranges[words], levels = levels, _ANY_WORD, words
+        self._marks[levels] = marks
         return self._levels.setdefault((source, at, grid), levels)
 
     def _data(self, formula: Formula, site: Site, grid: Grid, channel: Var) -> Load:
@@ -158,6 +176,19 @@ class _Quantizer:
             body = select(padding.body.children[0], inside, zero)
             levels = self._add("padded", (*padding.axes[:at], *padding.axes[at + 1 :], own), body, formula)
         return load(levels, _to_end(site.data.indices, at, position))
+
+    def _spoilt(self, formula: Formula, site: Site, grid: Grid, window: list[Var]) -> Expr:
+        """NaN for each sum that meets data that is not finite, and 0 for the others."""
+        at = site.data.indices.index(site.channel)
+        marks = self._marks[self._quantized(site.source.buffer, at, grid, formula)]
+        if padding := site.padding:
+            body = select(padding.body.children[0], load(marks, _without(site.source.indices, at)), _NONE)
+            marks = self._add("padded", (*padding.axes[:at], *padding.axes[at + 1 :]), body, formula)
+        read = load(marks, _without(site.data.indices, at))
+        if not (taps := tuple(axis for axis in window if axis in read.variables)):
+            return read
+        places = tuple(axis for axis in formula.axes if axis in read.variables)
+        return _at(self._add("spoilt", places, read, formula, "add", taps), places)
 
     def add(self, formula: Formula, site: Site, grid: Grid) -> None:
         flow, own = self._flow, [axis for axis in formula.axes if axis in site.weights.variables]
@@ -177,11 +208,13 @@ class _Quantizer:
             body = make("mul", cast(data, "int32"), cast(element(flow.constant(levels, (-127, 127)), axes), "int32"))
         total = flow.buffer("total", "int32", formula.buffer.shape)
         flow.origins[total] = list(flow.origins[formula.buffer])
+        spoilt = self._spoilt(formula, site, grid, window)
         self.formulas.append(Formula(total, formula.axes, body, "add", (*window, channel)))
         exact = make("add", element(total, formula.axes), element(flow.constant(offsets, (-999, 999)), own))
         usual = 1e-4 / math.sqrt(volume(formula.reduce_axes))  # random data then gives results of about 1
         scale = element(flow.constant(steps.squeeze(depth) * np.float32(grid.step), (usual / 2, usual)), own)
-        self.formulas.append(Formula(formula.buffer, formula.axes, make("mul", cast(exact, "float32"), scale)))
+        result = make("add", make("mul", cast(exact, "float32"), scale), spoilt)
+        self.formulas.append(Formula(formula.buffer, formula.axes, result))
 
 
 def quantize(flow: Flow, grids: Mapping[str, Grid], in_words: bool) -> None:

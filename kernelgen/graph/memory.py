@@ -29,8 +29,10 @@ def plan_memory(flow: Flow, steps: Sequence[Step], scratch: Sequence[Sequence[Bu
         for buffer in (base_of(flow, each) for each in used):
             if buffer not in flow.constants:
                 lives[buffer] = lives.get(buffer, (now,))[0], now
-    offsets: dict[Buffer, int] = {}
-    for buffer in sorted(lives, key=lambda each: -each.nbytes):
+    # The host knows the fault's place, which is the same in all of a model's programs.
+    offsets = dict.fromkeys((flow.fault.before, flow.fault.after) if flow.fault else (), 0)
+    lives |= dict.fromkeys(offsets, (-1, len(steps)))
+    for buffer in sorted((each for each in lives if each not in offsets), key=lambda each: -each.nbytes):
         (first, last), offset = lives[buffer], 0
         for other in sorted(
             (each for each in offsets if lives[each][0] <= last and lives[each][1] >= first), key=offsets.__getitem__

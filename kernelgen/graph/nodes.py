@@ -1,7 +1,7 @@
 """A model as a plain value, with every shape known."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy.typing as npt
@@ -43,3 +43,6 @@ class Graph:
     nodes: tuple[Node, ...]
     types: Mapping[str, Type]
     constants: Mapping[str, npt.NDArray[Any]]
+    # By the output of each node whose second input is indices from data: the sizes of the axes that they index.
+    # If there are several, the indices have one for each along their last axis.
+    indexed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)

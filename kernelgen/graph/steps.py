@@ -13,6 +13,7 @@ from kernelgen.graph.batch_norm import fold_batch_norms
 from kernelgen.graph.constants import hoist_constants
 from kernelgen.graph.flow import Define, Flow, with_loads
 from kernelgen.graph.fusion import fused_groups, unfused_groups
+from kernelgen.graph.index_checks import add_index_checks
 from kernelgen.graph.nodes import Graph, Node
 from kernelgen.graph.winograd import filter_minimally
 from kernelgen.machine import Cpu, Machine
@@ -30,6 +31,7 @@ class Step:
 def prepared(graph: Graph, define: Define, level: int) -> Flow:
     """After the passes that are alike for all machines."""
     flow = Flow(fold_batch_norms(graph) if level else graph, define)
+    add_index_checks(flow)
     if level:
         inlining.inline_movements(flow)
         hoist_constants(flow)
@@ -98,6 +100,15 @@ def base_of(flow: Flow, buffer: Buffer) -> Buffer:
     while buffer in flow.views:
         buffer = flow.views[buffer]
     return buffer
+
+
+def screens_of(flow: Flow, steps: Sequence[Step]) -> list[list[Buffer]]:
+    """The buffers to screen before each step, which is the first to read them."""
+    reads = [{base_of(flow, buffer) for buffer in step.inputs} for step in steps]
+    screens: list[list[Buffer]] = [[] for _ in steps]
+    for buffer in flow.screened:
+        next(its for its, read in zip(screens, reads, strict=True) if base_of(flow, buffer) in read).append(buffer)
+    return screens
 
 
 def _in_order(flow: Flow, steps: Sequence[Step]) -> list[Step]:

@@ -3,6 +3,9 @@
 A tile of the output is the transpose of a product of polynomials, which takes one multiplication for each point at
 which they are evaluated. So the data's tiles are transformed, multiplied by the weights, which are transformed at
 compile time, and transformed back. Each transform is a formula along one axis, and the usual rules schedule them all.
+
+The transforms would spread a NaN or an infinity over its tile. So the data is listed in `Flow.screened`, and whoever
+runs the flow must look at it first, and have a direct flow for data that does not suit.
 """
 
 from collections.abc import Mapping, Sequence
@@ -136,12 +139,29 @@ class _Rewriter:
         self.formulas.append(Formula(self._formula.buffer, self._formula.axes, body, "add", (k,)))
 
 
+def _zero_padding(producer: Formula | None) -> Formula | None:
+    is_fit = producer and is_padding(producer) and producer.body.children[2] is const(0, "float32")
+    return producer if producer and is_fit and len(producer.body.buffers) == 1 else None
+
+
+def _largest_datum(conv: _Convolution, tile: int) -> float:
+    """With none larger, no stage can overflow."""
+    span = tile + len(conv.weights) - 1
+    tables = np.linalg.inv(_powers(span, span)).T, _powers(span, len(conv.weights)), _powers(span, tile).T
+    growth = np.prod([np.abs(table).sum(1).max() ** 2 for table in tables])
+    weights = np.abs(conv.weights).max((0, 1)).sum(0, np.float64).max()
+    return float(np.finfo(np.float32).max / 2 / growth / max(weights, 1))
+
+
 def _rewritten(flow: Flow, formula: Formula, producers: Mapping[Buffer, Formula], cpu: Cpu) -> list[Formula]:
     conv = _convolution(flow, formula)
     if conv is None or (tile := _tile_size(conv, cpu.vector_bytes // 4)) == 1:
         return [formula]
-    rewriter, padding = _Rewriter(flow, formula, conv, tile), producers.get(conv.data)
-    rewriter.outward(rewriter.product(rewriter.inward(padding if padding and is_padding(padding) else None)))
+    rewriter, padding = _Rewriter(flow, formula, conv, tile), _zero_padding(producers.get(conv.data))
+    rewriter.outward(rewriter.product(rewriter.inward(padding)))
+    flow.tiled.append(formula.buffer)
+    (source,) = padding.body.buffers if padding else (conv.data,)
+    flow.screened[source] = min(_largest_datum(conv, tile), flow.screened.get(source, np.inf))
     return rewriter.formulas
 
 

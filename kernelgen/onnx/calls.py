@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from kernelgen.graph.nodes import ModelError, Node
-from kernelgen.onnx.operands import Operand
+from kernelgen.onnx.operands import Operand, Shape
 
 Array = npt.NDArray[Any]
 
@@ -83,3 +83,5 @@ class Rule:
     choices: Mapping[str, Collection[Any]] = field(default_factory=dict)  # all that is supported of an attribute
     outputs: int | None = None  # how many are supported, where that is not all
     domain: str = ""
+    # Where the second input is indices: the sizes of the axes that they index, from the shapes of both inputs.
+    indexed: Callable[[Node, Shape, Shape], Shape] | None = None

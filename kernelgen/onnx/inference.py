@@ -10,7 +10,15 @@ from kernelgen.errors import DefinitionError
 from kernelgen.graph.nodes import Graph, ModelError, Node, Type
 from kernelgen.onnx import folding
 from kernelgen.onnx.calls import Array
-from kernelgen.onnx.definitions import Custom, Definition, custom_for, custom_results, placeholders, standard_results
+from kernelgen.onnx.definitions import (
+    Custom,
+    Definition,
+    custom_for,
+    custom_results,
+    placeholders,
+    rule_for,
+    standard_results,
+)
 from kernelgen.onnx.ordering import in_order, needed
 from kernelgen.onnx.support import OF_SHAPES, has_reference, lacks, refusal, values_read
 
@@ -39,6 +47,7 @@ class Inference:
         self._types = {**inputs, **{name: _type_of(array) for name, array in constants.items()}}
         self._constants = dict(constants)
         self._nodes: list[Node] = []
+        self._seen: list[Node] = []
 
     def graph(self, nodes: Sequence[Node], outputs: Sequence[str]) -> Graph:
         for node in nodes:
@@ -46,9 +55,24 @@ class Inference:
         kept = needed(self._nodes, outputs)
         used = [*self._inputs, *(name for node in kept for name in (*node.inputs, *node.outputs) if name), *outputs]
         constants = {name: self._constants[name] for name in used if name in self._constants}
-        return Graph(self._inputs, tuple(outputs), tuple(kept), {name: self._types[name] for name in used}, constants)
+        types = {name: self._types[name] for name in used}
+        indexed = {node.outputs[0]: sizes for node in kept if (sizes := self._indexed(node))}
+        return Graph(self._inputs, tuple(outputs), tuple(kept), types, constants, indexed)
+
+    def unfolded(self, nodes: Sequence[Node], outputs: Sequence[str]) -> Graph:
+        """With the nodes that are folded too, and each `If` before the nodes of the branch that it takes."""
+        self.graph(nodes, outputs)
+        return Graph(self._inputs, tuple(outputs), tuple(self._seen), self._types, self._constants)
+
+    def _indexed(self, node: Node) -> tuple[int, ...]:
+        """Constant indices are checked when the node is defined."""
+        rule = None if custom_for(node, self._custom) else rule_for(node)
+        if rule is None or rule.indexed is None or node.inputs[1] in self._constants:
+            return ()
+        return rule.indexed(node, *(self._types[name].shape for name in node.inputs))
 
     def _add(self, node: Node) -> None:
+        self._seen.append(node)
         if definition := custom_for(node, self._custom):
             outcomes = self._of_custom(node, definition)
         elif (node.domain, node.op) == ("", "If") and node.inputs[0] in self._constants:

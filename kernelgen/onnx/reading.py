@@ -15,6 +15,7 @@ from kernelgen.onnx.inference import Inference, Memo
 from kernelgen.onnx.operands import checked_shape
 from kernelgen.onnx.ordering import in_order, needed
 from kernelgen.onnx.parsing import Parser
+from kernelgen.onnx.scaling import Scaling
 from kernelgen.onnx.support import refusal, unsupported
 from kernelgen.onnx.weights import DTYPES, dtype_name, text
 
@@ -107,6 +108,23 @@ class Model:
 
     def graph(self, dims: Mapping[str, int]) -> Graph:
         """`dims` has the size of each symbolic dimension."""
+        graph = self._inference(dims).graph(self._nodes, [name for name, _, _ in self._outputs])
+        for output in self._outputs:
+            _check_output(graph, *output)
+        return graph
+
+    def scaling(self, dims: Mapping[str, int], batch: str) -> Scaling:
+        """`dims` has the size of each symbolic dimension but that one."""
+
+        def unfolded(size: int) -> Graph:
+            graph = self._inference({**dims, batch: size}).unfolded(self._nodes, [name for name, _, _ in self._outputs])
+            for output in self._outputs:
+                _check_output(graph, *output)
+            return graph
+
+        return Scaling(unfolded, self._custom)
+
+    def _inference(self, dims: Mapping[str, int]) -> Inference:
         symbols = {size: name for name, (shape, _) in self.inputs.items() for size in shape if isinstance(size, str)}
         if unset := [f"{size!r} of the input {name!r}" for size, name in symbols.items() if size not in dims]:
             raise ModelError(f"no size is set for the symbolic dimension {', '.join(unset)}")
@@ -114,11 +132,7 @@ class Model:
         for name, (shape, dtype) in self.inputs.items():
             sizes = [dims[size] if isinstance(size, str) else size for size in shape]
             inputs[name] = Type(checked_shape(sizes, f"the input {name!r}"), dtype)
-        inference = Inference(inputs, self._constants, self._custom, self._scalars, self._memo)
-        graph = inference.graph(self._nodes, [name for name, _, _ in self._outputs])
-        for output in self._outputs:
-            _check_output(graph, *output)
-        return graph
+        return Inference(inputs, self._constants, self._custom, self._scalars, self._memo)
 
     def define(self, node: Node, graph: Graph, tensors: Sequence[kg.Tensor | None]) -> list[kg.Tensor | None]:
         """A new tensor for each output. As in `tensors`, None is omitted or empty, and rank 0 has the shape (1,)."""

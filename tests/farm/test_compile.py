@@ -176,7 +176,8 @@ def test_an_encoder_with_a_batch_that_is_not_first_and_any_names(level, project,
     for batch in (1, 4, 7):
         inputs = {odd: np.arange(5 * batch).reshape(5, batch) % 23 - 3, "int": normal(batch, 5) > -1}
         require_agreement(path, inputs, model(**inputs))
-    model(np.full((5, 1), 2**62), np.ones((1, 5), bool))  # no such token
+    with pytest.raises(farm.FarmError, match="out of range: -20 to 19"):
+        model(np.full((5, 1), 2**62), np.ones((1, 5), bool))
     with pytest.raises(ValueError, match=r"int must have the shape \(2, 5\)"):
         model(np.zeros((5, 2), np.int64), np.ones((3, 5), bool))
 

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from benchmarks import node_cases
 from kernelgen.compute.tracing import trace
 from kernelgen.expr.nodes import Op, loads_in, walk
+from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.definitions import placeholders
 from kernelgen.onnx.reading import Model
 
@@ -150,9 +151,27 @@ def test_composed_functions_hold_at_the_edges(tmp_path, op, function, attributes
     np.testing.assert_allclose(found, expected, 1e-5 if op in ("Pow", "Softplus", "Elu") else 0)
 
 
-def test_an_index_out_of_range_reads_the_nearest_element(tmp_path):
-    found = computed(tmp_path, "Gather", floats(1, 2, 3), [ints(-1, 3, -4, 2**63 - 1, -(2**63))])
-    assert found.tolist() == [3, 3, 1, 3, 1]
+def test_an_index_out_of_range_gathers_nan(tmp_path):
+    found = computed(tmp_path, "Gather", floats(1, 2, 3), [ints(-1, -3, 3, -4, 2**63 - 1, -(2**63))])
+    np.testing.assert_array_equal(found, [3, 1, *[np.nan] * 4])
+
+
+def test_a_constant_index_out_of_range_is_refused(tmp_path):
+    with pytest.raises(ModelError, match="the index 3 is outside an axis of size 3"):
+        computed(tmp_path, "GatherND", (4, 3), np.array([[3, 0], [0, 3]]))
+
+
+@pytest.mark.parametrize(
+    ("taps", "stride", "dilation"), [(3, 2, 1), (4, 2, 1), (2, 3, 1), (5, 3, 1), (3, 1, 2), (3, 3, 2), (3, 4, 6)]
+)
+def test_a_transposed_convolution_spreads_nan_only_under_its_filter(tmp_path, taps, stride, dilation):
+    x = np.random.default_rng(0).normal(size=(1, 2, 6, 5)).astype(np.float32)
+    x[0, 1, 2, 3] = np.nan
+    window = {"strides": [stride] * 2, "dilations": [dilation] * 2}
+    path, feed = one_node(tmp_path, "ConvTranspose", [[x], (2, 3, taps, taps)], **window)
+    (found,), (expected,) = node_cases.run_nodes(Model(path), feed), onnxruntime.InferenceSession(path).run(None, feed)
+    assert np.isnan(found).sum() == 3 * taps**2
+    np.testing.assert_allclose(found, expected, 1e-5, 1e-6)
 
 
 def test_a_pool_may_be_far_larger_than_its_input(tmp_path):

@@ -19,8 +19,9 @@ struct launch { int function, count; const struct operand *operands; unsigned gr
 /* One fused operator: the launches from `first` up to the next step's. */
 struct step { const char *kernel, *nodes; int first; double flops; uint64_t live_bytes; };
 
-/* The model for `batch` samples. `places` has each input and output. */
-struct program { int batch, first_step, steps; const struct operand *places; };
+/* The model for `batch` samples. `places` has each input and output. Where `direct` is not 0, a step fails on data that
+ * does not suit Winograd's method, and the program of that number does the same work without it. */
+struct program { int batch, first_step, steps, direct; const struct operand *places; };
 
 /* `outer` runs, each of `inner` bytes for every sample. A tensor with no batch is one run, for all samples. */
 struct tensor { size_t outer, inner; int has_batch; };
@@ -49,8 +50,9 @@ struct target {
     const struct function *functions;
     const struct launch *launches;
     const struct step *steps;       /* with one more, that ends the last */
-    const struct program *programs; /* the smallest batch first */
-    int module_count, function_count, launch_count, step_count, program_count;
+    const struct program *programs; /* the smallest batch first; the direct ones follow those that are counted */
+    const char *const *faults;      /* the arena's first word is 0, or the number of one of these, from 1 */
+    int module_count, function_count, launch_count, step_count, program_count, fault_count;
     uint64_t arena_bytes, weights_at, weights_bytes;
     int is_fallback; /* whether it may be taken without being named */
 };

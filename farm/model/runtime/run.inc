@@ -7,10 +7,13 @@
 struct NAMED(model) {
     const struct target *target;
     void *state;
+    struct lock lock;
     void *lent[INPUTS + OUTPUTS]; /* the caller's memory, where the program under way uses it in place */
     char *weights; /* if they are ours to free */
     double times[]; /* for each step: seconds, and calls */
 };
+
+static const char forked[] = "its driver was started before this process was forked; fork first, and then open the model";
 
 static _Thread_local char last_error[1024];
 
@@ -33,9 +36,49 @@ const char *NAMED(target)(const NAMED(model) *model) { return model->target->nam
 
 void NAMED(close)(NAMED(model) *model) {
     if (!model) return;
-    model->target->device->close(model->state);
+    if (!is_driver_lost(model->target - targets)) model->target->device->close(model->state);
+    lock_close(&model->lock);
     __builtin_free(model->weights);
     __builtin_free(model);
+}
+
+static const char *clear_fault(NAMED(model) *model) {
+    return model->target->fault_count ? model->target->device->copy(model->state, 0, &(int32_t){0}, sizeof(int32_t), 1) : NULL;
+}
+
+/* Waits, and gives what the work since the last report has found. */
+static const char *report_fault(NAMED(model) *model) {
+    const struct target *target = model->target;
+    int32_t number = 0;
+    const char *cause = target->device->wait(model->state);
+    if (!cause && target->fault_count) cause = target->device->copy(model->state, 0, &number, sizeof number, 0);
+    if (cause || !number || (cause = clear_fault(model))) return cause;
+    return number > 0 && number <= target->fault_count ? target->faults[number - 1] : "a kernel wrote outside its tensors";
+}
+
+/* All use of a model's device lies between this and `leave`, which takes the cause of any failure so far. */
+static const char *enter(NAMED(model) *model, int is_resident, void *stream) {
+    const struct device *device = model->target->device;
+    int was_cut_short = lock_take(&model->lock);
+    if (is_driver_lost(model->target - targets)) return forked;
+    return device->enter ? device->enter(model->state, is_resident, stream) : was_cut_short ? clear_fault(model) : NULL;
+}
+
+static const char *leave(NAMED(model) *model, const char *cause) {
+    const struct device *device = model->target->device;
+    const char *late = device->leave && cause != forked ? device->leave(model->state) : NULL;
+    lock_give(&model->lock);
+    return cause ? cause : late;
+}
+
+static const char *open_device(NAMED(model) *model, const char *weights, const char *choice) {
+    const struct target *target = model->target;
+    if (is_driver_lost(target - targets)) return forked;
+    if (!target->device->is_host) start_driver(target - targets);
+    const char *cause = target->device->open(&model->state, target, weights, choice);
+    if (cause || !target->fault_count) return cause;
+    cause = enter(model, 0, NULL);
+    return leave(model, cause ? cause : clear_fault(model));
 }
 
 /* What follows the target's name in `wanted`, if that names it. */
@@ -47,10 +90,11 @@ static const char *after_name(const char *wanted, const char *name) {
 /* Gives the target's weights, and sets `*memory` if they are to be freed. */
 typedef const char *fetcher(void *source, const struct target *, char **memory);
 
-static NAMED(model) *open_first(const char *header, uint64_t bytes, fetcher *fetch, void *source, const char *wanted) {
+static NAMED(model) *open_first(const char *header, uint64_t bytes, uint64_t sum, fetcher *fetch, void *source, const char *wanted) {
     int is_ours = bytes == WEIGHTS_BYTES;
     for (int i = 0; is_ours && i < WEIGHTS_HEADER_BYTES; i++) is_ours = header[i] == weights_header[i];
     if (!is_ours) return fail("the weights are cut short, or belong to another build of the model"), NULL;
+    if (sum != WEIGHTS_CHECKSUM) return fail("the weights are damaged; copy or compile them again"), NULL;
     fail("no device can run the model");
     int tried = 0;
     for (const struct target *its = targets; its < targets + sizeof targets / sizeof *targets; its++) {
@@ -59,9 +103,10 @@ static NAMED(model) *open_first(const char *header, uint64_t bytes, fetcher *fet
         NAMED(model) *model = zeroed(sizeof *model + 2 * its->step_count * sizeof(double));
         if (!model) return fail("there is not enough memory"), NULL;
         model->target = its;
+        lock_open(&model->lock);
         const char *weights = fetch(source, its, &model->weights), *cause = "the weights cannot be read into memory";
         int is_named = wanted || sizeof targets == sizeof *targets;
-        if (weights) cause = its->device->open(&model->state, its, weights, is_named ? choice : NULL);
+        if (weights) cause = open_device(model, weights, is_named ? choice : NULL);
         if (!cause && !its->device->is_host) __builtin_free(model->weights), model->weights = NULL;
         if (!cause) return model;
         add_to_error(tried++ ? "; " : ": "), add_to_error(its->name), add_to_error(": "), add_to_error(cause);
@@ -78,7 +123,7 @@ static const char *from_memory(void *source, const struct target *target, char *
 
 NAMED(model) *NAMED(open_memory)(const void *weights, size_t bytes, const char *target) {
     if (!weights || (uintptr_t)weights % 16) return fail("the weights must be aligned to 16 bytes"), NULL;
-    return open_first(weights, bytes, from_memory, (void *)weights, target);
+    return open_first(weights, bytes, bytes == WEIGHTS_BYTES ? checksum(weights, bytes, 0) : 0, from_memory, (void *)weights, target);
 }
 
 #ifndef __wasm__
@@ -89,12 +134,21 @@ static const char *from_file(void *file, const struct target *target, char **mem
     return is_read ? weights : NULL;
 }
 
+static uint64_t file_checksum(FILE *file) {
+    char part[16 << 10];
+    uint64_t sum = 0, offset = 0;
+    rewind(file);
+    for (size_t bytes; offset < WEIGHTS_BYTES && (bytes = fread(part, 1, sizeof part, file)); offset += bytes) sum += checksum(part, bytes, offset);
+    return sum;
+}
+
 NAMED(model) *NAMED(open)(const char *weights, const char *target) {
     FILE *file = weights ? fopen(weights, "rb") : NULL;
     if (!file) return fail("cannot open the weights "), add_to_error(weights ? weights : "NULL"), NULL;
     char header[WEIGHTS_HEADER_BYTES];
     int is_read = fread(header, sizeof header, 1, file) && !fseeko(file, 0, SEEK_END);
-    NAMED(model) *model = open_first(header, is_read ? ftello(file) : 0, from_file, file, target);
+    uint64_t bytes = is_read ? ftello(file) : 0;
+    NAMED(model) *model = open_first(header, bytes, file_checksum(file), from_file, file, target);
     fclose(file);
     return model;
 }
@@ -174,6 +228,20 @@ static const struct program *program_for(const struct target *target, int64_t le
     return program;
 }
 
+/* The samples from `first` on, as many as the program takes. */
+static const char *run_program(NAMED(model) *model, const struct program *program, void *const *data, int64_t batch, int64_t first, int is_resident) {
+    const struct device *device = model->target->device;
+    const char *cause = NULL;
+    for (int i = 0; i < INPUTS + OUTPUTS; i++)
+        model->lent[i] = is_resident || device->is_host ? in_place(program, i, data[i], batch, first) : NULL;
+    for (int i = 0; !cause && i < INPUTS; i++) cause = copy_tensor(model, program, i, data[i], batch, first);
+    for (int i = 0; !cause && i < program->steps; i++) cause = run_step(model, program->first_step + i);
+    if (cause && program->direct) return run_program(model, model->target->programs + program->direct, data, batch, first, is_resident);
+    if (!cause && !is_resident) cause = device->wait(model->state);
+    for (int i = INPUTS; !cause && i < INPUTS + OUTPUTS; i++) cause = copy_tensor(model, program, i, data[i], batch, first);
+    return cause;
+}
+
 static int call(NAMED(model) *model, int64_t batch, void *const *data, int is_resident, void *stream) {
     if (!model || !data) return fail("the model or the list of tensors is NULL");
     if (batch < 0 || (!HAS_BATCH && batch != 1)) return fail(HAS_BATCH ? "the batch is negative" : "the model's shapes are fixed, so `batch` must be 1");
@@ -181,21 +249,22 @@ static int call(NAMED(model) *model, int64_t batch, void *const *data, int is_re
         if (batch && !data[i] && tensors[i].outer && tensors[i].inner) return fail("an input or an output is NULL");
         if (!batch && !tensors[i].has_batch && i >= INPUTS) return fail("the batch is empty, but an output has no batch");
     }
-    const struct device *device = model->target->device;
-    if (is_resident && !device->enter) return fail("only the target cuda takes tensors that are on the device");
-    const char *cause = device->enter ? device->enter(model->state, is_resident, stream) : NULL;
+    if (is_resident && !model->target->device->enter) return fail("only the target cuda takes tensors that are on the device");
+    const char *cause = enter(model, is_resident, stream);
     for (int64_t first = 0; !cause && first < batch;) {
         const struct program *program = program_for(model->target, batch - first);
-        for (int i = 0; i < INPUTS + OUTPUTS; i++)
-            model->lent[i] = is_resident || device->is_host ? in_place(program, i, data[i], batch, first) : NULL;
-        for (int i = 0; !cause && i < INPUTS; i++) cause = copy_tensor(model, program, i, data[i], batch, first);
-        for (int i = 0; !cause && i < program->steps; i++) cause = run_step(model, program->first_step + i);
-        if (!cause && !is_resident) cause = device->wait(model->state);
-        for (int i = INPUTS; !cause && i < INPUTS + OUTPUTS; i++) cause = copy_tensor(model, program, i, data[i], batch, first);
+        cause = run_program(model, program, data, batch, first, is_resident);
         first += program->batch;
     }
-    const char *late = device->leave ? device->leave(model->state) : NULL;
-    return cause || late ? fail(cause ? cause : late) : 0;
+    cause = leave(model, cause || is_resident ? cause : report_fault(model));
+    return cause ? fail(cause) : 0;
+}
+
+int NAMED(wait)(NAMED(model) *model) {
+    if (!model) return fail("the model is NULL");
+    const char *cause = enter(model, 0, NULL);
+    cause = leave(model, cause ? cause : report_fault(model));
+    return cause ? fail(cause) : 0;
 }
 
 int NAMED(call)(NAMED(model) *model, int64_t batch, void *const *data) { return call(model, batch, data, 0, NULL); }

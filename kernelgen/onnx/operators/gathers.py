@@ -1,40 +1,69 @@
-"""Operators whose indices are data. One that is out of range reads the nearest element."""
+"""Operators whose indices are data.
 
-from collections.abc import Mapping
+One that is out of range is an error, which `kernelgen.graph.index_checks` finds. A GPU may report that late, so the
+gather itself stays within its tensor, and gives NaN where its dtype has one.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 import kernelgen as kg
 from kernelgen.compute.value import Value
-from kernelgen.expr.dtypes import INTEGERS
-from kernelgen.graph.nodes import ModelError
+from kernelgen.expr.dtypes import FLOATS, INTEGERS
+from kernelgen.graph.nodes import ModelError, Node
 from kernelgen.onnx.calls import Call, Rule
-from kernelgen.onnx.operands import Operand, replaced, reshaped
+from kernelgen.onnx.operands import Operand, Shape, replaced, reshaped
 from kernelgen.onnx.operators.numerics import clamped
 
 
-def _place(index: Value, size: int) -> Value:
-    if index.dtype not in INTEGERS:
-        raise ModelError(f"its indices must be integers, not {index.dtype}")
-    if not size:
+def _one_axis(node: Node, data: Shape, _: Shape) -> Shape:
+    return (data[node.attributes.get("axis", 0)],)
+
+
+def _leading_axes(node: Node, data: Shape, indices: Shape) -> Shape:
+    return data[node.attributes.get("batch_dims", 0) :][: indices[-1]]
+
+
+def _last_axis(_: Node, data: Shape, __: Shape) -> Shape:
+    return data[-1:] or (1,)
+
+
+def _require_in_range(call: Call, sizes: Shape) -> None:
+    if call[1].dtype not in INTEGERS:
+        raise ModelError(f"its indices must be integers, not {call[1].dtype}")
+    if (known := call.constant(1)) is not None and known.size:
+        for column, size in zip(np.reshape(known, (-1, len(sizes))).T, sizes, strict=True):
+            if (outside := column[(column < -size) | (column >= size)]).size:
+                raise ModelError(f"the index {outside[0]} is outside an axis of size {size}")
+
+
+def _fetched(call: Call, indices: Sequence[Value], sizes: Shape, read: Callable[..., Value]) -> Value:
+    """`read` takes a place for each index."""
+    if not all(sizes):
         raise ModelError("it gathers from an empty axis")
-    return clamped(kg.where(index < 0, index + size, index), 0, size - 1)
-
-
-def _require_in_range(call: Call, size: int) -> None:
-    known = call.constant(1)
-    if known is not None and (outside := known[(known < -size) | (known >= size)]).size:
-        raise ModelError(f"the index {outside[0]} is outside an axis of size {size}")
+    pairs = list(zip(indices, sizes, strict=True))
+    value = read(*(clamped(kg.where(index < 0, index + size, index), 0, size - 1) for index, size in pairs))
+    if value.dtype not in FLOATS or call.constant(1) is not None:
+        return value
+    return kg.where(kg.all(True, *((index >= -size) & (index < size) for index, size in pairs)), value, math.nan)
 
 
 def _gather(call: Call) -> Operand:
     x, indices, known = call[0], call[1], call.constant(1)
     axis = x.axis(call.attribute("axis", 0))
-    size, end = x.shape[axis], axis + indices.rank
-    _require_in_range(call, size)
+    sizes, end = _one_axis(call.node, x.shape, indices.shape), axis + indices.rank
+    _require_in_range(call, sizes)
 
     def element(*at: Any) -> Value:
-        place = known.item() % size if known is not None and known.size == 1 else _place(indices[at[axis:end]], size)
-        return x[(*at[:axis], place, *at[end:])]
+        def read(place: Any) -> Value:
+            return x[(*at[:axis], place, *at[end:])]
+
+        if known is not None and known.size == 1:
+            return read(known.item() % sizes[0])
+        return _fetched(call, [indices[at[axis:end]]], sizes, read)
 
     return Operand(replaced(x.shape, axis, *indices.shape), x.dtype, element)
 
@@ -44,8 +73,12 @@ def _gather_elements(call: Call) -> Operand:
     axis = x.axis(call.attribute("axis", 0))
     if x.rank != indices.rank or any(indices.shape[at] > x.shape[at] for at in range(x.rank) if at != axis):
         raise ModelError(f"indices of the shape {list(indices.shape)} do not suit the shape {list(x.shape)}")
-    _require_in_range(call, x.shape[axis])
-    return Operand(indices.shape, x.dtype, lambda *at: x[replaced(at, axis, _place(indices[at], x.shape[axis]))])
+    _require_in_range(call, sizes := _one_axis(call.node, x.shape, indices.shape))
+
+    def element(*at: Any) -> Value:
+        return _fetched(call, [indices[at]], sizes, lambda place: x[replaced(at, axis, place)])
+
+    return Operand(indices.shape, x.dtype, element)
 
 
 def _gather_nd(call: Call) -> Operand:
@@ -53,25 +86,30 @@ def _gather_nd(call: Call) -> Operand:
     outer = indices.rank - 1
     if not 0 <= shared <= outer or shared + indices.shape[-1] > x.rank or x.shape[:shared] != indices.shape[:shared]:
         raise ModelError(f"indices of the shape {list(indices.shape)} do not suit the shape {list(x.shape)}")
-    depth = indices.shape[-1]
+    _require_in_range(call, sizes := _leading_axes(call.node, x.shape, indices.shape))
 
     def element(*at: Any) -> Value:
-        places = (_place(indices[(*at[:outer], k)], x.shape[shared + k]) for k in range(depth))
-        return x[(*at[:shared], *places, *at[outer:])]
+        own = [indices[(*at[:outer], k)] for k in range(len(sizes))]
+        return _fetched(call, own, sizes, lambda *places: x[(*at[:shared], *places, *at[outer:])])
 
-    return Operand((*indices.shape[:-1], *x.shape[shared + depth :]), x.dtype, element)
+    return Operand((*indices.shape[:-1], *x.shape[shared + len(sizes) :]), x.dtype, element)
 
 
 def _features(call: Call) -> Operand:
     """scikit-learn's classifiers look their labels up with it."""
     x = call[0] if call[0].rank > 1 else reshaped(call[0], (1, call[0].size))
-    indices, size = reshaped(call[1], (call[1].size,)), x.shape[-1]
-    return Operand((*x.shape[:-1], indices.size), x.dtype, lambda *at: x[(*at[:-1], _place(indices[at[-1]], size))])
+    indices = reshaped(call[1], (call[1].size,))
+    _require_in_range(call, sizes := _last_axis(call.node, x.shape, indices.shape))
+
+    def element(*at: Any) -> Value:
+        return _fetched(call, [indices[at[-1]]], sizes, lambda place: x[(*at[:-1], place)])
+
+    return Operand((*x.shape[:-1], indices.size), x.dtype, element)
 
 
 RULES: Mapping[str, Rule] = {
-    "Gather": Rule(_gather),
-    "GatherElements": Rule(_gather_elements),
-    "GatherND": Rule(_gather_nd),
-    "ArrayFeatureExtractor": Rule(_features, domain="ai.onnx.ml"),
+    "Gather": Rule(_gather, indexed=_one_axis),
+    "GatherElements": Rule(_gather_elements, indexed=_one_axis),
+    "GatherND": Rule(_gather_nd, indexed=_leading_axes),
+    "ArrayFeatureExtractor": Rule(_features, domain="ai.onnx.ml", indexed=_last_axis),
 }

@@ -1,0 +1,48 @@
+"""Formulas that find an index from data that is out of range.
+
+They leave a fault's number in one word of memory, which keeps it from run to run until the host clears it. So a GPU
+needs no wait to check, and work that a CUDA graph replays is checked too.
+"""
+
+from kernelgen.compute.operator import Formula
+from kernelgen.expr.conditions import all_of, equal
+from kernelgen.expr.nodes import Buffer, Expr, Var, const, load
+from kernelgen.expr.simplify import cast, make, select
+from kernelgen.graph.flow import Fault, Flow, axes_of, element
+from kernelgen.graph.nodes import Node
+
+_ONE = (Var("i", 1),)
+
+
+def _message(node: Node, sizes: tuple[int, ...]) -> str:
+    return f"{node} was given an index that is out of range: {', '.join(f'{-size} to {size - 1}' for size in sizes)}"
+
+
+def _is_inside(indices: Buffer, axes: tuple[Var, ...], sizes: tuple[int, ...]) -> Expr:
+    index, size = cast(element(indices, axes), "int64"), cast(const(sizes[-1]), "int64")
+    for column, its in enumerate(sizes[:-1]):
+        size = select(equal(axes[-1], column), const(its, "int64"), size)
+    return all_of([make("lt", index, size), make("le", make("neg", size), index)])
+
+
+def add_index_checks(flow: Flow) -> None:
+    graph = flow.graph
+    checked = [(at, node) for at, node in enumerate(graph.nodes) if node.outputs[0] in graph.indexed]
+    if not checked:
+        return
+
+    def add(body: Expr, origins: list[int], over: tuple[Var, ...] = ()) -> Buffer:
+        flow.origins[buffer := flow.buffer("fault", "int32", [1])] = origins
+        flow.formulas.append(Formula(buffer, _ONE, body, "max" if over else None, over))
+        return buffer
+
+    found = before = flow.buffer("fault", "int32", [1])
+    messages: list[str] = []
+    for at, node in reversed(checked):  # the greatest number wins, and the first node is the cause
+        indices, sizes = flow.value(node.inputs[1]), graph.indexed[node.outputs[0]]
+        messages.append(_message(node, sizes))
+        axes = tuple(Var(f"k{axis.name}", axis.extent) for axis in axes_of(indices.shape))
+        number = select(_is_inside(indices, axes, sizes), const(0, "int32"), const(len(messages), "int32"))
+        own = add(number, [at], tuple(axis for axis in axes if axis.extent > 1))
+        found = add(make("max", load(found, [0]), load(own, [0])), [at])
+    flow.fault = Fault(before, found, add(load(found, [0]), []), tuple(messages))
