@@ -133,8 +133,8 @@ def _build_native(order: Order, every: Mapping[str, Tables], folder: Path) -> li
         check = _check_objects(every["metal"], folder, pool) if has_check else []
     link, movable = ["-shared", "-Wl,-z,defs", *threads, *objects, "-lm", "-ldl", "-Xlinker"], f"lib{order.name}.so"
     # A program looks for a library by its soname, or else by the path as typed, which may hold in one folder only.
-    run_tool([*c.compiler(), *link, f"-soname={order.folder.resolve() / LIBRARY}", *check, "-o", LIBRARY], folder)
-    run_tool([*c.compiler(), *link, f"-soname={movable}", *check, "-o", movable], folder)
+    for name, soname in ((LIBRARY, order.folder.resolve() / LIBRARY), (movable, movable)):
+        run_tool([*c.compiler(), *check, *link, f"-soname={soname}", "-o", name], folder)
     for path in list(folder.rglob("*.o")):
         path.unlink()
     lines = [

@@ -28,7 +28,7 @@ def _checksum(path: Path) -> int:
     total = offset = 0
     with path.open("rb") as file:
         while (words := np.frombuffer(file.read(8 * _WORDS_AT_ONCE), "<u8")).size:
-            places = np.arange(offset, offset := offset + words.nbytes, 8, np.uint64)
+            places = np.arange(offset, offset := offset + words.nbytes, 8, dtype=np.uint64)
             words = (words ^ words >> np.uint64(32) ^ places) * _ODD
             total += int(((words ^ words >> np.uint64(29)) * _ODD).sum())
     return total % 2**64

@@ -22,9 +22,9 @@ def _ends_of_tiles(flow: Flow, readers: Mapping[Buffer, set[Buffer]]) -> set[Buf
     """Each result of Winograd's method, or its epilogue. In the loops of any other reader it would lose its vectors."""
     formulas, ends = {each.buffer: each for each in flow.formulas}, set()
     for buffer in flow.tiled:
-        reader, *others = [formulas[each] for each in readers[buffer]] or [None]
-        is_epilogue = reader and not others and not reader.reducer and is_aligned(reader, formulas[buffer])
-        ends.add(reader.buffer if reader and is_epilogue else buffer)
+        its = [formulas[each] for each in readers[buffer]]
+        has_epilogue = len(its) == 1 and not its[0].reducer and is_aligned(its[0], formulas[buffer])
+        ends.add(its[0].buffer if has_epilogue else buffer)
     return ends
 
 

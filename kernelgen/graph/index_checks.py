@@ -40,6 +40,7 @@ def add_index_checks(flow: Flow) -> None:
     messages: list[str] = []
     for at, node in reversed(checked):  # the greatest number wins, and the first node is the cause
         indices, sizes = flow.value(node.inputs[1]), graph.indexed[node.outputs[0]]
+        flow.ranges[indices] = (0, min(sizes) - 1)
         messages.append(_message(node, sizes))
         axes = tuple(Var(f"k{axis.name}", axis.extent) for axis in axes_of(indices.shape))
         number = select(_is_inside(indices, axes, sizes), const(0, "int32"), const(len(messages), "int32"))

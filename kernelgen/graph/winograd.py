@@ -25,7 +25,8 @@ from kernelgen.graph.layouts import along, weights_of
 from kernelgen.machine import Cpu
 
 _POINTS = (0, 1, -1, 0.5, -2)  # and infinity. More of them, or 2 and -2, would round worse
-_TRANSFORM_COST = 2.0  # of one of its multiplications, which waits for the cache, over one of the product's
+_TRANSFORM_COST = 2.5  # of one of its multiplications, which waits for the cache, over one of the product's
+_CACHED_BYTES = 8 << 20  # of transformed tensors. Larger ones wait for memory, the longer the wider a vector is
 _BYTES_PER_PRODUCT = 5  # of weights, read while a core multiplies one vector. It is low, since they cost room too
 _LEAST_GAIN = 1.2
 
@@ -63,8 +64,9 @@ def _tile_size(conv: _Convolution, lanes: int) -> int:
         span, tiles = tile + taps - 1, volume(conv.others) * -(-conv.h.extent // tile) * -(-conv.w.extent // tile)
         products = span**2 * channels * outward * max(tiles, 4 * lanes / _BYTES_PER_PRODUCT)
         transforms = tiles * span * (span + tile) * (span * inward + tile * outward) * (tile > 1)
+        waiting = 1 + (4 * tiles * span**2 * (channels + filters) > _CACHED_BYTES) * lanes / 8
         reading = 4 * span**2 * channels * filters / _BYTES_PER_PRODUCT
-        return float(products + reading / 2 + _TRANSFORM_COST * transforms) * (_LEAST_GAIN if tile > 1 else 1)
+        return float(products + reading / 2 + _TRANSFORM_COST * waiting * transforms) * (_LEAST_GAIN if tile > 1 else 1)
 
     return min(range(1, max(2, len(_POINTS) + 3 - taps)), key=cost)
 
