@@ -53,6 +53,9 @@ class SimulatedBench:
     def judge_by(self, default: Candidate, build: Build) -> None:
         self._conditions = {"reference_config": assignments(default.config)}
 
+    async def make_data_sets(self) -> None:
+        """There are none."""
+
     async def build(self, candidate: Candidate) -> Build:
         self._configs[code := assignments(candidate.config)] = candidate.config
         return Build("c", {"kernel.so": bytes(16_000)}, "", (), (), code)

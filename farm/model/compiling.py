@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -132,13 +133,18 @@ def _blamed(order: Order) -> Iterator[None]:
         raise FarmError(f"cannot compile to {order.folder}: {error.strerror}; check --to and TMPDIR") from None
 
 
+def _source(order: Order) -> str:
+    return os.path.relpath(order.model.resolve(), order.folder.resolve())
+
+
 def _objection(order: Order, network: Network, earlier: dict[str, Any]) -> str | None:
+    """An older manifest does not say which file it is from."""
     ports = [port.name for port in (*network.inputs, *network.outputs)]
     its_ports = [port["name"] for key in ("inputs", "outputs") for port in earlier.get(key, ())]
-    source = earlier.get("source", order.model.name)
-    if (source, earlier.get("name"), its_ports) == (order.model.name, order.name, ports):
+    is_same = earlier["source"] == _source(order) if "source" in earlier else ports == its_ports
+    if is_same and earlier.get("name") == order.name:
         return None
-    return f"holds another model ({earlier.get('name')}, from {earlier.get('source', 'another file')})"
+    return f"holds another model ({earlier.get('name')}, from {earlier.get('source', 'an unknown file')})"
 
 
 def compile_model(order: Order, note: Note) -> tuple[dict[str, Any], dict[str, Any] | None]:
@@ -156,6 +162,6 @@ def compile_model(order: Order, note: Note) -> tuple[dict[str, Any], dict[str, A
             manifest["int8"] = _errors(order, network, grids, samples, exact, folder)
             write_manifest(folder, manifest)
         profile = _profile(folder, network.inputs, samples, note) if order.profile else None
-        files, manifest["source"] = {name: (folder / name).read_bytes() for name in manifest["files"]}, order.model.name
+        files, manifest["source"] = {name: (folder / name).read_bytes() for name in manifest["files"]}, _source(order)
         manifest = overwriting.write_folder(order.folder, MANIFEST, manifest, files, objection, order.force)
     return manifest, profile

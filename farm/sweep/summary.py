@@ -4,15 +4,16 @@ import contextlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from db.location import Location
-from farm import overwriting
 from farm.result import Result, result_of
 from farm.text import time_text
 from records.atomic import replace_files
 from records.candidate import assignments
 from records.errors import FarmError
+
+if TYPE_CHECKING:
+    from db.location import Location
 
 FORMAT_VERSION = 1
 REGRESSION, INTERRUPTED = 3, 130  # exit statuses
@@ -56,7 +57,9 @@ def outcome_in(path: Path) -> object:
     return None
 
 
-def summary_path(given: Path | None, sweep_file: Path, force: bool, store: Location) -> Path:
+def summary_path(given: Path | None, sweep_file: Path, force: bool, store: "Location") -> Path:
+    from farm import overwriting  # only here: every command imports this module
+
     given = (given or Path()).expanduser()
     path = given / f"{sweep_file.stem}.summary.json" if given.is_dir() else given
     is_summary = bool(outcome_in(path)) and b'"format_version"' in path.read_bytes()
@@ -65,6 +68,8 @@ def summary_path(given: Path | None, sweep_file: Path, force: bool, store: Locat
 
 
 def write_summary(path: Path, summary: Mapping[str, Any]) -> None:
+    from farm import overwriting
+
     text = json.dumps({"format_version": FORMAT_VERSION, **summary, "seal": overwriting.SEAL}, indent=2) + "\n"
     try:
         replace_files({path: overwriting.sealed(text.encode())})

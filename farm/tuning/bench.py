@@ -123,6 +123,13 @@ class Bench:
         )
         return sorted(names, key=lambda name: name != USUAL) if is_supplied else names
 
+    async def make_data_sets(self) -> None:
+        """Ahead of the first check, as many as there is room for."""
+        names = [name for name in self.data_sets if DATA_SETS[name].varies and not DATA_SETS[name].is_spare]
+        wanted = [(name, 0) for name in names[: self._workloads.room(self._problem)]]
+        async with self._workloads.use(self._problem), self._workloads.use_varied(self._problem, wanted):
+            pass
+
     async def verify(
         self,
         build: Build,

@@ -1,5 +1,7 @@
 """Lets a candidate become the winner only once it has passed the data sets."""
 
+import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 
@@ -10,6 +12,7 @@ from farm.tuning.progress import TaskProgress
 from farm.tuning.standing import Standing
 from farm.tuning.verification import Verifier
 from records.candidate import Candidate
+from records.errors import PassingError
 from records.job import Build
 from records.measurement import Measurement, Trial
 from records.task import Winner
@@ -17,6 +20,7 @@ from records.task import Winner
 # Beyond the first second, checking new leaders may take this share of a search. A leader that must wait is often
 # overtaken meanwhile, and then needs no check.
 _FREE_S, _SHARE = 1.0, 0.04
+_FIRST_DATA_S = 2.0
 _MOST_WITNESSES = 16
 
 
@@ -41,6 +45,12 @@ class Promotion:
         self._is_busy = self._has_rejected = False
         if (winner := standing.winner) and winner.code and standing.coverage:
             self._verifier.remember(winner.candidate, winner.code, standing.coverage)
+
+    async def check_first(self, candidate: Candidate, build: Build, measurement: Measurement) -> None:
+        """Before a task's first trial is stored, so that it has a winner from then on. Slow data is not waited for."""
+        with contextlib.suppress(TimeoutError, PassingError):
+            await asyncio.wait_for(self._bench.make_data_sets(), _FIRST_DATA_S)
+            await self._verifier.check(candidate, build, measurement.held_s)
 
     def consider(self, trial: Trial, build: Build | None) -> None:
         """Of each new search trial."""

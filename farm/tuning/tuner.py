@@ -197,6 +197,8 @@ class Tuner:
                 (measurement,) = await self._bench.measure([built], race.search_plan(best_ms))
             finally:
                 self._measuring.pop(built.code)[1].set()
+        if candidate == self._default and measurement.status == "ok" and self._standing.winner is None:
+            await self._promotion.check_first(candidate, built, measurement)
         self._record(candidate, measurement, built)
 
     def _record(self, candidate: Candidate, measurement: Measurement, build: Build | None) -> None:

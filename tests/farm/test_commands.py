@@ -134,18 +134,18 @@ def test_several_winners_are_exported_with_a_dispatcher(tuned, tmp_path):
         np.testing.assert_array_equal(kernel(x := np.arange(size, dtype=np.float32)), 2 * x)
     with pytest.raises(ValueError, match=r"not tuned for the inputs \(96,\), only for N=64; N=128"):
         kernel(np.zeros(96, np.float32))
-    tuned.farm("export", "twice", "--shape", "N=64", "--to", out)
+    tuned.farm("export", "twice", "--shape", "N=64", "--to", out, "--force")
     assert sorted(path.name for path in out.iterdir()) == ["_factor.h", "kernel.c", "kernel.json", "kernel.so"]
 
 
 def test_an_export_replaces_an_export_and_nothing_else(tuned, tmp_path):
     for size in (64, 128):
-        tuned.farm("export", "twice", "--shape", f"N={size}", "--to", tmp_path / "out")
+        tuned.farm("export", "twice", "--shape", f"N={size}", "--to", tmp_path / "out", "--force")
         x = np.arange(2 * size, dtype=np.float32)[::2]
         np.testing.assert_array_equal(farm.load(tmp_path / "out")(x), 2 * x)
     assert np.float32(1e-39) * np.float32(2) > 0  # loading a -ffast-math library left our subnormals alone
     (tmp_path / "kernel.c").write_text("mine")
-    assert "not from an export" in tuned.farm("export", FORMULA, "--to", tmp_path, status=2).stderr
+    assert "not from an exported kernel" in tuned.farm("export", FORMULA, "--to", tmp_path, status=2).stderr
     assert (tmp_path / "kernel.c").read_text() == "mine"
 
 

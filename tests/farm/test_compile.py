@@ -275,6 +275,7 @@ def test_equal_operators_are_tuned_once_and_the_store_serves_another_model(proje
     assert {trial["status"] for trial in trials} == {"ok"}
     assert [trial["kernel"][:7] for trial in trials].count("product") == 3
     path = layers(1, 2)
-    assert tuned(path) == [winner] * 2
+    assert "holds another model" in project.farm("compile", path, "--to", "out", status=2).stderr
+    assert tuned(path, "--force") == [winner] * 2
     require_agreement(path, {"x": (x := normal(24, 48))}, farm.load(project.folder / "out")(x))
     assert (tuned(path, "--threads", 2), project.searched()) == ([None] * 2, trials)

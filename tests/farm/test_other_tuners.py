@@ -268,4 +268,4 @@ def test_a_t1_file_becomes_a_spec_that_runs(project, farm_here):
     spec = tomllib.loads((project.folder / "s.toml").read_text())
     assert (spec["params"], spec["constraints"]) == ({"bx": [64, 16, 32, 128]}, ["bx <= problem_size_x"])
     assert project.json("run", "s.toml", "--config", "bx=32", "--device", "emulator:sm_80")["compared"]
-    assert "File exists" in farm_here("convert", "t1.json", "--to", "s.toml", status=2)
+    assert "exists and is not" in farm_here("convert", "t1.json", "--to", "k.cu", status=2)

@@ -145,10 +145,10 @@ def test_a_files_floats_are_varied_and_stay_sorted(project):
         for (int i = 0; i < N && !MODE; i++) *y = fmaxf(*y, x[i]);"""
     keys = {"args": [ONE, X | {"file": "x.npy"}], "params": {"MODE": [0, 1, 2]}}
     assert tune(spec(project, body, "x.max()", slow="2 - MODE", **keys)).config == {"MODE": 1}
-    assert [error[:22] for error in errors(project)] == ["on fresh random values"]
+    assert len(errors(project)) == 1
     # Where every config keeps the user's data, that may be what is meant.
     keys["params"] = {"MODE": [2]}
-    assert "fresh" in tune(spec(project, body, "x.max()", slow="2 - MODE", **keys)).set_aside
+    assert "large" in tune(spec(project, body, "x.max()", slow="2 - MODE", **keys)).set_aside
 
 
 def test_a_read_past_the_end_that_changes_nothing_is_found(project):

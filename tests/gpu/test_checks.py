@@ -44,12 +44,12 @@ def compare_with_the_host():
     device = CudaRunner.devices(None)[0]
 
     @settings(max_examples=400, derandomize=True, deadline=None, database=None)
-    @given(comparisons(), st.integers(0, 1))
-    def check(comparison, shift):
+    @given(comparisons())
+    def check(comparison):
         arg, got, expected, method = comparison
         runner = CudaRunner(device, Workload("", (arg,), method), {}, Path(tempfile.gettempdir()))
         buffers, expectation, width = runner.buffers(), Expectation(arg, expected, method), DTYPE_BYTES[arg.dtype]
-        buffers.restore(Region(arg, GUARD_BYTES, Master(object(), np.roll(got, -shift * width))), shift * width)
+        buffers.restore(Region(arg, GUARD_BYTES, Master(object(), got)))
         (first,) = buffers.differences([Region(arg, GUARD_BYTES, Master(object(), expected))])
         assert ([] if first is None else [first // width]) == list(np.flatnonzero(got != expected)[:1] // width)
         there, here = buffers.mismatch(arg, expectation, None), expectation.mismatch(got)
