@@ -12,7 +12,7 @@ from farm.tuning.progress import TaskProgress
 from farm.tuning.standing import Standing
 from farm.tuning.verification import Verifier
 from records.candidate import Candidate
-from records.errors import PassingError
+from records.errors import FarmError
 from records.job import Build
 from records.measurement import Measurement, Trial
 from records.task import Winner
@@ -42,14 +42,24 @@ class Promotion:
         self.builds: dict[Candidate, Build] = {}  # the very ones that are checked, timed again and stored
         self._checked: list[Candidate] = []
         self._challenger: Trial | None = None
+        self._making: asyncio.Task[None] | None = None
         self._is_busy = self._has_rejected = False
         if (winner := standing.winner) and winner.code and standing.coverage:
             self._verifier.remember(winner.candidate, winner.code, standing.coverage)
 
+    def prepare(self) -> None:
+        """Start making the data sets, unless the stored winner may make that needless."""
+
+        async def make() -> None:
+            with contextlib.suppress(FarmError):  # the check that needs them tries again
+                await self._bench.make_data_sets()
+
+        if self._standing.winner is None:
+            self._making = asyncio.create_task(make())
+
     async def check_first(self, candidate: Candidate, build: Build, measurement: Measurement) -> None:
         """Before a task's first trial is stored, so that it has a winner from then on. Slow data is not waited for."""
-        with contextlib.suppress(TimeoutError, PassingError):
-            await asyncio.wait_for(self._bench.make_data_sets(), _FIRST_DATA_S)
+        if self._making and (await asyncio.wait([self._making], timeout=_FIRST_DATA_S))[0]:
             await self._verifier.check(candidate, build, measurement.held_s)
 
     def consider(self, trial: Trial, build: Build | None) -> None:

@@ -143,6 +143,7 @@ class Tuner:
 
     async def open(self) -> None:
         """Settle the default. Other candidates are built meanwhile, but wait to be measured."""
+        self._promotion.prepare()
         is_new, judges = self._default not in self._ledger.by_candidate, self._ledger.judge is not None
         built = await self._bench.build(self._default) if is_new or judges else None
         if judges and isinstance(built, Build):
@@ -197,7 +198,7 @@ class Tuner:
                 (measurement,) = await self._bench.measure([built], race.search_plan(best_ms))
             finally:
                 self._measuring.pop(built.code)[1].set()
-        if candidate == self._default and measurement.status == "ok" and self._standing.winner is None:
+        if candidate == self._default and measurement.status == "ok":
             await self._promotion.check_first(candidate, built, measurement)
         self._record(candidate, measurement, built)
 
