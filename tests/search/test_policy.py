@@ -52,7 +52,7 @@ def test_a_trained_policy_scores_higher_and_searches_better_on_a_new_device(stor
 
 
 def test_interrupted_training_keeps_the_old_policy_and_carries_on(store, project, monkeypatch, capsys):
-    course, step, steps = training.Course((), project.write("p.pt", "old")), Training.step, []
+    course, step, steps = training.Course((), project.write("p.pt", "old"), force=True), Training.step, []
 
     def interrupted(self, share):
         steps.append(self.done)
