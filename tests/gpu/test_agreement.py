@@ -39,7 +39,7 @@ def expect_what_the_emulator_gives(rig, build):
     folder, emulator = rig.folder / rig.workload.key, EmulatorRunner.devices(rig.model.device.arch)[0]
     for stale in folder.glob("*.expected"):
         stale.unlink()
-    sandboxed.record_baseline(build, rig.workload, emulator, folder, folder, folder)
+    sandboxed.record_baseline(build, rig.workload, emulator, folder, folder, None, folder)
 
 
 @pytest.mark.parametrize("name", share(corpus.answers.ANSWERS))
