@@ -207,7 +207,8 @@ def test_run_reports_failures_and_bad_configs(project):
 def test_doctor(project):
     findings = project.json("doctor", env={"CUDA_VISIBLE_DEVICES": ""})
     working = {finding["subject"] for finding in findings if finding["ok"]}
-    assert {"c", "workers", "cluster", "postgres", "store", "cuda compiler", "opencl", "metal"} <= working
+    assert {"c", "workers", "cluster", "postgres", "store", "cuda compiler", "metal"} <= working
+    assert ("opencl" in working) == tools.has_opencl()
     assert ("wasm" in working) == tools.has(*tools.WASM)
     hidden = project.write("hidden/pyopencl.py", "raise ImportError('it is not installed')").parent
     lacking = {

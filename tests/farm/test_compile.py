@@ -57,6 +57,7 @@ def test_each_target_gives_the_same_answer_at_any_batch(tiny, target):
 
 def test_opencl_gives_it_too(tiny, module_project):
     """A process that has loaded an OpenCL driver cannot fork, as other tests do."""
+    tools.require_opencl()
     np.save(module_project.folder / "x.npy", x := normal(3, 3, 8, 8))
     call = "import farm, numpy as np; np.save('y.npy', farm.load('out', target='opencl')(np.load('x.npy')))"
     module_project.farm("-c", call, program=[sys.executable])

@@ -22,6 +22,8 @@ def normal(*shape):
 def on_target(target, function, *arguments):
     """In a new process for those that start a driver."""
     tools.require(*tools.WASM * (target == "wasm"))
+    if target == "opencl":
+        tools.require_opencl()
     if target in ("cuda", "opencl"):
         return call_in(standin.environment() if target == "cuda" else {}, function, target, *arguments)
     return function(target, *arguments)
@@ -225,4 +227,5 @@ model(*x)
 
 
 def test_a_driver_that_a_fork_left_behind_is_an_error(lookups, module_project):
+    tools.require_opencl()
     module_project.farm("-c", LOSES_ITS_DRIVER, program=[sys.executable])

@@ -1,7 +1,10 @@
 """Skips the tests that need a program which is not installed. Under CI, which installs them all, they fail."""
 
+import functools
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -20,3 +23,18 @@ def has(*programs):
 def require(*programs):
     if missing := [name for name in programs if not shutil.which(name)]:
         lacking(f"needs {', '.join(missing)}")
+
+
+@functools.cache
+def has_opencl():
+    """Asked of the driver itself, in another process: one that has loaded a driver cannot fork."""
+    code = (
+        "import pyopencl as cl; cl.Program(cl.create_some_context(False), 'kernel void k() {}').build(cache_dir=False)"
+    )
+    environment = {**os.environ, "POCL_KERNEL_CACHE": "0"}
+    return not subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True).returncode
+
+
+def require_opencl():
+    if not has_opencl():
+        lacking("needs an OpenCL driver that knows this CPU, such as pocl-opencl-icd")

@@ -35,6 +35,11 @@ def failing_as(status: Status | None) -> Iterator[None]:
         raise CandidateError(status, str(error)) from None
 
 
+def _is_lost_on_this_cpu(handle: Any) -> bool:
+    """PoCL takes a CPU that is newer than its LLVM for a `generic` one, and can then build nothing."""
+    return "PoCL" in handle.version and handle.version.strip().endswith("-generic")
+
+
 @functools.cache
 def handles() -> list[Any]:
     """Of every platform, GPUs first. A process that has called this must not fork."""
@@ -53,7 +58,12 @@ def handles() -> list[Any]:
             f"no OpenCL device was found{causes}; install your device's driver, or for the CPU the `opencl` extra, "
             "which brings PoCL"
         )
-    return sorted(found, key=lambda each: not each.type & cl.device_type.GPU)
+    if not (usable := [each for each in found if not _is_lost_on_this_cpu(each)]):
+        raise FarmError(
+            f"PoCL {found[0].driver_version} is too old to build for this CPU; install your system's PoCL, "
+            "as with `apt install pocl-opencl-icd`"
+        )
+    return sorted(usable, key=lambda each: not each.type & cl.device_type.GPU)
 
 
 def name_of(handle: Any) -> str:
