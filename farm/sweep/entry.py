@@ -104,17 +104,19 @@ class Entry:
         return min(self.bench.quickest_s, self.bench.device_s) + _CALLS * (leader.measurement.time_ms or 0) / 1000
 
     def finish_s(self) -> tuple[float, float]:
-        """The least that its race and its comparison need, and the most that they have a use for."""
+        """The least that its checks, its race and its comparison need, and the most that they have a use for."""
         timings, least_s = 3, _RACE_S + 2 * self.bench.core_s / max(self.prospect.ended, 1)
         if self._nights:
             is_edited = self._tuner is not None and self._nights[0].task_id != self._tuner.task_id
             timings, least_s = timings + 6, least_s + _COMPARISON_S * (1 + is_edited)
-        least_s += timings * self._timing_s
-        return least_s, least_s + 2 * race.race_budget_ms(self.bench.device_s) / 1000 + 32 * self._timing_s
+        least_s += timings * self._timing_s + self.bench.last_check_s  # the leader's; a race may end with another
+        more_s = 2 * race.race_budget_ms(self.bench.device_s) / 1000 + 32 * self._timing_s + self.bench.last_check_s
+        return least_s, least_s + more_s
 
     async def finish(self, allowed_s: float) -> None:
         """Choose the winner, compare it with the last sweep's, and store the finding."""
         finals, last = self.tuner.finals, self._nights[0] if self._nights else None
+        allowed_s = max(allowed_s - 2 * self.bench.last_check_s, allowed_s / 2)
         race_s = allowed_s * (1 - _COMPARISON_SHARE * bool(last))
         # A race of n takes 2n timings, and about half of its time goes on what is not kernel time.
         most = max(1, int(race_s / 2 / max(self._timing_s, 1e-3)) - 1)

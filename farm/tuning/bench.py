@@ -42,6 +42,7 @@ class Bench:
         self._compiling = weakref.WeakValueDictionary[Candidate, asyncio.Lock]()
         self.core_s = self.device_s = 0.0  # for which its jobs have held a core, and a device
         self.checking_s = 0.0  # the part of the second that went on other data sets
+        self.last_check_s = 0.0  # for which the latest check on all data sets held a device
         self.quickest_s = math.inf  # that checking and timing a build has taken
         self.reads: dict[str, str | None] = {}  # by all of its builds
 
@@ -151,10 +152,12 @@ class Bench:
                 room = max(self._workloads.room(self._problem), size)
             batches[-1].append(name)
             room -= size
+        earlier_s = self.checking_s
         for batch in batches:
             results |= await self._verify(build, batch, jittered, decisive, limit_s, baseline or self._baseline)
             if not results.keys() >= set(batch):
-                break
+                return results
+        self.last_check_s = self.checking_s - earlier_s
         return results
 
     async def _verify(
