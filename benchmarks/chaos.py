@@ -86,6 +86,8 @@ def run(cluster: Cluster, database: str, configs: int, plan: Sequence[tuple[str,
         left_over := processes_of(cluster.hosts, "workers.", "FarmWorker", "bin/farm", "cc1")
     ) and time.monotonic() < deadline:
         time.sleep(0.2)
+    for process in left_over:
+        print(f"left over: {process}: {' '.join(process.cmdline())}", file=sys.stderr)
     best = json.loads(cluster.head.run("farm best --json || true", FARM_DB=cluster.url) or "[]")
     return Outcome(
         status=cluster.sweep.returncode,
