@@ -243,5 +243,5 @@ def doctor(options: Namespace) -> int:
     else:
         for finding in findings:
             verdict = "ok" if finding.ok else "FAILED" if finding.needed else "missing"
-            print(f"{verdict:<8}{finding.subject:<15}" + plain(finding.detail).replace("\n", "\n" + " " * 23))
+            print(f"{verdict:<8}{finding.subject:<16}" + plain(finding.detail).replace("\n", "\n" + " " * 24))
     return 0 if all(finding.ok for finding in findings if finding.needed) else 2
