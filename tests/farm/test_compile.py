@@ -21,10 +21,6 @@ def normal(*shape):
     return np.random.default_rng(len(shape)).normal(size=shape).astype(np.float32)
 
 
-def require_tools_of(target):
-    tools.require(*tools.WASM * (target == "wasm"))
-
-
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -47,7 +43,7 @@ def tiny(module_project):
 
 @pytest.mark.parametrize("target", ["c", "wasm", "metal-check"])
 def test_each_target_gives_the_same_answer_at_any_batch(tiny, target):
-    require_tools_of(target)
+    tools.require_for(target)
     model = farm.load(tiny[1], target=target)
     assert model.target == target
     for batch in (1, 3):
@@ -57,7 +53,7 @@ def test_each_target_gives_the_same_answer_at_any_batch(tiny, target):
 
 def test_opencl_gives_it_too(tiny, module_project):
     """A process that has loaded an OpenCL driver cannot fork, as other tests do."""
-    tools.require_opencl()
+    tools.require_for("opencl")
     np.save(module_project.folder / "x.npy", x := normal(3, 3, 8, 8))
     call = "import farm, numpy as np; np.save('y.npy', farm.load('out', target='opencl')(np.load('x.npy')))"
     module_project.farm("-c", call, program=[sys.executable])
@@ -124,7 +120,7 @@ def test_the_profile_counts_each_operator(tiny):
 
 @pytest.mark.parametrize("target", ["c", "wasm"])
 def test_a_wrong_call_or_a_damaged_folder_is_an_error(tiny, target, tmp_path):
-    require_tools_of(target)
+    tools.require_for(target)
     model, x = farm.load(tiny[1], target=target), normal(2, 3, 8, 8)
     for wrong in (x[0], x[:, :2], x[..., None], np.float32(1)):
         with pytest.raises(ValueError, match="image must have the shape"):
@@ -187,7 +183,7 @@ def test_an_encoder_with_a_batch_that_is_not_first_and_any_names(level, project,
     ("flags", "target"), [([], "c"), (["--symmetric"], "wasm"), (["--device=emulator:sm_86"], "cuda")]
 )
 def test_int8_is_close_and_says_how_close(flags, target, project, farm_here):
-    require_tools_of(target)
+    tools.require_for(target)
     net = Net()
     y = net.conv(net.op("Relu", net.conv(net.input("x", ["N", 6, 5, 5]), 6, 32, 3)), 32, 16, 1)
     path, x = net.save(project.folder / "m.onnx", y), normal(4, 6, 5, 5) + 1
@@ -229,7 +225,7 @@ def test_custom_operators_and_a_failure_that_leaves_the_last_output(project, far
     refusal = farm_here("compile", path, "--to", "out", status=2)
     assert all(word in refusal for word in ("Swish", "first", "Shift", "second"))
     command, x = ["compile", path, "--to", "out", "--custom", custom], normal(3, 7)
-    require_tools_of("wasm")
+    tools.require_for("wasm")
     farm_here(*command, "--target", "cuda,wasm")
     for found in (farm.load("out", target="c")(x), farm.load("out", target="wasm")(x), on_the_emulator(project, x)):
         np.testing.assert_allclose(found, -3 * np.roll(abs(x) / (1 + np.exp(-0.5 * abs(x))), -2, 1), 1e-5)

@@ -21,9 +21,7 @@ def normal(*shape):
 
 def on_target(target, function, *arguments):
     """In a new process for those that start a driver."""
-    tools.require(*tools.WASM * (target == "wasm"))
-    if target == "opencl":
-        tools.require_opencl()
+    tools.require_for(target)
     if target in ("cuda", "opencl"):
         return call_in(standin.environment() if target == "cuda" else {}, function, target, *arguments)
     return function(target, *arguments)
@@ -103,7 +101,7 @@ def test_a_cuda_graph_keeps_the_error_until_the_next_wait(lookups):
 
 @pytest.mark.parametrize("target", ["c", "wasm"])
 def test_weights_with_any_bit_changed_are_refused(lookups, target, tmp_path):
-    tools.require(*tools.WASM * (target == "wasm"))
+    tools.require_for(target)
     out = shutil.copytree(lookups[1], tmp_path / "out")
     whole = np.fromfile(out / "weights.bin", np.uint8)
     for places in ([64], [515], [519, 527], [whole.size // 2], [-1]):
@@ -115,7 +113,7 @@ def test_weights_with_any_bit_changed_are_refused(lookups, target, tmp_path):
 
 @pytest.mark.parametrize("target", ["c", "wasm"])
 def test_winograd_spreads_nothing_that_a_direct_convolution_does_not(target, project, farm_here):
-    tools.require(*tools.WASM * (target == "wasm"))
+    tools.require_for(target)
     net = Net()
     y = net.conv(net.conv(net.input("x", ["N", 48, 16, 16]), 48, 48, 3), 48, 48, 3)
     farm_here("compile", path := net.save(project.folder / "m.onnx", y), "--to", "out", "--target", target, "--profile")
@@ -227,5 +225,5 @@ model(*x)
 
 
 def test_a_driver_that_a_fork_left_behind_is_an_error(lookups, module_project):
-    tools.require_opencl()
+    tools.require_for("opencl")
     module_project.farm("-c", LOSES_ITS_DRIVER, program=[sys.executable])

@@ -40,7 +40,7 @@ REVERSED = (
 @pytest.fixture(scope="module", autouse=True)
 def _tools(tmp_path_factory):
     tools.require(*tools.WASM, "node")
-    tools.require_opencl()
+    tools.require_for("opencl")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("drivers")))
         yield

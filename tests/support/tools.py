@@ -35,6 +35,9 @@ def has_opencl():
     return not subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True).returncode
 
 
-def require_opencl():
-    if not has_opencl():
+def require_for(target):
+    """What running code of that target needs."""
+    if target == "wasm":
+        require(*WASM)
+    elif target == "opencl" and not has_opencl():
         lacking("needs an OpenCL driver that knows this CPU, such as pocl-opencl-icd")
