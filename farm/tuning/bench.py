@@ -42,7 +42,7 @@ class Bench:
         self._compiling = weakref.WeakValueDictionary[Candidate, asyncio.Lock]()
         self.core_s = self.device_s = 0.0  # for which its jobs have held a core, and a device
         self.checking_s = 0.0  # the part of the second that went on other data sets
-        self.last_check_s = 0.0  # for which the latest check on all data sets held a device
+        self.last_check_s = 0.0  # for which the latest `verify` that ran to its end held a device
         self.quickest_s = math.inf  # that checking and timing a build has taken
         self.reads: dict[str, str | None] = {}  # by all of its builds
 
