@@ -50,8 +50,9 @@ class LoneCluster(contextlib.ExitStack):
         starts = (f"{start} --disable-usage-stats {role} {its} >&2" for role, its in zip(roles, nodes, strict=True))
         with (home / "log").open("w") as log:
             # When its input closes, as it does if this process dies, it ends its own group.
+            # The shell itself waits for that, so every process of the cluster exists once it is ready.
             self._first = subprocess.Popen(
-                [*_ISOLATE, "sh", "-c", " && ".join([_NETWORK, *starts, "echo ready", "cat"]) + "; kill -9 0"],
+                [*_ISOLATE, "sh", "-c", " && ".join([_NETWORK, *starts, "echo ready", "read _"]) + "; kill -9 0"],
                 env={**os.environ, **(environment or {}), **self.environment},
                 cwd=home,
                 stdin=subprocess.PIPE,
