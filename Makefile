@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # A run starts several interpreters, and each would compile the sources again where bytecode is not written.
-COMPILE := $(BIN)/python -m compileall -q db farm kernelgen ptxopt records search workers
+COMPILE := $(BIN)/python -m compileall -q db farm kernelgen ptxopt search workers
 
 .PHONY: demo install test test-search lint bench gpu gpu-bundle gpu-rehearsal
 

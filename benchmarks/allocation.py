@@ -13,8 +13,8 @@ from pathlib import Path
 
 from benchmarks.report import Targets
 from benchmarks.search_runs import table_at
-from search.allocation import Prospect
-from search.replay import Replay
+from farm.search.allocation import Prospect
+from farm.search.replay import Replay
 
 _SEARCHES, _TRIALS = 8, 400  # of each table
 _TASKS, _NIGHTS = 8, 400

@@ -17,15 +17,15 @@ from pathlib import Path
 
 from scipy import stats
 
+from farm.records.candidate import Candidate
+from farm.records.device import Device, Model
+from farm.records.job import MeasureJob
+from farm.records.measurement import Measurement
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from farm.tuning.workloads import make_workload
-from records.candidate import Candidate
-from records.device import Device, Model
-from records.job import MeasureJob
-from records.measurement import Measurement
-from workers.data import DataMaker
-from workers.node import Node
+from farm.workers.data import DataMaker
+from farm.workers.node import Node
 
 PARAMETERS = ("block_size_x", "block_size_y", "tile_size_x", "tile_size_y", "read_only", "use_padding")
 

@@ -14,12 +14,12 @@ import numpy as np
 
 from benchmarks.report import Targets
 from benchmarks.specs import KERNELS
+from farm.workers.arrays import Array, as_bytes, dtype_of, packed
+from farm.workers.toolchains import cuda_tools
 from kernelgen.sparse.format import VALID_PLACES
 from ptxopt.emulator.memory import Memory
 from ptxopt.emulator.program import Program
 from ptxopt.parser import parse
-from workers.arrays import Array, as_bytes, dtype_of, packed
-from workers.toolchains import cuda_tools
 
 _TRITON_TYPES = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32", "int8": "*i8", "int32": "*i32"}
 _CUTLASS_TYPES = {4: ("cutlass::int4b_t", "int32_t"), 8: ("int8_t", "int32_t"), 16: ("cutlass::half_t", "float")}

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from benchmarks.fuzz.running import ptx_of
 from benchmarks.report import Targets, print_machine
+from farm.records.candidate import Candidate, assignments
+from farm.records.device import Model
+from farm.records.job import BuildJob
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
-from records.candidate import Candidate, assignments
-from records.device import Model
-from records.job import BuildJob
-from workers.targets import runner
-from workers.toolchains import c
-from workers.toolchains.generated import generate
+from farm.workers.targets import runner
+from farm.workers.toolchains import c
+from farm.workers.toolchains.generated import generate
 
 CONFIGS, TURNS = 5, 3  # the default, and random ones
 

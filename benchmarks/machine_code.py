@@ -11,13 +11,13 @@ import farm
 from benchmarks.foreign_products import TritonProduct, compile_with_triton
 from benchmarks.report import Targets
 from benchmarks.specs import write_toml
-from db import queries
-from db.database import Database
-from db.location import Location
 from farm.answers import Question
+from farm.db import queries
+from farm.db.database import Database
+from farm.db.location import Location
 from farm.export import export
-from records.candidate import assignments
-from workers.toolchains.sass import Instruction, disassemble
+from farm.records.candidate import assignments
+from farm.workers.toolchains.sass import Instruction, disassemble
 
 SIDE = 4096
 

@@ -23,8 +23,8 @@ from benchmarks.report import Targets, print_machine
 from farm.model.calibration import error_of
 from farm.model.compiling import compile_model
 from farm.model.order import Order
-from workers.arrays import Array
-from workers.runners import cpu_device
+from farm.workers.arrays import Array
+from farm.workers.runners import cpu_device
 
 ROUNDS, ROUND_S, PHOTOS = 15, 0.3, 32
 Inputs = Mapping[str, Array]

@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from workers.arrays import Array
+from farm.workers.arrays import Array
 
 
 class Net:

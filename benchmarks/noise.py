@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.report import Targets
 from benchmarks.simulation import SimulatedBench, simulate, write_spec
-from records.candidate import Config
+from farm.records.candidate import Config
 
 CONFIGS, RUNS, NOISE, GAIN = 101, 3000, 0.05, 0.05
 

@@ -28,9 +28,9 @@ import threadpoolctl
 import farm
 from farm.answers import Question
 from farm.export import export
-from records.candidate import Shape, assignments
-from workers.arrays import Array
-from workers.toolchains import c
+from farm.records.candidate import Shape, assignments
+from farm.workers.arrays import Array
+from farm.workers.toolchains import c
 
 ROUNDS = 25
 _TURN_S = 0.06

@@ -10,8 +10,8 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch.nn import functional
 
-from records.candidate import assignments
-from workers.arrays import Array
+from farm.records.candidate import assignments
+from farm.workers.arrays import Array
 
 Peers = Mapping[str, Callable[[], Any]]
 _OPERATORS = Path(__file__).parents[1] / "configs" / "generated" / "operators.py"

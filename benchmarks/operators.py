@@ -23,12 +23,12 @@ from benchmarks.report import Targets, print_machine
 from benchmarks.specs import write_toml
 from farm.answers import Question
 from farm.export import export
+from farm.records.candidate import Candidate, assignments
+from farm.records.device import Model
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
-from records.candidate import Candidate, assignments
-from records.device import Model
-from workers.runners import cpu_device
-from workers.toolchains import c
+from farm.workers.runners import cpu_device
+from farm.workers.toolchains import c
 
 ROUNDS = 9
 Ask = Callable[[str], str]

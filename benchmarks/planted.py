@@ -6,11 +6,11 @@ import statistics
 import sys
 
 from benchmarks.report import Targets
-from records.candidate import Candidate, Observation
-from search.expression import Expression
-from search.sequences import Menu
-from search.space import Space
-from search.study import Study
+from farm.records.candidate import Candidate, Observation
+from farm.search.expression import Expression
+from farm.search.sequences import Menu
+from farm.search.space import Space
+from farm.search.study import Study
 
 OFFERED = ("vec_ld", "vec_st", "cache_cs", "cache_cg", "maxnreg_64", "maxnreg_128")
 _SEEDS = 20

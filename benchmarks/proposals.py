@@ -11,19 +11,19 @@ import time
 from pathlib import Path
 
 from benchmarks.report import Targets, print_machine
-from db.database import Database
-from db.journal import Journal
-from db.location import Location
+from farm.db.database import Database
+from farm.db.journal import Journal
+from farm.db.location import Location
+from farm.records.candidate import Candidate, Observation
+from farm.records.device import Model
+from farm.records.measurement import Measurement, Trial
+from farm.search.space import Space
+from farm.search.strategies import Knowledge
+from farm.search.study import Study
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
-from records.candidate import Candidate, Observation
-from records.device import Model
-from records.measurement import Measurement, Trial
-from search.space import Space
-from search.strategies import Knowledge
-from search.study import Study
-from workers.runners import cpu_device
-from workers.toolchains import c
+from farm.workers.runners import cpu_device
+from farm.workers.toolchains import c
 
 _STORED, _TRIALS = 100_000, 200
 

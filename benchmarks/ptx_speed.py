@@ -15,6 +15,8 @@ import numpy as np
 
 from benchmarks import corpus
 from benchmarks.report import Targets, print_machine
+from farm.workers.arrays import as_bytes, packed
+from farm.workers.toolchains import c, cuda_tools
 from ptxopt import transforms
 from ptxopt.analysis.assumptions import Assumptions
 from ptxopt.emulator import native
@@ -22,8 +24,6 @@ from ptxopt.emulator.memory import Memory
 from ptxopt.emulator.program import Program
 from ptxopt.operands import parse_operand
 from ptxopt.parser import parse
-from workers.arrays import as_bytes, packed
-from workers.toolchains import c, cuda_tools
 
 KERNELS = Path(__file__).with_name("kernels")
 CONFIGS = Path(__file__).parents[1] / "configs"

@@ -3,8 +3,8 @@
 import os
 import platform
 
-from workers.runners import cpu_device
-from workers.toolchains import c
+from farm.workers.runners import cpu_device
+from farm.workers.toolchains import c
 
 
 def print_machine() -> None:

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from benchmarks.report import Targets, print_machine
 from benchmarks.simulation import SimulatedBench, simulate, write_spec
-from db.database import Database
-from db.journal import Journal
-from db.location import Location
-from db.queries import standings
-from records.candidate import Candidate, Config
-from records.job import Build
-from records.measurement import Measurement, Trial
+from farm.db.database import Database
+from farm.db.journal import Journal
+from farm.db.location import Location
+from farm.db.queries import standings
+from farm.records.candidate import Candidate, Config
+from farm.records.job import Build
+from farm.records.measurement import Measurement, Trial
 
 FARM = [sys.executable, "-m", "farm"]
 _WINDOW = 500  # trials

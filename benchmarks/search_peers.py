@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from records.table import Table
+from farm.records.table import Table
 
 KERNEL_TUNER = ("genetic_algorithm", "hybrid_vndx", "adaptive_tabu_greywolf", "bayes_opt")
 PEERS = ("random", "optuna_tpe", *KERNEL_TUNER)

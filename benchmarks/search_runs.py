@@ -9,18 +9,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from benchmarks import search_peers
-from db.database import Database
-from db.imports import store_tables
-from db.location import Location
+from farm.db.database import Database
+from farm.db.imports import store_tables
+from farm.db.location import Location
+from farm.records.candidate import Observation
+from farm.records.log import Log, Subject
+from farm.records.table import Table
+from farm.search.policy.file import Policy, load
+from farm.search.replay import Replay
+from farm.search.strategies import Knowledge
 from farm.tables.reading import read_tables
 from farm.training import Course, train
 from farm.tuning.progress import Progress
-from records.candidate import Observation
-from records.log import Log, Subject
-from records.table import Table
-from search.policy.file import Policy, load
-from search.replay import Replay
-from search.strategies import Knowledge
 
 TRIALS = HISTORY = 200
 LOG_SIZES = (12, 50, 200, 800)  # trials of each other GPU, for a policy to train on

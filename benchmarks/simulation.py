@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import ClassVar, cast
 
 import farm
-from db.database import Database
-from db.journal import Journal
-from db.location import Location
+from farm.db.database import Database
+from farm.db.journal import Journal
+from farm.db.location import Location
 from farm.options import Request
+from farm.records.candidate import Candidate, Config, assignments
+from farm.records.device import Model
+from farm.records.job import Build, Plan
+from farm.records.measurement import Measurement
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from farm.tuning.bench import Bench
 from farm.tuning.progress import Progress, TaskProgress
 from farm.tuning.tuner import Tuner
-from records.candidate import Candidate, Config, assignments
-from records.device import Model
-from records.job import Build, Plan
-from records.measurement import Measurement
-from workers import sampling
-from workers.runners import cpu_device
-from workers.runners.cpu import CpuRunner
+from farm.workers import sampling
+from farm.workers.runners import cpu_device
+from farm.workers.runners.cpu import CpuRunner
 
 
 def write_spec(folder: Path, params: Mapping[str, Sequence[int]], constraints: Sequence[str] = ()) -> Path:

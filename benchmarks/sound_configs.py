@@ -13,15 +13,15 @@ from pathlib import Path
 
 from benchmarks.report import Targets, print_machine
 from farm.once import OwnNode, local_model
+from farm.records.candidate import Candidate, assignments
+from farm.records.job import Build
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from farm.tuning.bench import Bench
 from farm.tuning.verification import Verifier
 from farm.tuning.workloads import Workloads
-from records.candidate import Candidate, assignments
-from records.job import Build
-from workers.node import Node
-from workers.scratch import Scratch
+from farm.workers.node import Node
+from farm.workers.scratch import Scratch
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 _MOST_ON_A_STAND_IN, _MOST_IN_ALL = 160, 300_000

@@ -10,15 +10,15 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.report import Targets
+from farm.records.candidate import Candidate
+from farm.records.device import Model
+from farm.records.job import Build, MeasureJob
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from farm.tuning.race import search_plan
 from farm.tuning.workloads import make_workload
-from records.candidate import Candidate
-from records.device import Model
-from records.job import Build, MeasureJob
-from workers.data import DataMaker
-from workers.node import Node
+from farm.workers.data import DataMaker
+from farm.workers.node import Node
 
 ROOT = Path(__file__).resolve().parents[1]
 _SIZE = 4096

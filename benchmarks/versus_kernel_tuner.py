@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.report import Targets, print_machine
-from records.candidate import Config, assignments
+from farm.records.candidate import Config, assignments
 
 HERE = Path(__file__).parent
 _TIE = 1.01  # the precision of the final comparison

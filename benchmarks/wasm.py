@@ -17,9 +17,9 @@ from benchmarks.specs import write_toml
 from farm.answers import Question
 from farm.export import export
 from farm.options import parse_shape
-from records.candidate import Shape, assignments
-from workers.runners.wasm_instance import Instance
-from workers.toolchains import wasm
+from farm.records.candidate import Shape, assignments
+from farm.workers.runners.wasm_instance import Instance
+from farm.workers.toolchains import wasm
 
 SCALAR = "-mno-simd128"
 ROUNDS = 30

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from sqlalchemy import Connection, text
 from sqlalchemy.exc import DBAPIError, OperationalError
 
-from db.database import Database, StoreError
+from farm.db.database import Database, StoreError
 
 # So that the server notices within a minute when the holder's machine has gone without a word.
 _KEEP_ALIVE = "SET tcp_keepalives_idle = 20; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 4"

@@ -15,12 +15,12 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.pool import StaticPool
 
-from db import sqlite_files
-from db.location import Location
-from db.tables import FORMAT_VERSION, VERSION_TABLE
-from records import lock_holders
-from records.errors import FarmError
-from records.extras import import_extra
+from farm.db import sqlite_files
+from farm.db.location import Location
+from farm.db.tables import FORMAT_VERSION, VERSION_TABLE
+from farm.records import lock_holders
+from farm.records.errors import FarmError
+from farm.records.extras import import_extra
 
 T = TypeVar("T")
 
@@ -238,7 +238,7 @@ class Database:
         return True
 
     def _migrate(self, connection: Connection) -> None:
-        from db.migrations import upgrade  # Alembic takes longer to import than `farm best` takes to run
+        from farm.db.migrations import upgrade  # Alembic takes longer to import than `farm best` takes to run
 
         if not self._sqlite:
             connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _MIGRATION_LOCK})

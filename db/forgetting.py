@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, Connection, delete, func, select, update
 
-from db import imports, past_winners
-from db import tables as t
-from db.database import Database
-from db.queries import Row
+from farm.db import imports, past_winners
+from farm.db import tables as t
+from farm.db.database import Database
+from farm.db.queries import Row
 
 
 @dataclass(frozen=True)

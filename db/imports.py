@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, exists, insert, select, update
 
-from db.database import Database, insert_or
-from db.journal import trial_row
-from db.tables import IMPORTED, runs, tasks, trials, winners
-from records.candidate import Candidate, Config
-from records.digest import digest
-from records.measurement import Measurement, Status, Trial
-from records.table import UNSOUND, Row, Table, representative, typed
+from farm.db.database import Database, insert_or
+from farm.db.journal import trial_row
+from farm.db.tables import IMPORTED, runs, tasks, trials, winners
+from farm.records.candidate import Candidate, Config
+from farm.records.digest import digest
+from farm.records.measurement import Measurement, Status, Trial
+from farm.records.table import UNSOUND, Row, Table, representative, typed
 
 _BATCH = 5000
 _BY_ID = update(trials).where(trials.c.id == bindparam("trial_id"))

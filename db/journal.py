@@ -9,17 +9,17 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
 
-from db import logs, past_winners
-from db.database import Database, insert_or
-from db.tables import runs, tasks, trials, winner_files, winners
-from records.candidate import Candidate
-from records.data_sets import Coverage
-from records.digest import FileDigests
-from records.job import Build
-from records.kernel import Arg, Geometry, Launch
-from records.log import Log, Subject
-from records.measurement import Measurement, Trial
-from records.task import Origin, Task, Winner, revision_of, version_label
+from farm.db import logs, past_winners
+from farm.db.database import Database, insert_or
+from farm.db.tables import runs, tasks, trials, winner_files, winners
+from farm.records.candidate import Candidate
+from farm.records.data_sets import Coverage
+from farm.records.digest import FileDigests
+from farm.records.job import Build
+from farm.records.kernel import Arg, Geometry, Launch
+from farm.records.log import Log, Subject
+from farm.records.measurement import Measurement, Trial
+from farm.records.task import Origin, Task, Winner, revision_of, version_label
 
 TRIAL_ID = select(trials.c.id).where(trials.c.uid == bindparam("uid"))
 

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
-from records.errors import FarmError
+from farm.records.errors import FarmError
 
 DEFAULT = "farm.db"
 _FORMS = "give a file's path, sqlite:///PATH or postgresql://USER:PASSWORD@HOST/DATABASE"

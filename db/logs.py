@@ -5,11 +5,11 @@ from typing import Any
 
 from sqlalchemy import Connection, select
 
-from db.database import Database
-from db.tables import tasks, trials
-from records.candidate import Candidate, Observation, shape_distance
-from records.device import STAND_INS
-from records.log import Log, Subject
+from farm.db.database import Database
+from farm.db.tables import tasks, trials
+from farm.records.candidate import Candidate, Observation, shape_distance
+from farm.records.device import STAND_INS
+from farm.records.log import Log, Subject
 
 HISTORY_TASKS, TRIALS_OF_A_TASK = 8, 4000
 _FEWEST_OK = 3

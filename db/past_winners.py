@@ -2,10 +2,10 @@
 
 from sqlalchemy import Connection, delete, insert, select
 
-from db.database import insert_or
-from db.tables import past_files, past_winners, trials, winner_files, winners
-from records.digest import digest
-from records.table import UNSOUND
+from farm.db.database import insert_or
+from farm.db.tables import past_files, past_winners, trials, winner_files, winners
+from farm.records.digest import digest
+from farm.records.table import UNSOUND
 
 
 def keep(connection: Connection, task_id: int, run_id: int) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, select
 
-from db.database import Database
-from db.tables import runs, tasks, trials, winner_files, winners
-from records.digest import digest
+from farm.db.database import Database
+from farm.db.tables import runs, tasks, trials, winner_files, winners
+from farm.records.digest import digest
 
 Row = dict[str, Any]
 

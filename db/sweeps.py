@@ -9,16 +9,16 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
-from db.database import Database, insert_or
-from db.journal import TRIAL_ID, storable, stored_build, stored_trial
-from db.queries import Row, utc, with_winners
-from db.tables import past_winners, runs, sweep_results, sweeps, tasks, trials, winners
-from records.candidate import Candidate
-from records.digest import digest
-from records.job import Build
-from records.measurement import Trial
-from records.night import Finding, Night
-from records.task import Task, revision_of, version_label
+from farm.db.database import Database, insert_or
+from farm.db.journal import TRIAL_ID, storable, stored_build, stored_trial
+from farm.db.queries import Row, utc, with_winners
+from farm.db.tables import past_winners, runs, sweep_results, sweeps, tasks, trials, winners
+from farm.records.candidate import Candidate
+from farm.records.digest import digest
+from farm.records.job import Build
+from farm.records.measurement import Trial
+from farm.records.night import Finding, Night
+from farm.records.task import Task, revision_of, version_label
 
 # After so long it is another night, which should have its whole time.
 CARRIES_ON_WITHIN = timedelta(hours=12)

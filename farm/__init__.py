@@ -7,11 +7,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from farm.own_packages import own_packages
-
-with own_packages():
-    from farm.result import Result
-    from records.errors import FarmError, NoResultError
+from farm.records.errors import FarmError, NoResultError
+from farm.result import Result
 
 __all__ = ["FarmError", "NoResultError", "Result", "best", "load", "tune"]
 
@@ -37,12 +34,11 @@ def tune(
     `time` is in seconds, or text such as "90s". On Ctrl-C all results so far are in the store, and
     KeyboardInterrupt is raised.
     """
-    with own_packages():
-        from farm import options
-        from farm.tuning import session
+    from farm import options
+    from farm.tuning import session
 
-        request = options.Request.of(spec, shape, trials, time, strategy, seed, device, address, db, policy)
-        outcome = session.tune(request, progress)
+    request = options.Request.of(spec, shape, trials, time, strategy, seed, device, address, db, policy)
+    outcome = session.tune(request, progress)
     if outcome.interrupted:
         raise KeyboardInterrupt
     if outcome.error and not (isinstance(outcome.error, NoResultError) and outcome.results):
@@ -60,12 +56,9 @@ def best(
     db: _Path | None = None,
 ) -> list[Result]:
     """The stored winners, as `farm best` gives them. Raises `NoResultError` if there are none."""
-    with own_packages():
-        from farm import answers, options, text
+    from farm import answers, options, text
 
-        return answers.best(
-            db, answers.Question(kernel, options.parse_shape(shape), device, version, nearest), text.note
-        )
+    return answers.best(db, answers.Question(kernel, options.parse_shape(shape), device, version, nearest), text.note)
 
 
 def load(folder: _Path, *, target: str | None = None) -> Callable[..., Any]:
@@ -73,7 +66,6 @@ def load(folder: _Path, *, target: str | None = None) -> Callable[..., Any]:
 
     A model runs on the best device present, unless `target` names one of its targets.
     """
-    with own_packages():
-        from farm import loader
+    from farm import loader
 
-        return loader.load(folder, target)
+    return loader.load(folder, target)

@@ -2,14 +2,11 @@
 
 import sys
 
-from farm.own_packages import own_packages
+from farm import cli
 
 
 def main() -> None:
-    with own_packages():
-        from farm import cli
-
-        sys.exit(cli.main(sys.argv[1:]))
+    sys.exit(cli.main(sys.argv[1:]))
 
 
 if __name__ == "__main__":

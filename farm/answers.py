@@ -5,15 +5,15 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from db import queries
-from db.database import Database
-from db.location import Location
-from db.queries import Row
 from farm import versions
+from farm.db import queries
+from farm.db.database import Database
+from farm.db.location import Location
+from farm.db.queries import Row
 from farm.devices import matches
+from farm.records.candidate import Shape, assignments
+from farm.records.errors import FarmError, NoResultError
 from farm.result import Result, result_of
-from records.candidate import Shape, assignments
-from records.errors import FarmError, NoResultError
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 
 from farm import commands, ptx_commands, store_commands, table_commands
 from farm.options import DEFAULT_TRIALS
+from farm.records.errors import FarmError, NoResultError
+from farm.records.measurement import STATUSES
+from farm.records.passwords import hidden
 from farm.sweep.summary import INTERRUPTED
 from farm.text import plain
-from records.errors import FarmError, NoResultError
-from records.measurement import STATUSES
-from records.passwords import hidden
 
 _OPTIONS: dict[str, dict[str, object]] = {
     "--shape": {"metavar": "M=64,N=64", "help": "the shape, or those of its variables that pick it"},

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 
 from farm import output
 from farm.options import Request, parse_assignments, parse_duration, parse_shape, parse_transforms
+from farm.records.candidate import assignments
+from farm.records.errors import FarmError, NoResultError
+from farm.records.extras import import_extra
 from farm.text import note, plain, size_text, time_text
-from records.candidate import assignments
-from records.errors import FarmError, NoResultError
-from records.extras import import_extra
 
 
 def tune(options: Namespace) -> int:
@@ -77,9 +77,9 @@ def best(options: Namespace) -> int:
 
 def trials(options: Namespace) -> int:
     """List the stored trials."""
-    from db import queries
-    from db.database import Database
-    from db.location import Location
+    from farm.db import queries
+    from farm.db.database import Database
+    from farm.db.location import Location
     from farm.tables.t4 import COLUMNS, print_t4
 
     if options.csv and (options.json or options.t4):

@@ -3,12 +3,12 @@
 import re
 from typing import TYPE_CHECKING
 
+from farm.records.device import LIMITS
+from farm.records.errors import FarmError
 from ptxopt.emulator.architectures import ARCHITECTURES
-from records.device import LIMITS
-from records.errors import FarmError
 
 if TYPE_CHECKING:
-    from workers.executors.messages import Roster
+    from farm.workers.executors.messages import Roster
 
 
 def matches(wanted: str | None, kind: str, name: str) -> bool:

@@ -6,21 +6,21 @@ import platform
 from dataclasses import dataclass
 from importlib import metadata
 
-from db import queries
-from db.database import Database
-from db.location import Location
+from farm.db import queries
+from farm.db.database import Database
+from farm.db.location import Location
+from farm.records.errors import FarmError
+from farm.records.extras import install_line
 from farm.tuning.remote import Remote
-from records.errors import FarmError
-from records.extras import install_line
-from workers import sandboxed
-from workers.cache import default_folder
-from workers.executors.messages import Roster
-from workers.executors.placement import Placement
-from workers.node import Node
-from workers.sandbox.forkserver import ForkServer
-from workers.sandbox.sandbox import ChildError, Sandbox
-from workers.scratch import Scratch
-from workers.targets import TARGETS
+from farm.workers import sandboxed
+from farm.workers.cache import default_folder
+from farm.workers.executors.messages import Roster
+from farm.workers.executors.placement import Placement
+from farm.workers.node import Node
+from farm.workers.sandbox.forkserver import ForkServer
+from farm.workers.sandbox.sandbox import ChildError, Sandbox
+from farm.workers.scratch import Scratch
+from farm.workers.targets import TARGETS
 
 # Those that no target's own finding covers.
 _EXTRAS = {
@@ -80,7 +80,7 @@ def _here(target: str) -> list[Finding]:
 def _extras() -> list[Finding]:
     """Each is imported in a process of its own, which a broken one may well crash."""
     findings = []
-    with contextlib.closing(ForkServer(["workers.sandboxed"])) as server:
+    with contextlib.closing(ForkServer(["farm.workers.sandboxed"])) as server:
         for extra, (module, needed_by) in _EXTRAS.items():
             sandbox = Sandbox(server)
             try:

@@ -7,16 +7,16 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from db import queries
-from db.database import Database
-from db.location import Location
-from db.queries import Row
 from farm import answers, overwriting
+from farm.db import queries
+from farm.db.database import Database
+from farm.db.location import Location
+from farm.db.queries import Row
 from farm.loader.manifest import FORMAT_VERSION, MANIFEST, SINGLE_VERSION
+from farm.records.candidate import assignments
+from farm.records.errors import FarmError, NoResultError
 from farm.result import result_of, weak_checks
-from records.candidate import assignments
-from records.errors import FarmError, NoResultError
-from workers.targets import TARGETS
+from farm.workers.targets import TARGETS
 
 
 def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import codecs
 from pathlib import Path
 
-from records.errors import FarmError
+from farm.records.errors import FarmError
 
 
 def read_utf8(path: Path, limit_bytes: int) -> bytes:

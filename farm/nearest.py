@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from db import queries
-from db.database import Database
-from db.queries import Row
-from records.candidate import Config, Shape, shape_distance
-from search.expression import Expression, ExpressionError
-from search.solver import holds
+from farm.db import queries
+from farm.db.database import Database
+from farm.db.queries import Row
+from farm.records.candidate import Config, Shape, shape_distance
+from farm.search.expression import Expression, ExpressionError
+from farm.search.solver import holds
 
 
 def _allows(task: Row, constraints: Sequence[Expression], shape: Shape, config: Config) -> bool:

@@ -12,6 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from farm.devices import emulated_arch, matches, no_device
+from farm.records.candidate import Candidate, Shape, Value, assignments
+from farm.records.data_sets import USUAL
+from farm.records.device import Model
+from farm.records.errors import FarmError
+from farm.records.job import Build, BuildJob, CheckJob, Job, MeasureJob
+from farm.records.measurement import CandidateError, Measurement, WorkerError
+from farm.records.passwords import without_passwords
+from farm.search.space import Space
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from farm.spec.schema import suggestion
@@ -20,20 +28,12 @@ from farm.tuning.progress import set_aside_text
 from farm.tuning.session import checked_problems
 from farm.tuning.verification import Verifier
 from farm.tuning.workloads import Workloads
-from records.candidate import Candidate, Shape, Value, assignments
-from records.data_sets import USUAL
-from records.device import Model
-from records.errors import FarmError
-from records.job import Build, BuildJob, CheckJob, Job, MeasureJob
-from records.measurement import CandidateError, Measurement, WorkerError
-from records.passwords import without_passwords
-from search.space import Space
-from workers.executors.messages import Done, Pool, Roster
-from workers.executors.placement import Placement
-from workers.locks import telling_of_waits
-from workers.node import Node
-from workers.scratch import Scratch
-from workers.targets import TARGETS
+from farm.workers.executors.messages import Done, Pool, Roster
+from farm.workers.executors.placement import Placement
+from farm.workers.locks import telling_of_waits
+from farm.workers.node import Node
+from farm.workers.scratch import Scratch
+from farm.workers.targets import TARGETS
 
 _MOST_WITNESSES = 16
 
@@ -82,7 +82,7 @@ class OwnNode:
 
 
 def _in_this_process(job: MeasureJob, model: Model, data: Path, checked: bool) -> Measurement:
-    from workers.measure import measure
+    from farm.workers.measure import measure
 
     for name in os.environ.keys() - without_passwords(os.environ).keys():
         del os.environ[name]

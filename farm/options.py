@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from farm.records.errors import FarmError
 from ptxopt import actions
-from records.errors import FarmError
 
 if TYPE_CHECKING:
-    from search.policy.file import Policy
+    from farm.search.policy.file import Policy
 
 DEFAULT_TRIALS = 200
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -77,8 +77,8 @@ def check_name(option: str, name: str | None) -> str | None:
 
 
 def check_strategy(strategy: str, has_policy: bool) -> str:
-    from search.policy import require_torch
-    from search.strategies import NAMES, WITH_POLICY
+    from farm.search.policy import require_torch
+    from farm.search.strategies import NAMES, WITH_POLICY
 
     if (strategy := strategy.lower()) not in NAMES:
         raise FarmError(f"--strategy {strategy!r} is unknown; choose from {', '.join(NAMES)}")

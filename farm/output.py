@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from farm.records.candidate import assignments
 from farm.result import Result, weak_checks
 from farm.sweep.summary import change_text
 from farm.text import gist, plain, table, time_text
-from records.candidate import assignments
 
 TRIAL_COLUMNS = "id run kernel shape device config transforms purpose status time_ms evidence error".split()
 

@@ -13,11 +13,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from db.location import Location
+from farm.db.location import Location
 from farm.loader import manifest, model_manifest
-from records.atomic import replace_files
-from records.digest import file_digest
-from records.errors import FarmError
+from farm.records.atomic import replace_files
+from farm.records.digest import file_digest
+from farm.records.errors import FarmError
 
 Manifest = dict[str, Any]
 Objection = Callable[[Manifest], str | None]  # against replacing the earlier output that has this manifest

@@ -4,17 +4,17 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from search.policy import require_torch
+from farm.search.policy import require_torch
 
 if TYPE_CHECKING:
-    from search.policy.file import Policy
+    from farm.search.policy.file import Policy
 
 
 def load_policy(path: str | os.PathLike[str] | None) -> "Policy | None":
     if path is None:
         return None
     require_torch("--policy")
-    from search.policy import file
+    from farm.search.policy import file
 
     return file.load(Path(path))
 

@@ -8,13 +8,13 @@ from typing import Any
 from farm import output
 from farm.files import read_utf8
 from farm.options import parse_shape, parse_transforms
+from farm.records.errors import FarmError
+from farm.records.log import Subject
 from farm.text import plain, table
 from ptxopt.actions import ACTIONS, STOP
 from ptxopt.features import features as count_features
 from ptxopt.parser import MAX_BYTES, parse
 from ptxopt.syntax import Module, PtxError
-from records.errors import FarmError
-from records.log import Subject
 
 
 def _read(path: Path) -> tuple[bytes, Module]:
@@ -58,7 +58,7 @@ def predict(options: Namespace) -> int:
     subject = Subject(options.kernel or entry, parse_shape(options.shape) or {}, options.device or "")
     policy = load_policy(options.policy)
     assert policy is not None
-    from search.policy.agent import predict
+    from farm.search.policy.agent import predict
 
     steps: list[dict[str, Any]] = []
     for action, probabilities in predict(policy, subject, count_features(module.kernels[entry])):

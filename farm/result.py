@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from records import timing
-from records.data_sets import USUAL
-from records.task import revision_of, version_label
+from farm.records import timing
+from farm.records.data_sets import USUAL
+from farm.records.task import revision_of, version_label
 
 
 class Result(dict[str, Any]):
@@ -27,7 +27,7 @@ def version_of(standing: Mapping[str, Any]) -> str:
 
 
 def result_of(standing: Mapping[str, Any]) -> Result:
-    """From a row of `db.queries.standings` that has a winner."""
+    """From a row of `farm.db.queries.standings` that has a winner."""
     time_ms, default_ms = standing["time_ms"], standing["default_time_ms"]
     order = [name for name in standing["spec"].get("params", ()) if name in standing["config"]]
     energy, default_energy = (_joules(standing[key]) for key in ("conditions", "default_conditions"))

@@ -8,21 +8,21 @@ from typing import Any
 
 from farm.devices import emulated_arch, matches
 from farm.once import chosen_config, local_model
+from farm.records.candidate import Candidate, Shape
+from farm.records.device import Device, Model
+from farm.records.errors import FarmError
+from farm.records.job import BuildJob
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from farm.spec.schema import suggestion
+from farm.workers.node import Node
+from farm.workers.targets import default_limits, runner
+from farm.workers.toolchains.generated import schedule_of, sparse_kernel
+from farm.workers.toolchains.source import defines
 from kernelgen.compiler import deep_recursion, programs, source_of
 from kernelgen.errors import ScheduleError
 from kernelgen.ir.text import program_text
 from kernelgen.schedule.steps import as_text
-from records.candidate import Candidate, Shape
-from records.device import Device, Model
-from records.errors import FarmError
-from records.job import BuildJob
-from workers.node import Node
-from workers.targets import default_limits, runner
-from workers.toolchains.generated import schedule_of, sparse_kernel
-from workers.toolchains.source import defines
 
 _STAND_IN = "sm_80"
 

@@ -6,19 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 from farm import output
 from farm.options import parse_shape
+from farm.records.candidate import assignments
+from farm.records.errors import FarmError, NoResultError
 from farm.text import note, plain
-from records.candidate import assignments
-from records.errors import FarmError, NoResultError
 
 if TYPE_CHECKING:
-    from db.database import Database
-    from db.forgetting import Selection
+    from farm.db.database import Database
+    from farm.db.forgetting import Selection
 
 
 def _selection(database: "Database", options: Namespace) -> tuple["Selection", str]:
     """With its name."""
-    from db import forgetting, queries
     from farm import versions
+    from farm.db import forgetting, queries
 
     if options.run is not None:
         run = forgetting.run_row(database, options.run) if 0 <= options.run < 2**31 else None
@@ -50,9 +50,9 @@ def _is_confirmed() -> bool:
 
 def forget(options: Namespace) -> int:
     """Remove a run, an import or a kernel's version from the store."""
-    from db import forgetting, queries
-    from db.database import Database
-    from db.location import Location
+    from farm.db import forgetting, queries
+    from farm.db.database import Database
+    from farm.db.location import Location
 
     if (options.run is None and options.kernel is None) or (options.run is not None and options.kernel_version):
         raise FarmError("say what to forget: --run ID, or KERNEL --version VERSION")
@@ -84,9 +84,9 @@ def forget(options: Namespace) -> int:
 
 def accept(options: Namespace) -> int:
     """Take a kernel's slower time as its new one, and close its regressions."""
-    from db import sweeps
-    from db.database import Database
-    from db.location import Location
+    from farm.db import sweeps
+    from farm.db.database import Database
+    from farm.db.location import Location
     from farm.devices import matches
     from farm.sweep.summary import change_text, open_regression
 

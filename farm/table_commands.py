@@ -7,11 +7,11 @@ from pathlib import Path
 
 from farm import output
 from farm.options import check_count, check_name, check_strategy, parse_shape
+from farm.records.errors import FarmError, NoResultError
+from farm.records.log import Log, Subject
+from farm.records.table import Table
 from farm.text import plain, table, time_text
 from farm.tuning.progress import Progress
-from records.errors import FarmError, NoResultError
-from records.log import Log, Subject
-from records.table import Table
 
 _BUDGETS = (10, 25, 50, 100, 200, 500, 1000)
 
@@ -26,9 +26,9 @@ def _read(options: Namespace, path: Path) -> list[Table]:
 
 def import_(options: Namespace) -> int:
     """Read recorded results into the store."""
-    from db.database import Database
-    from db.imports import store_tables
-    from db.location import Location
+    from farm.db.database import Database
+    from farm.db.imports import store_tables
+    from farm.db.location import Location
 
     location = Location.parse(options.db)
     tables = [(path, read) for path in options.files for read in _read(options, path)]
@@ -48,9 +48,9 @@ def import_(options: Namespace) -> int:
 def _history(db: str | None, subject: Subject) -> list[Log]:
     if db is None:
         return []
-    from db import logs
-    from db.database import Database
-    from db.location import Location
+    from farm.db import logs
+    from farm.db.database import Database
+    from farm.db.location import Location
 
     with Database(location := Location.parse(db), writable=False) as database:
         history = logs.history(database, subject)
@@ -63,8 +63,8 @@ def _history(db: str | None, subject: Subject) -> list[Log]:
 def replay(options: Namespace) -> int:
     """Run a strategy against a recorded table."""
     from farm.policies import caveat, load_policy
-    from search.replay import Replay, regret
-    from search.strategies import Knowledge
+    from farm.search.replay import Replay, regret
+    from farm.search.strategies import Knowledge
 
     strategy = check_strategy(options.strategy, options.policy is not None)
     for option, count in (("--trials", options.trials), ("--seeds", options.seeds), ("--in-flight", options.in_flight)):

@@ -10,17 +10,17 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from db.location import Location
 from farm import overwriting
+from farm.db.location import Location
+from farm.records.digest import digest
+from farm.records.errors import FarmError
+from farm.records.log import Log
+from farm.search.policy import require_torch
 from farm.tuning.progress import Progress
-from records.digest import digest
-from records.errors import FarmError
-from records.log import Log
-from search.policy import require_torch
 
 if TYPE_CHECKING:
-    from search.policy.file import Policy
-    from search.policy.training import Training
+    from farm.search.policy.file import Policy
+    from farm.search.policy.training import Training
 
 _CHECKPOINT_S = 10.0
 
@@ -46,8 +46,8 @@ class Course:
 
 
 def _read_logs(course: Course, location: Location) -> list[Log]:
-    from db import logs, queries
-    from db.database import Database
+    from farm.db import logs, queries
+    from farm.db.database import Database
 
     with Database(location, writable=False) as database:
         if not (known := queries.kernels(database)):
@@ -75,7 +75,7 @@ def _described(logs: Sequence[Log]) -> list[dict[str, Any]]:
 
 
 def _is_policy_for(kernels: set[str], path: Path, _: bytes) -> bool:
-    from search.policy import file
+    from farm.search.policy import file
 
     with contextlib.suppress(FarmError):
         if (policy := file.load(path)).network is not None:
@@ -86,8 +86,8 @@ def _is_policy_for(kernels: set[str], path: Path, _: bytes) -> bool:
 
 def _begin(course: Course, logs: Sequence[Log], key: str, progress: Progress) -> "Training":
     """From the checkpoint, if a run on the same trials has left one."""
-    from search.policy import file
-    from search.policy.training import Training
+    from farm.search.policy import file
+    from farm.search.policy.training import Training
 
     with contextlib.suppress(FarmError):
         saved = file.load(course.checkpoint)
@@ -107,9 +107,9 @@ def train(course: Course, db: str | None, progress: Progress) -> dict[str, Any]:
     for path in (course.to, course.checkpoint):
         is_own = functools.partial(_is_policy_for, {log.subject.kernel for log in logs}, path)
         overwriting.require_file(path, "a policy for these kernels", is_own, course.force, location)
-    from search.policy import file
-    from search.policy.network import one_thread
-    from search.policy.training import score, split
+    from farm.search.policy import file
+    from farm.search.policy.network import one_thread
+    from farm.search.policy.training import score, split
 
     kept, held_out, kind = split(logs, course.hold_out, course.by_trials)
     key = digest(course.seed, [[(each.candidate, each.time_ms) for each in log.observations] for log in kept])

@@ -6,12 +6,12 @@ import socket
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from db.queries import Row
-from db.tables import IMPORTED
+from farm.db.queries import Row
+from farm.db.tables import IMPORTED
+from farm.records.candidate import assignments
+from farm.records.digest import differing, file_digests
+from farm.records.errors import NoResultError
 from farm.result import version_of
-from records.candidate import assignments
-from records.digest import differing, file_digests
-from records.errors import NoResultError
 
 
 def least(rows: Sequence[Row], group: Callable[[Row], Hashable], key: Callable[[Row], Any]) -> list[Row]:

@@ -4,7 +4,7 @@ import ast
 import math
 from collections.abc import Mapping
 
-from search.expression import CONSTANTS
+from farm.search.expression import CONSTANTS
 
 Interval = tuple[float, float]
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from farm.records.candidate import Candidate, Config, Value
+from farm.search import sequences
+from farm.search.sequences import Menu
+from farm.search.space import Space
 from ptxopt.actions import STOP, TRANSFORMS
-from records.candidate import Candidate, Config, Value
-from search import sequences
-from search.sequences import Menu
-from search.space import Space
 
 
 def _order(value: Value) -> tuple[bool, Value]:

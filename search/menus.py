@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from farm.records.candidate import Candidate
+from farm.search.sequences import Menu
+from farm.search.space import Space
 from ptxopt.actions import TRANSFORMS
-from records.candidate import Candidate
-from search.sequences import Menu
-from search.space import Space
 
 
 class Menus:

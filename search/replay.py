@@ -5,11 +5,11 @@ import math
 import random
 from collections.abc import Sequence
 
-from records.candidate import Candidate, Observation
-from records.table import Table
-from search.listed import ListedSpace
-from search.strategies import Knowledge
-from search.study import Study
+from farm.records.candidate import Candidate, Observation
+from farm.records.table import Table
+from farm.search.listed import ListedSpace
+from farm.search.strategies import Knowledge
+from farm.search.study import Study
 
 
 class Replay:

@@ -5,8 +5,8 @@ import random
 from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from farm.records.candidate import Candidate
 from ptxopt.actions import GROUP_OF, MAX_STEPS, STOP, TRANSFORMS, allowed_after, canonical
-from records.candidate import Candidate
 
 Sequence = tuple[str, ...]
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from records.candidate import Config, Value
-from search.bounds import ANYTHING, Interval, may_hold
-from search.expression import Expression, UndefinedError
+from farm.records.candidate import Config, Value
+from farm.search.bounds import ANYTHING, Interval, may_hold
+from farm.search.expression import Expression, UndefinedError
 
 Domains = Mapping[str, Sequence[Value]]
 # Given the values that are left for the open parameters: which to set next, and its values in the order to try.

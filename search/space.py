@@ -10,18 +10,10 @@ from typing import cast
 
 import numpy as np
 
-from records.candidate import Candidate, Config, Value
-from search.expression import Expression
-from search.sequences import Menu
-from search.solver import (
-    Chooser,
-    Domains,
-    Group,
-    OutOfEffortError,
-    holds,
-    in_listed_order,
-    independent_groups,
-)
+from farm.records.candidate import Candidate, Config, Value
+from farm.search.expression import Expression
+from farm.search.sequences import Menu
+from farm.search.solver import Chooser, Domains, Group, OutOfEffortError, holds, in_listed_order, independent_groups
 
 # In evaluations of a constraint, so that a seed gives the same search on any machine. About a second.
 EFFORT = 400_000

@@ -9,13 +9,13 @@ import collections
 import random
 from collections.abc import Iterator, Mapping, Sequence
 
-from records.candidate import Candidate, Observation
-from search import strategies
-from search.menus import Menus
-from search.solver import OutOfEffortError
-from search.space import Space
-from search.strategies.grid import Grid
-from search.strategies.random import Random
+from farm.records.candidate import Candidate, Observation
+from farm.search import strategies
+from farm.search.menus import Menus
+from farm.search.solver import OutOfEffortError
+from farm.search.space import Space
+from farm.search.strategies.grid import Grid
+from farm.search.strategies.random import Random
 
 
 class _Taken(set[Candidate]):

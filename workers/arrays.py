@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 import numpy.typing as npt
 
-from records.kernel import Arg
+from farm.records.kernel import Arg
 
 Array = npt.NDArray[Any]
 Bytes = npt.NDArray[np.uint8]

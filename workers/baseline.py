@@ -4,16 +4,16 @@ from pathlib import Path
 
 import numpy as np
 
-from records.device import Device
-from records.job import Build
-from records.kernel import Arg, Workload, is_inexact
-from records.measurement import CandidateError
-from workers.arrays import Bytes, dtype_of, expected_path, unknown_path
-from workers.check import poison
-from workers.compare import element_name
-from workers.sandbox import child
-from workers.session import blaming, open_session
-from workers.tolerances import scale_tolerances
+from farm.records.device import Device
+from farm.records.job import Build
+from farm.records.kernel import Arg, Workload, is_inexact
+from farm.records.measurement import CandidateError
+from farm.workers.arrays import Bytes, dtype_of, expected_path, unknown_path
+from farm.workers.check import poison
+from farm.workers.compare import element_name
+from farm.workers.sandbox import child
+from farm.workers.session import blaming, open_session
+from farm.workers.tolerances import scale_tolerances
 
 
 def record_baseline(

@@ -8,9 +8,9 @@ import pickle
 import uuid
 from pathlib import Path
 
-from records.digest import digest, file_digests
-from records.job import Build, BuildJob
-from workers.version import code_key
+from farm.records.digest import digest, file_digests
+from farm.records.job import Build, BuildJob
+from farm.workers.version import code_key
 
 LIMIT_BYTES = 2 << 30
 _CHECKSUM_BYTES = 32

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from records.kernel import Arg, Method, is_inexact
-from workers.arrays import Array, Bytes, as_bytes, dtype_of
+from farm.records.kernel import Arg, Method, is_inexact
+from farm.workers.arrays import Array, Bytes, as_bytes, dtype_of
 
 RTOL: Mapping[str, float] = {
     "bfloat16": 3e-2,

@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from records.digest import FileDigests
-from records.errors import FarmError, PassingError
-from records.kernel import Workload
-from records.measurement import WorkerError
-from workers import sandboxed
-from workers.sandbox.forkserver import ForkServer
-from workers.sandbox.sandbox import ChildError, Sandbox
+from farm.records.digest import FileDigests
+from farm.records.errors import FarmError, PassingError
+from farm.records.kernel import Workload
+from farm.records.measurement import WorkerError
+from farm.workers import sandboxed
+from farm.workers.sandbox.forkserver import ForkServer
+from farm.workers.sandbox.sandbox import ChildError, Sandbox
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class Varied(NamedTuple):
 class DataMaker:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._server = ForkServer(["workers.sandboxed", "workers.workload"])
+        self._server = ForkServer(["farm.workers.sandboxed", "farm.workers.workload"])
 
     def make(self, workload: Workload, reference: tuple[Path, str] | None, operator: str | None = None) -> Made:
         """Write the workload's folder. It blocks, and `close` from another thread ends it."""

@@ -1,17 +1,16 @@
 """Calls an operator's function at a shape, and gives what it defines as JSON."""
 
 import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from farm.records.candidate import Shape, assignments
+from farm.records.errors import FarmError
+from farm.workers.user_code import load_function, place_of
 from kernelgen.compiler import deep_recursion
 from kernelgen.compute.tracing import trace
 from kernelgen.errors import DefinitionError
-from records.candidate import Shape, assignments
-from records.errors import FarmError
-from workers.user_code import load_function, place_of
 
 
 def define(
@@ -64,14 +63,10 @@ def define_from_file(
     path: Path, name: str, shapes: Sequence[Shape], dtype: str | None, options: Mapping[str, Any]
 ) -> list[str]:
     """This runs the user's code."""
-    modules = dict(sys.modules)
     try:
-        try:
-            function = load_function("op", path, name)
-        except FarmError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise FarmError(f"op: {place_of(error, path)}: {type(error).__name__}: {error}") from None
-        return [define(function, name, shape, dtype, options, path) for shape in shapes]
-    finally:
-        sys.modules.update(modules)
+        function = load_function("op", path, name)
+    except FarmError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise FarmError(f"op: {place_of(error, path)}: {type(error).__name__}: {error}") from None
+    return [define(function, name, shape, dtype, options, path) for shape in shapes]

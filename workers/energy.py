@@ -4,9 +4,9 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
-from records.device import Device
-from records.measurement import WorkerError
-from workers.runners.nvml import Sensors
+from farm.records.device import Device
+from farm.records.measurement import WorkerError
+from farm.workers.runners.nvml import Sensors
 
 Run = Callable[[int], tuple[int, float]]  # as `Loaded.run`
 

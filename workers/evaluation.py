@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from farm.workers.arrays import Array
 from kernelgen.compute.evaluator import evaluate
 from kernelgen.compute.operator import Operator
-from workers.arrays import Array
 
 _JITTERED = (np.float32, np.float64)  # the tolerance of a 16-bit type is far above any such noise
 _JITTER, _MARGIN = 2, 16  # in units in the last place; and over what that is seen to do

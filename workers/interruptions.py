@@ -4,8 +4,8 @@ import resource
 import time
 from collections.abc import Callable, Sequence
 
-from records import timing
-from records.job import Plan
+from farm.records import timing
+from farm.records.job import Plan
 
 _TOLERATED = 0.05  # of a sample's time
 _RETAKEN_BUDGET, _RETAKES_PER_SAMPLE = 0.5, 2

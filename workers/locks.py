@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
 
-from records import lock_holders
+from farm.records import lock_holders
 
 # Not TMPDIR, which differs between users and between Ray nodes of one machine.
 FOLDER = Path("/tmp")

@@ -6,15 +6,15 @@ import signal
 from pathlib import Path
 from typing import Any
 
-from records.device import Device
-from records.job import MeasureJob, Plan
-from records.measurement import Measurement
-from workers import energy, sampling
-from workers.interruptions import RetakingTimer
-from workers.runners import Loaded, Runner
-from workers.sandbox import child
-from workers.session import blaming, open_session
-from workers.tolerances import expectations
+from farm.records.device import Device
+from farm.records.job import MeasureJob, Plan
+from farm.records.measurement import Measurement
+from farm.workers import energy, sampling
+from farm.workers.interruptions import RetakingTimer
+from farm.workers.runners import Loaded, Runner
+from farm.workers.sandbox import child
+from farm.workers.session import blaming, open_session
+from farm.workers.tolerances import expectations
 
 TIMING_ATTEMPTS = 3
 _COSTLY_CALL_MS = 5.0

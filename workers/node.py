@@ -13,19 +13,19 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from records.device import STAND_INS, Device, NodeReport
-from records.digest import FileDigests, file_digests
-from records.errors import FarmError
-from records.job import Build, BuildJob, CheckJob, DigestJob, MeasureJob
-from records.kernel import Workload
-from records.measurement import CandidateError, Measurement, Status, WorkerError
-from workers import locks, sandboxed
-from workers.cache import BuildCache, default_folder
-from workers.sandbox.child import NOBODY
-from workers.sandbox.forkserver import ForkServer
-from workers.sandbox.sandbox import ChildError, Sandbox
-from workers.scratch import Scratch
-from workers.targets import TARGETS, runner_module
+from farm.records.device import STAND_INS, Device, NodeReport
+from farm.records.digest import FileDigests, file_digests
+from farm.records.errors import FarmError
+from farm.records.job import Build, BuildJob, CheckJob, DigestJob, MeasureJob
+from farm.records.kernel import Workload
+from farm.records.measurement import CandidateError, Measurement, Status, WorkerError
+from farm.workers import locks, sandboxed
+from farm.workers.cache import BuildCache, default_folder
+from farm.workers.sandbox.child import NOBODY
+from farm.workers.sandbox.forkserver import ForkServer
+from farm.workers.sandbox.sandbox import ChildError, Sandbox
+from farm.workers.scratch import Scratch
+from farm.workers.targets import TARGETS, runner_module
 
 T = TypeVar("T")
 
@@ -61,10 +61,10 @@ class Node:
         self._data_folder = data_folder or self._scratch.path
         self._cache = BuildCache(default_folder())
         preload = [
-            "workers.sandboxed",
-            "workers.baseline",
-            "workers.measure",
-            "workers.verify",
+            "farm.workers.sandboxed",
+            "farm.workers.baseline",
+            "farm.workers.measure",
+            "farm.workers.verify",
             self._target.toolchain_module,
             runner_module(self._kind),
             *self._target.preload,

@@ -5,8 +5,8 @@ import random
 import time
 from collections.abc import Callable, Sequence
 
-from records import timing
-from records.job import Plan
+from farm.records import timing
+from farm.records.job import Plan
 
 MAX_CALLS = 100_000
 _UNTIMED_PER_TIMED = 10

@@ -7,12 +7,12 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from records.device import Device
-from records.digest import FileDigests
-from records.extras import import_extra
-from records.job import Build, BuildJob
-from records.measurement import CandidateError, Measurement
-from workers.targets import TARGETS, runner
+from farm.records.device import Device
+from farm.records.digest import FileDigests
+from farm.records.extras import import_extra
+from farm.records.job import Build, BuildJob
+from farm.records.measurement import CandidateError, Measurement
+from farm.workers.targets import TARGETS, runner
 
 
 def find_devices(device_kind: str, arch: str | None) -> list[Device]:
@@ -32,7 +32,7 @@ def version_of_extra(module: str, extra: str, needed_by: str) -> str:
 
 
 def build(job: BuildJob, folder: Path) -> Build | Measurement:
-    from workers.toolchains.dependencies import recording
+    from farm.workers.toolchains.dependencies import recording
 
     try:
         with recording({} if job.recipe else job.macros) as reads:
@@ -43,36 +43,36 @@ def build(job: BuildJob, folder: Path) -> Build | Measurement:
 
 
 def measure(*arguments: Any) -> list[Measurement]:
-    from workers.measure import measure
+    from farm.workers.measure import measure
 
     return measure(*arguments)
 
 
 def verify(*arguments: Any) -> list[Measurement]:
-    from workers.verify import verify
+    from farm.workers.verify import verify
 
     return verify(*arguments)
 
 
 def record_baseline(*arguments: Any) -> None:
-    from workers.baseline import record_baseline
+    from farm.workers.baseline import record_baseline
 
     record_baseline(*arguments)
 
 
 def sustain(*arguments: Any) -> dict[str, Any]:
-    from workers.sustain import sustain
+    from farm.workers.sustain import sustain
 
     return sustain(*arguments)
 
 
 def write_data(*arguments: Any) -> FileDigests:
-    from workers.workload import write_data
+    from farm.workers.workload import write_data
 
     return write_data(*arguments)
 
 
 def write_data_set(*arguments: Any) -> str | None:
-    from workers.workload import write_data_set
+    from farm.workers.workload import write_data_set
 
     return write_data_set(*arguments)

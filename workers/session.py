@@ -4,17 +4,17 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from records.data_sets import Fence, Guard
-from records.device import Device
-from records.job import Build
-from records.kernel import Workload
-from records.measurement import CandidateError
-from workers.arrays import Bytes, input_path, map_file
-from workers.check import Checker
-from workers.compare import Expectation
-from workers.runners import Loaded, Runner
-from workers.sandbox import child
-from workers.targets import runner as runner_of
+from farm.records.data_sets import Fence, Guard
+from farm.records.device import Device
+from farm.records.job import Build
+from farm.records.kernel import Workload
+from farm.records.measurement import CandidateError
+from farm.workers.arrays import Bytes, input_path, map_file
+from farm.workers.check import Checker
+from farm.workers.compare import Expectation
+from farm.workers.runners import Loaded, Runner
+from farm.workers.sandbox import child
+from farm.workers.targets import runner as runner_of
 
 
 @contextlib.contextmanager

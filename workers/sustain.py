@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from records.device import Device
-from records.job import MeasureJob
-from workers.energy import Pace
-from workers.runners.nvml import Sensors
-from workers.sandbox import child
-from workers.session import open_session
+from farm.records.device import Device
+from farm.records.job import MeasureJob
+from farm.workers.energy import Pace
+from farm.workers.runners.nvml import Sensors
+from farm.workers.sandbox import child
+from farm.workers.session import open_session
 
 SAMPLE_S = 0.05
 _SLICE_MS = 50.0

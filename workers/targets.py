@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, cast
 
-from records.device import Device
-from workers.toolchains import cuda_tools
+from farm.records.device import Device
+from farm.workers.toolchains import cuda_tools
 
 if TYPE_CHECKING:
-    from workers.runners import Runner
-    from workers.toolchains import Toolchain
+    from farm.workers.runners import Runner
+    from farm.workers.toolchains import Toolchain
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Target:
 
 
 def runner_module(device_kind: str) -> str:
-    return f"workers.runners.{device_kind}"
+    return f"farm.workers.runners.{device_kind}"
 
 
 def runner(device_kind: str) -> "type[Runner]":
@@ -42,24 +42,24 @@ def runner(device_kind: str) -> "type[Runner]":
 
 
 _CUDA = Target(
-    "cuda", "workers.toolchains.cuda", 16, reuse_sandbox=True, has_launches=True, objection=cuda_tools.objection
+    "cuda", "farm.workers.toolchains.cuda", 16, reuse_sandbox=True, has_launches=True, objection=cuda_tools.objection
 )
 TARGETS: Mapping[str, Target] = {
-    "c": Target("cpu", "workers.toolchains.c", 64, native=True),
+    "c": Target("cpu", "farm.workers.toolchains.c", 64, native=True),
     "cuda": _CUDA,
-    "ptx": replace(_CUDA, toolchain_module="workers.toolchains.ptx"),
+    "ptx": replace(_CUDA, toolchain_module="farm.workers.toolchains.ptx"),
     # The device may be the CPU, so each candidate gets a new sandbox. The node has a build cache of its own.
     "opencl": Target(
         "opencl",
-        "workers.toolchains.opencl",
+        "farm.workers.toolchains.opencl",
         16,
         native=True,
         has_launches=True,
         preload=("pyopencl",),
         environment={"PYOPENCL_NO_CACHE": "1", "POCL_KERNEL_CACHE": "0", "POCL_CACHE_DIR": "{scratch}/pocl"},
     ),
-    "wasm": Target("wasm", "workers.toolchains.wasm", 16, reuse_sandbox=True),
-    "metal": Target("metal", "workers.toolchains.metal", 16, has_launches=True),
+    "wasm": Target("wasm", "farm.workers.toolchains.wasm", 16, reuse_sandbox=True),
+    "metal": Target("metal", "farm.workers.toolchains.metal", 16, has_launches=True),
 }
 
 _SIMD128 = {"vector_bytes": 16, "vector_registers": 16, "l1_bytes": 32 << 10, "l2_bytes": 512 << 10}

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from records.data_sets import DATA_SETS, USUAL
-from records.kernel import Arg, Method, Workload, is_inexact
-from workers.arrays import Array, dtype_of, expected_path, map_file, tolerance_path, unknown_path
-from workers.compare import RTOL, Expectation, large_size, widened
-from workers.variation import growth
+from farm.records.data_sets import DATA_SETS, USUAL
+from farm.records.kernel import Arg, Method, Workload, is_inexact
+from farm.workers.arrays import Array, dtype_of, expected_path, map_file, tolerance_path, unknown_path
+from farm.workers.compare import RTOL, Expectation, large_size, widened
+from farm.workers.variation import growth
 
 _LENIENCY, _MOST_LENIENT = 4, 0.05  # a factor on rtol, and how far that may raise it
 _MOST_FOR_SUMS = 0.1

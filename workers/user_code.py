@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from records.digest import file_digests
-from records.errors import FarmError
+from farm.records.digest import file_digests
+from farm.records.errors import FarmError
+from farm.workers.sandbox.lifeline import PACKAGES
 
 
 def load_function(key: str, path: Path, name: str) -> Callable[..., Any]:
@@ -20,8 +21,6 @@ def load_function(key: str, path: Path, name: str) -> Callable[..., Any]:
     os.chdir(path.parent)
     sys.path.insert(0, str(path.parent))
     sys.dont_write_bytecode = True  # bytecode is keyed by size and second, so a quick edit would be missed
-    for module in [module for module in sys.modules if module.partition(".")[0] in ("records", "workers")]:
-        del sys.modules[module]  # the user may have modules of these names
     spec = importlib.util.spec_from_file_location(f"kernelfarm_{key}", path)
     assert spec is not None and spec.loader is not None
     sys.modules[spec.name] = loaded = importlib.util.module_from_spec(spec)
@@ -51,7 +50,7 @@ def files_read() -> Iterator[dict[str, str | None]]:
     # Where a module has bytecode, its source is not opened.
     read = {importlib.util.source_from_cache(path) if "/__pycache__/" in path else path for path in read - written}
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    ours = [Path(__file__).parents[1] / name for name in ("records", "workers")]
+    ours = [Path(__file__).parents[2] / name for name in PACKAGES]
     skipped = tuple(f"{folder}/" for folder in (*installed, *ours, "/proc", "/sys", "/dev", "/etc", "/usr/share"))
     theirs = sorted(path for path in read if not path.startswith(skipped) or path.startswith("/dev/shm/"))
     found.update({path: content for path, content in file_digests(theirs).items() if content})

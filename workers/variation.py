@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from records.data_sets import DATA_SETS
-from records.kernel import Arg, Number, is_inexact
-from workers.arrays import Array, dtype_of
-from workers.compare import RTOL
+from farm.records.data_sets import DATA_SETS
+from farm.records.kernel import Arg, Number, is_inexact
+from farm.workers.arrays import Array, dtype_of
+from farm.workers.compare import RTOL
 
 Interval = tuple[Number, Number]
 

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from records.data_sets import DATA_SETS
-from records.device import Device
-from records.job import Check, CheckJob
-from records.measurement import CandidateError, Measurement
-from workers.check import MismatchError
-from workers.runners import Loaded
-from workers.sandbox import child
-from workers.session import Session, open_session
-from workers.tolerances import expectations
+from farm.records.data_sets import DATA_SETS
+from farm.records.device import Device
+from farm.records.job import Check, CheckJob
+from farm.records.measurement import CandidateError, Measurement
+from farm.workers.check import MismatchError
+from farm.workers.runners import Loaded
+from farm.workers.sandbox import child
+from farm.workers.session import Session, open_session
+from farm.workers.tolerances import expectations
 
 
 def verify(job: CheckJob, device: Device, data: Path, expected: Mapping[str, Path], folder: Path) -> list[Measurement]:

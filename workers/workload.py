@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import resource
-import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from records.data_sets import USUAL
-from records.digest import FileDigests
-from records.errors import FarmError
-from records.kernel import Arg, Workload, is_inexact
-from workers import variation
-from workers.arrays import Array, as_bytes, dtype_of, expected_path, input_path, map_file, scalar, tolerance_path
-from workers.compare import RTOL, large_size
-from workers.runners.cpu_device import memory_bytes
-from workers.tolerances import scale_tolerances
-from workers.user_code import files_read, load_function, place_of
+from farm.records.data_sets import USUAL
+from farm.records.digest import FileDigests
+from farm.records.errors import FarmError
+from farm.records.kernel import Arg, Workload, is_inexact
+from farm.workers import variation
+from farm.workers.arrays import Array, as_bytes, dtype_of, expected_path, input_path, map_file, scalar, tolerance_path
+from farm.workers.compare import RTOL, large_size
+from farm.workers.runners.cpu_device import memory_bytes
+from farm.workers.tolerances import scale_tolerances
+from farm.workers.user_code import files_read, load_function, place_of
 
 _CHUNK = 1 << 20
 _POSITIVE = (0.05, 0.95)
@@ -92,7 +91,6 @@ def _reference(path: Path, name: str) -> Callable[..., Any]:
 
 
 def _call_reference(path: Path, name: str, inputs: Mapping[str, Any]) -> Any:
-    modules = dict(sys.modules)
     try:
         return _reference(path, name)(**inputs)
     except FarmError:
@@ -100,8 +98,6 @@ def _call_reference(path: Path, name: str, inputs: Mapping[str, Any]) -> Any:
     except (Exception, SystemExit) as error:
         hint = f"; it is called with the keywords {', '.join(inputs)}" if isinstance(error, TypeError) else ""
         raise FarmError(f"reference: {place_of(error, path)}: {type(error).__name__}: {error}{hint}") from None
-    finally:
-        sys.modules.update(modules)
 
 
 def _inputs(workload: Workload, folder: Path) -> dict[str, Any]:
@@ -123,7 +119,7 @@ def _positive_path(folder: Path, arg: Arg) -> Path:
 
 def _evaluated(workload: Workload, operator: str, folder: Path) -> Mapping[str, Array]:
     """If the usual data gives NaNs, as under a logarithm, positive data is tried too. A NaN checks next to nothing."""
-    from workers.evaluation import evaluated
+    from farm.workers.evaluation import evaluated
 
     def attempt(args: list[Arg]) -> tuple[int, Mapping[str, Array]]:
         for arg in args:
@@ -146,7 +142,7 @@ def _evaluated(workload: Workload, operator: str, folder: Path) -> Mapping[str, 
 
 def _write_tolerances(workload: Workload, operator: str, outputs: Mapping[str, Array], folder: Path) -> None:
     """Schedules round differently, and an operator such as GELU makes tiny elements by cancelling large terms."""
-    from workers.evaluation import rounding_noise
+    from farm.workers.evaluation import rounding_noise
 
     noise = rounding_noise(operator, _inputs(workload, folder), outputs)
     for arg in (arg for arg in workload.args if arg.is_output and is_inexact(arg.dtype)):
@@ -232,7 +228,7 @@ def write_data_set(
         if reference is not None:
             returned = _call_reference(*reference, inputs)
         else:
-            from workers.evaluation import evaluated
+            from farm.workers.evaluation import evaluated
 
             try:
                 returned = evaluated(operator or "", inputs)

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.corpus import answers
+from farm.workers.arrays import Array, as_bytes, packed
+from farm.workers.toolchains import cuda_tools
+from farm.workers.toolchains.ptxas import machine_code
 from ptxopt.emulator.memory import Memory
 from ptxopt.emulator.program import Program
 from ptxopt.parser import parse
 from ptxopt.syntax import Function, Module
-from workers.arrays import Array, as_bytes, packed
-from workers.toolchains import cuda_tools
-from workers.toolchains.ptxas import machine_code
 
 ELEMENTS = 2304
 SOURCE = Path(__file__).with_name("kernels.cu")

@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from workers.arrays import Array
+from farm.workers.arrays import Array
 
 THREADS, BLOCK, N, S = 128, 64, 64, 3
 T = np.arange(THREADS)

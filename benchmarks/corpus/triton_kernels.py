@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
-from workers.arrays import Array
+from farm.workers.arrays import Array
 
 _SIGNATURE = {"y": "*fp32", "a": "*fp32", "b": "*fp32", "n": "i32", "s": "i32"}
 _Answer = Callable[[Array, Array], Array]

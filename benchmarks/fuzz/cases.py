@@ -8,16 +8,16 @@ from benchmarks.fuzz import loading, products, running
 from benchmarks.fuzz.operators import random_operator
 from benchmarks.fuzz.schedules import derived_schedule, random_schedule
 from farm.loader.copying import COPYING
+from farm.workers.runners import cpu_device
+from farm.workers.targets import default_limits
+from farm.workers.toolchains.c import native_flag
+from farm.workers.toolchains.generated import machine_of
 from kernelgen.compiler import printed, programs
 from kernelgen.compute.operator import Operator
 from kernelgen.ir.verify import verify
 from kernelgen.machine import Cpu, Gpu, Machine
 from kernelgen.printers import c, cuda
 from kernelgen.schedule.steps import Schedule, Step, as_text, parse, replay
-from workers.runners import cpu_device
-from workers.targets import default_limits
-from workers.toolchains.c import native_flag
-from workers.toolchains.generated import machine_of
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from benchmarks.networks import Net, require_agreement
 from farm.model.compiling import compile_model
 from farm.model.network import Network
 from farm.model.order import Order
+from farm.workers.arrays import Array
 from kernelgen.compute.evaluator import dtype_named, evaluate
 from kernelgen.compute.operator import Operator
 from kernelgen.expr.nodes import Buffer
@@ -25,7 +26,6 @@ from kernelgen.graph.int8 import Grid, Probe, add_probes
 from kernelgen.graph.memory import plan_memory
 from kernelgen.graph.steps import base_of, steps_of
 from kernelgen.machine import Cpu, Gpu, Machine
-from workers.arrays import Array
 
 Value = tuple[str, tuple[int, ...]]  # its name, and its shape without the batch
 _MACHINES: tuple[Machine, ...] = (Cpu(), Cpu(64, 32), Gpu())

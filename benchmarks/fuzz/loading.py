@@ -10,13 +10,13 @@ from pathlib import Path
 from benchmarks.fuzz.running import Arrays, CrashError, arrays_for
 from farm.loader.copying import COPYING
 from farm.loader.manifest import Export
+from farm.records.kernel import Arg, Launch
+from farm.workers.arrays import Array
+from farm.workers.runners import opencl_device
+from farm.workers.toolchains import metal, wasm
+from farm.workers.toolchains.generated import launches_of
 from kernelgen.compute.operator import Operator
 from kernelgen.printers.source import Source
-from records.kernel import Arg, Launch
-from workers.arrays import Array
-from workers.runners import opencl_device
-from workers.toolchains import metal, wasm
-from workers.toolchains.generated import launches_of
 
 _POISON, _DEADLINE_S = 77, 120
 

@@ -8,6 +8,8 @@ import numpy as np
 
 import kernelgen as kg
 from benchmarks.fuzz import running
+from farm.search.expression import Expression
+from farm.search.space import Space
 from kernelgen import int6, library
 from kernelgen.compute.operator import Operator
 from kernelgen.compute.tracing import trace
@@ -15,8 +17,6 @@ from kernelgen.machine import Gpu
 from kernelgen.sparse.definition import int6_sparse_matmul
 from kernelgen.sparse.kernel import SparseKernel
 from ptxopt.emulator.architectures import ARCHITECTURES
-from search.expression import Expression
-from search.space import Space
 
 SIZES = (2, 7, 16, 17, 24, 31, 40, 64, 67, 72, 96, 130)
 DEPTHS = (3, 16, 31, 48, 64, 72, 97, 128, 160, 264, 520)

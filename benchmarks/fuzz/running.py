@@ -11,15 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
+from farm.records.kernel import is_inexact
+from farm.workers.arrays import Array, as_bytes, dtype_of, packed
+from farm.workers.toolchains import c, nvrtc
 from kernelgen.compute.evaluator import evaluate
 from kernelgen.compute.operator import Operator
 from kernelgen.printers.source import Source
 from ptxopt.emulator.memory import Memory
 from ptxopt.emulator.program import Counts, Program
 from ptxopt.parser import parse
-from records.kernel import is_inexact
-from workers.arrays import Array, as_bytes, dtype_of, packed
-from workers.toolchains import c, nvrtc
 
 Arrays = Mapping[str, Array]
 _TOLERANCES = {"float16": 2e-2, "bfloat16": 1.5e-1, "float32": 2e-4, "float64": 1e-11}

@@ -4,6 +4,8 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+from farm.search.expression import Expression
+from farm.search.space import Space
 from kernelgen.compiler import source_of
 from kernelgen.compute.operator import Operator
 from kernelgen.derive.space import derive_schedule, derive_space
@@ -14,8 +16,6 @@ from kernelgen.machine import Gpu, Machine
 from kernelgen.passes.pipeline import pipeline_loops
 from kernelgen.schedule import loops, steps, storage
 from kernelgen.schedule.steps import Recorder, Schedule
-from search.expression import Expression
-from search.space import Space
 
 _FACTORS = (1, 2, 2, 3, 4, 4, 5, 8, 16)
 _MOST_WORK, _MOST_UNROLLED = 3_000_000, 128

@@ -7,9 +7,9 @@ import sys
 import tomllib
 from pathlib import Path
 
-from records.errors import FarmError
-from workers.drivers.libcuda import supported_cuda
-from workers.toolchains import cuda_tools
+from farm.records.errors import FarmError
+from farm.workers.drivers.libcuda import supported_cuda
+from farm.workers.toolchains import cuda_tools
 
 ROOT = Path(__file__).resolve().parents[2]
 WHEELS = Path("build", "gpu-wheels")  # with it, nothing is fetched

@@ -10,20 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu.tuning import Tuned
+from farm.records import timing
+from farm.records.candidate import Candidate
+from farm.records.device import Model
+from farm.records.job import Plan
+from farm.records.kernel import Workload
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
-from records import timing
-from records.candidate import Candidate
-from records.device import Model
-from records.job import Plan
-from records.kernel import Workload
-from workers import sampling
-from workers.data import DataMaker
-from workers.runners.cuda import CudaRunner
-from workers.runners.cuda_context import Context, context_of
-from workers.runners.cuda_timing import Launches
-from workers.session import open_session
-from workers.toolchains import cuda
+from farm.workers import sampling
+from farm.workers.data import DataMaker
+from farm.workers.runners.cuda import CudaRunner
+from farm.workers.runners.cuda_context import Context, context_of
+from farm.workers.runners.cuda_timing import Launches
+from farm.workers.session import open_session
+from farm.workers.toolchains import cuda
 
 NO_TORCH = "skipped: needs torch's CUDA build"
 

@@ -14,7 +14,7 @@ from typing import Any
 from benchmarks.gpu.packages import ROOT
 from benchmarks.gpu.summary import Summary
 from benchmarks.specs import write_toml
-from records.candidate import Shape, assignments
+from farm.records.candidate import Shape, assignments
 
 _SHOWN = ("device", "config", "transforms", "time_ms", "speedup", "confirmed")
 

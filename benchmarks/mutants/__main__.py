@@ -9,9 +9,9 @@ from pathlib import Path
 import farm
 from benchmarks.mutants.mutations import MUTATIONS, Mutation
 from benchmarks.report import Targets, print_machine
-from db import queries
-from db.database import Database
-from db.location import Location
+from farm.db import queries
+from farm.db.database import Database
+from farm.db.location import Location
 
 
 def verdict(mutation: Mutation) -> str:

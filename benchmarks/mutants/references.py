@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from workers.arrays import Array
+from farm.workers.arrays import Array
 
 
 def largest(x: Array) -> Array:

@@ -17,12 +17,12 @@ _BUILD_SHARE = 0.05  # of a sleep
 
 
 def _simulate(devices: int, sleep_s: float, log: str) -> None:
-    from records.device import NodeReport
-    from records.digest import digest
-    from records.job import Build, BuildJob, CheckJob, MeasureJob
-    from records.measurement import Measurement
-    from workers.node import Node
-    from workers.runners import cpu_device
+    from farm.records.device import NodeReport
+    from farm.records.digest import digest
+    from farm.records.job import Build, BuildJob, CheckJob, MeasureJob
+    from farm.records.measurement import Measurement
+    from farm.workers.node import Node
+    from farm.workers.runners import cpu_device
 
     def report(_: Node) -> NodeReport:
         device = dataclasses.replace(cpu_device.describe(), name="simulated")
@@ -52,5 +52,5 @@ def _simulate(devices: int, sleep_s: float, log: str) -> None:
         setattr(Node, method.__name__, method)
 
 
-if "workers.executors.local_worker" in " ".join(sys.orig_argv):
+if "farm.workers.executors.local_worker" in " ".join(sys.orig_argv):
     _simulate(**json.loads(os.environ["SIMULATED"]))

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from farm.c_text import DRIVER_HEADER, environment_in
-from records.errors import FarmError
-from records.kernel import DTYPE_BYTES
-from records.measurement import CandidateError, WorkerError
-from workers.toolchains import c
-from workers.toolchains.source import write_files
-from workers.toolchains.tool import run_tool
+from farm.records.errors import FarmError
+from farm.records.kernel import DTYPE_BYTES
+from farm.records.measurement import CandidateError, WorkerError
+from farm.workers.toolchains import c
+from farm.workers.toolchains.source import write_files
+from farm.workers.toolchains.tool import run_tool
 
 _FLAGS = ["-O2", "-shared", "-fPIC", "-pthread", "dispatch.c", "-o", c.BINARY, "-ldl", "-lm"]
 

@@ -10,22 +10,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from db import queries
-from db.database import Database
-from db.journal import stored_build
-from db.location import Location
-from db.queries import Row
 from farm import answers, overwriting
+from farm.db import queries
+from farm.db.database import Database
+from farm.db.journal import stored_build
+from farm.db.location import Location
+from farm.db.queries import Row
 from farm.evidence import rates, static
 from farm.evidence.markdown import is_markdown, markdown
 from farm.evidence.sustained import Stand
 from farm.export import require_one
+from farm.records.atomic import replace_files
+from farm.records.errors import FarmError
+from farm.records.job import Build
 from farm.result import result_of
+from farm.workers.locks import telling_of_waits
 from kernelgen.sparse.kernel import VARIANTS, operations, peak_operations
-from records.atomic import replace_files
-from records.errors import FarmError
-from records.job import Build
-from workers.locks import telling_of_waits
 
 FORMAT_VERSION = 1
 

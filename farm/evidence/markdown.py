@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from farm.evidence.rates import ACTIVE_PERCENT, BUSY_PERCENT, ENOUGH_SAMPLES
+from farm.records.candidate import assignments
 from farm.text import plain
-from records.candidate import assignments
 
 _GATES = {
     "measured": "a real device has timed it",

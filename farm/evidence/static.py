@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from records.errors import FarmError
-from records.job import Build
-from workers.toolchains import elf
-from workers.toolchains.ptxas import CUBIN, PTX
-from workers.toolchains.sass import disassemble
+from farm.records.errors import FarmError
+from farm.records.job import Build
+from farm.workers.toolchains import elf
+from farm.workers.toolchains.ptxas import CUBIN, PTX
+from farm.workers.toolchains.sass import disassemble
 
 _RESOURCES = (
     "registers",

@@ -5,17 +5,17 @@ import dataclasses
 import uuid
 from typing import Any
 
-from db.queries import Row
-from records.device import Device
-from records.errors import FarmError
-from records.job import Build, BuildJob, MeasureJob, Sources
-from records.kernel import Arg, Geometry, Method, Workload
-from records.measurement import Measurement, WorkerError
-from workers.data import DataMaker
-from workers.node import Node
-from workers.runners import cpu_device
-from workers.scratch import Scratch
-from workers.toolchains import c, nvrtc
+from farm.db.queries import Row
+from farm.records.device import Device
+from farm.records.errors import FarmError
+from farm.records.job import Build, BuildJob, MeasureJob, Sources
+from farm.records.kernel import Arg, Geometry, Method, Workload
+from farm.records.measurement import Measurement, WorkerError
+from farm.workers.data import DataMaker
+from farm.workers.node import Node
+from farm.workers.runners import cpu_device
+from farm.workers.scratch import Scratch
+from farm.workers.toolchains import c, nvrtc
 
 
 def peak_job(build: Build, toolchain: str, device: Device, blocks: int, threads: int, iterations: int) -> BuildJob:

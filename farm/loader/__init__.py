@@ -8,7 +8,7 @@ from typing import Any
 from farm.loader import model_manifest
 from farm.loader.copying import COPYING
 from farm.loader.manifest import MANIFEST, Export, read_export
-from records.errors import FarmError
+from farm.records.errors import FarmError
 
 
 def _load_one(export: Export) -> Callable[..., Any]:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from farm.loader.manifest import Export
-from records.kernel import Arg, is_inexact
-from workers.arrays import Array, dtype_of
+from farm.records.kernel import Arg, is_inexact
+from farm.workers.arrays import Array, dtype_of
 
 
 def is_tensor(value: Any) -> bool:

@@ -7,11 +7,11 @@ from farm.loader.binding import shape_of
 from farm.loader.copying import COPYING
 from farm.loader.manifest import Export
 from farm.options import parse_shape
-from records.candidate import Shape, assignments
-from records.errors import FarmError
-from records.kernel import is_inexact
-from workers.drivers.libcuda import driver
-from workers.runners import cpu_device
+from farm.records.candidate import Shape, assignments
+from farm.records.errors import FarmError
+from farm.records.kernel import is_inexact
+from farm.workers.drivers.libcuda import driver
+from farm.workers.runners import cpu_device
 
 
 def _takes(export: Export, inputs: Sequence[Any]) -> bool:

@@ -11,11 +11,11 @@ import numpy as np
 from farm.loader.binding import bind, host_array, returned
 from farm.loader.cpu import open_library
 from farm.loader.manifest import Export
-from records.errors import FarmError
-from records.measurement import CandidateError
-from workers.arrays import Array, as_bytes, dtype_of
-from workers.runners import metal, opencl_device, wasm, wasm_instance
-from workers.toolchains.metal import CHECK
+from farm.records.errors import FarmError
+from farm.records.measurement import CandidateError
+from farm.workers.arrays import Array, as_bytes, dtype_of
+from farm.workers.runners import metal, opencl_device, wasm, wasm_instance
+from farm.workers.toolchains.metal import CHECK
 
 
 class CopyingKernel(ABC):

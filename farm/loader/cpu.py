@@ -10,10 +10,10 @@ import numpy as np
 
 from farm.loader.binding import bind, host_array, returned
 from farm.loader.manifest import Export
-from records.errors import FarmError
-from records.kernel import Arg
-from workers.arrays import Array, dtype_of
-from workers.runners import cpu_device
+from farm.records.errors import FarmError
+from farm.records.kernel import Arg
+from farm.workers.arrays import Array, dtype_of
+from farm.workers.runners import cpu_device
 
 
 class _Pair32(ctypes.Structure):

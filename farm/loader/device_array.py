@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from records.errors import FarmError
-from records.kernel import Arg
-from workers.arrays import dtype_of
-from workers.drivers.libcuda import driver
+from farm.records.errors import FarmError
+from farm.records.kernel import Arg
+from farm.workers.arrays import dtype_of
+from farm.workers.drivers.libcuda import driver
 
 
 def _free(device: int, address: int) -> None:

@@ -10,9 +10,9 @@ import numpy as np
 from farm.loader.binding import bind, host_array, is_tensor, require_layout, returned
 from farm.loader.device_array import DeviceArray
 from farm.loader.manifest import Export
-from records.kernel import Arg
-from workers.arrays import dtype_of
-from workers.drivers.libcuda import driver
+from farm.records.kernel import Arg
+from farm.workers.arrays import dtype_of
+from farm.workers.drivers.libcuda import driver
 
 
 def _is_torch(value: Any) -> bool:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from records.errors import FarmError
-from records.kernel import DTYPE_BYTES, Arg, Geometry, Launch
+from farm.records.errors import FarmError
+from farm.records.kernel import DTYPE_BYTES, Arg, Geometry, Launch
 
 MANIFEST = "kernel.json"
 FORMAT_VERSION = 2

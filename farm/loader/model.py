@@ -13,9 +13,9 @@ from farm.loader import gpu
 from farm.loader.binding import detached, require_layout, returned, shape_of
 from farm.loader.model_engines import Native, Wasm
 from farm.loader.model_manifest import MANIFEST, Port, read_model
-from records.errors import FarmError
-from records.kernel import DTYPE_BYTES, Arg
-from workers.arrays import dtype_of
+from farm.records.errors import FarmError
+from farm.records.kernel import DTYPE_BYTES, Arg
+from farm.workers.arrays import dtype_of
 
 
 def _sizes(port: Port) -> tuple[int, int, int]:

@@ -11,10 +11,10 @@ import numpy as np
 
 from farm.loader.cpu import open_library
 from farm.loader.model_manifest import LIBRARY, WASM, WEIGHTS
-from records.errors import FarmError
-from records.measurement import CandidateError
-from workers.arrays import Array, as_bytes
-from workers.runners import opencl_device
+from farm.records.errors import FarmError
+from farm.records.measurement import CandidateError
+from farm.workers.arrays import Array, as_bytes
+from farm.workers.runners import opencl_device
 
 _POINTER, _TEXT, _INT64 = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
 
@@ -89,7 +89,7 @@ class Wasm:
     target = "wasm"
 
     def __init__(self, folder: Path, name: str, _: str | None) -> None:
-        from workers.runners.wasm_instance import Instance
+        from farm.workers.runners.wasm_instance import Instance
 
         self._name, weights = name, np.frombuffer(_read(folder / WEIGHTS), np.uint8)
         try:

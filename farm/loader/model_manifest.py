@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from farm.loader.manifest import require_known_version
-from records.errors import FarmError
-from records.kernel import DTYPE_BYTES
+from farm.records.errors import FarmError
+from farm.records.kernel import DTYPE_BYTES
 
 MANIFEST, LIBRARY, WASM, WEIGHTS = "model.json", "model.so", "model.wasm", "weights.bin"
 FORMAT_VERSION = 1

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from farm.loader.model_manifest import Port
-from records.errors import FarmError
-from records.kernel import is_inexact
-from workers.arrays import Array, dtype_of
+from farm.records.errors import FarmError
+from farm.records.kernel import is_inexact
+from farm.workers.arrays import Array, dtype_of
 
 MAX_BYTES = 16 << 30  # unpacked
 

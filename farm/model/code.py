@@ -7,7 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from farm.model.plans import Piece, Plan
+from farm.records.errors import FarmError
+from farm.records.job import BuildJob, Sources
+from farm.records.kernel import Arg, Geometry
+from farm.records.measurement import CandidateError
 from farm.spec.sources import gather
+from farm.workers.toolchains import cuda, ptxas
 from kernelgen.compiler import printed, programs
 from kernelgen.compute.external import External
 from kernelgen.errors import ScheduleError
@@ -15,11 +20,6 @@ from kernelgen.generator import scheduled
 from kernelgen.machine import Cpu
 from kernelgen.printers import c
 from kernelgen.printers.source import Launch, Source
-from records.errors import FarmError
-from records.job import BuildJob, Sources
-from records.kernel import Arg, Geometry
-from records.measurement import CandidateError
-from workers.toolchains import cuda, ptxas
 
 SUFFIXES = {"c": "c", "wasm": "c", "cuda": "cu", "opencl": "cl", "metal": "metal"}
 _ALONE = (1, 1, 1)

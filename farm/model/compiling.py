@@ -21,14 +21,14 @@ from farm.model.network import Network
 from farm.model.order import Order
 from farm.model.plans import Plan
 from farm.model.tables import Tables
+from farm.records.errors import FarmError
+from farm.workers.arrays import Array, dtype_of
+from farm.workers.runners import cpu_device
+from farm.workers.scratch import Scratch
 from kernelgen.compiler import deep_recursion
 from kernelgen.errors import CompilerError
 from kernelgen.graph.flow import Flow
 from kernelgen.graph.int8 import Grid, add_probes
-from records.errors import FarmError
-from workers.arrays import Array, dtype_of
-from workers.runners import cpu_device
-from workers.scratch import Scratch
 
 Note = Callable[[str], None]
 Samples = Sequence[Sequence[Array]]

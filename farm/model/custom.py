@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from farm.files import read_utf8
+from farm.records.errors import FarmError
+from farm.workers.user_code import place_of
 from kernelgen.compute.tensor import Tensor
 from kernelgen.errors import DefinitionError
 from kernelgen.graph.nodes import Node
 from kernelgen.onnx.reading import Definition
-from records.errors import FarmError
-from workers.user_code import place_of
 
 _MAX_BYTES = 8 << 20
 

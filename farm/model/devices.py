@@ -3,16 +3,16 @@
 import contextlib
 from collections.abc import Callable
 
-from db import queries
-from db.database import Database
-from db.location import Location
+from farm.db import queries
+from farm.db.database import Database
+from farm.db.location import Location
 from farm.devices import emulated_arch, matches
 from farm.model.order import Order
 from farm.once import local_model
-from records.device import Device
-from records.errors import FarmError
-from workers.node import Node
-from workers.targets import TARGETS, default_limits, runner
+from farm.records.device import Device
+from farm.records.errors import FarmError
+from farm.workers.node import Node
+from farm.workers.targets import TARGETS, default_limits, runner
 
 _STAND_IN = "sm_80"
 

@@ -14,14 +14,14 @@ from farm.loader.model_manifest import FORMAT_VERSION, LIBRARY, MANIFEST, WASM, 
 from farm.model.order import Order
 from farm.model.tables import Function, Tables
 from farm.model.weights import write_weights
+from farm.records.errors import FarmError
+from farm.records.kernel import DTYPE_BYTES
+from farm.records.measurement import CandidateError, WorkerError
 from farm.text import plain
+from farm.workers.toolchains import c, metal, wasm
+from farm.workers.toolchains.source import write_files
+from farm.workers.toolchains.tool import run_tool
 from kernelgen.compute.operator import identifier, unused
-from records.errors import FarmError
-from records.kernel import DTYPE_BYTES
-from records.measurement import CandidateError, WorkerError
-from workers.toolchains import c, metal, wasm
-from workers.toolchains.source import write_files
-from workers.toolchains.tool import run_tool
 
 _OWN = Path(__file__).parent
 _SCREEN = "runtime/screen.c"

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from farm.options import check_count, parse_duration
+from farm.records.errors import FarmError
 from farm.spec.schema import suggestion
-from records.errors import FarmError
 
 PREFERENCE = ("cuda", "metal", "opencl", "c", "wasm")
 DEFAULT_TIME = "2m"

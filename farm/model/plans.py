@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from farm.model.order import Order
+from farm.records.device import Device
+from farm.records.digest import digest
 from farm.spec.kernel import Kernel
 from farm.spec.schema import Spec
+from farm.workers.toolchains.generated import machine_of
 from kernelgen.compute.operator import Operator, identifier
 from kernelgen.expr.nodes import Op
 from kernelgen.graph.flow import Flow
 from kernelgen.graph.int8 import Grid
 from kernelgen.graph.steps import Step, steps_of
 from kernelgen.machine import Machine
-from records.device import Device
-from records.digest import digest
-from workers.toolchains.generated import machine_of
 
 _FLOPS_PER_BYTE = 4  # that a core does in the time that it takes to move one
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from farm.model.code import Code, external_code, generated_code
 from farm.model.plans import Plan, Program
+from farm.records.errors import FarmError
+from farm.workers.arrays import Array, as_bytes
 from kernelgen.compute.external import External
 from kernelgen.compute.operator import Operator
 from kernelgen.expr.nodes import Buffer
 from kernelgen.graph.memory import aligned, plan_memory
 from kernelgen.graph.steps import Step, base_of, screens_of
-from records.errors import FarmError
-from workers.arrays import Array, as_bytes
 
 MOST_OPERANDS = 256  # as in plan.h
 

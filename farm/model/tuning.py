@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from db import queries
-from db.database import Database
-from db.location import Location
+from farm.db import queries
+from farm.db.database import Database
+from farm.db.location import Location
 from farm.model.devices import wanted_device
 from farm.model.order import Order
 from farm.model.plans import Piece, Plan

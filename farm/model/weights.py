@@ -9,8 +9,8 @@ import numpy as np
 
 from farm.loader.model_manifest import FORMAT_VERSION
 from farm.model.tables import Tables
+from farm.records.digest import digest
 from kernelgen.graph.memory import ALIGNMENT
-from records.digest import digest
 
 _ODD, _WORDS_AT_ONCE = np.uint64(0x9E3779B97F4A7C15), 1 << 16
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from farm.records.candidate import assignments
 from farm.text import gist
-from records.candidate import assignments
 
 _SAMPLE = 2000  # trials, for the regression
 _FEWEST = 8
@@ -41,7 +41,7 @@ class Analysis:
 
 
 def analyse(rows: Iterable[Any]) -> Analysis:
-    """From `db.queries.outcomes`."""
+    """From `farm.db.queries.outcomes`."""
     found, generator, sample, worked = Analysis(), random.Random(0), list[Any](), 0
     failures: dict[tuple[str, str], Failure] = {}
     for row in rows:

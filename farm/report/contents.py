@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from db import queries, sweeps
-from db.database import Database
-from db.queries import Row, utc
 from farm import versions
+from farm.db import queries, sweeps
+from farm.db.database import Database
+from farm.db.queries import Row, utc
+from farm.records.candidate import assignments
+from farm.records.errors import NoResultError
 from farm.report.analysis import Analysis, analyse
 from farm.result import result_of
 from farm.sweep.summary import open_regression, result_of_sweep
-from records.candidate import assignments
-from records.errors import NoResultError
 
 NIGHTS = 60
 _DRAWN = 400  # tasks

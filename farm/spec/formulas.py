@@ -3,10 +3,10 @@
 import math
 from collections.abc import Collection
 
-from records.candidate import Config
-from records.errors import FarmError
-from records.kernel import DTYPE_BYTES, Number
-from search.expression import Expression, ExpressionError
+from farm.records.candidate import Config
+from farm.records.errors import FarmError
+from farm.records.kernel import DTYPE_BYTES, Number
+from farm.search.expression import Expression, ExpressionError
 
 _LARGEST = {"float16": 65504.0, "bfloat16": 3.38e38, "float32": 3.4028235e38, "complex64": 3.4028235e38}
 

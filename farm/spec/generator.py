@@ -5,8 +5,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from farm.files import locate, read_utf8
+from farm.records.candidate import Config, Shape, assignments
+from farm.records.digest import digest
+from farm.records.errors import FarmError
+from farm.records.job import Recipe
+from farm.records.kernel import Arg
 from farm.spec.reference import find_reference
 from farm.spec.schema import Spec, suggestion
+from farm.workers import definitions
+from farm.workers.sandbox.forkserver import ForkServer
+from farm.workers.sandbox.sandbox import ChildError, Sandbox
+from farm.workers.toolchains.generated import machine_of, roomy_machine
 from kernelgen.compiler import deep_recursion, source_of
 from kernelgen.compute.operator import Operator
 from kernelgen.derive.space import DerivedSpace, derive_space
@@ -16,15 +25,6 @@ from kernelgen.generator import generator_version, scheduled
 from kernelgen.library import OPERATORS
 from kernelgen.machine import Machine
 from kernelgen.sparse.kernel import SparseKernel
-from records.candidate import Config, Shape, assignments
-from records.digest import digest
-from records.errors import FarmError
-from records.job import Recipe
-from records.kernel import Arg
-from workers import definitions
-from workers.sandbox.forkserver import ForkServer
-from workers.sandbox.sandbox import ChildError, Sandbox
-from workers.toolchains.generated import machine_of, roomy_machine
 
 MAX_SCHEDULE_BYTES = 1 << 20
 DEFINITION_TIMEOUT_S = 60.0
@@ -117,7 +117,7 @@ class Generator:
                 for shape in new
             ]
         else:
-            with contextlib.closing(ForkServer(["workers.definitions"])) as server:
+            with contextlib.closing(ForkServer(["farm.workers.definitions"])) as server:
                 sandbox, given = (
                     Sandbox(server),
                     (self._file.path, self._file.function, new, self._spec.dtype, self._spec.options),

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from farm.files import locate
+from farm.records.candidate import Shape, assignments
+from farm.records.device import LIMITS
+from farm.records.digest import digest, file_digest, file_digests
+from farm.records.errors import FarmError
+from farm.records.job import Sources
+from farm.records.kernel import Method
 from farm.spec.formulas import Formula
 from farm.spec.reading import read_spec
 from farm.spec.reference import find_reference
 from farm.spec.schema import Spec
 from farm.spec.sources import gather, split_flags
-from records.candidate import Shape, assignments
-from records.device import LIMITS
-from records.digest import digest, file_digest, file_digests
-from records.errors import FarmError
-from records.job import Sources
-from records.kernel import Method
-from workers.targets import TARGETS
-from workers.toolchains.macros import mentions, unguarded_definitions
+from farm.workers.targets import TARGETS
+from farm.workers.toolchains.macros import mentions, unguarded_definitions
 
 if TYPE_CHECKING:
     from farm.spec.generator import Generator

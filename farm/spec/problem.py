@@ -3,19 +3,19 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from farm.records.candidate import Candidate, Config, Shape, Value, assignments
+from farm.records.device import Model
+from farm.records.errors import FarmError
+from farm.records.job import BuildJob
+from farm.records.kernel import Arg, Geometry
+from farm.records.task import Task
+from farm.search.expression import Expression, ExpressionError
+from farm.search.solver import holds
+from farm.search.space import EmptySpaceError, Space
 from farm.spec.formulas import fitted
 from farm.spec.kernel import Kernel
 from farm.spec.schema import ArgSpec
 from farm.text import size_text
-from records.candidate import Candidate, Config, Shape, Value, assignments
-from records.device import Model
-from records.errors import FarmError
-from records.job import BuildJob
-from records.kernel import Arg, Geometry
-from records.task import Task
-from search.expression import Expression, ExpressionError
-from search.solver import holds
-from search.space import EmptySpaceError, Space
 
 _DEBUG_FLAGS: Mapping[str, tuple[str, ...]] = {"cuda": ("-lineinfo",), "opencl": ()}  # OpenCL 1.2 has none
 

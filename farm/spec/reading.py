@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from farm.files import read_utf8
+from farm.records.errors import FarmError
 from farm.spec.schema import Keys, Spec
-from records.errors import FarmError
 
 T = TypeVar("T", bound=Keys)
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from farm.files import locate
-from records.digest import digest, file_digest
-from records.errors import FarmError
+from farm.records.digest import digest, file_digest
+from farm.records.errors import FarmError
 
 _WRITING_MODES = {mode + rest for mode in "wax" for rest in ("", "b", "t", "+", "b+")}
 

@@ -18,9 +18,9 @@ from pydantic import (
     model_validator,
 )
 
-from records.candidate import Value
-from records.kernel import DTYPE_BYTES, Number, Role, is_inexact
-from workers.targets import TARGETS
+from farm.records.candidate import Value
+from farm.records.kernel import DTYPE_BYTES, Number, Role, is_inexact
+from farm.workers.targets import TARGETS
 
 MAX_PARAMS = 256
 MAX_VALUES = 100_000

@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from farm.files import locate, read_utf8
-from records.digest import file_digest
-from records.errors import FarmError
-from records.job import Sources
+from farm.records.digest import file_digest
+from farm.records.errors import FarmError
+from farm.records.job import Sources
 
 MAX_BYTES = 64 << 20
 MAX_FILES = 10_000

@@ -12,14 +12,14 @@ from pydantic import BeforeValidator, Field
 from farm.devices import emulated_arch
 from farm.files import locate
 from farm.options import check_strategy, parse_duration
+from farm.records.digest import digest
+from farm.records.errors import FarmError
+from farm.search.policy import require_torch
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from farm.spec.reading import read_toml
 from farm.spec.schema import Keys, Line, listed
 from farm.tuning.session import checked_problems
-from records.digest import digest
-from records.errors import FarmError
-from search.policy import require_torch
 
 MAX_SPECS = 10_000
 

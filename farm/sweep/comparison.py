@@ -12,13 +12,13 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from farm.records import timing
+from farm.records.job import Build
+from farm.records.measurement import Measurement
+from farm.records.night import Finding, Night, Word
+from farm.records.task import Task, Winner, version_label
 from farm.tuning import race
 from farm.tuning.finals import Finals
-from records import timing
-from records.job import Build
-from records.measurement import Measurement
-from records.night import Finding, Night, Word
-from records.task import Task, Winner, version_label
 
 _STANDARD_ERRORS = 3
 _PAIRED_ROUNDS, _ROUNDS = 6, 3

@@ -4,13 +4,13 @@ import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from db.database import Database
-from db.sweeps import SweepJournal
+from farm.db.database import Database
+from farm.db.sweeps import SweepJournal
 from farm.sweep.agenda import Agenda
 from farm.tuning.progress import Progress
 
 if TYPE_CHECKING:
-    from search.policy.file import Policy
+    from farm.search.policy.file import Policy
 
 
 @dataclass

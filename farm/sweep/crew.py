@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from farm.devices import matches, no_device
+from farm.records.errors import FarmError
 from farm.spec.problem import Problem
 from farm.sweep.context import Context
 from farm.sweep.lane import Lane
 from farm.tuning.remote import Remote
 from farm.tuning.workloads import Workloads
-from records.errors import FarmError
-from workers.executors.messages import Pool, Roster
-from workers.scratch import Scratch
+from farm.workers.executors.messages import Pool, Roster
+from farm.workers.scratch import Scratch
 
 _KEPT_BYTES = 8 << 30  # of data that no job is using, or a quarter of the free space
 _RESTART_S = 3.0

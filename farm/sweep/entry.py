@@ -4,8 +4,15 @@ import contextlib
 import dataclasses
 import itertools
 
-from db.journal import Journal
+from farm.db.journal import Journal
 from farm.options import Request
+from farm.records.candidate import Candidate
+from farm.records.device import Model
+from farm.records.job import Build
+from farm.records.night import Finding, Night
+from farm.records.task import Winner
+from farm.search.allocation import Prospect
+from farm.search.space import Space
 from farm.spec.problem import Problem
 from farm.sweep import rivals
 from farm.sweep.comparison import Comparison, changes, unresolved
@@ -18,13 +25,6 @@ from farm.tuning.progress import Progress, TaskProgress
 from farm.tuning.remote import Remote
 from farm.tuning.tuner import Tuner
 from farm.tuning.workloads import Workloads
-from records.candidate import Candidate
-from records.device import Model
-from records.job import Build
-from records.night import Finding, Night
-from records.task import Winner
-from search.allocation import Prospect
-from search.space import Space
 
 _RECHECK_MS = 300.0
 _RACE_S, _COMPARISON_S = 1.0, 1.5  # at the least, for the quickest of kernels

@@ -7,17 +7,17 @@ import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from db.database import StoreError
+from farm.db.database import StoreError
+from farm.records.device import Model
+from farm.records.errors import FarmError, NoResultError
+from farm.search.expression import ExpressionError
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from farm.sweep.context import Context
 from farm.sweep.entry import Entry
 from farm.tuning.remote import LostJobError, Remote
 from farm.tuning.workloads import Workloads
-from records.device import Model
-from records.errors import FarmError, NoResultError
-from search.expression import ExpressionError
-from workers.data import Made
+from farm.workers.data import Made
 
 _TICK_S = 0.5
 _FINISH_SHARE, _MOST_FINISH_SHARE = 0.08, 0.5  # of the lane's time: as a rule, and if the tasks need more

@@ -5,12 +5,12 @@ import math
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, TypeVar
 
+from farm.records.digest import FileDigests
+from farm.records.errors import PassingError
+from farm.records.job import Build, BuildJob, Plan
+from farm.records.measurement import Measurement
 from farm.tuning.bench import Bench
 from farm.tuning.remote import LostJobError
-from records.digest import FileDigests
-from records.errors import PassingError
-from records.job import Build, BuildJob, Plan
-from records.measurement import Measurement
 
 T = TypeVar("T")
 

@@ -5,12 +5,12 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from farm.records.errors import FarmError
 from farm.training import Course, train
 from farm.tuning.progress import Progress
-from records.errors import FarmError
 
 if TYPE_CHECKING:
-    from search.policy.file import Policy
+    from farm.search.policy.file import Policy
 
 
 def time_for_it(sweep_s: float) -> float:
@@ -19,7 +19,7 @@ def time_for_it(sweep_s: float) -> float:
 
 def retrain(path: Path, old: "Policy | None", db: str | None, time_s: float, progress: Progress) -> dict[str, Any]:
     """What came of it: `path`, `replaced`, the `reason`, `score` and `previous_score`, and the `name` now in use."""
-    from search.policy.file import name_of
+    from farm.search.policy.file import name_of
 
     course = Course((), path.with_name(f".{path.name}.candidate"), time_s, force=True, by_trials=True, rival=old)
     outcome: dict[str, Any] = {"path": str(path), "replaced": False, "score": None, "previous_score": None}

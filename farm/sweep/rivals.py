@@ -3,16 +3,16 @@
 import dataclasses
 from collections.abc import Sequence
 
-from db.sweeps import SweepJournal
+from farm.db.sweeps import SweepJournal
+from farm.records.candidate import Candidate
+from farm.records.device import Model
+from farm.records.job import Build, BuildJob, Sources
+from farm.records.kernel import Arg
+from farm.records.night import Night
+from farm.records.task import Winner
 from farm.spec.problem import Problem
 from farm.tuning.bench import Bench
-from records.candidate import Candidate
-from records.device import Model
-from records.job import Build, BuildJob, Sources
-from records.kernel import Arg
-from records.night import Night
-from records.task import Winner
-from workers.toolchains.source import defines
+from farm.workers.toolchains.source import defines
 
 _BUILT_ALIKE = ("entry", "flags", "macro_prefix", "launch", "args")  # keys of a spec
 

@@ -8,12 +8,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from db import sweeps
-from db.claim import Claim
-from db.database import Database
-from db.location import Location
-from db.queries import utc
+from farm.db import sweeps
+from farm.db.claim import Claim
+from farm.db.database import Database
+from farm.db.location import Location
+from farm.db.queries import utc
 from farm.policies import load_policy
+from farm.records.errors import FarmError
 from farm.sweep import retraining
 from farm.sweep.agenda import Agenda
 from farm.sweep.context import Context
@@ -29,7 +30,6 @@ from farm.sweep.summary import (
 )
 from farm.tuning.interruptible import Interruptible
 from farm.tuning.progress import Progress
-from records.errors import FarmError
 
 _BEAT_S = 2.0
 _CLOSING_S = 1.5  # to stop the workers and store the outcome

@@ -6,27 +6,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from farm.records.atomic import replace_files
+from farm.records.candidate import assignments
+from farm.records.errors import FarmError
 from farm.result import Result, result_of
 from farm.text import time_text
-from records.atomic import replace_files
-from records.candidate import assignments
-from records.errors import FarmError
 
 if TYPE_CHECKING:
-    from db.location import Location
+    from farm.db.location import Location
 
 FORMAT_VERSION = 1
 REGRESSION, INTERRUPTED = 3, 130  # exit statuses
 
 
 def result_of_sweep(row: Mapping[str, Any]) -> Result:
-    """From a row of `db.sweeps.results`."""
+    """From a row of `farm.db.sweeps.results`."""
     found = {key: row[key] for key in ("verdict", "previous_time_ms", "ratio", "compared", "changed")}
     return Result(result_of(row), **found)
 
 
 def open_regression(row: Mapping[str, Any]) -> Result:
-    """From a row of `db.sweeps.open_regressions`: the last result, compared with the time before the regression."""
+    """From a row of `open_regressions`: the last result, compared with the time before the regression."""
     left = row["unresolved"]
     since = {key: left[key] for key in ("previous_time_ms", "ratio", "compared")}
     changed = left.get("changed", row["changed"])

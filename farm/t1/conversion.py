@@ -11,6 +11,10 @@ from typing import Any
 import tomli_w
 
 from farm import overwriting
+from farm.records.atomic import replace_files
+from farm.records.errors import FarmError
+from farm.records.table import typed
+from farm.search.expression import Expression, ExpressionError
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from farm.spec.schema import listed
@@ -19,10 +23,6 @@ from farm.tables import kinds
 from farm.tables.entries import as_number
 from farm.tables.kernel_tuner import shape_of
 from farm.tables.reading import read_text
-from records.atomic import replace_files
-from records.errors import FarmError
-from records.table import typed
-from search.expression import Expression, ExpressionError
 
 _DTYPES = {"half": "float16", "float": "float32", "double": "float64"}
 _ROLES = {"ReadOnly": "in", "WriteOnly": "out", "ReadWrite": "inout"}

@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from farm.search.expression import Expression, ExpressionError, Names
 from farm.spec.schema import MAX_VALUES
-from search.expression import Expression, ExpressionError, Names
 
 _MAX_CHARS = 1_000_000
 _MAX_STEPS = 1_000_000

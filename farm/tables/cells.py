@@ -5,9 +5,9 @@ import re
 import statistics
 from collections.abc import Sequence
 
+from farm.records.candidate import Value
+from farm.records.measurement import STATUSES, Status
 from ptxopt import actions
-from records.candidate import Value
-from records.measurement import STATUSES, Status
 
 _GROUPING = re.compile(r"(?<=\d)[ '\u2019\xa0\u202f](?=\d{3})")
 _NUMBER = re.compile(r"[-+]?(?=[.,]?[0-9])[0-9.,]{1,40}(?:[eE][-+]?[0-9]{1,3})?")

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from records.table import UNSOUND, Table, typed
+from farm.records.table import UNSOUND, Table, typed
 
 Columns = Mapping[str, Sequence[str]]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from records.errors import FarmError
+from farm.records.errors import FarmError
 
 _SPACE = re.compile(r"\s*")
 # What is left where a file ends within a token: the start of a number, a word, or an escape in a string.

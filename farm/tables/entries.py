@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from db.tables import IMPORTED
+from farm.db.tables import IMPORTED
 from farm.options import check_name
+from farm.records.candidate import Candidate, Shape, Value
+from farm.records.errors import FarmError
+from farm.records.measurement import Status
+from farm.records.table import Row, Table
 from farm.tables.document import Document
 from farm.tables.sheet import MAX_PARAMETERS
-from records.candidate import Candidate, Shape, Value
-from records.errors import FarmError
-from records.measurement import Status
-from records.table import Row, Table
 
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
 

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from farm.records.errors import FarmError
+from farm.records.measurement import Status
+from farm.records.table import Table, typed
 from farm.tables.document import Document
 from farm.tables.entries import Entries, EntryError, as_number, checked_time, is_number
-from records.errors import FarmError
-from records.measurement import Status
-from records.table import Table, typed
 
 FAILURES: Mapping[str, Status] = {"CompilationFailedConfig": "compile_error", "RuntimeFailedConfig": "launch_error"}
 NEVER_RUN = "InvalidConfig"

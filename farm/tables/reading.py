@@ -8,12 +8,12 @@ import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from farm.records.candidate import Shape
+from farm.records.errors import FarmError
+from farm.records.table import Table
 from farm.tables import kernel_tuner, kinds, t4
 from farm.tables.document import Document
 from farm.tables.sheet import read_csv
-from records.candidate import Shape
-from records.errors import FarmError
-from records.table import Table
 
 MAX_BYTES = 2 << 30  # once unpacked
 _CHUNK_BYTES = 1 << 20

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from farm.records.candidate import Candidate
+from farm.records.errors import FarmError
+from farm.records.table import UNSOUND, Row, Table
 from farm.tables import cells, columns, kinds
-from records.candidate import Candidate
-from records.errors import FarmError
-from records.table import UNSOUND, Row, Table
 
 T = TypeVar("T")
 

@@ -8,18 +8,18 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from db.queries import utc
-from db.tables import IMPORTED
+from farm.db.queries import utc
+from farm.db.tables import IMPORTED
 from farm.options import check_name
+from farm.records.errors import FarmError
+from farm.records.measurement import STATUSES, Status
+from farm.records.table import Row, Table, typed
 from farm.tables import ktt
 from farm.tables.columns import plain_name
 from farm.tables.document import Document
 from farm.tables.entries import Entries, EntryError, as_number, checked_time
 from farm.tables.kernel_tuner import FAILURES, NEVER_RUN
 from ptxopt import actions
-from records.errors import FarmError
-from records.measurement import STATUSES, Status
-from records.table import Row, Table, typed
 
 COLUMNS = ("samples_ms", "created_at", "version")  # that `print_t4` needs beyond the usual
 _INVALIDITY: Mapping[Status, str] = {

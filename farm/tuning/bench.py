@@ -7,17 +7,17 @@ import weakref
 from collections.abc import Collection, Sequence
 from typing import Any, Protocol, cast
 
+from farm.records.candidate import Candidate, assignments
+from farm.records.data_sets import DATA_SETS, JITTERS, USUAL
+from farm.records.device import Model
+from farm.records.digest import FileDigests, differing
+from farm.records.errors import FarmError
+from farm.records.job import Build, BuildJob, Check, CheckJob, DigestJob, Job, MeasureJob, Plan
+from farm.records.kernel import Workload, is_inexact
+from farm.records.measurement import Measurement
 from farm.spec.problem import Problem
 from farm.tuning.workloads import Workloads
-from records.candidate import Candidate, assignments
-from records.data_sets import DATA_SETS, JITTERS, USUAL
-from records.device import Model
-from records.digest import FileDigests, differing
-from records.errors import FarmError
-from records.job import Build, BuildJob, Check, CheckJob, DigestJob, Job, MeasureJob, Plan
-from records.kernel import Workload, is_inexact
-from records.measurement import Measurement
-from workers.executors.messages import Done, Pool
+from farm.workers.executors.messages import Done, Pool
 
 _KEPT_BUILDS = 256
 

@@ -4,9 +4,12 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-from db.journal import Journal
+from farm.db.journal import Journal
 from farm.devices import matches, no_device
 from farm.options import Request
+from farm.records.device import Model
+from farm.records.errors import FarmError, NoResultError
+from farm.search.expression import ExpressionError
 from farm.spec.problem import Problem
 from farm.tuning.bench import Bench
 from farm.tuning.identity import identified
@@ -14,10 +17,7 @@ from farm.tuning.progress import Progress, TaskProgress
 from farm.tuning.remote import ABSENCE_S, LostJobError, ModelGoneError, Remote
 from farm.tuning.tuner import Tuner
 from farm.tuning.workloads import Workloads
-from records.device import Model
-from records.errors import FarmError, NoResultError
-from search.expression import ExpressionError
-from workers.executors.messages import Roster
+from farm.workers.executors.messages import Roster
 
 
 class Coordinator:

@@ -2,15 +2,15 @@
 
 from collections.abc import Awaitable, Callable
 
+from farm.records.candidate import Candidate, assignments
+from farm.records.data_sets import USUAL
+from farm.records.errors import NoResultError
+from farm.records.job import Build
+from farm.records.measurement import Trial
 from farm.tuning.bench import Bench
 from farm.tuning.ledger import Ledger
 from farm.tuning.standing import Standing
 from farm.tuning.verification import Verifier
-from records.candidate import Candidate, assignments
-from records.data_sets import USUAL
-from records.errors import NoResultError
-from records.job import Build
-from records.measurement import Trial
 
 _MOST_COMPARED = 12  # each with each
 

@@ -5,6 +5,11 @@ import functools
 import time
 from collections.abc import Sequence
 
+from farm.records.candidate import Candidate
+from farm.records.errors import NoResultError
+from farm.records.job import Build, Plan
+from farm.records.measurement import Measurement, Trial
+from farm.records.task import Winner
 from farm.tuning import race
 from farm.tuning.bench import Bench
 from farm.tuning.ledger import Ledger
@@ -12,11 +17,6 @@ from farm.tuning.progress import TaskProgress
 from farm.tuning.promotion import Promotion
 from farm.tuning.pruning import pruned
 from farm.tuning.standing import Standing
-from records.candidate import Candidate
-from records.errors import NoResultError
-from records.job import Build, Plan
-from records.measurement import Measurement, Trial
-from records.task import Winner
 
 _PAUSE_S = 0.3
 _PRUNING_SHARE = 0.3  # of a race's budget, and on top of it

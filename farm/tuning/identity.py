@@ -8,12 +8,12 @@ import dataclasses
 import os
 import socket
 
-from db.journal import Journal
+from farm.db.journal import Journal
+from farm.records.device import Model
+from farm.records.digest import differing, digest
+from farm.records.task import Origin, Task
 from farm.spec.problem import Problem
 from farm.tuning.bench import Bench
-from records.device import Model
-from records.digest import differing, digest
-from records.task import Origin, Task
 
 
 async def identified(problem: Problem, model: Model, bench: Bench, journal: Journal, is_local: bool) -> Task:

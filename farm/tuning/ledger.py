@@ -3,14 +3,14 @@
 import math
 from collections import Counter
 
+from farm.records import timing
+from farm.records.candidate import Candidate, assignments
+from farm.records.gpu_errors import tells_of_machine_fault
+from farm.records.job import Build
+from farm.records.measurement import Measurement, Purpose, Trial
+from farm.records.table import UNSOUND
+from farm.search.space import Space
 from farm.spec.kernel import Kernel
-from records import timing
-from records.candidate import Candidate, assignments
-from records.gpu_errors import tells_of_machine_fault
-from records.job import Build
-from records.measurement import Measurement, Purpose, Trial
-from records.table import UNSOUND
-from search.space import Space
 
 # The most finalists, and how far behind the leader one may be, since the machine drifts during a search.
 # A quick kernel's first trial is over within one slow spell, and it costs little to time again.

@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from farm.options import Request
+from farm.records.candidate import assignments
+from farm.records.data_sets import DATA_SETS
+from farm.records.device import Device
+from farm.records.measurement import Trial
 from farm.text import gist, plain, time_text
-from records.candidate import assignments
-from records.data_sets import DATA_SETS
-from records.device import Device
-from records.measurement import Trial
 
 if TYPE_CHECKING:
-    from search.space import Space
+    from farm.search.space import Space
 
 _REDRAW_S = 0.1
 _LOG_S = 10.0  # between status lines, where they cannot be redrawn

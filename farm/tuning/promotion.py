@@ -5,17 +5,17 @@ import contextlib
 import time
 from collections.abc import Callable
 
+from farm.records.candidate import Candidate
+from farm.records.errors import FarmError
+from farm.records.job import Build
+from farm.records.measurement import Measurement, Trial
+from farm.records.task import Winner
 from farm.tuning.bench import Bench
 from farm.tuning.dissent import Dissent
 from farm.tuning.ledger import Ledger
 from farm.tuning.progress import TaskProgress
 from farm.tuning.standing import Standing
 from farm.tuning.verification import Verifier
-from records.candidate import Candidate
-from records.errors import FarmError
-from records.job import Build
-from records.measurement import Measurement, Trial
-from records.task import Winner
 
 # Beyond the first second, checking new leaders may take this share of a search. A leader that must wait is often
 # overtaken meanwhile, and then needs no check.

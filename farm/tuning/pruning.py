@@ -3,10 +3,10 @@
 import math
 from collections.abc import Awaitable, Callable, Sequence
 
-from records import timing
-from records.candidate import Candidate
-from records.job import Plan
-from records.measurement import Trial
+from farm.records import timing
+from farm.records.candidate import Candidate
+from farm.records.job import Plan
+from farm.records.measurement import Trial
 
 _LEAST_GAIN = 0.005
 _STANDARD_ERRORS = 3

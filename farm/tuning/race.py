@@ -10,10 +10,10 @@ import statistics
 import time
 from collections.abc import Awaitable, Callable, Sequence
 
-from records import timing
-from records.candidate import Candidate
-from records.job import Plan
-from records.measurement import Trial
+from farm.records import timing
+from farm.records.candidate import Candidate
+from farm.records.job import Plan
+from farm.records.measurement import Trial
 
 # Times some trials' candidates again, interleaved, and returns a new trial for each.
 Retime = Callable[[Sequence[Trial], Plan], Awaitable[list[Trial]]]

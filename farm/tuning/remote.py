@@ -6,10 +6,22 @@ import itertools
 from collections.abc import Callable
 from pathlib import Path
 
-from records.errors import FarmError
-from records.job import Job
-from workers.executors import open_executor
-from workers.executors.messages import Cancel, Done, Event, Fatal, Forget, Lost, Notice, Pool, Roster, Start, Submit
+from farm.records.errors import FarmError
+from farm.records.job import Job
+from farm.workers.executors import open_executor
+from farm.workers.executors.messages import (
+    Cancel,
+    Done,
+    Event,
+    Fatal,
+    Forget,
+    Lost,
+    Notice,
+    Pool,
+    Roster,
+    Start,
+    Submit,
+)
 
 ABSENCE_S = 120.0  # how long jobs wait for a device model whose last node has gone
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from farm.devices import emulated_arch
 from farm.options import Request
 from farm.policies import caveat
+from farm.records.candidate import Shape
+from farm.records.errors import FarmError, NoResultError
 from farm.result import Result, result_of
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
@@ -16,10 +18,8 @@ from farm.tuning.interruptible import Interruptible
 from farm.tuning.progress import Progress
 from farm.tuning.remote import Remote
 from farm.tuning.workloads import Workloads
-from records.candidate import Shape
-from records.errors import FarmError, NoResultError
-from workers.runners.cpu_device import memory_bytes
-from workers.scratch import Scratch
+from farm.workers.runners.cpu_device import memory_bytes
+from farm.workers.scratch import Scratch
 
 
 @dataclass
@@ -59,10 +59,10 @@ class _Session:
             first_workload = workloads.prepare(self._problems[0])
 
             # These load, and the store opens, while the workers start.
-            from db import queries
-            from db.database import Database
-            from db.journal import Journal
-            from db.location import Location
+            from farm.db import queries
+            from farm.db.database import Database
+            from farm.db.journal import Journal
+            from farm.db.location import Location
             from farm.tuning.coordinator import Coordinator
 
             database = stack.enter_context(

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from db.journal import Journal
+from farm.db.journal import Journal
+from farm.records.candidate import Candidate
+from farm.records.data_sets import Coverage
+from farm.records.measurement import Trial
+from farm.records.task import Task, Winner
 from farm.tuning.ledger import Ledger
-from records.candidate import Candidate
-from records.data_sets import Coverage
-from records.measurement import Trial
-from records.task import Task, Winner
 
 # A search trial takes a confirmed winner's place, until the next race, only by more than drift explains.
 _CLEARLY = 0.9

@@ -6,8 +6,16 @@ import functools
 import time
 from collections.abc import Sequence
 
-from db.journal import Journal
+from farm.db.journal import Journal
 from farm.options import Request
+from farm.records.candidate import Candidate, Observation, assignments
+from farm.records.errors import NoResultError
+from farm.records.job import Build
+from farm.records.measurement import Measurement, Trial
+from farm.records.task import Task
+from farm.search.space import Space
+from farm.search.strategies import Knowledge
+from farm.search.study import Study
 from farm.spec.problem import Problem
 from farm.tuning import race
 from farm.tuning.bench import Bench
@@ -17,14 +25,6 @@ from farm.tuning.progress import TaskProgress
 from farm.tuning.promotion import Promotion
 from farm.tuning.remote import LostJobError
 from farm.tuning.standing import Standing
-from records.candidate import Candidate, Observation, assignments
-from records.errors import NoResultError
-from records.job import Build
-from records.measurement import Measurement, Trial
-from records.task import Task
-from search.space import Space
-from search.strategies import Knowledge
-from search.study import Study
 
 _LOST_IN_A_ROW = 5
 _CATCH_UP_S = 1.0

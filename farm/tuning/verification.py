@@ -9,12 +9,12 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
+from farm.records.candidate import Candidate
+from farm.records.data_sets import DATA_SETS, USUAL, Coverage
+from farm.records.job import Build
+from farm.records.measurement import Measurement
 from farm.text import gist
 from farm.tuning.bench import Bench
-from records.candidate import Candidate
-from records.data_sets import DATA_SETS, USUAL, Coverage
-from records.job import Build
-from records.measurement import Measurement
 
 # A kernel may take an integer for a count. So at first a call gets only so many times what a whole trial took.
 _PATIENCE, _LEAST_PATIENCE_S = 20, 1.0

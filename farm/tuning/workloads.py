@@ -8,9 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+from farm.records.kernel import Workload
 from farm.spec.problem import Problem
-from records.kernel import Workload
-from workers.data import DataMaker, Made, Varied
+from farm.workers.data import DataMaker, Made, Varied
 
 Variant = tuple[str, int]  # a data set's name, and a jitter
 

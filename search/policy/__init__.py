@@ -1,6 +1,6 @@
 """The learned policy. Only the modules of this package import torch, which the base package lacks."""
 
-from records.extras import import_extra
+from farm.records.extras import import_extra
 
 
 def require_torch(needed_by: str) -> None:

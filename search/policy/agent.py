@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from farm.records.candidate import Candidate, Config, Observation, Value
+from farm.records.log import Subject
+from farm.search.policy import gradient
+from farm.search.policy.episodes import Episode, Layout, Step
+from farm.search.policy.file import Policy
+from farm.search.policy.network import one_thread
+from farm.search.sequences import Menu, Sequence
+from farm.search.space import Space
 from ptxopt.actions import ACTIONS, MAX_STEPS, STOP
-from records.candidate import Candidate, Config, Observation, Value
-from records.log import Subject
-from search.policy import gradient
-from search.policy.episodes import Episode, Layout, Step
-from search.policy.file import Policy
-from search.policy.network import one_thread
-from search.sequences import Menu, Sequence
-from search.space import Space
 
 _GROUP = 8  # results between two updates
 _ELITE, _REPLAYED = 24, 40  # earlier results that join them: the fastest, and others at random

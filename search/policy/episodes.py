@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from farm.records.candidate import Value
+from farm.records.log import Subject
+from farm.search.policy import tokens
+from farm.search.policy.chronos import Chronos
+from farm.search.policy.network import Network, one_thread
+from farm.search.sequences import Menu
 from ptxopt.actions import ACTIONS, MAX_STEPS, STOP
-from records.candidate import Value
-from records.log import Subject
-from search.policy import tokens
-from search.policy.chronos import Chronos
-from search.policy.network import Network, one_thread
-from search.sequences import Menu
 
 # With this head start for `stop`, an untrained policy prefers short sequences, and its likeliest is the empty one.
 _STOP_LOGIT = 2.0

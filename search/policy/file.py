@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from records.atomic import replace_files
-from records.errors import FarmError
-from records.log import Subject
-from search.policy import tokens
-from search.policy.chronos import Chronos
-from search.policy.network import Network
+from farm.records.atomic import replace_files
+from farm.records.errors import FarmError
+from farm.records.log import Subject
+from farm.search.policy import tokens
+from farm.search.policy.chronos import Chronos
+from farm.search.policy.network import Network
 
 FORMAT, FORMAT_VERSION = "kernelfarm policy", 1
 MAX_BYTES = 256 << 20

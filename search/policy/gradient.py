@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from search.policy.network import Network
+from farm.search.policy.network import Network
 
 # How many nats likelier a candidate should become for each standard deviation of advantage.
 _GREED = 3.0

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from farm.search.policy.tokens import Bag
 from ptxopt.features import NAMES
-from search.policy.tokens import Bag
 
 _WIDTH, _HIDDEN = 32, 64
 

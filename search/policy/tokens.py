@@ -9,9 +9,9 @@ import json
 import math
 from collections.abc import Mapping
 
+from farm.records.candidate import Value
+from farm.records.log import Subject
 from ptxopt.features import NAMES
-from records.candidate import Value
-from records.log import Subject
 
 Bag = dict[str, float]
 

@@ -9,16 +9,16 @@ from collections.abc import Sequence
 
 import torch
 
+from farm.records.candidate import Observation, Value
+from farm.records.digest import digest
+from farm.records.log import Log
+from farm.search.policy import gradient
+from farm.search.policy.chronos import Chronos
+from farm.search.policy.episodes import Layout
+from farm.search.policy.file import Policy
+from farm.search.policy.network import Network
+from farm.search.sequences import Menu
 from ptxopt.actions import TRANSFORMS
-from records.candidate import Observation, Value
-from records.digest import digest
-from records.log import Log
-from search.policy import gradient
-from search.policy.chronos import Chronos
-from search.policy.episodes import Layout
-from search.policy.file import Policy
-from search.policy.network import Network
-from search.sequences import Menu
 
 _GROUP, _RATE, _DECAY = 64, 0.01, 0.5
 _GROUPS_PER_STEP = 2

@@ -6,14 +6,14 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol, cast, runtime_checkable
 
-from records.candidate import Candidate, Observation
-from records.log import Log, Subject
-from search.menus import Menus
-from search.sequences import Menu
-from search.space import Space
+from farm.records.candidate import Candidate, Observation
+from farm.records.log import Log, Subject
+from farm.search.menus import Menus
+from farm.search.sequences import Menu
+from farm.search.space import Space
 
 if TYPE_CHECKING:
-    from search.policy.file import Policy
+    from farm.search.policy.file import Policy
 
 NAMES = ("auto", "random", "grid", "tpe", "gp", "rl")
 WITH_POLICY = ("auto", "rl")

@@ -1,9 +1,9 @@
 """The default: the Gaussian process, with the help of a policy if one is given."""
 
-from records.candidate import Candidate, Observation
-from search.sequences import Menu
-from search.strategies import Sequencer, Setting, create
-from search.strategies.random import Random
+from farm.records.candidate import Candidate, Observation
+from farm.search.sequences import Menu
+from farm.search.strategies import Sequencer, Setting, create
+from farm.search.strategies.random import Random
 
 _COUNTABLE = 1000
 _POLICY_OPENING, _POLICY_TURN = 4, 8  # a policy makes the first proposals, and then one in so many
@@ -15,7 +15,7 @@ class Auto:
         self._gp = self._rl = None
         # A budget that covers the whole space leaves nothing to decide, so nothing is spent on deciding.
         if setting.joint or setting.trials is None or setting.space.size(min(setting.trials, _COUNTABLE)) is None:
-            from search.strategies.gp import Gp
+            from farm.search.strategies.gp import Gp
 
             self._gp = Gp(setting)
         if policy := setting.knowledge.policy:

@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
-from records.candidate import Candidate, Observation
-from search.strategies import Setting
-from search.strategies.random import Random
-from search.surrogate import process
-from search.surrogate.encoding import Array
-from search.surrogate.outlook import Outlook
-from search.surrogate.pool import Pool
-from search.surrogate.posterior import Posterior
+from farm.records.candidate import Candidate, Observation
+from farm.search.strategies import Setting
+from farm.search.strategies.random import Random
+from farm.search.surrogate import process
+from farm.search.surrogate.encoding import Array
+from farm.search.surrogate.outlook import Outlook
+from farm.search.surrogate.pool import Pool
+from farm.search.surrogate.posterior import Posterior
 
 _OPENING, _WARM_OPENING = 6, 2  # proposals before the process takes over
 _COPIES = 5  # of the nearest sources' winners, which come first

@@ -1,7 +1,7 @@
 """Every config in turn, in the order of the spec's values."""
 
-from records.candidate import Candidate, Observation
-from search.strategies import Setting
+from farm.records.candidate import Candidate, Observation
+from farm.search.strategies import Setting
 
 
 class Grid:

@@ -1,7 +1,7 @@
 """Random candidates."""
 
-from records.candidate import Candidate, Observation
-from search.strategies import Setting
+from farm.records.candidate import Candidate, Observation
+from farm.search.strategies import Setting
 
 _DRAWS = 50
 

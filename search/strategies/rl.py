@@ -1,10 +1,10 @@
 """A policy builds each candidate step by step, and goes on learning from the results."""
 
-from records.candidate import Candidate, Observation
-from search.policy.agent import Agent
-from search.policy.file import Policy
-from search.sequences import Menu, Sequence
-from search.strategies import Setting
+from farm.records.candidate import Candidate, Observation
+from farm.search.policy.agent import Agent
+from farm.search.policy.file import Policy
+from farm.search.sequences import Menu, Sequence
+from farm.search.strategies import Setting
 
 # A policy that is sure of itself draws what it has tried already, so each further draw is made hotter.
 _HEATS = tuple(1.1**draw for draw in range(24))

@@ -7,10 +7,10 @@ import warnings
 
 import optuna
 
+from farm.records.candidate import Candidate, Observation
+from farm.search.sequences import Menu
+from farm.search.strategies import Setting
 from ptxopt.actions import GROUPS
-from records.candidate import Candidate, Observation
-from search.sequences import Menu
-from search.strategies import Setting
 
 # A proposal's cost grows with the study, so the study holds only the fastest trials and the latest.
 FASTEST, LATEST, SLACK = 60, 120, 40

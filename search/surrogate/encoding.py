@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from farm.records.candidate import Candidate, Value
+from farm.search.space import Parameter, Space
 from ptxopt.actions import GROUP_OF, GROUPS, ORDERED_GROUPS, TRANSFORMS
-from records.candidate import Candidate, Value
-from search.space import Parameter, Space
 
 Array = NDArray[np.floating]
 

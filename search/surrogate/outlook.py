@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from records.candidate import Candidate
-from records.log import Log
-from search.space import Space
-from search.surrogate.encoding import Encoder, Points
-from search.surrogate.process import Kernel
-from search.surrogate.transfer import Transfer
+from farm.records.candidate import Candidate
+from farm.records.log import Log
+from farm.search.space import Space
+from farm.search.surrogate.encoding import Encoder, Points
+from farm.search.surrogate.process import Kernel
+from farm.search.surrogate.transfer import Transfer
 
 # Hardware favours powers of two. This much score is expected to be lost for each size that is not one,
 # give or take the second figure, so that results soon overrule it.

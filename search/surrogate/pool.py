@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
+from farm.records.candidate import Candidate
+from farm.search.strategies import Setting
+from farm.search.surrogate.encoding import Array, Points
 from ptxopt.actions import GROUP_OF
-from records.candidate import Candidate
-from search.strategies import Setting
-from search.surrogate.encoding import Array, Points
 
 _LISTED = 20_000  # the largest space that is scored whole
 _KEPT = 2500  # of a larger one, from fit to fit

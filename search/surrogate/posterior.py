@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import scipy
 
-from search.surrogate.encoding import Array, Points
-from search.surrogate.process import Kernel
+from farm.search.surrogate.encoding import Array, Points
+from farm.search.surrogate.process import Kernel
 
 _SHORTLIST = 600
 

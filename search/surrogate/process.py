@@ -12,7 +12,7 @@ import numpy as np
 import scipy
 import threadpoolctl
 
-from search.surrogate.encoding import Array, Points
+from farm.search.surrogate.encoding import Array, Points
 
 JITTER = 2e-3  # added to the noise, so that single precision will do
 _LOG_NOISE = -4.0

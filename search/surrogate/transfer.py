@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from records.log import Log
-from search.surrogate import process
-from search.surrogate.encoding import Array, Encoder, Points
-from search.surrogate.process import Kernel
+from farm.records.log import Log
+from farm.search.surrogate import process
+from farm.search.surrogate.encoding import Array, Encoder, Points
+from farm.search.surrogate.process import Kernel
 
 _OF_EACH, _OF_ALL = 300, 1200  # the most trials that the models of the sources hold
 _FEWEST = 8

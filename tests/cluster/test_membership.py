@@ -27,7 +27,7 @@ def count(head, condition):
 
 
 def sandboxes(host):
-    return matching(host.processes(), lambda process: "workers.sandbox" in " ".join(process.cmdline()))
+    return matching(host.processes(), lambda process: "farm.workers.sandbox" in " ".join(process.cmdline()))
 
 
 def test_a_node_joins_works_and_dies(head, hosts):

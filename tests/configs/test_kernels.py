@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from benchmarks import estimates
-from records.job import MeasureJob
+from farm.records.job import MeasureJob
 from tests.support import tools
 from tests.support.project import ROOT
 from tests.support.rig import Rig

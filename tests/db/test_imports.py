@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sqlalchemy import delete, func, select
 
-from db import queries
-from db.database import Database
-from db.imports import crown, store_tables
-from db.location import Location
-from db.tables import tasks, trials, winners
-from records.candidate import Candidate
-from records.table import Row, Table
+from farm.db import queries
+from farm.db.database import Database
+from farm.db.imports import crown, store_tables
+from farm.db.location import Location
+from farm.db.tables import tasks, trials, winners
+from farm.records.candidate import Candidate
+from farm.records.table import Row, Table
 
 
 @pytest.fixture

@@ -17,19 +17,19 @@ from alembic.migration import MigrationContext
 from sqlalchemy import create_engine, text
 from sqlalchemy.pool import NullPool
 
-from db import migrations, queries, sqlite_files, sweeps, tables
-from db.claim import Claim
-from db.database import Database
-from db.journal import Journal
-from db.location import Location
-from db.sweeps import SweepJournal
-from records.candidate import Candidate
-from records.device import Device, Model
-from records.errors import FarmError
-from records.job import Build
-from records.measurement import Measurement, Trial
-from records.night import Finding
-from records.task import Task, Winner
+from farm.db import migrations, queries, sqlite_files, sweeps, tables
+from farm.db.claim import Claim
+from farm.db.database import Database
+from farm.db.journal import Journal
+from farm.db.location import Location
+from farm.db.sweeps import SweepJournal
+from farm.records.candidate import Candidate
+from farm.records.device import Device, Model
+from farm.records.errors import FarmError
+from farm.records.job import Build
+from farm.records.measurement import Measurement, Trial
+from farm.records.night import Finding
+from farm.records.task import Task, Winner
 from tests.support import postgres
 
 NASTY = "k'; DROP TABLE farm_trials; -- %s :x"

@@ -6,12 +6,12 @@ import random
 
 import pytest
 
+from farm.records.candidate import Candidate
+from farm.records.device import Device, Model
+from farm.records.measurement import Measurement, Trial
+from farm.records.night import Finding, Night
+from farm.records.task import Task, Winner
 from farm.sweep.comparison import Comparison, changes, noise_of
-from records.candidate import Candidate
-from records.device import Device, Model
-from records.measurement import Measurement, Trial
-from records.night import Finding, Night
-from records.task import Task, Winner
 
 CANDIDATE = Candidate.of({"X": 1})
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from farm.evidence import rates
-from records.errors import FarmError
-from records.job import Plan
+from farm.records.errors import FarmError
+from farm.records.job import Plan
 from tests.support import standin
 from tests.support.project import ROOT
 from tests.support.rig import Rig

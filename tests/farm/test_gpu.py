@@ -8,12 +8,12 @@ import sys
 import pytest
 
 from benchmarks import corpus
+from farm.workers.toolchains.ptxas import machine_code
 from ptxopt import actions
 from tests.support import chronos, standin
 from tests.support.project import DOUBLE_ARGS, KERNELS, ROOT, toml
 from tests.support.rig import Rig
 from tests.workers.test_gpu_runners import gpu_spec, mixed_spec, own_spec
-from workers.toolchains.ptxas import machine_code
 
 GEMM_TILE = ROOT / "configs/tiles/gemm_tile.toml"
 

@@ -10,17 +10,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kernel_tuner.file_utils import output_file_schema
 
-from db.database import Database
-from db.journal import Journal
-from db.location import Location
+from farm.db.database import Database
+from farm.db.journal import Journal
+from farm.db.location import Location
+from farm.records.candidate import Candidate
+from farm.records.device import Device, Model
+from farm.records.errors import FarmError
+from farm.records.measurement import STATUSES, Measurement, Trial
+from farm.records.task import Task
+from farm.search.expression import ExpressionError
 from farm.t1.values import values_of
 from farm.tables.reading import read_tables
-from records.candidate import Candidate
-from records.device import Device, Model
-from records.errors import FarmError
-from records.measurement import STATUSES, Measurement, Trial
-from records.task import Task
-from search.expression import ExpressionError
 from tests.support.project import ROOT
 
 SHARED = ROOT.parent / "shared"

@@ -5,9 +5,9 @@ import random
 
 import pytest
 
+from farm.records.candidate import Candidate
+from farm.records.measurement import Measurement, Trial
 from farm.tuning.pruning import pruned
-from records.candidate import Candidate
-from records.measurement import Measurement, Trial
 
 GAINS = {"pays": 0.9, "pays_a_little": 0.97, "idle": 1.0, "costs": 1.05}
 

@@ -9,7 +9,7 @@ import pytest
 import farm
 from benchmarks import noise
 from benchmarks.simulation import SimulatedBench, simulate, write_spec
-from records.measurement import Measurement
+from farm.records.measurement import Measurement
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -10,18 +10,18 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
-from db.database import Database
-from db.journal import Journal
-from db.location import Location
-from db.sweeps import SweepJournal
+from farm.db.database import Database
+from farm.db.journal import Journal
+from farm.db.location import Location
+from farm.db.sweeps import SweepJournal
+from farm.records.candidate import Candidate
+from farm.records.device import Device, Model
+from farm.records.job import Build
+from farm.records.measurement import Measurement, Trial
+from farm.records.night import Finding
+from farm.records.task import Task, Winner
 from farm.report.analysis import analyse
 from farm.sweep.comparison import unresolved
-from records.candidate import Candidate
-from records.device import Device, Model
-from records.job import Build
-from records.measurement import Measurement, Trial
-from records.night import Finding
-from records.task import Task, Winner
 from tests.support import tools
 
 MARKUP = "</script><img src=x onerror=alert(1)><b>bold</b> & {{ 7 * 7 }}"

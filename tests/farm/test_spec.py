@@ -9,9 +9,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from farm.records.errors import FarmError
 from farm.spec.kernel import Kernel
 from farm.tuning.session import checked_problems
-from records.errors import FarmError
 from tests.support.project import DOUBLE_ARGS, ROOT
 from tests.support.rig import Rig
 

@@ -13,21 +13,21 @@ import farm
 from benchmarks.fuzz import loading, running
 from farm.answers import Question
 from farm.export import export
+from farm.records.job import MeasureJob
 from farm.spec.kernel import Kernel
+from farm.workers.runners.wasm_instance import Instance
+from farm.workers.targets import default_limits
+from farm.workers.toolchains import metal, wasm
+from farm.workers.toolchains.generated import machine_of
 from kernelgen.compiler import source_of
 from kernelgen.compute.tracing import trace
 from kernelgen.derive.space import derive_schedule, derive_space
 from kernelgen.errors import ScheduleError
 from kernelgen.library import OPERATORS
-from records.job import MeasureJob
 from tests.kernels.every_dtype import every_dtype
 from tests.support import tools
 from tests.support.project import KERNELS, ROOT, toml
 from tests.support.rig import Rig
-from workers.runners.wasm_instance import Instance
-from workers.targets import default_limits
-from workers.toolchains import metal, wasm
-from workers.toolchains.generated import machine_of
 
 TARGETS = ["opencl", "wasm", "metal"]
 every_target = pytest.mark.parametrize("target", TARGETS)

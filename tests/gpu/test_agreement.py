@@ -7,13 +7,13 @@ import pytest
 
 import farm
 from benchmarks import corpus, networks
-from records.job import Build, MeasureJob
+from farm.records.job import Build, MeasureJob
+from farm.workers import sandboxed
+from farm.workers.runners.emulator import EmulatorRunner
 from tests.support.device import IS_REHEARSAL, call_in
 from tests.support.project import ROOT
 from tests.support.rig import Rig
 from tests.workers.test_gpu_runners import own_spec
-from workers import sandboxed
-from workers.runners.emulator import EmulatorRunner
 
 pytestmark = pytest.mark.gpu
 

@@ -9,6 +9,8 @@ import scipy.special
 
 import kernelgen as kg
 from benchmarks.fuzz import running
+from farm.workers.runners import cpu_device
+from farm.workers.toolchains import cuda_tools
 from kernelgen import library
 from kernelgen.compiler import source_of
 from kernelgen.compute.tracing import trace
@@ -16,8 +18,6 @@ from kernelgen.derive.space import derive_schedule
 from kernelgen.machine import Cpu
 from tests.support import tools
 from tests.support.compiled import CPU, GPU
-from workers.runners import cpu_device
-from workers.toolchains import cuda_tools
 
 HAS_AVX2 = not cpu_device.lacking("x86_64 avx2 fma")
 FORMS = [(64, ("gcc", "-march=native")), (32, ("gcc", *["-march=haswell"] * HAS_AVX2)), (16, ("clang",))]

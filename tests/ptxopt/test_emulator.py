@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from benchmarks import corpus
+from farm.workers.arrays import as_bytes, dtype_of, packed
 from ptxopt.emulator.errors import KernelFaultError, UnsupportedError
 from ptxopt.emulator.memory import Memory
 from ptxopt.emulator.program import Program
 from ptxopt.parser import parse
-from workers.arrays import as_bytes, dtype_of, packed
 
 
 def run(body, *arrays, threads=64, blocks=1, budget=None):

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from benchmarks.fuzz.running import ptx_of
+from farm.workers.arrays import as_bytes, packed
 from kernelgen.printers.source import Source
 from ptxopt.emulator.errors import KernelFaultError
 from ptxopt.emulator.memory import Memory
 from ptxopt.emulator.program import Program
 from ptxopt.parser import parse
 from tests.ptxopt.test_emulator import run
-from workers.arrays import as_bytes, packed
 
 WMMA = """
 #include <mma.h>

@@ -4,7 +4,7 @@ import statistics
 import pytest
 from scipy import stats
 
-from records import timing
+from farm.records import timing
 
 
 @pytest.mark.parametrize("count", [5, 10, 37, 400])

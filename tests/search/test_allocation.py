@@ -1,6 +1,6 @@
 """Who gets a sweep's trials."""
 
-from search.allocation import FIRST_SHARE, Prospect
+from farm.search.allocation import FIRST_SHARE, Prospect
 
 
 def spend(curves, costs_s, time_s):

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from search.bounds import bounds
-from search.expression import Expression, ExpressionError, UndefinedError
+from farm.search.bounds import bounds
+from farm.search.expression import Expression, ExpressionError, UndefinedError
 from tests.search.expressions import NAMES, expressions, python_value
 
 points = st.fixed_dictionaries(dict.fromkeys(NAMES, st.integers(-6, 6)))

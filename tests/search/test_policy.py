@@ -10,17 +10,17 @@ import pytest
 import torch
 
 from farm import training
+from farm.records.errors import FarmError
+from farm.records.log import Subject
+from farm.search.policy import file
+from farm.search.policy.network import Network
+from farm.search.policy.training import Training
+from farm.search.replay import Replay, regret
+from farm.search.strategies import Knowledge
 from farm.tuning.progress import Progress
 from ptxopt.actions import ACTIONS, GROUP_OF
 from ptxopt.features import features
 from ptxopt.parser import parse
-from records.errors import FarmError
-from records.log import Subject
-from search.policy import file
-from search.policy.network import Network
-from search.policy.training import Training
-from search.replay import Replay, regret
-from search.strategies import Knowledge
 from tests.support import chronos
 from tests.support.project import KERNELS
 from tests.support.tables import as_csv, made_up

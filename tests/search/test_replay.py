@@ -6,11 +6,11 @@ import statistics
 
 import pytest
 
-from records.candidate import Candidate, Observation
-from records.table import Row, Table
-from search import strategies
-from search.replay import Replay, regret
-from search.strategies import Knowledge
+from farm.records.candidate import Candidate, Observation
+from farm.records.table import Row, Table
+from farm.search import strategies
+from farm.search.replay import Replay, regret
+from farm.search.strategies import Knowledge
 from tests.support.tables import as_log, made_up
 
 TABLE = made_up()

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from search.expression import Expression
-from search.space import EmptySpaceError, Space
+from farm.search.expression import Expression
+from farm.search.space import EmptySpaceError, Space
 from tests.search.expressions import NAMES, expressions, python_value
 
 values = st.lists(st.integers(-3, 8), min_size=1, max_size=4, unique=True)

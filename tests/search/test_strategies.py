@@ -5,13 +5,13 @@ import statistics
 
 import pytest
 
+from farm.records.candidate import Candidate, Observation
+from farm.search import strategies
+from farm.search.expression import Expression
+from farm.search.space import Space
+from farm.search.strategies import tpe
+from farm.search.study import Study
 from ptxopt.actions import TRANSFORMS
-from records.candidate import Candidate, Observation
-from search import strategies
-from search.expression import Expression
-from search.space import Space
-from search.strategies import tpe
-from search.study import Study
 
 every_strategy = pytest.mark.parametrize("strategy", strategies.NAMES)
 learners = pytest.mark.parametrize("strategy", ["tpe", "gp", "rl"])

@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import spatial, stats
 
-from search.surrogate import process
-from search.surrogate.encoding import Points
-from search.surrogate.posterior import Posterior
+from farm.search.surrogate import process
+from farm.search.surrogate.encoding import Points
+from farm.search.surrogate.posterior import Posterior
 
 
 def points(inputs):

@@ -27,6 +27,7 @@ from standin_state import (
     unsafe,
 )
 
+from farm.workers.cache import default_folder
 from ptxopt.emulator.architectures import ARCHITECTURES
 from ptxopt.emulator.errors import KernelFaultError, LaunchError
 from ptxopt.emulator.estimate import estimate_ms
@@ -34,7 +35,6 @@ from ptxopt.emulator.layout import offsets
 from ptxopt.emulator.program import Program
 from ptxopt.occupancy import most_threads
 from ptxopt.parser import parse
-from workers.cache import default_folder
 
 USUAL_SHARED_BYTES = 48 << 10
 _FAULTS = {"misaligned": 716, "out of bounds": 700, "assertion": 710}

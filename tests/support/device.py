@@ -7,10 +7,10 @@ import os
 import numpy as np
 
 from farm.loader.device_array import DeviceArray
-from records.kernel import Arg
-from workers.drivers.libcuda import driver
-from workers.sandbox.forkserver import ForkServer
-from workers.sandbox.sandbox import Sandbox
+from farm.records.kernel import Arg
+from farm.workers.drivers.libcuda import driver
+from farm.workers.sandbox.forkserver import ForkServer
+from farm.workers.sandbox.sandbox import Sandbox
 
 IS_REHEARSAL = "STANDIN_GPUS" in os.environ
 

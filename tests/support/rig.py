@@ -2,17 +2,17 @@
 
 import contextlib
 
+from farm.records.candidate import Candidate
+from farm.records.device import Model
+from farm.records.job import MeasureJob
+from farm.records.measurement import Measurement
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from farm.tuning.race import search_plan
 from farm.tuning.workloads import make_workload
-from records.candidate import Candidate
-from records.device import Model
-from records.job import MeasureJob
-from records.measurement import Measurement
-from workers.data import DataMaker
-from workers.node import Node
-from workers.scratch import Scratch
+from farm.workers.data import DataMaker
+from farm.workers.node import Node
+from farm.workers.scratch import Scratch
 
 
 class Rig(contextlib.ExitStack):

@@ -4,9 +4,9 @@ import itertools
 import math
 import random
 
-from records.candidate import Candidate, Observation
-from records.log import Log, Subject
-from records.table import Row, Table
+from farm.records.candidate import Candidate, Observation
+from farm.records.log import Log, Subject
+from farm.records.table import Row, Table
 
 NAMES = ("A", "B", "C", "KIND")
 

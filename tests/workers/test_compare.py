@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from records.kernel import DTYPE_BYTES, Arg, Method
-from workers.arrays import as_bytes, dtype_of
-from workers.check import poison
-from workers.compare import Expectation
+from farm.records.kernel import DTYPE_BYTES, Arg, Method
+from farm.workers.arrays import as_bytes, dtype_of
+from farm.workers.check import poison
+from farm.workers.compare import Expectation
 
 
 def accepts(got, expected, dtype="float32", **tolerances):

@@ -9,13 +9,13 @@ import numpy as np
 import psutil
 import pytest
 
-from records.job import Plan
+from farm.records.job import Plan
+from farm.workers.cache import BuildCache
+from farm.workers.toolchains import c
 from tests.support import tools
 from tests.support.project import DOUBLE_ARGS, matching, named, wait_until
 from tests.support.rig import Rig
 from tests.workers.test_faults import faulty_spec
-from workers.cache import BuildCache
-from workers.toolchains import c
 
 SCALARS = {"int8": "signed char", "uint16": "unsigned short", "int64": "long", "bool": "_Bool", "float32": "float"}
 SCALARS |= {"float64": "double", "int32": "int", "uint8": "unsigned char", "uint64": "unsigned long"}

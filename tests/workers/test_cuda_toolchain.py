@@ -8,16 +8,16 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import corpus
+from farm.records.candidate import Candidate
+from farm.records.device import Device, Model
+from farm.records.measurement import CandidateError
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from farm.tuning.bench import Bench
-from records.candidate import Candidate
-from records.device import Device, Model
-from records.measurement import CandidateError
+from farm.workers.executors.messages import Done
+from farm.workers.targets import TARGETS
+from farm.workers.toolchains import cuda, cuda_tools, nvrtc
 from tests.support.project import DOUBLE_ARGS, ROOT
-from workers.executors.messages import Done
-from workers.targets import TARGETS
-from workers.toolchains import cuda, cuda_tools, nvrtc
 
 LAUNCH = {"grid": ["ceil_div(N, 128)"], "block": [128]}
 BODY = "(float *y, const float *x) { int i = blockIdx.x * 128 + threadIdx.x; if (i < N) y[i] = 2 * x[i]; }"

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from records.job import Plan
+from farm.records.job import Plan
 from tests.support.project import matching, wait_until
 from tests.support.rig import Rig
 

@@ -5,12 +5,12 @@ import os
 
 import pytest
 
-from records.job import Plan
-from records.measurement import WorkerError
+from farm.records.job import Plan
+from farm.records.measurement import WorkerError
+from farm.workers.runners import emulator
 from tests.support import standin
 from tests.support.project import DOUBLE_ARGS, ROOT
 from tests.support.rig import Rig
-from workers.runners import emulator
 
 LAUNCH = {"grid": ["ceil_div(N, 128)"], "block": [128], "shared_bytes": 512}
 # Each fault's status, with a part of the emulator's message and of the GPU's.

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from records.job import Plan
+from farm.records.job import Plan
+from farm.workers import interruptions
+from farm.workers.runners import cpu_device
 from tests.support.rig import Rig
-from workers import interruptions
-from workers.runners import cpu_device
 
 
 class Host:

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pyopencl
 import pytest
 
-from records.errors import FarmError
-from workers.runners import opencl_device
+from farm.records.errors import FarmError
+from farm.workers.runners import opencl_device
 
 
 def platform(cpu, version):

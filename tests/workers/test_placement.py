@@ -1,6 +1,6 @@
-from records.device import Device, NodeReport
-from workers.executors.placement import Placement, declared_share
-from workers.targets import TARGETS
+from farm.records.device import Device, NodeReport
+from farm.workers.executors.placement import Placement, declared_share
+from farm.workers.targets import TARGETS
 
 
 def gpu(name, index=0, driver="580"):

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from records.job import Plan
-from workers.sampling import take_samples
+from farm.records.job import Plan
+from farm.workers.sampling import take_samples
 
 
 def noisy(mean_ms, noise=0.05, log=None):
@@ -60,7 +60,7 @@ def test_builds_take_turns_in_changing_order():
 def test_a_short_kernel_is_batched_unless_each_call_costs_much_else(first_ms, untimed_ms, batch, monkeypatch):
     """On a clock of its own, since a batch's size depends on how fast the host is."""
     spent_ms = []
-    monkeypatch.setattr("workers.sampling.time", SimpleNamespace(perf_counter=lambda: sum(spent_ms) / 1000))
+    monkeypatch.setattr("farm.workers.sampling.time", SimpleNamespace(perf_counter=lambda: sum(spent_ms) / 1000))
 
     def timer(calls):
         spent_ms.append(calls * (1 / 64 + untimed_ms) + first_ms * (not spent_ms))

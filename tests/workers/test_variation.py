@@ -4,10 +4,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from records.data_sets import DATA_SETS, JITTERS
-from records.kernel import DTYPE_BYTES, Arg, is_inexact
-from workers import variation
-from workers.arrays import dtype_of
+from farm.records.data_sets import DATA_SETS, JITTERS
+from farm.records.kernel import DTYPE_BYTES, Arg, is_inexact
+from farm.workers import variation
+from farm.workers.arrays import dtype_of
 
 
 @st.composite

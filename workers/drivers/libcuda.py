@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
-from records.errors import FarmError
-from records.kernel import Geometry
+from farm.records.errors import FarmError
+from farm.records.kernel import Geometry
 
 if TYPE_CHECKING:
-    from workers.arrays import Array
+    from farm.workers.arrays import Array
 
 _Handle, _Size, _Unsigned = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
 _NOT_READY = 600

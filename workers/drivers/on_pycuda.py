@@ -7,9 +7,9 @@ from typing import Any, ParamSpec, TypeVar
 import pycuda
 import pycuda.driver as cuda
 
-from records.kernel import Geometry
-from workers.arrays import Array, packed
-from workers.drivers.libcuda import Driver, DriverError, FunctionAttribute, error_text
+from farm.records.kernel import Geometry
+from farm.workers.arrays import Array, packed
+from farm.workers.drivers.libcuda import Driver, DriverError, FunctionAttribute, error_text
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -6,7 +6,7 @@ Both hand the jobs out with one `Dispatcher`, so they differ only in how a `Work
 from collections.abc import Callable
 from typing import Protocol
 
-from workers.executors.messages import Event, Request, Start
+from farm.workers.executors.messages import Event, Request, Start
 
 
 class Executor(Protocol):
@@ -20,9 +20,9 @@ class Executor(Protocol):
 def open_executor(start: Start, address: str | None, deliver: Callable[[Event], None]) -> Executor:
     """Starts the workers without waiting for them. `deliver` is called with each event, from a thread."""
     if address is None:
-        from workers.executors.local import LocalExecutor
+        from farm.workers.executors.local import LocalExecutor
 
         return LocalExecutor(start, deliver)
-    from workers.executors.cluster.executor import RayExecutor
+    from farm.workers.executors.cluster.executor import RayExecutor
 
     return RayExecutor(start, address, deliver)

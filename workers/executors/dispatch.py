@@ -10,12 +10,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from records.device import Device
-from records.job import BuildJob, DigestJob, MeasureJob
-from workers.executors.messages import Cancel, Done, Event, Forget, Lost, Notice, Request, Roster, Submit
-from workers.executors.placement import Placement
-from workers.executors.worker import Worker, WorkerDiedError, WorkerStartError, WorkerState
-from workers.targets import TARGETS
+from farm.records.device import Device
+from farm.records.job import BuildJob, DigestJob, MeasureJob
+from farm.workers.executors.messages import Cancel, Done, Event, Forget, Lost, Notice, Request, Roster, Submit
+from farm.workers.executors.placement import Placement
+from farm.workers.executors.worker import Worker, WorkerDiedError, WorkerStartError, WorkerState
+from farm.workers.targets import TARGETS
 
 ATTEMPTS = 4  # for one job
 _STARTS = 3  # in a row, for one node's worker

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from records.measurement import WorkerError
-from workers.executors.dispatch import Dispatcher
-from workers.executors.messages import Event, Fatal, Request, Start
-from workers.executors.service import Service, worker_environment
-from workers.executors.worker import WorkerDiedError, WorkerStartError
+from farm.records.measurement import WorkerError
+from farm.workers.executors.dispatch import Dispatcher
+from farm.workers.executors.messages import Event, Fatal, Request, Start
+from farm.workers.executors.service import Service, worker_environment
+from farm.workers.executors.worker import WorkerDiedError, WorkerStartError
 
 
 class _LocalWorker:
@@ -22,7 +22,7 @@ class _LocalWorker:
         self.name = socket.gethostname()
         # Its files then go when the coordinator's do, even if it was killed.
         environment = worker_environment() | {"TMPDIR": str(start.folder)}
-        self._service = Service("workers.executors.local_worker", start.folder, environment)
+        self._service = Service("farm.workers.executors.local_worker", start.folder, environment)
         self._service.connection.send(start)
         self._numbers = itertools.count()
         self._calls: dict[int, Future[Any]] = {}

@@ -6,9 +6,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from workers.executors.messages import Start
-from workers.executors.service import connect_to_owner
-from workers.node import Node
+from farm.workers.executors.messages import Start
+from farm.workers.executors.service import connect_to_owner
+from farm.workers.node import Node
 
 _THREADS = 4096  # one for each call that is under way; they are made as needed
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from records.device import Model
-from records.job import Job
+from farm.records.device import Model
+from farm.records.job import Job
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from records.device import Device, Model, NodeReport
-from workers.executors.messages import Pool
-from workers.targets import Target
+from farm.records.device import Device, Model, NodeReport
+from farm.workers.executors.messages import Pool
+from farm.workers.targets import Target
 
 
 def declared_share(report: NodeReport, cores: int, gpus: int) -> NodeReport:

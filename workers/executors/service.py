@@ -11,24 +11,16 @@ from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from records.passwords import without_passwords
-from workers.cache import default_folder
-from workers.sandbox import lifeline
-
-ROOT = Path(__file__).resolve().parents[2]
-
-
-def _shadows(folder: Path) -> bool:
-    names = ("kernelgen", "ptxopt", "records", "workers")
-    return folder != ROOT and any((folder / f"{name}.py").exists() or (folder / name).is_dir() for name in names)
+from farm.records.passwords import without_passwords
+from farm.workers.cache import default_folder
+from farm.workers.sandbox import lifeline
 
 
 def worker_environment() -> dict[str, str]:
-    """This process's, for one that runs in another folder and must not find the user's modules in the place of ours."""
+    """This process's, for one that runs in another folder and must not import the user's modules by accident."""
     environment = {**without_passwords(os.environ), "FARM_CACHE": str(default_folder())}
     paths = [Path(path).resolve() for path in environment.get("PYTHONPATH", "").split(os.pathsep)]
-    kept = [path for path in paths if path != Path.cwd().resolve() and not _shadows(path)]
-    return environment | {"PYTHONPATH": os.pathsep.join(map(str, kept))}
+    return environment | {"PYTHONPATH": os.pathsep.join(str(path) for path in paths if path != Path.cwd().resolve())}
 
 
 class Service:

@@ -4,7 +4,7 @@ import time
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from records.device import Device, NodeReport
+from farm.records.device import Device, NodeReport
 
 _REST_S = 5.0
 

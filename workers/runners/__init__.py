@@ -11,12 +11,12 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar
 
-from records.data_sets import Fence
-from records.device import Device
-from records.job import Build
-from records.kernel import Workload
-from workers.arrays import Array, Bytes
-from workers.runners.buffers import Buffers
+from farm.records.data_sets import Fence
+from farm.records.device import Device
+from farm.records.job import Build
+from farm.records.kernel import Workload
+from farm.workers.arrays import Array, Bytes
+from farm.workers.runners.buffers import Buffers
 
 
 class Loaded(ABC):

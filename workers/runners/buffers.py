@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from records.kernel import Arg, Workload
-from workers.arrays import Array, Bytes
-from workers.compare import Expectation, Mismatch, same_bytes
+from farm.records.kernel import Arg, Workload
+from farm.workers.arrays import Array, Bytes
+from farm.workers.compare import Expectation, Mismatch, same_bytes
 
 GUARD_BYTES = 16384
 _FILL_BLOCK = 1 << 20

@@ -11,18 +11,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from records.data_sets import Fence
-from records.device import Device
-from records.job import Build
-from records.kernel import Workload
-from records.measurement import CandidateError, WorkerError
-from workers import locks
-from workers.arrays import Array, Bytes, scalar
-from workers.runners import HostCheckedRunner, Loaded, cpu_device
-from workers.runners.buffers import GUARD_BYTES
-from workers.sandbox import child
-from workers.targets import TARGETS
-from workers.toolchains.c import TIMER
+from farm.records.data_sets import Fence
+from farm.records.device import Device
+from farm.records.job import Build
+from farm.records.kernel import Workload
+from farm.records.measurement import CandidateError, WorkerError
+from farm.workers import locks
+from farm.workers.arrays import Array, Bytes, scalar
+from farm.workers.runners import HostCheckedRunner, Loaded, cpu_device
+from farm.workers.runners.buffers import GUARD_BYTES
+from farm.workers.sandbox import child
+from farm.workers.targets import TARGETS
+from farm.workers.toolchains.c import TIMER
 
 ALIGNMENT = TARGETS["c"].alignment
 _HUGE_PAGE = 2 << 20

@@ -5,7 +5,7 @@ import platform
 import re
 from pathlib import Path
 
-from records.device import Device
+from farm.records.device import Device
 
 _CPUS = Path("/sys/devices/system/cpu")
 # The flags that change what a compiler emits. Others, such as mitigations, come and go with the kernel.

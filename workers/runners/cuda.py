@@ -7,20 +7,20 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+from farm.records.device import Device
+from farm.records.job import Build
+from farm.records.kernel import Launch, Workload
+from farm.records.measurement import CandidateError
+from farm.workers.arrays import Array, Bytes, as_bytes, scalar
+from farm.workers.drivers.libcuda import DeviceAttribute, DriverError, FunctionAttribute
+from farm.workers.runners import Loaded, Runner, cuda_device, launch_limits, nvml
+from farm.workers.runners.buffers import GUARD_BYTES, Buffers, Master, input_masters
+from farm.workers.runners.cuda_buffers import DeviceBuffers
+from farm.workers.runners.cuda_context import context_of, failing_as, word
+from farm.workers.runners.cuda_masters import masters_of
+from farm.workers.runners.cuda_timing import Enqueue, Launches, SelfTimed
+from farm.workers.toolchains.ptxas import CUBIN
 from ptxopt.cycles import COUNTER
-from records.device import Device
-from records.job import Build
-from records.kernel import Launch, Workload
-from records.measurement import CandidateError
-from workers.arrays import Array, Bytes, as_bytes, scalar
-from workers.drivers.libcuda import DeviceAttribute, DriverError, FunctionAttribute
-from workers.runners import Loaded, Runner, cuda_device, launch_limits, nvml
-from workers.runners.buffers import GUARD_BYTES, Buffers, Master, input_masters
-from workers.runners.cuda_buffers import DeviceBuffers
-from workers.runners.cuda_context import context_of, failing_as, word
-from workers.runners.cuda_masters import masters_of
-from workers.runners.cuda_timing import Enqueue, Launches, SelfTimed
-from workers.toolchains.ptxas import CUBIN
 
 # More dynamic shared memory than this, with the static counted in, must be asked for.
 USUAL_SHARED_BYTES = 48 << 10

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from records.kernel import DTYPE_BYTES, Arg
-from workers.arrays import Array, Bytes
-from workers.compare import Expectation, Mismatch
-from workers.runners.buffers import GUARD_BYTES, Buffers, Master, Region
-from workers.runners.cuda_context import RESULT_WORDS, Context, failing_as, word
-from workers.runners.cuda_masters import Masters
+from farm.records.kernel import DTYPE_BYTES, Arg
+from farm.workers.arrays import Array, Bytes
+from farm.workers.compare import Expectation, Mismatch
+from farm.workers.runners.buffers import GUARD_BYTES, Buffers, Master, Region
+from farm.workers.runners.cuda_context import RESULT_WORDS, Context, failing_as, word
+from farm.workers.runners.cuda_masters import Masters
 
 # As kernelfarm_compare numbers them, by the start of a dtype's name.
 _KINDS = {"bool": 0, "uint": 0, "int": 1, "float": 2, "bfloat": 3, "complex": 4}

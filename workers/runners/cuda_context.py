@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from records.device import Device
-from records.gpu_errors import KERNEL_FAULTS, MACHINE_FAULTS
-from records.kernel import Geometry
-from records.measurement import CandidateError, Status, WorkerError
-from workers.arrays import Array
-from workers.drivers.libcuda import Driver, DriverError
-from workers.runners import cuda_device
+from farm.records.device import Device
+from farm.records.gpu_errors import KERNEL_FAULTS, MACHINE_FAULTS
+from farm.records.kernel import Geometry
+from farm.records.measurement import CandidateError, Status, WorkerError
+from farm.workers.arrays import Array
+from farm.workers.drivers.libcuda import Driver, DriverError
+from farm.workers.runners import cuda_device
 
 RESULT_WORDS = 32  # of 8 bytes
 _ONE_THREAD = Geometry((1, 1, 1), (1, 1, 1))

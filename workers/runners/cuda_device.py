@@ -2,11 +2,11 @@
 
 import functools
 
-from records.device import Device
-from records.errors import FarmError
-from workers.drivers import libcuda
-from workers.drivers.libcuda import DeviceAttribute, Driver, DriverError
-from workers.runners import nvml
+from farm.records.device import Device
+from farm.records.errors import FarmError
+from farm.workers.drivers import libcuda
+from farm.workers.drivers.libcuda import DeviceAttribute, Driver, DriverError
+from farm.workers.runners import nvml
 
 OLDEST_CAPABILITY = 75  # that CUDA 13 compiles for
 
@@ -21,7 +21,7 @@ def _binding() -> tuple[Driver, str]:
     except FarmError as error:
         raise FarmError(f"{error}; use --address for a GPU cluster, or --device emulator:sm_90") from None
     try:
-        from workers.drivers.on_pycuda import PycudaDriver
+        from farm.workers.drivers.on_pycuda import PycudaDriver
 
         return PycudaDriver(), ""
     except Exception as error:  # one that was built for another Python or CUDA raises all kinds

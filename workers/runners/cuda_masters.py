@@ -4,8 +4,8 @@ import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from workers.runners.buffers import Master
-from workers.runners.cuda_context import RESULT_WORDS, Context, word
+from farm.workers.runners.buffers import Master
+from farm.workers.runners.cuda_context import RESULT_WORDS, Context, word
 
 _SHARE_OF_MEMORY = 0.25
 

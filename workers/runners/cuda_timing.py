@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from workers.runners import Loaded
-from workers.runners.cuda_context import Context, failing_as
+from farm.workers.runners import Loaded
+from farm.workers.runners.cuda_context import Context, failing_as
 
 Enqueue = Callable[[], None]  # puts work on the context's stream
 

@@ -10,6 +10,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from farm.records.data_sets import USUAL
+from farm.records.device import Device
+from farm.records.errors import FarmError
+from farm.records.job import Build
+from farm.records.kernel import Launch, Workload
+from farm.records.measurement import CandidateError
+from farm.workers.arrays import Array, Bytes, as_bytes, packed, scalar
+from farm.workers.compare import same_bytes
+from farm.workers.runners import HostCheckedRunner, Loaded, cpu_device, launch_limits
+from farm.workers.runners.buffers import GUARD_BYTES
+from farm.workers.sandbox import child
+from farm.workers.toolchains import c
+from farm.workers.toolchains.ptxas import PTX
 from ptxopt.emulator.architectures import ARCHITECTURES
 from ptxopt.emulator.errors import KernelFaultError, LaunchError, UnsupportedError
 from ptxopt.emulator.estimate import estimate_ms
@@ -19,19 +32,6 @@ from ptxopt.emulator.program import Counts, Program
 from ptxopt.occupancy import MAX_THREADS, most_threads
 from ptxopt.parser import parse
 from ptxopt.syntax import PtxError
-from records.data_sets import USUAL
-from records.device import Device
-from records.errors import FarmError
-from records.job import Build
-from records.kernel import Launch, Workload
-from records.measurement import CandidateError
-from workers.arrays import Array, Bytes, as_bytes, packed, scalar
-from workers.compare import same_bytes
-from workers.runners import HostCheckedRunner, Loaded, cpu_device, launch_limits
-from workers.runners.buffers import GUARD_BYTES
-from workers.sandbox import child
-from workers.toolchains import c
-from workers.toolchains.ptxas import PTX
 
 # Raise this when a change to the counts or the estimate makes earlier estimates incomparable with new ones.
 VERSION = 1

@@ -2,9 +2,9 @@
 
 import math
 
-from records.device import Device
-from records.kernel import Launch
-from records.measurement import CandidateError
+from farm.records.device import Device
+from farm.records.kernel import Launch
+from farm.records.measurement import CandidateError
 
 
 def require_fit(launch: Launch, device: Device, static_shared_bytes: int, most_threads: int) -> None:

@@ -9,15 +9,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from records.device import Device
-from records.job import Build
-from records.kernel import Launch, Workload
-from records.measurement import CandidateError, Status
-from workers.arrays import Array, Bytes, scalar
-from workers.runners import HostCheckedRunner, Loaded, cpu, cpu_device
-from workers.runners.buffers import GUARD_BYTES
-from workers.targets import default_limits
-from workers.toolchains.metal import CHECK
+from farm.records.device import Device
+from farm.records.job import Build
+from farm.records.kernel import Launch, Workload
+from farm.records.measurement import CandidateError, Status
+from farm.workers.arrays import Array, Bytes, scalar
+from farm.workers.runners import HostCheckedRunner, Loaded, cpu, cpu_device
+from farm.workers.runners.buffers import GUARD_BYTES
+from farm.workers.targets import default_limits
+from farm.workers.toolchains.metal import CHECK
 
 # By the number that threadgroups.c returns.
 _FAULTS: Mapping[int, tuple[Status, str]] = {

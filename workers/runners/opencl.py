@@ -11,15 +11,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from records.device import Device
-from records.job import Build
-from records.kernel import Launch, Workload
-from records.measurement import CandidateError
-from workers.arrays import Bytes, as_bytes, scalar
-from workers.runners import HostCheckedRunner, Loaded, cpu, opencl_device
-from workers.runners.buffers import GUARD_BYTES
-from workers.runners.opencl_device import failing_as
-from workers.sandbox import child
+from farm.records.device import Device
+from farm.records.job import Build
+from farm.records.kernel import Launch, Workload
+from farm.records.measurement import CandidateError
+from farm.workers.arrays import Bytes, as_bytes, scalar
+from farm.workers.runners import HostCheckedRunner, Loaded, cpu, opencl_device
+from farm.workers.runners.buffers import GUARD_BYTES
+from farm.workers.runners.opencl_device import failing_as
+from farm.workers.sandbox import child
 
 _MAX_CALLS = 256  # in one sample; each has an event
 

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from records.device import Device
-from records.errors import FarmError
-from records.extras import import_extra
-from records.kernel import Geometry, Launch
-from records.measurement import CandidateError, Status, WorkerError
-from workers.toolchains.source import write_files
-from workers.toolchains.tool import compile_error
+from farm.records.device import Device
+from farm.records.errors import FarmError
+from farm.records.extras import import_extra
+from farm.records.kernel import Geometry, Launch
+from farm.records.measurement import CandidateError, Status, WorkerError
+from farm.workers.toolchains.source import write_files
+from farm.workers.toolchains.tool import compile_error
 
 SOURCE, OPTIONS, BINARY = "kernel.cl", "options.txt", "program.bin"
 

@@ -10,15 +10,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from records.device import Device
-from records.job import Build
-from records.kernel import Workload
-from records.measurement import CandidateError
-from workers.arrays import Bytes, scalar
-from workers.runners import HostCheckedRunner, Loaded, cpu, cpu_device
-from workers.runners.buffers import GUARD_BYTES
-from workers.runners.wasm_instance import Instance, api, engine, passed
-from workers.sandbox import child
+from farm.records.device import Device
+from farm.records.job import Build
+from farm.records.kernel import Workload
+from farm.records.measurement import CandidateError
+from farm.workers.arrays import Bytes, scalar
+from farm.workers.runners import HostCheckedRunner, Loaded, cpu, cpu_device
+from farm.workers.runners.buffers import GUARD_BYTES
+from farm.workers.runners.wasm_instance import Instance, api, engine, passed
+from farm.workers.sandbox import child
 
 
 def _timer(instance: Instance, name: str, types: list[str]) -> Any:

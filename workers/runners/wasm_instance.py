@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from records.extras import import_extra
-from records.measurement import CandidateError
-from workers.arrays import Array, Bytes
+from farm.records.extras import import_extra
+from farm.records.measurement import CandidateError
+from farm.workers.arrays import Array, Bytes
 
 
 def api() -> Any:

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from records.errors import FarmError
-from records.measurement import CandidateError, WorkerError
-from workers.sandbox import lifeline
+from farm.records.errors import FarmError
+from farm.records.measurement import CandidateError, WorkerError
+from farm.workers.sandbox import lifeline
 
 # In memory shared with the owner: when the current step began, and which build it belongs to.
 PULSE = struct.Struct("dq")

@@ -15,9 +15,9 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 
-from records.measurement import WorkerError
-from records.passwords import without_passwords
-from workers.sandbox import child, lifeline
+from farm.records.measurement import WorkerError
+from farm.records.passwords import without_passwords
+from farm.workers.sandbox import child, lifeline
 
 _NUMBER = struct.Struct("q")
 _SPAWN = 0  # any other request is the id of a child whose exit status is wanted

@@ -7,6 +7,8 @@ import signal
 import sys
 from pathlib import Path
 
+PACKAGES = ("farm", "kernelgen", "ptxopt")  # all that kernelfarm installs
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -53,10 +55,10 @@ def children() -> list[int]:
 
 def python_command(module: str) -> list[str]:
     """A command that runs `module.main()` from this copy of the project, whatever the working folder holds."""
-    root = str(Path(__file__).parents[2])
+    root = str(Path(__file__).parents[3])
     # Only our own packages are pinned: `root` may be site-packages, which must not overtake the standard library.
     code = (
-        "import sys; sys.path.insert(0, sys.argv.pop(1)); import kernelgen, ptxopt, records, workers; del sys.path[0]; "
+        f"import sys; sys.path.insert(0, sys.argv.pop(1)); import {', '.join(PACKAGES)}; del sys.path[0]; "
         f"import {module} as module; module.main()"
     )
     return [sys.executable, "-P", "-c", code, root]

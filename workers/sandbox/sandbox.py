@@ -13,11 +13,11 @@ from collections.abc import Callable, Collection
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from records.measurement import CandidateError, Status, WorkerError
-from workers.locks import BusyLock
-from workers.sandbox import lifeline
-from workers.sandbox.child import NOBODY, PULSE
-from workers.sandbox.forkserver import ForkServer
+from farm.records.measurement import CandidateError, Status, WorkerError
+from farm.workers.locks import BusyLock
+from farm.workers.sandbox import lifeline
+from farm.workers.sandbox.child import NOBODY, PULSE
+from farm.workers.sandbox.forkserver import ForkServer
 
 T = TypeVar("T")
 

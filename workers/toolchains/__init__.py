@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
-from records.job import Build, BuildJob
+from farm.records.job import Build, BuildJob
 
 
 class Toolchain(Protocol):

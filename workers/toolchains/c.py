@@ -11,16 +11,16 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from records.candidate import Config
-from records.digest import digest
-from records.errors import FarmError
-from records.job import Build, BuildJob
-from records.kernel import Arg, Launch
-from records.measurement import CandidateError
-from workers.toolchains import elf
-from workers.toolchains.dependencies import run_compiler
-from workers.toolchains.source import candidate_files, defines, write_files
-from workers.toolchains.tool import run_tool
+from farm.records.candidate import Config
+from farm.records.digest import digest
+from farm.records.errors import FarmError
+from farm.records.job import Build, BuildJob
+from farm.records.kernel import Arg, Launch
+from farm.records.measurement import CandidateError
+from farm.workers.toolchains import elf
+from farm.workers.toolchains.dependencies import run_compiler
+from farm.workers.toolchains.source import candidate_files, defines, write_files
+from farm.workers.toolchains.tool import run_tool
 
 SOURCE, BINARY, TIMER = "kernel.c", "kernel.so", "timer.so"
 
@@ -113,7 +113,7 @@ def _fix_threads(job: BuildJob, threads: int, files: dict[str, bytes]) -> list[s
 def build(job: BuildJob, folder: Path) -> Build:
     threads = int(job.macros.get("FARM_THREADS", 1))
     if job.recipe:
-        from workers.toolchains.generated import generate
+        from farm.workers.toolchains.generated import generate
 
         job, _ = generate(job, job.recipe)
     files, options = candidate_files(job, SOURCE), [*_optimise(), *_LINK]

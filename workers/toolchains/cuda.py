@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 from pathlib import Path
 
-from records.job import Build, BuildJob
-from records.measurement import CandidateError
-from workers.toolchains import cuda_tools, nvcc_flags, nvrtc, ptxas
-from workers.toolchains.nvrtc import SOURCE
-from workers.toolchains.source import candidate_files, write_files
+from farm.records.job import Build, BuildJob
+from farm.records.measurement import CandidateError
+from farm.workers.toolchains import cuda_tools, nvcc_flags, nvrtc, ptxas
+from farm.workers.toolchains.nvrtc import SOURCE
+from farm.workers.toolchains.source import candidate_files, write_files
 
 _FIRST_WITH_VARIANTS = 90
 
@@ -23,7 +23,7 @@ def build(job: BuildJob, folder: Path) -> Build:
         return ptxas.reassemble(job, job.base, folder)
     source = None
     if job.recipe:
-        from workers.toolchains.generated import generate, launches_of
+        from farm.workers.toolchains.generated import generate, launches_of
 
         job, source = generate(job, job.recipe)
     files = candidate_files(job, SOURCE)

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from records.device import Device
-from records.errors import FarmError
-from records.extras import install_line
-from workers.drivers.libcuda import supported_cuda
+from farm.records.device import Device
+from farm.records.errors import FarmError
+from farm.records.extras import install_line
+from farm.workers.drivers.libcuda import supported_cuda
 
 REMEDY = f"install the CUDA compilers with the `cuda` extra: {install_line('cuda')}"
 

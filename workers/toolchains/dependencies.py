@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from records.candidate import Config
-from records.digest import FileDigests, file_digests
-from records.measurement import CandidateError
-from workers.toolchains.macros import definition, unguarded_definitions
-from workers.toolchains.tool import run_tool
+from farm.records.candidate import Config
+from farm.records.digest import FileDigests, file_digests
+from farm.records.measurement import CandidateError
+from farm.workers.toolchains.macros import definition, unguarded_definitions
+from farm.workers.toolchains.tool import run_tool
 
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 _WORD = re.compile(r"(?:\\[ #]|[^\s])+")  # as make reads it

@@ -3,7 +3,7 @@
 import struct
 from dataclasses import dataclass
 
-from records.measurement import CandidateError
+from farm.records.measurement import CandidateError
 
 _HEADER = struct.Struct("<40xQ10xHHH")
 _SECTION = struct.Struct("<IIQQQQI20x")

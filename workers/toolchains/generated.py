@@ -5,6 +5,10 @@ import dataclasses
 import gc
 from collections.abc import Iterator, Mapping
 
+from farm.records.job import BuildJob, Recipe, Sources
+from farm.records.kernel import Geometry, Launch
+from farm.records.measurement import CandidateError
+from farm.workers.targets import TARGETS, default_limits
 from kernelgen.compiler import deep_recursion, source_of
 from kernelgen.compute.operator import Operator
 from kernelgen.errors import ScheduleError
@@ -14,10 +18,6 @@ from kernelgen.printers.source import Source
 from kernelgen.schedule.state import State
 from kernelgen.schedule.steps import Schedule
 from kernelgen.sparse.kernel import SparseKernel
-from records.job import BuildJob, Recipe, Sources
-from records.kernel import Geometry, Launch
-from records.measurement import CandidateError
-from workers.targets import TARGETS, default_limits
 
 
 def machine_of(target: str, limits: Mapping[str, int], threads: int) -> Machine:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 
-from records.candidate import Config, Value
+from farm.records.candidate import Config, Value
 
 _COMMENT = rb"/\*.*?\*/|//(?:\\\n|[^\n])*"
 _LITERAL = rb"\"(?:\\.|[^\"\\\n])*\"|'(?:\\.|[^'\\\n])*'"

@@ -2,7 +2,7 @@
 
 import re
 
-from records.measurement import CandidateError
+from farm.records.measurement import CandidateError
 
 _COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _ATTRIBUTE = re.compile(r"\[\[\s*(\w+)\s*(?:\(([^\]]*)\))?\s*\]\]")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from records.measurement import CandidateError
+from farm.records.measurement import CandidateError
 
 _ARCH, _CODE, _GENCODE = ("-arch", "--gpu-architecture"), ("-code", "--gpu-code"), ("-gencode", "--generate-code")
 _ARCHITECTURE = re.compile(r"(sm|compute)_(\d{2,3})([af]?)")

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from records.errors import FarmError
-from workers.toolchains import cuda_tools
-from workers.toolchains.tool import compile_error
+from farm.records.errors import FarmError
+from farm.workers.toolchains import cuda_tools
+from farm.workers.toolchains.tool import compile_error
 
 SOURCE = "kernel.cu"
 

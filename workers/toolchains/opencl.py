@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from records.digest import digest
-from records.job import Build, BuildJob
-from records.measurement import CandidateError
-from workers.runners import opencl_device
-from workers.runners.opencl_device import BINARY, OPTIONS, SOURCE
-from workers.toolchains.source import candidate_files, written_out
+from farm.records.digest import digest
+from farm.records.job import Build, BuildJob
+from farm.records.measurement import CandidateError
+from farm.workers.runners import opencl_device
+from farm.workers.runners.opencl_device import BINARY, OPTIONS, SOURCE
+from farm.workers.toolchains.source import candidate_files, written_out
 
 
 def identify() -> str:

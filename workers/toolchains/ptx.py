@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from records.job import Build, BuildJob
-from workers.toolchains import c, ptxas
-from workers.toolchains.dependencies import run_compiler
-from workers.toolchains.source import candidate_files, write_files
+from farm.records.job import Build, BuildJob
+from farm.workers.toolchains import c, ptxas
+from farm.workers.toolchains.dependencies import run_compiler
+from farm.workers.toolchains.source import candidate_files, write_files
 
 SOURCE, EXPANDED = "kernel.ptx.in", "kernel.i"
 

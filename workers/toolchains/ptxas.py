@@ -7,13 +7,13 @@ import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from records.digest import digest
-from records.job import Build, BuildJob
-from records.kernel import Launch
-from records.measurement import CandidateError
-from workers.toolchains import cuda_tools, elf, nvcc_flags
-from workers.toolchains.rewrite import rewrite
-from workers.toolchains.tool import run_tool
+from farm.records.digest import digest
+from farm.records.job import Build, BuildJob
+from farm.records.kernel import Launch
+from farm.records.measurement import CandidateError
+from farm.workers.toolchains import cuda_tools, elf, nvcc_flags
+from farm.workers.toolchains.rewrite import rewrite
+from farm.workers.toolchains.tool import run_tool
 
 PTX, CUBIN = "kernel.ptx", "kernel.cubin"
 

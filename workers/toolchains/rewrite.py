@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from farm.records.job import BuildJob
+from farm.records.kernel import Launch
+from farm.workers.targets import TARGETS
 from ptxopt import cycles, transforms
 from ptxopt.analysis.assumptions import Assumptions
 from ptxopt.features import features
 from ptxopt.parser import parse
 from ptxopt.syntax import PtxError
-from records.job import BuildJob
-from records.kernel import Launch
-from workers.targets import TARGETS
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import subprocess
 import tempfile
 from typing import NamedTuple
 
-from records.errors import FarmError
-from workers.toolchains import cuda_tools
+from farm.records.errors import FarmError
+from farm.workers.toolchains import cuda_tools
 
 _LINE = re.compile(
     r"^\s*\.section\s+\.text\.([^,\s]+)|^(\.L\w+):|^\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;]*);",

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
-from records.candidate import Config
-from records.job import BuildJob
-from records.kernel import Launch
-from workers.toolchains.macros import definition, overridden
+from farm.records.candidate import Config
+from farm.records.job import BuildJob
+from farm.records.kernel import Launch
+from farm.workers.toolchains.macros import definition, overridden
 
 
 def defines(macros: Config) -> bytes:
@@ -29,7 +29,10 @@ def written_out(job: BuildJob, module: str) -> tuple[BuildJob, tuple[Launch, ...
     own = (Launch(module, job.entry, tuple(arg.name for arg in job.args), job.geometry),)
     if job.recipe is None:
         return job, own, {}
-    from workers.toolchains.generated import generate, launches_of  # a hand-written kernel need not load the compiler
+    from farm.workers.toolchains.generated import (
+        generate,
+        launches_of,  # a hand-written kernel need not load the compiler
+    )
 
     job, source = generate(job, job.recipe)
     return job, launches_of(source, module) or (dataclasses.replace(own[0], function=job.entry),), source.scratch

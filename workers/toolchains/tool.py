@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from records.measurement import CandidateError, WorkerError
-from records.passwords import without_passwords
-from workers.sandbox import lifeline
+from farm.records.measurement import CandidateError, WorkerError
+from farm.records.passwords import without_passwords
+from farm.workers.sandbox import lifeline
 
 MEMORY_LIMIT_BYTES = 8 << 30
 MESSAGE_CHARS = 4000

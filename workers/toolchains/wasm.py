@@ -9,13 +9,13 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from records.digest import digest
-from records.errors import FarmError
-from records.job import Build, BuildJob
-from records.measurement import CandidateError
-from workers.toolchains.dependencies import run_compiler
-from workers.toolchains.source import candidate_files, write_files, written_out
-from workers.toolchains.tool import run_tool
+from farm.records.digest import digest
+from farm.records.errors import FarmError
+from farm.records.job import Build, BuildJob
+from farm.records.measurement import CandidateError
+from farm.workers.toolchains.dependencies import run_compiler
+from farm.workers.toolchains.source import candidate_files, write_files, written_out
+from farm.workers.toolchains.tool import run_tool
 
 SOURCE, BINARY = "kernel.c", "kernel.wasm"
 

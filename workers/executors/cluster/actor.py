@@ -2,10 +2,10 @@
 
 import ray
 
-from records.errors import FarmError
-from workers.node import Node
-from workers.sandbox import lifeline
-from workers.version import code_key
+from farm.records.errors import FarmError
+from farm.workers.node import Node
+from farm.workers.sandbox import lifeline
+from farm.workers.version import code_key
 
 
 class FarmWorker(Node):

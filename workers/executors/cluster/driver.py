@@ -6,11 +6,11 @@ import socket
 import threading
 from multiprocessing.connection import Connection
 
-from records.errors import FarmError
-from records.extras import import_extra
-from workers.executors.dispatch import Dispatcher
-from workers.executors.messages import Fatal
-from workers.executors.service import connect_to_owner
+from farm.records.errors import FarmError
+from farm.records.extras import import_extra
+from farm.workers.executors.dispatch import Dispatcher
+from farm.workers.executors.messages import Fatal
+from farm.workers.executors.service import connect_to_owner
 
 _REACH_TIMEOUT_S = 5
 
@@ -51,7 +51,7 @@ def main() -> None:
 
     import ray
 
-    from workers.executors.cluster.ray_worker import survey
+    from farm.workers.executors.cluster.ray_worker import survey
 
     dispatcher = Dispatcher(start.target, lambda: survey(start), connection.send, names_nodes=True)
     threading.Thread(target=_relay, args=(connection, dispatcher), daemon=True).start()

@@ -12,9 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from records.errors import FarmError
-from workers.executors.messages import Event, Fatal, Request, Start
-from workers.executors.service import ROOT, Service, worker_environment
+from farm.records.errors import FarmError
+from farm.workers.executors.messages import Event, Fatal, Request, Start
+from farm.workers.executors.service import ROOT, Service, worker_environment
 
 _CONNECT_TIMEOUT_S = 30
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
@@ -50,7 +50,7 @@ class RayExecutor:
         head = _head_of(address)
         self._address, self._deliver, self._closing = address, deliver, False
         # Ray puts the driver's working folder on every worker's module path, and a service's is empty.
-        self._driver = Service("workers.executors.cluster.driver", start.folder, _environment())
+        self._driver = Service("farm.workers.executors.cluster.driver", start.folder, _environment())
         self._driver.connection.send((start, address, head))
         self._listener = threading.Thread(target=self._listen, name="ray driver", daemon=True)
         self._listener.start()

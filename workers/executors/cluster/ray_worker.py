@@ -11,13 +11,13 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from records.measurement import WorkerError
-from workers.executors.cluster.actor import RemoteWorker
-from workers.executors.dispatch import Nodes
-from workers.executors.messages import Start
-from workers.executors.placement import declared_share
-from workers.executors.worker import WorkerDiedError, WorkerStartError
-from workers.version import code_key
+from farm.records.measurement import WorkerError
+from farm.workers.executors.cluster.actor import RemoteWorker
+from farm.workers.executors.dispatch import Nodes
+from farm.workers.executors.messages import Start
+from farm.workers.executors.placement import declared_share
+from farm.workers.executors.worker import WorkerDiedError, WorkerStartError
+from farm.workers.version import code_key
 
 _CHUNK_BYTES = 16 << 20
 _REPORT_TIMEOUT_S = 300
@@ -71,7 +71,7 @@ class RayWorker:
         except ray.exceptions.RayActorError as error:
             if not error.actor_init_failed:
                 raise WorkerDiedError from None
-            cause = str(error).strip().splitlines()[-1].removeprefix("records.errors.FarmError: ")
+            cause = str(error).strip().splitlines()[-1].removeprefix("farm.records.errors.FarmError: ")
             raise WorkerStartError(cause) from None
         except ray.exceptions.RayTaskError as error:
             raise WorkerError(str(error.cause) or type(error.cause).__name__) from None

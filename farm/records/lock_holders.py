@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from records.passwords import hidden
+from farm.records.passwords import hidden
 
 _OUR_SERVICES = "import kernelgen, ptxopt, records, workers"  # in the command line of each
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from records.digest import digest
+from farm.records.digest import digest
 
 _CPU_LIMITS = ("vector_bytes", "vector_registers", "l1_bytes", "l2_bytes")
 _GROUP_LIMITS = ("multiprocessors", "max_threads", "shared_bytes", "l2_bytes", "float64")

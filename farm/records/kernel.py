@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from records.data_sets import USUAL
+from farm.records.data_sets import USUAL
 
 DTYPE_BYTES: Mapping[str, int] = {
     "bool": 1,

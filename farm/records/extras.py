@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from records.errors import FarmError
+from farm.records.errors import FarmError
 
 
 def install_line(extra: str) -> str:

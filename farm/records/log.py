@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from records.candidate import Observation, Shape
+from farm.records.candidate import Observation, Shape
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, get_args
 
-from records import timing
-from records.candidate import Candidate
+from farm.records import timing
+from farm.records.candidate import Candidate
 
 Status = Literal["ok", "compile_error", "launch_error", "wrong_result", "crash", "timeout"]
 STATUSES: tuple[Status, ...] = get_args(Status)

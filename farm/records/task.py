@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from records.candidate import Shape
-from records.data_sets import Coverage
-from records.device import Model
-from records.digest import FileDigests, digest
-from records.job import Build
-from records.log import Subject
-from records.measurement import Trial
+from farm.records.candidate import Shape
+from farm.records.data_sets import Coverage
+from farm.records.device import Model
+from farm.records.digest import FileDigests, digest
+from farm.records.job import Build
+from farm.records.log import Subject
+from farm.records.measurement import Trial
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from records.candidate import Value
-from records.digest import FileDigests
-from records.kernel import Arg, Geometry, Launch, Workload
+from farm.records.candidate import Value
+from farm.records.digest import FileDigests
+from farm.records.kernel import Arg, Geometry, Launch, Workload
 
 
 @dataclass(frozen=True)

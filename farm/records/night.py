@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from records.measurement import Trial
+from farm.records.measurement import Trial
 
 Word = Literal["new", "same", "gain", "regression", "unchecked", "estimated"]
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
 
-from records.candidate import Candidate, Shape, Value
-from records.measurement import Status
+from farm.records.candidate import Candidate, Shape, Value
+from farm.records.measurement import Status
 
 UNSOUND = ("wrong_result", "crash")
 
