@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks.report import Targets
 from benchmarks.search_runs import table_at
-from farm.search.allocation import Prospect
+from farm.search.allocation import TaskStatistics
 from farm.search.replay import Replay
 
 _SEARCHES, _TRIALS = 8, 400  # of each table
@@ -44,7 +44,10 @@ def night(searches: Sequence[Search], seed: int, budget: int, is_even: bool) -> 
     tasks = generator.sample(searches, _TASKS)
     # Trials cost from 0.3 to 3 s, and half of the tasks have trials from earlier nights.
     costs_s = [0.3 * 10 ** generator.random() for _ in tasks]
-    prospects, time_s = [Prospect() for _ in tasks], budget * _TASKS / statistics.fmean(1 / cost for cost in costs_s)
+    prospects, time_s = (
+        [TaskStatistics() for _ in tasks],
+        budget * _TASKS / statistics.fmean(1 / cost for cost in costs_s),
+    )
     for task, prospect in zip(tasks, prospects, strict=True):
         for time_ms in task.times_ms[: generator.choice([0, 0, 30, 120])]:
             prospect.learn(time_ms)

@@ -17,7 +17,7 @@ from benchmarks.report import Targets, print_machine
 from benchmarks.specs import KERNELS, arrays, write_toml
 
 _CONFIGS = Path(__file__).parents[1] / "configs"
-_WITHOUT = "from farm.tuning.bench import Bench; Bench.data_sets = (); from farm.__main__ import main; main()"
+_WITHOUT = "from farm.tuning.measurer import Measurer; Measurer.data_sets = (); from farm.__main__ import main; main()"
 
 
 def _small_spec(folder: Path) -> Path:

@@ -18,7 +18,7 @@ from pathlib import Path
 from scipy import stats
 
 from farm.records.candidate import Candidate
-from farm.records.device import Device, Model
+from farm.records.device import Device, DeviceType
 from farm.records.job import MeasureJob
 from farm.records.measurement import Measurement
 from farm.spec.kernel import Kernel
@@ -57,7 +57,7 @@ def main() -> int:
 
         def estimate(row: dict[str, str], device: Device) -> Measurement:
             candidate = Candidate.of({name: int(row[name]) for name in PARAMETERS})
-            built = node.build(problem.build_job(candidate, Model(device, report.toolchain or "")))
+            built = node.build(problem.build_job(candidate, DeviceType(device, report.toolchain or "")))
             return (
                 built
                 if isinstance(built, Measurement)

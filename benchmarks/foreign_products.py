@@ -14,8 +14,8 @@ import numpy as np
 
 from benchmarks.report import Targets
 from benchmarks.specs import KERNELS
+from farm.targets.cuda import toolkit
 from farm.workers.arrays import Array, as_bytes, dtype_of, packed
-from farm.workers.toolchains import cuda_tools
 from kernelgen.sparse.format import VALID_PLACES
 from ptxopt.emulator.memory import Memory
 from ptxopt.emulator.program import Program
@@ -81,13 +81,11 @@ def _triton_agrees(product: TritonProduct, built: Mapping[str, Any]) -> bool:
 def _cutlass_agrees(headers: Path, bits: int) -> bool:
     element, total = _CUTLASS_TYPES[bits]
     flags = ["-std=c++17", "-w", f"-DELEMENT={element}", f"-DSUM={total}", f"-DBITS={bits}"]
-    flags += [
-        f"-I{each}" for each in (headers / "include", headers / "tools/util/include", *cuda_tools.include_folders())
-    ]
+    flags += [f"-I{each}" for each in (headers / "include", headers / "tools/util/include", *toolkit.include_folders())]
     with tempfile.TemporaryDirectory() as folder:
         source, ptx, library = KERNELS / "cutlass_sparse.cu", Path(folder, "sparse.ptx"), Path(folder, "host.so")
         subprocess.run(
-            [cuda_tools.tool("nvcc"), *flags, "--expt-relaxed-constexpr", "-arch=sm_80", "-ptx", source, "-o", ptx],
+            [toolkit.tool("nvcc"), *flags, "--expt-relaxed-constexpr", "-arch=sm_80", "-ptx", source, "-o", ptx],
             check=True,
         )
         subprocess.run(

@@ -10,13 +10,13 @@ from pathlib import Path
 from benchmarks.fuzz.running import ptx_of
 from benchmarks.report import Targets, print_machine
 from farm.records.candidate import Candidate, assignments
-from farm.records.device import Model
+from farm.records.device import DeviceType
 from farm.records.job import BuildJob
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
-from farm.workers.targets import runner
-from farm.workers.toolchains import c
-from farm.workers.toolchains.generated import generate
+from farm.targets import runner
+from farm.targets.c import toolchain as c_toolchain
+from farm.workers.building.generated import generate
 
 CONFIGS, TURNS = 5, 3  # the default, and random ones
 
@@ -29,7 +29,7 @@ def _share(job: BuildJob) -> float:
         written, source = generate(job, job.recipe)
         generated = time.perf_counter()
         if job.target == "c":
-            c.build(written, Path(folder))
+            c_toolchain.build(written, Path(folder))
         else:
             ptx_of(source, 86)
         return (generated - began) / (time.perf_counter() - generated)
@@ -40,7 +40,7 @@ def main() -> None:
     generator, shares = random.Random(0), dict[str, dict[str, float]]()
     for path in sorted((Path(__file__).parents[1] / "configs" / "generated").glob("*.toml")):
         kernel = Kernel(path)
-        model = Model(runner("cpu" if kernel.spec.target == "c" else "emulator").devices("sm_86")[0], "")
+        model = DeviceType(runner("cpu" if kernel.spec.target == "c" else "emulator").devices("sm_86")[0], "")
         space = (problem := Problem(kernel, kernel.shapes(None)[0])).space(model)
         for config in (space.default, *(space.sample(generator) for _ in range(CONFIGS - 1))):
             job = problem.build_job(Candidate.of(config), model)

@@ -11,13 +11,13 @@ import farm
 from benchmarks.foreign_products import TritonProduct, compile_with_triton
 from benchmarks.report import Targets
 from benchmarks.specs import write_toml
-from farm.answers import Question
 from farm.db import queries
 from farm.db.database import Database
 from farm.db.location import Location
-from farm.export import export
+from farm.export.exporting import export
 from farm.records.candidate import assignments
-from farm.workers.toolchains.sass import Instruction, disassemble
+from farm.results.answers import Question
+from farm.targets.cuda.sass import Instruction, disassemble
 
 SIDE = 4096
 
@@ -43,7 +43,7 @@ def _exported(capability: int, trials: int, side: int, **keys: Any) -> tuple[dic
         farm.tune(spec, trials=trials, seed=0, device=f"emulator:sm_{capability}", db=db)
         manifest = export(db, Question("gemm"), out, True, print)
         with Database(Location.parse(db), writable=False) as database:
-            (row,) = queries.standings(database)
+            (row,) = queries.tasks_with_winners(database)
         print(f"sm_{capability} {keys['dtype']}: {assignments(manifest['config'])} {' '.join(manifest['transforms'])}")
         return manifest, (out / "kernel.cubin").read_bytes(), row["conditions"]["counts"]
 

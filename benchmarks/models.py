@@ -20,11 +20,11 @@ import onnxruntime
 import farm
 from benchmarks import networks
 from benchmarks.report import Targets, print_machine
-from farm.model.calibration import error_of
-from farm.model.compiling import compile_model
-from farm.model.order import Order
+from farm.models.calibration import error_of
+from farm.models.compiling import compile_model
+from farm.models.options import CompileOptions
+from farm.workers import host_cpu
 from farm.workers.arrays import Array
-from farm.workers.runners import cpu_device
 
 ROUNDS, ROUND_S, PHOTOS = 15, 0.3, 32
 Inputs = Mapping[str, Array]
@@ -112,7 +112,7 @@ def race(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     return ratios
 
 
-def _compiled(order: Order, name: str, **changes: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+def _compiled(order: CompileOptions, name: str, **changes: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     order, began = dataclasses.replace(order, folder=order.folder / name, **changes), time.monotonic()
     with open(order.folder.parent / "tuning.log", "a") as log, contextlib.redirect_stderr(log):
         manifest, _ = compile_model(order, lambda _: None)
@@ -130,7 +130,7 @@ def _peak_mib(opening: str, call: str, inputs: Path) -> float:
     return int(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout) / 1024
 
 
-def _compare(name: str, order: Order, targets: Targets) -> None:
+def _compare(name: str, order: CompileOptions, targets: Targets) -> None:
     inputs = CASES[name].inputs()
     for threads in (1, 2):
         calls = {"ONNX Runtime": functools.partial(networks.runtime_session(order.model, threads).run, None, inputs)}
@@ -170,7 +170,7 @@ def _their_int8(model: Path, samples: Array, to: Path) -> Any:
     return networks.runtime_session(to)
 
 
-def _compare_int8(order: Order, targets: Targets) -> None:
+def _compare_int8(order: CompileOptions, targets: Targets) -> None:
     np.save(calibration := order.folder / "calibration.npy", _photos(0, PHOTOS))
     photos, theirs = (
         _photos(1, PHOTOS)[:, None],
@@ -187,7 +187,7 @@ def _compare_int8(order: Order, targets: Targets) -> None:
     for name, model in models.items():
         error = error_of(name, exact, list(map(model, photos)))
         print(f"  {name}: relative error {error['relative_error']:.4f}, same top class {error['same_top_class']:.0%}")
-    if "vnni" in cpu_device.describe().arch:
+    if "vnni" in host_cpu.describe().arch:
         targets.at_least("int8 over our fp32", ratios["int8"], 1.5)
 
 
@@ -204,7 +204,9 @@ def main() -> None:
         print(name)
         with tempfile.TemporaryDirectory() as folder:
             time_s, db = min(options.time, CASES[name].tuning_s), str(Path(folder, "farm.db"))
-            _compare(name, order := Order(path, Path(folder), dims=CASES[name].dims, time_s=time_s, db=db), targets)
+            _compare(
+                name, order := CompileOptions(path, Path(folder), dims=CASES[name].dims, time_s=time_s, db=db), targets
+            )
             if name == "resnet-50":
                 _compare_int8(order, targets)
     raise SystemExit(bool(targets.missed))

@@ -21,8 +21,8 @@ from onnx import helper, numpy_helper
 from onnx.backend.test.case.test_case import TestCase
 
 import farm
-from farm.model.compiling import compile_model
-from farm.model.order import Order
+from farm.models.compiling import compile_model
+from farm.models.options import CompileOptions
 from kernelgen.compute.evaluator import Array, evaluate
 from kernelgen.compute.tracing import trace
 from kernelgen.onnx.definitions import RULES, placeholders
@@ -127,7 +127,7 @@ def run_case(case: Case, folder: Path, target: str | None = None, level: int = 2
     if target is None:
         case.check(run_nodes(Model(path), case.inputs))
         return
-    order = Order(path, folder / "out", targets=(target,), level=level, db=str(folder / "none.db"))
+    order = CompileOptions(path, folder / "out", targets=(target,), level=level, db=str(folder / "none.db"))
     compile_model(order, lambda _: None)
     found = farm.load(order.folder, target="metal-check" if target == "metal" else None)(*case.inputs.values())
     case.check(found if isinstance(found, tuple) else [found])

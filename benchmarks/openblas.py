@@ -26,11 +26,11 @@ import numpy as np
 import threadpoolctl
 
 import farm
-from farm.answers import Question
-from farm.export import export
+from farm.export.exporting import export
 from farm.records.candidate import Shape, assignments
+from farm.results.answers import Question
+from farm.targets.c import toolchain as c_toolchain
 from farm.workers.arrays import Array
-from farm.workers.toolchains import c
 
 ROUNDS = 25
 _TURN_S = 0.06
@@ -66,8 +66,8 @@ def _matrix(rows: int, columns: int) -> Array:
 
 def _peak(folder: Path, threads: int) -> Callable[[], float]:
     source, library = Path(__file__).parent / "kernels" / "fma_peak.c", folder / "peak.so"
-    flags = ["-O2", c.native_flag(), "-ffp-contract=fast", "-shared", "-fPIC", *["-fopenmp"] * (threads > 1)]
-    subprocess.run([*c.compiler(), *flags, source, "-o", library], check=True)
+    flags = ["-O2", c_toolchain.native_flag(), "-ffp-contract=fast", "-shared", "-fPIC", *["-fopenmp"] * (threads > 1)]
+    subprocess.run([*c_toolchain.compiler(), *flags, source, "-o", library], check=True)
     chains = ctypes.CDLL(str(library)).fma_chains
     chains.restype = ctypes.c_double
     return functools.partial(chains, ctypes.c_long(_PEAK_STEPS), threads)

@@ -21,14 +21,14 @@ import farm
 from benchmarks.operator_cases import CUSTOM, LIBRARY, Case, aligned
 from benchmarks.report import Targets, print_machine
 from benchmarks.specs import write_toml
-from farm.answers import Question
-from farm.export import export
+from farm.export.exporting import export
 from farm.records.candidate import Candidate, assignments
-from farm.records.device import Model
+from farm.records.device import DeviceType
+from farm.results.answers import Question
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
-from farm.workers.runners import cpu_device
-from farm.workers.toolchains import c
+from farm.targets.c import toolchain as c_toolchain
+from farm.workers import host_cpu
 
 ROUNDS = 9
 Ask = Callable[[str], str]
@@ -57,9 +57,9 @@ def _metaschedule(python: Path) -> Iterator[Ask]:
 
 def _default_library(spec: Path) -> bytes:
     kernel = Kernel(spec)
-    job = Problem(kernel, kernel.shapes(None)[0]).build_job(Candidate.of({}), Model(cpu_device.describe(), ""))
+    job = Problem(kernel, kernel.shapes(None)[0]).build_job(Candidate.of({}), DeviceType(host_cpu.describe(), ""))
     with tempfile.TemporaryDirectory() as folder:
-        return c.build(job, Path(folder)).files[c.BINARY]
+        return c_toolchain.build(job, Path(folder)).files[c_toolchain.BINARY]
 
 
 def _compare(case: Case, seconds: float, threads: int, tvm: Ask | None) -> dict[str, float]:

@@ -8,7 +8,7 @@ import sys
 from benchmarks.report import Targets
 from farm.records.candidate import Candidate, Observation
 from farm.search.expression import Expression
-from farm.search.sequences import Menu
+from farm.search.sequences import ActionMask
 from farm.search.space import Space
 from farm.search.study import Study
 
@@ -25,7 +25,7 @@ class Planted:
         self.space = Space(values, [Expression("TILE * UNROLL <= 192")])  # type: ignore[arg-type]
         config = Candidate.of(self.space.sample(generator))
         hint, budget = generator.choice(OFFERED[2:4]), generator.choice(OFFERED[4:])
-        self.best = Menu(config, OFFERED).candidate([*generator.sample(OFFERED[:2], 2), hint, budget])
+        self.best = ActionMask(config, OFFERED).candidate([*generator.sample(OFFERED[:2], 2), hint, budget])
         self._decoy = next(name for name in OFFERED[2:4] if name != hint)
 
     def time_ms(self, candidate: Candidate) -> float:
@@ -50,7 +50,7 @@ class Planted:
 
 def main() -> int:
     objectives, means = [Planted(seed) for seed in range(_SEEDS)], {}
-    every = [candidate for config in objectives[0].space for candidate in Menu(Candidate.of(config), OFFERED)]
+    every = [candidate for config in objectives[0].space for candidate in ActionMask(Candidate.of(config), OFFERED)]
     assert all(min(every, key=objective.time_ms) == objective.best for objective in objectives)
     print(f"synthetic: {len(every):,} candidates, {_SEEDS} plantings")
     for strategy in ("random", "rl", "auto"):

@@ -12,18 +12,18 @@ from pathlib import Path
 
 from benchmarks.report import Targets, print_machine
 from farm.db.database import Database
-from farm.db.journal import Journal
 from farm.db.location import Location
+from farm.db.run_storage import RunStorage
 from farm.records.candidate import Candidate, Observation
-from farm.records.device import Model
+from farm.records.device import DeviceType
 from farm.records.measurement import Measurement, Trial
 from farm.search.space import Space
 from farm.search.strategies import Knowledge
 from farm.search.study import Study
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
-from farm.workers.runners import cpu_device
-from farm.workers.toolchains import c
+from farm.targets.c import toolchain as c_toolchain
+from farm.workers import host_cpu
 
 _STORED, _TRIALS = 100_000, 200
 
@@ -36,11 +36,11 @@ def _made_up_time(space: Space, candidate: Candidate, generator: random.Random) 
     return math.exp(sum((step - 1) ** 2 for step in steps) / 20 + generator.gauss(0, 0.03))
 
 
-def _measure(problem: Problem, model: Model, tasks: int, folder: Path) -> tuple[float, float]:
+def _measure(problem: Problem, model: DeviceType, tasks: int, folder: Path) -> tuple[float, float]:
     """Mean seconds for a proposal, reading and modelling the history included, and for a compilation."""
     space, task, generator = problem.space(model), problem.task(model), random.Random(0)
     with Database(Location.parse(folder / f"{tasks}.db"), writable=True) as database:
-        journal = Journal(database, task.kernel, "random", 0, {})
+        journal = RunStorage(database, task.kernel, "random", 0, {})
         for number in range(tasks):
             candidates = [Candidate.of(space.sample(generator)) for _ in range(_STORED // tasks)]
             trials = [
@@ -57,7 +57,7 @@ def _measure(problem: Problem, model: Model, tasks: int, folder: Path) -> tuple[
             study.tell(Observation(candidate, _made_up_time(space, candidate, generator)))
             if trial % 10 == 0:
                 began = time.perf_counter()
-                c.build(problem.build_job(candidate, model), Path(tempfile.mkdtemp(dir=folder)))
+                c_toolchain.build(problem.build_job(candidate, model), Path(tempfile.mkdtemp(dir=folder)))
                 compiling.append(time.perf_counter() - began)
         return (time.perf_counter() - proposing - sum(compiling)) / _TRIALS, sum(compiling) / len(compiling)
 
@@ -65,7 +65,7 @@ def _measure(problem: Problem, model: Model, tasks: int, folder: Path) -> tuple[
 def main() -> int:
     print_machine()
     kernel, targets = Kernel(Path(__file__).parents[1] / "configs" / "sgemm.toml"), Targets()
-    problem, model = Problem(kernel, kernel.shapes(None)[0]), Model(cpu_device.describe(), c.identify())
+    problem, model = Problem(kernel, kernel.shapes(None)[0]), DeviceType(host_cpu.describe(), c_toolchain.identify())
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FARM_CACHE"] = folder
         for tasks in (8, 500):

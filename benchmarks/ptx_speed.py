@@ -15,8 +15,9 @@ import numpy as np
 
 from benchmarks import corpus
 from benchmarks.report import Targets, print_machine
+from farm.targets.c import toolchain as c_toolchain
+from farm.targets.cuda import toolkit
 from farm.workers.arrays import as_bytes, packed
-from farm.workers.toolchains import c, cuda_tools
 from ptxopt import transforms
 from ptxopt.analysis.assumptions import Assumptions
 from ptxopt.emulator import native
@@ -52,7 +53,9 @@ def _seconds(call: Callable[[], object], rounds: int) -> float:
 def emulator(folder: Path, targets: Targets) -> None:
     a, b, ours, theirs = np.random.default_rng(0).uniform(-1, 1, (4, SIZE, SIZE)).astype(np.float32)
     flags = ["-O2", "-fno-tree-vectorize", "-shared", "-fPIC"]
-    subprocess.run([*c.compiler(), *flags, KERNELS / "scalar_sgemm.c", "-o", folder / "scalar.so"], check=True)
+    subprocess.run(
+        [*c_toolchain.compiler(), *flags, KERNELS / "scalar_sgemm.c", "-o", folder / "scalar.so"], check=True
+    )
     scalar = ctypes.CDLL(str(folder / "scalar.so")).sgemm
     ptx, memory = corpus.nvcc(KERNELS / "tiled_sgemm.cu"), Memory()
     addresses = [np.array(memory.adopt(as_bytes(matrix), "a matrix").address, np.uint64) for matrix in (a, b, ours)]
@@ -100,7 +103,7 @@ def transforming(folder: Path, targets: Targets) -> None:
     ratios, rates = [], []
     for name, ptx in _modules(folder).items():
         (folder / "in.ptx").write_text(ptx)
-        command = [str(cuda_tools.tool("ptxas")), "-arch=sm_80", "in.ptx", "-o", "out.cubin"]
+        command = [str(toolkit.tool("ptxas")), "-arch=sm_80", "in.ptx", "-o", "out.cubin"]
         calls: list[Callable[[], object]] = [functools.partial(_transform, ptx, sequence) for sequence in SEQUENCES]
         calls.append(functools.partial(subprocess.run, command, cwd=folder, check=True))
         # In turns, so that a slow spell of the machine cannot fall on one side alone. ptxas is too slow on the

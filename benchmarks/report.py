@@ -3,13 +3,13 @@
 import os
 import platform
 
-from farm.workers.runners import cpu_device
-from farm.workers.toolchains import c
+from farm.targets.c import toolchain as c_toolchain
+from farm.workers import host_cpu
 
 
 def print_machine() -> None:
     cores = len(os.sched_getaffinity(0))
-    print(f"{cpu_device.describe().name}, {cores} cores; {c.identify()}; Python {platform.python_version()}")
+    print(f"{host_cpu.describe().name}, {cores} cores; {c_toolchain.identify()}; Python {platform.python_version()}")
     if (load := os.getloadavg()[0]) > 0.75 * cores:
         print(f"warning: the load average is {load:.1f}; these figures need an idle machine")
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from benchmarks.report import Targets, print_machine
 from benchmarks.simulation import SimulatedBench, simulate, write_spec
 from farm.db.database import Database
-from farm.db.journal import Journal
 from farm.db.location import Location
-from farm.db.queries import standings
+from farm.db.queries import tasks_with_winners
+from farm.db.run_storage import RunStorage
 from farm.records.candidate import Candidate, Config
 from farm.records.job import Build
 from farm.records.measurement import Measurement, Trial
@@ -96,7 +96,7 @@ def best_on_a_million(folder: Path, targets: Targets) -> None:
     for count in (1000, 1_000_000):
         simulate(spec, SimulatedBench(_bowl), 10, 0, db := folder / f"{count}.db")
         with Database(Location.parse(db), writable=True) as database:
-            journal, task_id = Journal(database, "trivial", "auto", 0, {}), standings(database)[0]["id"]
+            journal, task_id = RunStorage(database, "trivial", "auto", 0, {}), tasks_with_winners(database)[0]["id"]
             measurement = Measurement("ok", (2.0, 2.1, 2.2))
             for start in range(0, count, 1000):
                 candidates = (Candidate.of({"X": x}) for x in range(start, start + 1000))

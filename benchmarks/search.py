@@ -18,7 +18,7 @@ from benchmarks.report import Targets
 from benchmarks.search_peers import PEERS
 from benchmarks.search_runs import CONTENDERS, LOG_SIZES, TRIALS, others, table_at
 from farm.search.replay import regret
-from farm.text import table
+from farm.text.formatting import table
 
 BUDGETS = (25, 50, 100, 200)
 _SLOW_PEERS, _SLOW_SEEDS = ("genetic_algorithm", "bayes_opt"), 5

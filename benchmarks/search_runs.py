@@ -12,15 +12,15 @@ from benchmarks import search_peers
 from farm.db.database import Database
 from farm.db.imports import store_tables
 from farm.db.location import Location
+from farm.formats.tables.reading import read_tables
 from farm.records.candidate import Observation
 from farm.records.log import Log, Subject
 from farm.records.table import Table
 from farm.search.policy.file import Policy, load
 from farm.search.replay import Replay
 from farm.search.strategies import Knowledge
-from farm.tables.reading import read_tables
-from farm.training import Course, train
 from farm.tuning.progress import Progress
+from farm.tuning.training import Course, train
 
 TRIALS = HISTORY = 200
 LOG_SIZES = (12, 50, 200, 800)  # trials of each other GPU, for a policy to train on

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import farm
 from benchmarks.report import Targets, print_machine
-from farm.options import parse_shape
 from farm.records.candidate import assignments
+from farm.text.options import parse_shape
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 SQUARE = "M=1024,N=1024,K=1024"

@@ -8,21 +8,20 @@ from typing import ClassVar, cast
 
 import farm
 from farm.db.database import Database
-from farm.db.journal import Journal
 from farm.db.location import Location
-from farm.options import Request
+from farm.db.run_storage import RunStorage
 from farm.records.candidate import Candidate, Config, assignments
-from farm.records.device import Model
+from farm.records.device import DeviceType
 from farm.records.job import Build, Plan
 from farm.records.measurement import Measurement
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
-from farm.tuning.bench import Bench
+from farm.targets.c.runner import CpuRunner
+from farm.text.options import Request
+from farm.tuning.measurer import Measurer
 from farm.tuning.progress import Progress, TaskProgress
 from farm.tuning.tuner import Tuner
-from farm.workers import sampling
-from farm.workers.runners import cpu_device
-from farm.workers.runners.cpu import CpuRunner
+from farm.workers import host_cpu, sampling
 
 
 def write_spec(folder: Path, params: Mapping[str, Sequence[int]], constraints: Sequence[str] = ()) -> Path:
@@ -73,14 +72,14 @@ class SimulatedBench:
 
 def simulate(spec: Path, bench: SimulatedBench, trials: int, seed: int, db: Path) -> farm.Result:
     request = Request.of(spec, None, trials, None, "auto", seed, None, None, db)
-    problem, model = Problem(Kernel(spec), {}), Model(cpu_device.describe(), "simulated")
+    problem, model = Problem(Kernel(spec), {}), DeviceType(host_cpu.describe(), "simulated")
 
     async def run() -> None:
         with Database(Location.parse(db), writable=True) as database:
-            journal = Journal(database, "trivial", request.strategy, seed, {})
+            journal = RunStorage(database, "trivial", request.strategy, seed, {})
             progress = TaskProgress(Progress(shown=False), request, str(problem), model.device)
             task, space = problem.task(model), problem.space(model)
-            await Tuner(request, problem, task, space, cast(Bench, bench), journal, progress).run()
+            await Tuner(request, problem, task, space, cast(Measurer, bench), journal, progress).run()
 
     asyncio.run(run())
     return farm.best(db=db)[0]

@@ -12,12 +12,12 @@ import time
 from pathlib import Path
 
 from benchmarks.report import Targets, print_machine
-from farm.once import OwnNode, local_model
 from farm.records.candidate import Candidate, assignments
 from farm.records.job import Build
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
-from farm.tuning.bench import Bench
+from farm.tuning.measurer import Measurer
+from farm.tuning.run import InProcessWorker, local_model
 from farm.tuning.verification import Verifier
 from farm.tuning.workloads import Workloads
 from farm.workers.node import Node
@@ -44,7 +44,7 @@ async def failures(spec: Path, count: int) -> tuple[int, list[str]]:
         node = stack.enter_context(contextlib.closing(Node(kernel.spec.target, folder, emulate=emulate)))
         workloads = stack.enter_context(contextlib.closing(Workloads(folder, node.forget)))
         space = problem.space(model := local_model(node, kernel.spec.target, None))
-        bench, checked, found = Bench(OwnNode(node, model), problem, model, workloads), 0, []
+        bench, checked, found = Measurer(InProcessWorker(node, model), problem, model, workloads), 0, []
         verifier = Verifier(bench, lambda: asyncio.sleep(0))  # the default is checked first anyway
         async with workloads.use(problem):
             for config in [space.default, *(space.sample(generator) or space.default for _ in range(count))]:

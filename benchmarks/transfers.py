@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.report import Targets
 from farm.records.candidate import Candidate
-from farm.records.device import Model
+from farm.records.device import DeviceType
 from farm.records.job import Build, MeasureJob
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
@@ -32,7 +32,7 @@ def main() -> int:
         environment = {"LD_LIBRARY_PATH": f"{sys.prefix}/standin", "PYTHONPATH": str(ROOT / "tests/standin")}
         environment |= {"STANDIN_GPUS": "Stand-in:sm_90", "STANDIN_GEMM": str(_SIZE), "STANDIN_LOG": str(log)}
         node = stack.enter_context(contextlib.closing(Node("cuda", folder, environment)))
-        model = Model((report := node.report()).devices[0], report.toolchain or "")
+        model = DeviceType((report := node.report()).devices[0], report.toolchain or "")
         workload = make_workload(problem, stack.enter_context(contextlib.closing(DataMaker(folder)))).workload
         workload = dataclasses.replace(workload, method=dataclasses.replace(workload.method, timeout_s=600))
         for change in ({}, {"BM": 128, "BN": 128, "TM": 8, "TN": 8, "STAGES": 2}):

@@ -14,12 +14,12 @@ import numpy as np
 import farm
 from benchmarks.report import Targets, print_machine
 from benchmarks.specs import write_toml
-from farm.answers import Question
-from farm.export import export
-from farm.options import parse_shape
+from farm.export.exporting import export
 from farm.records.candidate import Shape, assignments
-from farm.workers.runners.wasm_instance import Instance
-from farm.workers.toolchains import wasm
+from farm.results.answers import Question
+from farm.targets.wasm import toolchain as wasm_toolchain
+from farm.targets.wasm.instance import Instance
+from farm.text.options import parse_shape
 
 SCALAR = "-mno-simd128"
 ROUNDS = 30
@@ -63,16 +63,16 @@ def main() -> int:
     options = parser.parse_args()
     shape = parse_shape(options.shape) or {}
     print_machine()
-    print(wasm.identify())
+    print(wasm_toolchain.identify())
     with tempfile.TemporaryDirectory() as temporary:
         os.environ["FARM_CACHE"] = temporary
         simd, entry = _tuned(Path(temporary), "simd", shape, [], options.time)
         scalar, scalar_entry = _tuned(Path(temporary), "scalar", shape, [SCALAR], options.time)
-        wasm.build_module(simd, [wasm.SOURCE], [entry], ["-O2", SCALAR], "scalar.wasm")
+        wasm_toolchain.build_module(simd, [wasm_toolchain.SOURCE], [entry], ["-O2", SCALAR], "scalar.wasm")
         callers = {
-            "tuned with SIMD128": _caller(simd / wasm.BINARY, entry, shape),
+            "tuned with SIMD128": _caller(simd / wasm_toolchain.BINARY, entry, shape),
             "its scalar build": _caller(simd / "scalar.wasm", entry, shape),
-            "tuned as scalar code": _caller(scalar / wasm.BINARY, scalar_entry, shape),
+            "tuned as scalar code": _caller(scalar / wasm_toolchain.BINARY, scalar_entry, shape),
         }
     tuned, *others = (seconds := _seconds(callers)).values()
     for name, each in seconds.items():

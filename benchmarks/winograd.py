@@ -13,8 +13,8 @@ import numpy as np
 import farm
 from benchmarks.networks import Net
 from benchmarks.report import Targets, print_machine
-from farm.model.compiling import compile_model
-from farm.model.order import Order
+from farm.models.compiling import compile_model
+from farm.models.options import CompileOptions
 
 _ROUNDS = 41
 # Channels, filters, the image's side, and the filter's.
@@ -38,7 +38,9 @@ def _ratio(folder: Path, shape: tuple[int, int, int, int], ending: str, target: 
     y = net.conv(net.input("x", [1, channels, side, side]), channels, filters, taps)
     path, models = net.save(folder / "m.onnx", _ENDINGS[ending](net, y)), []
     for is_direct in (False, True):
-        order = Order(path, folder / str(is_direct), targets=(target,), is_direct=is_direct, db=str(folder / "none.db"))
+        order = CompileOptions(
+            path, folder / str(is_direct), targets=(target,), is_direct=is_direct, db=str(folder / "none.db")
+        )
         if not compile_model(order, lambda _: None)[0]["targets"][target]["direct_steps"] and not is_direct:
             return None
         models.append(farm.load(order.folder))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, bindparam, delete, exists, insert, select, update
 
 from farm.db.database import Database, insert_or
-from farm.db.journal import trial_row
+from farm.db.run_storage import trial_row
 from farm.db.tables import IMPORTED, runs, tasks, trials, winners
 from farm.records.candidate import Candidate, Config
 from farm.records.digest import digest

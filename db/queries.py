@@ -44,25 +44,25 @@ def with_winners(chosen: Table) -> Any:
     )
 
 
-def _standings(connection: Connection, kernel: str | None) -> list[Row]:
+def _tasks_with_winners(connection: Connection, kernel: str | None) -> list[Row]:
     query = with_winners(winners).add_columns(winners.c.build, winners.c.coverage, winners.c.origin)
     if kernel is not None:
         query = query.where(tasks.c.kernel == kernel)
     return [dict(row) for row in connection.execute(query).mappings()]
 
 
-def standings(database: Database, kernel: str | None = None) -> list[Row]:
+def tasks_with_winners(database: Database, kernel: str | None = None) -> list[Row]:
     """Every task with its winner. The winner's columns are None for a task that has none."""
     if database.empty:
         return []
     with database.reading() as connection:
-        return _standings(connection, kernel)
+        return _tasks_with_winners(connection, kernel)
 
 
 def winner_with_files(database: Database, kernel: str, task_id: int) -> tuple[Row, dict[str, bytes]]:
-    """A task's row of `standings` and its winner's files, from one state of the store."""
+    """A task's row of `tasks_with_winners` and its winner's files, from one state of the store."""
     with database.reading() as connection:
-        (row,) = (row for row in _standings(connection, kernel) if row["id"] == task_id)
+        (row,) = (row for row in _tasks_with_winners(connection, kernel) if row["id"] == task_id)
         query = select(winner_files.c.name, winner_files.c.content).where(winner_files.c.task_id == task_id)
         return row, dict(connection.execute(query).all())
 

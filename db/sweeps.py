@@ -10,14 +10,14 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
 
 from farm.db.database import Database, insert_or
-from farm.db.journal import TRIAL_ID, storable, stored_build, stored_trial
 from farm.db.queries import Row, utc, with_winners
+from farm.db.run_storage import TRIAL_ID, storable, stored_build, stored_trial
 from farm.db.tables import past_winners, runs, sweep_results, sweeps, tasks, trials, winners
 from farm.records.candidate import Candidate
 from farm.records.digest import digest
 from farm.records.job import Build
 from farm.records.measurement import Trial
-from farm.records.night import Finding, Night
+from farm.records.sweep_result import Finding, SweepResult
 from farm.records.task import Task, revision_of, version_label
 
 # After so long it is another night, which should have its whole time.
@@ -35,7 +35,7 @@ def _of_any_revision(task: Task) -> ColumnElement[bool]:
     return (tasks.c.kernel == task.kernel) & tasks.c.key.startswith(task.key.partition(".")[0])
 
 
-class SweepJournal:
+class SweepStorage:
     """Carries on the last sweep that has either of the `keys` if that was cut off, and else begins one.
 
     Hold their `Claim`.
@@ -105,10 +105,10 @@ class SweepJournal:
         query = query.where(_of_any_revision(task), runs.c.sweep_id == self.id, trials.c.purpose == "search")
         return int(self._database.read(lambda connection: connection.execute(query).scalar_one()))
 
-    def nights(self, task: Task) -> list[Night]:
+    def nights(self, task: Task) -> list[SweepResult]:
         """Other sweeps' results for the task's kernel, shape and device name: one of each sweep, the latest first."""
 
-        def work(connection: Connection) -> list[Night]:
+        def work(connection: Connection) -> list[SweepResult]:
             query = select(tasks).where(tasks.c.kernel == task.kernel, tasks.c.device == task.model.device.name)
             alike = {row.id: row for row in connection.execute(query) if row.shape == task.shape}
             reported = select(sweeps.c.id).where(sweeps.c.outcome == "done")
@@ -137,7 +137,7 @@ class SweepJournal:
 
         return self._database.read(work)
 
-    def unresolved(self, night: Night | None) -> Mapping[str, Any] | None:
+    def unresolved(self, night: SweepResult | None) -> Mapping[str, Any] | None:
         """As it is now: the regression may have been accepted while this sweep ran."""
         if night is None or night.finding.unresolved is None:
             return None
@@ -146,10 +146,10 @@ class SweepJournal:
         found: Mapping[str, Any] | None = self._database.read(lambda connection: connection.scalar(query))
         return found
 
-    def build_of(self, night: Night) -> Build | None:
+    def build_of(self, night: SweepResult) -> Build | None:
         return self._database.read(lambda connection: stored_build(connection, night.task_id))
 
-    def had_timed(self, night: Night, candidate: Candidate) -> bool:
+    def had_timed(self, night: SweepResult, candidate: Candidate) -> bool:
         query = select(trials.c.config, trials.c.transforms).where(
             trials.c.task_id == night.task_id, trials.c.status == "ok"
         )
@@ -168,10 +168,10 @@ class SweepJournal:
         self._database.transact(work)
 
 
-def _night(row: Any, tasks_by_id: Mapping[int, Any]) -> Night:
+def _night(row: Any, tasks_by_id: Mapping[int, Any]) -> SweepResult:
     task, finding = tasks_by_id[row.task_id], Finding(*(getattr(row, column.name) for column in _FINDING))
     version = version_label(task.version, revision_of(task.key))
-    return Night(task.id, version, task.toolchain, task.driver, task.spec, stored_trial(row), finding)
+    return SweepResult(task.id, version, task.toolchain, task.driver, task.spec, stored_trial(row), finding)
 
 
 def _results(database: Database, condition: ColumnElement[bool]) -> list[Row]:
@@ -184,7 +184,7 @@ def _results(database: Database, condition: ColumnElement[bool]) -> list[Row]:
 
 
 def results(database: Database, sweep_ids: Sequence[int]) -> list[Row]:
-    """As `queries.standings`, with the winners as these sweeps left them, and with each one's `Finding`."""
+    """As `queries.tasks_with_winners`, with the winners as these sweeps left them, and with each one's `Finding`."""
     return _results(database, sweep_results.c.sweep_id.in_(sweep_ids))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from farm.records.errors import FarmError, NoResultError
-from farm.result import Result
+from farm.results.result import Result
 
 __all__ = ["FarmError", "NoResultError", "Result", "best", "load", "tune"]
 
@@ -34,7 +34,7 @@ def tune(
     `time` is in seconds, or text such as "90s". On Ctrl-C all results so far are in the store, and
     KeyboardInterrupt is raised.
     """
-    from farm import options
+    from farm.text import options
     from farm.tuning import session
 
     request = options.Request.of(spec, shape, trials, time, strategy, seed, device, address, db, policy)
@@ -56,9 +56,12 @@ def best(
     db: _Path | None = None,
 ) -> list[Result]:
     """The stored winners, as `farm best` gives them. Raises `NoResultError` if there are none."""
-    from farm import answers, options, text
+    from farm.results import answers
+    from farm.text import formatting, options
 
-    return answers.best(db, answers.Question(kernel, options.parse_shape(shape), device, version, nearest), text.note)
+    return answers.best(
+        db, answers.Question(kernel, options.parse_shape(shape), device, version, nearest), formatting.note
+    )
 
 
 def load(folder: _Path, *, target: str | None = None) -> Callable[..., Any]:
@@ -66,6 +69,6 @@ def load(folder: _Path, *, target: str | None = None) -> Callable[..., Any]:
 
     A model runs on the best device present, unless `target` names one of its targets.
     """
-    from farm import loader
+    from farm import runtime
 
-    return loader.load(folder, target)
+    return runtime.load(folder, target)

@@ -2,11 +2,11 @@
 
 import sys
 
-from farm import cli
+from farm.cli import app
 
 
 def main() -> None:
-    sys.exit(cli.main(sys.argv[1:]))
+    sys.exit(app.main(sys.argv[1:]))
 
 
 if __name__ == "__main__":

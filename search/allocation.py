@@ -10,7 +10,7 @@ _PRIOR_TRIALS = 10
 _PACE, _MOST_GAIN = 4.0, 0.5
 
 
-class Prospect:
+class TaskStatistics:
     """What one task's trials, those of earlier nights too, say of its next ones."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from farm.records.candidate import Candidate, Config, Value
 from farm.search import sequences
-from farm.search.sequences import Menu
+from farm.search.sequences import ActionMask
 from farm.search.space import Space
 from ptxopt.actions import STOP, TRANSFORMS
 
@@ -18,7 +18,7 @@ def _order(value: Value) -> tuple[bool, Value]:
 
 
 @dataclass(frozen=True)
-class ListedMenu(Menu):
+class ListedActionMask(ActionMask):
     """Of the sequences that the rules allow, only those listed."""
 
     listed: tuple[sequences.Sequence, ...] = ((),)
@@ -85,12 +85,12 @@ class ListedSpace(Space):
             return None
         return [Candidate(config, sequence) for config in self._configs for sequence in self._sequences[config]]
 
-    def menu(
+    def action_mask(
         self, config: Candidate, offered: Sequence[str], features: Mapping[str, float] | None = None
-    ) -> ListedMenu:
+    ) -> ListedActionMask:
         listed = self._sequences[config.values]
         used = {name for sequence in listed for name in sequence}
-        return ListedMenu(config, tuple(name for name in TRANSFORMS if name in used), features, listed)
+        return ListedActionMask(config, tuple(name for name in TRANSFORMS if name in used), features, listed)
 
     def sample(self, generator: random.Random) -> dict[str, Value]:
         return self._config(generator.randrange(len(self._configs)))

@@ -12,7 +12,7 @@ Sequence = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Menu:
+class ActionMask:
     """A config with the transforms that apply to it. Until a worker has compiled it, any may."""
 
     config: Candidate

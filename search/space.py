@@ -12,7 +12,7 @@ import numpy as np
 
 from farm.records.candidate import Candidate, Config, Value
 from farm.search.expression import Expression
-from farm.search.sequences import Menu
+from farm.search.sequences import ActionMask
 from farm.search.solver import Chooser, Domains, Group, OutOfEffortError, holds, in_listed_order, independent_groups
 
 # In evaluations of a constraint, so that a seed gives the same search on any machine. About a second.
@@ -124,8 +124,10 @@ class Space:
             return None
         return list(map(Candidate.of, self))
 
-    def menu(self, config: Candidate, offered: Sequence[str], features: Mapping[str, float] | None = None) -> Menu:
-        return Menu(config, tuple(offered), features)
+    def action_mask(
+        self, config: Candidate, offered: Sequence[str], features: Mapping[str, float] | None = None
+    ) -> ActionMask:
+        return ActionMask(config, tuple(offered), features)
 
     def options(self, chosen: Config, name: str) -> list[Value]:
         """The values of one parameter with which `chosen` can be completed, or at least not be shown not to."""

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from farm.records.candidate import Candidate, Observation
 from farm.search import strategies
-from farm.search.menus import Menus
+from farm.search.action_masks import ActionMasks
 from farm.search.solver import OutOfEffortError
 from farm.search.space import Space
 from farm.search.strategies.grid import Grid
@@ -41,7 +41,13 @@ class Study:
         self.gave_up = False  # whether configs may be left that the constraints hide too well
         self._joint, self._in_order, self._taken = joint, strategy == "grid", _Taken()
         self._setting = setting = strategies.Setting(
-            space, random.Random(seed), self._taken, trials, joint, Menus(space), knowledge or strategies.Knowledge()
+            space,
+            random.Random(seed),
+            self._taken,
+            trials,
+            joint,
+            ActionMasks(space),
+            knowledge or strategies.Knowledge(),
         )
         self._strategy = strategies.create(strategy, setting)
         # A strategy with nothing to offer does not end the search: only the grid knows that nothing is left.
@@ -72,21 +78,25 @@ class Study:
         self, wish: Candidate, offered: Sequence[str], features: Mapping[str, float] | None = None
     ) -> Candidate | None:
         """What to try for a wish from `ask`. None if its config has no new sequence of those `offered`."""
-        menu = self._setting.menus.learn(wish.plain, offered, features)
-        is_held = wish in self._unsettled and menu.candidate(wish.transforms) == wish
+        action_mask = self._setting.action_masks.learn(wish.plain, offered, features)
+        is_held = wish in self._unsettled and action_mask.candidate(wish.transforms) == wish
         self._unsettled.discard(wish)
-        chosen = self._strategy.sequence(wish, menu) if isinstance(self._strategy, strategies.Sequencer) else wish
+        chosen = (
+            self._strategy.sequence(wish, action_mask) if isinstance(self._strategy, strategies.Sequencer) else wish
+        )
         if is_held and chosen == wish:
             return wish
         if is_held:
             self._give_back(wish)
-        candidate = None if self._in_order else menu.free_near(chosen.transforms, self._taken, self._setting.generator)
+        candidate = (
+            None if self._in_order else action_mask.free_near(chosen.transforms, self._taken, self._setting.generator)
+        )
         if candidate is None:
-            walk = self._walks.setdefault(menu.config, iter(menu))
+            walk = self._walks.setdefault(action_mask.config, iter(action_mask))
             candidate = next((each for each in walk if each not in self._taken), None)
-        if candidate is None or not menu.offered:
-            self._taken.spent.add(menu.config)
-            self._revisits.pop(menu.config, None)
+        if candidate is None or not action_mask.offered:
+            self._taken.spent.add(action_mask.config)
+            self._revisits.pop(action_mask.config, None)
         if candidate is not None:
             self._take(candidate)
             self._setting.advised.update([candidate] * (chosen in self._setting.advised))

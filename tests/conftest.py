@@ -5,7 +5,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-from farm import cli
+from farm.cli import app
 from tests.support import postgres, standin
 from tests.support.project import Project
 
@@ -51,7 +51,7 @@ def farm_here(project, monkeypatch, capsys):
     monkeypatch.setattr(signal, "signal", lambda *_: None)
 
     def run(*arguments, status=0):
-        found = cli.main([*map(str, arguments), "--json"])
+        found = app.main([*map(str, arguments), "--json"])
         output = capsys.readouterr()
         assert found == status, output.err
         return output.err if status == 2 else json.loads(output.out or "null")

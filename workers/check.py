@@ -11,8 +11,8 @@ from farm.records.data_sets import Guard
 from farm.records.kernel import DTYPE_BYTES, Arg, Workload
 from farm.records.measurement import CandidateError
 from farm.workers.arrays import Array, Bytes, as_bytes, dtype_of
+from farm.workers.buffers import GUARD_BYTES, Buffers, Master, Region, input_masters
 from farm.workers.compare import Expectation, element_name
-from farm.workers.runners.buffers import GUARD_BYTES, Buffers, Master, Region, input_masters
 
 # The bits of infinity. Adding a small number to them makes a signalling NaN.
 _INFINITY: Mapping[str, np.unsignedinteger[Any]] = {

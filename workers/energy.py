@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from farm.records.device import Device
 from farm.records.measurement import WorkerError
-from farm.workers.runners.nvml import Sensors
+from farm.targets.cuda.nvml import Sensors
 
 Run = Callable[[int], tuple[int, float]]  # as `Loaded.run`
 

@@ -11,7 +11,7 @@ from farm.records.job import MeasureJob, Plan
 from farm.records.measurement import Measurement
 from farm.workers import energy, sampling
 from farm.workers.interruptions import RetakingTimer
-from farm.workers.runners import Loaded, Runner
+from farm.workers.runner import Loaded, Runner
 from farm.workers.sandbox import child
 from farm.workers.session import blaming, open_session
 from farm.workers.tolerances import expectations

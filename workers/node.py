@@ -19,13 +19,13 @@ from farm.records.errors import FarmError
 from farm.records.job import Build, BuildJob, CheckJob, DigestJob, MeasureJob
 from farm.records.kernel import Workload
 from farm.records.measurement import CandidateError, Measurement, Status, WorkerError
+from farm.targets import TARGETS, runner_module
 from farm.workers import locks, sandboxed
 from farm.workers.cache import BuildCache, default_folder
 from farm.workers.sandbox.child import NOBODY
 from farm.workers.sandbox.forkserver import ForkServer
 from farm.workers.sandbox.sandbox import ChildError, Sandbox
 from farm.workers.scratch import Scratch
-from farm.workers.targets import TARGETS, runner_module
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from farm.records.digest import FileDigests
 from farm.records.extras import import_extra
 from farm.records.job import Build, BuildJob
 from farm.records.measurement import CandidateError, Measurement
-from farm.workers.targets import TARGETS, runner
+from farm.targets import TARGETS, runner
 
 
 def find_devices(device_kind: str, arch: str | None) -> list[Device]:
@@ -32,7 +32,7 @@ def version_of_extra(module: str, extra: str, needed_by: str) -> str:
 
 
 def build(job: BuildJob, folder: Path) -> Build | Measurement:
-    from farm.workers.toolchains.dependencies import recording
+    from farm.workers.building.dependencies import recording
 
     try:
         with recording({} if job.recipe else job.macros) as reads:

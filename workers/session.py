@@ -9,12 +9,12 @@ from farm.records.device import Device
 from farm.records.job import Build
 from farm.records.kernel import Workload
 from farm.records.measurement import CandidateError
+from farm.targets import runner as runner_of
 from farm.workers.arrays import Bytes, input_path, map_file
 from farm.workers.check import Checker
 from farm.workers.compare import Expectation
-from farm.workers.runners import Loaded, Runner
+from farm.workers.runner import Loaded, Runner
 from farm.workers.sandbox import child
-from farm.workers.targets import runner as runner_of
 
 
 @contextlib.contextmanager

@@ -10,8 +10,8 @@ from typing import Any
 
 from farm.records.device import Device
 from farm.records.job import MeasureJob
+from farm.targets.cuda.nvml import Sensors
 from farm.workers.energy import Pace
-from farm.workers.runners.nvml import Sensors
 from farm.workers.sandbox import child
 from farm.workers.session import open_session
 

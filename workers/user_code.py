@@ -13,7 +13,7 @@ from typing import Any
 
 from farm.records.digest import file_digests
 from farm.records.errors import FarmError
-from farm.workers.sandbox.lifeline import PACKAGES
+from farm.workers.sandbox.lifeline import PACKAGES, ROOT
 
 
 def load_function(key: str, path: Path, name: str) -> Callable[..., Any]:
@@ -50,7 +50,7 @@ def files_read() -> Iterator[dict[str, str | None]]:
     # Where a module has bytecode, its source is not opened.
     read = {importlib.util.source_from_cache(path) if "/__pycache__/" in path else path for path in read - written}
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    ours = [Path(__file__).parents[2] / name for name in PACKAGES]
+    ours = [ROOT / name for name in PACKAGES]
     skipped = tuple(f"{folder}/" for folder in (*installed, *ours, "/proc", "/sys", "/dev", "/etc", "/usr/share"))
     theirs = sorted(path for path in read if not path.startswith(skipped) or path.startswith("/dev/shm/"))
     found.update({path: content for path, content in file_digests(theirs).items() if content})

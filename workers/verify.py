@@ -10,7 +10,7 @@ from farm.records.device import Device
 from farm.records.job import Check, CheckJob
 from farm.records.measurement import CandidateError, Measurement
 from farm.workers.check import MismatchError
-from farm.workers.runners import Loaded
+from farm.workers.runner import Loaded
 from farm.workers.sandbox import child
 from farm.workers.session import Session, open_session
 from farm.workers.tolerances import expectations

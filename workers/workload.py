@@ -18,7 +18,7 @@ from farm.records.kernel import Arg, Workload, is_inexact
 from farm.workers import variation
 from farm.workers.arrays import Array, as_bytes, dtype_of, expected_path, input_path, map_file, scalar, tolerance_path
 from farm.workers.compare import RTOL, large_size
-from farm.workers.runners.cpu_device import memory_bytes
+from farm.workers.host_cpu import memory_bytes
 from farm.workers.tolerances import scale_tolerances
 from farm.workers.user_code import files_read, load_function, place_of
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.corpus import answers
+from farm.targets.cuda import toolkit
+from farm.targets.cuda.ptxas import machine_code
 from farm.workers.arrays import Array, as_bytes, packed
-from farm.workers.toolchains import cuda_tools
-from farm.workers.toolchains.ptxas import machine_code
 from ptxopt.emulator.memory import Memory
 from ptxopt.emulator.program import Program
 from ptxopt.parser import parse
@@ -61,7 +61,7 @@ class Case:
 
 
 def nvcc(source: Path, *flags: str) -> str:
-    command = [cuda_tools.tool("nvcc"), "-arch=sm_75", "-ptx", *flags, source, "-o"]
+    command = [toolkit.tool("nvcc"), "-arch=sm_75", "-ptx", *flags, source, "-o"]
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([*map(str, command), Path(folder, "out.ptx")], check=True)
         return Path(folder, "out.ptx").read_text()
@@ -71,7 +71,7 @@ def assemble(ptx: str, arch: str = "sm_80") -> list[tuple[str, bytes | int]]:
     """The machine code. Raises ValueError if ptxas refuses the PTX."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "in.ptx").write_text(ptx)
-        command = [str(cuda_tools.tool("ptxas")), f"-arch={arch}", "in.ptx", "-o", "out.cubin"]
+        command = [str(toolkit.tool("ptxas")), f"-arch={arch}", "in.ptx", "-o", "out.cubin"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if done.returncode:
             raise ValueError(done.stderr)

@@ -7,7 +7,7 @@ import traceback
 
 from benchmarks.fuzz.cases import Case, case_of
 from benchmarks.report import Targets, print_machine
-from farm.loader.copying import COPYING
+from farm.targets.copying import COPYING
 
 
 def _outcome(job: tuple[str, int]) -> tuple[set[str], str | None]:

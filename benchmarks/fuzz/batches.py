@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.networks import Net, runtime_session
-from farm.model.network import Network
-from farm.model.order import Order
+from farm.models.network import Network
+from farm.models.options import CompileOptions
 from kernelgen.graph.nodes import ModelError
 
 _SAMPLE = (2, 3, 4)
@@ -67,7 +67,7 @@ def verdicts(seed: int, folder: Path) -> tuple[bool, bool]:
         x, sizes, at = _step(net, draw, x, sizes, at)
     are_apart = _are_apart(path := net.save(folder / "graph.onnx", x), at)
     try:
-        Network(Order(path, folder))
+        Network(CompileOptions(path, folder))
     except ModelError:
         return False, are_apart
     return True, are_apart

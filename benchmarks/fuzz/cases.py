@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from benchmarks.fuzz import loading, products, running
 from benchmarks.fuzz.operators import random_operator
 from benchmarks.fuzz.schedules import derived_schedule, random_schedule
-from farm.loader.copying import COPYING
-from farm.workers.runners import cpu_device
-from farm.workers.targets import default_limits
-from farm.workers.toolchains.c import native_flag
-from farm.workers.toolchains.generated import machine_of
+from farm.targets import default_limits
+from farm.targets.c.toolchain import native_flag
+from farm.targets.copying import COPYING
+from farm.workers import host_cpu
+from farm.workers.building.generated import machine_of
 from kernelgen.compiler import printed, programs
 from kernelgen.compute.operator import Operator
 from kernelgen.ir.verify import verify
@@ -82,7 +82,7 @@ def case_of(target: str, seed: int) -> Case | products.SparseCase:
     width = generator.choice([16, 32, 64, 64])
     cpu = Cpu(width, 32 if width == 64 else 16, threads=generator.choice([1, 1, 2, 3]))
     # Each width of vector in its own form where this CPU has that, and otherwise in the portable one.
-    has_avx2 = not cpu_device.lacking("x86_64 avx2 fma")
+    has_avx2 = not host_cpu.lacking("x86_64 avx2 fma")
     flags = {16: [], 32: ["-march=haswell"] * has_avx2, 64: [native_flag()]}[width]
     compiler = ("clang" if seed % 10 < 2 else "gcc", *flags)
     return Case(operator, cpu, (*draw(generator, operator, cpu), Step("check_bounds", ())), compiler)

@@ -14,9 +14,9 @@ import numpy as np
 
 import farm
 from benchmarks.networks import Net, require_agreement
-from farm.model.compiling import compile_model
-from farm.model.network import Network
-from farm.model.order import Order
+from farm.models.compiling import compile_model
+from farm.models.network import Network
+from farm.models.options import CompileOptions
 from farm.workers.arrays import Array
 from kernelgen.compute.evaluator import dtype_named, evaluate
 from kernelgen.compute.operator import Operator
@@ -151,7 +151,7 @@ def check(seed: int, folder: Path, target: str | None = None) -> None:
     level, is_quantized = draw.choice([0, 1, 2, 2, 2]), seed % 4 == 3
     if target is not None:
         np.save(samples := folder / "x.npy", x)
-        order = Order(
+        order = CompileOptions(
             path,
             folder / "out",
             targets=(target,),
@@ -164,7 +164,7 @@ def check(seed: int, folder: Path, target: str | None = None) -> None:
         compile_model(order, lambda _: None)
         found = farm.load(order.folder, target="metal-check" if target == "metal" else None)(x)
     else:
-        network, grids = Network(Order(path, folder)), {}
+        network, grids = Network(CompileOptions(path, folder)), {}
         if is_quantized:
             probes = add_probes(flow := network.flow(len(x), 2))
             ends = map(Probe.ends, probes, interpreted(flow, 2, Cpu(), {}, x)[len(network.outputs) :])

@@ -8,13 +8,14 @@ import traceback
 from pathlib import Path
 
 from benchmarks.fuzz.running import Arrays, CrashError, arrays_for
-from farm.loader.copying import COPYING
-from farm.loader.manifest import Export
+from farm.records.export import Export
 from farm.records.kernel import Arg, Launch
+from farm.targets.copying import COPYING
+from farm.targets.metal import toolchain as metal_toolchain
+from farm.targets.opencl import platforms
+from farm.targets.wasm import toolchain as wasm_toolchain
 from farm.workers.arrays import Array
-from farm.workers.runners import opencl_device
-from farm.workers.toolchains import metal, wasm
-from farm.workers.toolchains.generated import launches_of
+from farm.workers.building.generated import launches_of
 from kernelgen.compute.operator import Operator
 from kernelgen.printers.source import Source
 
@@ -26,15 +27,21 @@ def _export(target: str, source: Source, operator: Operator, folder: Path) -> Ex
         Arg(each.buffer.name, each.dtype, "out" if each.is_output else "in", each.buffer.shape, fill=_POISON)
         for each in operator.arguments
     )
-    launches = launches_of(source, "") or (Launch(wasm.BINARY, source.entry, tuple(arg.name for arg in args)),)
+    launches = launches_of(source, "") or (
+        Launch(wasm_toolchain.BINARY, source.entry, tuple(arg.name for arg in args)),
+    )
     if target == "wasm":
-        (folder / wasm.SOURCE).write_text(source.text)
-        wasm.build_module(folder, [wasm.SOURCE], [source.entry], source.flags)
-        files = {wasm.BINARY: (folder / wasm.BINARY).read_bytes()}
+        (folder / wasm_toolchain.SOURCE).write_text(source.text)
+        wasm_toolchain.build_module(folder, [wasm_toolchain.SOURCE], [source.entry], source.flags)
+        files = {wasm_toolchain.BINARY: (folder / wasm_toolchain.BINARY).read_bytes()}
     elif target == "metal":
-        files = {metal.CHECK: metal.linked(metal.check_object(source.text, [each.function for each in launches]))}
+        files = {
+            metal_toolchain.CHECK: metal_toolchain.linked(
+                metal_toolchain.check_object(source.text, [each.function for each in launches])
+            )
+        }
     else:
-        files = {opencl_device.SOURCE: source.text.encode(), opencl_device.OPTIONS: b""}
+        files = {platforms.SOURCE: source.text.encode(), platforms.OPTIONS: b""}
     return Export("kernel", target, {}, "", args, launches, files, dict(source.scratch), {}, {})
 
 

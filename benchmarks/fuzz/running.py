@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from farm.records.kernel import is_inexact
+from farm.targets.c import toolchain as c_toolchain
+from farm.targets.cuda import nvrtc
 from farm.workers.arrays import Array, as_bytes, dtype_of, packed
-from farm.workers.toolchains import c, nvrtc
 from kernelgen.compute.evaluator import evaluate
 from kernelgen.compute.operator import Operator
 from kernelgen.printers.source import Source
@@ -62,7 +63,7 @@ def run_c(source: Source, operator: Operator, inputs: Arrays, command: Sequence[
     with tempfile.TemporaryDirectory() as folder:
         library, log = Path(folder, "kernel.so"), Path(folder, "log")
         flags = [*source.flags, *["-fopenmp"] * ("omp.h" in source.text), "-shared", "-fPIC", "-pipe"]
-        compiler = command or (*c.compiler(), c.native_flag())
+        compiler = command or (*c_toolchain.compiler(), c_toolchain.native_flag())
         subprocess.run(
             [*compiler, *flags, "-x", "c", "-", "-o", library, "-lm"], input=source.text, text=True, check=True
         )

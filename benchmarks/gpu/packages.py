@@ -8,8 +8,8 @@ import tomllib
 from pathlib import Path
 
 from farm.records.errors import FarmError
-from farm.workers.drivers.libcuda import supported_cuda
-from farm.workers.toolchains import cuda_tools
+from farm.targets.cuda import toolkit
+from farm.targets.cuda.libcuda import supported_cuda
 
 ROOT = Path(__file__).resolve().parents[2]
 WHEELS = Path("build", "gpu-wheels")  # with it, nothing is fetched
@@ -24,7 +24,7 @@ def project() -> dict[str, list[str]]:
 
 def _compilers() -> list[str]:
     try:
-        cuda_tools.nvrtc()
+        toolkit.nvrtc()
     except FarmError:
         return project()["cuda12" if supported_cuda() // 1000 == 12 else "cuda"]
     return []

@@ -15,7 +15,7 @@ from benchmarks.gpu import peers
 from benchmarks.gpu.summary import Summary
 from benchmarks.gpu.tuning import Tuning
 from farm.records.candidate import Shape
-from farm.workers.runners.cuda import CudaRunner
+from farm.targets.cuda.runner import CudaRunner
 
 _ODD = {"M": 67, "N": 130, "K": 35}
 _SMALL_STENCIL = {"H": 16, "W": 64}

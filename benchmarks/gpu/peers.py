@@ -12,18 +12,18 @@ from typing import Any
 from benchmarks.gpu.tuning import Tuned
 from farm.records import timing
 from farm.records.candidate import Candidate
-from farm.records.device import Model
+from farm.records.device import DeviceType
 from farm.records.job import Plan
 from farm.records.kernel import Workload
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
+from farm.targets.cuda import toolchain as cuda_toolchain
+from farm.targets.cuda.context import Context, context_of
+from farm.targets.cuda.runner import CudaRunner
+from farm.targets.cuda.timing import Launches
 from farm.workers import sampling
 from farm.workers.data import DataMaker
-from farm.workers.runners.cuda import CudaRunner
-from farm.workers.runners.cuda_context import Context, context_of
-from farm.workers.runners.cuda_timing import Launches
 from farm.workers.session import open_session
-from farm.workers.toolchains import cuda
 
 NO_TORCH = "skipped: needs torch's CUDA build"
 
@@ -44,7 +44,7 @@ def _loaded(tuned: Tuned) -> Iterator[tuple[Context, Launches, Problem]]:
     problem = Problem(kernel, kernel.shapes(None)[0])
     candidate = Candidate.of(tuned.winner["config"], tuple(tuned.winner["transforms"]))
     with tempfile.TemporaryDirectory() as name, contextlib.closing(DataMaker(folder := Path(name))) as maker:
-        build = cuda.build(problem.build_job(candidate, Model(device, "")), folder)
+        build = cuda_toolchain.build(problem.build_job(candidate, DeviceType(device, "")), folder)
         maker.make(workload := Workload(uuid.uuid4().hex, problem.args, kernel.method), None)
         with open_session(device, workload, folder / workload.key, folder) as session:
             session.checked_call(0, launches := session.load(0, build), second=False)

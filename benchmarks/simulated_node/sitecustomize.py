@@ -21,11 +21,11 @@ def _simulate(devices: int, sleep_s: float, log: str) -> None:
     from farm.records.digest import digest
     from farm.records.job import Build, BuildJob, CheckJob, MeasureJob
     from farm.records.measurement import Measurement
+    from farm.workers import host_cpu
     from farm.workers.node import Node
-    from farm.workers.runners import cpu_device
 
     def report(_: Node) -> NodeReport:
-        device = dataclasses.replace(cpu_device.describe(), name="simulated")
+        device = dataclasses.replace(host_cpu.describe(), name="simulated")
         found = tuple(dataclasses.replace(device, index=index, uid=str(index)) for index in range(devices))
         return NodeReport("simulated", _CORES, "simulated", found)
 

@@ -10,20 +10,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from farm import answers, overwriting
 from farm.db import queries
 from farm.db.database import Database
-from farm.db.journal import stored_build
 from farm.db.location import Location
 from farm.db.queries import Row
+from farm.db.run_storage import stored_build
 from farm.evidence import rates, static
 from farm.evidence.markdown import is_markdown, markdown
 from farm.evidence.sustained import Stand
-from farm.export import require_one
+from farm.export.exporting import require_one
+from farm.files import overwriting
 from farm.records.atomic import replace_files
 from farm.records.errors import FarmError
 from farm.records.job import Build
-from farm.result import result_of
+from farm.results import answers
+from farm.results.result import result_of
 from farm.workers.locks import telling_of_waits
 from kernelgen.sparse.kernel import VARIANTS, operations, peak_operations
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from farm.evidence.rates import ACTIVE_PERCENT, BUSY_PERCENT, ENOUGH_SAMPLES
 from farm.records.candidate import assignments
-from farm.text import plain
+from farm.text.formatting import plain
 
 _GATES = {
     "measured": "a real device has timed it",

@@ -7,9 +7,9 @@ from typing import Any
 
 from farm.records.errors import FarmError
 from farm.records.job import Build
-from farm.workers.toolchains import elf
-from farm.workers.toolchains.ptxas import CUBIN, PTX
-from farm.workers.toolchains.sass import disassemble
+from farm.targets.cuda.ptxas import CUBIN, PTX
+from farm.targets.cuda.sass import disassemble
+from farm.workers.building import elf
 
 _RESOURCES = (
     "registers",

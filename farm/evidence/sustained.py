@@ -11,11 +11,12 @@ from farm.records.errors import FarmError
 from farm.records.job import Build, BuildJob, MeasureJob, Sources
 from farm.records.kernel import Arg, Geometry, Method, Workload
 from farm.records.measurement import Measurement, WorkerError
+from farm.targets.c import toolchain as c_toolchain
+from farm.targets.cuda import nvrtc
+from farm.workers import host_cpu
 from farm.workers.data import DataMaker
 from farm.workers.node import Node
-from farm.workers.runners import cpu_device
 from farm.workers.scratch import Scratch
-from farm.workers.toolchains import c, nvrtc
 
 
 def peak_job(build: Build, toolchain: str, device: Device, blocks: int, threads: int, iterations: int) -> BuildJob:
@@ -48,7 +49,7 @@ class Stand(contextlib.ExitStack):
 
     def _fits(self, device: Device) -> bool:
         if device.kind == "cpu":
-            return not cpu_device.lacking(self._row["arch"]) and device.cores >= self._row["spec"]["measure"]["threads"]
+            return not host_cpu.lacking(self._row["arch"]) and device.cores >= self._row["spec"]["measure"]["threads"]
         if device.kind == "cuda":
             return bool(device.arch == self._row["arch"])
         return device.evidence == "measured" and device.name == self._row["device"]
@@ -61,7 +62,9 @@ class Stand(contextlib.ExitStack):
         try:
             with contextlib.closing(DataMaker(self._folder)) as maker:
                 maker.make(workload, None)
-            build = dataclasses.replace(build, support=c.support_for(build.args) if self._device.kind == "cpu" else {})
+            build = dataclasses.replace(
+                build, support=c_toolchain.support_for(build.args) if self._device.kind == "cpu" else {}
+            )
             result = self._node.sustain(MeasureJob(workload, (build,), None), self._device, passes, seconds)
         except (FarmError, WorkerError) as error:
             result = Measurement("launch_error", error=str(error))

@@ -51,7 +51,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Model:
+class DeviceType:
     """A device model with a toolchain. Its devices are interchangeable: they share a search and a winner."""
 
     device: Device  # any one of them

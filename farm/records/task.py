@@ -7,7 +7,7 @@ from typing import Any
 
 from farm.records.candidate import Shape
 from farm.records.data_sets import Coverage
-from farm.records.device import Model
+from farm.records.device import DeviceType
 from farm.records.digest import FileDigests, digest
 from farm.records.job import Build
 from farm.records.log import Subject
@@ -31,7 +31,7 @@ class Task:
     version: str  # a key of the source with its includes, flags, arguments, launch, reference and method
     target: str
     shape: Shape
-    model: Model
+    model: DeviceType
     spec: Mapping[str, Any]  # as it was last tuned with, for the record
     flops: float | None = None
     bytes: float | None = None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from farm.records.candidate import assignments
-from farm.text import gist
+from farm.text.formatting import gist
 
 _SAMPLE = 2000  # trials, for the regression
 _FEWEST = 8

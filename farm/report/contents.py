@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from farm import versions
 from farm.db import queries, sweeps
 from farm.db.database import Database
 from farm.db.queries import Row, utc
 from farm.records.candidate import assignments
 from farm.records.errors import NoResultError
 from farm.report.analysis import Analysis, analyse
-from farm.result import result_of
+from farm.results import versions
+from farm.results.result import result_of
 from farm.sweep.summary import open_regression, result_of_sweep
 
 NIGHTS = 60
@@ -40,7 +40,7 @@ def _charts(analysis: Analysis, nights: Sequence[Any], dates: Mapping[int, str])
 
 
 def gather(database: Database) -> dict[str, Any]:
-    if not (every := queries.standings(database)):
+    if not (every := queries.tasks_with_winners(database)):
         raise NoResultError(f"the store {database.location} has no results; run `farm tune`, or check --db")
     nights = sweeps.latest(database, NIGHTS)
     for night in nights:

@@ -8,15 +8,15 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from farm import overwriting
 from farm.db.database import Database
 from farm.db.location import Location
+from farm.files import overwriting
 from farm.records.atomic import replace_files
 from farm.records.candidate import assignments
 from farm.records.errors import FarmError
 from farm.report.contents import gather
 from farm.sweep.summary import what_changed
-from farm.text import plain, time_text
+from farm.text.formatting import plain, time_text
 
 MAX_BYTES = 9_500_000
 _ROWS = 4000  # of each table, if that fits

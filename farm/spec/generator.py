@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from farm.files import locate, read_utf8
+from farm.files.reading import locate, read_utf8
 from farm.records.candidate import Config, Shape, assignments
 from farm.records.digest import digest
 from farm.records.errors import FarmError
@@ -13,9 +13,9 @@ from farm.records.kernel import Arg
 from farm.spec.reference import find_reference
 from farm.spec.schema import Spec, suggestion
 from farm.workers import definitions
+from farm.workers.building.generated import machine_of, roomy_machine
 from farm.workers.sandbox.forkserver import ForkServer
 from farm.workers.sandbox.sandbox import ChildError, Sandbox
-from farm.workers.toolchains.generated import machine_of, roomy_machine
 from kernelgen.compiler import deep_recursion, source_of
 from kernelgen.compute.operator import Operator
 from kernelgen.derive.space import DerivedSpace, derive_space

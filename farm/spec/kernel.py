@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from farm.files import locate
+from farm.files.reading import locate
 from farm.records.candidate import Shape, assignments
 from farm.records.device import LIMITS
 from farm.records.digest import digest, file_digest, file_digests
@@ -18,8 +18,8 @@ from farm.spec.reading import read_spec
 from farm.spec.reference import find_reference
 from farm.spec.schema import Spec
 from farm.spec.sources import gather, split_flags
-from farm.workers.targets import TARGETS
-from farm.workers.toolchains.macros import mentions, unguarded_definitions
+from farm.targets import TARGETS
+from farm.workers.building.macros import mentions, unguarded_definitions
 
 if TYPE_CHECKING:
     from farm.spec.generator import Generator

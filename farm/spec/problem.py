@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from farm.records.candidate import Candidate, Config, Shape, Value, assignments
-from farm.records.device import Model
+from farm.records.device import DeviceType
 from farm.records.errors import FarmError
 from farm.records.job import BuildJob
 from farm.records.kernel import Arg, Geometry
@@ -15,12 +15,12 @@ from farm.search.space import EmptySpaceError, Space
 from farm.spec.formulas import fitted
 from farm.spec.kernel import Kernel
 from farm.spec.schema import ArgSpec
-from farm.text import size_text
+from farm.text.formatting import size_text
 
 _DEBUG_FLAGS: Mapping[str, tuple[str, ...]] = {"cuda": ("-lineinfo",), "opencl": ()}  # OpenCL 1.2 has none
 
 
-def _limits(model: Model) -> Config:
+def _limits(model: DeviceType) -> Config:
     return {f"device_{name}": value for name, value in model.device.limits.items()}
 
 
@@ -61,7 +61,7 @@ class Problem:
                 f"{size_text(total)}, but {where} is {size_text(available_bytes)}; choose a smaller shape"
             )
 
-    def space(self, model: Model) -> Space:
+    def space(self, model: DeviceType) -> Space:
         """Raises `FarmError` if the kernel cannot run on this model at this shape."""
         device, threads = model.device, self.kernel.method.threads
         self.require_room(device.memory_bytes, f"the memory of {device.name}")
@@ -87,14 +87,14 @@ class Problem:
             return self._any_device
         return self._space(self.kernel.spec.params, self.constraints(model), _limits(model))
 
-    def constraints(self, model: Model) -> list[Expression]:
+    def constraints(self, model: DeviceType) -> list[Expression]:
         derived = self._generated.space(model.device.limits).constraints if self._generated else ()
         return [*self._written_constraints(), *map(Expression, derived)]
 
     def _written_constraints(self) -> list[Expression]:
         return [each.expression for each in self.kernel.constraints]
 
-    def broken_constraint(self, config: Config, model: Model) -> Expression | None:
+    def broken_constraint(self, config: Config, model: DeviceType) -> Expression | None:
         """Of the spec's own. A derived one only steers the search."""
         names = {**self.shape, **_limits(model), **config}
         try:
@@ -105,13 +105,13 @@ class Problem:
         except ExpressionError as error:
             raise FarmError(f"{self.kernel.path}: constraints: {error}") from None
 
-    def task(self, model: Model) -> Task:
+    def task(self, model: DeviceType) -> Task:
         spec = self.kernel.spec
         record = spec.model_dump(exclude_none=True)
         flops, nbytes = self._amounts.get("flops"), self._amounts.get("bytes")
         return Task(spec.name, self.kernel.version, spec.target, self.shape, model, record, flops, nbytes)
 
-    def build_job(self, candidate: Candidate, model: Model, debuggable: bool = False) -> BuildJob:
+    def build_job(self, candidate: Candidate, model: DeviceType, debuggable: bool = False) -> BuildJob:
         """Raises `FarmError` if an expression of the launch or of a scalar has no fit value for this config."""
         kernel, names = self.kernel, {**self.shape, **candidate.config}
         macros = {kernel.spec.macro_prefix + name: value for name, value in names.items()}

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from farm.files import read_utf8
+from farm.files.reading import read_utf8
 from farm.records.errors import FarmError
 from farm.spec.schema import Keys, Spec
 

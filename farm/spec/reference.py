@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from farm.files import locate
+from farm.files.reading import locate
 from farm.records.digest import digest, file_digest
 from farm.records.errors import FarmError
 

@@ -20,7 +20,7 @@ from pydantic import (
 
 from farm.records.candidate import Value
 from farm.records.kernel import DTYPE_BYTES, Number, Role, is_inexact
-from farm.workers.targets import TARGETS
+from farm.targets import TARGETS
 
 MAX_PARAMS = 256
 MAX_VALUES = 100_000

@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from farm.files import locate, read_utf8
+from farm.files.reading import locate, read_utf8
 from farm.records.digest import file_digest
 from farm.records.errors import FarmError
 from farm.records.job import Sources

@@ -15,10 +15,10 @@ from typing import Any
 from farm.records import timing
 from farm.records.job import Build
 from farm.records.measurement import Measurement
-from farm.records.night import Finding, Night, Word
+from farm.records.sweep_result import Finding, SweepResult, Word
 from farm.records.task import Task, Winner, version_label
 from farm.tuning import race
-from farm.tuning.finals import Finals
+from farm.tuning.confirmation import Confirmation
 
 _STANDARD_ERRORS = 3
 _PAIRED_ROUNDS, _ROUNDS = 6, 3
@@ -26,7 +26,7 @@ _PAIRED_ROUNDS, _ROUNDS = 6, 3
 _DRIFT_PER_SCATTER = 10
 
 
-def changes(task: Task, last: Night, is_allowed: bool) -> dict[str, Any]:
+def changes(task: Task, last: SweepResult, is_allowed: bool) -> dict[str, Any]:
     pairs = {
         "source": (last.version, version_label(task.version, task.revision)),
         "toolchain": (last.toolchain, task.model.toolchain),
@@ -60,14 +60,21 @@ def noise_of(measurements: Sequence[Measurement]) -> float:
 
 
 class Comparison:
-    """`nights` are the earlier ones, the latest first. It may find that the winner fails: ask the ledger afterwards."""
+    """`nights` are the earlier ones, the latest first. It may find that the winner fails: ask the history after."""
 
-    def __init__(self, finals: Finals, winner: Winner, nights: Sequence[Night], threshold: float, budget_ms: float):
-        self._finals, self._winner, self._nights = finals, winner, nights
+    def __init__(
+        self,
+        confirmation: Confirmation,
+        winner: Winner,
+        nights: Sequence[SweepResult],
+        threshold: float,
+        budget_ms: float,
+    ):
+        self._confirmation, self._winner, self._nights = confirmation, winner, nights
         self._threshold, self._budget_ms = threshold, budget_ms
 
-    async def finding(self, rivals: Sequence[Build]) -> Finding:
-        """The fastest of the `rivals` stands for the last sweep. There are none if its code is today's."""
+    async def finding(self, baselines: Sequence[Build]) -> Finding:
+        """The fastest of the `baselines` stands for the last sweep. There are none if its code is today's."""
         if self._winner.trial.evidence == "estimated":
             return Finding("estimated")
         for _ in range(_ROUNDS):
@@ -77,7 +84,7 @@ class Comparison:
             return Finding("unchecked")  # and so the next sweep does not compare with this one
         if not self._nights:
             return Finding("new", noise=noise_of(self._tonight()))
-        found = await self._side_by_side(rivals) if rivals else None
+        found = await self._side_by_side(baselines) if baselines else None
         if self._nights[0].trial.measurement.is_disturbed:
             found = found or Finding("new")
         elif found is None or found.verdict == "same":
@@ -87,23 +94,23 @@ class Comparison:
         return dataclasses.replace(found, previous_time_ms=previous_ms, noise=noise_of(self._tonight()))
 
     def _tonight(self) -> list[Measurement]:
-        its = (trial.measurement for trial in self._finals.trials if trial.code == self._winner.trial.code)
+        its = (trial.measurement for trial in self._confirmation.trials if trial.code == self._winner.trial.code)
         return [each for each in its if each.time_ms and not each.is_disturbed]
 
     async def _recheck(self) -> None:
         await asyncio.sleep(self._budget_ms / 1000 / 6)  # a slow spell may pass
-        await self._finals.recheck(self._winner.trial.candidate, self._budget_ms / 6)
+        await self._confirmation.recheck(self._winner.trial.candidate, self._budget_ms / 6)
 
     def _word(self, least: float, most: float, margin: float) -> Word:
         """For a ratio that lies between `least` and `most`."""
         return "regression" if least > 1 + margin else "gain" if most < 1 / (1 + margin) else "same"
 
-    async def _side_by_side(self, rivals: Sequence[Build]) -> Finding | None:
-        against: list[list[float]] = [[] for _ in rivals]  # the logs of the ratios of neighbouring samples
+    async def _side_by_side(self, baselines: Sequence[Build]) -> Finding | None:
+        against: list[list[float]] = [[] for _ in baselines]  # the logs of the ratios of neighbouring samples
         found, is_first = None, True
         for _ in range(_PAIRED_ROUNDS):
             plan = race.careful_plan(self._budget_ms / 6)
-            (ours,), others = await self._finals.time([self._winner.trial.candidate], plan, rivals)
+            (ours,), others = await self._confirmation.time([self._winner.trial.candidate], plan, baselines)
             if not ours.measurement.time_ms or not others[0].time_ms:
                 return None  # the kernel may now be meant to compute something else
             if ours.measurement.is_disturbed:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from farm.db.database import Database
-from farm.db.sweeps import SweepJournal
-from farm.sweep.agenda import Agenda
+from farm.db.sweeps import SweepStorage
+from farm.sweep.config import SweepConfig
 from farm.tuning.progress import Progress
 
 if TYPE_CHECKING:
@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 
 @dataclass
 class Context:
-    agenda: Agenda
+    sweep_config: SweepConfig
     address: str | None
     seed: int
     policy: "Policy | None"
     database: Database
-    journal: SweepJournal
+    storage: SweepStorage
     progress: Progress
     deadline: float  # by which all work on devices ends
     # For each device name: `devices` at most, `offered_s` and `busy_s` over all of them, and `trials`.

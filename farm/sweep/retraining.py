@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from farm.records.errors import FarmError
-from farm.training import Course, train
 from farm.tuning.progress import Progress
+from farm.tuning.training import Course, train
 
 if TYPE_CHECKING:
     from farm.search.policy.file import Policy

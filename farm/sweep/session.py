@@ -13,12 +13,12 @@ from farm.db.claim import Claim
 from farm.db.database import Database
 from farm.db.location import Location
 from farm.db.queries import utc
-from farm.policies import load_policy
 from farm.records.errors import FarmError
+from farm.search.policy.loading import load_policy
 from farm.sweep import retraining
-from farm.sweep.agenda import Agenda
+from farm.sweep.config import SweepConfig
 from farm.sweep.context import Context
-from farm.sweep.crew import Crew
+from farm.sweep.scheduler import Scheduler
 from farm.sweep.summary import (
     INTERRUPTED,
     REGRESSION,
@@ -42,40 +42,48 @@ class AlreadyRunningError(FarmError):
 
 
 class _Session:
-    def __init__(self, agenda: Agenda, address: str | None, database: Database, began: float, progress: Progress):
-        self._began, self._loop, time_s = began, Interruptible(), agenda.file.time
-        policy = load_policy(agenda.policy_path) if agenda.policy_path and agenda.policy_path.exists() else None
-        self.claim = Claim(database, agenda.keys)
+    def __init__(
+        self, sweep_config: SweepConfig, address: str | None, database: Database, began: float, progress: Progress
+    ):
+        self._began, self._loop, time_s = began, Interruptible(), sweep_config.file.time
+        policy = (
+            load_policy(sweep_config.policy_path)
+            if sweep_config.policy_path and sweep_config.policy_path.exists()
+            else None
+        )
+        self.claim = Claim(database, sweep_config.keys)
         self._end = began + time_s
         database.is_unattended = True
         database.give_up = lambda: self._loop.interrupted or time.monotonic() > self._end + _GRACE_S
-        self._hold(agenda, database)
-        journal = sweeps.SweepJournal(database, agenda.keys, agenda.path.name)
-        journal.forget_stale(agenda.versions)
-        self._end = began + (left_s := max(time_s - journal.spent_before_s, min(time_s, _CARRY_ON_S)))
-        self._training_s = retraining.time_for_it(left_s) if agenda.policy_path else 0
+        self._hold(sweep_config, database)
+        storage = sweeps.SweepStorage(database, sweep_config.keys, sweep_config.path.name)
+        storage.forget_stale(sweep_config.versions)
+        self._end = began + (left_s := max(time_s - storage.spent_before_s, min(time_s, _CARRY_ON_S)))
+        self._training_s = retraining.time_for_it(left_s) if sweep_config.policy_path else 0
         deadline = self._end - self._training_s - min(_CLOSING_S, left_s / 20)
         seed = random.SystemRandom().getrandbits(31)
         self._context = Context(
-            agenda, address, seed, policy, database, journal, progress, deadline, journal.devices_before
+            sweep_config, address, seed, policy, database, storage, progress, deadline, storage.devices_before
         )
         self._policy: dict[str, Any] | None = None
-        carried = f", carried on after {journal.spent_before_s:.0f} s" * bool(journal.spent_before_s)
-        progress.say(f"sweep {journal.id}{carried}: {left_s:.0f} s, stored in {database.location}")
+        carried = f", carried on after {storage.spent_before_s:.0f} s" * bool(storage.spent_before_s)
+        progress.say(f"sweep {storage.id}{carried}: {left_s:.0f} s, stored in {database.location}")
 
     def run(self, db: str | None) -> tuple[str, FarmError | None]:
         """The outcome, and the error if that is one."""
-        context, agenda = self._context, self._context.agenda
-        for path, message in agenda.broken.items():
+        context, sweep_config = self._context, self._context.sweep_config
+        for path, message in sweep_config.broken.items():
             context.problem(f"broken {path}", path, message)
-        for warning in agenda.warnings:
+        for warning in sweep_config.warnings:
             context.progress.warn(warning)
         try:
             self._loop.run(self._tune)
-            if agenda.policy_path and not self._loop.interrupted:
+            if sweep_config.policy_path and not self._loop.interrupted:
                 # The rest goes on importing, scoring and writing.
                 time_s = max(min(self._end - time.monotonic(), 2 * self._training_s) * 0.7, 0.2)
-                self._policy = retraining.retrain(agenda.policy_path, context.policy, db, time_s, context.progress)
+                self._policy = retraining.retrain(
+                    sweep_config.policy_path, context.policy, db, time_s, context.progress
+                )
         except KeyboardInterrupt:
             return "interrupted", None
         except AlreadyRunningError:
@@ -88,8 +96,8 @@ class _Session:
 
     def summarize(self, outcome: str, error: FarmError | None) -> dict[str, Any]:
         """Store the state that the sweep is in, and return it."""
-        context, journal = self._context, self._context.journal
-        results = [result_of_sweep(row) for row in sweeps.results(context.database, [journal.id])]
+        context, storage = self._context, self._context.storage
+        results = [result_of_sweep(row) for row in sweeps.results(context.database, [storage.id])]
         problems = [*context.problems.values(), *([{"spec": None, "message": str(error)}] if error else [])]
         status = {"running": None, "interrupted": INTERRUPTED, "error": 2}.get(outcome, int(bool(problems)))
         status = REGRESSION if status in (0, 1, 2) and any(each.verdict == "regression" for each in results) else status
@@ -100,37 +108,37 @@ class _Session:
             "problems": problems,
             "policy": self._policy,
         }
-        journal.note(**state)
-        times = {"started_at": journal.started_at, "written_at": datetime.now(UTC)}
-        head = {"sweep": journal.id, **{key: value.isoformat(timespec="seconds") for key, value in times.items()}}
+        storage.note(**state)
+        times = {"started_at": storage.started_at, "written_at": datetime.now(UTC)}
+        head = {"sweep": storage.id, **{key: value.isoformat(timespec="seconds") for key, value in times.items()}}
         still_open = [
-            row for row in sweeps.open_regressions(context.database) if row["kernel"] in context.agenda.versions
+            row for row in sweeps.open_regressions(context.database) if row["kernel"] in context.sweep_config.versions
         ]
         return head | state | {"results": results, "open_regressions": list(map(open_regression, still_open))}
 
     def _state(self) -> dict[str, Any]:
-        spent_s = self._context.journal.spent_before_s + time.monotonic() - self._began
+        spent_s = self._context.storage.spent_before_s + time.monotonic() - self._began
         return {"spent_s": spent_s, "devices": self._context.use, "problems": list(self._context.problems.values())}
 
-    def _hold(self, agenda: Agenda, database: Database) -> None:
+    def _hold(self, sweep_config: SweepConfig, database: Database) -> None:
         if not self.claim.hold():
-            other = sweeps.running(database, agenda.keys)
+            other = sweeps.running(database, sweep_config.keys)
             who = other and f": sweep {other['id']}, begun on {other['host']} at {utc(other['started_at']):%F %T} UTC"
             raise AlreadyRunningError(
-                f"a sweep of {agenda.path} is already running on the store {database.location}{who or ''}"
+                f"a sweep of {sweep_config.path} is already running on the store {database.location}{who or ''}"
             )
 
     async def _tune(self) -> None:
         context = self._context
-        crews = [Crew(context, *key, problems) for key, problems in context.agenda.problems.items()]
-        running = tasks = {asyncio.create_task(crew.run()) for crew in crews}
+        schedulers = [Scheduler(context, *key, problems) for key, problems in context.sweep_config.problems.items()]
+        running = tasks = {asyncio.create_task(scheduler.run()) for scheduler in schedulers}
         try:
             while running:
                 done, running = await asyncio.wait(running, timeout=_BEAT_S, return_when=asyncio.FIRST_EXCEPTION)
                 for task in done:
                     task.result()
-                self._hold(context.agenda, context.database)
-                context.journal.note(**self._state())
+                self._hold(context.sweep_config, context.database)
+                context.storage.note(**self._state())
                 if context.progress.status_is_due():
                     trials = sum(use["trials"] for use in context.use.values())
                     context.progress.status(f"  {trials:,} trials; {max(self._end - time.monotonic(), 0):.0f} s left")
@@ -140,11 +148,11 @@ class _Session:
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def run_agenda(agenda: Agenda, address: str | None, db: str | None, began: float) -> None:
+def run_config(sweep_config: SweepConfig, address: str | None, db: str | None, began: float) -> None:
     """For a caller that reads the winners from the store. An operator that gives no result is only warned of."""
     progress = Progress(shown=True)
     with Database(Location.parse(db), writable=True, warn=progress.warn) as database:
-        session = _Session(agenda, address, database, began, progress)
+        session = _Session(sweep_config, address, database, began, progress)
         with contextlib.closing(session.claim):
             outcome, error = session.run(db)
             session.summarize(outcome, error)
@@ -160,9 +168,9 @@ def sweep(
     summary: dict[str, Any] = {"sweep": None, "started_at": None, "spent_s": 0, "devices": {}, "policy": None}
     summary |= {"results": [], "open_regressions": []}
     try:
-        agenda = Agenda(path, on_this_machine=address is None)
+        sweep_config = SweepConfig(path, on_this_machine=address is None)
         with Database(Location.parse(db), writable=True, warn=progress.warn) as database:
-            session = _Session(agenda, address, database, began, progress)
+            session = _Session(sweep_config, address, database, began, progress)
             with contextlib.closing(session.claim):
                 write_summary(target, summary := session.summarize("running", None))
                 outcome, error = session.run(db)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from farm.records.atomic import replace_files
 from farm.records.candidate import assignments
 from farm.records.errors import FarmError
-from farm.result import Result, result_of
-from farm.text import time_text
+from farm.results.result import Result, result_of
+from farm.text.formatting import time_text
 
 if TYPE_CHECKING:
     from farm.db.location import Location
@@ -58,7 +58,7 @@ def outcome_in(path: Path) -> object:
 
 
 def summary_path(given: Path | None, sweep_file: Path, force: bool, store: "Location") -> Path:
-    from farm import overwriting  # only here: every command imports this module
+    from farm.files import overwriting  # only here: every command imports this module
 
     given = (given or Path()).expanduser()
     path = given / f"{sweep_file.stem}.summary.json" if given.is_dir() else given
@@ -68,7 +68,7 @@ def summary_path(given: Path | None, sweep_file: Path, force: bool, store: "Loca
 
 
 def write_summary(path: Path, summary: Mapping[str, Any]) -> None:
-    from farm import overwriting
+    from farm.files import overwriting
 
     text = json.dumps({"format_version": FORMAT_VERSION, **summary, "seal": overwriting.SEAL}, indent=2) + "\n"
     try:

@@ -8,17 +8,21 @@ import dataclasses
 import os
 import socket
 
-from farm.db.journal import Journal
-from farm.records.device import Model
+from farm.db.run_storage import RunStorage
+from farm.records.device import DeviceType
 from farm.records.digest import differing, digest
 from farm.records.task import Origin, Task
 from farm.spec.problem import Problem
-from farm.tuning.bench import Bench
+from farm.tuning.measurer import Measurer
 
 
-async def identified(problem: Problem, model: Model, bench: Bench, journal: Journal, is_local: bool) -> Task:
+async def identified(
+    problem: Problem, model: DeviceType, measurer: Measurer, storage: RunStorage, is_local: bool
+) -> Task:
     kernel, task = problem.kernel, problem.task(model)
-    opened = {path: its for path, its in (await bench.opened()).items() if os.path.realpath(path) not in kernel.files}
+    opened = {
+        path: its for path, its in (await measurer.opened()).items() if os.path.realpath(path) not in kernel.files
+    }
     # By name and content, so that moving the folder changes nothing. A file's operator may depend on what it reads.
     depends = sorted((os.path.basename(path), its) for path, its in opened.items())
     definition = problem.operator if kernel.generator and kernel.generator.files else None
@@ -28,11 +32,11 @@ async def identified(problem: Problem, model: Model, bench: Bench, journal: Jour
     )
     task = dataclasses.replace(task, revision=revision, opened=opened, origin=origin if kernel.files else None)
 
-    stored = journal.reads_by_revision(task)
-    now = await bench.digests({path for reads in stored.values() for path in reads})
+    stored = storage.reads_by_revision(task)
+    now = await measurer.digests({path for reads in stored.values() for path in reads})
     changed = {its: differing(reads, now) for its, reads in stored.items()}
     if fitting := [its for its, paths in changed.items() if not paths]:
-        bench.reads = dict(stored[revision := fitting[0]])
+        measurer.reads = dict(stored[revision := fitting[0]])
     elif stored:
         revision += f".h{digest({path: now[path] for paths in changed.values() for path in paths})[:6]}"
     return dataclasses.replace(task, revision=revision)

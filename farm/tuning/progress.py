@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from farm.options import Request
 from farm.records.candidate import assignments
 from farm.records.data_sets import DATA_SETS
 from farm.records.device import Device
 from farm.records.measurement import Trial
-from farm.text import gist, plain, time_text
+from farm.text.formatting import gist, plain, time_text
+from farm.text.options import Request
 
 if TYPE_CHECKING:
     from farm.search.space import Space
@@ -34,7 +34,7 @@ class Progress:
     def __init__(self, shown: bool) -> None:
         self._shown, self._live = shown, shown and sys.stderr.isatty()
         self._status_at = time.monotonic()
-        self.lanes = 1
+        self.queues = 1
 
     def say(self, text: str) -> None:
         if self._shown:
@@ -164,7 +164,7 @@ class TaskProgress:
         ).strip()
 
     def _prefix(self) -> str:
-        return f"  [{self._device}] " if self._progress.lanes > 1 else "  "
+        return f"  [{self._device}] " if self._progress.queues > 1 else "  "
 
     def _say(self, text: str) -> None:
         self._progress.say(self._prefix() + text)

@@ -10,12 +10,12 @@ from farm.records.errors import FarmError
 from farm.records.job import Build
 from farm.records.measurement import Measurement, Trial
 from farm.records.task import Winner
-from farm.tuning.bench import Bench
-from farm.tuning.dissent import Dissent
-from farm.tuning.ledger import Ledger
+from farm.tuning.history import TrialHistory
+from farm.tuning.incumbent import Incumbent
+from farm.tuning.measurer import Measurer
 from farm.tuning.progress import TaskProgress
-from farm.tuning.standing import Standing
 from farm.tuning.verification import Verifier
+from farm.tuning.wrong_default import WrongDefault
 
 # Beyond the first second, checking new leaders may take this share of a search. A leader that must wait is often
 # overtaken meanwhile, and then needs no check.
@@ -29,16 +29,16 @@ class Promotion:
 
     def __init__(
         self,
-        bench: Bench,
-        ledger: Ledger,
-        standing: Standing,
+        measurer: Measurer,
+        history: TrialHistory,
+        standing: Incumbent,
         progress: TaskProgress,
         on_rejection: Callable[[Trial], None],
     ) -> None:
-        self._bench, self._ledger, self._standing, self._progress = bench, ledger, standing, progress
+        self._measurer, self._history, self._incumbent, self._progress = measurer, history, standing, progress
         self._on_rejection = on_rejection
-        self._verifier = Verifier(bench, self._default)
-        self._dissent = Dissent(bench, ledger, standing, self._verifier, self.build)
+        self._verifier = Verifier(measurer, self._default)
+        self._dissent = WrongDefault(measurer, history, standing, self._verifier, self.build)
         self.builds: dict[Candidate, Build] = {}  # the very ones that are checked, timed again and stored
         self._checked: list[Candidate] = []
         self._challenger: Trial | None = None
@@ -52,9 +52,9 @@ class Promotion:
 
         async def make() -> None:
             with contextlib.suppress(FarmError):  # the check that needs them tries again
-                await self._bench.make_data_sets()
+                await self._measurer.make_data_sets()
 
-        if self._standing.winner is None:
+        if self._incumbent.winner is None:
             self._making = asyncio.create_task(make())
 
     async def check_first(self, candidate: Candidate, build: Build, measurement: Measurement) -> None:
@@ -66,7 +66,7 @@ class Promotion:
         """Of each new search trial."""
         self._dissent.note(trial)
         is_best = self._challenger is None or (trial.measurement.cost or 0) < (self._challenger.measurement.cost or 0)
-        if build and is_best and self._ledger.may_win(trial) and self._standing.is_beaten_by(trial):
+        if build and is_best and self._history.may_win(trial) and self._incumbent.is_beaten_by(trial):
             self._challenger, self.builds[trial.candidate] = trial, build
 
     async def promote(self) -> None:
@@ -77,48 +77,48 @@ class Promotion:
         try:
             await self._dissent.examine()
             while (trial := self._next_challenger()) and self._has_time():
-                if await self.passes(trial) and self._standing.is_beaten_by(trial):
-                    self._standing.crown(self.winner(trial, self._standing.default_trial))
-                    self._progress.leads(trial, trial.candidate == self._standing.default)
+                if await self.passes(trial) and self._incumbent.is_beaten_by(trial):
+                    self._incumbent.promote(self.winner(trial, self._incumbent.default_trial))
+                    self._progress.leads(trial, trial.candidate == self._incumbent.default)
                 await self._dissent.examine()
         finally:
             self._is_busy = False
 
     async def screen(self, budget_s: float) -> None:
         """Before a race: check the leader, and as many others as it takes to trust the finalists."""
-        while leader := self._ledger.leader:
+        while leader := self._history.leader:
             if not await self.passes(leader):
                 continue
             deadline = time.monotonic() + budget_s
             for other in self._witnesses():
-                if not self._ledger.is_sound(leader) or not self._verifier.has_doubts(self._code(leader)):
+                if not self._history.is_sound(leader) or not self._verifier.has_doubts(self._code(leader)):
                     break
                 await self.passes(other)
                 if time.monotonic() > deadline:
                     break
             # Where one was wrong, many are, and a race among them would be wasted.
-            finalists = self._ledger.finalists() if self._has_rejected else []
-            if all([await self.passes(each) for each in finalists]) and self._ledger.is_sound(leader):
+            finalists = self._history.finalists() if self._has_rejected else []
+            if all([await self.passes(each) for each in finalists]) and self._history.is_sound(leader):
                 break
         await self._dissent.examine()
 
     async def passes(self, trial: Trial) -> bool:
         """Check it, unless that is done. Whichever candidates that shows to be wrong are stored as failed."""
-        if not self._ledger.is_sound(trial) or (build := await self.build(trial.candidate)) is None:
+        if not self._history.is_sound(trial) or (build := await self.build(trial.candidate)) is None:
             return False
         await self._verifier.check(trial.candidate, build, trial.measurement.held_s)
-        default = [self._standing.default] * (self._standing.default in self.builds)
+        default = [self._incumbent.default] * (self._incumbent.default in self.builds)
         self._checked = list(dict.fromkeys([*self._checked, trial.candidate]))
         for candidate in dict.fromkeys([*self._checked, *default]):
             rejection = self._verifier.rejection(self.builds[candidate].code)
-            if rejection and self._ledger.is_sound(self._ledger.by_candidate.get(candidate)):
+            if rejection and self._history.is_sound(self._history.by_candidate.get(candidate)):
                 self._reject(candidate, rejection, self.builds[candidate])
-        return self._ledger.is_sound(trial)
+        return self._history.is_sound(trial)
 
     async def build(self, candidate: Candidate) -> Build | None:
         """A failure is stored."""
         if candidate not in self.builds:
-            if isinstance(built := await self._bench.build(candidate), Measurement):
+            if isinstance(built := await self._measurer.build(candidate), Measurement):
                 self._reject(candidate, built, None)
                 return None
             self.builds.setdefault(candidate, built)
@@ -138,32 +138,32 @@ class Promotion:
         return self.builds[trial.candidate].code
 
     def _next_challenger(self) -> Trial | None:
-        winner, trial = self._standing.winner, self._challenger
-        if (trial and not self._ledger.may_win(trial)) or (trial is None and winner is None):
-            trial = self._ledger.heir()
-        self._challenger = trial if trial and self._standing.is_beaten_by(trial) else None
+        winner, trial = self._incumbent.winner, self._challenger
+        if (trial and not self._history.may_win(trial)) or (trial is None and winner is None):
+            trial = self._history.runner_up()
+        self._challenger = trial if trial and self._incumbent.is_beaten_by(trial) else None
         return self._challenger
 
     def _has_time(self) -> bool:
-        spent_s = max(self._bench.device_s, self._bench.core_s)
-        return self._standing.winner is None or self._bench.checking_s <= _FREE_S + _SHARE * spent_s
+        spent_s = max(self._measurer.device_s, self._measurer.core_s)
+        return self._incumbent.winner is None or self._measurer.checking_s <= _FREE_S + _SHARE * spent_s
 
     def _witnesses(self) -> list[Trial]:
         """Candidates that may pass what the leader does not: the fastest with each value, and then the finalists."""
         seen, others = {pair for each in self._checked for pair in each.values}, []
-        for trial in self._ledger.fastest_first():
+        for trial in self._history.fastest_first():
             if not seen.issuperset(trial.candidate.values):
                 seen.update(trial.candidate.values)
                 others.append(trial)
-        return [*others[:_MOST_WITNESSES], *self._ledger.finalists()]
+        return [*others[:_MOST_WITNESSES], *self._history.finalists()]
 
     async def _default(self) -> tuple[Candidate, Build] | None:
-        default = self._standing.default
-        build = await self.build(default) if self._standing.default_trial else None
+        default = self._incumbent.default
+        build = await self.build(default) if self._incumbent.default_trial else None
         return (default, build) if build else None
 
     def _reject(self, candidate: Candidate, failure: Measurement, build: Build | None) -> None:
-        self._standing.commit([trial := self._ledger.trial(candidate, "confirm", failure, build)])
+        self._incumbent.commit([trial := self._history.trial(candidate, "confirm", failure, build)])
         self._has_rejected = True
         self._dissent.note(trial)
         self._progress.rejected(trial)

@@ -6,19 +6,19 @@ import shutil
 import tempfile
 from dataclasses import dataclass, field
 
-from farm.devices import emulated_arch
-from farm.options import Request
-from farm.policies import caveat
 from farm.records.candidate import Shape
 from farm.records.errors import FarmError, NoResultError
-from farm.result import Result, result_of
+from farm.results.result import Result, result_of
+from farm.search.policy.loading import caveat
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
+from farm.targets.selection import emulated_arch
+from farm.text.options import Request
+from farm.tuning.executor_client import ExecutorClient
 from farm.tuning.interruptible import Interruptible
 from farm.tuning.progress import Progress
-from farm.tuning.remote import Remote
 from farm.tuning.workloads import Workloads
-from farm.workers.runners.cpu_device import memory_bytes
+from farm.workers.host_cpu import memory_bytes
 from farm.workers.scratch import Scratch
 
 
@@ -53,16 +53,16 @@ class _Session:
         request, spec = self._request, self._problems[0].kernel.spec
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(contextlib.closing(Scratch())).path
-            remote = Remote(spec.target, self._emulate, request.address, folder, self._progress.warn)
-            stack.callback(remote.close)
-            workloads = stack.enter_context(contextlib.closing(Workloads(folder, remote.forget)))
+            client = ExecutorClient(spec.target, self._emulate, request.address, folder, self._progress.warn)
+            stack.callback(client.close)
+            workloads = stack.enter_context(contextlib.closing(Workloads(folder, client.forget)))
             first_workload = workloads.prepare(self._problems[0])
 
             # These load, and the store opens, while the workers start.
             from farm.db import queries
             from farm.db.database import Database
-            from farm.db.journal import Journal
             from farm.db.location import Location
+            from farm.db.run_storage import RunStorage
             from farm.tuning.coordinator import Coordinator
 
             database = stack.enter_context(
@@ -72,15 +72,15 @@ class _Session:
             if request.address:
                 self._progress.say(f"joining Ray at {request.address}")
             await first_workload
-            roster = await remote.next_roster()
+            cluster_state = await client.next_state()
             options = {key: getattr(request, key) for key in ("trials", "time_s", "device", "address")}
             options["policy"] = request.policy and request.policy.name
-            journal = Journal(database, spec.name, request.strategy, request.seed, options)
-            self._progress.say(f"run {journal.run_id}, seed {request.seed}, stored in {database.location}")
-            coordinator = Coordinator(request, self._problems, remote, workloads, journal, self._progress)
+            storage = RunStorage(database, spec.name, request.strategy, request.seed, options)
+            self._progress.say(f"run {storage.run_id}, seed {request.seed}, stored in {database.location}")
+            coordinator = Coordinator(request, self._problems, client, workloads, storage, self._progress)
             outcome = "interrupted"
             try:
-                await coordinator.run(roster)
+                await coordinator.run(cluster_state)
                 outcome = "done"
             except asyncio.CancelledError:
                 pass
@@ -90,9 +90,11 @@ class _Session:
                     "no result" if isinstance(error, NoResultError) else "error",
                 )
                 database.give_up = lambda: True  # the store may be what failed
-            rows = {row["id"]: row for row in queries.standings(database, spec.name) if row["time_ms"] is not None}
+            rows = {
+                row["id"]: row for row in queries.tasks_with_winners(database, spec.name) if row["time_ms"] is not None
+            }
             self.outcome.results = [result_of(rows[task]) for task in coordinator.task_ids if task in rows]
-            journal.end(outcome)
+            storage.end(outcome)
 
 
 def tune(request: Request, show_progress: bool) -> Outcome:

@@ -6,8 +6,7 @@ import functools
 import time
 from collections.abc import Sequence
 
-from farm.db.journal import Journal
-from farm.options import Request
+from farm.db.run_storage import RunStorage
 from farm.records.candidate import Candidate, Observation, assignments
 from farm.records.errors import NoResultError
 from farm.records.job import Build
@@ -17,14 +16,15 @@ from farm.search.space import Space
 from farm.search.strategies import Knowledge
 from farm.search.study import Study
 from farm.spec.problem import Problem
+from farm.text.options import Request
 from farm.tuning import race
-from farm.tuning.bench import Bench
-from farm.tuning.finals import Finals
-from farm.tuning.ledger import Ledger
+from farm.tuning.confirmation import Confirmation
+from farm.tuning.executor_client import LostJobError
+from farm.tuning.history import TrialHistory
+from farm.tuning.incumbent import Incumbent
+from farm.tuning.measurer import Measurer
 from farm.tuning.progress import TaskProgress
 from farm.tuning.promotion import Promotion
-from farm.tuning.remote import LostJobError
-from farm.tuning.standing import Standing
 
 _LOST_IN_A_ROW = 5
 _CATCH_UP_S = 1.0
@@ -37,41 +37,41 @@ class Tuner:
         problem: Problem,
         task: Task,
         space: Space,
-        bench: Bench,
-        journal: Journal,
+        measurer: Measurer,
+        storage: RunStorage,
         progress: TaskProgress,
     ) -> None:
-        self._request, self._bench, self._progress = request, bench, progress
+        self._request, self._measurer, self._progress = request, measurer, progress
         self._default, kernel = Candidate.of(space.default), problem.kernel
         self._evidence, self._joint = task.model.device.evidence, kernel.searches_transforms
-        self._ledger = Ledger(kernel, space, self._evidence)
-        self._standing = Standing(journal, task, self._ledger, self._default)
-        self.task_id = self._standing.task_id
-        known = self._standing.restore()
+        self._history = TrialHistory(kernel, space, self._evidence)
+        self._incumbent = Incumbent(storage, task, self._history, self._default)
+        self.task_id = self._incumbent.task_id
+        known = self._incumbent.restore()
         # With the same draws as last time, a run that carries on would begin by meeting all of its old ones.
         seed = request.seed + len(known) * 2**64
-        history = functools.partial(journal.history, task.subject, self.task_id, self._evidence == "estimated")
+        history = functools.partial(storage.history, task.subject, self.task_id, self._evidence == "estimated")
         knowledge = Knowledge(task.subject, history, request.policy)
         self._study = Study(space, request.strategy, seed, request.trials, self._joint, knowledge)
         self.costs: list[float | None] = []  # of all that the search has learned from, in order
         self._tell(known)
         self._asked = self._lost_in_a_row = 0
-        if self._default not in self._ledger.by_candidate:
+        if self._default not in self._history.by_candidate:
             self.ask()  # the study's first
             self._study.keep(self._default)
         self._default_settled = asyncio.Event()
         self._measuring: dict[str, tuple[object, asyncio.Event]] = {}  # by machine code: the task, and its end
         self._caught_up = time.monotonic()
-        self._journal, self._stored_reads = journal, 0
-        self._promotion = Promotion(bench, self._ledger, self._standing, progress, self._learn)
-        self.finals = Finals(bench, self._ledger, self._standing, self._promotion, progress)
-        progress.start(space, len(known), self._standing.winner, self._standing.default_trial)
-        if (namesake := journal.namesake(task)) is not None:
+        self._storage, self._stored_reads = storage, 0
+        self._promotion = Promotion(measurer, self._history, self._incumbent, progress, self._learn)
+        self.confirmation = Confirmation(measurer, self._history, self._incumbent, self._promotion, progress)
+        progress.start(space, len(known), self._incumbent.winner, self._incumbent.default_trial)
+        if (namesake := storage.namesake(task)) is not None:
             progress.warn(
                 f"{namesake[0]} has the name {task.kernel!r} too. From now on `farm best` and `farm export` answer for "
                 f"this spec, and for that one with --version {namesake[1]}; rename one of them"
             )
-        if displaced := self._standing.displaced:
+        if displaced := self._incumbent.displaced:
             config = assignments(displaced.candidate.config)
             progress.warn(f"the spec has changed, and the stored winner {config} no longer stands; its trials are kept")
 
@@ -81,19 +81,19 @@ class Tuner:
         await self._search(began + (self._request.time_s or float("inf")))
         if self._study.gave_up:
             self._progress.warn("the search ends early: the constraints hide any configs that are left")
-        await self.finals.confirm(race.race_budget_ms(time.monotonic() - began))
+        await self.confirmation.confirm(race.race_budget_ms(time.monotonic() - began))
 
     async def _search(self, deadline: float) -> None:
         running = {opening := asyncio.create_task(self.open())}
         try:
             while True:
-                while len(running) < self._bench.width and time.monotonic() < deadline and (new := self.ask()):
+                while len(running) < self._measurer.width and time.monotonic() < deadline and (new := self.ask()):
                     running.add(asyncio.create_task(self.attempt(new)))
                     await asyncio.sleep(0)  # send it off before thinking about the next
                 left_s = deadline - time.monotonic()
                 if left_s <= 0:
                     # A candidate that is on a device holds it to the end anyway, so its result is worth having.
-                    on_devices = [task for task, _ in self._measuring.values()][: self._bench.devices]
+                    on_devices = [task for task, _ in self._measuring.values()][: self._measurer.devices]
                     for task in running - {opening, *on_devices}:
                         task.cancel()
                 if not running:
@@ -112,7 +112,7 @@ class Tuner:
     def catch_up(self) -> None:
         """Another farm may be on the same task."""
         if time.monotonic() - self._caught_up > _CATCH_UP_S:
-            self._tell(self._standing.catch_up())
+            self._tell(self._incumbent.catch_up())
             self._caught_up = time.monotonic()
 
     def ask(self) -> Candidate | None:
@@ -132,26 +132,26 @@ class Tuner:
 
     async def recheck(self, earlier: Candidate | None, budget_ms: float) -> None:
         """Time the standing winner again, and an earlier one if the space has it and this task does not know it."""
-        if winner := self._standing.winner:
-            await self.finals.recheck(winner.candidate, budget_ms)
-        if earlier is not None and self._ledger.is_new(earlier):
+        if winner := self._incumbent.winner:
+            await self.confirmation.recheck(winner.candidate, budget_ms)
+        if earlier is not None and self._history.is_new(earlier):
             self._study.suggest(earlier)
             if wish := self.ask():
                 await self.attempt(wish)
             else:  # no new candidate is allowed, and it is not one
-                self._tell([await self.finals.recheck(earlier, budget_ms)])
+                self._tell([await self.confirmation.recheck(earlier, budget_ms)])
 
     async def open(self) -> None:
         """Settle the default. Other candidates are built meanwhile, but wait to be measured."""
         self._promotion.prepare()
-        is_new, judges = self._default not in self._ledger.by_candidate, self._ledger.judge is not None
-        built = await self._bench.build(self._default) if is_new or judges else None
+        is_new, judges = self._default not in self._history.by_candidate, self._history.judge is not None
+        built = await self._measurer.build(self._default) if is_new or judges else None
         if judges and isinstance(built, Build):
-            self._bench.judge_by(self._default, built)
+            self._measurer.judge_by(self._default, built)
         if built is not None and (is_new or isinstance(built, Measurement)):
             await self._finish(self._default, built)
-        if judges and self._standing.default_trial is None:
-            failure = self._ledger.by_candidate[self._default].measurement
+        if judges and self._incumbent.default_trial is None:
+            failure = self._history.by_candidate[self._default].measurement
             raise NoResultError(
                 f"the default config, whose output is the reference, failed: {failure.status}: {failure.error}\n"
                 "Repair it, list other values first, or give the spec a `reference`."
@@ -161,14 +161,14 @@ class Tuner:
 
     async def attempt(self, candidate: Candidate) -> None:
         try:
-            built = await self._bench.build(candidate.plain)
+            built = await self._measurer.build(candidate.plain)
             if self._joint:
                 offered, features = (built.offered, built.features) if isinstance(built, Build) else ((), None)
                 settled = self._study.settle(candidate, offered, features)
                 if settled is None:
                     self._asked -= 1
                     return
-                candidate, built = settled, await self._bench.build(settled) if settled.transforms else built
+                candidate, built = settled, await self._measurer.build(settled) if settled.transforms else built
             await self._default_settled.wait()
             await self._finish(candidate, built)
             await self._promotion.promote()
@@ -186,16 +186,16 @@ class Tuner:
             return
         while built.code in self._measuring:
             await self._measuring[built.code][1].wait()
-        if (twin := self._ledger.by_code.get(built.code)) and not twin.measurement.is_disturbed:
+        if (twin := self._history.by_code.get(built.code)) and not twin.measurement.is_disturbed:
             conditions = {**twin.measurement.conditions, "same_code_as": twin.uid}
             measurement = dataclasses.replace(twin.measurement, conditions=conditions)
         else:
             self._measuring[built.code] = (asyncio.current_task(), asyncio.Event())
             try:
-                leader = self._ledger.leader
+                leader = self._history.leader
                 # The default is never cut short: every speed-up is figured from it.
                 best_ms = leader.measurement.time_ms if leader and candidate != self._default else None
-                (measurement,) = await self._bench.measure([built], race.search_plan(best_ms))
+                (measurement,) = await self._measurer.measure([built], race.search_plan(best_ms))
             finally:
                 self._measuring.pop(built.code)[1].set()
         if candidate == self._default and measurement.status == "ok":
@@ -203,12 +203,12 @@ class Tuner:
         self._record(candidate, measurement, built)
 
     def _record(self, candidate: Candidate, measurement: Measurement, build: Build | None) -> None:
-        trial = self._ledger.trial(candidate, "search", measurement, build)
+        trial = self._history.trial(candidate, "search", measurement, build)
         trial = dataclasses.replace(trial, strategy=self._request.strategy, policy=self._study.policy_of(candidate))
-        if len(self._bench.reads) > self._stored_reads:
-            self._journal.add_reads(self.task_id, self._bench.reads)
-            self._stored_reads = len(self._bench.reads)
-        self._standing.commit([trial])
+        if len(self._measurer.reads) > self._stored_reads:
+            self._storage.add_reads(self.task_id, self._measurer.reads)
+            self._stored_reads = len(self._measurer.reads)
+        self._incumbent.commit([trial])
         self._tell([trial])
         self._progress.trial(trial, trial.candidate == self._default)
         self._promotion.consider(trial, build)

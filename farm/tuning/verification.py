@@ -13,8 +13,8 @@ from farm.records.candidate import Candidate
 from farm.records.data_sets import DATA_SETS, USUAL, Coverage
 from farm.records.job import Build
 from farm.records.measurement import Measurement
-from farm.text import gist
-from farm.tuning.bench import Bench
+from farm.text.formatting import gist
+from farm.tuning.measurer import Measurer
 
 # A kernel may take an integer for a count. So at first a call gets only so many times what a whole trial took.
 _PATIENCE, _LEAST_PATIENCE_S = 20, 1.0
@@ -34,8 +34,8 @@ class _Checked:
 class Verifier:
     """`default` gives the default's candidate and build, or None if it does not work on the usual data."""
 
-    def __init__(self, bench: Bench, default: Callable[[], Awaitable[tuple[Candidate, Build] | None]]) -> None:
-        self._bench, self._default = bench, default
+    def __init__(self, measurer: Measurer, default: Callable[[], Awaitable[tuple[Candidate, Build] | None]]) -> None:
+        self._measurer, self._default = measurer, default
         self._checked: dict[str, _Checked] = {}  # by machine code
         self._remembered: dict[str, Coverage] = {}
         self._witnesses: dict[str, Candidate] = {}  # for each set that counts, a candidate that passes it
@@ -85,7 +85,9 @@ class Verifier:
         conditions: dict[str, object] = {"data_set": name}
         if not data_set.is_required:
             conditions["passed_by"] = self._witnesses[name].config
-        rejection = self._bench.judged(Measurement(failure.status, error=error, conditions=conditions), checked.build)
+        rejection = self._measurer.judged(
+            Measurement(failure.status, error=error, conditions=conditions), checked.build
+        )
         ranges = failure.conditions.get("ranges") or "no `range`"
         remedy = f"; {ranges} would rule out such data" if data_set.varies else ""
         return dataclasses.replace(rejection, error=f"{rejection.error}{remedy}")
@@ -132,13 +134,13 @@ class Verifier:
             counting = self._counting()
             names = [
                 name
-                for name in self._bench.data_sets
+                for name in self._measurer.data_sets
                 if name not in self._unusable
                 and (self._needs_spares or not DATA_SETS[name].is_spare)
                 and (name in counting or not only_counting)
             ]
             decisive = {name for name in counting if name in self._jittered or not DATA_SETS[name].varies}
-            results = await self._bench.verify(build, names, set(self._jittered), decisive, limit_s) if names else {}
+            results = await self._measurer.verify(build, names, set(self._jittered), decisive, limit_s) if names else {}
             for name, each in list(results.items()):
                 if each.conditions.get("no_reference"):
                     self._unusable[name] = each.error and gist(each.error)

@@ -12,7 +12,7 @@ from farm.search.policy import gradient
 from farm.search.policy.episodes import Episode, Layout, Step
 from farm.search.policy.file import Policy
 from farm.search.policy.network import one_thread
-from farm.search.sequences import Menu, Sequence
+from farm.search.sequences import ActionMask, Sequence
 from farm.search.space import Space
 from ptxopt.actions import ACTIONS, MAX_STEPS, STOP
 
@@ -31,7 +31,7 @@ class Agent:
         self._anchor = copy.deepcopy(self._network)
         self._optimizer: torch.optim.Optimizer | None = None
         self._masks: dict[tuple[Value, ...], Step] = {}
-        self._results: list[tuple[Observation, Menu | None, Sequence]] = []
+        self._results: list[tuple[Observation, ActionMask | None, Sequence]] = []
         self._elite: list[int] = []
         self._learned = 0
 
@@ -44,16 +44,16 @@ class Agent:
             chosen[name] = self._layout.options[self._draw(self._numbers(chosen), step, heat)]
         return Candidate.of(self._space.repair({**self._space.default, **chosen}, self._generator))
 
-    def sequence(self, menu: Menu, heat: float) -> Sequence:
+    def sequence(self, action_mask: ActionMask, heat: float) -> Sequence:
         """With no `heat`, the likeliest transform at each step."""
-        return tuple(action for action, _ in self.steps(menu, heat) if action != STOP)
+        return tuple(action for action, _ in self.steps(action_mask, heat) if action != STOP)
 
-    def steps(self, menu: Menu, heat: float) -> Iterator[tuple[str, dict[str, float]]]:
+    def steps(self, action_mask: ActionMask, heat: float) -> Iterator[tuple[str, dict[str, float]]]:
         """Each action that it takes, with the probabilities of all that it could have."""
-        so_far = self._numbers(menu.config.config)
+        so_far = self._numbers(action_mask.config.config)
         begun: Sequence = ()
         while len(begun) < MAX_STEPS:
-            step = self._layout.action_step(begun, actions := menu.steps_after(begun), menu.features)
+            step = self._layout.action_step(begun, actions := action_mask.steps_after(begun), action_mask.features)
             probabilities = dict(zip(actions, self._chances(so_far, step, heat or 1), strict=True))
             drawn = self._generator.choices(actions, list(probabilities.values()))[0]
             action = drawn if heat else max(actions, key=probabilities.__getitem__)
@@ -62,9 +62,9 @@ class Agent:
                 return
             so_far, begun = [*so_far, ACTIONS.index(action)], (*begun, action)
 
-    def note(self, observation: Observation, menu: Menu | None, drawn: Sequence | None) -> None:
+    def note(self, observation: Observation, action_mask: ActionMask | None, drawn: Sequence | None) -> None:
         """`drawn` is the order in which its transforms were chosen, if this agent chose them."""
-        self._results.append((observation, menu, observation.candidate.transforms if drawn is None else drawn))
+        self._results.append((observation, action_mask, observation.candidate.transforms if drawn is None else drawn))
 
     def learn(self) -> None:
         """Update the network, if a whole group of results has come in."""
@@ -96,13 +96,15 @@ class Agent:
                 torch.autograd.backward(loss)
                 self._optimizer.step()
 
-    def _episode(self, observation: Observation, menu: Menu | None, sequence: Sequence) -> Episode:
+    def _episode(self, observation: Observation, action_mask: ActionMask | None, sequence: Sequence) -> Episode:
         config, chosen = observation.candidate.config, dict[str, Value]()
         episode = []
         for name in self._layout.parameters:
             episode.append((self._value_step(chosen, name), self._layout.number(name, config[name])))
             chosen[name] = config[name]
-        return episode + (self._layout.sequence_steps(menu, sequence, observation.features) if menu else [])
+        return episode + (
+            self._layout.sequence_steps(action_mask, sequence, observation.features) if action_mask else []
+        )
 
     def _value_step(self, chosen: Mapping[str, Value], name: str) -> Step:
         if (key := tuple(chosen.values())) not in self._masks:
@@ -123,4 +125,4 @@ class Agent:
 def predict(policy: Policy, subject: Subject, features: Mapping[str, float]) -> list[tuple[str, dict[str, float]]]:
     """The likeliest action at each step, for PTX of an unknown config. Only the rules of a sequence mask any."""
     agent = Agent(policy, subject, Space({}), random.Random(0))
-    return list(agent.steps(Menu(Candidate(()), features=features), heat=0))
+    return list(agent.steps(ActionMask(Candidate(()), features=features), heat=0))

@@ -15,7 +15,7 @@ from farm.records.log import Subject
 from farm.search.policy import tokens
 from farm.search.policy.chronos import Chronos
 from farm.search.policy.network import Network, one_thread
-from farm.search.sequences import Menu
+from farm.search.sequences import ActionMask
 from ptxopt.actions import ACTIONS, MAX_STEPS, STOP
 
 # With this head start for `stop`, an untrained policy prefers short sequences, and its likeliest is the empty one.
@@ -79,11 +79,13 @@ class Layout:
             return Step(options, self._advisor.logits(features, begun)[options], features)
         return Step(options, np.array([_STOP_LOGIT * (name == STOP) for name in actions], np.float32), features)
 
-    def sequence_steps(self, menu: Menu, sequence: tuple[str, ...], features: Features) -> list[tuple[Step, int]]:
-        """The steps that lead to a sequence that was tried, and so was allowed, whatever `menu` has guessed."""
+    def sequence_steps(
+        self, action_mask: ActionMask, sequence: tuple[str, ...], features: Features
+    ) -> list[tuple[Step, int]]:
+        """The steps that lead to a sequence that was tried, and so was allowed, whatever `action_mask` has guessed."""
         steps = []
         for at, action in enumerate((*sequence, STOP)[:MAX_STEPS]):
-            actions = list(dict.fromkeys([*menu.steps_after(sequence[:at]), action]))
+            actions = list(dict.fromkeys([*action_mask.steps_after(sequence[:at]), action]))
             steps.append((self.action_step(sequence[:at], actions, features), ACTIONS.index(action)))
         return steps
 

@@ -17,7 +17,7 @@ from farm.search.policy.chronos import Chronos
 from farm.search.policy.episodes import Layout
 from farm.search.policy.file import Policy
 from farm.search.policy.network import Network
-from farm.search.sequences import Menu
+from farm.search.sequences import ActionMask
 from ptxopt.actions import TRANSFORMS
 
 _GROUP, _RATE, _DECAY = 64, 0.01, 0.5
@@ -84,8 +84,8 @@ class _Lesson:
             candidate, config = observation.candidate, observation.candidate.config
             episode = [(step, self.layout.number(name, config[name])) for name, step in self._steps.items()]
             if self._offered:
-                menu = Menu(candidate.plain, self._offered)
-                episode += self.layout.sequence_steps(menu, candidate.transforms, observation.features)
+                action_mask = ActionMask(candidate.plain, self._offered)
+                episode += self.layout.sequence_steps(action_mask, candidate.transforms, observation.features)
             episodes.append(episode)
         return self.layout.log_probabilities(network, self.layout.batch(episodes), knows_device)
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Protocol, cast, runtime_checkable
 
 from farm.records.candidate import Candidate, Observation
 from farm.records.log import Log, Subject
-from farm.search.menus import Menus
-from farm.search.sequences import Menu
+from farm.search.action_masks import ActionMasks
+from farm.search.sequences import ActionMask
 from farm.search.space import Space
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Setting:
     taken: Container[Candidate]  # proposed or known already; it grows as the search goes on
     trials: int | None  # how many more it will be asked for at most, if that is known
     joint: bool  # whether it also proposes transforms; those that turn out not to apply are dropped
-    menus: Menus
+    action_masks: ActionMasks
     knowledge: Knowledge
     advised: set[Candidate] = field(default_factory=set)  # a strategy adds those that the policy chose
 
@@ -60,7 +60,7 @@ class Strategy(Protocol):
 class Sequencer(Protocol):
     """A strategy that chooses the transforms anew once it has seen the config's PTX."""
 
-    def sequence(self, wish: Candidate, menu: Menu) -> Candidate: ...
+    def sequence(self, wish: Candidate, action_mask: ActionMask) -> Candidate: ...
 
 
 def create(name: str, setting: Setting) -> Strategy:

@@ -1,7 +1,7 @@
 """The default: the Gaussian process, with the help of a policy if one is given."""
 
 from farm.records.candidate import Candidate, Observation
-from farm.search.sequences import Menu
+from farm.search.sequences import ActionMask
 from farm.search.strategies import Sequencer, Setting, create
 from farm.search.strategies.random import Random
 
@@ -31,8 +31,8 @@ class Auto:
             return candidate
         return (self._gp or self._random).propose()
 
-    def sequence(self, wish: Candidate, menu: Menu) -> Candidate:
-        return self._rl.sequence(wish, menu) if isinstance(self._rl, Sequencer) else wish
+    def sequence(self, wish: Candidate, action_mask: ActionMask) -> Candidate:
+        return self._rl.sequence(wish, action_mask) if isinstance(self._rl, Sequencer) else wish
 
     def tell(self, observation: Observation) -> None:
         for learner in filter(None, (self._gp, self._rl)):

@@ -11,9 +11,9 @@ from farm.search.strategies import Setting
 from farm.search.strategies.random import Random
 from farm.search.surrogate import process
 from farm.search.surrogate.encoding import Array
-from farm.search.surrogate.outlook import Outlook
 from farm.search.surrogate.pool import Pool
 from farm.search.surrogate.posterior import Posterior
+from farm.search.surrogate.prior import Prior
 
 _OPENING, _WARM_OPENING = 6, 2  # proposals before the process takes over
 _COPIES = 5  # of the nearest sources' winners, which come first
@@ -38,20 +38,20 @@ class Gp:
         self._waiting: dict[Candidate, None] = {}
         self._unheard: list[Candidate] = []  # by the posterior
         self._posterior: Posterior | None = None
-        self._kernel: process.Kernel | None = None
+        self._kernel: process.Covariance | None = None
         self._next_fit = 0.0
 
     @functools.cached_property
-    def _outlook(self) -> Outlook:
+    def _prior(self) -> Prior:
         setting = self._setting
-        return Outlook(setting.space, setting.joint, setting.knowledge.history(), setting.generator)
+        return Prior(setting.space, setting.joint, setting.knowledge.history(), setting.generator)
 
     @functools.cached_property
     def _pool(self) -> Pool:
-        pool = Pool(self._setting, self._outlook)
+        pool = Pool(self._setting, self._prior)
         pool.close(self._times)
         if not pool.is_whole:
-            favourites = [[self._offered(each) for each in its] for its in self._outlook.favourites]
+            favourites = [[self._offered(each) for each in its] for its in self._prior.favourites]
             pool.explore([its[0] for its in favourites], [each for its in favourites for each in its])
         return pool
 
@@ -84,19 +84,21 @@ class Gp:
 
     def _offered(self, candidate: Candidate) -> Candidate:
         return (
-            self._setting.menus[candidate.plain].candidate(candidate.transforms) if self._setting.joint else candidate
+            self._setting.action_masks[candidate.plain].candidate(candidate.transforms)
+            if self._setting.joint
+            else candidate
         )
 
     def _open(self) -> Candidate | None:
         """The winners of the nearest sources, and then random candidates, until there is something to learn from."""
-        outlook, begun = self._outlook, len(self._times) + len(self._waiting)
-        for copy in (self._offered(its[0]) for its in outlook.favourites[:_COPIES]):
+        prior, begun = self._prior, len(self._times) + len(self._waiting)
+        for copy in (self._offered(its[0]) for its in prior.favourites[:_COPIES]):
             if copy not in self._setting.taken:
                 return copy
-        if begun >= (_WARM_OPENING if outlook.is_warm else _OPENING) and (outlook.is_warm or len(self._times) > 2):
+        if begun >= (_WARM_OPENING if prior.is_warm else _OPENING) and (prior.is_warm or len(self._times) > 2):
             return None
         drawn = self._draw(16)
-        return self._setting.generator.choices(drawn, outlook.chances(drawn))[0] if drawn else None
+        return self._setting.generator.choices(drawn, prior.chances(drawn))[0] if drawn else None
 
     def _draw(self, count: int) -> list[Candidate]:
         drawn: list[Candidate] = []
@@ -109,7 +111,7 @@ class Gp:
         if not pool.is_whole:
             pool.explore([candidate for _, candidate in self._fastest[:3]], self._draw(_STRANGERS))
         scores = self._scores(posterior.design)
-        if self._outlook.is_warm and self._fastest and (len(self._times) + len(self._waiting)) % _LOCAL_TURN == 0:
+        if self._prior.is_warm and self._fastest and (len(self._times) + len(self._waiting)) % _LOCAL_TURN == 0:
             posterior.grow(pool.points)
             if near := pool.best(posterior.promise(scores, _MARGIN, pool.closed_beyond(self._fastest[0][1]))):
                 return near
@@ -123,7 +125,7 @@ class Gp:
     def _scores(self, design: list[int]) -> Array:
         members, scores = [self._pool.members[number] for number in design], np.full(len(design), math.nan)
         if told := [at for at, member in enumerate(members) if member in self._times]:
-            speed_weight = _WARM_SPEED_WEIGHT * self._outlook.is_warm
+            speed_weight = _WARM_SPEED_WEIGHT * self._prior.is_warm
             scores[told] = process.scores([self._times[members[at]] for at in told], speed_weight)
         return scores
 
@@ -143,7 +145,7 @@ class Gp:
         return self._posterior
 
     def _fit(self) -> Posterior:
-        pool, expected, told = self._pool, self._outlook.kernel, list(self._times)
+        pool, expected, told = self._pool, self._prior.kernel, list(self._times)
         if len(told) > _FASTEST + _LATEST + _OTHERS:
             others = self._setting.generator.sample(told, _OTHERS)
             told = list(dict.fromkeys([*(candidate for _, candidate in self._fastest), *told[-_LATEST:], *others]))

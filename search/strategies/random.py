@@ -14,7 +14,7 @@ class Random:
         for _ in range(_DRAWS):
             candidate = Candidate.of(self._setting.space.sample(self._setting.generator))
             if self._setting.joint:
-                candidate = self._setting.menus[candidate].sample(self._setting.generator)
+                candidate = self._setting.action_masks[candidate].sample(self._setting.generator)
             if candidate not in self._setting.taken:
                 return candidate
         return None

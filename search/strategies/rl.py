@@ -3,7 +3,7 @@
 from farm.records.candidate import Candidate, Observation
 from farm.search.policy.agent import Agent
 from farm.search.policy.file import Policy
-from farm.search.sequences import Menu, Sequence
+from farm.search.sequences import ActionMask, Sequence
 from farm.search.strategies import Setting
 
 # A policy that is sure of itself draws what it has tried already, so each further draw is made hotter.
@@ -29,13 +29,13 @@ class Rl:
         for heat in _HEATS:
             candidate = self._agent.config(heat)
             if setting.joint:
-                candidate = self._with_sequence(setting.menus[candidate], heat)
+                candidate = self._with_sequence(setting.action_masks[candidate], heat)
             if candidate not in setting.taken:
-                self._wishes |= {candidate} if setting.joint and candidate.plain not in setting.menus else set()
+                self._wishes |= {candidate} if setting.joint and candidate.plain not in setting.action_masks else set()
                 return self._credited(candidate)
         return None
 
-    def sequence(self, wish: Candidate, menu: Menu) -> Candidate:
+    def sequence(self, wish: Candidate, action_mask: ActionMask) -> Candidate:
         if wish == self._opening:
             self._opening, heats = None, (0, *_HEATS)
         elif wish in self._wishes:
@@ -44,17 +44,17 @@ class Rl:
         else:
             return wish
         for heat in heats:
-            candidate = self._with_sequence(menu, heat)
+            candidate = self._with_sequence(action_mask, heat)
             if candidate not in self._setting.taken or (candidate == wish and heats is _HEATS):
                 return self._credited(candidate)
         return wish
 
     def tell(self, observation: Observation) -> None:
-        menu = self._setting.menus[observation.candidate.plain] if self._setting.joint else None
-        self._agent.note(observation, menu, self._drawn.pop(observation.candidate, None))
+        action_mask = self._setting.action_masks[observation.candidate.plain] if self._setting.joint else None
+        self._agent.note(observation, action_mask, self._drawn.pop(observation.candidate, None))
 
-    def _with_sequence(self, menu: Menu, heat: float) -> Candidate:
-        candidate = menu.candidate(drawn := self._agent.sequence(menu, heat))
+    def _with_sequence(self, action_mask: ActionMask, heat: float) -> Candidate:
+        candidate = action_mask.candidate(drawn := self._agent.sequence(action_mask, heat))
         if candidate not in self._setting.taken:
             self._drawn[candidate] = drawn
         return candidate

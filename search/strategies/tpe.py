@@ -8,7 +8,7 @@ import warnings
 import optuna
 
 from farm.records.candidate import Candidate, Observation
-from farm.search.sequences import Menu
+from farm.search.sequences import ActionMask
 from farm.search.strategies import Setting
 from ptxopt.actions import GROUPS
 
@@ -50,8 +50,12 @@ class Tpe:
         # TPE knows neither the constraints nor what is taken: go to the nearest candidate that is free.
         config = space.repair(wanted, generator)
         for _ in range(_DETOURS):
-            menu = self._setting.menus[Candidate.of(config)] if self._setting.joint else Menu(Candidate.of(config), ())
-            if candidate := menu.free_near(tuple(transforms), self._setting.taken, generator):
+            action_mask = (
+                self._setting.action_masks[Candidate.of(config)]
+                if self._setting.joint
+                else ActionMask(Candidate.of(config), ())
+            )
+            if candidate := action_mask.free_near(tuple(transforms), self._setting.taken, generator):
                 if self._indices(candidate) != trial.params:
                     study.tell(trial, state=optuna.trial.TrialState.FAIL)
                     trial = self._begin(study, candidate)

@@ -54,7 +54,7 @@ class Pool:
         setting = self._setting
         while promise[number := int(promise.argmax())] > -math.inf:
             member = self.members[number]
-            applies = not setting.joint or setting.menus[member.plain].candidate(member.transforms) == member
+            applies = not setting.joint or setting.action_masks[member.plain].candidate(member.transforms) == member
             if applies and member not in setting.taken:
                 return member
             promise[number], self.closed[number] = -math.inf, math.inf
@@ -75,16 +75,16 @@ class Pool:
         return len(self.members) > size
 
     def _neighbours(self, centre: Candidate) -> Iterator[Candidate]:
-        space, generator, menus = self._setting.space, self._setting.generator, self._setting.menus
+        space, generator, action_masks = self._setting.space, self._setting.generator, self._setting.action_masks
         config, sequence = centre.config, centre.transforms
         changes = [(name, value) for name, values in self._varying.items() for value in values if value != config[name]]
         changed = [{**config, name: value} for name, value in generator.sample(changes, min(len(changes), _NEIGHBOURS))]
         # Where the constraints tie parameters together, no one of them can change alone.
         repaired = [space.neighbour(config, generator) for _ in range(_REPAIRED)]
         for other in map(Candidate.of, [*(each for each in changed if each in space), *repaired]):
-            yield menus[other].candidate(sequence) if self._setting.joint else other
+            yield action_masks[other].candidate(sequence) if self._setting.joint else other
         if self._setting.joint:
-            menu = menus[centre.plain]
-            for name in menu.offered:
+            action_mask = action_masks[centre.plain]
+            for name in action_mask.offered:
                 others = [other for other in sequence if GROUP_OF[other] != GROUP_OF[name]]
-                yield from map(menu.candidate, ([name, *others], [*others, name], others))
+                yield from map(action_mask.candidate, ([name, *others], [*others, name], others))

@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from farm.search.surrogate.encoding import Array, Points
-from farm.search.surrogate.process import Kernel
+from farm.search.surrogate.process import Covariance
 
 _SHORTLIST = 600
 
@@ -15,7 +15,7 @@ _SHORTLIST = 600
 class Posterior:
     """The `design` is the members of the pool that are tried or under way. It has `room` for so many more."""
 
-    def __init__(self, kernel: Kernel, pool: Points, design: Sequence[int], room: int) -> None:
+    def __init__(self, kernel: Covariance, pool: Points, design: Sequence[int], room: int) -> None:
         self._kernel, self._pool, self.design, self.room = kernel, kernel.scaled(pool), list(design), room
         size, tried = len(design), self._pool[self.design]
         precise = Points(tried.inputs.astype(float), tried.trends.astype(float), tried.prior)

@@ -61,11 +61,11 @@ def _distances(a: Array, b: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Covariance:
     logs: Array  # of each input's inverse length scale, the amplitude, the trends' variance and the noise
 
     @classmethod
-    def expected(cls, relevance: Array) -> "Kernel":
+    def expected(cls, relevance: Array) -> "Covariance":
         return cls(np.array([*relevance, 0, 0, _LOG_NOISE]))
 
     @property
@@ -102,7 +102,9 @@ def inverse(covariance: Array) -> tuple[Array, float]:
     return lower + np.tril(lower, -1).T, float(np.log(factor.diagonal()).sum())
 
 
-def fit(points: Points, residuals: Array, expected: Kernel, doubt: float, start: Kernel, steps: int) -> Kernel:
+def fit(
+    points: Points, residuals: Array, expected: Covariance, doubt: float, start: Covariance, steps: int
+) -> Covariance:
     """The likeliest kernel. `doubt` is the standard deviation of the prior on each input's relevance."""
     inputs, trends = points.inputs.astype(float), points.trends.astype(float)
     linear, doubts = trends @ trends.T, np.array([doubt] * inputs.shape[1] + [*_DOUBTS])
@@ -126,4 +128,4 @@ def fit(points: Points, residuals: Array, expected: Kernel, doubt: float, start:
     found = scipy.optimize.minimize(
         cost, start.logs, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": steps}
     )
-    return Kernel(found.x)
+    return Covariance(found.x)

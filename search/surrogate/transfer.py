@@ -11,7 +11,7 @@ import scipy
 from farm.records.log import Log
 from farm.search.surrogate import process
 from farm.search.surrogate.encoding import Array, Encoder, Points
-from farm.search.surrogate.process import Kernel
+from farm.search.surrogate.process import Covariance
 
 _OF_EACH, _OF_ALL = 300, 1200  # the most trials that the models of the sources hold
 _FEWEST = 8
@@ -27,7 +27,7 @@ def _bare(inputs: Array) -> Points:
 
 @dataclass(frozen=True)
 class _Model:
-    kernel: Kernel
+    kernel: Covariance
     design: Points  # scaled
     weights: Array
 
@@ -36,11 +36,11 @@ class _Model:
         return np.concatenate([self.kernel.between(chunk, self.design) @ self.weights for chunk in chunks])
 
 
-def _model(kernel: Kernel, inputs: Array, weights: Array) -> _Model:
+def _model(kernel: Covariance, inputs: Array, weights: Array) -> _Model:
     return _Model(kernel, kernel.scaled(_bare(inputs)), weights.astype(np.float32))
 
 
-def _covariance(kernel: Kernel, inputs: Array) -> Array:
+def _covariance(kernel: Covariance, inputs: Array) -> Array:
     design = kernel.scaled(_bare(inputs.astype(float)))
     return kernel.between(design, design)
 
@@ -52,7 +52,7 @@ class _Source:
             ranked[most // 3 :] = generator.sample(ranked[most // 3 :], most - most // 3)
         self.inputs, _ = encoder([each.candidate for each in ranked])
         self.scores = process.scores([each.time_ms for each in ranked], _SPEED_WEIGHT)
-        expected = Kernel.expected(encoder.relevance)
+        expected = Covariance.expected(encoder.relevance)
         self.kernel = process.fit(_bare(self.inputs), self.scores, expected, 0.8, expected, steps=25)
         precision, _ = process.inverse(_covariance(self.kernel, self.inputs) + self.kernel.noise * np.eye(len(ranked)))
         weights = precision @ self.scores
@@ -73,7 +73,7 @@ class Transfer:
         self.relevance = encoder.relevance
         if sources:
             # One process on all their trials sees finer detail than the mean of their own processes does.
-            kernel = Kernel(np.mean([source.kernel.logs for source in sources], axis=0))
+            kernel = Covariance(np.mean([source.kernel.logs for source in sources], axis=0))
             inputs = np.concatenate([source.inputs for source in sources])
             owner = np.repeat(range(len(sources)), [len(source.inputs) for source in sources])
             covariance = _covariance(kernel, inputs) * np.where(owner[:, None] == owner, 1, _SHARED)

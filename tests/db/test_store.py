@@ -20,20 +20,20 @@ from sqlalchemy.pool import NullPool
 from farm.db import migrations, queries, sqlite_files, sweeps, tables
 from farm.db.claim import Claim
 from farm.db.database import Database
-from farm.db.journal import Journal
 from farm.db.location import Location
-from farm.db.sweeps import SweepJournal
+from farm.db.run_storage import RunStorage
+from farm.db.sweeps import SweepStorage
 from farm.records.candidate import Candidate
-from farm.records.device import Device, Model
+from farm.records.device import Device, DeviceType
 from farm.records.errors import FarmError
 from farm.records.job import Build
 from farm.records.measurement import Measurement, Trial
-from farm.records.night import Finding
+from farm.records.sweep_result import Finding
 from farm.records.task import Task, Winner
 from tests.support import postgres
 
 NASTY = "k'; DROP TABLE farm_trials; -- %s :x"
-TASK = Task(NASTY, "v1", "c", {"N": 8}, Model(Device("cpu", "CPU", "x86_64", "", 1, {"l1_bytes": 1}), "gcc"), {})
+TASK = Task(NASTY, "v1", "c", {"N": 8}, DeviceType(Device("cpu", "CPU", "x86_64", "", 1, {"l1_bytes": 1}), "gcc"), {})
 BUILD = Build("c", {"kernel.c": b"source", "kernel.so": bytes(range(256))}, "cc", (), (), "code")
 
 
@@ -48,7 +48,7 @@ def opened(url, writable=True):
 
 
 def begin(database):
-    journal = Journal(database, NASTY, "auto", 2**62, {})
+    journal = RunStorage(database, NASTY, "auto", 2**62, {})
     return journal, journal.open_task(TASK)
 
 
@@ -118,7 +118,7 @@ def test_a_store_of_an_older_format_opens_whole(store_url, version):
     with opened(store_url, writable=False) as database, database.reading() as connection:
         assert before.items() <= connection.execute(text("SELECT * FROM farm_log")).mappings().one().items()
     with opened(store_url) as database:
-        assert [(row["kernel"], row["config"]) for row in queries.standings(database)] == [("old", {"X": 1})]
+        assert [(row["kernel"], row["config"]) for row in queries.tasks_with_winners(database)] == [("old", {"X": 1})]
         journal, task = begin(database)
         journal.commit(task, [dataclasses.replace(trial(2), policy="p.pt@1")])
         assert [row["policy"] for row in queries.trial_log(database)] == [None, "p.pt@1"]
@@ -215,20 +215,20 @@ def test_a_regression_is_the_next_sweeps_baseline_only_once_it_was_reported(stor
     with opened(store_url) as database:
         journal, task = begin(database)
         journal.commit(task, trials := [trial(1), trial(2)], Winner(trials[0], BUILD, None))
-        first, second, third = (SweepJournal(database, (key, key), "s") for key in "abc")
+        first, second, third = (SweepStorage(database, (key, key), "s") for key in "abc")
         first.record(task, trials[0], None, Finding("new"))
         second.record(task, trials[1], None, Finding("regression"))
         assert [(night.trial, third.build_of(night)) for night in third.nights(TASK)] == [(trials[0], BUILD)]
         second.note(outcome="done")
         assert [night.trial for night in third.nights(TASK)] == trials[::-1]
-        carried_on = SweepJournal(database, ("other kernels", "a"), "s")
+        carried_on = SweepStorage(database, ("other kernels", "a"), "s")
         assert (carried_on.id, carried_on.is_done(TASK)) == (first.id, True)
         carried_on.forget_stale({NASTY: {"edited"}})
         assert not carried_on.is_done(TASK)
 
 
 def test_history_is_of_the_nearest_other_tasks_and_has_no_estimates(store_url):
-    emulator = Model(dataclasses.replace(TASK.model.device, kind="emulator"), "nvrtc")
+    emulator = DeviceType(dataclasses.replace(TASK.model.device, kind="emulator"), "nvrtc")
     others = [dataclasses.replace(TASK, shape={"N": 2**power}) for power in range(14, 3, -1)]
     with opened(store_url) as database:
         journal, own = begin(database)
@@ -252,7 +252,7 @@ def test_several_farms_create_and_fill_one_store_beside_a_reader(store_url):
         writers = [pool.submit(fill, store_url, index) for index in range(4)]
         while not all(writer.done() for writer in writers):
             with opened(store_url, writable=False) as database:
-                for standing in queries.standings(database):
+                for standing in queries.tasks_with_winners(database):
                     row, files = queries.winner_with_files(database, NASTY, standing["id"])
                     assert not files or int(files["kernel.c"]) == row["config"]["X"]
         assert [writer.result() for writer in writers] == [None] * 4
@@ -284,7 +284,7 @@ def test_shares_a_database_with_optuna(store_url):
 
 def test_reading_creates_nothing(tmp_path):
     with opened(tmp_path / "absent.db", writable=False) as database:
-        assert queries.standings(database) == list(queries.trial_log(database)) == []
+        assert queries.tasks_with_winners(database) == list(queries.trial_log(database)) == []
     assert list(tmp_path.iterdir()) == []
 
 

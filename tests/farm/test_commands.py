@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import farm
-from farm.options import parse_duration
+from farm.text.options import parse_duration
 from tests.support import tools
 from tests.support.project import DOUBLE_ARGS, KERNELS, ROOT
 from tests.workers.test_faults import faulty_spec

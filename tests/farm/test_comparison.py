@@ -7,9 +7,9 @@ import random
 import pytest
 
 from farm.records.candidate import Candidate
-from farm.records.device import Device, Model
+from farm.records.device import Device, DeviceType
 from farm.records.measurement import Measurement, Trial
-from farm.records.night import Finding, Night
+from farm.records.sweep_result import Finding, SweepResult
 from farm.records.task import Task, Winner
 from farm.sweep.comparison import Comparison, changes, noise_of
 
@@ -17,7 +17,7 @@ CANDIDATE = Candidate.of({"X": 1})
 
 
 class Machine:
-    """Stands in for `Finals`. Each timing takes the next of `speeds`, and then the last for ever."""
+    """Stands in for `Confirmation`. Each timing takes the next of `speeds`, and then the last for ever."""
 
     def __init__(self, time_ms, scatter, speeds, seed=0):
         self._time_ms, self._scatter, self._speeds = time_ms, scatter, list(speeds)
@@ -38,7 +38,7 @@ class Machine:
 
 def night_on(machine):
     trial = asyncio.run(machine.recheck(CANDIDATE, 0))
-    return Night(1, "v1", "gcc 12", "550", {}, trial, Finding("new", noise=noise_of([trial.measurement])))
+    return SweepResult(1, "v1", "gcc 12", "550", {}, trial, Finding("new", noise=noise_of([trial.measurement])))
 
 
 def verdict(last, machine, rival_ms=None):
@@ -67,9 +67,11 @@ def test_against_the_stored_time():
 
 def test_it_names_what_changed():
     last = night_on(Machine(1, 0, [1]))
-    task = Task("k", "v1", "cuda", {}, Model(device := Device("cuda", "GPU", "sm_90", "550", 1, {}), "gcc 12"), {})
+    task = Task("k", "v1", "cuda", {}, DeviceType(device := Device("cuda", "GPU", "sm_90", "550", 1, {}), "gcc 12"), {})
     assert changes(task, last, is_allowed=True) == {}
-    other = dataclasses.replace(task, version="v2", model=Model(dataclasses.replace(device, driver="560"), "gcc 13"))
+    other = dataclasses.replace(
+        task, version="v2", model=DeviceType(dataclasses.replace(device, driver="560"), "gcc 13")
+    )
     assert changes(other, last, is_allowed=False) == {
         "source": ["v1", "v2"],
         "toolchain": ["gcc 12", "gcc 13"],

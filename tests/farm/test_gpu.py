@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from benchmarks import corpus
-from farm.workers.toolchains.ptxas import machine_code
+from farm.targets.cuda.ptxas import machine_code
 from ptxopt import actions
 from tests.support import chronos, standin
 from tests.support.project import DOUBLE_ARGS, KERNELS, ROOT, toml

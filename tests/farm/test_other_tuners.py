@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 from kernel_tuner.file_utils import output_file_schema
 
 from farm.db.database import Database
-from farm.db.journal import Journal
 from farm.db.location import Location
+from farm.db.run_storage import RunStorage
+from farm.formats.t1.values import values_of
+from farm.formats.tables.reading import read_tables
 from farm.records.candidate import Candidate
-from farm.records.device import Device, Model
+from farm.records.device import Device, DeviceType
 from farm.records.errors import FarmError
 from farm.records.measurement import STATUSES, Measurement, Trial
 from farm.records.task import Task
 from farm.search.expression import ExpressionError
-from farm.t1.values import values_of
-from farm.tables.reading import read_tables
 from tests.support.project import ROOT
 
 SHARED = ROOT.parent / "shared"
@@ -169,7 +169,7 @@ def test_convert_says_what_it_was_given(project, farm_here, content, kind):
 
 def test_trials_as_t4_pass_the_schema_and_come_back(project, farm_here):
     with Database(Location.parse("farm.db"), writable=True) as database:
-        journal = Journal(database, "k", "auto", 0, {})
+        journal = RunStorage(database, "k", "auto", 0, {})
         for kind, size, version in (("cuda", 8, "old"), ("cuda", 8, "v"), ("cuda", 9, "v"), ("emulator", 8, "v")):
             device = Device(kind, kind, "sm_90", "", 1, {})
             measurements = [Measurement(status, (1.0, 2.0, 9.0) * (status == "ok")) for status in STATUSES]
@@ -177,7 +177,9 @@ def test_trials_as_t4_pass_the_schema_and_come_back(project, farm_here):
             trials = [
                 Trial(c, "search", m, evidence=device.evidence) for c, m in zip(candidates, measurements, strict=True)
             ]
-            journal.commit(journal.open_task(Task("k", version, "cuda", {"N": size}, Model(device, ""), {})), trials)
+            journal.commit(
+                journal.open_task(Task("k", version, "cuda", {"N": size}, DeviceType(device, ""), {})), trials
+            )
     jsonschema.validate(written := farm_here("trials", "--t4"), output_file_schema("results")[1])
     assert written["results"][18]["measurements"] == [{"name": "estimated_time", "value": 2.0, "unit": "ms"}]
     farm_here("import", project.write("t.json", json.dumps(written)), "--db", "other.db")

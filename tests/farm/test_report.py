@@ -11,29 +11,29 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from farm.db.database import Database
-from farm.db.journal import Journal
 from farm.db.location import Location
-from farm.db.sweeps import SweepJournal
+from farm.db.run_storage import RunStorage
+from farm.db.sweeps import SweepStorage
 from farm.records.candidate import Candidate
-from farm.records.device import Device, Model
+from farm.records.device import Device, DeviceType
 from farm.records.job import Build
 from farm.records.measurement import Measurement, Trial
-from farm.records.night import Finding
+from farm.records.sweep_result import Finding
 from farm.records.task import Task, Winner
 from farm.report.analysis import analyse
 from farm.sweep.comparison import unresolved
 from tests.support import tools
 
 MARKUP = "</script><img src=x onerror=alert(1)><b>bold</b> & {{ 7 * 7 }}"
-MODEL = Model(Device("cuda", f"GPU {MARKUP}", "sm_90", "550", 1, {}), "nvrtc")
+MODEL = DeviceType(Device("cuda", f"GPU {MARKUP}", "sm_90", "550", 1, {}), "nvrtc")
 
 
 def fill(url):
     """Two sweeps. The second finds the last shape slower, and the first faster."""
     with Database(Location.parse(url), writable=True) as database:
         for night in range(2):
-            sweep = SweepJournal(database, ("a", "b"), MARKUP)
-            journal = Journal(database, MARKUP, "auto", 0, {}, sweep.id)
+            sweep = SweepStorage(database, ("a", "b"), MARKUP)
+            journal = RunStorage(database, MARKUP, "auto", 0, {}, sweep.id)
             for size in (1, 2, 5, 10, 20, 50, 100):
                 task_id = journal.open_task(Task(MARKUP, f"v{night}", "cuda", {"N": size}, MODEL, {}))
                 candidates = [Candidate.of({MARKUP: x % 4, "B": x // 4}, ("vec_ld",) * (x % 3 > 0)) for x in range(20)]

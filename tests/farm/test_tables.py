@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from farm.formats.tables.reading import read_tables
 from farm.records.errors import FarmError
-from farm.tables.reading import read_tables
 from tests.support.project import ROOT
 from tests.support.tables import as_csv, made_up
 

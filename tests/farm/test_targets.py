@@ -11,14 +11,15 @@ import scipy.special
 
 import farm
 from benchmarks.fuzz import loading, running
-from farm.answers import Question
-from farm.export import export
+from farm.export.exporting import export
 from farm.records.job import MeasureJob
+from farm.results.answers import Question
 from farm.spec.kernel import Kernel
-from farm.workers.runners.wasm_instance import Instance
-from farm.workers.targets import default_limits
-from farm.workers.toolchains import metal, wasm
-from farm.workers.toolchains.generated import machine_of
+from farm.targets import default_limits
+from farm.targets.metal import toolchain as metal_toolchain
+from farm.targets.wasm import toolchain as wasm_toolchain
+from farm.targets.wasm.instance import Instance
+from farm.workers.building.generated import machine_of
 from kernelgen.compiler import source_of
 from kernelgen.compute.tracing import trace
 from kernelgen.derive.space import derive_schedule, derive_space
@@ -210,7 +211,7 @@ def test_what_is_missing_is_named(project, farm_here, monkeypatch, target, missi
 def test_the_metal_check_links_into_a_plain_c_program(project):
     for name, factor in (("twice", 2), ("thrice", 3)):
         source = f"kernel void {name}(device int *x, uint i [[thread_position_in_grid]]) {{ x[i] *= {factor}; }}"
-        project.write(f"{name}.o", metal.check_object(source, [name]))
+        project.write(f"{name}.o", metal_toolchain.check_object(source, [name]))
     shutil.copy(KERNELS / "calls_metal.c", project.folder)
     command = "cc calls_metal.c twice.o thrice.o -lm && ./a.out"
     assert subprocess.check_output(command, shell=True, cwd=project.folder) == b"6 12 18 8\n"
@@ -218,8 +219,8 @@ def test_the_metal_check_links_into_a_plain_c_program(project):
 
 def test_the_c_library_of_a_module(tmp_path):
     functions = {"exp": np.exp, "expm1": np.expm1, "log": np.log, "tanh": np.tanh, "erf": scipy.special.erf}
-    wasm.build_module(tmp_path, [], list(functions))
-    module = Instance((tmp_path / wasm.BINARY).read_bytes())
+    wasm_toolchain.build_module(tmp_path, [], list(functions))
+    module = Instance((tmp_path / wasm_toolchain.BINARY).read_bytes())
     sizes = [0, 5e-324, 1e-9, *np.linspace(0.01, 7, 40), 39.9, 100, 709.7, 745, 1e300, np.inf, np.nan]
     for name, function in functions.items():
         with np.errstate(all="ignore"):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import farm
-from farm.devices import matches
+from farm.targets.selection import matches
 from tests.support.project import KERNELS
 
 PACED = (KERNELS / "paced.c").read_text()

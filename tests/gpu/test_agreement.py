@@ -8,8 +8,8 @@ import pytest
 import farm
 from benchmarks import corpus, networks
 from farm.records.job import Build, MeasureJob
+from farm.targets.cuda.emulator import EmulatorRunner
 from farm.workers import sandboxed
-from farm.workers.runners.emulator import EmulatorRunner
 from tests.support.device import IS_REHEARSAL, call_in
 from tests.support.project import ROOT
 from tests.support.rig import Rig

@@ -11,7 +11,7 @@ import pytest
 
 import farm
 from benchmarks import networks
-from farm.workers.drivers.libcuda import DriverError
+from farm.targets.cuda.libcuda import DriverError
 from tests.support import standin
 from tests.support.device import call_in, driver, new_stream, pointer, to_device, to_host
 from tests.support.project import DOUBLE_ARGS

@@ -8,12 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from farm.records.kernel import DTYPE_BYTES, Arg, Method, Workload, is_inexact
+from farm.targets.cuda.context import context_of
+from farm.targets.cuda.masters import masters_of
+from farm.targets.cuda.runner import CudaRunner
 from farm.workers.arrays import as_bytes, dtype_of
+from farm.workers.buffers import GUARD_BYTES, Master, Region
 from farm.workers.compare import Expectation
-from farm.workers.runners.buffers import GUARD_BYTES, Master, Region
-from farm.workers.runners.cuda import CudaRunner
-from farm.workers.runners.cuda_context import context_of
-from farm.workers.runners.cuda_masters import masters_of
 from tests.support.device import call_in
 
 REALS = [0, -0.0, 1, 1.0625, 1.25, -1, 3e-5, 60_000, np.inf, -np.inf, np.nan]

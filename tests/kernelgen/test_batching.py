@@ -7,8 +7,8 @@ from onnx import parser
 
 from benchmarks import networks
 from benchmarks.fuzz import batches, graphs
-from farm.model.network import Network
-from farm.model.order import Order
+from farm.models.network import Network
+from farm.models.options import Order
 from kernelgen.graph.nodes import ModelError
 from kernelgen.machine import Cpu
 

@@ -6,8 +6,8 @@ import pytest
 from benchmarks import networks
 from benchmarks.fuzz import graphs
 from benchmarks.networks import Net
-from farm.model.network import Network
-from farm.model.order import Order
+from farm.models.network import Network
+from farm.models.options import Order
 from kernelgen.graph.memory import plan_memory
 from kernelgen.graph.nodes import ModelError
 from kernelgen.graph.steps import steps_of

@@ -9,8 +9,8 @@ import scipy.special
 
 import kernelgen as kg
 from benchmarks.fuzz import running
-from farm.workers.runners import cpu_device
-from farm.workers.toolchains import cuda_tools
+from farm.targets.cuda import toolkit
+from farm.workers import host_cpu
 from kernelgen import library
 from kernelgen.compiler import source_of
 from kernelgen.compute.tracing import trace
@@ -19,7 +19,7 @@ from kernelgen.machine import Cpu
 from tests.support import tools
 from tests.support.compiled import CPU, GPU
 
-HAS_AVX2 = not cpu_device.lacking("x86_64 avx2 fma")
+HAS_AVX2 = not host_cpu.lacking("x86_64 avx2 fma")
 FORMS = [(64, ("gcc", "-march=native")), (32, ("gcc", *["-march=haswell"] * HAS_AVX2)), (16, ("clang",))]
 
 
@@ -106,5 +106,5 @@ def test_the_host_code_compiles_with_nvcc(tmp_path):
     source = source_of(derive_schedule(trace(library.matmul(32, 32, 4096, "float16")), GPU, {}).state, "matmul")
     assert (len(source.launches), list(source.scratch)) == (2, ["sum.part"])
     (tmp_path / "kernel.cu").write_text(source.text)
-    subprocess.run([cuda_tools.tool("nvcc"), "-arch=sm_86", "-c", "kernel.cu"], cwd=tmp_path, check=True)
+    subprocess.run([toolkit.tool("nvcc"), "-arch=sm_86", "-c", "kernel.cu"], cwd=tmp_path, check=True)
     assert " T matmul_launch" in subprocess.run(["nm", "kernel.o"], cwd=tmp_path, capture_output=True, text=True).stdout

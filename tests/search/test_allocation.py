@@ -1,10 +1,10 @@
 """Who gets a sweep's trials."""
 
-from farm.search.allocation import FIRST_SHARE, Prospect
+from farm.search.allocation import FIRST_SHARE, TaskStatistics
 
 
 def spend(curves, costs_s, time_s):
-    prospects = [Prospect() for _ in curves]
+    prospects = [TaskStatistics() for _ in curves]
     while sum(each.spent_s for each in prospects) < time_s:
         at = max(range(len(curves)), key=lambda at: prospects[at].priority(time_s / len(curves)))
         prospects[at].learn(curves[at](prospects[at].trials))

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 
-from farm import training
 from farm.records.errors import FarmError
 from farm.records.log import Subject
 from farm.search.policy import file
@@ -17,6 +16,7 @@ from farm.search.policy.network import Network
 from farm.search.policy.training import Training
 from farm.search.replay import Replay, regret
 from farm.search.strategies import Knowledge
+from farm.tuning import training
 from farm.tuning.progress import Progress
 from ptxopt.actions import ACTIONS, GROUP_OF
 from ptxopt.features import features

@@ -6,9 +6,9 @@ import os
 
 import numpy as np
 
-from farm.loader.device_array import DeviceArray
 from farm.records.kernel import Arg
-from farm.workers.drivers.libcuda import driver
+from farm.targets.cuda.device_array import DeviceArray
+from farm.targets.cuda.libcuda import driver
 from farm.workers.sandbox.forkserver import ForkServer
 from farm.workers.sandbox.sandbox import Sandbox
 

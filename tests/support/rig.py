@@ -3,7 +3,7 @@
 import contextlib
 
 from farm.records.candidate import Candidate
-from farm.records.device import Model
+from farm.records.device import DeviceType
 from farm.records.job import MeasureJob
 from farm.records.measurement import Measurement
 from farm.spec.kernel import Kernel
@@ -32,7 +32,7 @@ class Rig(contextlib.ExitStack):
         )
         report = self.node.report()
         assert not report.problems, report.problems
-        self.model = Model(report.devices[0], report.toolchain)
+        self.model = DeviceType(report.devices[0], report.toolchain)
         self.space = self.problem.space(self.model)
         with contextlib.closing(DataMaker(folder)) as maker:
             self.workload = make_workload(self.problem, maker).workload

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from farm.spec.kernel import Kernel
-from farm.workers.toolchains.macros import overridden
+from farm.workers.building.macros import overridden
 from tests.support import tools
 from tests.support.project import DOUBLE_ARGS
 from tests.support.rig import Rig

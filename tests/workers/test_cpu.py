@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from farm.records.job import Plan
+from farm.targets.c import toolchain as c_toolchain
 from farm.workers.cache import BuildCache
-from farm.workers.toolchains import c
 from tests.support import tools
 from tests.support.project import DOUBLE_ARGS, matching, named, wait_until
 from tests.support.rig import Rig
@@ -101,7 +101,7 @@ def test_configs_that_compile_alike_have_one_code(project):
 def test_builds_are_cached_by_content(project, monkeypatch):
     monkeypatch.setenv("FARM_CACHE", str(project.folder / "cache"))
     log = project.folder / "compiles"
-    project.write("cc", f'#!/bin/sh\necho "$*" >> {log}\nexec {c.compiler()[0]} "$@"\n').chmod(0o755)
+    project.write("cc", f'#!/bin/sh\necho "$*" >> {log}\nexec {c_toolchain.compiler()[0]} "$@"\n').chmod(0o755)
 
     def compiles(**config):
         with Rig(project.spec(), environment={"CC": str(project.folder / "cc")}) as rig:

@@ -9,14 +9,15 @@ import pytest
 
 from benchmarks import corpus
 from farm.records.candidate import Candidate
-from farm.records.device import Device, Model
+from farm.records.device import Device, DeviceType
 from farm.records.measurement import CandidateError
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
-from farm.tuning.bench import Bench
+from farm.targets import TARGETS
+from farm.targets.cuda import nvrtc, toolkit
+from farm.targets.cuda import toolchain as cuda_toolchain
+from farm.tuning.measurer import Measurer
 from farm.workers.executors.messages import Done
-from farm.workers.targets import TARGETS
-from farm.workers.toolchains import cuda, cuda_tools, nvrtc
 from tests.support.project import DOUBLE_ARGS, ROOT
 
 LAUNCH = {"grid": ["ceil_div(N, 128)"], "block": [128]}
@@ -25,7 +26,7 @@ BODY = "(float *y, const float *x) { int i = blockIdx.x * 128 + threadIdx.x; if 
 
 def gpu_model(arch="sm_86"):
     limits = {"capability": int(arch[3:]), "multiprocessors": 80, "max_threads": 1024, "shared_bytes": 65536}
-    return Model(Device("cuda", "GPU", arch, "", 1 << 34, limits | {"l2_bytes": 1 << 22}), "")
+    return DeviceType(Device("cuda", "GPU", arch, "", 1 << 34, limits | {"l2_bytes": 1 << 22}), "")
 
 
 def build_spec(spec, folder, arch="sm_86", shape=None, **config):
@@ -64,7 +65,7 @@ def test_finds_the_entry_however_it_is_declared(build, source, entry, function):
 def test_the_build_command_gives_the_same_cubin(build, project, arch):
     built = build("__global__ void twice" + BODY, arch=arch)
     project.write("again/kernel.ptx", built.files["kernel.ptx"])
-    path = {"PATH": str(cuda_tools.tool("ptxas").parent)}
+    path = {"PATH": str(toolkit.tool("ptxas").parent)}
     subprocess.run(
         built.command.replace("ptxas", "ptxas -v"), shell=True, cwd=project.folder / "again", env=path, check=True
     )
@@ -233,19 +234,19 @@ def test_a_configs_ptx_is_compiled_once_for_its_transform_sequences(project, mon
 
     async def run(_, job):
         await asyncio.sleep(0)
-        return Done(0, cuda.build(job, project.folder), 0)
+        return Done(0, cuda_toolchain.build(job, project.folder), 0)
 
     async def build_all(bench):
         return await asyncio.gather(*map(bench.build, candidates))
 
     candidates = [Candidate.of({}, names) for names in (("vec_ld",), (), ("vec_st", "cache_cg"))]
-    builds = asyncio.run(build_all(Bench(SimpleNamespace(run=run), problem, model, None)))
+    builds = asyncio.run(build_all(Measurer(SimpleNamespace(run=run), problem, model, None)))
     assert len(compiled) == 1
-    assert builds == [cuda.build(problem.build_job(each, model), project.folder) for each in candidates]
+    assert builds == [cuda_toolchain.build(problem.build_job(each, model), project.folder) for each in candidates]
 
 
 def test_the_farms_own_kernels_assemble():
-    assert corpus.assemble((ROOT / "workers/runners/cuda_kernels.ptx").read_text(), "sm_75")
+    assert corpus.assemble((ROOT / "farm/targets/cuda/check_kernels.ptx").read_text(), "sm_75")
 
 
 class TestToolkit:
@@ -259,9 +260,9 @@ class TestToolkit:
                     project.write(f"{name}/bin/ptxas", f"#!/bin/sh\necho release, V{assembler}").chmod(0o755)
                 for library in [f"libnvrtc.so.{compiler[:2]}", f"libnvrtc-builtins.so.{compiler}"] if compiler else []:
                     project.write(f"{name}/lib/{library}", "")
-            monkeypatch.setattr(cuda_tools, "_roots", lambda: [project.folder / name for name in roots])
-            monkeypatch.setattr(cuda_tools, "supported_cuda", lambda: driver)
-            chosen = cuda_tools.toolkit.__wrapped__()
+            monkeypatch.setattr(toolkit, "_roots", lambda: [project.folder / name for name in roots])
+            monkeypatch.setattr(toolkit, "supported_cuda", lambda: driver)
+            chosen = toolkit.toolkit.__wrapped__()
             return chosen.ptxas.root.name, chosen.nvrtc and chosen.nvrtc.root.name
 
         return choose
@@ -278,5 +279,5 @@ class TestToolkit:
 
     def test_a_gpu_that_is_newer_than_the_compilers_is_named(self):
         device = gpu_model("sm_120").device
-        assert "needs CUDA 12.8" in cuda_tools.objection("NVRTC 12.6, ptxas 12.9.1", device)
-        assert cuda_tools.objection("NVRTC 12.8, ptxas 12.9.1", device) is None
+        assert "needs CUDA 12.8" in toolkit.objection("NVRTC 12.6, ptxas 12.9.1", device)
+        assert toolkit.objection("NVRTC 12.8, ptxas 12.9.1", device) is None

@@ -7,7 +7,7 @@ import pytest
 
 from farm.records.job import Plan
 from farm.records.measurement import WorkerError
-from farm.workers.runners import emulator
+from farm.targets.cuda import emulator
 from tests.support import standin
 from tests.support.project import DOUBLE_ARGS, ROOT
 from tests.support.rig import Rig

@@ -8,8 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from farm.records.job import Plan
-from farm.workers import interruptions
-from farm.workers.runners import cpu_device
+from farm.workers import host_cpu, interruptions
 from tests.support.rig import Rig
 
 
@@ -55,7 +54,7 @@ def test_neither_a_sleeping_kernel_nor_a_coarse_clock_is_an_interruption(monkeyp
 def test_a_rival_on_the_kernels_core_is_noticed(project):
     with Rig(project.spec()) as rig, subprocess.Popen(["sh", "-c", "while :; do :; done"]) as rival:
         try:
-            os.sched_setaffinity(rival.pid, cpu_device.timing_cpus(1))
+            os.sched_setaffinity(rival.pid, host_cpu.timing_cpus(1))
             assert rig.trial(MICROSECONDS=50_000).conditions["interrupted"] > 0.05
         finally:
             rival.kill()

@@ -6,7 +6,6 @@ import pyopencl
 import pytest
 
 from farm.records.errors import FarmError
-from farm.workers.runners import opencl_device
 
 
 def platform(cpu, version):
@@ -19,6 +18,6 @@ def test_a_pocl_that_does_not_know_the_cpu_is_no_device(monkeypatch):
     platforms = [platform("generic", "3.0-rc2")]
     monkeypatch.setattr(pyopencl, "get_platforms", lambda: platforms)
     with pytest.raises(FarmError, match=r"PoCL 3\.0-rc2 is too old .* pocl-opencl-icd"):
-        opencl_device.handles.__wrapped__()
+        platforms.handles.__wrapped__()
     platforms.append(platform("skylake-avx512", "3.1+debian"))
-    assert [each.driver_version for each in opencl_device.handles.__wrapped__()] == ["3.1+debian"]
+    assert [each.driver_version for each in platforms.handles.__wrapped__()] == ["3.1+debian"]

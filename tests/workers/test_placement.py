@@ -1,6 +1,6 @@
 from farm.records.device import Device, NodeReport
+from farm.targets import TARGETS
 from farm.workers.executors.placement import Placement, declared_share
-from farm.workers.targets import TARGETS
 
 
 def gpu(name, index=0, driver="580"):

@@ -12,10 +12,10 @@ from typing import Any
 
 from farm.records.device import Device
 from farm.records.job import BuildJob, DigestJob, MeasureJob
-from farm.workers.executors.messages import Cancel, Done, Event, Forget, Lost, Notice, Request, Roster, Submit
+from farm.targets import TARGETS
+from farm.workers.executors.messages import Cancel, ClusterState, Done, Event, Forget, Lost, Notice, Request, Submit
 from farm.workers.executors.placement import Placement
 from farm.workers.executors.worker import Worker, WorkerDiedError, WorkerStartError, WorkerState
-from farm.workers.targets import TARGETS
 
 ATTEMPTS = 4  # for one job
 _STARTS = 3  # in a row, for one node's worker
@@ -24,7 +24,7 @@ _SURVEY_S = 2.0
 # A worker that leaves so many pings in a row unanswered is frozen. They are counted, and not timed, because this
 # process may itself have been suspended.
 _SILENT_SURVEYS = 15
-_STRAGGLER_S = 10.0  # how long the first roster waits for slow nodes, once it has a device
+_STRAGGLER_S = 10.0  # how long the first cluster_state waits for slow nodes, once it has a device
 
 Nodes = Mapping[str, Callable[[], Worker]]  # by a node's id, what starts a worker on it
 _Place = tuple[WorkerState, Device | None]
@@ -68,7 +68,7 @@ class Dispatcher:
         self._next_start: dict[str, float] = {}
         self._jobs: dict[int, _Job] = {}  # in order of arrival
         self._placement = Placement(self._target, [])
-        self._roster: Roster | None = None
+        self._cluster_state: ClusterState | None = None
         self._began = time.monotonic()
 
     def send(self, request: Request) -> None:
@@ -170,17 +170,17 @@ class Dispatcher:
         self._placement = Placement(self._target, reports, self._placement)
         starting = len(reports) < len(self._states) or any(0 < n < _STARTS for n in self._failed_starts.values())
         impatient = self._placement.pools and time.monotonic() - self._began > _STRAGGLER_S
-        if self._roster is None and starting and not impatient:
+        if self._cluster_state is None and starting and not impatient:
             return
         problems = [
             f"{report.name}: " * self._names_nodes + problem
             for report in reports
             for problem in self._placement.problems(report)
         ]
-        roster = Roster(self._placement.pools, len(reports), (*problems, *self._unusable.values()))
-        if roster != self._roster:
-            self._roster = roster
-            self._deliver(roster)
+        cluster_state = ClusterState(self._placement.pools, len(reports), (*problems, *self._unusable.values()))
+        if cluster_state != self._cluster_state:
+            self._cluster_state = cluster_state
+            self._deliver(cluster_state)
 
     def _assign(self) -> None:
         full: set[tuple[str, type]] = set()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from farm.records.device import Model
+from farm.records.device import DeviceType
 from farm.records.job import Job
 
 
@@ -19,7 +19,7 @@ class Start:
 @dataclass(frozen=True)
 class Submit:
     ticket: int  # which its `Done` or `Lost` will bear
-    model: str  # Model.key
+    model: str  # DeviceType.key
     job: Job
 
 
@@ -41,7 +41,7 @@ class Forget:
 class Pool:
     """The devices of one model, and the cores that can build for them."""
 
-    model: Model
+    model: DeviceType
     devices: int
     build_slots: int
 
@@ -53,10 +53,10 @@ class Pool:
 
 
 @dataclass(frozen=True)
-class Roster:
+class ClusterState:
     """Sent once the nodes present at the start have reported, and after every change."""
 
-    pools: Mapping[str, Pool]  # by Model.key
+    pools: Mapping[str, Pool]  # by DeviceType.key
     nodes: int
     problems: tuple[str, ...]
 
@@ -89,4 +89,4 @@ class Fatal:
 
 
 Request = Submit | Cancel | Forget
-Event = Roster | Done | Lost | Notice | Fatal
+Event = ClusterState | Done | Lost | Notice | Fatal

@@ -4,9 +4,9 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from farm.records.device import Device, Model, NodeReport
+from farm.records.device import Device, DeviceType, NodeReport
+from farm.targets import Target
 from farm.workers.executors.messages import Pool
-from farm.workers.targets import Target
 
 
 def declared_share(report: NodeReport, cores: int, gpus: int) -> NodeReport:
@@ -36,11 +36,11 @@ class Placement:
         ]
         self.pools = {pool.model.key: pool for pool in pools if pool.build_slots}
 
-    def models(self, report: NodeReport) -> Iterator[tuple[Device, Model]]:
+    def models(self, report: NodeReport) -> Iterator[tuple[Device, DeviceType]]:
         """Each of a node's devices that can be built for, with its model."""
         for device in report.devices:
             if fitting := [name for name in self._toolchains(report) if not self._target.objection(name, device)]:
-                yield device, Model(device, fitting[0])
+                yield device, DeviceType(device, fitting[0])
 
     def problems(self, report: NodeReport) -> tuple[str, ...]:
         """The node's own, and why no toolchain builds what one of its devices can load."""
@@ -49,7 +49,7 @@ class Placement:
         )
         return (*report.problems, *dict.fromkeys(str(its[0]) for its in each if its and all(its)))
 
-    def can_build(self, report: NodeReport, model: Model) -> bool:
+    def can_build(self, report: NodeReport, model: DeviceType) -> bool:
         same_cpu = any(
             (device.name, device.arch) == (model.device.name, model.device.arch) for device in report.devices
         )

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 PACKAGES = ("farm", "kernelgen", "ptxopt")  # all that kernelfarm installs
+ROOT = Path(__file__).parents[3]  # the folder that holds them
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -55,13 +56,12 @@ def children() -> list[int]:
 
 def python_command(module: str) -> list[str]:
     """A command that runs `module.main()` from this copy of the project, whatever the working folder holds."""
-    root = str(Path(__file__).parents[3])
-    # Only our own packages are pinned: `root` may be site-packages, which must not overtake the standard library.
+    # Only our own packages are pinned: `ROOT` may be site-packages, which must not overtake the standard library.
     code = (
         f"import sys; sys.path.insert(0, sys.argv.pop(1)); import {', '.join(PACKAGES)}; del sys.path[0]; "
         f"import {module} as module; module.main()"
     )
-    return [sys.executable, "-P", "-c", code, root]
+    return [sys.executable, "-P", "-c", code, str(ROOT)]
 
 
 def is_stopped(leader: int, whole_group: bool) -> bool:

@@ -14,7 +14,8 @@ from urllib.parse import urlsplit
 
 from farm.records.errors import FarmError
 from farm.workers.executors.messages import Event, Fatal, Request, Start
-from farm.workers.executors.service import ROOT, Service, worker_environment
+from farm.workers.executors.service import Service, worker_environment
+from farm.workers.sandbox.lifeline import ROOT
 
 _CONNECT_TIMEOUT_S = 30
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
@@ -33,11 +34,10 @@ def _head_of(address: str) -> tuple[str, int] | None:
 
 def _environment() -> dict[str, str]:
     environment = worker_environment() | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
-    if (
-        _JOB_CONFIG in os.environ
-    ):  # Ray needs it even if it holds a store's URL, which each node keeps from its sandboxes
+    # Ray needs it even if it holds a store's URL, which each node keeps from its sandboxes.
+    if _JOB_CONFIG in os.environ:
         environment[_JOB_CONFIG] = os.environ[_JOB_CONFIG]
-    if _JOB_CONFIG in environment and Path.cwd().resolve() != ROOT:
+    if _JOB_CONFIG in environment and Path.cwd().resolve() != ROOT.resolve():
         # Under `ray job submit`, keep the job's folder off the workers' path unless the farm itself is in it.
         config = json.loads(environment[_JOB_CONFIG])
         config.get("runtime_env", {}).pop("working_dir", None)

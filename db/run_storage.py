@@ -1,0 +1,246 @@
+"""What one run writes to the store, and reads back in order to carry on."""
+
+import dataclasses
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
+
+from farm.db import logs, past_winners
+from farm.db.database import Database, insert_or
+from farm.db.tables import runs, tasks, trials, winner_files, winners
+from farm.records.candidate import Candidate
+from farm.records.data_sets import Coverage
+from farm.records.digest import FileDigests
+from farm.records.job import Build
+from farm.records.kernel import Arg, Geometry, Launch
+from farm.records.log import Log, Subject
+from farm.records.measurement import Measurement, Trial
+from farm.records.task import Origin, Task, Winner, revision_of, version_label
+
+TRIAL_ID = select(trials.c.id).where(trials.c.uid == bindparam("uid"))
+
+
+def storable(text: str | None) -> str | None:
+    """Postgres takes no NUL, and neither database a lone surrogate; a candidate's output may hold anything."""
+    return text and text.replace("\0", "\ufffd").encode(errors="replace").decode()
+
+
+def stored_trial(row: Row[Any]) -> Trial:
+    measurement = Measurement(row.status, tuple(row.samples_ms), row.error, row.conditions)
+    candidate = Candidate.of(row.config, tuple(row.transforms))
+    stored = {name: getattr(row, name) for name in "code resources strategy evidence features uid policy".split()}
+    return Trial(candidate, row.purpose, measurement, **stored)
+
+
+def trial_row(run_id: int, task_id: int, trial: Trial) -> dict[str, Any]:
+    measurement = trial.measurement
+    return {
+        "uid": trial.uid,
+        "run_id": run_id,
+        "task_id": task_id,
+        "config": trial.candidate.config,
+        "transforms": trial.candidate.transforms,
+        "purpose": trial.purpose,
+        "strategy": trial.strategy,
+        "policy": storable(trial.policy),
+        "status": measurement.status,
+        "error": storable(measurement.error),
+        "evidence": trial.evidence,
+        "time_ms": measurement.time_ms,
+        "spread_ms": measurement.spread_ms,
+        "samples_ms": measurement.samples_ms,
+        "code": trial.code,
+        "resources": trial.resources,
+        "features": trial.features,
+        "conditions": measurement.conditions,
+        "created_at": datetime.now(UTC),
+    }
+
+
+def _manifest(build: Build) -> dict[str, Any]:
+    """All of a build but its files, as JSON."""
+    return {
+        "command": build.command,
+        "args": [
+            {key: value for key, value in vars(arg).items() if value is not None and key != "file"}
+            for arg in build.args
+        ],
+        "launches": [dataclasses.asdict(launch) for launch in build.launches],
+        "scratch": build.scratch,
+        "symbols": build.symbols,
+    }
+
+
+def stored_build(connection: Connection, task_id: int) -> Build | None:
+    """That of the task's winner. It lacks what only the runner needs."""
+    query = select(winners.c.build, tasks.c.target, trials.c.code).join_from(winners, tasks)
+    query = query.join(trials, trials.c.id == winners.c.trial_id)
+    if not (row := connection.execute(query.where(tasks.c.id == task_id)).first()):
+        return None
+
+    def frozen(fields: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+
+    files = select(winner_files.c.name, winner_files.c.content).where(winner_files.c.task_id == task_id)
+    args = tuple(Arg(**frozen(arg)) for arg in row.build["args"])
+    launches = tuple(
+        Launch(
+            each["module"],
+            each["function"],
+            tuple(each["arguments"]),
+            each["geometry"] and Geometry(**frozen(each["geometry"])),
+        )
+        for each in row.build["launches"]
+    )
+    rest = {key: row.build[key] for key in ("command", "scratch", "symbols")}
+    return Build(row.target, dict(connection.execute(files).all()), args=args, launches=launches, code=row.code, **rest)
+
+
+class RunStorage:
+    def __init__(
+        self,
+        database: Database,
+        kernel: str,
+        strategy: str,
+        seed: int,
+        options: Mapping[str, Any],
+        sweep_id: int | None = None,
+    ) -> None:
+        self._database = database
+        row = {
+            "kernel": kernel,
+            "strategy": strategy,
+            "seed": seed,
+            "options": options,
+            "host": socket.gethostname(),
+            "sweep_id": sweep_id,
+        }
+        statement = insert(runs).values(**row, started_at=datetime.now(UTC)).returning(runs.c.id)
+        self.run_id: int = database.transact(lambda connection: connection.execute(statement).scalar_one())
+
+    def end(self, outcome: str) -> None:
+        statement = update(runs).where(runs.c.id == self.run_id).values(ended_at=datetime.now(UTC), outcome=outcome)
+        self._database.transact(lambda connection: connection.execute(statement))
+
+    def open_task(self, task: Task) -> int:
+        """The task's id. From now on its version is the kernel's most recently tuned one."""
+        device = task.model.device
+        fresh = {"spec": task.spec, "flops": task.flops, "bytes": task.bytes, "last_run_id": self.run_id}
+        fresh["opened"] = task.opened or None
+        fixed = {
+            "key": task.key,
+            "kernel": task.kernel,
+            "version": task.version,
+            "target": task.target,
+            "shape": task.shape,
+            "device": device.name,
+            "device_kind": device.kind,
+            "arch": device.arch,
+            "driver": device.driver,
+            "toolchain": task.model.toolchain,
+            "limits": device.limits,
+        }
+
+        def work(connection: Connection) -> int:
+            statement = insert_or(connection, tasks).values(**fixed, **fresh)
+            statement = statement.on_conflict_do_update(index_elements=["key"], set_=fresh).returning(tasks.c.id)
+            return int(connection.execute(statement).scalar_one())
+
+        return self._database.transact(work)
+
+    def reads_by_revision(self, task: Task) -> dict[str, FileDigests]:
+        """Of the stored tasks that differ from this one only in their headers, the last tuned first."""
+        query = select(tasks.c.key, tasks.c.reads).where(tasks.c.kernel == task.kernel)
+        query = query.where((tasks.c.key == task.key) | tasks.c.key.startswith(f"{task.key}.h"))
+        rows = self._database.read(
+            lambda connection: connection.execute(query.order_by(tasks.c.last_run_id.desc())).all()
+        )
+        return {revision_of(row.key): row.reads or {} for row in rows}
+
+    def add_reads(self, task_id: int, reads: FileDigests) -> None:
+        def work(connection: Connection) -> None:
+            known = connection.scalar(
+                select(tasks.c.reads).where(tasks.c.id == task_id).with_for_update(key_share=True)
+            )
+            connection.execute(update(tasks).where(tasks.c.id == task_id).values(reads={**reads, **(known or {})}))
+
+        self._database.transact(work)
+
+    def namesake(self, task: Task) -> tuple[str, str] | None:
+        """The path and the version of another spec that has answered to the kernel's name until now."""
+        query = select(tasks.c.key, tasks.c.version, winners.c.origin).join_from(tasks, winners)
+        query = query.where(
+            tasks.c.kernel == task.kernel, tasks.c.last_run_id != self.run_id, winners.c.origin.is_not(None)
+        )
+        row = self._database.read(
+            lambda connection: connection.execute(query.order_by(tasks.c.last_run_id.desc())).first()
+        )
+        if not (row and task.origin) or row.version == task.version or row.origin["spec"] == task.origin.spec:
+            return None
+        return (
+            (row.origin["spec"], version_label(row.version, revision_of(row.key)))
+            if os.path.exists(row.origin["spec"])
+            else None
+        )
+
+    def coverage(self, task_id: int) -> Coverage | None:
+        """Of the task's winner, unless an earlier release chose it."""
+        query = select(winners.c.coverage).where(winners.c.task_id == task_id)
+        stored = self._database.read(lambda connection: connection.scalar(query))
+        return Coverage(tuple(stored["passed"]), stored["set_aside"]) if stored else None
+
+    def others_trials(self, task_id: int, after: int) -> tuple[list[Trial], int]:
+        """The task's trials from other runs with an id above `after`, and the `after` for the next call."""
+        query = select(trials).where(trials.c.task_id == task_id, trials.c.id > after).order_by(trials.c.id)
+        rows = self._database.transact(lambda connection: connection.execute(query).all())
+        return [stored_trial(row) for row in rows if row.run_id != self.run_id], rows[-1].id if rows else after
+
+    def history(self, subject: Subject, task_id: int, estimates: bool) -> list[Log]:
+        return logs.history(self._database, subject, task_id, estimates)
+
+    def winning_trial(self, task_id: int) -> Trial | None:
+        query = select(trials).join(winners, winners.c.trial_id == trials.c.id).where(winners.c.task_id == task_id)
+        row = self._database.transact(lambda connection: connection.execute(query).first())
+        return stored_trial(row) if row else None
+
+    def commit(
+        self,
+        task_id: int,
+        new: Sequence[Trial],
+        winner: Winner | None = None,
+        depose: bool = False,
+        origin: Origin | None = None,
+    ) -> None:
+        """Store trials and, in the same transaction, replace the task's winner or (`depose`) remove it."""
+        rows = [trial_row(self.run_id, task_id, trial) for trial in new]
+
+        def work(connection: Connection) -> None:
+            if rows:
+                connection.execute(insert_or(connection, trials).on_conflict_do_nothing(index_elements=["uid"]), rows)
+            if winner is None and not depose:
+                return
+            # Farms that share the task take turns here, so a winner never has another's files.
+            connection.execute(select(tasks.c.id).where(tasks.c.id == task_id).with_for_update(key_share=True))
+            if winner is not None:
+                past_winners.keep(connection, task_id, self.run_id)
+            for table in (winners, winner_files):
+                connection.execute(delete(table).where(table.c.task_id == task_id))
+            if winner is not None:
+                self._crown(connection, task_id, winner, origin)
+
+        self._database.transact(work)
+
+    @staticmethod
+    def _crown(connection: Connection, task_id: int, winner: Winner, origin: Origin | None) -> None:
+        trial_id, default_id = (
+            trial and connection.scalar(TRIAL_ID, {"uid": trial.uid}) for trial in (winner.trial, winner.default)
+        )
+        row = {"task_id": task_id, "trial_id": trial_id, "default_trial_id": default_id}
+        described = {"coverage": winner.coverage and vars(winner.coverage), "origin": origin and vars(origin)}
+        connection.execute(insert(winners), {**row, **described, "build": _manifest(winner.build)})
+        files = [{"task_id": task_id, "name": name, "content": text} for name, text in winner.build.files.items()]
+        connection.execute(insert(winner_files), files)

@@ -1,0 +1,1 @@
+"""The `farm` command line: one module for each group of commands."""

@@ -1,0 +1,92 @@
+"""`farm show`: what one config of a spec comes to. It builds and stores nothing."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from farm.records.candidate import Candidate, Shape
+from farm.records.device import Device, DeviceType
+from farm.records.errors import FarmError
+from farm.records.job import BuildJob
+from farm.spec.kernel import Kernel
+from farm.spec.problem import Problem
+from farm.spec.schema import suggestion
+from farm.targets import default_limits, runner
+from farm.targets.selection import emulated_arch, matches
+from farm.tuning.run import chosen_config, local_model
+from farm.workers.building.generated import schedule_of, sparse_kernel
+from farm.workers.building.source import defines
+from farm.workers.node import Node
+from kernelgen.compiler import deep_recursion, programs, source_of
+from kernelgen.errors import ScheduleError
+from kernelgen.ir.text import program_text
+from kernelgen.schedule.steps import as_text
+
+_STAND_IN = "sm_80"
+
+
+def _model(kernel: Kernel, device: str | None, note: Callable[[str], None]) -> DeviceType:
+    target = kernel.spec.target
+    if arch := emulated_arch(device, target, kernel.device_kind):
+        return DeviceType(runner("emulator").devices(arch)[0], "")
+    if kernel.device_kind == "cpu" and matches(device, "cpu", (cpu := runner("cpu").devices(None)[0]).name):
+        return DeviceType(cpu, "")
+    try:
+        with contextlib.closing(Node(target)) as node:
+            return local_model(node, target, device)
+    except FarmError:
+        if device is not None:
+            raise
+    if (kind := kernel.device_kind) != "cuda":
+        note(f"note: no {kind} device can be used here, so this is for a modest one; `farm doctor` says why")
+        return DeviceType(Device(kind, f"any {kind} device", "", "", sys.maxsize, default_limits(target)), "")
+    note(f"note: there is no GPU here, so this is for {_STAND_IN}; choose another with --device emulator:ARCH")
+    return DeviceType(runner("emulator").devices(_STAND_IN)[0], "")
+
+
+def _generated(job: BuildJob, after: str | None) -> dict[str, str | None]:
+    assert job.recipe is not None
+    if own := sparse_kernel(job, job.recipe):
+        return {"schedule": None, "ir": None, "source": own.source(job.entry, job.macros).text}
+    steps, state = schedule_of(job, job.recipe)
+    every = dict(programs(state))
+    if (wanted := (after or list(every)[-1]).lower()) not in every:
+        raise FarmError(f"--ir {after}: this schedule has no such pass; {suggestion(wanted, every)}")
+    return {"schedule": as_text(steps), "ir": program_text(every[wanted]), "source": source_of(state, job.entry).text}
+
+
+def show(
+    path: Path,
+    given: Mapping[str, str],
+    shape: Shape | None,
+    device: str | None,
+    after: str | None,
+    note: Callable[[str], None],
+) -> dict[str, Any]:
+    """At the first shape that `shape` picks. A hand-written kernel has neither a schedule nor IR."""
+    kernel = Kernel(path)
+    problem = Problem(kernel, kernel.shapes(shape)[0])
+    space = problem.space(model := _model(kernel, device, note))
+    config = chosen_config(problem, model, space, given)
+    with kernel.blamed(), deep_recursion():
+        job = problem.build_job(Candidate.of(config), model)
+        written = {
+            "schedule": None,
+            "ir": None,
+            "source": (defines(job.macros) + job.sources.main).decode(errors="replace"),
+        }
+        try:
+            texts = _generated(job, after) if job.recipe else written
+        except ScheduleError as error:
+            raise FarmError(f"schedule: {error}") from None
+    return {
+        "kernel": kernel.spec.name,
+        "shape": problem.shape,
+        "device": model.device.name,
+        "config": config,
+        "params": {name: list(each.values) for name, each in space.parameters.items()},
+        "constraints": [each.text for each in problem.constraints(model)],
+        **texts,
+    }

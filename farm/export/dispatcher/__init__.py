@@ -1,0 +1,87 @@
+"""The C function that hands a call to the winner for its shape and device. It holds the binaries that were timed."""
+
+import re
+import shlex
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from farm.export.c_templates import DRIVER_HEADER, environment_in
+from farm.records.errors import FarmError
+from farm.records.kernel import DTYPE_BYTES
+from farm.records.measurement import CandidateError, WorkerError
+from farm.targets.c import toolchain as c_toolchain
+from farm.workers.building.source import write_files
+from farm.workers.building.tool import run_tool
+
+_FLAGS = ["-O2", "-shared", "-fPIC", "-pthread", "dispatch.c", "-o", c_toolchain.BINARY, "-ldl", "-lm"]
+
+
+def _is_given(arg: Mapping[str, Any]) -> bool:
+    """An integer is most likely a size, and belongs to the winner."""
+    return "shape" in arg or not re.search("int|bool", arg["dtype"])
+
+
+def _parameter(arg: Mapping[str, Any]) -> str:
+    kind = c_toolchain.SCALAR_TYPES[arg["dtype"]]
+    if "shape" not in arg:
+        return f"{kind} arg_{arg['name']}"
+    return f"{'const ' * (arg['role'] == 'in')}{kind.replace('_Float16', 'uint16_t')} *arg_{arg['name']}"
+
+
+def _nbytes(arg: Mapping[str, Any]) -> str:
+    return " * ".join([f"(size_t){DTYPE_BYTES[arg['dtype']]}", *map(str, arg.get("shape", ()))])
+
+
+class Dispatcher:
+    """`manifests` are those of the winners' own exports, which are of one version of a kernel."""
+
+    command = shlex.join(["cc", *_FLAGS])
+
+    def __init__(
+        self, variables: Sequence[str], manifests: Sequence[Mapping[str, Any]], files: Sequence[Mapping[str, bytes]]
+    ) -> None:
+        first = manifests[0]
+        if any(manifest["shape"].keys() != first["shape"].keys() for manifest in manifests):
+            raise FarmError(f"the winners of {first['kernel']} have different shape variables; choose one with --shape")
+        self.entry = re.sub(r"^(?=\d)|\W", "_", first["kernel"], flags=re.ASCII) + "_dispatch"
+        environment = environment_in(Path(__file__).parent)
+        environment.filters["nbytes"] = _nbytes
+        environment.tests["given"] = _is_given
+        on_gpu = first["target"] != "c"
+        parameters = [
+            *(f"int64_t shape_{name}" for name in variables),
+            *map(_parameter, filter(_is_given, first["args"])),
+        ]
+        winners = [{**manifest, "contents": its} for manifest, its in zip(manifests, files, strict=True)]
+        # Of two that can both run, one that was measured goes first, and then the one that uses more of the CPU.
+        winners.sort(key=lambda each: (each["evidence"] != "measured", -len(each["assumes"]["arch"].split())))
+        facts = {
+            "entry": self.entry,
+            "parameters": ", ".join([*parameters, *["void *stream"] * on_gpu]),
+            "variables": variables,
+            "args": first["args"],
+            "winners": winners,
+            "types": c_toolchain.SCALAR_TYPES,
+            "on_gpu": on_gpu,
+            "driver_header": DRIVER_HEADER.read_text(),
+        }
+        templates = {
+            "dispatch.h": "dispatch.h",
+            "dispatch.c": "gpu.c" if on_gpu else "cpu.c",
+            "binaries.inc": "binaries.inc",
+        }
+        self.sources = {
+            name: environment.get_template(f"{template}.jinja").render(facts).encode()
+            for name, template in templates.items()
+        }
+
+    def build(self) -> dict[str, bytes]:
+        with tempfile.TemporaryDirectory() as folder:
+            write_files(self.sources, Path(folder))
+            try:
+                run_tool([*c_toolchain.compiler(), *_FLAGS], Path(folder))
+            except (CandidateError, WorkerError) as error:
+                raise FarmError(str(error)) from None
+            return {c_toolchain.BINARY: Path(folder, c_toolchain.BINARY).read_bytes()}

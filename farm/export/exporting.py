@@ -1,0 +1,143 @@
+"""Writes winners' stored sources and binaries to a folder, with `kernel.json` to describe them."""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from farm.db import queries
+from farm.db.database import Database
+from farm.db.location import Location
+from farm.db.queries import Row
+from farm.files import overwriting
+from farm.records.candidate import assignments
+from farm.records.errors import FarmError, NoResultError
+from farm.records.export import FORMAT_VERSION, MANIFEST, SINGLE_VERSION
+from farm.results import answers
+from farm.results.result import result_of, weak_checks
+from farm.targets import TARGETS
+
+
+def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
+    if row["evidence"] == "imported":  # a table holds no code, so there is only the config to give
+        return {"format_version": SINGLE_VERSION, **result_of(row), "files": []}
+    build, measure = row["build"], row["spec"]["measure"]
+    assumes = {
+        "arch": row["arch"],
+        "contiguous": True,
+        "no_alias": True,
+        "aligned": TARGETS[row["target"]].alignment,
+    }
+    return {
+        "format_version": SINGLE_VERSION,
+        **result_of(row),
+        "target": row["target"],
+        "entry": build["launches"][0]["function"],
+        "args": [{key: value for key, value in arg.items() if value is not False} for arg in build["args"]],
+        "launches": [
+            {key: value for key, value in launch.items() if key != "geometry"} | (launch["geometry"] or {})
+            for launch in build["launches"]
+        ],
+        "scratch": build["scratch"],
+        "symbols": build["symbols"],
+        "build_command": build["command"] or None,
+        "assumes": assumes | ({"threads": measure["threads"]} if row["device_kind"] == "cpu" else {}),
+        "resources": row["resources"],
+        "toolchain": row["toolchain"],
+        "driver": row["driver"] or None,
+        "files": sorted(files),
+    }
+
+
+def require_one(rows: Sequence[Row]) -> None:
+    for option, choices in (
+        ("--shape", [assignments(row["shape"]) for row in rows]),
+        ("--device", [row["device"] for row in rows]),
+    ):
+        if len(distinct := dict.fromkeys(choices)) > 1:
+            raise FarmError(f"{rows[0]['kernel']} has several winners; choose one with {option}: {'; '.join(distinct)}")
+
+
+def _chosen(rows: Sequence[Row], takes_several: bool, note: Callable[[str], None]) -> list[Row]:
+    with_code = [row for row in rows if row["evidence"] != "imported"]
+    if not takes_several or not with_code:
+        require_one(rows)
+    elif len(with_code) < len(rows):
+        note(f"note: {len(rows) - len(with_code)} imported results are left out, since they have no code")
+    # A shape and device has several only if nodes of one device name had different drivers or compilers.
+    slowest_first = sorted(with_code or rows, key=lambda row: -row["time_ms"])
+    fastest = {(frozenset(row["shape"].items()), row["device"]): row for row in slowest_first}
+    return sorted(fastest.values(), key=lambda row: row["id"])
+
+
+def _json(manifest: Mapping[str, Any]) -> bytes:
+    return json.dumps(manifest, indent=2).encode() + b"\n"
+
+
+def _bundle(
+    winners: Sequence[tuple[Row, dict[str, bytes]]], note: Callable[[str], None]
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """Each winner as an export in a folder of its own, and the dispatcher where the binaries can be linked into one."""
+    from farm.export.dispatcher import Dispatcher
+
+    files: dict[str, bytes] = {}
+    manifests = [_manifest(*winner) for winner in winners]
+    for number, ((_, its), manifest) in enumerate(zip(winners, manifests, strict=True)):
+        files |= {f"{number}/{name}": content for name, content in {**its, MANIFEST: _json(manifest)}.items()}
+    bundle = {
+        "format_version": FORMAT_VERSION,
+        **{key: manifests[0][key] for key in ("kernel", "target")},
+        "entry": None,
+        "build_command": None,
+        "winners": [{**result_of(row), "folder": str(number)} for number, (row, _) in enumerate(winners)],
+    }
+    if TARGETS[bundle["target"]].device_kind not in ("cpu", "cuda"):
+        return bundle | {"files": sorted(files)}, files
+    # The order of the shape's variables is that of the function's parameters, so it must not hang on what was tuned.
+    listed = (max(winners, key=lambda winner: winner[0]["last_run_id"])[0]["spec"].get("shapes") or [{}])[0]
+    variables = list(listed if listed.keys() == manifests[0]["shape"].keys() else sorted(manifests[0]["shape"]))
+    dispatcher = Dispatcher(variables, manifests, [its for _, its in winners])
+    files |= dispatcher.sources
+    try:
+        files |= dispatcher.build()
+    except FarmError as error:
+        note(f"note: the dispatcher is written but not built: {error}")
+    return bundle | {"entry": dispatcher.entry, "build_command": dispatcher.command, "files": sorted(files)}, files
+
+
+def _objection(manifest: Mapping[str, Any], earlier: Mapping[str, Any]) -> str | None:
+    if earlier.get("kernel") != manifest["kernel"]:
+        return f"holds the kernel {earlier.get('kernel')}"
+    old, new = (each.get("winners", [each]) for each in (earlier, manifest))
+    # One device may give way to another, as the emulator does to a GPU.
+    keys = ("shape", "device") if len({each.get("device") for each in old}) > 1 else ("shape",)
+    dropped = [each for each in old if not any(all(each.get(key) == its[key] for key in keys) for its in new)]
+    places = "; ".join(f"{assignments(each.get('shape', {}))} on {each.get('device')}".strip() for each in dropped)
+    return f"has winners that this export would drop: {places}" if dropped else None
+
+
+def export(
+    db: str | os.PathLike[str] | None,
+    question: answers.Question,
+    folder: Path,
+    force: bool,
+    note: Callable[[str], None],
+) -> dict[str, Any]:
+    """Returns what `kernel.json` holds."""
+    with Database(Location.parse(db), writable=False) as database:
+        rows = _chosen(answers.select(database, question, note), question.shape is None, note)
+        winners = [queries.winner_with_files(database, row["kernel"], row["id"]) for row in rows]
+    if any(not files and row["evidence"] != "imported" for row, files in winners):
+        raise NoResultError(f"a run has just withdrawn the winner of {question.kernel}; try again")
+    for row, _ in winners:
+        if weakness := weak_checks(result_of(row)):
+            note(f"note: the winner{' at ' * bool(row['shape'])}{assignments(row['shape'])} was checked on {weakness}")
+    manifest, files = _bundle(winners, note) if winners[1:] else (_manifest(*winners[0]), winners[0][1])
+    try:
+        return overwriting.write_folder(
+            folder, MANIFEST, manifest, files, functools.partial(_objection, manifest), force
+        )
+    except OSError as error:
+        raise FarmError(f"cannot export to {folder}: {error.strerror}; check --to") from None

@@ -1,0 +1,1 @@
+"""Users' files: reading text as editors save it, and replacing only what the farm wrote."""

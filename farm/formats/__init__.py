@@ -1,0 +1,1 @@
+"""Other tuners' file formats: T1 tuning problems, and tables of recorded results."""

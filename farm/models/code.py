@@ -1,0 +1,109 @@
+"""One operator's code for a target, and how to launch it."""
+
+import dataclasses
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from farm.models.plans import Piece, Plan
+from farm.records.errors import FarmError
+from farm.records.job import BuildJob, Sources
+from farm.records.kernel import Arg, Geometry
+from farm.records.measurement import CandidateError
+from farm.spec.sources import gather
+from farm.targets.cuda import ptxas
+from farm.targets.cuda import toolchain as cuda_toolchain
+from kernelgen.compiler import printed, programs
+from kernelgen.compute.external import External
+from kernelgen.errors import ScheduleError
+from kernelgen.generator import scheduled
+from kernelgen.machine import Cpu
+from kernelgen.printers import c
+from kernelgen.printers.source import Launch, Source
+
+SUFFIXES = {"c": "c", "wasm": "c", "cuda": "cu", "opencl": "cl", "metal": "metal"}
+_ALONE = (1, 1, 1)
+
+
+@dataclass(frozen=True)
+class Code:
+    name: str
+    files: Mapping[str, bytes]  # by their path within the target's folder; the first is the one to compile
+    arguments: tuple[str, ...]  # the names by which the launches know a step's inputs and outputs
+    launches: Sequence[Launch]
+    scratch: Mapping[str, int] = field(default_factory=dict)
+    scalars: Mapping[str, int | float] = field(default_factory=dict)
+    flags: tuple[str, ...] = ()
+    text: bytes = b""  # on a GPU: what the driver compiles
+    binary: bytes = b""
+
+
+def _source(plan: Plan, piece: Piece, name: str) -> Source:
+    machine = plan.machine
+    is_plain = isinstance(machine, Cpu) and plan.order.level < 2  # a GPU cannot do without a schedule
+    _, state = scheduled(piece.operator, machine, piece.winner.get("config", {}), "" if is_plain else None)
+    *_, (_, program) = programs(state)
+    return c.source(program, name, borrows_scratch=True) if isinstance(machine, Cpu) else printed(program, name)
+
+
+def _for_cuda(plan: Plan, code: Code, sources: Sources, entry: str, args: tuple[Arg, ...]) -> Code:
+    """With its PTX and its cubin. A user's function gets the name that it has in those."""
+    first = code.launches[0]
+    job = BuildJob("cuda", "", plan.device.arch, "", sources, entry, {}, args, Geometry(first.grid, first.block), 0)
+    with tempfile.TemporaryDirectory() as folder:
+        build = cuda_toolchain.build(job, Path(folder))
+    launches = [dataclasses.replace(first, function=build.launches[0].function), *code.launches[1:]]
+    return dataclasses.replace(code, launches=launches, text=build.files[ptxas.PTX], binary=build.files[ptxas.CUBIN])
+
+
+def _pointers(names: Sequence[str]) -> tuple[Arg, ...]:
+    return tuple(Arg(name, "uint8", shape=(1,)) for name in names)
+
+
+def generated_code(plan: Plan, piece: Piece) -> Code:
+    try:
+        source = _source(plan, piece, f"{plan.order.name.lower()}_{piece.name}")
+        arguments, text = tuple(each.buffer.name for each in piece.operator.arguments), source.text.encode()
+        launches = source.launches or [Launch(source.entry, (*arguments, *source.scratch), _ALONE, _ALONE, 0)]
+        files = {f"{piece.name}.{SUFFIXES[plan.target]}": text}
+        code = Code(piece.name, files, arguments, launches, source.scratch, flags=source.flags)
+        if plan.target == "cuda":
+            sources = Sources(text, flags=source.flags)
+            return _for_cuda(plan, code, sources, launches[0].function, _pointers(launches[0].arguments))
+        return dataclasses.replace(code, text=text) if source.launches else code
+    except (ScheduleError, CandidateError) as error:
+        raise FarmError(f"cannot be built for {plan.target}: {error}") from None
+
+
+def external_code(plan: Plan, function: External, folder: str) -> Code:
+    """`folder` is the one of its source file, which several functions may share."""
+    language = "c" if plan.target == "wasm" else plan.target
+    if language not in function.sources:
+        remedy = f"give kg.external {language}=..., or " if language in ("c", "cuda") else ""
+        raise FarmError(f"has no function for {plan.target}; {remedy}define it with kg.compute")
+    path, entry = function.sources[language]
+    sources, _ = gather(path.parent, path.name, (), ())
+    given = {f"a{at}": each for at, each in enumerate((*function.arguments, *function.outputs))}
+    scalars = {name: each for name, each in given.items() if isinstance(each, int | float)}
+    files = {f"source.{SUFFIXES[language]}": sources.main, **sources.files}
+    code = Code(
+        entry,
+        {f"{folder}/{name}": content for name, content in files.items()},
+        tuple(name for name in given if name not in scalars),
+        [Launch(entry, tuple(given), function.grid, function.block, 0)],
+        scalars=scalars,
+        flags=("-O3",),
+    )
+    if language == "c":
+        return code
+    args = tuple(
+        Arg(name, "int64" if isinstance(scalars[name], int) else "float32", value=scalars[name])
+        if name in scalars
+        else Arg(name, "uint8", shape=(1,))
+        for name in given
+    )
+    try:
+        return _for_cuda(plan, code, sources, entry, args)
+    except CandidateError as error:
+        raise FarmError(f"{path.name} does not build: {error}") from None

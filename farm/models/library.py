@@ -1,0 +1,220 @@
+"""Writes a model's sources and weights to a folder, and builds them there."""
+
+import concurrent.futures
+import json
+import math
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from farm.export.c_templates import DRIVER_HEADER, environment_in
+from farm.models.options import CompileOptions
+from farm.models.tables import Function, Tables
+from farm.models.weights import write_weights
+from farm.records.errors import FarmError
+from farm.records.kernel import DTYPE_BYTES
+from farm.records.measurement import CandidateError, WorkerError
+from farm.runtime.model_manifest import FORMAT_VERSION, LIBRARY, MANIFEST, WASM, WEIGHTS, Port
+from farm.targets.c import toolchain as c_toolchain
+from farm.targets.metal import toolchain as metal_toolchain
+from farm.targets.wasm import toolchain as wasm_toolchain
+from farm.text.formatting import plain
+from farm.workers.building.source import write_files
+from farm.workers.building.tool import run_tool
+from kernelgen.compute.operator import identifier, unused
+
+_OWN = Path(__file__).parent
+_SCREEN = "runtime/screen.c"
+_NATIVE = "!defined(__wasm__)"
+_HIDDEN = ("-fPIC", "-fvisibility=hidden", "-pipe")
+_EXPORTS = ("open_memory", "call", "run", "layout", "error", "target", "close")
+
+
+def _tensors(inputs: Sequence[Port], outputs: Sequence[Port]) -> list[dict[str, Any]]:
+    tensors: list[dict[str, Any]] = []
+    for port, role in (*((each, "in") for each in inputs), *((each, "out") for each in outputs)):
+        name = unused(f"{role}_{identifier(port.name, '') or 'tensor'}", [each["parameter"] for each in tensors])
+        kind = {"bool": "uint8_t", "float16": "uint16_t"}.get(port.dtype) or c_toolchain.SCALAR_TYPES[port.dtype]
+        at = port.batch_axis or 0
+        tensors.append(
+            {
+                **port._asdict(),
+                "parameter": name,
+                "declaration": f"{'const ' * (role == 'in')}{kind} *{name}",
+                "is_input": role == "in",
+                "sizes": port.sizes,
+                "outer": math.prod(port.shape[:at]),
+                "inner": math.prod(port.shape[at:]) * DTYPE_BYTES[port.dtype],
+            }
+        )
+    return tensors
+
+
+def _target(tables: Tables, weights_at: int) -> dict[str, Any]:
+    name = tables.plan.target
+    return {
+        **{key: getattr(tables, key) for key in ("modules", "functions", "launches", "steps", "programs")},
+        "direct_programs": tables.direct_programs,
+        "faults": tables.faults,
+        "name": name,
+        "word": name,
+        "folder": name,
+        "device": name if name in ("cuda", "opencl", "metal") else "cpu",
+        "condition": "defined(__wasm__)" if name == "wasm" else _NATIVE,
+        "arena_bytes": tables.arena_bytes,
+        "weights_at": weights_at,
+        "weights_bytes": tables.weights_bytes,
+        "is_fallback": True,
+    }
+
+
+def _metal_check(of: Mapping[str, Any]) -> dict[str, Any]:
+    """The same tables, run on the CPU. It is far too slow to be anyone's fallback."""
+    counts = {launch.function: len(launch.operands) for launch in of["launches"]}
+    functions = [
+        Function(
+            name := f"{each.name}_check",
+            0,
+            f"int {name}(void **, const unsigned *, const unsigned *)",
+            f"return {name}(a, a[{counts[at]}], a[{counts[at] + 1}])",
+        )
+        for at, each in enumerate(of["functions"])
+    ]
+    own = {"name": "metal-check", "word": "check", "folder": "metal/check", "device": "cpu", "is_fallback": False}
+    return {**of, **own, "functions": functions, "modules": [], "condition": f"{_NATIVE} && defined(METAL_CHECK)"}
+
+
+def _sources(
+    order: CompileOptions, tensors: list[dict[str, Any]], targets: list[dict[str, Any]], **more: Any
+) -> dict[str, bytes]:
+    environment = environment_in(_OWN)
+    environment.filters["printable"] = plain
+    has_batch = any(each["batch_axis"] is not None for each in tensors)
+    parameters = [
+        f"{order.name}_model *model",
+        *["int64_t batch"] * has_batch,
+        *(each["declaration"] for each in tensors),
+    ]
+    facts = {"name": order.name, "profile": order.profile, "tensors": tensors, "targets": targets, **more}
+    facts |= {"has_batch": has_batch, "parameters": ", ".join(parameters)}
+    texts = {name: environment.get_template(f"{name}.jinja").render(facts) for name in ("model.h", "model.c")}
+    texts["names.h"] = f"#define NAMED(word) {order.name}_##word\n"
+    for target in targets:
+        texts[f"{target['folder']}/tables.inc"] = environment.get_template("tables.inc.jinja").render(target=target)
+    runtime = ["plan.h", "memory.inc", "checksum.inc", "threads.inc", "run.inc", "needs.c"]
+    runtime += [f"{target['device']}.inc" for target in targets]
+    runtime += [Path(_SCREEN).name for target in targets if target["direct_programs"]]
+    copied = {f"runtime/{name}": (_OWN / "runtime" / name).read_bytes() for name in runtime}
+    copied |= {"runtime/libcuda.h": DRIVER_HEADER.read_bytes()} if "cuda.inc" in runtime else {}
+    return {name: text.encode() for name, text in texts.items()} | copied
+
+
+def _units(tables: Tables) -> dict[str, tuple[str, ...]]:
+    """The C files to compile, with their flags."""
+    units = {f"{tables.plan.target}/{next(iter(code.files))}": code.flags for code in tables.codes.values()}
+    return units | ({_SCREEN: ("-O3",)} if tables.direct_programs else {})
+
+
+def _build_native(order: CompileOptions, every: Mapping[str, Tables], folder: Path) -> list[str]:
+    """Returns the commands that do so again, on any machine."""
+    units = {"runtime/needs.c": (), **(_units(every["c"]) if "c" in every else {})}
+    shared = [
+        *[c_toolchain.native_flag()] * ("c" in every),
+        *["-fopenmp"] * (order.threads > 1),
+        *["-Og", "-g"] * (not order.level),
+    ]
+    commands = [[*_HIDDEN, *flags, *shared, "-c", name, "-o", f"{name}.o"] for name, flags in units.items()]
+    threads = ["-pthread", *["-fopenmp"] * (order.threads > 1)]
+    commands.append(main := ["-O2", "-g", *_HIDDEN, *threads, "-c", "model.c", "-o", "model.c.o"])
+    objects, has_check = [command[-1] for command in commands], "metal" in every
+    with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        here = [[*main, *["-DMETAL_CHECK"] * has_check], *commands[:-1]]
+        list(pool.map(lambda command: run_tool([*c_toolchain.compiler(), *command], folder), here))
+        check = _check_objects(every["metal"], folder, pool) if has_check else []
+    link, movable = ["-shared", "-Wl,-z,defs", *threads, *objects, "-lm", "-ldl", "-Xlinker"], f"lib{order.name}.so"
+    # A program looks for a library by its soname, or else by the path as typed, which may hold in one folder only.
+    for name, soname in ((LIBRARY, order.folder.resolve() / LIBRARY), (movable, movable)):
+        run_tool([*c_toolchain.compiler(), *check, *link, f"-soname={soname}", "-o", name], folder)
+    for path in list(folder.rglob("*.o")):
+        path.unlink()
+    lines = [
+        *map(shlex.join, commands),
+        f'{shlex.join(link)} "-soname=$PWD/{LIBRARY}" -o {LIBRARY}',
+        f"{shlex.join(link)} -soname={movable} -o {movable}",
+    ]
+    return [*(f"${{CC:-cc}} {line}" for line in lines), shlex.join(["rm", *objects])]
+
+
+def _check_objects(tables: Tables, folder: Path, pool: concurrent.futures.Executor) -> list[str]:
+    """What the linker needs for the Metal check."""
+    made = pool.map(
+        lambda code: metal_toolchain.check_object(code.text.decode(), [each.function for each in code.launches]),
+        tables.modules,
+    )
+    write_files(objects := {f"check{at}.o": content for at, content in enumerate(made)}, folder)
+    return ["-Wl,--allow-multiple-definition", *objects]
+
+
+def _build_wasm(order: CompileOptions, tables: Tables, folder: Path) -> list[str]:
+    units = _units(tables)
+    flags = [*dict.fromkeys(flag for its in units.values() for flag in its), *["-O1", "-g"] * (not order.level)]
+    (folder / "model.mjs").write_bytes((_OWN / "model.mjs").read_bytes())
+    return [
+        wasm_toolchain.build_module(
+            folder, ["model.c", *units], [f"{order.name}_{each}" for each in _EXPORTS], flags, WASM
+        )
+    ]
+
+
+def _description(tables: Tables) -> dict[str, Any]:
+    steps = [{key: value for key, value in step.items() if key != "first"} for step in tables.steps]
+    usual = sum(program["steps"] for program in tables.programs)
+    return {
+        "device": tables.plan.device.name,
+        "arch": tables.plan.device.arch,
+        "threads": tables.plan.threads,
+        "arena_bytes": tables.arena_bytes,
+        "weights_bytes": tables.weights_bytes,
+        "programs": [{key: each[key] for key in ("batch", "arena_bytes", "tensor_bytes")} for each in tables.programs],
+        "steps": steps[:usual],
+        "direct_steps": steps[usual:],
+    }
+
+
+def build_library(
+    order: CompileOptions, inputs: Sequence[Port], outputs: Sequence[Port], every: Sequence[Tables], folder: Path
+) -> dict[str, Any]:
+    """Into an empty folder. Returns what `model.json` holds."""
+    weights = write_weights(folder / WEIGHTS, every)
+    by_name, targets = {each.plan.target: each for each in every}, list(map(_target, every, weights.starts))
+    targets += [_metal_check(target) for target in targets if target["name"] == "metal"]
+    write_files(_sources(order, _tensors(inputs, outputs), targets, weights=weights), folder)
+    for name, tables in by_name.items():
+        for code in tables.codes.values():
+            write_files(code.files, folder / name)
+    try:
+        commands = _build_native(order, by_name, folder) if by_name.keys() - {"wasm"} else []
+        commands += _build_wasm(order, by_name["wasm"], folder) if "wasm" in by_name else []
+    except (CandidateError, WorkerError) as error:
+        raise FarmError(f"the model's code does not build:\n{error}") from None
+    (folder / "build.sh").write_text("\n".join(["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', *commands, ""]))
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "name": order.name,
+        "level": order.level,
+        "profile": order.profile,
+        "inputs": [port._asdict() for port in inputs],
+        "outputs": [port._asdict() for port in outputs],
+        "targets": {name: _description(tables) for name, tables in by_name.items()},
+        "int8": None,
+        "build_command": "sh build.sh",
+        "files": sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()),
+    }
+    write_manifest(folder, manifest)
+    return manifest
+
+
+def write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")

@@ -1,0 +1,102 @@
+"""What `farm compile` is asked for, checked."""
+
+import re
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from farm.records.errors import FarmError
+from farm.spec.schema import suggestion
+from farm.text.options import check_count, parse_duration
+
+PREFERENCE = ("cuda", "metal", "opencl", "c", "wasm")
+DEFAULT_TIME = "2m"
+MAX_BATCH, MAX_THREADS = 4096, 1024
+_DIM = r"([^=]+)=\s*([0-9]{1,10})(?:\s*[,;]|\s|$)"
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    model: Path
+    folder: Path
+    name: str = "model"
+    targets: tuple[str, ...] = ("c",)  # the best first
+    level: int = 2
+    threads: int = 1
+    dims: Mapping[str, int] | None = None
+    batches: tuple[int, ...] = ()  # to make code for; none leaves that to the compiler
+    custom: tuple[Path, ...] = ()
+    calibration: Path | None = None
+    is_symmetric: bool = False
+    is_direct: bool = False
+    profile: bool = False
+    device: str | None = None  # of the first target
+    time_s: float = 120
+    trials: int | None = None
+    address: str | None = None
+    db: str | None = None
+    force: bool = False
+
+
+def _words(given: list[str] | None) -> list[str]:
+    return re.findall(r"[^,;\s]+", " ".join(given or ()))
+
+
+def _targets(given: list[str] | None) -> tuple[str, ...]:
+    names = {word.lower() for word in _words(given)} or {"c"}
+    if unknown := sorted(names.difference(PREFERENCE)):
+        raise FarmError(f"--target {unknown[0]!r} is not a target for models; {suggestion(unknown[0], PREFERENCE)}")
+    return tuple(name for name in PREFERENCE if name in names or (name == "c" and len(names) > 1))
+
+
+def _dims(given: list[str] | None) -> dict[str, int]:
+    """A model's names can be any text, so only `=NUMBER,` ends one."""
+    dims: dict[str, int] = {}
+    for text in given or ():
+        if not re.fullmatch(f"(?:{_DIM})+", text.strip()):
+            raise FarmError(f"--dim {text!r} is not of the form NAME=SIZE,NAME=SIZE")
+        for name, size in re.findall(_DIM, text.strip()):
+            if dims.setdefault(name.strip(), int(size)) != int(size) or not int(size):
+                raise FarmError(f"--dim must give {name.strip()} one size, of at least 1")
+    return dims
+
+
+def _batches(given: str | None) -> tuple[int, ...]:
+    words = _words([given or ""])
+    if not all(re.fullmatch("[0-9]{1,4}", word) and 0 < int(word) <= MAX_BATCH for word in words):
+        raise FarmError(f"--batch {given!r} is not a list of sizes from 1 to {MAX_BATCH}, such as 1,32")
+    return tuple(sorted(set(map(int, words))))
+
+
+def order_of(options: Namespace) -> CompileOptions:
+    for option in ("threads", "trials"):
+        check_count(f"--{option}", getattr(options, option))
+    if options.threads > MAX_THREADS:
+        raise FarmError(f"--threads {options.threads} is over the limit of {MAX_THREADS}")
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,39}", options.name):
+        raise FarmError(f"--name {options.name!r} must be a C identifier of at most 40 characters")
+    if options.symmetric and options.int8 is None:
+        raise FarmError("--symmetric goes with --int8 CALIBRATION.npz")
+    is_tuned = options.time is not None or options.trials is not None
+    return CompileOptions(
+        options.model,
+        options.to,
+        options.name,
+        _targets(options.target),
+        2 + is_tuned if options.level is None else options.level,
+        options.threads,
+        _dims(options.dim),
+        _batches(options.batch),
+        tuple(options.custom or ()),
+        options.int8,
+        options.symmetric,
+        options.direct,
+        options.profile,
+        options.device,
+        parse_duration(DEFAULT_TIME if options.time is None else options.time),
+        options.trials,
+        options.address,
+        options.db,
+        options.force,
+    )

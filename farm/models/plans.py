@@ -1,0 +1,92 @@
+"""A model's steps on one target, and the distinct operators among them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from farm.models.options import CompileOptions
+from farm.records.device import Device
+from farm.records.digest import digest
+from farm.spec.kernel import Kernel
+from farm.spec.schema import Spec
+from farm.workers.building.generated import machine_of
+from kernelgen.compute.operator import Operator, identifier
+from kernelgen.expr.nodes import Op
+from kernelgen.graph.flow import Flow
+from kernelgen.graph.int8 import Grid
+from kernelgen.graph.steps import Step, steps_of
+from kernelgen.machine import Machine
+
+_FLOPS_PER_BYTE = 4  # that a core does in the time that it takes to move one
+
+
+@dataclass(frozen=True)
+class Program:
+    batch: int
+    flow: Flow
+    steps: Sequence[Step]
+    direct: "Program | None" = None  # for data that does not suit Winograd's method, if it uses that
+
+
+@dataclass
+class Piece:
+    """One operator, which may serve several steps. It is tuned and compiled once."""
+
+    name: str  # in the store, where equal operators of any model meet
+    operator: Operator
+    text: str
+    uses: float = 0  # its steps, each over its program's rough cost
+    rough_cost: float = 0
+    winner: Mapping[str, Any] = field(default_factory=dict)  # its `config`, `time_ms` and `evidence`, from the store
+
+
+def _rough_cost(step: Step) -> float:
+    """Only for ranking: a lookup reads no more of its table than it gives."""
+    written = sum(buffer.nbytes for buffer in step.outputs)
+    moved = written + sum(min(buffer.nbytes, 4 * step.flops + written) for buffer in step.inputs)
+    return step.flops + _FLOPS_PER_BYTE * moved + 1
+
+
+def _piece_name(operator: Operator, text: str) -> str:
+    """From the operator alone, or the same one in another model would be another kernel."""
+    reductions = [formula for formula in operator.formulas if formula.reducer]
+    is_product = any(isinstance(each.body, Op) and each.body.name in ("mul", "dot4") for each in reductions[-1:])
+    kind = "product" if is_product and len(reductions) == 1 else "reduce" if reductions else "map"
+    shape = "x".join(str(size) for size in operator.arguments[-1].buffer.shape if size > 1)
+    return identifier(f"{kind} {shape[:24]} {digest(text)[:10]}", "op")
+
+
+class Plan:
+    def __init__(self, order: CompileOptions, target: str, device: Device, grids: Mapping[str, Grid]) -> None:
+        self.order, self.target, self.device = order, target, device
+        self.threads = order.threads if target == "c" else 1
+        self.programs: list[Program] = []
+        self.pieces: dict[Operator, Piece] = {}
+        self._grids = grids
+
+    @property
+    def machine(self) -> Machine:
+        return machine_of(self.target, self.device.limits, self.threads)
+
+    def add(self, batch: int, flow: Flow) -> None:
+        spare, how = flow.copy(), (self.order.level, self.machine, self._grids)
+        steps = steps_of(flow, *how, self.order.is_direct)
+        direct = Program(batch, spare, steps_of(spare, *how, is_direct=True)) if flow.screened else None
+        self.programs.append(Program(batch, flow, steps, direct))
+        self._add_pieces(steps, 1 / sum(map(_rough_cost, steps)) if steps else 0)
+        self._add_pieces(direct.steps if direct else (), 0)  # they seldom run, so they get no time for tuning
+
+    def _add_pieces(self, steps: Sequence[Step], share: float) -> None:
+        for step in steps:
+            if isinstance(operator := step.operator, Operator):
+                if operator not in self.pieces:
+                    self.pieces[operator] = Piece(_piece_name(operator, text := operator.to_json()), operator, text)
+                self.pieces[operator].uses += share
+                self.pieces[operator].rough_cost = _rough_cost(step)
+
+    def kernel(self, piece: Piece) -> Kernel:
+        """As the farm knows it. A level of quantized data may round either way."""
+        is_rounded = self._grids and piece.operator.arguments[-1].dtype in ("int8", "uint8")
+        measure = {"threads": self.threads, **({"atol": 1} if is_rounded else {})}
+        keys = {"name": piece.name, "target": self.target, "op": "(of a model)", "transforms": False}
+        return Kernel(self.order.model, Spec.model_validate({**keys, "measure": measure}), piece.text)

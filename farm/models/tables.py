@@ -1,0 +1,162 @@
+"""One target's part of the library: its code, its weights, and the tables that say what to run on which memory."""
+
+import collections
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from farm.models.code import Code, external_code, generated_code
+from farm.models.plans import Plan, Program
+from farm.records.errors import FarmError
+from farm.workers.arrays import Array, as_bytes
+from kernelgen.compute.external import External
+from kernelgen.compute.operator import Operator
+from kernelgen.expr.nodes import Buffer
+from kernelgen.graph.memory import aligned, plan_memory
+from kernelgen.graph.steps import Step, base_of, screens_of
+
+MOST_OPERANDS = 256  # as in plan.h
+
+
+class Function(NamedTuple):
+    name: str
+    module: int
+    declaration: str = ""  # of one that the host calls
+    call: str = ""
+
+
+@dataclass(frozen=True)
+class Launch:
+    function: int
+    operands: list[str]
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared_bytes: int
+
+
+def _scalar(value: int | float) -> str:
+    """By its bits, which no compiler can read otherwise."""
+    bits = value % 2**64 if isinstance(value, int) else int(np.float32(value).view(np.uint32))
+    return f"{{ {'INTEGER' if isinstance(value, int) else 'REAL'}, -1, 0, {{ {bits:#x} /* {value} */ }} }}"
+
+
+def _host_function(name: str, arguments: tuple[str, ...], scalars: Mapping[str, int | float]) -> Function:
+    kinds = [{int: "int64_t", float: "float"}.get(type(scalars.get(each)), "void *") for each in arguments]
+    given = (f"a[{at}]" if kind == "void *" else f"*({kind} *)a[{at}]" for at, kind in enumerate(kinds))
+    return Function(name, 0, f"void {name}({', '.join(kinds)})", f"{name}({', '.join(given)}); return 0")
+
+
+class Tables:
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.codes: dict[Operator | External, Code] = {}
+        self.modules: list[Code] = []
+        self.functions: list[Function] = []
+        self.launches: list[Launch] = []
+        self.steps: list[dict[str, Any]] = []
+        self.programs: list[dict[str, Any]] = []
+        self.direct_programs: list[dict[str, Any]] = []
+        self.faults = max((its.flow.fault.messages for its in plan.programs if its.flow.fault), key=len, default=())
+        self.weights: dict[bytes, tuple[int, Array]] = {}  # by their digest: their offset, and their bytes
+        self.weights_bytes = self.arena_bytes = 0
+        self._folders: dict[object, str] = {}
+        self._numbers: dict[Function, int] = {}
+        self.programs += map(self._program, plan.programs)
+        for program, entry in zip(plan.programs, self.programs, strict=True):
+            if program.direct:
+                entry["direct"] = len(self.programs) + len(self.direct_programs)
+                self.direct_programs.append(self._program(program.direct))
+
+    def _code(self, step: Step) -> Code:
+        if (operator := step.operator) not in self.codes:
+            try:
+                if isinstance(operator, Operator):
+                    code = generated_code(self.plan, self.plan.pieces[operator])
+                else:
+                    path, _ = operator.sources.get("cuda" if self.plan.target == "cuda" else "c", (None, None))
+                    code = external_code(
+                        self.plan, operator, self._folders.setdefault(path, f"custom{len(self._folders)}")
+                    )
+                if max(len(launch.arguments) for launch in code.launches) > MOST_OPERANDS:
+                    raise FarmError(f"takes over {MOST_OPERANDS} tensors")
+            except FarmError as error:
+                raise FarmError(f"{step.nodes[0] if step.nodes else 'an output'} {error}") from None
+            self.codes[operator] = code
+            self.modules += [code] if code.text else []
+        return self.codes[operator]
+
+    def _weights(self, values: Array) -> int:
+        content = as_bytes(values)
+        if (key := hashlib.sha256(content.data).digest()) not in self.weights:
+            self.weights[key] = self.weights_bytes, content
+            self.weights_bytes += aligned(content.size)
+        return self.weights[key][0]
+
+    def _program(self, program: Program) -> dict[str, Any]:
+        """Adds its steps, and gives its entry."""
+        flow, codes = program.flow, list(map(self._code, program.steps))
+        scratch = [[flow.buffer("scratch", "uint8", [size]) for size in code.scratch.values()] for code in codes]
+        arena = plan_memory(flow, program.steps, scratch)
+        ports = [base_of(flow, buffer) for buffer in (*flow.inputs, *flow.outputs)]
+        # The caller's memory can stand in only for what is no other input or output as well.
+        lent = {buffer: ports.index(buffer) for buffer, count in collections.Counter(ports).items() if count == 1}
+
+        def operand(buffer: Buffer) -> str:
+            if (base := base_of(flow, buffer)) in flow.constants:
+                return f"{{ WEIGHTS, -1, {buffer.nbytes}, {{ {self._weights(flow.constants[base])} }} }}"
+            return f"{{ ARENA, {lent.get(base, -1)}, {buffer.nbytes}, {{ {arena.offsets[base]} }} }}"
+
+        self.arena_bytes = max(self.arena_bytes, arena.nbytes)
+        entry = {
+            "batch": program.batch,
+            "first_step": len(self.steps),
+            "steps": len(codes),
+            "direct": 0,
+            "places": list(map(operand, ports)),
+            "arena_bytes": arena.nbytes,
+            "tensor_bytes": arena.tensor_bytes,
+        }
+        screens = screens_of(flow, program.steps)
+        for at, (step, code, own) in enumerate(zip(program.steps, codes, scratch, strict=True)):
+            buffers = zip((*code.arguments, *code.scratch), (*step.inputs, *step.outputs, *own), strict=True)
+            operands = {name: operand(buffer) for name, buffer in buffers}
+            first = len(self.launches)
+            for buffer in screens[at]:
+                self._add_screen(operand(buffer), buffer.size, flow.screened[buffer])
+            self._add_step(step, code, operands | {name: _scalar(each) for name, each in code.scalars.items()})
+            self.steps[-1] |= {"first": first, "batch": program.batch, "live_bytes": arena.live_bytes[at]}
+        return entry
+
+    def _number(self, function: Function) -> int:
+        if self._numbers.setdefault(function, len(self.functions)) == len(self.functions):
+            self.functions.append(function)
+        return self._numbers[function]
+
+    def _add_screen(self, data: str, count: int, limit: float) -> None:
+        """A launch of runtime/screen.c, which fails if the data does not suit Winograd's method."""
+        name = f"{self.plan.order.name}_is_unsuited"
+        call = f"return {name}(a[0], *(int64_t *)a[1], *(float *)a[2])"
+        number = self._number(Function(name, 0, f"int {name}(const float *, int64_t, float)", call))
+        self.launches.append(Launch(number, [data, _scalar(count), _scalar(limit)], (1, 1, 1), (1, 1, 1), 0))
+
+    def _add_step(self, step: Step, code: Code, operands: Mapping[str, str]) -> None:
+        winner = self.plan.pieces[step.operator].winner if isinstance(step.operator, Operator) else {}
+        self.steps.append(
+            {
+                "kernel": code.name,
+                "nodes": [node.name for node in step.nodes],
+                "ops": [node.op for node in step.nodes],
+                "flops": step.flops,
+                "tuned": dict(winner) or None,
+            }
+        )
+        for launch in code.launches:
+            if code.text:
+                function = Function(launch.function, self.modules.index(code))
+            else:
+                function = _host_function(launch.function, launch.arguments, code.scalars)
+            given = [operands[name] for name in launch.arguments]
+            self.launches.append(Launch(self._number(function), given, launch.grid, launch.block, launch.shared_bytes))

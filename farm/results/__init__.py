@@ -1,0 +1,1 @@
+"""Looks up stored winners, by kernel, shape, device and version."""

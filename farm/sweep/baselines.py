@@ -1,0 +1,58 @@
+"""The binaries that stand for the last sweep, when a winner is timed side by side with it."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from farm.db.sweeps import SweepStorage
+from farm.records.candidate import Candidate
+from farm.records.device import DeviceType
+from farm.records.job import Build, BuildJob, Sources
+from farm.records.kernel import Arg
+from farm.records.sweep_result import SweepResult
+from farm.records.task import Winner
+from farm.spec.problem import Problem
+from farm.tuning.measurer import Measurer
+from farm.workers.building.source import defines
+
+_BUILT_ALIKE = ("entry", "flags", "macro_prefix", "launch", "args")  # keys of a spec
+
+
+def _signature(args: Sequence[Arg]) -> list[object]:
+    return [(arg.name, arg.dtype, arg.role, arg.shape, arg.symbol) for arg in args]
+
+
+def _old_source_job(
+    problem: Problem, model: DeviceType, last: SweepResult, stored: Build, wanted: Candidate
+) -> BuildJob | None:
+    """The last sweep's source at another config, if today's spec would build it as that sweep did."""
+    spec = problem.task(model).spec
+    if last.toolchain != model.toolchain or any(last.spec.get(key) != spec.get(key) for key in _BUILT_ALIKE):
+        return None
+    job = problem.build_job(wanted, model)
+    prefix = spec["macro_prefix"]
+    header = defines({**job.macros, **{prefix + name: value for name, value in last.trial.candidate.values}})
+    mains = [text for name, text in stored.files.items() if name.startswith("kernel.") and text.startswith(header)]
+    files = {name: text.removeprefix(header) for name, text in stored.files.items() if not name.startswith("kernel.")}
+    sources = mains and Sources(mains[0].removeprefix(header), files, job.sources.flags)
+    return dataclasses.replace(job, sources=sources) if sources else None
+
+
+async def of_another_task(
+    measurer: Measurer, storage: SweepStorage, problem: Problem, model: DeviceType, last: SweepResult, winner: Winner
+) -> list[Build]:
+    """The last winner's stored binary comes first. None at all if that cannot run on today's data."""
+    method, build, stored = problem.kernel.method, winner.build, storage.build_of(last)
+    # The copy of a kernel that counts its own cycles is not stored.
+    if method.timer == "cycles" or last.spec["measure"]["threads"] != method.threads:
+        return []
+    if last.spec["measure"].get("objective", "time") != method.objective:
+        return []
+    if stored is None or stored.target != build.target or _signature(stored.args) != _signature(build.args):
+        return []
+    found = [dataclasses.replace(stored, support=build.support)]
+    # On a shared machine the best config changes with the neighbours, so last night's may flatter today's source.
+    wanted = winner.trial.candidate
+    had_lost = wanted.values != last.trial.candidate.values and storage.had_timed(last, wanted)
+    if had_lost and (job := _old_source_job(problem, model, last, stored, wanted)):
+        found += [built] if isinstance(built := await measurer.run(job), Build) else []
+    return found

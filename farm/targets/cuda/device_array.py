@@ -1,0 +1,32 @@
+"""Memory on a GPU, for a caller who has no library that allocates it."""
+
+import contextlib
+import weakref
+from typing import Any
+
+import numpy as np
+
+from farm.records.errors import FarmError
+from farm.records.kernel import Arg
+from farm.targets.cuda.libcuda import driver
+from farm.workers.arrays import dtype_of
+
+
+def _free(device: int, address: int) -> None:
+    with contextlib.suppress(FarmError), driver().visiting(device):
+        driver().free(address)
+
+
+class DeviceArray:
+    """Other libraries take it through `__cuda_array_interface__`."""
+
+    def __init__(self, arg: Arg, device: int, stream: int) -> None:
+        self.shape, self.dtype, self._stream = arg.shape or (), dtype_of(arg.dtype), stream
+        with driver().visiting(device):
+            self.address = driver().allocate(max(arg.nbytes, 1))
+        weakref.finalize(self, _free, device, self.address).atexit = False
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        layout = {"shape": self.shape, "typestr": np.dtype(self.dtype).str, "strides": None}
+        return {**layout, "data": (self.address, False), "stream": self._stream or 1, "version": 3}

@@ -1,0 +1,238 @@
+"""Runs a build's PTX on the emulator. Its times are estimates."""
+
+import collections
+import contextlib
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from farm.records.data_sets import USUAL
+from farm.records.device import Device
+from farm.records.errors import FarmError
+from farm.records.job import Build
+from farm.records.kernel import Launch, Workload
+from farm.records.measurement import CandidateError
+from farm.targets.c import toolchain as c_toolchain
+from farm.targets.cuda import launch_limits
+from farm.targets.cuda.ptxas import PTX
+from farm.workers import host_cpu
+from farm.workers.arrays import Array, Bytes, as_bytes, packed, scalar
+from farm.workers.buffers import GUARD_BYTES
+from farm.workers.compare import same_bytes
+from farm.workers.runner import HostCheckedRunner, Loaded
+from farm.workers.sandbox import child
+from ptxopt.emulator.architectures import ARCHITECTURES
+from ptxopt.emulator.errors import KernelFaultError, LaunchError, UnsupportedError
+from ptxopt.emulator.estimate import estimate_ms
+from ptxopt.emulator.memory import Memory
+from ptxopt.emulator.native import ATOMIC, WRITTEN
+from ptxopt.emulator.program import Counts, Program
+from ptxopt.occupancy import MAX_THREADS, most_threads
+from ptxopt.parser import parse
+from ptxopt.syntax import PtxError
+
+# Raise this when a change to the counts or the estimate makes earlier estimates incomparable with new ones.
+VERSION = 1
+# In thread instructions, about two seconds' worth. Of a launch that would take more, blocks are sampled.
+BUDGET = 300_000_000
+_OTHER_DATA_SHARE = 16  # each data set but the usual one gets this fraction of it
+
+
+def _resources_of(build: Build, launch: Launch) -> Mapping[str, Any]:
+    found: Mapping[str, Any] = build.resources.get("kernels", {}).get(launch.function, build.resources)
+    return found
+
+
+class _Step:
+    """One launch of a build."""
+
+    def __init__(self, build: Build, launch: Launch, program: Program, values: Mapping[str, Array]) -> None:
+        assert launch.geometry is not None
+        self.geometry, self.resources = launch.geometry, _resources_of(build, launch)
+        self._kernel, self._arguments = (
+            program.kernel(launch.function),
+            packed([values[name] for name in launch.arguments]),
+        )
+
+    def run(self, budget: int | None, unwritten: int | None) -> Counts:
+        launch = self.geometry.grid, self.geometry.block, self.geometry.shared_bytes, self._arguments
+        stale = None if unwritten is None else unwritten == 0xFF
+        return self._kernel.launch(*launch, budget, unwritten, stale, over_budget=child.paused)
+
+
+class _Emulated(Loaded):
+    def __init__(self, runner: "EmulatorRunner", steps: Sequence[_Step], scratch: Sequence[Bytes]) -> None:
+        self._runner, self._steps, self._scratch = runner, steps, scratch
+        self._estimate_ms, self._written_earlier = math.nan, 0
+        self._outputs_before: Mapping[str, Bytes] = {}
+        self._notes: Mapping[str, str] = {}
+
+    def _launch_once(self, budget: int | None, unwritten: int | None) -> list[Counts]:
+        """Only the last launch can be sampled, since it may read all that the others write."""
+        self._runner.set_outputs(self._outputs_before)
+        for content in self._scratch:
+            content.fill(0xFF)
+        with child.waiting(0) if self._steps[1:] else contextlib.nullcontext():
+            earlier = [step.run(None, unwritten) for step in self._steps[:-1]]
+        self._written_earlier = (
+            sum(int(np.count_nonzero(marks)) for marks in self._runner.marks.values()) if earlier else 0
+        )
+        return [*earlier, self._steps[-1].run(budget, unwritten)]
+
+    def _launch_past_padding(self, budget: int | None) -> list[Counts]:
+        """Threads beyond an edge often read what nobody filled or another writes, and throw the result away. Such a
+        read is let pass, and noted, if very different contents of that memory give the same outputs."""
+        try:
+            return self._launch_once(budget, None)
+        except KernelFaultError as fault:
+            if not fault.is_doubtful_read:
+                raise
+            self._launch_once(budget, 0xFF)
+            with_nans = self._runner.outputs()
+            for huge in (0x7B, 0xFB):  # of either sign, since a maximum or a minimum ignores a NaN
+                with child.paused():
+                    counts = self._launch_once(budget, huge)
+                if not all(same_bytes(with_nans[name], content) for name, content in self._runner.outputs().items()):
+                    raise
+            self._notes = {"harmless_read": str(fault)}
+            return counts
+
+    def _run(self, budget: int | None) -> list[Counts]:
+        try:
+            return self._launch_past_padding(budget)
+        except LaunchError as error:
+            raise CandidateError("launch_error", str(error)) from None
+        except KernelFaultError as fault:
+            raise CandidateError("wrong_result" if fault.silent_on_a_gpu else "crash", str(fault)) from None
+
+    def call(self) -> float:
+        runner = self._runner
+        self._outputs_before = runner.outputs()
+        is_usual = runner.workload.data_set == USUAL
+        every, checked = self._run(BUDGET if is_usual else BUDGET // _OTHER_DATA_SHARE), {}
+        if (last := every[-1]).blocks_run < last.blocks:
+            checked = {name: marks == WRITTEN for name, marks in runner.marks.items()}
+            needed = runner.poisoned_bytes - self._written_earlier
+            has_sums = any(marks.max(initial=0) >= ATOMIC for marks in runner.marks.values())
+            if has_sums or not any(mask.any() for mask in checked.values()):
+                # A sum over all blocks can be checked only with all blocks. These have shown that they end.
+                with child.waiting(0):
+                    every, checked = self._run(None), {}
+            elif is_usual and (last.most_written_by_a_block or 0) * last.blocks < needed:
+                most = f"{last.blocks} blocks that write at most {last.most_written_by_a_block} bytes each"
+                raise CandidateError("wrong_result", f"{most} cannot fill {needed} bytes of output")
+        self.unchecked = {name: ~mask for name, mask in checked.items()}
+        blocks = {"blocks": sum(each.blocks for each in every), "blocks_run": sum(each.blocks_run for each in every)}
+        totals: collections.Counter[str] = collections.Counter()
+        for counts in every:
+            totals.update(counts.totals)
+        self.conditions = {"sampled": bool(checked), **blocks, **self._notes, "counts": dict(totals)}
+        self._estimate_ms = sum(map(self._estimate, self._steps, every))
+        return self._estimate_ms
+
+    def _estimate(self, step: _Step, counts: Counts) -> float:
+        workload = self._runner.workload
+        return estimate_ms(
+            ARCHITECTURES[self._runner.device.arch],
+            counts,
+            math.prod(step.geometry.block),
+            step.resources,
+            step.geometry.shared_bytes,
+            sum(arg.nbytes for arg in workload.args) + sum(content.size for content in self._scratch),
+            cold=workload.method.cache == "cold",
+            with_launch=workload.method.timer != "cycles",
+        )
+
+    def time(self, calls: int) -> float:
+        return self._estimate_ms
+
+
+class EmulatorRunner(HostCheckedRunner):
+    MIN_SAMPLE_MS: ClassVar[float] = 0.0
+    RUNS_ON_THIS_THREAD: ClassVar[bool] = False
+
+    @staticmethod
+    def devices(arch: str | None) -> list[Device]:
+        """One for each core: estimates do not disturb each other."""
+        if arch is None or arch not in ARCHITECTURES:
+            raise FarmError(f"there is no emulator:{arch}; choose from {', '.join(ARCHITECTURES)}")
+        c_toolchain.compiler()
+        known = ARCHITECTURES[arch]
+        limits = {"capability": int(arch[3:]), "multiprocessors": known.multiprocessors, "max_threads": MAX_THREADS}
+        limits |= {"shared_bytes": known.shared_kibibytes << 10, "l2_bytes": known.l2_mebibytes << 20}
+        name, memory = f"emulator:{arch}", host_cpu.memory_bytes()
+        return [
+            Device("emulator", name, arch, f"emulator {VERSION}", memory, limits, index=index, uid=f"emulator-{index}")
+            for index in range(len(os.sched_getaffinity(0)))
+        ]
+
+    def __init__(self, device: Device, workload: Workload, data: Mapping[str, Bytes], folder: Path) -> None:
+        self.device, self.workload, self._data, self._memory = device, workload, data, Memory()
+        buffers = [arg for arg in workload.args if arg.is_buffer]
+        self._buffers = {arg.name: np.empty(arg.nbytes + 2 * GUARD_BYTES, np.uint8) for arg in buffers}
+        self.marks = {arg.name: np.zeros(arg.nbytes, np.uint8) for arg in buffers if arg.is_output}
+        self.poisoned_bytes = sum(arg.nbytes for arg in buffers if not arg.has_data)
+        self._addresses = {}
+        self._variables: list[tuple[str, Bytes]] = []  # that hold an array arg
+        for name, buffer in self._buffers.items():
+            # Without its guard zones, so that the emulator itself reports a stray access, with its thread and line.
+            allocation = self._memory.adopt(buffer[GUARD_BYTES:-GUARD_BYTES], name)
+            allocation.marks, self._addresses[name] = self.marks.get(name), allocation.address
+            allocation.is_input = name not in self.marks
+
+    def write(self, name: str, offset: int, content: Bytes) -> None:
+        self._buffers[name][offset : offset + content.size] = content
+
+    def read(self, name: str) -> Bytes:
+        return self._buffers[name]
+
+    def outputs(self) -> dict[str, Bytes]:
+        return {name: self._buffers[name].copy() for name in self.marks}
+
+    def set_outputs(self, contents: Mapping[str, Bytes]) -> None:
+        for name, marks in self.marks.items():
+            self.write(name, 0, contents[name])
+            marks.fill(0)
+
+    def load(self, build: Build) -> _Emulated:
+        values = {arg.name: scalar(arg) for arg in build.args if arg.shape is None}
+        values |= {name: np.array(address, np.uint64) for name, address in self._addresses.items()}
+        scratch = {name: self._memory.allocate(size, name) for name, size in build.scratch.items()}
+        values |= {name: np.array(allocation.address, np.uint64) for name, allocation in scratch.items()}
+        for launch in build.launches:
+            resources = _resources_of(build, launch)
+            launch_limits.require_fit(
+                launch, self.device, resources["shared_bytes"], most_threads(resources["registers"])
+            )
+        try:
+            with child.waiting():  # translating is our work, not the candidate's
+                program = Program(parse(build.files[PTX]), self._memory)
+                for name, symbol in build.symbols.items():
+                    content = self._data[name] if name in self._data else as_bytes(values[name])
+                    launch_limits.require_room(name, content.size, (variable := program.variable(symbol)).size)
+                    variable[: content.size] = content
+                    self._variables += [(name, variable[: content.size])] * (name in self._data)
+                steps = [_Step(build, launch, program, values) for launch in build.launches]
+                return _Emulated(self, steps, [allocation.content for allocation in scratch.values()])
+        except KeyError as error:
+            raise CandidateError("launch_error", f"the module has no variable {error}") from None
+        except (UnsupportedError, PtxError) as error:
+            raise CandidateError("launch_error", str(error)) from None
+
+    def switch_to(self, workload: Workload, data: Mapping[str, Bytes]) -> None:
+        self.workload = workload
+        for name, variable in self._variables:
+            variable[:] = data[name]
+
+    def timing(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
+        return contextlib.nullcontext({})
+
+    def close(self) -> None:
+        """Its memory is NumPy's, and goes with it."""
+
+
+RUNNER = EmulatorRunner

@@ -1,0 +1,49 @@
+"""Applies a candidate's transforms to its PTX, under what the farm's own buffers let a proof assume."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from farm.records.job import BuildJob
+from farm.records.kernel import Launch
+from farm.targets import TARGETS
+from ptxopt import cycles, transforms
+from ptxopt.analysis.assumptions import Assumptions
+from ptxopt.features import features
+from ptxopt.parser import parse
+from ptxopt.syntax import PtxError
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    ptx: bytes
+    features: Mapping[str, float] | None = None
+    offered: tuple[str, ...] = ()
+    timed: bytes | None = None  # the same, counting its cycles
+
+
+def _assumptions(job: BuildJob, launch: Launch) -> Assumptions:
+    scalars = {arg.name for arg in job.args if not arg.is_buffer}
+    pointers = frozenset(at for at, name in enumerate(launch.arguments) if name not in scalars)
+    return Assumptions(
+        TARGETS[job.target].alignment, True, pointers, math.prod(launch.geometry.block) if launch.geometry else None
+    )
+
+
+def rewrite(job: BuildJob, ptx: bytes, launches: Sequence[Launch]) -> Rewritten:
+    """Every kernel gets the sequence. The longest one gives the features, and says which transforms apply."""
+    try:
+        module = transformed = parse(ptx)
+    except PtxError:
+        return Rewritten(ptx)  # ptxas is the judge of it; if that takes it, it is tuned without transforms
+    if any(launch.function not in module.kernels or launch.geometry is None for launch in launches):
+        return Rewritten(ptx)
+    for launch in launches:
+        transformed, _ = transforms.apply(transformed, job.transforms or (), _assumptions(job, launch), launch.function)
+    main = max(launches, key=lambda launch: len(str(module.kernels[launch.function]))) if launches[1:] else launches[0]
+    return Rewritten(
+        str(transformed).encode() if job.transforms else ptx,
+        features(module.kernels[main.function]),
+        transforms.applicable(module, main.function, _assumptions(job, main)) if job.transforms == () else (),
+        str(cycles.instrumented(transformed, main.function)).encode() if job.counts_cycles else None,
+    )

@@ -1,0 +1,43 @@
+"""What `--device` picks."""
+
+import re
+from typing import TYPE_CHECKING
+
+from farm.records.device import LIMITS
+from farm.records.errors import FarmError
+from ptxopt.emulator.architectures import ARCHITECTURES
+
+if TYPE_CHECKING:
+    from farm.workers.executors.messages import ClusterState
+
+
+def matches(wanted: str | None, kind: str, name: str) -> bool:
+    """`wanted` is a kind of device, or whole words of a name that follow each other, in any letter case."""
+    if wanted is None:
+        return True
+    wanted = wanted.strip().casefold()
+    return wanted == kind if wanted in LIMITS else _words(wanted) != " " and _words(wanted) in _words(name)
+
+
+def _words(text: str) -> str:
+    """With a space before and after each."""
+    return "".join(f" {word}" for word in re.findall(r"[^\W_]+", text.casefold())) + " "
+
+
+def emulated_arch(wanted: str | None, target: str, kind: str) -> str | None:
+    """The architecture that `wanted` asks to emulate, if it does. Raises if it cannot run the target."""
+    wanted_kind, _, arch = (wanted or "").strip().lower().partition(":")
+    if wanted_kind in LIMITS and {"emulator": "cuda"}.get(wanted_kind, wanted_kind) != kind:
+        raise FarmError(f"--device {wanted} cannot run the target {target!r}; use --device {kind}")
+    if wanted_kind != "emulator":
+        return None
+    if arch not in ARCHITECTURES:
+        raise FarmError(f"--device {wanted} is unknown; write emulator:ARCH, with one of {', '.join(ARCHITECTURES)}")
+    return arch
+
+
+def no_device(target: str, wanted: str | None, cluster_state: "ClusterState") -> FarmError:
+    if names := sorted({pool.model.device.name for pool in cluster_state.pools.values()}):
+        return FarmError(f"--device {wanted!r} matches none of the devices for {target}: {'; '.join(names)}")
+    causes = "".join(f"\n  {problem}" for problem in cluster_state.problems) or "\n  no node offers Ray a CPU or a GPU"
+    return FarmError(f"cannot build and run {target} kernels:{causes}\n`farm doctor` shows what is installed.")

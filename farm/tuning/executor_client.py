@@ -1,0 +1,125 @@
+"""An executor as coroutines see it: a job is a call to await."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+
+from farm.records.errors import FarmError
+from farm.records.job import Job
+from farm.workers.executors import open_executor
+from farm.workers.executors.messages import (
+    Cancel,
+    ClusterState,
+    Done,
+    Event,
+    Fatal,
+    Forget,
+    Lost,
+    Notice,
+    Pool,
+    Start,
+    Submit,
+)
+
+ABSENCE_S = 120.0  # how long jobs wait for a device model whose last node has gone
+
+
+class LostJobError(Exception):
+    """The workers failed at a job again and again, through no fault of the candidate's."""
+
+
+class DeviceTypeGoneError(Exception):
+    """No device of the model is left."""
+
+
+class ExecutorClient:
+    def __init__(
+        self,
+        target: str,
+        emulate: str | None,
+        address: str | None,
+        folder: Path,
+        warn: Callable[[str], None],
+        absence_s: float = ABSENCE_S,
+    ) -> None:
+        self._loop, self._warn, self._absence_s = asyncio.get_running_loop(), warn, absence_s
+        self._waiting: dict[int, tuple[str, asyncio.Future[Done]]] = {}
+        self._absent: dict[str, asyncio.TimerHandle] = {}
+        self._gone: set[str] = set()
+        self._fatal: str | None = None
+        self._unseen: ClusterState | None = None
+        self._news = asyncio.Event()
+        self.pools: dict[str, Pool] = {}  # as each was last seen
+        self._tickets = itertools.count()
+        self._executor = open_executor(Start(target, emulate, folder), address, self._deliver)
+
+    async def next_state(self) -> ClusterState:
+        """The cluster_state, once it differs from the one that this last returned."""
+        await self._news.wait()
+        if self._fatal is not None:
+            raise FarmError(self._fatal)
+        self._news.clear()
+        assert self._unseen is not None
+        return self._unseen
+
+    def devices(self, model: str) -> int:
+        """How many it has just now."""
+        return 0 if model in self._absent else self.pools[model].devices
+
+    def forget(self, workload_key: str) -> None:
+        self._executor.send(Forget(workload_key))
+
+    def close(self) -> None:
+        self._executor.close()
+
+    async def run(self, model: str, job: Job) -> Done:
+        if model in self._gone:
+            raise DeviceTypeGoneError
+        future: asyncio.Future[Done] = self._loop.create_future()
+        self._waiting[ticket := next(self._tickets)] = (model, future)
+        self._executor.send(Submit(ticket, model, job))
+        try:
+            return await future
+        finally:
+            if self._waiting.pop(ticket, None):
+                self._executor.send(Cancel(ticket))
+
+    def _deliver(self, event: Event) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._handle, event)
+
+    def _handle(self, event: Event) -> None:
+        match event:
+            case Done() | Lost() if event.ticket in self._waiting:
+                _, future = self._waiting.pop(event.ticket)
+                if future.done():
+                    return
+                if isinstance(event, Done):
+                    future.set_result(event)
+                else:
+                    future.set_exception(LostJobError(event.reason))
+            case Notice():
+                self._warn(event.text)
+            case Fatal():
+                self._fatal = self._fatal or event.text
+                self._news.set()
+            case ClusterState():
+                self._follow(event)
+
+    def _follow(self, cluster_state: ClusterState) -> None:
+        for model in self.pools.keys() - cluster_state.pools.keys() - self._absent.keys():
+            self._absent[model] = self._loop.call_later(min(self._absence_s, 1e9), self._give_up, model)
+        for model in self._absent.keys() & cluster_state.pools.keys():
+            self._absent.pop(model).cancel()
+            self._gone.discard(model)
+        self.pools.update(cluster_state.pools)
+        self._unseen = cluster_state
+        self._news.set()
+
+    def _give_up(self, model: str) -> None:
+        self._gone.add(model)
+        for its_model, future in self._waiting.values():
+            if its_model == model and not future.done():
+                future.set_exception(DeviceTypeGoneError())

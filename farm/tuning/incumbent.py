@@ -1,0 +1,82 @@
+"""Commits one task's trials, and keeps its stored winner true to them at every moment."""
+
+from collections.abc import Sequence
+
+from farm.db.run_storage import RunStorage
+from farm.records.candidate import Candidate
+from farm.records.data_sets import Coverage
+from farm.records.measurement import Trial
+from farm.records.task import Task, Winner
+from farm.tuning.history import TrialHistory
+
+# A search trial takes a confirmed winner's place, until the next race, only by more than drift explains.
+_CLEARLY = 0.9
+
+
+class Incumbent:
+    def __init__(self, storage: RunStorage, task: Task, history: TrialHistory, default: Candidate) -> None:
+        self._storage, self._history, self.default, self._origin = storage, history, default, task.origin
+        self.task_id = storage.open_task(task)
+        self._seen = 0
+        self.winner: Trial | None = None
+        self.displaced: Trial | None = None  # an earlier run's winner that this spec does not allow
+        self.coverage: Coverage | None = None  # of the winner that this run began with
+        self._stored: Trial | None = None  # the winner in the store, which may be one that was displaced
+        self._promoted: Winner | None = None  # by this run
+
+    def restore(self) -> list[Trial]:
+        """What earlier runs found. A winner that the spec no longer allows stays stored until there is another."""
+        known = self.catch_up()
+        self.winner = self._stored = earlier = self._storage.winning_trial(self.task_id)
+        self.coverage = self._storage.coverage(self.task_id)
+        self.commit([])
+        self.displaced = earlier if self.winner is None else None
+        return known
+
+    def catch_up(self) -> list[Trial]:
+        """What other runs have stored since the last call."""
+        stored, self._seen = self._storage.others_trials(self.task_id, self._seen)
+        known = self._history.restore(stored)
+        self._defend()
+        return known
+
+    def _defend(self) -> None:
+        """Another farm, with other values in its spec, may have put a slower winner in the place of ours."""
+        if self._promoted is None or not self._history.may_win(ours := self._promoted.trial):
+            return
+        theirs = self._storage.winning_trial(self.task_id)
+        if theirs is None or (ours.measurement.cost or 0) < _CLEARLY * (theirs.measurement.cost or 0):
+            self.promote(self._promoted)
+
+    @property
+    def default_trial(self) -> Trial | None:
+        trial = self._history.by_candidate.get(self.default)
+        return trial if self._history.is_sound(trial) else None
+
+    def commit(self, trials: Sequence[Trial]) -> None:
+        """Store trials and, in the same transaction, remove a winner that they show to be wrong."""
+        for trial in trials:
+            self._history.add(trial)
+        if self.winner is not None and not self._history.may_win(self.winner):
+            self.winner = self._promoted = None
+        if depose := self._stored is not None and self._history.is_wrong(self._stored):
+            self._stored = None
+        if trials or depose:
+            self._storage.commit(self.task_id, trials, depose=depose)
+
+    def promote(self, winner: Winner) -> None:
+        self._storage.commit(self.task_id, [], winner, origin=self._origin)
+        self.winner = self._stored = winner.trial
+        self._promoted = winner
+
+    def withdraw(self) -> None:
+        self._storage.commit(self.task_id, [], depose=True)
+        self.winner = self._stored = self._promoted = None
+
+    def is_beaten_by(self, trial: Trial) -> bool:
+        if self.winner is None:
+            return True
+        if trial.measurement.is_disturbed and not self.winner.measurement.is_disturbed:
+            return False
+        margin = _CLEARLY if self.winner.purpose == "confirm" else 1
+        return (trial.measurement.cost or 0) < margin * (self.winner.measurement.cost or 0)

@@ -1,0 +1,76 @@
+"""Generates a candidate's source from its operator and its config."""
+
+import contextlib
+import dataclasses
+import gc
+from collections.abc import Iterator, Mapping
+
+from farm.records.job import BuildJob, Recipe, Sources
+from farm.records.kernel import Geometry, Launch
+from farm.records.measurement import CandidateError
+from farm.targets import TARGETS, default_limits
+from kernelgen.compiler import deep_recursion, source_of
+from kernelgen.compute.operator import Operator
+from kernelgen.errors import ScheduleError
+from kernelgen.generator import scheduled
+from kernelgen.machine import Cpu, Gpu, Machine
+from kernelgen.printers.source import Source
+from kernelgen.schedule.state import State
+from kernelgen.schedule.steps import Schedule
+from kernelgen.sparse.kernel import SparseKernel
+
+
+def machine_of(target: str, limits: Mapping[str, int], threads: int) -> Machine:
+    """`limits` are those of a device for the target, or its `default_limits`."""
+    if not TARGETS[target].has_launches:
+        return Cpu(**limits, threads=threads)
+    sizes = {name: limits[name] for name in ("multiprocessors", "max_threads", "shared_bytes", "l2_bytes")}
+    has_float64 = bool(limits.get("float64", True))
+    return Gpu(limits.get("capability", 0), **sizes, language=TARGETS[target].device_kind, has_float64=has_float64)
+
+
+def roomy_machine(target: str, threads: int) -> Machine:
+    """One that is large enough for any schedule."""
+    room = {"max_threads": 1024, "shared_bytes": 1 << 20} if TARGETS[target].has_launches else {}
+    return machine_of(target, {**default_limits(target), **room}, threads)
+
+
+def schedule_of(job: BuildJob, recipe: Recipe) -> tuple[Schedule, State]:
+    machine = machine_of(job.target, recipe.limits, recipe.threads)
+    return scheduled(Operator.from_json(recipe.operator), machine, job.macros, recipe.schedule, recipe.checks_bounds)
+
+
+def sparse_kernel(job: BuildJob, recipe: Recipe) -> SparseKernel | None:
+    machine = machine_of(job.target, recipe.limits, recipe.threads)
+    return SparseKernel.on(Operator.from_json(recipe.operator), machine) if recipe.is_sparse else None
+
+
+def launches_of(source: Source, module: str) -> tuple[Launch, ...]:
+    return tuple(
+        Launch(module, each.function, each.arguments, Geometry(each.grid, each.block, each.shared_bytes))
+        for each in source.launches
+    )
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """The compiler makes many small objects, and one full collection takes longer than most kernels do to write."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def generate(job: BuildJob, recipe: Recipe) -> tuple[BuildJob, Source]:
+    """The job as it would be for that source, had a user written it."""
+    try:
+        with deep_recursion(), _no_collection():
+            own = sparse_kernel(job, recipe)
+            source = own.source(job.entry, job.macros) if own else source_of(schedule_of(job, recipe)[1], job.entry)
+    except ScheduleError as error:
+        raise CandidateError("compile_error", f"schedule: {error}") from None
+    sources = Sources(source.text.encode(), flags=source.flags + job.sources.flags)
+    return dataclasses.replace(job, sources=sources, entry=source.entry, macros={}, recipe=None), source
