@@ -34,7 +34,9 @@ class Target:
 
 
 def runner_module(device_kind: str) -> str:
-    return f"farm.workers.runner.{device_kind}"
+    return {"cpu": "farm.targets.c.runner", "emulator": "farm.targets.cuda.emulator"}.get(
+        device_kind, f"farm.targets.{device_kind}.runner"
+    )
 
 
 def runner(device_kind: str) -> "type[Runner]":

@@ -1,5 +1,6 @@
 """Installed away from the checkout, the farm tunes a user's spec."""
 
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -26,7 +27,7 @@ def test_installed(project, tmp_path_factory, origin):
     files = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT).splitlines()
     for name in filter(lambda name: (ROOT / name).exists(), files):
         (work / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
-        (work / "clone" / name).write_bytes((ROOT / name).read_bytes())
+        shutil.copy(ROOT / name, work / "clone" / name, follow_symlinks=False)
     pip, offline = [sys.executable, "-m", "pip"], ["--no-deps", "--no-build-isolation", "--no-index"]
     if origin == "wheel":
         run(*pip, "wheel", *offline, "--wheel-dir", work, work / "clone")
@@ -42,11 +43,10 @@ def test_installed(project, tmp_path_factory, origin):
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     run(work / "venv/bin/python", "-m", "pip", "install", *offline, "--ignore-installed", source)
     run("rm", "-r", work / "clone")
-    where = run(
-        work / "venv/bin/python", "-c", "import farm, workers; print(farm.__file__, workers.__file__)", cwd=work
-    )
-    assert where.count(str(packages)) == 2
-    assert list(packages.glob("workers/*/*.ptx"))
+    code = "import farm.db, farm.workers; print(farm.db.__file__, farm.workers.__file__)"
+    assert run(work / "venv/bin/python", "-c", code, cwd=work).count(str(packages)) == 2
+    assert {path.parent.name for path in packages.glob("*/__init__.py")} == {"farm", "kernelgen", "ptxopt"}
+    assert list(packages.glob("farm/targets/cuda/*.ptx"))
     project.write("db.py", "raise SystemExit('not this one')")
     (result,) = project.json("tune", project.spec(), program=[work / "venv/bin/farm"])
     assert result["config"] == {"MICROSECONDS": 300}
