@@ -8,7 +8,7 @@ from onnx import parser
 from benchmarks import networks
 from benchmarks.fuzz import batches, graphs
 from farm.models.network import Network
-from farm.models.options import Order
+from farm.models.options import CompileOptions
 from kernelgen.graph.nodes import ModelError
 from kernelgen.machine import Cpu
 
@@ -72,13 +72,13 @@ APART = {
 def test_a_result_that_depends_on_the_batch_is_refused(kind, tmp_path):
     path = saved(tmp_path, MEETING[kind])
     with pytest.raises(ModelError, match="--dim N=SIZE"):
-        Network(Order(path, tmp_path))
-    Network(Order(path, tmp_path, dims={"N": 5}))
+        Network(CompileOptions(path, tmp_path))
+    Network(CompileOptions(path, tmp_path, dims={"N": 5}))
 
 
 @pytest.mark.parametrize("kind", APART)
 def test_samples_that_stay_apart_run_one_at_a_time(kind, tmp_path):
-    network = Network(Order(path := saved(tmp_path, APART[kind]), tmp_path))
+    network = Network(CompileOptions(path := saved(tmp_path, APART[kind]), tmp_path))
     x = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
     alone = [graphs.interpreted(network.flow(1, 2), 2, Cpu(), {}, each[None])[0] for each in x]
     networks.require_agreement(path, {"x": x}, np.concatenate(alone))
@@ -90,7 +90,7 @@ def test_a_custom_formula_is_examined_too(element, tmp_path):
     custom.write_text(f"import kernelgen as kg\ndef Own(x): return kg.compute(x.shape, lambda n, c: {element})")
     path = net.save(tmp_path / "m.onnx", net.op("Own", net.input("x", ["N", 4]), domain="ours", name="mine"))
     with pytest.raises(ModelError, match="through the node 'mine'"):
-        Network(Order(path, tmp_path, custom=(custom,)))
+        Network(CompileOptions(path, tmp_path, custom=(custom,)))
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -7,7 +7,7 @@ from benchmarks import networks
 from benchmarks.fuzz import graphs
 from benchmarks.networks import Net
 from farm.models.network import Network
-from farm.models.options import Order
+from farm.models.options import CompileOptions
 from kernelgen.graph.memory import plan_memory
 from kernelgen.graph.nodes import ModelError
 from kernelgen.graph.steps import steps_of
@@ -20,7 +20,7 @@ def test_a_random_graph_agrees_with_onnx_runtime(seed, tmp_path):
 
 
 def planned(path, level):
-    flow = Network(Order(path, path.parent)).flow(1, level)
+    flow = Network(CompileOptions(path, path.parent)).flow(1, level)
     return flow, steps_of(flow, level, Cpu(64, 32), {})
 
 
@@ -63,9 +63,9 @@ def test_a_batch_whose_samples_meet_cannot_stay_symbolic(mixing, tmp_path):
     net = Net()
     path = net.save(tmp_path / "net.onnx", mixing(net, net.input("x", ["N", 4])))
     with pytest.raises(ModelError, match="--dim N=SIZE"):
-        Network(Order(path, tmp_path))
+        Network(CompileOptions(path, tmp_path))
     x = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
-    flow = Network(Order(path, tmp_path, dims={"N": 5})).flow(1, 2)
+    flow = Network(CompileOptions(path, tmp_path, dims={"N": 5})).flow(1, 2)
     networks.require_agreement(path, {"x": x}, graphs.interpreted(flow, 2, Cpu(), {}, x))
 
 
@@ -76,7 +76,7 @@ def test_a_batch_whose_samples_meet_cannot_stay_symbolic(mixing, tmp_path):
 def test_winograd_gives_the_convolution_in_fewer_multiplications(size, pads, plane, batch, tmp_path):
     net = Net()
     y = net.op("Conv", net.input("x", [batch, 48, *plane]), net.weights(70, 48, size, size), net.weights(70), pads=pads)
-    network = Network(Order(path := net.save(tmp_path / "net.onnx", y), tmp_path))
+    network = Network(CompileOptions(path := net.save(tmp_path / "net.onnx", y), tmp_path))
     x = np.random.default_rng(0).normal(size=(batch, 48, *plane)).astype(np.float32)
     networks.require_agreement(path, {"x": x}, graphs.interpreted(network.flow(1, 2), 2, Cpu(), {}, x), 1e-5)
     fast, direct = (
