@@ -21,7 +21,7 @@ from farm.records.candidate import Candidate
 from farm.records.device import Device, DeviceType
 from farm.records.job import MeasureJob
 from farm.records.measurement import Measurement
-from farm.spec.kernel import Kernel
+from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from farm.tuning.workloads import make_workload
 from farm.workers.data import DataMaker
@@ -49,7 +49,7 @@ def main() -> int:
     rows = random.Random(options.seed).sample(usable, options.rows)
     with tempfile.TemporaryDirectory() as temporary, contextlib.ExitStack() as stack:
         folder = Path(temporary)
-        kernel = Kernel(write_spec(options.shared, folder))
+        kernel = load_kernel(write_spec(options.shared, folder))
         problem = Problem(kernel, kernel.shapes(None)[0])
         workload = make_workload(problem, stack.enter_context(contextlib.closing(DataMaker(folder)))).workload
         node = stack.enter_context(contextlib.closing(Node("cuda", folder, emulate="sm_80")))

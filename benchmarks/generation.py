@@ -12,7 +12,7 @@ from benchmarks.report import Targets, print_machine
 from farm.records.candidate import Candidate, assignments
 from farm.records.device import DeviceType
 from farm.records.job import BuildJob
-from farm.spec.kernel import Kernel
+from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from farm.targets import runner
 from farm.targets.c import toolchain as c_toolchain
@@ -39,7 +39,7 @@ def main() -> None:
     print_machine()
     generator, shares = random.Random(0), dict[str, dict[str, float]]()
     for path in sorted((Path(__file__).parents[1] / "configs" / "generated").glob("*.toml")):
-        kernel = Kernel(path)
+        kernel = load_kernel(path)
         model = DeviceType(runner("cpu" if kernel.spec.target == "c" else "emulator").devices("sm_86")[0], "")
         space = (problem := Problem(kernel, kernel.shapes(None)[0])).space(model)
         for config in (space.default, *(space.sample(generator) for _ in range(CONFIGS - 1))):

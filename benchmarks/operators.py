@@ -25,7 +25,7 @@ from farm.export.exporting import export
 from farm.records.candidate import Candidate, assignments
 from farm.records.device import DeviceType
 from farm.results.answers import Question
-from farm.spec.kernel import Kernel
+from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from farm.targets.c import toolchain as c_toolchain
 from farm.workers import host_cpu
@@ -56,7 +56,7 @@ def _metaschedule(python: Path) -> Iterator[Ask]:
 
 
 def _default_library(spec: Path) -> bytes:
-    kernel = Kernel(spec)
+    kernel = load_kernel(spec)
     job = Problem(kernel, kernel.shapes(None)[0]).build_job(Candidate.of({}), DeviceType(host_cpu.describe(), ""))
     with tempfile.TemporaryDirectory() as folder:
         return c_toolchain.build(job, Path(folder)).files[c_toolchain.BINARY]

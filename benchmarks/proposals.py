@@ -20,7 +20,7 @@ from farm.records.measurement import Measurement, Trial
 from farm.search.space import Space
 from farm.search.strategies import Knowledge
 from farm.search.study import Study
-from farm.spec.kernel import Kernel
+from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from farm.targets.c import toolchain as c_toolchain
 from farm.workers import host_cpu
@@ -64,7 +64,7 @@ def _measure(problem: Problem, model: DeviceType, tasks: int, folder: Path) -> t
 
 def main() -> int:
     print_machine()
-    kernel, targets = Kernel(Path(__file__).parents[1] / "configs" / "sgemm.toml"), Targets()
+    kernel, targets = load_kernel(Path(__file__).parents[1] / "configs" / "sgemm.toml"), Targets()
     problem, model = Problem(kernel, kernel.shapes(None)[0]), DeviceType(host_cpu.describe(), c_toolchain.identify())
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FARM_CACHE"] = folder

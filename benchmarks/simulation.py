@@ -14,7 +14,7 @@ from farm.records.candidate import Candidate, Config, assignments
 from farm.records.device import DeviceType
 from farm.records.job import Build, Plan
 from farm.records.measurement import Measurement
-from farm.spec.kernel import Kernel
+from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from farm.targets.c.runner import CpuRunner
 from farm.text.options import Request
@@ -72,7 +72,7 @@ class SimulatedBench:
 
 def simulate(spec: Path, bench: SimulatedBench, trials: int, seed: int, db: Path) -> farm.Result:
     request = Request.of(spec, None, trials, None, "auto", seed, None, None, db)
-    problem, model = Problem(Kernel(spec), {}), DeviceType(host_cpu.describe(), "simulated")
+    problem, model = Problem(load_kernel(spec), {}), DeviceType(host_cpu.describe(), "simulated")
 
     async def run() -> None:
         with Database(Location.parse(db), writable=True) as database:

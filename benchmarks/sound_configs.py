@@ -15,9 +15,10 @@ from benchmarks.report import Targets, print_machine
 from farm.records.candidate import Candidate, assignments
 from farm.records.job import Build
 from farm.spec.kernel import Kernel
+from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from farm.tuning.measurer import Measurer
-from farm.tuning.run import InProcessWorker, local_model
+from farm.tuning.single_config import InProcessWorker, local_model
 from farm.tuning.verification import Verifier
 from farm.tuning.workloads import Workloads
 from farm.workers.node import Node
@@ -37,7 +38,7 @@ def _problem(kernel: Kernel) -> Problem:
 
 async def failures(spec: Path, count: int) -> tuple[int, list[str]]:
     """How many configs ran, and what went wrong on any data set, be it one that is set aside."""
-    kernel, generator = Kernel(spec), random.Random(spec.name)
+    kernel, generator = load_kernel(spec), random.Random(spec.name)
     problem, emulate = _problem(kernel), "sm_86" if kernel.device_kind == "cuda" else None
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(contextlib.closing(Scratch())).path

@@ -13,7 +13,7 @@ from benchmarks.report import Targets
 from farm.records.candidate import Candidate
 from farm.records.device import DeviceType
 from farm.records.job import Build, MeasureJob
-from farm.spec.kernel import Kernel
+from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from farm.tuning.race import search_plan
 from farm.tuning.workloads import make_workload
@@ -25,7 +25,7 @@ _SIZE = 4096
 
 
 def main() -> int:
-    kernel, moved = Kernel(ROOT / "configs/sgemm_cuda.toml"), []
+    kernel, moved = load_kernel(ROOT / "configs/sgemm_cuda.toml"), []
     problem = Problem(kernel, dict.fromkeys("MNK", _SIZE))
     with contextlib.ExitStack() as stack:
         log = (folder := Path(stack.enter_context(tempfile.TemporaryDirectory()))) / "log"

@@ -8,7 +8,6 @@ from sqlalchemy import Connection, select
 from farm.db.database import Database
 from farm.db.tables import tasks, trials
 from farm.records.candidate import Candidate, Observation, shape_distance
-from farm.records.device import STAND_INS
 from farm.records.log import Log, Subject
 
 HISTORY_TASKS, TRIALS_OF_A_TASK = 8, 4000
@@ -34,9 +33,10 @@ def _log(connection: Connection, task: Any) -> Log:
 
 
 def _tasks(connection: Connection, kernels: Collection[str], estimates: bool) -> list[Any]:
-    query = _TASK.order_by(tasks.c.id)
+    evidence = select(trials.c.evidence).where(trials.c.task_id == tasks.c.id).limit(1).scalar_subquery()
+    query = _TASK.add_columns(evidence.label("evidence")).order_by(tasks.c.id)
     query = query.where(tasks.c.kernel.in_(kernels)) if kernels else query
-    return list(connection.execute(query if estimates else query.where(tasks.c.device_kind.not_in(STAND_INS))))
+    return [task for task in connection.execute(query) if estimates or task.evidence != "estimated"]
 
 
 def logs(database: Database, kernels: Collection[str], estimates: bool) -> list[Log]:
@@ -56,7 +56,7 @@ def _nearest_first(others: Sequence[Any], subject: Subject) -> list[Any]:
         seen.append((task.shape, task.device))
         shared = {name: size for name, size in subject.shape.items() if name in task.shape}
         device = 0 if task.device == subject.device else 1 if task.arch and task.arch == subject.arch else 2
-        return shape_distance(shared, task.shape) + device + 2 * newer + (4 if task.device_kind in STAND_INS else 0)
+        return shape_distance(shared, task.shape) + device + 2 * newer + (4 if task.evidence == "estimated" else 0)
 
     return sorted(sorted(others, key=lambda task: -task.last_run_id), key=distance)
 

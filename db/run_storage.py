@@ -66,7 +66,7 @@ def _manifest(build: Build) -> dict[str, Any]:
     return {
         "command": build.command,
         "args": [
-            {key: value for key, value in vars(arg).items() if value is not None and key != "file"}
+            {key: value for key, value in vars(arg).items() if value is not None and key != "is_supplied"}
             for arg in build.args
         ],
         "launches": [dataclasses.asdict(launch) for launch in build.launches],
@@ -193,11 +193,13 @@ class RunStorage:
         stored = self._database.read(lambda connection: connection.scalar(query))
         return Coverage(tuple(stored["passed"]), stored["set_aside"]) if stored else None
 
-    def others_trials(self, task_id: int, after: int) -> tuple[list[Trial], int]:
-        """The task's trials from other runs with an id above `after`, and the `after` for the next call."""
+    def trials_after(self, task_id: int, after: int, with_own: bool = False) -> tuple[list[Trial], int]:
+        """The task's trials from other runs, and `with_own` from this one, that have an id above `after`; and the last id."""
         query = select(trials).where(trials.c.task_id == task_id, trials.c.id > after).order_by(trials.c.id)
         rows = self._database.transact(lambda connection: connection.execute(query).all())
-        return [stored_trial(row) for row in rows if row.run_id != self.run_id], rows[-1].id if rows else after
+        return [stored_trial(row) for row in rows if with_own or row.run_id != self.run_id], rows[
+            -1
+        ].id if rows else after
 
     def history(self, subject: Subject, task_id: int, estimates: bool) -> list[Log]:
         return logs.history(self._database, subject, task_id, estimates)

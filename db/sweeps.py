@@ -105,7 +105,7 @@ class SweepStorage:
         query = query.where(_of_any_revision(task), runs.c.sweep_id == self.id, trials.c.purpose == "search")
         return int(self._database.read(lambda connection: connection.execute(query).scalar_one()))
 
-    def nights(self, task: Task) -> list[SweepResult]:
+    def earlier_results(self, task: Task) -> list[SweepResult]:
         """Other sweeps' results for the task's kernel, shape and device name: one of each sweep, the latest first."""
 
         def work(connection: Connection) -> list[SweepResult]:

@@ -5,10 +5,14 @@ The names in `__all__` are the whole Python interface; docs/python.md describes 
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from farm.records.errors import FarmError, NoResultError
 from farm.results.result import Result
+
+if TYPE_CHECKING:
+    from farm.spec.kernel import Kernel
 
 __all__ = ["FarmError", "NoResultError", "Result", "best", "load", "tune"]
 
@@ -16,7 +20,7 @@ _Path = str | os.PathLike[str]
 
 
 def tune(
-    spec: _Path,
+    spec: "_Path | Kernel",
     *,
     shape: Mapping[str, int] | str | None = None,
     trials: int | None = None,
@@ -34,11 +38,15 @@ def tune(
     `time` is in seconds, or text such as "90s". On Ctrl-C all results so far are in the store, and
     KeyboardInterrupt is raised.
     """
-    from farm.text import options
+    from farm.spec.kernel import Kernel
+    from farm.spec.loading import load_kernel
+    from farm.text.options import parse_shape
     from farm.tuning import session
+    from farm.tuning.options import SearchOptions
 
-    request = options.Request.of(spec, shape, trials, time, strategy, seed, device, address, db, policy)
-    outcome = session.tune(request, progress)
+    search = SearchOptions.of(trials, time, strategy, seed, policy)
+    options = session.TuneOptions(parse_shape(shape), device, address, db, progress)
+    outcome = session.tune(spec if isinstance(spec, Kernel) else load_kernel(Path(spec)), search, options)
     if outcome.interrupted:
         raise KeyboardInterrupt
     if outcome.error and not (isinstance(outcome.error, NoResultError) and outcome.results):

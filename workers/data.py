@@ -14,13 +14,14 @@ from farm.records.errors import FarmError, PassingError
 from farm.records.kernel import Workload
 from farm.records.measurement import WorkerError
 from farm.workers import sandboxed
+from farm.workers.data_source import DataSource
 from farm.workers.sandbox.forkserver import ForkServer
 from farm.workers.sandbox.sandbox import ChildError, Sandbox
 
 T = TypeVar("T")
 
 REFERENCE_TIMEOUT_S = 600.0
-_LEAST_PATIENCE_S, _PATIENCE = 3.0, 10  # with another data set; the second in multiples of the usual one's time
+_LEAST_TIMEOUT_S, _TIMEOUT = 3.0, 10  # with another data set; the second in multiples of the usual one's time
 
 
 class Made(NamedTuple):
@@ -40,29 +41,29 @@ class Varied(NamedTuple):
 
 
 class DataMaker:
+    """Writes workloads' inputs and expected outputs to a folder, running the reference in a sandbox."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._server = ForkServer(["farm.workers.sandboxed", "farm.workers.workload"])
 
-    def make(self, workload: Workload, reference: tuple[Path, str] | None, operator: str | None = None) -> Made:
+    def make(self, workload: Workload, source: DataSource) -> Made:
         """Write the workload's folder. It blocks, and `close` from another thread ends it."""
         began = time.monotonic()
         with contextlib.closing(Sandbox(self._server)) as sandbox:
-            arguments = (workload, reference, operator, self._folder / workload.key)
+            arguments = (workload, source, self._folder / workload.key)
             read = self._call(sandbox, sandboxed.write_data, arguments, REFERENCE_TIMEOUT_S)
         return Made(workload, read, time.monotonic() - began)
 
-    def vary(
-        self, usual: Made, wanted: Sequence[tuple[str, int]], reference: tuple[Path, str] | None, operator: str | None
-    ) -> list[Varied]:
+    def vary(self, usual: Made, wanted: Sequence[tuple[str, int]], source: DataSource) -> list[Varied]:
         """Write a folder for each data set and jitter."""
-        found, timeout_s = [], min(max(_LEAST_PATIENCE_S, _PATIENCE * usual.seconds), REFERENCE_TIMEOUT_S)
+        found, timeout_s = [], min(max(_LEAST_TIMEOUT_S, _TIMEOUT * usual.seconds), REFERENCE_TIMEOUT_S)
         with contextlib.closing(Sandbox(self._server)) as sandbox:
             for name, jitter in wanted:
                 workload = dataclasses.replace(usual.workload, key=uuid.uuid4().hex, data_set=name, jitter=jitter)
                 folders = (self._folder / usual.workload.key, self._folder / workload.key)
                 try:
-                    arguments = (workload, reference, operator, *folders)
+                    arguments = (workload, source._replace(supplied={}), *folders)
                     found.append(Varied(workload, self._call(sandbox, sandboxed.write_data_set, arguments, timeout_s)))
                 except FarmError as error:
                     if isinstance(error.__context__, WorkerError):
@@ -76,7 +77,7 @@ class DataMaker:
         self._server.close()
 
     def _call(self, sandbox: Sandbox, function: Callable[..., T], arguments: Sequence[Any], timeout_s: float) -> T:
-        _, reference, operator, *_ = arguments
+        _, (_, reference, operator), *_ = arguments
         try:
             return sandbox.call(function, *arguments, timeout_s=timeout_s, yielding=True)
         except ChildError as error:

@@ -4,9 +4,8 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
-from farm.records.device import Device
 from farm.records.measurement import WorkerError
-from farm.targets.cuda.nvml import Sensors
+from farm.workers.runner import Sensors
 
 Run = Callable[[int], tuple[int, float]]  # as `Loaded.run`
 
@@ -64,9 +63,8 @@ def _by_power(pace: Pace, sensors: Sensors) -> float:
     return statistics.fmean(known) * (pace.busy_ms - busy_ms) / 1000 / (pace.calls - calls)
 
 
-def joules_per_call(runs: Sequence[Run], device: Device, samples: int) -> list[list[float]]:
+def joules_per_call(runs: Sequence[Run], sensors: Sensors, samples: int) -> list[list[float]]:
     """For each kernel. They take turns, so that the GPU's warming favours none."""
-    sensors = Sensors(device.uid)
     means, measure = ("power", _by_power) if sensors.joules() is None else ("counter", _by_counter)
     paces, found = [Pace(run, _SLICE_MS) for run in runs], [list[float]() for _ in runs]
     for turn in range(samples):

@@ -21,11 +21,11 @@ _COSTLY_CALL_MS = 5.0
 
 
 def measure(
-    job: MeasureJob, device: Device, data_folder: Path, expected_folder: Path | None, folder: Path
+    runner: type[Runner], job: MeasureJob, device: Device, data_folder: Path, expected_folder: Path | None, folder: Path
 ) -> list[Measurement]:
     """Measure every build of the job, or raise `CandidateError` for the first that fails."""
     workload = job.workload
-    with open_session(device, workload, data_folder, folder) as session:
+    with open_session(runner, device, workload, data_folder, folder) as session:
         if expected_folder is not None:
             session.expectations = expectations(workload, expected_folder)
         kernels, first_ms = [], []
@@ -51,9 +51,9 @@ def measure(
             # A loser cannot win without being checked again as a finalist, so a costly one is spared this.
             if min(samples) < _COSTLY_CALL_MS or not sampling.is_loser(samples, plan.best_ms):
                 session.checked_call(owner, kernels[owner], second=True)
-        if workload.method.objective == "energy":
+        if workload.method.objective == "energy" and (sensors := session.runner.sensors()):
             runs = [functools.partial(_run, owner, kernel) for owner, kernel in enumerate(kernels)]
-            for (_, its), joules in zip(results, energy.joules_per_call(runs, device, plan.min_samples), strict=True):
+            for (_, its), joules in zip(results, energy.joules_per_call(runs, sensors, plan.min_samples), strict=True):
                 its["joules"] = joules
     return [Measurement("ok", tuple(samples), conditions={**conditions, **its}) for samples, its in results]
 

@@ -13,19 +13,20 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from farm.records.device import STAND_INS, Device, NodeReport
+from farm.records.device import Device, NodeReport
 from farm.records.digest import FileDigests, file_digests
 from farm.records.errors import FarmError
 from farm.records.job import Build, BuildJob, CheckJob, DigestJob, MeasureJob
 from farm.records.kernel import Workload
 from farm.records.measurement import CandidateError, Measurement, Status, WorkerError
-from farm.targets import TARGETS, runner_module
 from farm.workers import locks, sandboxed
 from farm.workers.cache import BuildCache, default_folder
 from farm.workers.sandbox.child import NOBODY
 from farm.workers.sandbox.forkserver import ForkServer
 from farm.workers.sandbox.sandbox import ChildError, Sandbox
+from farm.workers.sandboxed import DeviceFunction
 from farm.workers.scratch import Scratch
+from farm.workers.target import Target
 
 T = TypeVar("T")
 
@@ -49,24 +50,23 @@ class Node:
 
     def __init__(
         self,
-        target: str,
+        target: Target,
         data_folder: Path | None = None,
         environment: Mapping[str, str] | None = None,
         show_output: bool = False,
         emulate: str | None = None,
     ) -> None:
-        self._target_name, self._target = target, TARGETS[target]
-        self._emulate, self._kind = emulate, "emulator" if emulate else self._target.device_kind
+        self._target, self._emulate = target, emulate
         self._scratch = Scratch()
         self._data_folder = data_folder or self._scratch.path
         self._cache = BuildCache(default_folder())
         preload = [
             "farm.workers.sandboxed",
-            "farm.workers.baseline",
+            "farm.workers.record_baseline",
             "farm.workers.measure",
             "farm.workers.verify",
             self._target.toolchain_module,
-            runner_module(self._kind),
+            target.runner_module_for(emulate),
             *self._target.preload,
         ]
         own = {name: value.format(scratch=self._scratch.path) for name, value in self._target.environment.items()}
@@ -83,7 +83,7 @@ class Node:
     def report(self) -> NodeReport:
         problems = []
 
-        def probe(function: Callable[..., T], *arguments: str | None) -> T | None:
+        def probe(function: Callable[..., T], *arguments: Any) -> T | None:
             sandbox = Sandbox(self._server)
             try:
                 return sandbox.call(function, *arguments, timeout_s=_PROBE_TIMEOUT_S)
@@ -95,8 +95,8 @@ class Node:
                 sandbox.discard()
             return None
 
-        devices = tuple(probe(sandboxed.find_devices, self._kind, self._emulate) or ())
-        toolchain = probe(sandboxed.identify_toolchain, self._target_name)
+        devices = tuple(probe(sandboxed.find_devices, self._target, self._emulate) or ())
+        toolchain = probe(sandboxed.identify_toolchain, self._target)
         threading.Thread(target=self._cache.prune, daemon=True).start()
         return NodeReport(self._name, len(os.sched_getaffinity(0)), toolchain, devices, tuple(problems))
 
@@ -109,7 +109,7 @@ class Node:
         except queue.Empty:
             sandbox = Sandbox(self._server)
         try:
-            built = self._call(sandbox, sandboxed.build, job, timeout_s=job.timeout_s, yielding=True)
+            built = self._call(sandbox, sandboxed.build, self._target, job, timeout_s=job.timeout_s, yielding=True)
         except ChildError as error:
             status: Status = "timeout" if error.status == "timeout" else "compile_error"
             conditions = {"node": self._name, "build_timeout_s": job.timeout_s}
@@ -137,7 +137,7 @@ class Node:
             while left := [index for index in range(len(job.builds)) if index not in results]:
                 rest = dataclasses.replace(job, builds=tuple(job.builds[index] for index in left), baseline=None)
                 try:
-                    measured = self._run(sandbox, job, device, sandboxed.measure, rest, device, data, expected)
+                    measured = self._run(sandbox, job, device, "measure", rest, device, data, expected)
                     results.update(zip(left, measured, strict=True))
                 except _Failed as failed:
                     results[left[failed.owner]] = failed.measurement
@@ -161,7 +161,7 @@ class Node:
             while left := tuple(check for check in job.checks if check.data_set not in results):
                 arguments = (dataclasses.replace(job, checks=left), device, self._data_folder, expected)
                 try:
-                    found = self._run(sandbox, job, device, sandboxed.verify, *arguments)
+                    found = self._run(sandbox, job, device, "verify", *arguments)
                 except _Failed as failed:
                     results[left[failed.owner].data_set] = failed.measurement
                     if left[failed.owner].is_decisive:
@@ -180,7 +180,7 @@ class Node:
         with locks.device_lock(device.uid):
             try:
                 data = self._data_folder / job.workload.key
-                return self._run(sandbox, job, device, sandboxed.sustain, job, device, data, passes, seconds)
+                return dict(self._run(sandbox, job, device, "sustain", job, device, data, passes, seconds))
             except _Failed as failed:
                 return failed.measurement
 
@@ -224,17 +224,18 @@ class Node:
             usual = None if is_usual else self._expected_folder(sandbox, job, device, job.workload)
             with self._temporary_folder() as partial:
                 arguments = (job.baseline, workload, device, data, partial, usual)
-                self._run(sandbox, job, device, sandboxed.record_baseline, *arguments)
+                self._run(sandbox, job, device, "record_baseline", *arguments)
                 partial.rename(expected)
         return expected
 
     def _run(
-        self, sandbox: Sandbox, job: MeasureJob | CheckJob, device: Device, function: Callable[..., T], *arguments: Any
-    ) -> T:
+        self, sandbox: Sandbox, job: MeasureJob | CheckJob, device: Device, function: DeviceFunction, *arguments: Any
+    ) -> Any:
         """Call a function that runs candidates. Raise `_Failed` for the one that is to blame."""
         try:
-            options = {"timeout_s": job.workload.method.timeout_s, "yielding": self._kind in STAND_INS}
-            return self._call(sandbox, function, *arguments, harmless=_HARMLESS, **options)
+            options = {"timeout_s": job.workload.method.timeout_s, "yielding": device.is_simulated}
+            call = (sandboxed.on_device, function, self._target, self._emulate)
+            return self._call(sandbox, *call, *arguments, harmless=_HARMLESS, **options)
         except CandidateError as error:
             failed = _Failed(error.owner, error.measurement())
         except ChildError as error:
@@ -242,12 +243,12 @@ class Node:
                 raise WorkerError(f"the runner {error}") from None
             failed = _Failed(error.owner, Measurement(error.status, error=str(error)))
         finally:
-            if not self._target.reuse_sandbox:
+            if not self._target.can("reuse_sandbox"):
                 sandbox.discard()
         # A GPU that falls off the bus in the middle of a kernel looks like a crash or a hang of that kernel.
         if device.is_gpu and failed.measurement.status not in _HARMLESS:
             try:
-                sandbox.call(sandboxed.require_health, device, timeout_s=_PROBE_TIMEOUT_S)
+                sandbox.call(sandboxed.require_health, self._target, device, timeout_s=_PROBE_TIMEOUT_S)
             except (ChildError, FarmError) as error:
                 raise WorkerError(f"the GPU failed: {error}") from None
         raise failed

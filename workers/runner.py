@@ -6,10 +6,10 @@ how many samples to take is the same for every target, and is decided elsewhere.
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from farm.records.data_sets import Fence
 from farm.records.device import Device
@@ -17,6 +17,16 @@ from farm.records.job import Build
 from farm.records.kernel import Workload
 from farm.workers.arrays import Array, Bytes
 from farm.workers.buffers import Buffers
+
+
+class Sensors(Protocol):
+    """A device's meters. A reading that it does not give is None."""
+
+    def joules(self) -> float | None: ...
+
+    def watts(self) -> float | None: ...
+
+    def sample(self) -> dict[str, float | None]: ...
 
 
 class Loaded(ABC):
@@ -44,10 +54,12 @@ class Loaded(ABC):
 
 
 class Runner(ABC):
+    """Holds one workload's buffers on a device, and loads builds there."""
+
     # Shorter kernels are called several times for one sample.
-    MIN_SAMPLE_MS: ClassVar[float]
+    MIN_SAMPLE_MS: ClassVar[float] = 0.0
     # Whether the caller's thread runs the kernel, so that a sample includes any time for which it loses its CPU.
-    RUNS_ON_THIS_THREAD: ClassVar[bool]
+    RUNS_ON_THIS_THREAD: ClassVar[bool] = False
 
     @staticmethod
     @abstractmethod
@@ -78,19 +90,22 @@ class Runner(ABC):
         """Before any load: make a checked call fault if it touches memory on that side of a buffer."""
         raise NotImplementedError
 
-    @abstractmethod
+    def sensors(self) -> Sensors | None:
+        return None
+
     def timing(self) -> AbstractContextManager[dict[str, Any]]:
         """Surround the timed calls. By its end the dict holds the conditions, as JSON values.
 
         A key `disturbed`, whose value says why, asks for the timing to be repeated.
         """
+        return nullcontext({})
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Free what the process would keep after the job."""
 
 
 class HostCheckedRunner(Runner):
-    """One whose buffers are checked on the host."""
+    """A runner whose buffers are copied to the host to be checked."""
 
     def buffers(self) -> Buffers:
         return Buffers(self.read, self.write)

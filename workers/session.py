@@ -9,7 +9,6 @@ from farm.records.device import Device
 from farm.records.job import Build
 from farm.records.kernel import Workload
 from farm.records.measurement import CandidateError
-from farm.targets import runner as runner_of
 from farm.workers.arrays import Bytes, input_path, map_file
 from farm.workers.check import Checker
 from farm.workers.compare import Expectation
@@ -32,6 +31,8 @@ def _inputs(workload: Workload, folder: Path) -> dict[str, Bytes]:
 
 
 class Session:
+    """A runner with the checker of its buffers."""
+
     def __init__(self, runner: Runner, checker: Checker) -> None:
         self.runner, self.checker = runner, checker
         self.expectations: dict[str, Expectation] = {}
@@ -61,10 +62,15 @@ class Session:
 
 @contextlib.contextmanager
 def open_session(
-    device: Device, workload: Workload, data_folder: Path, folder: Path, fence: Fence | None = None
+    runner_class: type[Runner],
+    device: Device,
+    workload: Workload,
+    data_folder: Path,
+    folder: Path,
+    fence: Fence | None = None,
 ) -> Iterator[Session]:
     with child.waiting():
-        runner = runner_of(device.kind)(device, workload, data := _inputs(workload, data_folder), folder)
+        runner = runner_class(device, workload, data := _inputs(workload, data_folder), folder)
         if fence:
             runner.fence(fence)
     with contextlib.closing(runner):

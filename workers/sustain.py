@@ -10,8 +10,8 @@ from typing import Any
 
 from farm.records.device import Device
 from farm.records.job import MeasureJob
-from farm.targets.cuda.nvml import Sensors
 from farm.workers.energy import Pace
+from farm.workers.runner import Runner, Sensors
 from farm.workers.sandbox import child
 from farm.workers.session import open_session
 
@@ -35,11 +35,13 @@ def _sampling(sensors: Sensors, samples: list[dict[str, float | None]], began: f
         thread.join()
 
 
-def sustain(job: MeasureJob, device: Device, data: Path, passes: int, seconds: float, folder: Path) -> dict[str, Any]:
+def sustain(
+    runner: type[Runner], job: MeasureJob, device: Device, data: Path, passes: int, seconds: float, folder: Path
+) -> dict[str, Any]:
     """A pass's checksum is of the outputs of one more call on the first data, after the pass."""
     records, samples = [], list[dict[str, float | None]]()
-    with open_session(device, job.workload, data, folder) as session:
-        kernel = session.load(0, job.builds[0])
+    with open_session(runner, device, job.workload, data, folder) as session:
+        kernel, sensors = session.load(0, job.builds[0]), session.runner.sensors()
         session.checked_call(0, kernel, second=False)
 
         def run(calls: int) -> tuple[int, float]:
@@ -49,9 +51,7 @@ def sustain(job: MeasureJob, device: Device, data: Path, passes: int, seconds: f
         pace, began = Pace(run, _SLICE_MS), time.monotonic()
         for _ in range(passes):
             calls, busy_ms = pace.calls, pace.busy_ms
-            watching = (
-                _sampling(Sensors(device.uid), samples, began) if device.kind == "cuda" else contextlib.nullcontext()
-            )
+            watching = _sampling(sensors, samples, began) if sensors else contextlib.nullcontext()
             with session.runner.timing() as conditions, watching:
                 pace.until(seconds / passes)
             outputs = session.outputs_of(kernel, second=False)
@@ -66,4 +66,4 @@ def sustain(job: MeasureJob, device: Device, data: Path, passes: int, seconds: f
                     "disturbed": conditions.get("disturbed"),
                 }
             )
-    return {"device": device.name, "passes": records, "samples": samples if device.kind == "cuda" else None}
+    return {"device": device.name, "passes": records, "samples": samples if sensors else None}

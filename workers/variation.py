@@ -52,7 +52,7 @@ def usual_interval(arg: Arg) -> Interval:
 def is_varied(arg: Arg, data_set: str) -> bool:
     """Integers that the user supplies may be indices, and the `fill` of an output is what the kernel counts on."""
     varies, is_float = DATA_SETS[data_set].varies, is_inexact(arg.dtype)
-    is_supplied = arg.file is not None or arg.fill is not None
+    is_supplied = arg.is_supplied or arg.fill is not None
     if not arg.has_data or (arg.is_output and arg.fill is not None) or (is_supplied and not is_float):
         return False
     return varies in ("all", "floats" if is_float else "integers")
@@ -92,7 +92,7 @@ def _peaks(data_set: str, low: Number, high: Number) -> Interval:
 
 def _floats(arg: Arg, data_set: str, usual: Array, generator: np.random.Generator) -> Drawn:
     low, high = usual_interval(arg)
-    if (arg.file is not None or arg.fill is not None) and not arg.range:
+    if (arg.is_supplied or arg.fill is not None) and not arg.range:
         finite = usual[np.isfinite(usual)]
         low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
         low, high = (low, high) if low < high else sorted((low / 2, low * 1.5)) if low else (-1, 1)
@@ -172,7 +172,7 @@ def draw(arg: Arg, data_set: str, usual: Array) -> Drawn:
         return _integers(arg, data_set, usual.size, generator)
     reals = _real(usual).astype(_working_dtype(arg), copy=False)
     drawn = _floats(arg, data_set, reals.reshape(-1), generator)
-    values = _keep_structure(drawn.values.reshape(reals.shape), reals) if arg.file else drawn.values
+    values = _keep_structure(drawn.values.reshape(reals.shape), reals) if arg.is_supplied else drawn.values
     return drawn._replace(values=_stored(np.ascontiguousarray(values).reshape(-1), arg))
 
 

@@ -10,13 +10,15 @@ from farm.records.device import Device
 from farm.records.job import Check, CheckJob
 from farm.records.measurement import CandidateError, Measurement
 from farm.workers.check import MismatchError
-from farm.workers.runner import Loaded
+from farm.workers.runner import Loaded, Runner
 from farm.workers.sandbox import child
 from farm.workers.session import Session, open_session
 from farm.workers.tolerances import expectations
 
 
-def verify(job: CheckJob, device: Device, data: Path, expected: Mapping[str, Path], folder: Path) -> list[Measurement]:
+def verify(
+    runner: type[Runner], job: CheckJob, device: Device, data: Path, expected: Mapping[str, Path], folder: Path
+) -> list[Measurement]:
     """A result for each check, up to a decisive one that fails. A crash is blamed on the check, by its number.
 
     `data` holds a folder for each workload, and `expected` says by a workload's key where its outputs are.
@@ -24,7 +26,7 @@ def verify(job: CheckJob, device: Device, data: Path, expected: Mapping[str, Pat
     results: list[Measurement] = []
     for fence, checks in itertools.groupby(job.checks, lambda check: DATA_SETS[check.data_set].fence):
         (own := folder / str(len(results))).mkdir()
-        with open_session(device, job.workload, data / job.workload.key, own, fence) as session:
+        with open_session(runner, device, job.workload, data / job.workload.key, own, fence) as session:
             kernel = session.load(len(results), job.build)
             for check in checks:
                 with child.waiting():

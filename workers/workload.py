@@ -3,11 +3,13 @@
 import contextlib
 import dataclasses
 import functools
+import pickle
 import resource
+import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,9 +17,11 @@ from farm.records.data_sets import USUAL
 from farm.records.digest import FileDigests
 from farm.records.errors import FarmError
 from farm.records.kernel import Arg, Workload, is_inexact
+from farm.records.user_function import UserFunction
 from farm.workers import variation
 from farm.workers.arrays import Array, as_bytes, dtype_of, expected_path, input_path, map_file, scalar, tolerance_path
 from farm.workers.compare import RTOL, large_size
+from farm.workers.data_source import DataSource
 from farm.workers.host_cpu import memory_bytes
 from farm.workers.tolerances import scale_tolerances
 from farm.workers.user_code import files_read, load_function, place_of
@@ -53,7 +57,7 @@ def _convert(values: Array, arg: Arg, origin: str) -> Array:
     return converted
 
 
-def _read_file(arg: Arg, path: str) -> Array:
+def _read_file(arg: Arg, path: Path) -> Array:
     try:
         values = np.load(path, mmap_mode="r", allow_pickle=False)
         if not isinstance(values, np.ndarray):
@@ -62,8 +66,13 @@ def _read_file(arg: Arg, path: str) -> Array:
         reason = "it is not in NumPy's format" if "pickle" in str(error) else error
         raise FarmError(f"args.{arg.name}.file: cannot read {path} ({reason}); write it with numpy.save") from None
     if values.dtype.kind == "V" and values.itemsize == 2 and arg.dtype == "bfloat16":
-        values = values.view(dtype_of(arg.dtype))  # how numpy.save writes bfloat16
-    origin = f"args.{arg.name}.file: {path}"
+        return values.view(dtype_of(arg.dtype))  # how numpy.save writes bfloat16
+    return values
+
+
+def _supplied(arg: Arg, data: Array | Path) -> Array:
+    values = _read_file(arg, data) if isinstance(data, Path) else data
+    origin = f"args.{arg.name}.file: {data}" if isinstance(data, Path) else f"the data of {arg.name}"
     converted = _convert(values, arg, origin)
     if not is_inexact(arg.dtype) and not np.array_equal(converted.reshape(values.shape), values):
         raise FarmError(f"{origin} holds values outside the range of {arg.dtype}")
@@ -72,9 +81,6 @@ def _read_file(arg: Arg, path: str) -> Array:
 
 def _write_input(arg: Arg, path: Path) -> None:
     with path.open("wb") as file:
-        if arg.file is not None:
-            file.write(as_bytes(_read_file(arg, arg.file)).data)
-            return
         # Seeded by the name alone: every run, whatever its --seed, times the same data.
         generator = np.random.default_rng(zlib.crc32(arg.name.encode()))
         size = int(np.prod(arg.shape or ()))
@@ -85,19 +91,24 @@ def _write_input(arg: Arg, path: Path) -> None:
 
 
 @functools.cache
-def _reference(path: Path, name: str) -> Callable[..., Any]:
+def _loaded(reference: UserFunction) -> Callable[..., Any]:
     """Loaded once for all data sets, since its imports may take seconds."""
-    return load_function("reference", path, name)
+    if reference.pickled is None:
+        return load_function("reference", reference.path, reference.name)
+    sys.path[:] = reference.import_path
+    return cast(Callable[..., Any], pickle.loads(reference.pickled))
 
 
-def _call_reference(path: Path, name: str, inputs: Mapping[str, Any]) -> Any:
+def _call_reference(reference: UserFunction, inputs: Mapping[str, Any]) -> Any:
     try:
-        return _reference(path, name)(**inputs)
+        return _loaded(reference)(**inputs)
     except FarmError:
         raise
     except (Exception, SystemExit) as error:
         hint = f"; it is called with the keywords {', '.join(inputs)}" if isinstance(error, TypeError) else ""
-        raise FarmError(f"reference: {place_of(error, path)}: {type(error).__name__}: {error}{hint}") from None
+        raise FarmError(
+            f"reference: {place_of(error, reference.path)}: {type(error).__name__}: {error}{hint}"
+        ) from None
 
 
 def _inputs(workload: Workload, folder: Path) -> dict[str, Any]:
@@ -169,17 +180,17 @@ def _write_expected(workload: Workload, returned: Any, key: str, name: str, fold
         as_bytes(values).tofile(expected_path(folder, arg))
 
 
-def write_data(
-    workload: Workload, reference: tuple[Path, str] | None, operator: str | None, folder: Path
-) -> FileDigests:
-    """Fill `folder`. `operator` is a generated kernel's, as JSON, and is the reference if there is no other.
+def write_data(workload: Workload, source: DataSource, folder: Path) -> FileDigests:
+    """Fill `folder`. Returns the files that the reference has read.
 
-    Returns the files that the reference has read. This runs the user's code, so call it in a sandbox that is then
-    discarded.
+    This runs the user's code, so call it in a sandbox that is then discarded.
     """
     folder.mkdir(exist_ok=True)
+    supplied, reference, operator = source
     for arg in workload.args:
-        if arg.has_data:
+        if arg.name in supplied:
+            as_bytes(_supplied(arg, supplied[arg.name])).tofile(input_path(folder, arg))
+        elif arg.has_data:
             _write_input(arg, input_path(folder, arg))
     if operator is not None:
         outputs = _evaluated(workload, operator, folder)
@@ -191,8 +202,8 @@ def write_data(
         return {}
     inputs = _inputs(workload, folder)
     with files_read() as read:
-        returned = _call_reference(*reference, inputs)
-    _write_expected(workload, returned, "reference", reference[1], folder)
+        returned = _call_reference(reference, inputs)
+    _write_expected(workload, returned, "reference", reference.name, folder)
     return read
 
 
@@ -216,17 +227,16 @@ def _vary_inputs(workload: Workload, usual_folder: Path, folder: Path) -> str | 
     return ", and ".join(ranges) if is_special else None
 
 
-def write_data_set(
-    workload: Workload, reference: tuple[Path, str] | None, operator: str | None, usual_folder: Path, folder: Path
-) -> str | None:
+def write_data_set(workload: Workload, source: DataSource, usual_folder: Path, folder: Path) -> str | None:
     """As `write_data`, for another data set. Returns what `_vary_inputs` does; raises if the set has no answer."""
     folder.mkdir(exist_ok=True)
+    _, reference, operator = source
     if (ranges := _vary_inputs(workload, usual_folder, folder)) is None or not (reference or operator):
         return ranges
     inputs = _inputs(workload, folder)
     with _bounded_memory(), np.errstate(all="ignore"):
         if reference is not None:
-            returned = _call_reference(*reference, inputs)
+            returned = _call_reference(reference, inputs)
         else:
             from farm.workers.evaluation import evaluated
 
@@ -234,7 +244,7 @@ def write_data_set(
                 returned = evaluated(operator or "", inputs)
             except Exception as error:  # as for an index that is out of range
                 raise FarmError(f"op: evaluating it: {type(error).__name__}: {error}") from None
-    _write_expected(workload, returned, "reference", reference[1] if reference else "the operator", folder)
+    _write_expected(workload, returned, "reference", reference.name if reference else "the operator", folder)
     if not scale_tolerances(workload, folder, usual_folder):
         raise FarmError("the reference has no finite answer")
     return ranges

@@ -15,7 +15,7 @@ from farm.records.candidate import Candidate
 from farm.records.device import DeviceType
 from farm.records.job import Plan
 from farm.records.kernel import Workload
-from farm.spec.kernel import Kernel
+from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from farm.targets.cuda import toolchain as cuda_toolchain
 from farm.targets.cuda.context import Context, context_of
@@ -39,7 +39,7 @@ def _torch() -> Any:
 @contextlib.contextmanager
 def _loaded(tuned: Tuned) -> Iterator[tuple[Context, Launches, Problem]]:
     """The winner, on its own random data."""
-    kernel = Kernel(tuned.spec)
+    kernel = load_kernel(tuned.spec)
     device = next(each for each in CudaRunner.devices(None) if each.name == tuned.winner["device"])
     problem = Problem(kernel, kernel.shapes(None)[0])
     candidate = Candidate.of(tuned.winner["config"], tuple(tuned.winner["transforms"]))

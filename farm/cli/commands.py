@@ -156,7 +156,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 def run(options: Namespace) -> int:
     """Build one config, call it once, and check it as a winner would be."""
-    from farm.tuning.run import run_once
+    from farm.tuning.single_config import run_once
 
     config = parse_assignments(options.config, "--config") if options.config else {}
     sequence = parse_transforms([options.transforms or ""])

@@ -11,10 +11,11 @@ from farm.db.database import Database
 from farm.db.location import Location
 from farm.records.errors import FarmError
 from farm.records.extras import install_line
-from farm.targets import TARGETS
+from farm.targets import HOST, TARGETS
 from farm.tuning.executor_client import ExecutorClient
 from farm.workers import sandboxed
 from farm.workers.cache import default_folder
+from farm.workers.executors import executor_at
 from farm.workers.executors.messages import ClusterState
 from farm.workers.executors.placement import Placement
 from farm.workers.node import Node
@@ -33,31 +34,33 @@ _IMPORT_S = 120.0
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
+    """One line of `farm doctor`."""
+
     subject: str
     ok: bool
     detail: str
     needed: bool = False  # whether the farm is of no use without it
 
 
-def _versions() -> Finding:
+def _versions() -> Diagnosis:
     versions = [f"Python {platform.python_version()}"]
     for name in ("kernelfarm", "optuna", "sqlalchemy", "numpy"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions.append(f"{name} {metadata.version(name)}")
-    return Finding("versions", True, ", ".join(versions))
+    return Diagnosis("versions", True, ", ".join(versions))
 
 
-def _store(db: str | None) -> Finding:
+def _store(db: str | None) -> Diagnosis:
     try:
         with Database(Location.parse(db), writable=False) as database:
             state = "not created yet" if database.empty else f"kernels: {len(queries.kernels(database))}"
-            return Finding("store", True, f"{database.location} ({state})", needed=True)
+            return Diagnosis("store", True, f"{database.location} ({state})", needed=True)
     except FarmError as error:
-        return Finding("store", False, str(error), needed=True)
+        return Diagnosis("store", False, str(error), needed=True)
 
 
-def _devices(target: str, cluster_state: ClusterState) -> list[Finding]:
+def _devices(target: str, cluster_state: ClusterState) -> list[Diagnosis]:
     findings = []
     for pool in cluster_state.pools.values():
         device = pool.model.device
@@ -65,19 +68,19 @@ def _devices(target: str, cluster_state: ClusterState) -> list[Finding]:
         limits = ", ".join(f"device_{name}={value}" for name, value in device.limits.items())
         detail = f"{pool.devices} x {device.name}{driver}; {pool.build_slots} cores build with {pool.model.toolchain}"
         detail += f"; launches through {device.binding}" * bool(device.binding)
-        findings.append(Finding(target, True, f"{detail}\n{limits}"))
-    return findings + [Finding(target, False, problem) for problem in cluster_state.problems]
+        findings.append(Diagnosis(target, True, f"{detail}\n{limits}"))
+    return findings + [Diagnosis(target, False, problem) for problem in cluster_state.problems]
 
 
-def _here(target: str) -> list[Finding]:
-    with contextlib.closing(Node(target)) as node:
+def _here(target: str) -> list[Diagnosis]:
+    with contextlib.closing(Node(TARGETS[target])) as node:
         report = node.report()
     placement = Placement(TARGETS[target], [report])
-    idle = [Finding(f"{target} compiler", True, report.toolchain)] if report.toolchain and not report.devices else []
+    idle = [Diagnosis(f"{target} compiler", True, report.toolchain)] if report.toolchain and not report.devices else []
     return idle + _devices(target, ClusterState(placement.pools, 1, placement.problems(report)))
 
 
-def _extras() -> list[Finding]:
+def _extras() -> list[Diagnosis]:
     """Each is imported in a process of its own, which a broken one may well crash."""
     findings = []
     with contextlib.closing(ForkServer(["farm.workers.sandboxed"])) as server:
@@ -85,11 +88,11 @@ def _extras() -> list[Finding]:
             sandbox = Sandbox(server)
             try:
                 version = sandbox.call(sandboxed.version_of_extra, module, extra, needed_by, timeout_s=_IMPORT_S)
-                findings.append(Finding(extra, True, f"{module} {version}"))
+                findings.append(Diagnosis(extra, True, f"{module} {version}"))
             except FarmError as error:
-                findings.append(Finding(extra, False, str(error)))
+                findings.append(Diagnosis(extra, False, str(error)))
             except ChildError as error:
-                findings.append(Finding(extra, False, f"importing {module} {error}; {install_line(extra)}"))
+                findings.append(Diagnosis(extra, False, f"importing {module} {error}; {install_line(extra)}"))
             finally:
                 sandbox.discard()
     return findings
@@ -98,26 +101,28 @@ def _extras() -> list[Finding]:
 async def _cluster_state(target: str, address: str | None) -> ClusterState:
     with (
         contextlib.closing(Scratch()) as scratch,
-        contextlib.closing(ExecutorClient(target, None, address, scratch.path, lambda _: None)) as client,
+        contextlib.closing(
+            ExecutorClient(TARGETS[target], None, executor_at(address), scratch.path, lambda _: None)
+        ) as client,
     ):
         return await client.next_state()
 
 
-def examine(db: str | None, address: str | None) -> list[Finding]:
-    findings = [_versions(), _store(db), Finding("build cache", True, str(default_folder()))]
+def examine(db: str | None, address: str | None) -> list[Diagnosis]:
+    findings = [_versions(), _store(db), Diagnosis("build cache", True, str(default_folder()))]
     try:
         if address is None:
             findings += [finding for target in TARGETS for finding in _here(target)]
             findings += _extras()
-            asyncio.run(_cluster_state("c", None))
-            findings.append(Finding("workers", True, "local processes start", needed=True))
+            asyncio.run(_cluster_state(HOST.name, None))
+            findings.append(Diagnosis("workers", True, "local processes start", needed=True))
         else:
             for target in TARGETS:
                 cluster_state = asyncio.run(_cluster_state(target, address))
                 findings += _devices(target, cluster_state)
-            findings.append(Finding("ray", True, f"{address}: workers on {cluster_state.nodes} nodes", needed=True))
+            findings.append(Diagnosis("ray", True, f"{address}: workers on {cluster_state.nodes} nodes", needed=True))
     except FarmError as error:
-        return [*findings, Finding("ray" if address else "workers", False, str(error), needed=True)]
+        return [*findings, Diagnosis("ray" if address else "workers", False, str(error), needed=True)]
     if not any(finding.ok and finding.subject in TARGETS for finding in findings):
-        findings.append(Finding("targets", False, "no kernel of any target can be tuned", needed=True))
+        findings.append(Diagnosis("targets", False, "no kernel of any target can be tuned", needed=True))
     return findings

@@ -10,40 +10,40 @@ from farm.records.candidate import Candidate, Shape
 from farm.records.device import Device, DeviceType
 from farm.records.errors import FarmError
 from farm.records.job import BuildJob
-from farm.spec.kernel import Kernel
+from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from farm.spec.schema import suggestion
-from farm.targets import default_limits, runner
+from farm.targets import HOST
 from farm.targets.selection import emulated_arch, matches
-from farm.tuning.run import chosen_config, local_model
+from farm.tuning.single_config import chosen_config, local_device_type
+from farm.workers import host_cpu
 from farm.workers.building.generated import schedule_of, sparse_kernel
 from farm.workers.building.source import defines
 from farm.workers.node import Node
+from farm.workers.target import Target
 from kernelgen.compiler import deep_recursion, programs, source_of
 from kernelgen.errors import ScheduleError
 from kernelgen.ir.text import program_text
 from kernelgen.schedule.steps import as_text
 
-_STAND_IN = "sm_80"
 
-
-def _model(kernel: Kernel, device: str | None, note: Callable[[str], None]) -> DeviceType:
-    target = kernel.spec.target
-    if arch := emulated_arch(device, target, kernel.device_kind):
-        return DeviceType(runner("emulator").devices(arch)[0], "")
-    if kernel.device_kind == "cpu" and matches(device, "cpu", (cpu := runner("cpu").devices(None)[0]).name):
+def _device_type(target: Target, device: str | None, note: Callable[[str], None]) -> DeviceType:
+    if arch := emulated_arch(device, target):
+        return DeviceType(target.runner(arch).devices(arch)[0], "")
+    if target is HOST and matches(device, target.device_kind, (cpu := host_cpu.describe()).name):
         return DeviceType(cpu, "")
     try:
         with contextlib.closing(Node(target)) as node:
-            return local_model(node, target, device)
+            return local_device_type(node, target, device)
     except FarmError:
         if device is not None:
             raise
-    if (kind := kernel.device_kind) != "cuda":
-        note(f"note: no {kind} device can be used here, so this is for a modest one; `farm doctor` says why")
-        return DeviceType(Device(kind, f"any {kind} device", "", "", sys.maxsize, default_limits(target)), "")
-    note(f"note: there is no GPU here, so this is for {_STAND_IN}; choose another with --device emulator:ARCH")
-    return DeviceType(runner("emulator").devices(_STAND_IN)[0], "")
+    if arch := target.default_arch:
+        note(f"note: there is no GPU here, so this is for {arch}; choose another with --device emulator:ARCH")
+        return DeviceType(target.runner(arch).devices(arch)[0], "")
+    kind = target.device_kind
+    note(f"note: no {kind} device can be used here, so this is for a modest one; `farm doctor` says why")
+    return DeviceType(Device(kind, f"any {kind} device", "", "", sys.maxsize, target.default_limits), "")
 
 
 def _generated(job: BuildJob, after: str | None) -> dict[str, str | None]:
@@ -66,9 +66,9 @@ def show(
     note: Callable[[str], None],
 ) -> dict[str, Any]:
     """At the first shape that `shape` picks. A hand-written kernel has neither a schedule nor IR."""
-    kernel = Kernel(path)
+    kernel = load_kernel(path)
     problem = Problem(kernel, kernel.shapes(shape)[0])
-    space = problem.space(model := _model(kernel, device, note))
+    space = problem.space(model := _device_type(kernel.target, device, note))
     config = chosen_config(problem, model, space, given)
     with kernel.blamed(), deep_recursion():
         job = problem.build_job(Candidate.of(config), model)

@@ -11,10 +11,12 @@ from farm.records.errors import FarmError
 from farm.records.job import Build, BuildJob, MeasureJob, Sources
 from farm.records.kernel import Arg, Geometry, Method, Workload
 from farm.records.measurement import Measurement, WorkerError
+from farm.targets import HOST, TARGETS
 from farm.targets.c import toolchain as c_toolchain
 from farm.targets.cuda import nvrtc
 from farm.workers import host_cpu
 from farm.workers.data import DataMaker
+from farm.workers.data_source import DataSource
 from farm.workers.node import Node
 from farm.workers.scratch import Scratch
 
@@ -39,7 +41,7 @@ class Stand(contextlib.ExitStack):
         super().__init__()
         self._row, self._notes = row, notes
         self._folder = self.enter_context(contextlib.closing(Scratch())).path
-        self._node = self.enter_context(contextlib.closing(Node(row["target"], self._folder)))
+        self._node = self.enter_context(contextlib.closing(Node(TARGETS[row["target"]], self._folder)))
         report = self._node.report()
         fitting = sorted(filter(self._fits, report.devices), key=lambda device: device.name != row["device"])
         self._device = fitting[0] if fitting else None
@@ -48,9 +50,9 @@ class Stand(contextlib.ExitStack):
             notes.append(f"nothing was run, since this machine has no device like {row['device']}: {cause}")
 
     def _fits(self, device: Device) -> bool:
-        if device.kind == "cpu":
+        if (target := TARGETS[self._row["target"]]) is HOST:
             return not host_cpu.lacking(self._row["arch"]) and device.cores >= self._row["spec"]["measure"]["threads"]
-        if device.kind == "cuda":
+        if target.default_arch:  # its binaries are for an architecture
             return bool(device.arch == self._row["arch"])
         return device.evidence == "measured" and device.name == self._row["device"]
 
@@ -61,9 +63,9 @@ class Stand(contextlib.ExitStack):
         workload = Workload(uuid.uuid4().hex, build.args, Method(max(60.0, measure["timeout_s"]), measure["threads"]))
         try:
             with contextlib.closing(DataMaker(self._folder)) as maker:
-                maker.make(workload, None)
+                maker.make(workload, DataSource())
             build = dataclasses.replace(
-                build, support=c_toolchain.support_for(build.args) if self._device.kind == "cpu" else {}
+                build, support=c_toolchain.support_for(build.args) if TARGETS[build.target] is HOST else {}
             )
             result = self._node.sustain(MeasureJob(workload, (build,), None), self._device, passes, seconds)
         except (FarmError, WorkerError) as error:

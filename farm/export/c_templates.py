@@ -18,10 +18,10 @@ def _bytes(content: bytes) -> str:
     return ",\n".join(",".join(map(str, content[at : at + 32])) for at in range(0, len(content), 32))
 
 
-def environment_in(folder: Path) -> jinja2.Environment:
+def environment_in(*folders: Path) -> jinja2.Environment:
     """With the filters `string` and `bytes`."""
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(folder),
+        loader=jinja2.FileSystemLoader(folders),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

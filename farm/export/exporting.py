@@ -14,7 +14,7 @@ from farm.db.queries import Row
 from farm.files import overwriting
 from farm.records.candidate import assignments
 from farm.records.errors import FarmError, NoResultError
-from farm.records.export import FORMAT_VERSION, MANIFEST, SINGLE_VERSION
+from farm.records.export import FORMAT_VERSION, MANIFEST, SINGLE_VERSION, rank_key
 from farm.results import answers
 from farm.results.result import result_of, weak_checks
 from farm.targets import TARGETS
@@ -43,7 +43,7 @@ def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
         "scratch": build["scratch"],
         "symbols": build["symbols"],
         "build_command": build["command"] or None,
-        "assumes": assumes | ({"threads": measure["threads"]} if row["device_kind"] == "cpu" else {}),
+        "assumes": assumes | ({"threads": measure["threads"]} if TARGETS[row["target"]].can("threads") else {}),
         "resources": row["resources"],
         "toolchain": row["toolchain"],
         "driver": row["driver"] or None,
@@ -80,25 +80,29 @@ def _bundle(
     winners: Sequence[tuple[Row, dict[str, bytes]]], note: Callable[[str], None]
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Each winner as an export in a folder of its own, and the dispatcher where the binaries can be linked into one."""
-    from farm.export.dispatcher import Dispatcher
+    from farm.export.dispatcher import CDispatcher
 
     files: dict[str, bytes] = {}
     manifests = [_manifest(*winner) for winner in winners]
     for number, ((_, its), manifest) in enumerate(zip(winners, manifests, strict=True)):
         files |= {f"{number}/{name}": content for name, content in {**its, MANIFEST: _json(manifest)}.items()}
+    ranked = sorted(range(len(winners)), key=lambda number: rank_key(manifests[number]))
     bundle = {
         "format_version": FORMAT_VERSION,
         **{key: manifests[0][key] for key in ("kernel", "target")},
         "entry": None,
         "build_command": None,
-        "winners": [{**result_of(row), "folder": str(number)} for number, (row, _) in enumerate(winners)],
+        "winners": [
+            {**result_of(row), "folder": str(number), "rank": 1 + ranked.index(number)}
+            for number, (row, _) in enumerate(winners)
+        ],
     }
-    if TARGETS[bundle["target"]].device_kind not in ("cpu", "cuda"):
+    if (target := TARGETS[bundle["target"]]).dispatcher is None:
         return bundle | {"files": sorted(files)}, files
     # The order of the shape's variables is that of the function's parameters, so it must not hang on what was tuned.
     listed = (max(winners, key=lambda winner: winner[0]["last_run_id"])[0]["spec"].get("shapes") or [{}])[0]
     variables = list(listed if listed.keys() == manifests[0]["shape"].keys() else sorted(manifests[0]["shape"]))
-    dispatcher = Dispatcher(variables, manifests, [its for _, its in winners])
+    dispatcher = CDispatcher(target, variables, [manifests[at] for at in ranked], [winners[at][1] for at in ranked])
     files |= dispatcher.sources
     try:
         files |= dispatcher.build()

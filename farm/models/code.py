@@ -13,7 +13,6 @@ from farm.records.kernel import Arg, Geometry
 from farm.records.measurement import CandidateError
 from farm.spec.sources import gather
 from farm.targets.cuda import ptxas
-from farm.targets.cuda import toolchain as cuda_toolchain
 from kernelgen.compiler import printed, programs
 from kernelgen.compute.external import External
 from kernelgen.errors import ScheduleError
@@ -22,7 +21,6 @@ from kernelgen.machine import Cpu
 from kernelgen.printers import c
 from kernelgen.printers.source import Launch, Source
 
-SUFFIXES = {"c": "c", "wasm": "c", "cuda": "cu", "opencl": "cl", "metal": "metal"}
 _ALONE = (1, 1, 1)
 
 
@@ -47,14 +45,17 @@ def _source(plan: Plan, piece: Piece, name: str) -> Source:
     return c.source(program, name, borrows_scratch=True) if isinstance(machine, Cpu) else printed(program, name)
 
 
-def _for_cuda(plan: Plan, code: Code, sources: Sources, entry: str, args: tuple[Arg, ...]) -> Code:
+def _precompiled(plan: Plan, code: Code, sources: Sources, entry: str, args: tuple[Arg, ...]) -> Code:
     """With its PTX and its cubin. A user's function gets the name that it has in those."""
     first = code.launches[0]
-    job = BuildJob("cuda", "", plan.device.arch, "", sources, entry, {}, args, Geometry(first.grid, first.block), 0)
+    geometry = Geometry(first.grid, first.block)
+    job = BuildJob(plan.target.name, "", plan.device.arch, "", sources, entry, {}, args, geometry, 0)
     with tempfile.TemporaryDirectory() as folder:
-        build = cuda_toolchain.build(job, Path(folder))
+        build = plan.target.toolchain().build(job, Path(folder))
     launches = [dataclasses.replace(first, function=build.launches[0].function), *code.launches[1:]]
-    return dataclasses.replace(code, launches=launches, text=build.files[ptxas.PTX], binary=build.files[ptxas.CUBIN])
+    return dataclasses.replace(
+        code, launches=launches, text=build.files[ptxas.PTX], binary=build.files[build.launches[0].module]
+    )
 
 
 def _pointers(names: Sequence[str]) -> tuple[Arg, ...]:
@@ -66,27 +67,27 @@ def generated_code(plan: Plan, piece: Piece) -> Code:
         source = _source(plan, piece, f"{plan.order.name.lower()}_{piece.name}")
         arguments, text = tuple(each.buffer.name for each in piece.operator.arguments), source.text.encode()
         launches = source.launches or [Launch(source.entry, (*arguments, *source.scratch), _ALONE, _ALONE, 0)]
-        files = {f"{piece.name}.{SUFFIXES[plan.target]}": text}
+        files = {f"{piece.name}.{plan.target.suffix}": text}
         code = Code(piece.name, files, arguments, launches, source.scratch, flags=source.flags)
-        if plan.target == "cuda":
+        if plan.support.is_precompiled:
             sources = Sources(text, flags=source.flags)
-            return _for_cuda(plan, code, sources, launches[0].function, _pointers(launches[0].arguments))
+            return _precompiled(plan, code, sources, launches[0].function, _pointers(launches[0].arguments))
         return dataclasses.replace(code, text=text) if source.launches else code
     except (ScheduleError, CandidateError) as error:
-        raise FarmError(f"cannot be built for {plan.target}: {error}") from None
+        raise FarmError(f"cannot be built for {plan.target.name}: {error}") from None
 
 
 def external_code(plan: Plan, function: External, folder: str) -> Code:
     """`folder` is the one of its source file, which several functions may share."""
-    language = "c" if plan.target == "wasm" else plan.target
+    language = plan.target.language
     if language not in function.sources:
         remedy = f"give kg.external {language}=..., or " if language in ("c", "cuda") else ""
-        raise FarmError(f"has no function for {plan.target}; {remedy}define it with kg.compute")
+        raise FarmError(f"has no function for {plan.target.name}; {remedy}define it with kg.compute")
     path, entry = function.sources[language]
     sources, _ = gather(path.parent, path.name, (), ())
     given = {f"a{at}": each for at, each in enumerate((*function.arguments, *function.outputs))}
     scalars = {name: each for name, each in given.items() if isinstance(each, int | float)}
-    files = {f"source.{SUFFIXES[language]}": sources.main, **sources.files}
+    files = {f"source.{plan.target.suffix}": sources.main, **sources.files}
     code = Code(
         entry,
         {f"{folder}/{name}": content for name, content in files.items()},
@@ -95,7 +96,7 @@ def external_code(plan: Plan, function: External, folder: str) -> Code:
         scalars=scalars,
         flags=("-O3",),
     )
-    if language == "c":
+    if not plan.support.is_precompiled:
         return code
     args = tuple(
         Arg(name, "int64" if isinstance(scalars[name], int) else "float32", value=scalars[name])
@@ -104,6 +105,6 @@ def external_code(plan: Plan, function: External, folder: str) -> Code:
         for name in given
     )
     try:
-        return _for_cuda(plan, code, sources, entry, args)
+        return _precompiled(plan, code, sources, entry, args)
     except CandidateError as error:
         raise FarmError(f"{path.name} does not build: {error}") from None

@@ -22,6 +22,7 @@ from farm.models.tables import Tables
 from farm.records.errors import FarmError
 from farm.runtime.model import CompiledModel
 from farm.runtime.model_manifest import MANIFEST, Port
+from farm.targets import HOST, TARGETS
 from farm.workers import host_cpu
 from farm.workers.arrays import Array, dtype_of
 from farm.workers.scratch import Scratch
@@ -40,7 +41,7 @@ def _runs_on_this_cpu(
 ) -> Iterator[list[Array]]:
     """The outputs for each sample."""
     order = dataclasses.replace(order, profile=False, level=2, is_direct=True)
-    (plan := Plan(order, "c", host_cpu.describe(), grids)).add(1, flow)
+    (plan := Plan(order, HOST.name, host_cpu.describe(), grids)).add(1, flow)
     with tempfile.TemporaryDirectory() as folder:
         build_library(order, *ports, [Tables(plan)], Path(folder))
         with contextlib.closing(CompiledModel(Path(folder))) as model:
@@ -66,8 +67,8 @@ def _errors(
     order: CompileOptions, network: Network, grids: Mapping[str, Grid], samples: Samples, exact: Samples, folder: Path
 ) -> dict[str, Any]:
     """Every target does the same arithmetic, so the CPU answers for them all."""
-    if "c" in order.targets:
-        with contextlib.closing(CompiledModel(folder, "c")) as model:
+    if HOST.name in order.targets:
+        with contextlib.closing(CompiledModel(folder, HOST.name)) as model:
             found = list(map(model.run, samples))
     else:
         found = list(_runs_on_this_cpu(order, network.flow(1, 2), grids, (network.inputs, network.outputs), samples))
@@ -77,7 +78,7 @@ def _errors(
 
 
 def _plans(order: CompileOptions, network: Network, grids: Mapping[str, Grid], note: Note) -> list[Plan]:
-    local = {target: local_device(order, target) for target in order.targets}
+    local = {target: local_device(order, TARGETS[target]) for target in order.targets}
     is_remote = order.level == 3 and order.address is not None  # the cluster may have what this machine lacks
     quiet = dataclasses.replace(order, device=None)
     plans = []
@@ -89,13 +90,13 @@ def _plans(order: CompileOptions, network: Network, grids: Mapping[str, Grid], n
         for batch in network.batches:
             plan.add(batch, network.flow(batch, order.level))
     if order.level == 3:
-        tunable = [plan for plan in plans if local[plan.target] or (is_remote and plan.target != "metal")]
-        if left := [plan.target for plan in plans if plan not in tunable]:
+        tunable = [plan for plan in plans if local[plan.target.name] or (is_remote and not plan.support.has_cpu_check)]
+        if left := [plan.target.name for plan in plans if plan not in tunable]:
             note(f"note: there is no device to tune {' or '.join(left)} on")
         tuning.tune(order, tunable, note)
     for plan in plans:
-        if is_remote and not local[plan.target]:
-            plan.device = absent_device(order, plan.target, note)
+        if is_remote and not local[plan.target.name]:
+            plan.device = absent_device(order, plan.target.name, note)
         if order.level >= 2:
             tuning.recall(order, plan)
     return plans

@@ -9,33 +9,33 @@ from farm.db.location import Location
 from farm.models.options import CompileOptions
 from farm.records.device import Device
 from farm.records.errors import FarmError
-from farm.targets import TARGETS, default_limits, runner
+from farm.targets import HOST, TARGETS
 from farm.targets.selection import emulated_arch, matches
-from farm.tuning.run import local_model
+from farm.tuning.single_config import local_device_type
+from farm.workers import host_cpu
 from farm.workers.node import Node
-
-_STAND_IN = "sm_80"
+from farm.workers.target import Target
 
 
 def wanted_device(order: CompileOptions, target: str) -> str | None:
     return order.device if target == order.targets[0] else None
 
 
-def local_device(order: CompileOptions, target: str) -> Device | None:
+def local_device(order: CompileOptions, target: Target) -> Device | None:
     """Or the GPU that is to be emulated. Raises `FarmError` if the target cannot be built here."""
-    wanted, kind = wanted_device(order, target), TARGETS[target].device_kind
-    if target not in ("c", "opencl"):  # the one is quick to fail, and the other is built when the model is opened
-        TARGETS[target].toolchain().identify()
-    if arch := emulated_arch(wanted, target, kind):
-        return runner("emulator").devices(arch)[0]
-    if kind == "cpu":
-        if not matches(wanted, kind, (cpu := runner("cpu").devices(None)[0]).name):
+    wanted = wanted_device(order, target.name)
+    if not target.can("native"):  # the host's compiler is quick to fail, and a driver builds when the model is opened
+        target.toolchain().identify()
+    if arch := emulated_arch(wanted, target):
+        return target.runner(arch).devices(arch)[0]
+    if target is HOST:
+        if not matches(wanted, target.device_kind, (cpu := host_cpu.describe()).name):
             raise FarmError(f"--device {wanted!r} is not this machine's {cpu.name}; compile for a CPU on that CPU")
         return cpu
-    if kind == "metal":
+    if target.model and target.model.has_cpu_check:
         return None
     with contextlib.suppress(FarmError), contextlib.closing(Node(target)) as node:
-        return local_model(node, target, wanted).device
+        return local_device_type(node, target, wanted).device
     return None
 
 
@@ -54,7 +54,6 @@ def absent_device(order: CompileOptions, target: str, note: Callable[[str], None
         return Device(kind, row["device"], row["arch"], row["driver"], 0, row["limits"])
     if wanted is not None and wanted.strip().lower() != kind:
         raise FarmError(f"--device {wanted!r} matches no device for {target}, here or in the store")
-    if kind == "cuda":
-        note(f"note: there is no GPU here, so this is for {_STAND_IN}; choose another with --device emulator:ARCH")
-    arch = _STAND_IN if kind == "cuda" else ""
-    return Device(kind, f"any {arch or target} device", arch, "", 0, default_limits(target))
+    if arch := TARGETS[target].default_arch:
+        note(f"note: there is no GPU here, so this is for {arch}; choose another with --device emulator:ARCH")
+    return Device(kind, f"any {arch or target} device", arch, "", 0, TARGETS[target].default_limits)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from farm.export.c_templates import DRIVER_HEADER, environment_in
+from farm.export.c_templates import environment_in
 from farm.models.options import CompileOptions
 from farm.models.tables import Function, Tables
 from farm.models.weights import write_weights
@@ -17,6 +17,7 @@ from farm.records.errors import FarmError
 from farm.records.kernel import DTYPE_BYTES
 from farm.records.measurement import CandidateError, WorkerError
 from farm.runtime.model_manifest import FORMAT_VERSION, LIBRARY, MANIFEST, WASM, WEIGHTS, Port
+from farm.targets import HOST
 from farm.targets.c import toolchain as c_toolchain
 from farm.targets.metal import toolchain as metal_toolchain
 from farm.targets.wasm import toolchain as wasm_toolchain
@@ -53,7 +54,7 @@ def _tensors(inputs: Sequence[Port], outputs: Sequence[Port]) -> list[dict[str, 
 
 
 def _target(tables: Tables, weights_at: int) -> dict[str, Any]:
-    name = tables.plan.target
+    name, support = tables.plan.target.name, tables.plan.support
     return {
         **{key: getattr(tables, key) for key in ("modules", "functions", "launches", "steps", "programs")},
         "direct_programs": tables.direct_programs,
@@ -61,8 +62,9 @@ def _target(tables: Tables, weights_at: int) -> dict[str, Any]:
         "name": name,
         "word": name,
         "folder": name,
-        "device": name if name in ("cuda", "opencl", "metal") else "cpu",
-        "condition": "defined(__wasm__)" if name == "wasm" else _NATIVE,
+        "device": support.runtime.stem,
+        "runtime": support.runtime,
+        "condition": "defined(__wasm__)" if support.is_separate_module else _NATIVE,
         "arena_bytes": tables.arena_bytes,
         "weights_at": weights_at,
         "weights_bytes": tables.weights_bytes,
@@ -82,7 +84,9 @@ def _metal_check(of: Mapping[str, Any]) -> dict[str, Any]:
         )
         for at, each in enumerate(of["functions"])
     ]
-    own = {"name": "metal-check", "word": "check", "folder": "metal/check", "device": "cpu", "is_fallback": False}
+    own = {"name": "metal-check", "word": "check", "folder": "metal/check", "is_fallback": False}
+    assert HOST.model is not None
+    own |= {"device": HOST.model.runtime.stem, "runtime": HOST.model.runtime}
     return {**of, **own, "functions": functions, "modules": [], "condition": f"{_NATIVE} && defined(METAL_CHECK)"}
 
 
@@ -104,35 +108,36 @@ def _sources(
     for target in targets:
         texts[f"{target['folder']}/tables.inc"] = environment.get_template("tables.inc.jinja").render(target=target)
     runtime = ["plan.h", "memory.inc", "checksum.inc", "threads.inc", "run.inc", "needs.c"]
-    runtime += [f"{target['device']}.inc" for target in targets]
     runtime += [Path(_SCREEN).name for target in targets if target["direct_programs"]]
     copied = {f"runtime/{name}": (_OWN / "runtime" / name).read_bytes() for name in runtime}
-    copied |= {"runtime/libcuda.h": DRIVER_HEADER.read_bytes()} if "cuda.inc" in runtime else {}
+    for path in (target["runtime"] for target in targets):
+        copied |= {f"runtime/{each.name}": each.read_bytes() for each in (path, *path.parent.glob("lib*.h"))}
     return {name: text.encode() for name, text in texts.items()} | copied
 
 
 def _units(tables: Tables) -> dict[str, tuple[str, ...]]:
     """The C files to compile, with their flags."""
-    units = {f"{tables.plan.target}/{next(iter(code.files))}": code.flags for code in tables.codes.values()}
+    units = {f"{tables.plan.target.name}/{next(iter(code.files))}": code.flags for code in tables.codes.values()}
     return units | ({_SCREEN: ("-O3",)} if tables.direct_programs else {})
 
 
 def _build_native(order: CompileOptions, every: Mapping[str, Tables], folder: Path) -> list[str]:
     """Returns the commands that do so again, on any machine."""
-    units = {"runtime/needs.c": (), **(_units(every["c"]) if "c" in every else {})}
+    units = {"runtime/needs.c": (), **(_units(every[HOST.name]) if HOST.name in every else {})}
     shared = [
-        *[c_toolchain.native_flag()] * ("c" in every),
+        *[c_toolchain.native_flag()] * (HOST.name in every),
         *["-fopenmp"] * (order.threads > 1),
         *["-Og", "-g"] * (not order.level),
     ]
     commands = [[*_HIDDEN, *flags, *shared, "-c", name, "-o", f"{name}.o"] for name, flags in units.items()]
     threads = ["-pthread", *["-fopenmp"] * (order.threads > 1)]
     commands.append(main := ["-O2", "-g", *_HIDDEN, *threads, "-c", "model.c", "-o", "model.c.o"])
-    objects, has_check = [command[-1] for command in commands], "metal" in every
+    objects = [command[-1] for command in commands]
+    checked = [tables for tables in every.values() if tables.plan.support.has_cpu_check]
     with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        here = [[*main, *["-DMETAL_CHECK"] * has_check], *commands[:-1]]
+        here = [[*main, *["-DMETAL_CHECK"] * len(checked)], *commands[:-1]]
         list(pool.map(lambda command: run_tool([*c_toolchain.compiler(), *command], folder), here))
-        check = _check_objects(every["metal"], folder, pool) if has_check else []
+        check = [word for tables in checked for word in _check_objects(tables, folder, pool)]
     link, movable = ["-shared", "-Wl,-z,defs", *threads, *objects, "-lm", "-ldl", "-Xlinker"], f"lib{order.name}.so"
     # A program looks for a library by its soname, or else by the path as typed, which may hold in one folder only.
     for name, soname in ((LIBRARY, order.folder.resolve() / LIBRARY), (movable, movable)):
@@ -188,15 +193,16 @@ def build_library(
 ) -> dict[str, Any]:
     """Into an empty folder. Returns what `model.json` holds."""
     weights = write_weights(folder / WEIGHTS, every)
-    by_name, targets = {each.plan.target: each for each in every}, list(map(_target, every, weights.starts))
-    targets += [_metal_check(target) for target in targets if target["name"] == "metal"]
+    by_name, targets = {each.plan.target.name: each for each in every}, list(map(_target, every, weights.starts))
+    targets += [_metal_check(target) for target in targets if by_name[target["name"]].plan.support.has_cpu_check]
     write_files(_sources(order, _tensors(inputs, outputs), targets, weights=weights), folder)
     for name, tables in by_name.items():
         for code in tables.codes.values():
             write_files(code.files, folder / name)
     try:
-        commands = _build_native(order, by_name, folder) if by_name.keys() - {"wasm"} else []
-        commands += _build_wasm(order, by_name["wasm"], folder) if "wasm" in by_name else []
+        separate = [tables for tables in every if tables.plan.support.is_separate_module]
+        commands = _build_native(order, by_name, folder) if len(separate) < len(every) else []
+        commands += [command for tables in separate for command in _build_wasm(order, tables, folder)]
     except (CandidateError, WorkerError) as error:
         raise FarmError(f"the model's code does not build:\n{error}") from None
     (folder / "build.sh").write_text("\n".join(["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', *commands, ""]))

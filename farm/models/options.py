@@ -8,9 +8,11 @@ from pathlib import Path
 
 from farm.records.errors import FarmError
 from farm.spec.schema import suggestion
+from farm.targets import HOST, TARGETS
 from farm.text.options import check_count, parse_duration
 
-PREFERENCE = ("cuda", "metal", "opencl", "c", "wasm")
+_RANKS = {name: target.model.rank for name, target in TARGETS.items() if target.model}
+PREFERENCE = sorted(_RANKS, key=_RANKS.__getitem__)
 DEFAULT_TIME = "2m"
 MAX_BATCH, MAX_THREADS = 4096, 1024
 _DIM = r"([^=]+)=\s*([0-9]{1,10})(?:\s*[,;]|\s|$)"
@@ -21,7 +23,7 @@ class CompileOptions:
     model: Path
     folder: Path
     name: str = "model"
-    targets: tuple[str, ...] = ("c",)  # the best first
+    targets: tuple[str, ...] = (HOST.name,)  # the best first
     level: int = 2
     threads: int = 1
     dims: Mapping[str, int] | None = None
@@ -44,10 +46,10 @@ def _words(given: list[str] | None) -> list[str]:
 
 
 def _targets(given: list[str] | None) -> tuple[str, ...]:
-    names = {word.lower() for word in _words(given)} or {"c"}
+    names = {word.lower() for word in _words(given)} or {HOST.name}
     if unknown := sorted(names.difference(PREFERENCE)):
         raise FarmError(f"--target {unknown[0]!r} is not a target for models; {suggestion(unknown[0], PREFERENCE)}")
-    return tuple(name for name in PREFERENCE if name in names or (name == "c" and len(names) > 1))
+    return tuple(name for name in PREFERENCE if name in names or (name == HOST.name and len(names) > 1))
 
 
 def _dims(given: list[str] | None) -> dict[str, int]:

@@ -7,8 +7,10 @@ from typing import Any
 from farm.models.options import CompileOptions
 from farm.records.device import Device
 from farm.records.digest import digest
+from farm.spec.generator import Generator
 from farm.spec.kernel import Kernel
 from farm.spec.schema import Spec
+from farm.targets import TARGETS
 from farm.workers.building.generated import machine_of
 from kernelgen.compute.operator import Operator, identifier
 from kernelgen.expr.nodes import Op
@@ -57,16 +59,20 @@ def _piece_name(operator: Operator, text: str) -> str:
 
 
 class Plan:
+    """A model's programs on one target and device."""
+
     def __init__(self, order: CompileOptions, target: str, device: Device, grids: Mapping[str, Grid]) -> None:
-        self.order, self.target, self.device = order, target, device
-        self.threads = order.threads if target == "c" else 1
+        self.order, self.target, self.device = order, TARGETS[target], device
+        assert self.target.model is not None
+        self.support = self.target.model
+        self.threads = order.threads if self.target.can("threads") else 1
         self.programs: list[Program] = []
         self.pieces: dict[Operator, Piece] = {}
         self._grids = grids
 
     @property
     def machine(self) -> Machine:
-        return machine_of(self.target, self.device.limits, self.threads)
+        return machine_of(self.target.language, self.device.limits, self.threads)
 
     def add(self, batch: int, flow: Flow) -> None:
         spare, how = flow.copy(), (self.order.level, self.machine, self._grids)
@@ -88,5 +94,7 @@ class Plan:
         """As the farm knows it. A level of quantized data may round either way."""
         is_rounded = self._grids and piece.operator.arguments[-1].dtype in ("int8", "uint8")
         measure = {"threads": self.threads, **({"atol": 1} if is_rounded else {})}
-        keys = {"name": piece.name, "target": self.target, "op": "(of a model)", "transforms": False}
-        return Kernel(self.order.model, Spec.model_validate({**keys, "measure": measure}), piece.text)
+        spec = Spec.model_validate(
+            {"name": piece.name, "target": self.target.name, "transforms": False, "measure": measure}
+        )
+        return Kernel(spec, generator=Generator.of(piece.text))

@@ -76,7 +76,7 @@ class Tables:
                 if isinstance(operator, Operator):
                     code = generated_code(self.plan, self.plan.pieces[operator])
                 else:
-                    path, _ = operator.sources.get("cuda" if self.plan.target == "cuda" else "c", (None, None))
+                    path, _ = operator.sources.get(self.plan.target.language or "", (None, None))
                     code = external_code(
                         self.plan, operator, self._folders.setdefault(path, f"custom{len(self._folders)}")
                     )

@@ -1,7 +1,7 @@
 """Has the farm tune a model's heaviest operators, as a sweep, and finds what the store knows of them all."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from farm.db import queries
 from farm.db.database import Database
@@ -9,22 +9,12 @@ from farm.db.location import Location
 from farm.models.devices import wanted_device
 from farm.models.options import CompileOptions
 from farm.models.plans import Piece, Plan
-from farm.spec.kernel import Kernel
 from farm.sweep import session
-from farm.sweep.config import SweepConfig, SweepFile
+from farm.sweep.config import SweepConfig
+from farm.targets import HOST
 
 _LEAST_S = 6.0  # for one operator: with less, it would get little more than its default and its race
 _LEAST_SHARE = 0.002
-
-
-class _ModelSweepConfig(SweepConfig):
-    def __init__(self, order: CompileOptions, devices: Mapping[str, str | None]) -> None:
-        file = SweepFile.model_construct(specs=[], time=order.time_s, trials=order.trials)
-        super().__init__(order.model, order.address is None, file)
-        self._devices = devices
-
-    def device_for(self, kernel: Kernel) -> str | None:
-        return self._devices[kernel.spec.target]
 
 
 def _heaviest(plans: Sequence[Plan], time_s: float) -> list[tuple[Plan, Piece]]:
@@ -39,15 +29,17 @@ def tune(order: CompileOptions, plans: Sequence[Plan], note: Callable[[str], Non
     began = time.monotonic()
     # The library is built here, so only nodes with this CPU have anything to say.
     devices = {
-        plan.target: plan.device.name if plan.target == "c" else wanted_device(order, plan.target) for plan in plans
+        plan.target.name: plan.device.name if plan.target is HOST else wanted_device(order, plan.target.name)
+        for plan in plans
     }
-    sweep_config, chosen = _ModelSweepConfig(order, devices), _heaviest(plans, order.time_s)
+    config = SweepConfig(order.model, order.address is None, order.time_s, order.trials, devices)
+    chosen = _heaviest(plans, order.time_s)
     for plan, piece in chosen:
-        sweep_config.add(kernel := plan.kernel(piece))
-        sweep_config.uses[kernel] = piece.uses
+        config.add(kernel := plan.kernel(piece))
+        config.weights[kernel] = piece.uses
     if chosen:
         note(f"tuning the heaviest {len(chosen)} of {sum(len(plan.pieces) for plan in plans)} distinct operators")
-        session.run_config(sweep_config, order.address, order.db, began)
+        session.run_config(config, order.address, order.db, began)
 
 
 def recall(order: CompileOptions, plan: Plan) -> None:
@@ -56,6 +48,10 @@ def recall(order: CompileOptions, plan: Plan) -> None:
         rows = [row for row in queries.tasks_with_winners(database) if row["time_ms"] is not None]
     pieces = {piece.name: piece for piece in plan.pieces.values()}
     for row in sorted(rows, key=lambda row: row["last_run_id"]):
-        piece = pieces.get(row["kernel"]) if (row["target"], row["device"]) == (plan.target, plan.device.name) else None
+        piece = (
+            pieces.get(row["kernel"])
+            if (row["target"], row["device"]) == (plan.target.name, plan.device.name)
+            else None
+        )
         if piece and row["version"] == plan.kernel(piece).version:
             piece.winner = {key: row[key] for key in ("config", "time_ms", "evidence")}

@@ -6,27 +6,12 @@ from functools import cached_property
 
 from farm.records.digest import digest
 
-_CPU_LIMITS = ("vector_bytes", "vector_registers", "l1_bytes", "l2_bytes")
-_GROUP_LIMITS = ("multiprocessors", "max_threads", "shared_bytes", "l2_bytes", "float64")
-_GPU_LIMITS = ("capability", "multiprocessors", "max_threads", "shared_bytes", "l2_bytes")
-# The limits that every device of a kind reports. A spec's expressions see them as `device_NAME`.
-LIMITS: Mapping[str, tuple[str, ...]] = {
-    "cpu": _CPU_LIMITS,
-    "cuda": _GPU_LIMITS,
-    "emulator": _GPU_LIMITS,
-    "opencl": _GROUP_LIMITS,
-    "wasm": _CPU_LIMITS,
-    "metal": _GROUP_LIMITS,
-}
-# The kinds that run a device's code without the device. Metal's is a check that runs on the CPU.
-STAND_INS = ("emulator", "metal")
-
 
 @dataclass(frozen=True)
 class Device:
     """One thing that times candidates: a node's CPU, a runtime on it, one GPU, or one core's stand-in for a GPU."""
 
-    kind: str  # a key of LIMITS
+    kind: str  # its target's `device_kind`, or `emulator`
     name: str
     arch: str  # what code is built for: `sm_86`, or a CPU's instruction set
     driver: str
@@ -38,21 +23,22 @@ class Device:
     measures_energy: bool = False
     cuda_version: int = 0  # the newest CUDA that its driver supports, as 12040 for 12.4
     binding: str = ""  # what launches on an NVIDIA GPU: pycuda, or ctypes
+    is_simulated: bool = False  # it runs a device's code without the device, so its times are estimates
 
     @property
     def is_gpu(self) -> bool:
         """Whether its kernels run elsewhere than on the node's cores."""
-        return self.kind not in STAND_INS and self.uid != "cpu"
+        return not self.is_simulated and self.uid != "cpu"
 
     @property
     def evidence(self) -> str:
         """What the times that it gives are."""
-        return "estimated" if self.kind in STAND_INS else "measured"
+        return "estimated" if self.is_simulated else "measured"
 
 
 @dataclass(frozen=True)
 class DeviceType:
-    """A device model with a toolchain. Its devices are interchangeable: they share a search and a winner."""
+    """A make of device with a toolchain. Its devices are interchangeable: they share a search and a winner."""
 
     device: Device  # any one of them
     toolchain: str

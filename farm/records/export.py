@@ -1,6 +1,7 @@
 """An export's `kernel.json`."""
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,22 @@ FORMAT_VERSION = 2
 SINGLE_VERSION = 1  # version 2 only adds exports of several winners, so one winner is still written as 1
 
 
+class _Files(dict[str, bytes]):
+    def __missing__(self, name: str) -> bytes:
+        raise FarmError(f"the export lacks its file {name}; `farm export` writes it")
+
+
 @dataclass(frozen=True)
 class Export:
+    """One exported winner, with the contents of its files."""
+
     name: str
     target: str
     shape: dict[str, int]
     device: str
     args: tuple[Arg, ...]
     launches: tuple[Launch, ...]
-    modules: dict[str, bytes]
+    files: dict[str, bytes]
     scratch: dict[str, int]
     symbols: dict[str, str]
     assumes: dict[str, Any]
@@ -58,8 +66,21 @@ def require_known_version(path: Path, version: int, newest: int) -> None:
         )
 
 
+def rank_key(manifest: Mapping[str, Any]) -> tuple[bool, int]:
+    """Of two winners that can both run, a measured one goes first, and then the one that uses more of the CPU."""
+    return manifest["evidence"] != "measured", -len(manifest["assumes"]["arch"].split())
+
+
+def _ranked_parts(folder: Path, winners: Sequence[Mapping[str, Any]]) -> list[Path]:
+    def rank(winner: Mapping[str, Any]) -> Any:
+        """An export from an earlier release has no `rank`; its dispatcher was ordered by the same key."""
+        return winner.get("rank") or rank_key(json.loads((folder / winner["folder"] / MANIFEST).read_bytes()))
+
+    return [folder / winner["folder"] for winner in sorted(winners, key=rank)]
+
+
 def read_export(folder: Path, is_part: bool = False) -> list[Export]:
-    """Its winners: one, or those that its dispatcher chooses among."""
+    """Its winners: one, or those that its dispatcher chooses among, by rank."""
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
@@ -67,10 +88,12 @@ def read_export(folder: Path, is_part: bool = False) -> list[Export]:
         if manifest.get("evidence") == "imported":
             raise FarmError(f"{path} is of an imported result, which has a config but no binary; tune the kernel")
         if "winners" in manifest and not is_part:
-            return [read_export(folder / winner["folder"], is_part=True)[0] for winner in manifest["winners"]]
+            return [read_export(part, is_part=True)[0] for part in _ranked_parts(folder, manifest["winners"])]
         launches = tuple(map(_launch, manifest["launches"]))
-        # OpenCL is built from its source when it is loaded, and Metal runs as its check.
-        needed = manifest["files"] if manifest["target"] in ("opencl", "metal") else [each.module for each in launches]
+        needed = [
+            *(each.module for each in launches),
+            *(name for name in manifest["files"] if (folder / name).exists()),
+        ]
         export = Export(
             name=manifest["kernel"],
             target=manifest["target"],
@@ -78,7 +101,7 @@ def read_export(folder: Path, is_part: bool = False) -> list[Export]:
             device=manifest["device"],
             args=tuple(map(_arg, manifest["args"])),
             launches=launches,
-            modules={name: (folder / name).read_bytes() for name in needed},
+            files=_Files({name: (folder / name).read_bytes() for name in needed}),
             scratch=manifest["scratch"],
             symbols=manifest["symbols"],
             assumes=manifest["assumes"],

@@ -23,6 +23,7 @@ class Recipe:
     """What a worker generates a kernel's source from, together with the job's macros."""
 
     operator: str  # as JSON
+    language: str
     schedule: str | None  # a hand-written one
     limits: Mapping[str, int]  # the device's
     threads: int

@@ -37,7 +37,7 @@ class Arg:
     value: Number | None = None
     fill: Number | None = None
     range: tuple[Number, Number] | None = None
-    file: str | None = None  # a path on the coordinator's machine; only the data travels
+    is_supplied: bool = False  # whether its data is the user's
     symbol: bool = False  # copied to the module's variable of this name, not passed
     values: tuple[Number, ...] | None = None  # what its random data is drawn from
 

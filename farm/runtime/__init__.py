@@ -1,26 +1,15 @@
-"""Exported kernels and compiled models as Python functions."""
+"""Exported kernels and compiled models as Python functions. It needs NumPy alone."""
 
+import importlib
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from farm.records.errors import FarmError
-from farm.records.export import MANIFEST, Export, read_export
+from farm.records.export import MANIFEST, read_export
 from farm.runtime import model_manifest
-from farm.targets.copying import COPYING
-
-
-def _load_one(export: Export) -> Callable[..., Any]:
-    if export.target == "c":
-        from farm.targets.c.loader import CpuKernel
-
-        return CpuKernel(export)
-    if export.target in COPYING:
-        return COPYING[export.target](export)
-    from farm.targets.cuda.loader import GpuKernel
-
-    return GpuKernel(export)
+from farm.targets import TARGETS
 
 
 def load(folder: str | os.PathLike[str], target: str | None) -> Callable[..., Any]:
@@ -31,10 +20,9 @@ def load(folder: str | os.PathLike[str], target: str | None) -> Callable[..., An
     exports = read_export(Path(folder))
     if target is not None and target.strip().lower() != exports[0].target:
         raise FarmError(f"{folder} holds a kernel for the target {exports[0].target}, not {target}")
-    if unknown := [export.target for export in exports if export.target not in ("c", "cuda", "ptx", *COPYING)]:
-        raise FarmError(f"{folder} holds a kernel for the target {unknown[0]!r}, which this release cannot load")
-    if len(exports) == 1:
-        return _load_one(exports[0])
-    from farm.runtime.choice import Choice
+    if not (known := TARGETS.get(exports[0].target)) or not known.loader_module:
+        raise FarmError(f"{folder} holds a kernel for the target {exports[0].target!r}, which this release cannot load")
+    from farm.runtime.dispatch import Dispatch
 
-    return Choice(exports, _load_one)
+    loader = importlib.import_module(known.loader_module).LOADER
+    return Dispatch(exports, loader) if exports[1:] else loader(exports[0])

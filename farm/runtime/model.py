@@ -11,7 +11,7 @@ import numpy as np
 
 from farm.records.errors import FarmError
 from farm.records.kernel import DTYPE_BYTES, Arg
-from farm.runtime.model_engines import Native, Wasm
+from farm.runtime.model_engines import Native, Wasm, model_support
 from farm.runtime.model_manifest import MANIFEST, Port, read_model
 from farm.targets.binding import detached, require_layout, returned, shape_of
 from farm.targets.cuda import loader as cuda_loader
@@ -38,7 +38,7 @@ os.register_at_fork(after_in_child=_renew_locks)
 
 
 class CompiledModel:
-    """The inputs go in order or by name. `target` says where it runs."""
+    """A compiled model as a function. The inputs go in order or by name, and `target` says where it runs."""
 
     def __init__(self, folder: Path, target: str | None = None) -> None:
         self._manifest = manifest = read_model(folder)
@@ -48,8 +48,9 @@ class CompiledModel:
         _OPEN.add(self)
         names = list(manifest["targets"])
         target = target.strip().lower() if target else names[0] if len(names) == 1 else None
-        kind = Wasm if target == "wasm" and "wasm" in names else Native
-        if kind is Native and names == ["wasm"]:
+        separate = [name for name in names if (its := model_support(name)) and its.is_separate_module]
+        kind = Wasm if target in separate else Native
+        if kind is Native and names == separate:
             raise FarmError(f"{folder}: the model was not compiled for the target {target}")
         self._engine = kind(folder, manifest["name"], target)
         self.target = self._engine.target
@@ -126,7 +127,8 @@ class CompiledModel:
         return 1
 
     def _enqueue(self, inputs: Sequence[Any]) -> list[Any]:
-        if not isinstance(self._engine, Native) or self.target != "cuda" or not all(map(cuda_loader.on_gpu, inputs)):
+        is_able = (support := model_support(self.target)) and support.takes_device_arrays
+        if not isinstance(self._engine, Native) or not is_able or not all(map(cuda_loader.on_gpu, inputs)):
             raise TypeError(f"the model runs on {self.target}; only on cuda may its inputs be on the GPU, and then all")
         batch = self._batch([shape_of(each) for each in inputs])
         addresses = [

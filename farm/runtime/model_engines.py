@@ -12,9 +12,10 @@ import numpy as np
 from farm.records.errors import FarmError
 from farm.records.measurement import CandidateError
 from farm.runtime.model_manifest import LIBRARY, WASM, WEIGHTS
+from farm.targets import TARGETS
 from farm.targets.c.loader import open_library
-from farm.targets.opencl import platforms
 from farm.workers.arrays import Array, as_bytes
+from farm.workers.target import ModelSupport
 
 _POINTER, _TEXT, _INT64 = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
 
@@ -26,21 +27,17 @@ def _read(path: Path) -> bytes:
         raise FarmError(f"cannot read {path}: {error.strerror}; compile the model again") from None
 
 
-def _opencl_loader() -> str:
-    """pyopencl's own, if it has one: only that knows of the PoCL that pip installs."""
-    try:
-        pyopencl = platforms.api()  # importing it also tells the loader where to look
-    except FarmError:
-        return "opencl"
-    found = sorted(Path(pyopencl.__file__).parent.glob(".libs/libOpenCL*"))
-    return f"opencl:{found[0]}" if found else "opencl"
+def model_support(target: str | None) -> ModelSupport | None:
+    return TARGETS[target].model if target in TARGETS else None
 
 
 class Native:
+    """A compiled model's shared library."""
+
     def __init__(self, folder: Path, name: str, target: str | None) -> None:
         self._library, self._name = open_library(_read(folder / LIBRARY)), name
         self.gpu = int(number) if (number := (target or "").removeprefix("cuda:")).isdecimal() else 0
-        wanted = _opencl_loader() if target == "opencl" else target
+        wanted = support.open_as() if (support := model_support(target)) and support.open_as else target
         opening = self._function("open", _POINTER, _TEXT, _TEXT)
         self._error = self._function("error", _TEXT)
         self._model = opening(os.fsencode(folder / WEIGHTS), wanted and os.fsencode(wanted))
@@ -86,6 +83,8 @@ class Native:
 
 
 class Wasm:
+    """A compiled model's WebAssembly module."""
+
     target = "wasm"
 
     def __init__(self, folder: Path, name: str, _: str | None) -> None:

@@ -1,7 +1,9 @@
 """A spec's `op`: its definition at each shape, and its space of schedules on each device."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from farm.files.reading import locate, read_utf8
@@ -10,10 +12,12 @@ from farm.records.digest import digest
 from farm.records.errors import FarmError
 from farm.records.job import Recipe
 from farm.records.kernel import Arg
+from farm.records.user_function import UserFunction
 from farm.spec.reference import find_reference
-from farm.spec.schema import Spec, suggestion
+from farm.spec.schema import Spec, SpecFile, suggestion
+from farm.targets import TARGETS
 from farm.workers import definitions
-from farm.workers.building.generated import machine_of, roomy_machine
+from farm.workers.building.generated import machine_of
 from farm.workers.sandbox.forkserver import ForkServer
 from farm.workers.sandbox.sandbox import ChildError, Sandbox
 from kernelgen.compiler import deep_recursion, source_of
@@ -35,7 +39,7 @@ class Generated:
 
     def __init__(self, spec: Spec, text: str, schedule: str | None, is_sparse: bool) -> None:
         self._is_sparse = is_sparse and schedule is None
-        self._spec, self.text, self._schedule = spec, text, schedule
+        self._spec, self._target, self.text, self._schedule = spec, TARGETS[spec.target], text, schedule
         self._operator = operator = Operator.from_json(text)
         self._spaces: dict[Machine, DerivedSpace] = {}
         self.args = tuple(
@@ -57,7 +61,7 @@ class Generated:
     def space(self, limits: Mapping[str, int]) -> DerivedSpace:
         if self._schedule is not None:
             return DerivedSpace({name: tuple(values) for name, values in self._spec.params.items()}, ())
-        if (machine := machine_of(self._spec.target, limits, self._spec.measure.threads)) not in self._spaces:
+        if (machine := machine_of(self._target.language, limits, self._spec.measure.threads)) not in self._spaces:
             with deep_recursion():
                 own = SparseKernel.on(self._operator, machine) if self._is_sparse else None
                 self._spaces[machine] = own.space() if own else derive_space(self._operator, machine)
@@ -66,72 +70,79 @@ class Generated:
     def check_schedule(self, names: Config) -> None:
         """A hand-written one, on a device that is large enough for any."""
         if self._schedule is not None:
-            machine = roomy_machine(self._spec.target, self._spec.measure.threads)
+            room = {"max_threads": 1024, "shared_bytes": 1 << 20} if self._target.can("launch") else {}
+            limits = {**self._target.default_limits, **room}
+            machine = machine_of(self._target.language, limits, self._spec.measure.threads)
             try:
                 with deep_recursion():
                     source_of(scheduled(self._operator, machine, names, self._schedule)[1], self._spec.name)
             except ScheduleError as error:
-                raise FarmError(f"schedule: {self._spec.schedule}: {error} (at {assignments(names)})") from None
+                raise FarmError(f"schedule: {error} (at {assignments(names)})") from None
 
     def recipe(self, limits: Mapping[str, int], checks_bounds: bool) -> Recipe:
-        return Recipe(self.text, self._schedule, limits, self._spec.measure.threads, checks_bounds, self._is_sparse)
+        language, threads = self._target.language or "", self._spec.measure.threads
+        return Recipe(self.text, language, self._schedule, limits, threads, checks_bounds, self._is_sparse)
 
 
+Define = Callable[[Sequence[Shape]], list[str]]  # gives the operator at each shape, as JSON
+
+
+@dataclass
 class Generator:
-    def __init__(self, spec: Spec, folder: Path, operator: str | None) -> None:
-        """An `operator` that is given, as JSON, stands in for the spec's."""
-        assert spec.op is not None
-        self._spec, self._op, self._schedule = spec, spec.op.strip(), None
-        self._file = find_reference(folder, self._op, "op") if ":" in self._op or self._op.endswith(".py") else None
-        if self._file is None and (built_in := self._op.lower().replace("-", "_")) in OPERATORS:
-            self._op = built_in
-        elif self._file is None and operator is None:
-            raise FarmError(
-                f'op: {self._op!r} is neither built in nor "FILE.py:FUNCTION"; {suggestion(self._op, OPERATORS)}'
-            )
-        if spec.schedule:
-            try:
-                self._schedule = read_utf8(locate(folder, spec.schedule), MAX_SCHEDULE_BYTES).decode(errors="replace")
-            except FarmError as error:
-                raise FarmError(f"schedule: {error}") from None
-        self.files = [
-            *(self._file.files if self._file else ()),
-            *([locate(folder, spec.schedule)] if spec.schedule else ()),
-        ]
-        self._defined: dict[str, str] = {digest({}): operator} if operator else {}
-        self.key = digest(
-            generator_version(),
-            self._file.key if self._file else operator or self._op,
-            spec.dtype,
-            self._schedule,
-            spec.options,
-        )
+    """An operator at any shape, from which the tensor compiler writes a kernel's source."""
+
+    definitions: Define
+    key: str  # of the definition, the schedule and the compiler
+    schedule: str | None = None  # the text of a hand-written one
+    is_sparse: bool = False
+    files: Sequence[Path] = ()  # that the definition and the schedule were read from
+    _defined: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, operator: str) -> "Generator":
+        """Of one operator, as JSON, whose sizes are fixed."""
+        return cls(lambda shapes: [operator] * len(shapes), digest(generator_version(), operator, None, None, {}))
 
     def define(self, shapes: Sequence[Shape]) -> None:
-        """Those of one call share a process."""
-        if not (new := [shape for shape in shapes if digest(shape) not in self._defined]):
-            return
-        if self._file is None:
-            texts = [
-                definitions.define(OPERATORS[self._op], self._op, shape, self._spec.dtype, self._spec.options, None)
-                for shape in new
-            ]
-        else:
-            with contextlib.closing(ForkServer(["farm.workers.definitions"])) as server:
-                sandbox, given = (
-                    Sandbox(server),
-                    (self._file.path, self._file.function, new, self._spec.dtype, self._spec.options),
-                )
-                try:
-                    texts = sandbox.call(
-                        definitions.define_from_file, *given, timeout_s=DEFINITION_TIMEOUT_S + len(new)
-                    )
-                except ChildError as error:
-                    raise FarmError(f"op: {self._op} {error}") from None
-                finally:
-                    sandbox.discard()
-        self._defined.update(zip(map(digest, new), texts, strict=True))
+        """The shapes of one call share a process."""
+        if new := [shape for shape in shapes if digest(shape) not in self._defined]:
+            self._defined.update(zip(map(digest, new), self.definitions(new), strict=True))
 
-    def at(self, shape: Shape) -> Generated:
+    def at(self, spec: Spec, shape: Shape) -> Generated:
         self.define([shape])
-        return Generated(self._spec, self._defined[digest(shape)], self._schedule, self._op == "int6_sparse_matmul")
+        return Generated(spec, self._defined[digest(shape)], self.schedule, self.is_sparse)
+
+
+def _define_in_sandbox(spec: SpecFile, function: UserFunction, shapes: Sequence[Shape]) -> list[str]:
+    with (
+        contextlib.closing(ForkServer(["farm.workers.definitions"])) as server,
+        contextlib.closing(Sandbox(server)) as sandbox,
+    ):
+        given = (function.path, function.name, shapes, spec.dtype, spec.options)
+        try:
+            return sandbox.call(definitions.define_from_file, *given, timeout_s=DEFINITION_TIMEOUT_S + len(shapes))
+        except ChildError as error:
+            raise FarmError(f"op: {spec.op} {error}") from None
+
+
+def load_generator(spec: SpecFile, folder: Path) -> Generator:
+    """Of a spec file's `op`: a built-in operator, or a function in a file."""
+    op, files, schedule = (spec.op or "").strip(), [], None
+    define: Define
+    if ":" in op or op.endswith(".py"):
+        function = find_reference(folder, op, "op")
+        define, key, files = functools.partial(_define_in_sandbox, spec, function), function.key, [*function.files]
+    elif (key := op.lower().replace("-", "_")) in OPERATORS:
+
+        def define(shapes: Sequence[Shape]) -> list[str]:
+            return [definitions.define(OPERATORS[key], key, shape, spec.dtype, spec.options, None) for shape in shapes]
+    else:
+        raise FarmError(f'op: {op!r} is neither built in nor "FILE.py:FUNCTION"; {suggestion(op, OPERATORS)}')
+    if spec.schedule:
+        files.append(path := locate(folder, spec.schedule))
+        try:
+            schedule = read_utf8(path, MAX_SCHEDULE_BYTES).decode(errors="replace")
+        except FarmError as error:
+            raise FarmError(f"schedule: {error}") from None
+    whole = digest(generator_version(), key, spec.dtype, schedule, spec.options)
+    return Generator(define, whole, schedule, key == "int6_sparse_matmul", files)

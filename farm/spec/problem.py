@@ -1,6 +1,8 @@
 """A kernel at one shape: its arguments as numbers and, given a device model, its space and its build jobs."""
 
 import dataclasses
+import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 
 from farm.records.candidate import Candidate, Config, Shape, Value, assignments
@@ -16,8 +18,8 @@ from farm.spec.formulas import fitted
 from farm.spec.kernel import Kernel
 from farm.spec.schema import ArgSpec
 from farm.text.formatting import size_text
-
-_DEBUG_FLAGS: Mapping[str, tuple[str, ...]] = {"cuda": ("-lineinfo",), "opencl": ()}  # OpenCL 1.2 has none
+from farm.workers.data_source import DataSource
+from farm.workers.host_cpu import memory_bytes
 
 
 def _limits(model: DeviceType) -> Config:
@@ -25,14 +27,14 @@ def _limits(model: DeviceType) -> Config:
 
 
 class Problem:
-    """Making one checks all that can be checked without a device."""
+    """A kernel at one shape. Making one checks all that can be checked without a device."""
 
     def __init__(self, kernel: Kernel, shape: Shape) -> None:
         self.kernel, self.shape = kernel, shape
         with kernel.blamed():
-            self._generated = kernel.generator.at(shape) if kernel.generator else None
-        is_derived = self._generated is not None and not kernel.spec.schedule
-        self._any_device = Space({}) if is_derived else self._space(kernel.spec.params, self._written_constraints(), {})
+            self._generated = kernel.generator.at(kernel.spec, shape) if kernel.generator else None
+        written = ({}, []) if kernel.has_derived_space else (kernel.spec.params, self._written_constraints())
+        self._any_device = self._space(*written, {})
         with kernel.blamed():
             # Where a scalar depends on the config, the reference gets the default's.
             self.args = self._args(self._any_device.default)
@@ -52,12 +54,16 @@ class Problem:
         """A generated kernel's, as JSON."""
         return self._generated.text if self._generated else None
 
+    @property
+    def data_source(self) -> DataSource:
+        return DataSource(self.kernel.data, self.kernel.reference, self.operator)
+
     def require_room(self, available_bytes: int, where: str, with_data_only: bool = False) -> None:
         arrays = [arg for arg in self.args if arg.has_data or (arg.shape is not None and not with_data_only)]
         if (total := sum(arg.nbytes for arg in arrays)) > available_bytes:
             largest = max(arrays, key=lambda arg: arg.nbytes)
             raise FarmError(
-                f"{self.kernel.path}: args.{largest.name} takes {size_text(largest.nbytes)}, and all arguments "
+                f"{self.kernel.label}: args.{largest.name} takes {size_text(largest.nbytes)}, and all arguments "
                 f"{size_text(total)}, but {where} is {size_text(available_bytes)}; choose a smaller shape"
             )
 
@@ -67,15 +73,17 @@ class Problem:
         self.require_room(device.memory_bytes, f"the memory of {device.name}")
         if self.kernel.method.objective == "energy" and not device.measures_energy:
             raise FarmError(
-                f'{self.kernel.path}: measure.objective is "energy", but {device.name} cannot measure energy; '
+                f'{self.kernel.label}: measure.objective is "energy", but {device.name} cannot measure energy; '
                 'that needs a GPU whose NVML reports energy or power, or else use "time"'
             )
         if threads > device.cores:
             raise FarmError(
-                f"{self.kernel.path}: measure.threads is {threads}, but {device.name} has {device.cores} cores"
+                f"{self.kernel.label}: measure.threads is {threads}, but {device.name} has {device.cores} cores"
             )
         if not device.limits.get("float64", True) and (wide := [a.name for a in self.args if a.dtype == "float64"]):
-            raise FarmError(f"{self.kernel.path}: {wide[0]} is float64, which {device.name} does not have; use float32")
+            raise FarmError(
+                f"{self.kernel.label}: {wide[0]} is float64, which {device.name} does not have; use float32"
+            )
         if self._generated:
             parameters = self._generated.space(device.limits).parameters
             with self.kernel.blamed():
@@ -103,7 +111,7 @@ class Problem:
                 None,
             )
         except ExpressionError as error:
-            raise FarmError(f"{self.kernel.path}: constraints: {error}") from None
+            raise FarmError(f"{self.kernel.label}: constraints: {error}") from None
 
     def task(self, model: DeviceType) -> Task:
         spec = self.kernel.spec
@@ -115,7 +123,7 @@ class Problem:
         """Raises `FarmError` if an expression of the launch or of a scalar has no fit value for this config."""
         kernel, names = self.kernel, {**self.shape, **candidate.config}
         macros = {kernel.spec.macro_prefix + name: value for name, value in names.items()}
-        debug_flags = _DEBUG_FLAGS.get(kernel.device_kind, ("-g",)) if debuggable else ()
+        debug_flags = kernel.target.debug_flags if debuggable else ()
         return BuildJob(
             target=kernel.spec.target,
             toolchain=model.toolchain,
@@ -123,12 +131,12 @@ class Problem:
             device=model.device.name,
             sources=dataclasses.replace(kernel.sources, flags=kernel.sources.flags + debug_flags),
             entry=kernel.spec.entry or kernel.spec.name,
-            macros=macros | ({"FARM_THREADS": kernel.method.threads} if kernel.device_kind == "cpu" else {}),
+            macros=macros | ({"FARM_THREADS": kernel.method.threads} if kernel.target.can("threads") else {}),
             args=self._args(candidate.config),
             geometry=self._geometry({**names, **_limits(model)}),
             timeout_s=kernel.build_timeout_s,
             transforms=candidate.transforms if kernel.searches_transforms or candidate.transforms else None,
-            counts_cycles=kernel.method.timer == "cycles" and model.device.kind == "cuda",
+            counts_cycles=kernel.method.timer == "cycles" and not model.device.is_simulated,
             recipe=self._generated.recipe(model.device.limits, debuggable) if self._generated else None,
         )
 
@@ -140,10 +148,10 @@ class Problem:
                 parameters, [each for each in constraints if unknown.isdisjoint(each.names)], {**self.shape, **limits}
             )
         except ExpressionError as error:
-            raise FarmError(f"{self.kernel.path}: constraints: {error}") from None
+            raise FarmError(f"{self.kernel.label}: constraints: {error}") from None
         except EmptySpaceError as error:
             at = f" at {assignments(self.shape)}" if self.shape else ""
-            raise FarmError(f"{self.kernel.path}: constraints{at}: {error}; loosen them, or add values") from None
+            raise FarmError(f"{self.kernel.label}: constraints{at}: {error}; loosen them, or add values") from None
 
     def _args(self, config: Config) -> tuple[Arg, ...]:
         if self._generated:
@@ -163,7 +171,7 @@ class Problem:
             shape=tuple(formula.count(self.shape) for formula in kernel.dimensions[arg.name]),
             fill=None if arg.fill is None else fitted(arg.fill, arg.dtype, f"{key}.fill"),
             range=(ends[0], ends[1]) if ends else None,
-            file=str(kernel.data_files[arg.name]) if arg.file else None,
+            is_supplied=arg.name in kernel.data,
             symbol=arg.symbol,
         )
 
@@ -176,3 +184,17 @@ class Problem:
             return x, y, z
 
         return Geometry(extent("grid"), extent("block"), launch["shared_bytes"][0].count(names, least=0))
+
+
+def checked_problems(kernel: Kernel, shapes: list[Shape], on_this_machine: bool) -> list[Problem]:
+    """Raises `FarmError` for a shape whose data this machine has no room for."""
+    if kernel.generator:
+        with kernel.blamed():
+            kernel.generator.define(shapes)
+    problems = [Problem(kernel, shape) for shape in shapes]
+    temp = tempfile.gettempdir()
+    for problem in problems:
+        if on_this_machine or kernel.has_reference:
+            problem.require_room(memory_bytes(), "this machine's memory")
+        problem.require_room(shutil.disk_usage(temp).free, f"the free space in {temp}", with_data_only=True)
+    return problems

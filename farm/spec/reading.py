@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from farm.files.reading import read_utf8
 from farm.records.errors import FarmError
-from farm.spec.schema import Keys, Spec
+from farm.spec.schema import Keys
 
 T = TypeVar("T", bound=Keys)
 
@@ -34,10 +34,6 @@ def _describe(error: Mapping[str, Any], document: Any) -> str:
     else:
         message = f"{error['msg'].removeprefix('Input ')}, not {str(error['input'])[:80]!r}"
     return f"{place.lstrip('.')}: {message}" if place else message
-
-
-def read_spec(path: Path) -> Spec:
-    return read_toml(path, Spec)
 
 
 def read_toml(path: Path, schema: type[T]) -> T:

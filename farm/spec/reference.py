@@ -3,24 +3,18 @@
 import ast
 import os
 import re
+import sys
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from farm.files.reading import locate
 from farm.records.digest import digest, file_digest
 from farm.records.errors import FarmError
+from farm.records.user_function import UserFunction
 
 _WRITING_MODES = {mode + rest for mode in "wax" for rest in ("", "b", "t", "+", "b+")}
-
-
-@dataclass(frozen=True)
-class Reference:
-    path: Path
-    function: str
-    key: str  # of its file, the modules beside it that it imports, and the data files that they name
-    files: tuple[Path, ...]  # all of those
 
 
 def _parse(path: Path, key: str) -> ast.Module:
@@ -61,7 +55,7 @@ def _named_files(tree: ast.Module, root: Path) -> Iterator[tuple[str, Path]]:
             yield text, root / text
 
 
-def find_reference(folder: Path, written: str, key: str = "reference") -> Reference:
+def find_reference(folder: Path, written: str, key: str = "reference") -> UserFunction:
     file, _, function = (part.strip() for part in written.rpartition(":"))
     if not file.endswith(".py") or not function.isidentifier():
         raise FarmError(f'{key}: {written!r} is not of the form "FILE.py:FUNCTION"')
@@ -77,4 +71,18 @@ def find_reference(folder: Path, written: str, key: str = "reference") -> Refere
             unread += _imported_files(tree, current, path.parent)
             data |= dict(_named_files(tree, path.parent))
     contents = {name: file_digest(file) for name, file in data.items()}
-    return Reference(path, function, digest(function, list(texts.values()), contents), (*texts, *data.values()))
+    return UserFunction(path, function, digest(function, list(texts.values()), contents), (*texts, *data.values()))
+
+
+def pickled_function(function: Callable[..., Any]) -> UserFunction:
+    """A lambda or a closure is keyed by its code. A module's function is pickled by name: its file is then tracked
+    as one that the function reads."""
+    import cloudpickle
+
+    try:
+        pickled = cloudpickle.dumps(function)
+    except Exception as error:
+        raise FarmError(f"reference: it cannot be sent to another process: {error}") from None
+    path = Path(getattr(getattr(function, "__code__", None), "co_filename", "<function>"))
+    name, import_path = getattr(function, "__name__", "it"), tuple(map(os.path.abspath, sys.path))
+    return UserFunction(path, name, digest(pickled), pickled=pickled, import_path=import_path)

@@ -20,7 +20,8 @@ from pydantic import (
 
 from farm.records.candidate import Value
 from farm.records.kernel import DTYPE_BYTES, Number, Role, is_inexact
-from farm.targets import TARGETS
+from farm.targets import TARGETS, names_with
+from farm.workers.target import Capability
 
 MAX_PARAMS = 256
 MAX_VALUES = 100_000
@@ -49,6 +50,11 @@ _AMBIGUOUS = {
     "int": "int32 or int64",
     "uint": "uint32 or uint64",
     "long": "int64",
+}
+# For a target that has launches.
+_HINTS = {
+    "threads": "; a GPU's threads are in launch.block",
+    "shared_bytes": "; declare an array of shared memory in the kernel instead",
 }
 
 
@@ -141,6 +147,8 @@ Tolerance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Keys(BaseModel):
+    """A table of a TOML file. Its keys may have any letter case, and an unknown one is an error."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
 
     @model_validator(mode="before")
@@ -152,7 +160,7 @@ class Keys(BaseModel):
         for key, value in table.items():
             name = key.lower().replace("-", "_")
             if name not in cls.model_fields:
-                misplaced = name in Spec.model_fields and cls in (ArgSpec, LaunchSpec, MeasureSpec)
+                misplaced = name in SpecFile.model_fields and cls in (ArgSpec, LaunchSpec, MeasureSpec)
                 hint = "move it above the first [table]" if misplaced else suggestion(key, cls.model_fields)
                 raise ValueError(f"unknown key {key!r}; {hint}")
             if name in lowered:
@@ -162,6 +170,8 @@ class Keys(BaseModel):
 
 
 class ArgSpec(Keys):
+    """One entry of a spec's `[[args]]`."""
+
     name: Name
     dtype: Annotated[str, BeforeValidator(lower), AfterValidator(_dtype)]
     shape: Annotated[Formulas, Field(max_length=32)] | None = None
@@ -193,12 +203,16 @@ class ArgSpec(Keys):
 
 
 class LaunchSpec(Keys):
+    """A spec's `[launch]` table."""
+
     grid: Annotated[Formulas, Field(min_length=1, max_length=3)]
     block: Annotated[Formulas, Field(min_length=1, max_length=3)]
     shared_bytes: Formula = "0"
 
 
 class MeasureSpec(Keys):
+    """A spec's `[measure]` table."""
+
     timeout_s: Seconds = 10.0
     build_timeout_s: Seconds | None = None
     threads: Annotated[int, Field(ge=1)] = 1
@@ -210,15 +224,11 @@ class MeasureSpec(Keys):
 
 
 class Spec(Keys):
+    """A kernel's description: its arguments, its space and how it is measured. It names no source and no reference."""
+
     name: Annotated[Line, Field(max_length=200)]
     target: Annotated[str, BeforeValidator(lower), AfterValidator(_target)]
-    source: Line = ""
     entry: Line = ""
-    op: Line | None = None
-    dtype: Annotated[str, BeforeValidator(lower), AfterValidator(_dtype)] | None = None
-    schedule: Line | None = None
-    options: dict[Name, JsonValue] = {}
-    reference: Line | None = None
     flags: Annotated[list[Line], BeforeValidator(listed)] = []
     macro_prefix: Annotated[str, AfterValidator(lambda prefix: prefix and _identifier(prefix))] = ""
     flops: Formula | None = None
@@ -246,51 +256,71 @@ class Spec(Keys):
         for shape in self.shapes:
             if shape.keys() != self.shapes[0].keys():
                 raise ValueError(f"shapes: one has {', '.join(self.shapes[0])} and another {', '.join(shape)}")
-        kind = TARGETS[self.target].device_kind
-        if kind != "cuda" and self.measure.timer != "events":
-            raise ValueError("measure.timer: only cuda and ptx kernels take it")
-        if kind != "cuda" and self.measure.objective == "energy":
-            what = "a CPU" if kind == "cpu" else f"the target {kind}"
-            raise ValueError(f'measure.objective: {what} cannot measure energy here; "energy" needs a GPU with NVML')
-        if kind != "cpu" and self.measure.threads != 1:
-            hint = "a wasm module has one thread" if kind == "wasm" else "a GPU's threads are in launch.block"
-            raise ValueError(f"measure.threads: only c kernels take it; {hint}")
-        if kind == "wasm" and self.measure.cache == "cold":
-            raise ValueError('measure.cache: WebAssembly has no way to empty the caches; use "warm"')
-        return self._as_generated() if self.op else self._as_written()
+        target, measure = TARGETS[self.target], self.measure
+        needs: list[tuple[str, object, Capability]] = [
+            ("launch", self.launch, "launch"),
+            ("launch.shared_bytes", self.launch and self.launch.shared_bytes != "0", "shared_bytes"),
+            ("symbol", any(arg.symbol for arg in self.args), "symbol"),
+            ("measure.timer", measure.timer != "events", "timer"),
+            ('measure.objective = "energy"', measure.objective == "energy", "energy"),
+            ("measure.threads", measure.threads != 1, "threads"),
+            ('measure.cache = "cold"', measure.cache == "cold", "cold_cache"),
+        ]
+        for key, is_given, capability in needs:
+            if is_given and not target.can(capability):
+                hint = _HINTS.get(capability, "") if target.can("launch") else ""
+                raise ValueError(f"{key}: only {names_with(capability)} kernels take it, not {target.name} ones{hint}")
+        return self
 
-    def _as_generated(self) -> Self:
-        if given := [key for key in ("source", "entry", "args", "launch", "macro_prefix") if getattr(self, key)]:
+    def check_generated(self, has_schedule: bool) -> None:
+        """Raises `ValueError` unless it suits a kernel that the tensor compiler writes."""
+        if given := [key for key in ("entry", "args", "launch", "macro_prefix") if getattr(self, key)]:
             raise ValueError(f"{given[0]}: the compiler works that out for an `op`; remove one of the two")
-        if self.params and not self.schedule:
+        if self.params and not has_schedule:
             raise ValueError(
                 "params: the compiler derives those of an `op`; narrow them with `constraints`, or write a `schedule`"
             )
-        if self.target == "ptx":
-            raise ValueError("target: an `op` is generated as c or cuda, or as opencl, wasm or metal")
+        if not TARGETS[self.target].language:
+            able = ", ".join(name for name, target in TARGETS.items() if target.language)
+            raise ValueError(f"target: an `op` cannot be generated as {self.target}; choose from {able}")
         if self.measure.timer == "cycles":
             raise ValueError('measure.timer: "cycles" is for one hand-written kernel; use "graph"')
-        return self
 
-    def _as_written(self) -> Self:
-        if missing := [key for key in ("source", "entry", "args") if not getattr(self, key)]:
-            raise ValueError(f"{missing[0]}: this key is required; add it" + ", or name an `op`" * (len(missing) == 3))
-        if given := [key for key in ("dtype", "schedule", "options") if getattr(self, key)]:
-            raise ValueError(f"{given[0]}: only a spec with an `op` takes it")
-        names = [arg.name for arg in self.args]
+    def check_written(self) -> None:
+        """Raises `ValueError` unless it suits a kernel whose source the user wrote."""
+        if missing := [key for key in ("entry", "args") if not getattr(self, key)]:
+            raise ValueError(f"{missing[0]}: this key is required; add it")
+        names, target = [arg.name for arg in self.args], TARGETS[self.target]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"args: two are named {twice[0]}")
         if all(arg.role == "in" for arg in self.args):
             raise ValueError('args: none has the role "out" or "inout", so there would be nothing to check')
-        if not re.fullmatch(r"[A-Za-z_$][\w$:<>,()*/+\- ]*" if self.target == "cuda" else r"[\w$]+", self.entry):
+        if not re.fullmatch(r"[A-Za-z_$][\w$:<>,()*/+\- ]*" if target.can("templates") else r"[\w$]+", self.entry):
             raise ValueError(f"entry: {self.entry!r} is not a function's name")
-        target = TARGETS[self.target]
-        if not target.has_launches and self.launch:
-            raise ValueError("launch: only cuda and ptx kernels take it, and opencl and metal ones")
-        if target.device_kind != "cuda" and any(arg.symbol for arg in self.args):
-            raise ValueError("symbol: only cuda and ptx kernels take it")
-        if target.has_launches and self.launch is None:
+        if target.can("launch") and self.launch is None:
             raise ValueError(f"launch: a {self.target} kernel needs a [launch] table with grid and block")
-        if self.target == "metal" and self.launch and self.launch.shared_bytes != "0":
-            raise ValueError("launch.shared_bytes: for metal, declare a `threadgroup` array in the kernel instead")
+
+
+class SpecFile(Spec):
+    """A spec in a TOML file, which also names the kernel's source or operator, and its reference."""
+
+    source: Line = ""
+    op: Line | None = None
+    dtype: Annotated[str, BeforeValidator(lower), AfterValidator(_dtype)] | None = None
+    schedule: Line | None = None
+    options: dict[Name, JsonValue] = {}
+    reference: Line | None = None
+
+    @model_validator(mode="after")
+    def _names_one_kernel(self) -> Self:
+        if self.op and self.source:
+            raise ValueError("source: the compiler works that out for an `op`; remove one of the two")
+        if self.op:
+            self.check_generated(has_schedule=bool(self.schedule))
+            return self
+        if not self.source:
+            raise ValueError("source: this key is required; add it" + ", or name an `op`" * (not self.entry))
+        if given := [key for key in ("dtype", "schedule", "options") if getattr(self, key)]:
+            raise ValueError(f"{given[0]}: only a spec with an `op` takes it")
+        self.check_written()
         return self

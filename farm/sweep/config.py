@@ -3,7 +3,8 @@
 import glob
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,12 +15,14 @@ from farm.records.digest import digest
 from farm.records.errors import FarmError
 from farm.search.policy import require_torch
 from farm.spec.kernel import Kernel
-from farm.spec.problem import Problem
+from farm.spec.loading import load_kernel
+from farm.spec.problem import Problem, checked_problems
 from farm.spec.reading import read_toml
 from farm.spec.schema import Keys, Line, listed
+from farm.targets import TARGETS
 from farm.targets.selection import emulated_arch
-from farm.text.options import check_strategy, parse_duration
-from farm.tuning.session import checked_problems
+from farm.text.options import parse_duration
+from farm.tuning.options import check_strategy
 
 MAX_SPECS = 10_000
 
@@ -40,6 +43,8 @@ def _share(value: Any) -> Any:
 
 
 class SweepFile(Keys):
+    """The keys of a sweep file."""
+
     specs: Annotated[list[Line], Field(min_length=1), BeforeValidator(listed)]
     time: Annotated[float, BeforeValidator(_seconds)]
     trials: Annotated[int, Field(ge=1)] | None = None
@@ -49,67 +54,40 @@ class SweepFile(Keys):
     device: Line | None = None
 
 
+@dataclass
 class SweepConfig:
-    """Raises `FarmError` for what is wrong with the sweep file itself. What is wrong with a spec is in `broken`."""
+    """What a sweep tunes, and for how long. It comes from a sweep file, or from a model's operators."""
 
-    def __init__(self, path: Path, on_this_machine: bool, file: SweepFile | None = None) -> None:
-        self.path, self.file, self._on_this_machine = path, file or read_toml(path, SweepFile), on_this_machine
-        # Only where the kernels are parts of one whole, and their sum counts: how much each one's time weighs in it.
-        self.uses: dict[Kernel, float] = {}
-        self.policy_path = locate(path.absolute().parent, self.file.policy) if self.file.policy else None
-        try:
-            self.strategy = check_strategy(self.file.strategy, has_policy=self.policy_path is not None)
-            if self.policy_path is not None:
-                require_torch("policy")
-                if not os.access(self.policy_path.parent, os.W_OK):
-                    raise FarmError(f"policy: {self.policy_path.parent} is not a folder that can be written to")
-        except FarmError as error:
-            raise FarmError(f"{path}: {str(error).replace('--', '')}") from None
-        self.broken: dict[Path, str] = {}
-        self.warnings: list[str] = []
-        # By target, and by the architecture to emulate: each has a executor of its own.
-        self.problems: dict[tuple[str, str | None], list[Problem]] = {}
-        self._named: dict[str, Kernel] = {}
-        self._seen: dict[str, Kernel] = {}
-        self.versions: dict[str, set[str]] = {}  # by the kernel's name
-        for spec in dict.fromkeys(self._spec_paths()):
-            try:
-                self.add(Kernel(spec))
-            except FarmError as error:
-                self.broken[spec] = str(error)
+    path: Path  # of that file
+    on_this_machine: bool
+    time_s: float
+    trials: int | None
+    devices: Mapping[str, str | None]  # by target, as `--device` would name it
+    regression: float = 0.05
+    strategy: str = "auto"
+    policy_path: Path | None = None
+    # Only where the kernels are parts of one whole, and their sum counts: how much each one's time weighs in it.
+    weights: dict[Kernel, float] = field(default_factory=dict)
+    problems: dict[str, list[Problem]] = field(default_factory=dict)  # by target
+    broken: dict[str, str] = field(default_factory=dict)  # by spec, what is wrong with it
+    warnings: list[str] = field(default_factory=list)
+    versions: dict[str, set[str]] = field(default_factory=dict)  # by the kernel's name
+    _named: dict[str, Kernel] = field(default_factory=dict)
+    _seen: dict[str, Kernel] = field(default_factory=dict)
 
     @property
     def keys(self) -> tuple[str, str]:
         """What makes two sweeps the same: the file's name and kernels, wherever Ray has copied it to; or its place."""
         return digest(self.path.name, sorted(self._named)), digest(socket.gethostname(), str(self.path.resolve()))
 
-    def device_for(self, kernel: Kernel) -> str | None:
-        """The emulator stands in for CUDA GPUs alone."""
-        emulates = (self.file.device or "").strip().lower().startswith("emulator")
-        return None if emulates and kernel.device_kind != "cuda" else self.file.device
-
-    def _spec_paths(self) -> Iterator[Path]:
-        folder = self.path.parent
-        for pattern in self.file.specs:
-            if (path := locate(folder, pattern)).exists() or not glob.has_magic(pattern):
-                yield Path(os.path.normpath(path))
-                continue
-            names = glob.glob(os.path.expanduser(pattern.replace("\\", "/")), root_dir=folder, recursive=True)
-            if len(names) > MAX_SPECS:
-                raise FarmError(f"{self.path}: specs: {pattern!r} matches more than {MAX_SPECS:,} files")
-            paths = [Path(os.path.normpath(folder / name)) for name in sorted(names)]
-            if not (paths := [path for path in paths if path.resolve() != self.path.resolve()]):
-                self.broken[folder / pattern] = f"{self.path}: specs: {pattern!r} matches no file"
-            yield from paths
-
     def add(self, kernel: Kernel) -> None:
         with kernel.blamed():
-            emulate = emulated_arch(self.device_for(kernel), kernel.spec.target, kernel.device_kind)
+            emulated_arch(self.devices[kernel.target.name], kernel.target)
         self.warnings += kernel.warnings
         namesake = self._named.setdefault(kernel.spec.name, kernel)
         if namesake.version != kernel.version:
             self.warnings.append(
-                f"{namesake.path} and {kernel.path} are both named {kernel.spec.name!r}, "
+                f"{namesake.label} and {kernel.label} are both named {kernel.spec.name!r}, "
                 "and `farm best` answers for only one of them; rename one"
             )
         self.versions.setdefault(kernel.spec.name, set()).add(kernel.version)
@@ -117,11 +95,49 @@ class SweepConfig:
             first = self._seen.setdefault(digest(kernel.spec.name, kernel.version, shape), kernel)
             try:
                 if first is kernel:
-                    found = checked_problems(kernel, [shape], self._on_this_machine)
-                    self.problems.setdefault((kernel.spec.target, emulate), []).extend(found)
+                    found = checked_problems(kernel, [shape], self.on_this_machine)
+                    self.problems.setdefault(kernel.target.name, []).extend(found)
                 elif (first.spec.params, first.spec.constraints) != (kernel.spec.params, kernel.spec.constraints):
                     raise FarmError(
-                        f"{kernel.path}: {first.path} has its kernel and shape, with another space; merge them"
+                        f"{kernel.label}: {first.label} has its kernel and shape, with another space; merge them"
                     )
             except FarmError as error:  # its other shapes go on
-                self.broken.setdefault(kernel.path, str(error))
+                self.broken.setdefault(kernel.label, str(error))
+
+
+def _spec_paths(config: SweepConfig, patterns: list[str]) -> Iterator[Path]:
+    folder = config.path.parent
+    for pattern in patterns:
+        if (path := locate(folder, pattern)).exists() or not glob.has_magic(pattern):
+            yield Path(os.path.normpath(path))
+            continue
+        names = glob.glob(os.path.expanduser(pattern.replace("\\", "/")), root_dir=folder, recursive=True)
+        if len(names) > MAX_SPECS:
+            raise FarmError(f"{config.path}: specs: {pattern!r} matches more than {MAX_SPECS:,} files")
+        paths = [Path(os.path.normpath(folder / name)) for name in sorted(names)]
+        if not (paths := [path for path in paths if path.resolve() != config.path.resolve()]):
+            config.broken[str(folder / pattern)] = f"{config.path}: specs: {pattern!r} matches no file"
+        yield from paths
+
+
+def load_sweep(path: Path, on_this_machine: bool) -> SweepConfig:
+    """Raises `FarmError` for what is wrong with the sweep file itself. What is wrong with a spec is in `broken`."""
+    file = read_toml(path, SweepFile)
+    policy = locate(path.absolute().parent, file.policy) if file.policy else None
+    try:
+        strategy = check_strategy(file.strategy, has_policy=policy is not None)
+        if policy is not None:
+            require_torch("policy")
+            if not os.access(policy.parent, os.W_OK):
+                raise FarmError(f"policy: {policy.parent} is not a folder that can be written to")
+    except FarmError as error:
+        raise FarmError(f"{path}: {str(error).replace('--', '')}") from None
+    emulates = (file.device or "").strip().lower().startswith("emulator")  # which only some targets can
+    devices = {name: None if emulates and not each.emulator_module else file.device for name, each in TARGETS.items()}
+    config = SweepConfig(path, on_this_machine, file.time, file.trials, devices, file.regression, strategy, policy)
+    for spec in dict.fromkeys(_spec_paths(config, file.specs)):
+        try:
+            config.add(load_kernel(spec))
+        except FarmError as error:
+            config.broken[str(spec)] = str(error)
+    return config

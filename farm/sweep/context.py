@@ -2,23 +2,22 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from farm.db.database import Database
 from farm.db.sweeps import SweepStorage
 from farm.sweep.config import SweepConfig
+from farm.tuning.options import SearchOptions
 from farm.tuning.progress import Progress
-
-if TYPE_CHECKING:
-    from farm.search.policy.file import Policy
 
 
 @dataclass
 class Context:
-    sweep_config: SweepConfig
+    """A running sweep's settings, store and deadline, with its use of the devices and its problems so far."""
+
+    config: SweepConfig
     address: str | None
-    seed: int
-    policy: "Policy | None"
+    options: SearchOptions
     database: Database
     storage: SweepStorage
     progress: Progress

@@ -1,4 +1,4 @@
-"""A sweep's measurer: it outlasts what may pass, such as a full disk on the only node, but not the sweep's time."""
+"""Retries a job after a temporary fault, such as a full disk, until the sweep's deadline."""
 
 import asyncio
 import math
@@ -22,7 +22,7 @@ class NoTimeError(Exception):
     """A candidate was cut off before its own deadline, so nothing is known of it."""
 
 
-async def _persist(job: Callable[[], Awaitable[T]]) -> T:
+async def _retry(job: Callable[[], Awaitable[T]]) -> T:
     for pause_s in _PAUSES_S:
         try:
             return await job()
@@ -32,24 +32,26 @@ async def _persist(job: Callable[[], Awaitable[T]]) -> T:
 
 
 class RetryingMeasurer(Measurer):
+    """A measurer that retries, and cuts a new candidate short when the sweep's time is nearly up."""
+
     limit_s = math.inf  # for one call of a new candidate, if that is less than the spec allows
 
     async def run(self, job: BuildJob) -> Build | Measurement:
-        return await _persist(lambda: Measurer.run(self, job))
+        return await _retry(lambda: Measurer.run(self, job))
 
     async def digests(self, paths: Collection[str]) -> FileDigests:
-        return await _persist(lambda: Measurer.digests(self, paths))
+        return await _retry(lambda: Measurer.digests(self, paths))
 
     async def opened(self) -> FileDigests:
-        return await _persist(lambda: Measurer.opened(self))
+        return await _retry(lambda: Measurer.opened(self))
 
     async def verify(self, *arguments: Any, **options: Any) -> dict[str, Measurement]:
-        return await _persist(lambda: Measurer.verify(self, *arguments, **options))
+        return await _retry(lambda: Measurer.verify(self, *arguments, **options))
 
     async def measure(self, builds: Sequence[Build], plan: Plan, limit_s: float = math.inf) -> list[Measurement]:
         if plan.best_ms is not None:
             limit_s = max(self.limit_s, _LEAST_LIMIT_S, _LEAST_LIMIT * plan.best_ms / 1000)
-        measurements = await _persist(lambda: Measurer.measure(self, builds, plan, limit_s))
-        if measurements[0].status == "timeout" and limit_s < self._problem.kernel.method.timeout_s:
+        measurements = await _retry(lambda: Measurer.measure(self, builds, plan, limit_s))
+        if measurements[0].status == "timeout" and limit_s < self.problem.kernel.method.timeout_s:
             raise NoTimeError
         return measurements

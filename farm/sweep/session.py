@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import random
 import time
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,9 +15,9 @@ from farm.db.queries import utc
 from farm.records.errors import FarmError
 from farm.search.policy.loading import load_policy
 from farm.sweep import retraining
-from farm.sweep.config import SweepConfig
+from farm.sweep.config import SweepConfig, load_sweep
 from farm.sweep.context import Context
-from farm.sweep.scheduler import Scheduler
+from farm.sweep.run import SweepRun
 from farm.sweep.summary import (
     INTERRUPTED,
     REGRESSION,
@@ -29,7 +28,10 @@ from farm.sweep.summary import (
     write_summary,
 )
 from farm.tuning.interruptible import Interruptible
+from farm.tuning.options import SearchOptions, random_seed
 from farm.tuning.progress import Progress
+from farm.tuning.scheduler import Scheduler
+from farm.workers.executors import OpenExecutor, executor_at
 
 _BEAT_S = 2.0
 _CLOSING_S = 1.5  # to stop the workers and store the outcome
@@ -38,51 +40,43 @@ _GRACE_S = 60.0  # for which the outcome waits for a store that is away
 
 
 class AlreadyRunningError(FarmError):
-    pass
+    """Another sweep of the same file is using the store."""
 
 
 class _Session:
-    def __init__(
-        self, sweep_config: SweepConfig, address: str | None, database: Database, began: float, progress: Progress
-    ):
-        self._began, self._loop, time_s = began, Interruptible(), sweep_config.file.time
-        policy = (
-            load_policy(sweep_config.policy_path)
-            if sweep_config.policy_path and sweep_config.policy_path.exists()
-            else None
-        )
-        self.claim = Claim(database, sweep_config.keys)
+    def __init__(self, config: SweepConfig, address: str | None, database: Database, began: float, progress: Progress):
+        self._began, self._loop, time_s = began, Interruptible(), config.time_s
+        policy = load_policy(config.policy_path) if config.policy_path and config.policy_path.exists() else None
+        self.claim = Claim(database, config.keys)
         self._end = began + time_s
         database.is_unattended = True
         database.give_up = lambda: self._loop.interrupted or time.monotonic() > self._end + _GRACE_S
-        self._hold(sweep_config, database)
-        storage = sweeps.SweepStorage(database, sweep_config.keys, sweep_config.path.name)
-        storage.forget_stale(sweep_config.versions)
+        self._hold(config, database)
+        storage = sweeps.SweepStorage(database, config.keys, config.path.name)
+        storage.forget_stale(config.versions)
         self._end = began + (left_s := max(time_s - storage.spent_before_s, min(time_s, _CARRY_ON_S)))
-        self._training_s = retraining.time_for_it(left_s) if sweep_config.policy_path else 0
+        self._training_s = retraining.time_for_it(left_s) if config.policy_path else 0
         deadline = self._end - self._training_s - min(_CLOSING_S, left_s / 20)
-        seed = random.SystemRandom().getrandbits(31)
-        self._context = Context(
-            sweep_config, address, seed, policy, database, storage, progress, deadline, storage.devices_before
-        )
+        options = SearchOptions(config.strategy, random_seed(), policy, config.trials)
+        self._context = Context(config, address, options, database, storage, progress, deadline, storage.devices_before)
         self._policy: dict[str, Any] | None = None
         carried = f", carried on after {storage.spent_before_s:.0f} s" * bool(storage.spent_before_s)
         progress.say(f"sweep {storage.id}{carried}: {left_s:.0f} s, stored in {database.location}")
 
-    def run(self, db: str | None) -> tuple[str, FarmError | None]:
+    def run(self, db: str | None, open_executor: OpenExecutor) -> tuple[str, FarmError | None]:
         """The outcome, and the error if that is one."""
-        context, sweep_config = self._context, self._context.sweep_config
-        for path, message in sweep_config.broken.items():
+        context, config = self._context, self._context.config
+        for path, message in config.broken.items():
             context.problem(f"broken {path}", path, message)
-        for warning in sweep_config.warnings:
+        for warning in config.warnings:
             context.progress.warn(warning)
         try:
-            self._loop.run(self._tune)
-            if sweep_config.policy_path and not self._loop.interrupted:
+            self._loop.run(lambda: self._tune(open_executor))
+            if config.policy_path and not self._loop.interrupted:
                 # The rest goes on importing, scoring and writing.
                 time_s = max(min(self._end - time.monotonic(), 2 * self._training_s) * 0.7, 0.2)
                 self._policy = retraining.retrain(
-                    sweep_config.policy_path, context.policy, db, time_s, context.progress
+                    config.policy_path, context.options.policy, db, time_s, context.progress
                 )
         except KeyboardInterrupt:
             return "interrupted", None
@@ -112,7 +106,7 @@ class _Session:
         times = {"started_at": storage.started_at, "written_at": datetime.now(UTC)}
         head = {"sweep": storage.id, **{key: value.isoformat(timespec="seconds") for key, value in times.items()}}
         still_open = [
-            row for row in sweeps.open_regressions(context.database) if row["kernel"] in context.sweep_config.versions
+            row for row in sweeps.open_regressions(context.database) if row["kernel"] in context.config.versions
         ]
         return head | state | {"results": results, "open_regressions": list(map(open_regression, still_open))}
 
@@ -120,24 +114,25 @@ class _Session:
         spent_s = self._context.storage.spent_before_s + time.monotonic() - self._began
         return {"spent_s": spent_s, "devices": self._context.use, "problems": list(self._context.problems.values())}
 
-    def _hold(self, sweep_config: SweepConfig, database: Database) -> None:
+    def _hold(self, config: SweepConfig, database: Database) -> None:
         if not self.claim.hold():
-            other = sweeps.running(database, sweep_config.keys)
+            other = sweeps.running(database, config.keys)
             who = other and f": sweep {other['id']}, begun on {other['host']} at {utc(other['started_at']):%F %T} UTC"
             raise AlreadyRunningError(
-                f"a sweep of {sweep_config.path} is already running on the store {database.location}{who or ''}"
+                f"a sweep of {config.path} is already running on the store {database.location}{who or ''}"
             )
 
-    async def _tune(self) -> None:
+    async def _tune(self, open_executor: OpenExecutor) -> None:
         context = self._context
-        schedulers = [Scheduler(context, *key, problems) for key, problems in context.sweep_config.problems.items()]
+        run = SweepRun(context, open_executor)
+        schedulers = [Scheduler(run, problems) for problems in context.config.problems.values()]
         running = tasks = {asyncio.create_task(scheduler.run()) for scheduler in schedulers}
         try:
             while running:
                 done, running = await asyncio.wait(running, timeout=_BEAT_S, return_when=asyncio.FIRST_EXCEPTION)
                 for task in done:
                     task.result()
-                self._hold(context.sweep_config, context.database)
+                self._hold(context.config, context.database)
                 context.storage.note(**self._state())
                 if context.progress.status_is_due():
                     trials = sum(use["trials"] for use in context.use.values())
@@ -148,32 +143,38 @@ class _Session:
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def run_config(sweep_config: SweepConfig, address: str | None, db: str | None, began: float) -> None:
+def run_config(config: SweepConfig, address: str | None, db: str | None, began: float) -> None:
     """For a caller that reads the winners from the store. An operator that gives no result is only warned of."""
     progress = Progress(shown=True)
     with Database(Location.parse(db), writable=True, warn=progress.warn) as database:
-        session = _Session(sweep_config, address, database, began, progress)
+        session = _Session(config, address, database, began, progress)
         with contextlib.closing(session.claim):
-            outcome, error = session.run(db)
+            outcome, error = session.run(db, executor_at(address))
             session.summarize(outcome, error)
     if error is not None or outcome == "interrupted":
         raise error or KeyboardInterrupt
 
 
 def sweep(
-    path: Path, address: str | None, db: str | None, summary_to: Path | None, force: bool, began: float
+    path: Path,
+    address: str | None,
+    db: str | None,
+    summary_to: Path | None,
+    force: bool,
+    began: float,
+    open_executor: OpenExecutor | None = None,
 ) -> dict[str, Any]:
     """Returns the summary. `began` is when its time began to count. An error is raised once the summary has it."""
     target, progress = summary_path(summary_to, path, force, Location.parse(db)), Progress(shown=True)
     summary: dict[str, Any] = {"sweep": None, "started_at": None, "spent_s": 0, "devices": {}, "policy": None}
     summary |= {"results": [], "open_regressions": []}
     try:
-        sweep_config = SweepConfig(path, on_this_machine=address is None)
+        config = load_sweep(path, on_this_machine=address is None)
         with Database(Location.parse(db), writable=True, warn=progress.warn) as database:
-            session = _Session(sweep_config, address, database, began, progress)
+            session = _Session(config, address, database, began, progress)
             with contextlib.closing(session.claim):
                 write_summary(target, summary := session.summarize("running", None))
-                outcome, error = session.run(db)
+                outcome, error = session.run(db, open_executor or executor_at(address))
                 summary = session.summarize(outcome, error)
                 if error is not None and summary["exit_status"] != REGRESSION:
                     raise error

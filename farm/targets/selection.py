@@ -3,12 +3,16 @@
 import re
 from typing import TYPE_CHECKING
 
-from farm.records.device import LIMITS
 from farm.records.errors import FarmError
+from farm.targets import TARGETS
+from farm.workers.target import Target
 from ptxopt.emulator.architectures import ARCHITECTURES
 
 if TYPE_CHECKING:
     from farm.workers.executors.messages import ClusterState
+
+
+_KINDS = {"emulator", *(target.device_kind for target in TARGETS.values())}
 
 
 def matches(wanted: str | None, kind: str, name: str) -> bool:
@@ -16,7 +20,7 @@ def matches(wanted: str | None, kind: str, name: str) -> bool:
     if wanted is None:
         return True
     wanted = wanted.strip().casefold()
-    return wanted == kind if wanted in LIMITS else _words(wanted) != " " and _words(wanted) in _words(name)
+    return wanted == kind if wanted in _KINDS else _words(wanted) != " " and _words(wanted) in _words(name)
 
 
 def _words(text: str) -> str:
@@ -24,11 +28,11 @@ def _words(text: str) -> str:
     return "".join(f" {word}" for word in re.findall(r"[^\W_]+", text.casefold())) + " "
 
 
-def emulated_arch(wanted: str | None, target: str, kind: str) -> str | None:
+def emulated_arch(wanted: str | None, target: Target) -> str | None:
     """The architecture that `wanted` asks to emulate, if it does. Raises if it cannot run the target."""
     wanted_kind, _, arch = (wanted or "").strip().lower().partition(":")
-    if wanted_kind in LIMITS and {"emulator": "cuda"}.get(wanted_kind, wanted_kind) != kind:
-        raise FarmError(f"--device {wanted} cannot run the target {target!r}; use --device {kind}")
+    if wanted_kind in _KINDS - {target.device_kind, "emulator" if target.emulator_module else None}:
+        raise FarmError(f"--device {wanted} cannot run the target {target.name!r}; use --device {target.device_kind}")
     if wanted_kind != "emulator":
         return None
     if arch not in ARCHITECTURES:

@@ -2,21 +2,13 @@
 
 import math
 import numbers
-import os
-import random
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from farm.records.errors import FarmError
 from ptxopt import actions
 
-if TYPE_CHECKING:
-    from farm.search.policy.file import Policy
-
-DEFAULT_TRIALS = 200
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"\s*(\d+\.?\d*|\.\d+)\s*(ms|sec|s|min|m|h|d)\s*"
 
@@ -74,67 +66,3 @@ def check_name(option: str, name: str | None) -> str | None:
     if name is not None and not (name.strip() and name.isprintable() and len(name) <= 200):
         raise FarmError(f"{option} {name[:40]!r} must be from 1 to 200 printable characters")
     return name and name.strip()
-
-
-def check_strategy(strategy: str, has_policy: bool) -> str:
-    from farm.search.policy import require_torch
-    from farm.search.strategies import NAMES, WITH_POLICY
-
-    if (strategy := strategy.lower()) not in NAMES:
-        raise FarmError(f"--strategy {strategy!r} is unknown; choose from {', '.join(NAMES)}")
-    if has_policy and strategy not in WITH_POLICY:
-        raise FarmError(f"--strategy {strategy} uses no --policy; choose {' or '.join(WITH_POLICY)}")
-    if strategy == "rl":
-        require_torch("--strategy rl")
-    return strategy
-
-
-@dataclass(frozen=True)
-class Request:
-    """What `tune` is asked to do."""
-
-    spec: Path
-    shape: Mapping[str, int] | None
-    trials: int | None
-    time_s: float | None
-    strategy: str
-    seed: int
-    device: str | None
-    address: str | None
-    db: str | os.PathLike[str] | None
-    policy: "Policy | None" = None
-
-    @classmethod
-    def of(
-        cls,
-        spec: str | os.PathLike[str],
-        shape: Mapping[str, int] | str | None,
-        trials: int | None,
-        time: float | str | None,
-        strategy: str,
-        seed: int | None,
-        device: str | None,
-        address: str | None,
-        db: str | os.PathLike[str] | None,
-        policy: str | os.PathLike[str] | None = None,
-    ) -> "Request":
-        from farm.search.policy.loading import load_policy
-
-        strategy = check_strategy(strategy, policy is not None)
-        check_count("--trials", trials)
-        if seed is not None and (not isinstance(seed, numbers.Integral) or abs(seed) >= 2**63):
-            raise FarmError(f"--seed must be a whole number below 2^63, not {seed!r}")
-        if trials is None and time is None and strategy != "grid":
-            trials = DEFAULT_TRIALS
-        return cls(
-            Path(spec),
-            parse_shape(shape),
-            trials and int(trials),
-            None if time is None else parse_duration(time),
-            strategy,
-            random.SystemRandom().getrandbits(31) if seed is None else int(seed),
-            device,
-            address,
-            db,
-            load_policy(policy),
-        )

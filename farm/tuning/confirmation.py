@@ -20,44 +20,46 @@ from farm.tuning.pruning import pruned
 
 _PAUSE_S = 0.3
 _PRUNING_SHARE = 0.3  # of a race's budget, and on top of it
-_PATIENCE_S = 3.0  # with disturbances, for a whole race
+_RETRY_S = 3.0  # with disturbances, for a whole race
 
 
 class Confirmation:
+    """Times a task's finalists again, interleaved with the default, and stores the winner."""
+
     def __init__(
         self,
         measurer: Measurer,
         history: TrialHistory,
-        standing: Incumbent,
+        incumbent: Incumbent,
         promotion: Promotion,
         progress: TaskProgress,
     ) -> None:
-        self._measurer, self.history, self.standing, self._progress = measurer, history, standing, progress
-        self._promotion, self._builds = promotion, promotion.builds
+        self._measurer, self.history, self.incumbent, self._progress = measurer, history, incumbent, progress
+        self.promotion, self._builds = promotion, promotion.builds
         self.trials: list[Trial] = []  # all that it has made
-        self._patience_s = _PATIENCE_S
+        self._retry_s = _RETRY_S
 
-    async def confirm(self, budget_ms: float, most: int | None = None, rival: Trial | None = None) -> Winner:
-        """Race at `most` so many finalists, and a `rival`. Raises `NoResultError` if no candidate is sound."""
-        self._patience_s = min(_PATIENCE_S, budget_ms / 1000)
+    async def confirm(self, budget_ms: float, most: int | None = None, challenger: Trial | None = None) -> Winner:
+        """Race at `most` so many finalists, and a `challenger`. Raises `NoResultError` if no candidate is sound."""
+        self._retry_s = min(_RETRY_S, budget_ms / 1000)
         await self._clear_doubts(budget_ms)
         while True:
-            await self._promotion.screen(budget_ms / 1000)
+            await self.promotion.screen(budget_ms / 1000)
             if not (finalists := self.history.finalists()[:most]):
                 break
-            # Today's figures decide whether the standing winner keeps its place, however it looked before.
-            for other in (self.standing.winner, rival):
+            # Today's figures decide whether the incumbent keeps its place, however it looked before.
+            for other in (self.incumbent.winner, challenger):
                 if other and self.history.is_sound(other) and all(other.code != trial.code for trial in finalists):
                     finalists.append(other)
             self._progress.confirming(len(finalists))
             settle = functools.partial(self._settle, budget_ms=_PRUNING_SHARE * budget_ms)
-            outcome = await race.race(finalists, self.standing.default_trial, self._retime, settle, budget_ms)
-            if outcome and await self._promotion.passes(outcome[0]):
-                self.standing.promote(winner := self._promotion.winner(*outcome))
-                self._promotion.report(winner)
+            outcome = await race.race(finalists, self.incumbent.default_trial, self._retime, settle, budget_ms)
+            if outcome and await self.promotion.passes(outcome[0]):
+                self.incumbent.promote(winner := self.promotion.winner(*outcome))
+                self.promotion.report(winner)
                 return winner
         counts = ", ".join(f"{count} {status}" for status, count in self.history.failures().most_common())
-        first = self.history.by_candidate[self.standing.default].measurement
+        first = self.history.by_candidate[self.incumbent.default].measurement
         raise NoResultError(f"no candidate works ({counts}). The default's {first.status}: {first.error}")
 
     async def recheck(self, candidate: Candidate, budget_ms: float) -> Trial:
@@ -80,7 +82,7 @@ class Confirmation:
         measurements = await self._measurer.measure(builds, plan) if builds else []
         results.update(zip(built_ones, measurements, strict=False))
         trials = [self.history.trial(each, "confirm", results[each], self._builds.get(each)) for each in candidates]
-        self.standing.commit(trials)
+        self.incumbent.commit(trials)
         self._progress.confirmed(trials)
         self.trials += trials
         return trials, measurements[len(built_ones) :]
@@ -90,7 +92,7 @@ class Confirmation:
             return [trial for trial in (await self.time(candidates, plan))[0] if self.history.is_sound(trial)]
 
         trial = await pruned(survivor, time_sound, budget_ms)
-        return trial if trial and await self._promotion.passes(trial) else None
+        return trial if trial and await self.promotion.passes(trial) else None
 
     async def _clear_doubts(self, budget_ms: float) -> None:
         """A disturbed timing may be all that keeps a candidate from being a finalist."""
@@ -106,9 +108,9 @@ class Confirmation:
         candidates = [trial.candidate for trial in earlier]
         trials, _ = await self.time(candidates, plan)
         # A failure must stand, so a round that has one is never repeated.
-        while self._patience_s > 0 and all(trial.measurement.is_disturbed for trial in trials):
+        while self._retry_s > 0 and all(trial.measurement.is_disturbed for trial in trials):
             began = time.monotonic()
             await asyncio.sleep(_PAUSE_S)
             trials, _ = await self.time(candidates, plan)
-            self._patience_s -= time.monotonic() - began
+            self._retry_s -= time.monotonic() - began
         return [self.history.by_candidate[candidate] for candidate in candidates]

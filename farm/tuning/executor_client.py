@@ -8,7 +8,7 @@ from pathlib import Path
 
 from farm.records.errors import FarmError
 from farm.records.job import Job
-from farm.workers.executors import open_executor
+from farm.workers.executors import OpenExecutor
 from farm.workers.executors.messages import (
     Cancel,
     ClusterState,
@@ -22,6 +22,7 @@ from farm.workers.executors.messages import (
     Start,
     Submit,
 )
+from farm.workers.target import Target
 
 ABSENCE_S = 120.0  # how long jobs wait for a device model whose last node has gone
 
@@ -35,11 +36,13 @@ class DeviceTypeGoneError(Exception):
 
 
 class ExecutorClient:
+    """Starts an executor, and turns its events into results to await."""
+
     def __init__(
         self,
-        target: str,
+        target: Target,
         emulate: str | None,
-        address: str | None,
+        open_executor: OpenExecutor,
         folder: Path,
         warn: Callable[[str], None],
         absence_s: float = ABSENCE_S,
@@ -53,10 +56,10 @@ class ExecutorClient:
         self._news = asyncio.Event()
         self.pools: dict[str, Pool] = {}  # as each was last seen
         self._tickets = itertools.count()
-        self._executor = open_executor(Start(target, emulate, folder), address, self._deliver)
+        self._executor = open_executor(Start(target, emulate, folder), self._deliver)
 
     async def next_state(self) -> ClusterState:
-        """The cluster_state, once it differs from the one that this last returned."""
+        """The cluster's state, once it differs from the one that this last returned."""
         await self._news.wait()
         if self._fatal is not None:
             raise FarmError(self._fatal)

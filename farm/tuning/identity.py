@@ -27,10 +27,9 @@ async def identified(
     depends = sorted((os.path.basename(path), its) for path, its in opened.items())
     definition = problem.operator if kernel.generator and kernel.generator.files else None
     revision = f".r{digest(depends, definition)[:6]}" if depends or definition else ""
-    origin = Origin(
-        os.path.realpath(kernel.path), {**kernel.files, **opened}, socket.gethostname() if is_local else None
-    )
-    task = dataclasses.replace(task, revision=revision, opened=opened, origin=origin if kernel.files else None)
+    host = socket.gethostname() if is_local else None
+    origin = Origin(os.path.realpath(kernel.path), {**kernel.files, **opened}, host) if kernel.path else None
+    task = dataclasses.replace(task, revision=revision, opened=opened, origin=origin)
 
     stored = storage.reads_by_revision(task)
     now = await measurer.digests({path for reads in stored.values() for path in reads})

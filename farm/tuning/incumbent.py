@@ -14,6 +14,8 @@ _CLEARLY = 0.9
 
 
 class Incumbent:
+    """The winner of one task so far, as the store has it."""
+
     def __init__(self, storage: RunStorage, task: Task, history: TrialHistory, default: Candidate) -> None:
         self._storage, self._history, self.default, self._origin = storage, history, default, task.origin
         self.task_id = storage.open_task(task)
@@ -26,16 +28,16 @@ class Incumbent:
 
     def restore(self) -> list[Trial]:
         """What earlier runs found. A winner that the spec no longer allows stays stored until there is another."""
-        known = self.catch_up()
+        known = self.catch_up(with_own=True)  # this run has some if it has lost its cluster and starts again
         self.winner = self._stored = earlier = self._storage.winning_trial(self.task_id)
         self.coverage = self._storage.coverage(self.task_id)
         self.commit([])
         self.displaced = earlier if self.winner is None else None
         return known
 
-    def catch_up(self) -> list[Trial]:
+    def catch_up(self, with_own: bool = False) -> list[Trial]:
         """What other runs have stored since the last call."""
-        stored, self._seen = self._storage.others_trials(self.task_id, self._seen)
+        stored, self._seen = self._storage.trials_after(self.task_id, self._seen, with_own)
         known = self._history.restore(stored)
         self._defend()
         return known

@@ -23,6 +23,8 @@ _KEPT_BUILDS = 256
 
 
 class Workers(Protocol):
+    """What runs a measurer's jobs: an executor's client, or a node in this process."""
+
     pools: dict[str, Pool]
 
     async def run(self, model: str, job: Job) -> Done: ...
@@ -34,25 +36,26 @@ def _limited(workload: Workload, limit_s: float) -> Workload:
 
 
 class Measurer:
-    def __init__(self, client: Workers, problem: Problem, model: DeviceType, workloads: Workloads) -> None:
-        self._client, self._problem, self._model, self._workloads = client, problem, model, workloads
+    """Sends one task's build, measure and check jobs to the workers."""
+
+    def __init__(self, client: Workers, problem: Problem, device_type: DeviceType, workloads: Workloads) -> None:
+        self._client, self.problem, self.device_type, self._workloads = client, problem, device_type, workloads
         self._baseline: Build | None = None
         self._conditions: dict[str, str] = {}
         self._plain: dict[Candidate, Build | Measurement] = {}  # recent builds without transforms, the latest last
         self._compiling = weakref.WeakValueDictionary[Candidate, asyncio.Lock]()
         self.core_s = self.device_s = 0.0  # for which its jobs have held a core, and a device
         self.checking_s = 0.0  # the part of the second that went on other data sets
-        self.last_check_s = 0.0  # for which the latest `verify` that ran to its end held a device
         self.quickest_s = math.inf  # that checking and timing a build has taken
         self.reads: dict[str, str | None] = {}  # by all of its builds
 
     @property
     def devices(self) -> int:
-        return self._client.pools[self._model.key].devices
+        return self._client.pools[self.device_type.key].devices
 
     @property
-    def width(self) -> int:
-        return self._client.pools[self._model.key].width
+    def has_data(self) -> bool:
+        return self._workloads.is_ready(self.problem)
 
     def judge_by(self, default: Candidate, build: Build) -> None:
         """Take the default's output as the reference."""
@@ -60,7 +63,7 @@ class Measurer:
 
     async def build(self, candidate: Candidate) -> Build | Measurement:
         """A config is compiled once for all of its transform sequences."""
-        if not self._problem.kernel.searches_transforms:
+        if not self.problem.kernel.searches_transforms:
             return await self._build(candidate, None)
         plain = candidate.plain
         async with self._compiling.setdefault(plain, asyncio.Lock()):
@@ -72,7 +75,7 @@ class Measurer:
 
     async def _build(self, candidate: Candidate, base: Build | None) -> Build | Measurement:
         try:
-            job = self._problem.build_job(candidate, self._model)
+            job = self.problem.build_job(candidate, self.device_type)
         except FarmError as error:
             return Measurement("launch_error", error=str(error))
         built = await self.run(dataclasses.replace(job, base=base))
@@ -94,11 +97,11 @@ class Measurer:
 
     async def opened(self) -> FileDigests:
         """The files that the reference reads."""
-        async with self._workloads.use(self._problem) as usual:
+        async with self._workloads.use(self.problem) as usual:
             return usual.read
 
     async def measure(self, builds: Sequence[Build], plan: Plan, limit_s: float = math.inf) -> list[Measurement]:
-        async with self._workloads.use(self._problem) as usual:
+        async with self._workloads.use(self.problem) as usual:
             done = await self._send(MeasureJob(_limited(usual.workload, limit_s), tuple(builds), plan, self._baseline))
         self.device_s += done.seconds
         self.quickest_s = min(self.quickest_s, done.seconds / len(builds))
@@ -107,28 +110,30 @@ class Measurer:
     @property
     def data_sets(self) -> list[str]:
         """Those that may tell something of this kernel on this device."""
-        kinds = {"floats" if is_inexact(arg.dtype) else "integers" for arg in self._problem.args if arg.has_data}
-        device = self._model.device.kind
+        kinds = {"floats" if is_inexact(arg.dtype) else "integers" for arg in self.problem.args if arg.has_data}
+        target, device = self.problem.kernel.target, self.device_type.device
         names = [
             name
             for name, each in DATA_SETS.items()
             if (each.varies in kinds or (each.varies in (None, "all") and kinds))
-            and (each.guard == "usual" or device != "emulator")  # which sees each stray access by itself
-            and (each.fence is None or device == "cpu")
+            and (
+                each.guard == "usual" or device.kind == target.device_kind
+            )  # an emulator sees each stray access by itself
+            and (each.fence is None or target.can("fence"))
         ]
         # Every config may be meant to keep the user's weights from its first call. They then fail only `fresh` and its
         # like, which are set aside, and not the usual data.
         is_supplied = any(
-            is_inexact(arg.dtype) and (arg.file or arg.fill is not None) and not arg.is_output
-            for arg in self._problem.args
+            is_inexact(arg.dtype) and (arg.is_supplied or arg.fill is not None) and not arg.is_output
+            for arg in self.problem.args
         )
         return sorted(names, key=lambda name: name != USUAL) if is_supplied else names
 
     async def make_data_sets(self) -> None:
         """Ahead of the first check, as many as there is room for."""
         names = [name for name in self.data_sets if DATA_SETS[name].varies and not DATA_SETS[name].is_spare]
-        wanted = [(name, 0) for name in names[: self._workloads.room(self._problem)]]
-        async with self._workloads.use(self._problem), self._workloads.use_varied(self._problem, wanted):
+        wanted = [(name, 0) for name in names[: self._workloads.room(self.problem)]]
+        async with self._workloads.use(self.problem), self._workloads.use_varied(self.problem, wanted):
             pass
 
     async def verify(
@@ -149,15 +154,13 @@ class Measurer:
             size = bool(DATA_SETS[name].varies) * (1 + JITTERS * (name in jittered))
             if size > room or not batches:
                 batches.append([])
-                room = max(self._workloads.room(self._problem), size)
+                room = max(self._workloads.room(self.problem), size)
             batches[-1].append(name)
             room -= size
-        earlier_s = self.checking_s
         for batch in batches:
             results |= await self._verify(build, batch, jittered, decisive, limit_s, baseline or self._baseline)
             if not results.keys() >= set(batch):
-                return results
-        self.last_check_s = self.checking_s - earlier_s
+                break
         return results
 
     async def _verify(
@@ -173,8 +176,8 @@ class Measurer:
         wanted = [(name, jitter) for name, its in jitters.items() for jitter in its]
         checks, results, facts = [], {}, dict[str, dict[str, Any]]()
         async with (
-            self._workloads.use(self._problem) as usual,
-            self._workloads.use_varied(self._problem, wanted) as made,
+            self._workloads.use(self.problem) as usual,
+            self._workloads.use_varied(self.problem, wanted) as made,
         ):
             for name in names:
                 own, moved = made.get((name, 0)), [made[name, jitter] for jitter in jitters.get(name, ()) if jitter]
@@ -201,4 +204,4 @@ class Measurer:
         return dataclasses.replace(measurement, error=error, conditions={**measurement.conditions, **self._conditions})
 
     async def _send(self, job: Job) -> Done:
-        return await self._client.run(self._model.key, job)
+        return await self._client.run(self.device_type.key, job)

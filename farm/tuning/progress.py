@@ -1,7 +1,6 @@
-"""What a run shows on stderr. On a terminal the last line is a status that is redrawn."""
+"""What a run shows on stderr: lines for what happens and, on a terminal, a bar for each task."""
 
 import contextlib
-import shutil
 import sys
 import time
 from collections import Counter
@@ -12,14 +11,17 @@ from farm.records.candidate import assignments
 from farm.records.data_sets import DATA_SETS
 from farm.records.device import Device
 from farm.records.measurement import Trial
-from farm.text.formatting import gist, plain, time_text
-from farm.text.options import Request
+from farm.text.formatting import counted, gist, plain, time_text
 
 if TYPE_CHECKING:
-    from farm.search.space import Space
+    from rich.live import Live
 
-_REDRAW_S = 0.1
+    from farm.search.space import Space
+    from farm.spec.problem import Problem
+
+_REDRAW_S = 0.2
 _LOG_S = 10.0  # between status lines, where they cannot be redrawn
+_MOST_BARS = 12
 
 
 def set_aside_text(data_set: str, failure: str) -> str:
@@ -29,75 +31,139 @@ def set_aside_text(data_set: str, failure: str) -> str:
 
 
 class Progress:
-    """Warnings are always shown; the rest only if `shown`."""
+    """A command's messages and status. Warnings are always shown; the rest only if `shown`."""
 
     def __init__(self, shown: bool) -> None:
-        self._shown, self._live = shown, shown and sys.stderr.isatty()
-        self._status_at = time.monotonic()
-        self.queues = 1
+        self._shown, self._is_terminal = shown, shown and sys.stderr.isatty()
+        self._live: Live | None = None
+        self._status, self._drawn_at = "", time.monotonic()
+        self.tasks: dict[TaskProgress, bool] = {}  # those under way, with whether each has news; the latest last
+        self.titles, self.devices = set[str](), set[str]()
 
     def say(self, text: str) -> None:
         if self._shown:
-            self._write(f"{plain(text)}\n")
+            self._write(text)
 
     def warn(self, text: str) -> None:
-        self._write(f"warning: {plain(text)}\n")
+        self._write(f"warning: {text}")
 
     def status_is_due(self) -> bool:
-        return self._shown and time.monotonic() - self._status_at >= (_REDRAW_S if self._live else _LOG_S)
+        return self._shown and time.monotonic() - self._drawn_at >= (_REDRAW_S if self._is_terminal else _LOG_S)
 
     def status(self, text: str) -> None:
-        self._status_at = time.monotonic()
-        self._write(plain(text)[: shutil.get_terminal_size().columns - 1] if self._live else f"{plain(text)}\n")
+        """Set the line that stands for the whole command."""
+        self._status = text
+        self.refresh()
+
+    def refresh(self) -> None:
+        if not self.status_is_due():
+            return
+        self._drawn_at = time.monotonic()
+        if self._is_terminal:
+            with contextlib.suppress(OSError):
+                self._draw()
+            return
+        lines = [task.status_line() for task, has_news in self.tasks.items() if has_news and not task.is_quiet]
+        self.tasks = dict.fromkeys(self.tasks, False)
+        for line in filter(None, [*lines, self._status]):
+            self._write(line)
 
     def close(self) -> None:
-        self._write("")
+        if self._live is not None:
+            with contextlib.suppress(OSError):
+                self._live.stop()
+            self._live = None
+
+    def _draw(self) -> None:
+        from rich.console import Console, Group
+        from rich.live import Live
+        from rich.progress_bar import ProgressBar
+        from rich.table import Column, Table
+        from rich.text import Text
+
+        if self._live is None:
+            # No thread of Rich's draws: it would take the CPU from a kernel that is being timed.
+            self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
+            self._live.start()
+        bars = Table.grid(*(Column(no_wrap=True) for _ in range(3)), padding=(0, 1))
+        for task in sorted(list(self.tasks)[-_MOST_BARS:], key=lambda task: task.began):
+            share = task.share_done()
+            bar = ProgressBar(None if share is None else 1, share or 0, width=16)
+            bars.add_row(Text(plain(task.label or task.title)), bar, Text(task.tally()))
+        self._live.update(Group(bars, *[Text(plain(self._status))] * bool(self._status)), refresh=True)
 
     def _write(self, text: str) -> None:
         with contextlib.suppress(OSError):  # a closed terminal must not end the run
-            print("\r\x1b[K" * self._live + text, end="", file=sys.stderr, flush=True)
+            if self._live is None:
+                print(plain(text), file=sys.stderr, flush=True)
+            else:
+                self._live.console.out(plain(text), highlight=False)
 
 
 class TaskProgress:
-    def __init__(self, progress: Progress, request: Request, title: str, device: Device) -> None:
-        self._progress, self._request, self._title, self._device = progress, request, title, device.name
-        self._label = " (estimated)" if device.evidence == "estimated" else ""
-        self._began = time.monotonic()
+    """One task's lines and bar. They show times but no speed-up: only the final race can tell that from drift."""
+
+    def __init__(self, progress: Progress, problem: "Problem", device: Device, is_quiet: bool = False) -> None:
+        self._progress, self.title, self._device, self.is_quiet = progress, str(problem), device.name, is_quiet
+        self._shape = self.title if is_quiet else assignments(problem.shape)
+        self._is_bounded = not problem.kernel.searches_transforms  # by the number of its configs
+        self._evidence = " (estimated)" if device.evidence == "estimated" else ""
+        progress.titles.add(self.title)
+        progress.devices.add(device.name)
+        self.began, self.spent_s = time.monotonic(), 0.0  # the second is its share of the search's time
+        self._most_trials: int | None = None
+        self._most_s: float | None = None
         self._statuses: Counter[str] = Counter()
         self._best_ms: float | None = None
-        self._default_ms: float | None = None
         self._order: Sequence[str] = ()
         self._noted: set[str] = set()
 
-    def start(self, space: "Space", known: int, winner: Trial | None, default: Trial | None) -> None:
-        self._order = list(space.parameters)
-        self._best_ms = winner.measurement.time_ms if winner else None
-        self._default_ms = default.measurement.time_ms if default else None
-        stored = f", {known} known already" if known else ""
-        size = f"up to {space.combinations:,} configs" if space.combinations > 1 else "1 config"
-        self._progress.say(f"{self._title} on {self._device}: {size}{stored}")
+    @property
+    def trials(self) -> int:
+        return self._statuses.total()
+
+    @property
+    def label(self) -> str:
+        """What tells it from the run's other tasks."""
+        parts = ((self._shape, self._progress.titles), (self._device, self._progress.devices))
+        return " on ".join(part for part, among in parts if len(among) > 1)
+
+    def set_budget(self, trials: int | None, time_s: float | None) -> None:
+        self._most_trials, self._most_s = trials, time_s
+
+    def start(self, space: "Space", known: int, winner: Trial | None) -> None:
+        self._order, self._best_ms = list(space.parameters), winner.measurement.time_ms if winner else None
+        self._progress.tasks[self] = False
+        if not self.is_quiet:
+            count = space.count()
+            if count is not None and self._is_bounded:
+                self._most_trials = min(self._most_trials or count, self.trials + max(count - known, 0)) or None
+            size = f"up to {space.combinations:,} configs" if count is None else counted(count, "config")
+            self._progress.say(f"{self.title} on {self._device}: {size}{f', {known} known already' if known else ''}")
         if space.default != space.listed_default:
             self.warn(f"the first values break a constraint, so the default is {assignments(space.default)}")
 
+    def end(self) -> None:
+        self._progress.tasks.pop(self, None)
+
     def warn(self, text: str) -> None:
-        self._progress.warn(f"{self._title} on {self._device}: {text}")
+        self._progress.warn(f"{self.title} on {self._device}: {text}")
 
     def trial(self, trial: Trial, is_default: bool) -> None:
         measurement = trial.measurement
         self._statuses[measurement.status] += 1
-        if is_default:
-            self._default_ms = measurement.time_ms
         if measurement.status != "ok" and self._statuses[measurement.status] == 1:
             self._say(f"{measurement.status:<13} {self._config(trial)}: {gist(measurement.error or '')}")
         elif is_default:
             self._say_time("default", trial)
         self._note_conditions(trial)
-        self.tick()
+        self._progress.tasks.pop(self, None)
+        self._progress.tasks[self] = True
 
     def leads(self, trial: Trial, is_default: bool) -> None:
         self._best_ms = trial.measurement.time_ms
         if not is_default:
-            self._say_time(f"best{self._gain()}", trial)
+            self._say_time("best", trial)
 
     def rejected(self, trial: Trial) -> None:
         """The first on each data set is shown."""
@@ -116,16 +182,11 @@ class TaskProgress:
             self.warn(f"{name} is expected to be all zeros on every data set, which checks little")
 
     def _say_time(self, label: str, trial: Trial) -> None:
-        self._say(f"{label:<13} {time_text(trial.measurement.time_ms):>9}{self._label}  {self._config(trial)}")
-
-    def tick(self) -> None:
-        if self._progress.status_is_due():
-            self._progress.status(
-                f"{self._prefix()}{self._tally()}; best {time_text(self._best_ms)}{self._label}{self._gain()}"
-            )
+        self._say(f"{label:<13} {time_text(trial.measurement.time_ms):>9}{self._evidence}  {self._config(trial)}")
 
     def confirming(self, finalists: int) -> None:
-        self._say(f"{self._tally()}; timing {finalists} finalist{'s' * (finalists != 1)} and the default again")
+        trials = f"{counted(self.trials, 'trial')}{self._failed()} in {self.spent_s:.0f} s"
+        self._say(f"{trials}; timing {counted(finalists, 'finalist')} and the default again")
 
     def confirmed(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
@@ -146,16 +207,20 @@ class TaskProgress:
                 self._noted.add(key)
                 self.warn(text.format(**conditions))
 
-    def _tally(self) -> str:
-        done, request = self._statuses.total(), self._request
-        failed = f" ({done - self._statuses['ok']} failed)" if done > self._statuses["ok"] else ""
-        trials = f"{done}{f' of {request.trials}' if request.trials else ''} trials{failed}"
-        return (
-            f"{trials} in {time.monotonic() - self._began:.0f}{f' of {request.time_s:g}' if request.time_s else ''} s"
-        )
+    def share_done(self) -> float | None:
+        budgets = ((self.trials, self._most_trials), (self.spent_s, self._most_s))
+        return max((spent / most for spent, most in budgets if most), default=None)
 
-    def _gain(self) -> str:
-        return f" {self._default_ms / self._best_ms:.2f}x" if self._default_ms and self._best_ms else ""
+    def tally(self) -> str:
+        trials = f"{self.trials} of {self._most_trials} trials" if self._most_trials else counted(self.trials, "trial")
+        spent = f", {self.spent_s:.0f} of {self._most_s:g} s" if self._most_s else ""
+        return f"{trials}{self._failed()}{spent}; best {time_text(self._best_ms)}{self._evidence}"
+
+    def status_line(self) -> str:
+        return self._prefix() + self.tally()
+
+    def _failed(self) -> str:
+        return f" ({failed} failed)" if (failed := self.trials - self._statuses["ok"]) else ""
 
     def _config(self, trial: Trial) -> str:
         config = trial.candidate.config
@@ -164,7 +229,8 @@ class TaskProgress:
         ).strip()
 
     def _prefix(self) -> str:
-        return f"  [{self._device}] " if self._progress.queues > 1 else "  "
+        return f"  [{self.label}] " if self.label else "  "
 
     def _say(self, text: str) -> None:
-        self._progress.say(self._prefix() + text)
+        if not self.is_quiet:
+            self._progress.say(self._prefix() + text)

@@ -31,21 +31,21 @@ class Promotion:
         self,
         measurer: Measurer,
         history: TrialHistory,
-        standing: Incumbent,
+        incumbent: Incumbent,
         progress: TaskProgress,
         on_rejection: Callable[[Trial], None],
     ) -> None:
-        self._measurer, self._history, self._incumbent, self._progress = measurer, history, standing, progress
+        self._measurer, self._history, self._incumbent, self._progress = measurer, history, incumbent, progress
         self._on_rejection = on_rejection
-        self._verifier = Verifier(measurer, self._default)
-        self._dissent = WrongDefault(measurer, history, standing, self._verifier, self.build)
+        self.verifier = Verifier(measurer, self._default)
+        self._wrong_default = WrongDefault(measurer, history, incumbent, self.verifier, self.build)
         self.builds: dict[Candidate, Build] = {}  # the very ones that are checked, timed again and stored
         self._checked: list[Candidate] = []
         self._challenger: Trial | None = None
         self._making: asyncio.Task[None] | None = None
         self._is_busy = self._has_rejected = False
-        if (winner := standing.winner) and winner.code and standing.coverage:
-            self._verifier.remember(winner.candidate, winner.code, standing.coverage)
+        if (winner := incumbent.winner) and winner.code and incumbent.coverage:
+            self.verifier.remember(winner.candidate, winner.code, incumbent.coverage)
 
     def prepare(self) -> None:
         """Start making the data sets, unless the stored winner may make that needless."""
@@ -60,11 +60,11 @@ class Promotion:
     async def check_first(self, candidate: Candidate, build: Build, measurement: Measurement) -> None:
         """Before a task's first trial is stored, so that it has a winner from then on. Slow data is not waited for."""
         if self._making and (await asyncio.wait([self._making], timeout=_FIRST_DATA_S))[0]:
-            await self._verifier.check(candidate, build, measurement.held_s)
+            await self.verifier.check(candidate, build, measurement.held_s)
 
     def consider(self, trial: Trial, build: Build | None) -> None:
         """Of each new search trial."""
-        self._dissent.note(trial)
+        self._wrong_default.note(trial)
         is_best = self._challenger is None or (trial.measurement.cost or 0) < (self._challenger.measurement.cost or 0)
         if build and is_best and self._history.may_win(trial) and self._incumbent.is_beaten_by(trial):
             self._challenger, self.builds[trial.candidate] = trial, build
@@ -75,12 +75,12 @@ class Promotion:
             return
         self._is_busy = True
         try:
-            await self._dissent.examine()
+            await self._wrong_default.examine()
             while (trial := self._next_challenger()) and self._has_time():
                 if await self.passes(trial) and self._incumbent.is_beaten_by(trial):
                     self._incumbent.promote(self.winner(trial, self._incumbent.default_trial))
                     self._progress.leads(trial, trial.candidate == self._incumbent.default)
-                await self._dissent.examine()
+                await self._wrong_default.examine()
         finally:
             self._is_busy = False
 
@@ -91,7 +91,7 @@ class Promotion:
                 continue
             deadline = time.monotonic() + budget_s
             for other in self._witnesses():
-                if not self._history.is_sound(leader) or not self._verifier.has_doubts(self._code(leader)):
+                if not self._history.is_sound(leader) or not self.verifier.has_doubts(self._code(leader)):
                     break
                 await self.passes(other)
                 if time.monotonic() > deadline:
@@ -100,17 +100,17 @@ class Promotion:
             finalists = self._history.finalists() if self._has_rejected else []
             if all([await self.passes(each) for each in finalists]) and self._history.is_sound(leader):
                 break
-        await self._dissent.examine()
+        await self._wrong_default.examine()
 
     async def passes(self, trial: Trial) -> bool:
         """Check it, unless that is done. Whichever candidates that shows to be wrong are stored as failed."""
         if not self._history.is_sound(trial) or (build := await self.build(trial.candidate)) is None:
             return False
-        await self._verifier.check(trial.candidate, build, trial.measurement.held_s)
+        await self.verifier.check(trial.candidate, build, trial.measurement.held_s)
         default = [self._incumbent.default] * (self._incumbent.default in self.builds)
         self._checked = list(dict.fromkeys([*self._checked, trial.candidate]))
         for candidate in dict.fromkeys([*self._checked, *default]):
-            rejection = self._verifier.rejection(self.builds[candidate].code)
+            rejection = self.verifier.rejection(self.builds[candidate].code)
             if rejection and self._history.is_sound(self._history.by_candidate.get(candidate)):
                 self._reject(candidate, rejection, self.builds[candidate])
         return self._history.is_sound(trial)
@@ -126,13 +126,13 @@ class Promotion:
 
     def winner(self, trial: Trial, default: Trial | None) -> Winner:
         """Of a trial whose candidate `passes`."""
-        return Winner(trial, self.builds[trial.candidate], default, self._verifier.coverage(self._code(trial)))
+        return Winner(trial, self.builds[trial.candidate], default, self.verifier.coverage(self._code(trial)))
 
     def report(self, winner: Winner) -> None:
         """Say where the checks were weak."""
         assert winner.coverage is not None
-        failures = self._verifier.failures(winner.build.code)
-        self._progress.set_aside(winner.coverage.set_aside, failures, self._verifier.zero_outputs())
+        failures = self.verifier.failures(winner.build.code)
+        self._progress.set_aside(winner.coverage.set_aside, failures, self.verifier.zero_outputs())
 
     def _code(self, trial: Trial) -> str:
         return self.builds[trial.candidate].code
@@ -165,6 +165,6 @@ class Promotion:
     def _reject(self, candidate: Candidate, failure: Measurement, build: Build | None) -> None:
         self._incumbent.commit([trial := self._history.trial(candidate, "confirm", failure, build)])
         self._has_rejected = True
-        self._dissent.note(trial)
+        self._wrong_default.note(trial)
         self._progress.rejected(trial)
         self._on_rejection(trial)

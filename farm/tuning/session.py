@@ -2,119 +2,191 @@
 
 import asyncio
 import contextlib
-import shutil
-import tempfile
+import dataclasses
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from farm.records.candidate import Shape
+from farm.records.device import DeviceType
 from farm.records.errors import FarmError, NoResultError
 from farm.results.result import Result, result_of
+from farm.search.expression import ExpressionError
 from farm.search.policy.loading import caveat
+from farm.search.space import Space
 from farm.spec.kernel import Kernel
-from farm.spec.problem import Problem
+from farm.spec.problem import Problem, checked_problems
 from farm.targets.selection import emulated_arch
-from farm.text.options import Request
-from farm.tuning.executor_client import ExecutorClient
+from farm.tuning.executor_client import ABSENCE_S, DeviceTypeGoneError, ExecutorClient, LostJobError
 from farm.tuning.interruptible import Interruptible
-from farm.tuning.progress import Progress
+from farm.tuning.measurer import Measurer
+from farm.tuning.options import SearchOptions
+from farm.tuning.progress import Progress, TaskProgress
+from farm.tuning.run import Run
+from farm.tuning.scheduler import Scheduler
 from farm.tuning.workloads import Workloads
-from farm.workers.host_cpu import memory_bytes
-from farm.workers.scratch import Scratch
+from farm.workers.executors import OpenExecutor, executor_at
+
+# The store and the search are slow to import, so they are imported while the workers start.
+if TYPE_CHECKING:
+    from farm.db.database import Database
+    from farm.db.run_storage import RunStorage
+    from farm.tuning.budget import Budget
+    from farm.tuning.task import TuningTask
+
+
+@dataclass(frozen=True)
+class TuneOptions:
+    """Where `tune` runs, and at which shapes."""
+
+    shape: Shape | None = None
+    device: str | None = None
+    address: str | None = None
+    db: str | os.PathLike[str] | None = None
+    show_progress: bool = False
+    open_executor: OpenExecutor | None = None  # in the place of the one that `address` picks
 
 
 @dataclass
-class Outcome:
+class TuneOutcome:
+    """The winners that `tune` leaves, and how it ended."""
+
     results: list[Result] = field(default_factory=list)
     interrupted: bool = False
     error: FarmError | None = None  # it may come with results, of the shapes and devices that it spared
 
 
-def checked_problems(kernel: Kernel, shapes: list[Shape], on_this_machine: bool) -> list[Problem]:
-    if kernel.generator:
-        with kernel.blamed():
-            kernel.generator.define(shapes)
-    problems = [Problem(kernel, shape) for shape in shapes]
-    temp = tempfile.gettempdir()
-    for problem in problems:
-        if on_this_machine or kernel.has_reference:
-            problem.require_room(memory_bytes(), "this machine's memory")
-        problem.require_room(shutil.disk_usage(temp).free, f"the free space in {temp}", with_data_only=True)
-    return problems
+class _TuneRun(Run):
+    """Somebody waits for it, so bad input ends it at once. Only a task with no winner lets the others go on."""
 
+    absence_s = ABSENCE_S
 
-class _Session:
-    def __init__(self, request: Request, emulate: str | None, problems: list[Problem], progress: Progress) -> None:
-        self._request, self._problems, self._progress = request, problems, progress
-        self._emulate = emulate
-        self.outcome = Outcome()
-        self.loop = Interruptible()
+    def __init__(self, problems: list[Problem], search: SearchOptions, options: TuneOptions) -> None:
+        super().__init__(options.open_executor or executor_at(options.address), Progress(options.show_progress))
+        self._problems, self._search, self._options, self._name = (
+            problems,
+            search,
+            options,
+            problems[0].kernel.spec.name,
+        )
+        self.outcome, self.loop = TuneOutcome(), Interruptible()
+        self._stack = contextlib.ExitStack()
+        self._database: Database | None = None
+        self._storage: RunStorage | None = None
+        self._tasks: dict[tuple[Problem, str], TuningTask] = {}
+        self._fruitless: list[str] = []
 
     async def run(self) -> None:
-        request, spec = self._request, self._problems[0].kernel.spec
-        with contextlib.ExitStack() as stack:
-            folder = stack.enter_context(contextlib.closing(Scratch())).path
-            client = ExecutorClient(spec.target, self._emulate, request.address, folder, self._progress.warn)
-            stack.callback(client.close)
-            workloads = stack.enter_context(contextlib.closing(Workloads(folder, client.forget)))
-            first_workload = workloads.prepare(self._problems[0])
-
-            # These load, and the store opens, while the workers start.
-            from farm.db import queries
-            from farm.db.database import Database
-            from farm.db.location import Location
-            from farm.db.run_storage import RunStorage
-            from farm.tuning.coordinator import Coordinator
-
-            database = stack.enter_context(
-                Database(Location.parse(request.db), writable=True, warn=self._progress.warn)
-            )
-            database.give_up = lambda: self.loop.interrupted
-            if request.address:
-                self._progress.say(f"joining Ray at {request.address}")
-            await first_workload
-            cluster_state = await client.next_state()
-            options = {key: getattr(request, key) for key in ("trials", "time_s", "device", "address")}
-            options["policy"] = request.policy and request.policy.name
-            storage = RunStorage(database, spec.name, request.strategy, request.seed, options)
-            self._progress.say(f"run {storage.run_id}, seed {request.seed}, stored in {database.location}")
-            coordinator = Coordinator(request, self._problems, client, workloads, storage, self._progress)
-            outcome = "interrupted"
+        with self._stack:
             try:
-                await coordinator.run(cluster_state)
-                outcome = "done"
+                await Scheduler(self, self._problems).run()
+                if self._fruitless:
+                    raise NoResultError("\n".join(self._fruitless))
             except asyncio.CancelledError:
-                pass
+                self._end("interrupted")
             except FarmError as error:
-                self.outcome.error, outcome = (
-                    error,
-                    "no result" if isinstance(error, NoResultError) else "error",
-                )
-                database.give_up = lambda: True  # the store may be what failed
-            rows = {
-                row["id"]: row for row in queries.tasks_with_winners(database, spec.name) if row["time_ms"] is not None
-            }
-            self.outcome.results = [result_of(rows[task]) for task in coordinator.task_ids if task in rows]
-            storage.end(outcome)
+                self.outcome.error = error
+                self._end("no result" if isinstance(error, NoResultError) else "error")
+            else:
+                self._end("done")
+
+    async def prepare(self, workloads: Workloads) -> None:
+        if self._database is not None:
+            return
+        first_data = workloads.prepare(self._problems[0])
+        from farm.db.database import Database
+        from farm.db.location import Location
+
+        location = Location.parse(self._options.db)
+        self._database = self._stack.enter_context(Database(location, writable=True, warn=self.progress.warn))
+        self._database.give_up = lambda: self.loop.interrupted or self.outcome.error is not None
+        if self._options.address:
+            self.progress.say(f"joining Ray at {self._options.address}")
+        await first_data
+
+    def wanted_device(self, kernel: Kernel) -> str | None:
+        return self._options.device
+
+    def task(
+        self, client: ExecutorClient, workloads: Workloads, problem: Problem, device_type: DeviceType, space: Space
+    ) -> "TuningTask | None":
+        from farm.tuning.task import TuningTask
+
+        search, progress = self._search, TaskProgress(self.progress, problem, device_type.device)
+        if earlier := self._tasks.get((problem, device_type.key)):  # on a cluster that was lost
+            if earlier.outcome != "interrupted":
+                return None
+            progress = earlier.progress
+            search = dataclasses.replace(search, trials=search.trials and max(search.trials - progress.trials, 0))
+        progress.set_budget(self._search.trials, self._search.time_s)
+        measurer, is_local = Measurer(client, problem, device_type, workloads), self._options.address is None
+        task = TuningTask(measurer, space, search, progress, self._begin(), is_local)
+        task.stored_id = earlier.winning_task_id if earlier else None
+        self._tasks[problem, device_type.key] = task
+        return task
+
+    def budget(self, client: ExecutorClient, device_type: DeviceType, tasks: Sequence["TuningTask"]) -> "Budget":
+        from farm.tuning.budget import PerTaskBudget
+
+        return PerTaskBudget(client, device_type, tasks)
+
+    def on_no_workers(self, problems: Sequence[Problem], cause: str) -> None:
+        raise FarmError(cause)
+
+    def on_misfit(self, problem: Problem, error: FarmError) -> None:
+        raise error
+
+    def on_failure(self, task: "TuningTask", error: Exception) -> None:
+        match error:
+            case NoResultError():
+                self._fruitless.append(f"{task}: {error}")
+            case DeviceTypeGoneError():
+                self._fruitless.append(f"{task}: no such device was left for {ABSENCE_S:.0f} s")
+            case LostJobError():
+                raise FarmError(f"the workers keep failing: {error}\n`farm doctor` checks a node.") from None
+            case ExpressionError():
+                raise FarmError(f"{task.problem.kernel.label}: constraints: {error}") from None
+            case _:
+                raise error
+
+    def _begin(self) -> "RunStorage":
+        from farm.db.run_storage import RunStorage
+
+        if self._storage is None:
+            assert self._database is not None
+            search, options = self._search, self._options
+            stored = {"trials": search.trials, "time_s": search.time_s, "device": options.device}
+            stored |= {"address": options.address, "policy": search.policy and search.policy.name}
+            self._storage = RunStorage(self._database, self._name, search.strategy_name, search.seed, stored)
+            self.progress.say(f"run {self._storage.run_id}, seed {search.seed}, stored in {self._database.location}")
+        return self._storage
+
+    def _end(self, outcome: str) -> None:
+        from farm.db import queries
+
+        if self._database is not None and self._storage is not None:
+            rows = queries.tasks_with_winners(self._database, self._name)
+            results = {row["id"]: result_of(row) for row in rows if row["time_ms"] is not None}
+            ids = (task.winning_task_id for task in self._tasks.values())
+            self.outcome.results = [results[task_id] for task_id in ids if task_id in results]
+            self._storage.end(outcome)
 
 
-def tune(request: Request, show_progress: bool) -> Outcome:
+def tune(kernel: Kernel, search: SearchOptions, options: TuneOptions) -> TuneOutcome:
     """Raises `FarmError` for bad input. What goes wrong later is in the outcome, with the results so far."""
-    kernel = Kernel(request.spec)
-    emulate = emulated_arch(request.device, kernel.spec.target, kernel.device_kind)
-    if emulate and kernel.method.objective == "energy":
-        raise FarmError(f'{kernel.path}: measure.objective is "energy", but an emulator cannot measure energy')
-    problems = checked_problems(kernel, kernel.shapes(request.shape), request.address is None)
-    session = _Session(request, emulate, problems, progress := Progress(show_progress))
+    if emulated_arch(options.device, kernel.target) and kernel.method.objective == "energy":
+        raise FarmError(f'{kernel.label}: measure.objective is "energy", but an emulator cannot measure energy')
+    run = _TuneRun(checked_problems(kernel, kernel.shapes(options.shape), options.address is None), search, options)
     for warning in filter(
-        None, [*kernel.warnings, caveat(request.policy, kernel.spec.name, kernel.searches_transforms)]
+        None, [*kernel.warnings, caveat(search.policy, kernel.spec.name, kernel.searches_transforms)]
     ):
-        progress.warn(warning)
-    outcome = session.outcome
+        run.progress.warn(warning)
     try:
-        session.loop.run(session.run)
+        run.loop.run(run.run)
     except FarmError as error:
-        outcome.error = outcome.error or error
+        run.outcome.error = run.outcome.error or error
     finally:
-        progress.close()
-    outcome.interrupted = session.loop.interrupted
-    return outcome
+        run.progress.close()
+    run.outcome.interrupted = run.loop.interrupted
+    return run.outcome

@@ -1,4 +1,4 @@
-"""Tunes one task: the default first, then the search, then the race among the finalists."""
+"""Takes each candidate of one task from the strategy to the store."""
 
 import asyncio
 import dataclasses
@@ -15,14 +15,13 @@ from farm.records.task import Task
 from farm.search.space import Space
 from farm.search.strategies import Knowledge
 from farm.search.study import Study
-from farm.spec.problem import Problem
-from farm.text.options import Request
 from farm.tuning import race
 from farm.tuning.confirmation import Confirmation
 from farm.tuning.executor_client import LostJobError
 from farm.tuning.history import TrialHistory
 from farm.tuning.incumbent import Incumbent
 from farm.tuning.measurer import Measurer
+from farm.tuning.options import SearchOptions
 from farm.tuning.progress import TaskProgress
 from farm.tuning.promotion import Promotion
 
@@ -31,28 +30,29 @@ _CATCH_UP_S = 1.0
 
 
 class Tuner:
+    """One task's search: it builds, measures and stores candidates, and tells the study of them."""
+
     def __init__(
         self,
-        request: Request,
-        problem: Problem,
+        options: SearchOptions,
         task: Task,
         space: Space,
         measurer: Measurer,
         storage: RunStorage,
         progress: TaskProgress,
     ) -> None:
-        self._request, self._measurer, self._progress = request, measurer, progress
-        self._default, kernel = Candidate.of(space.default), problem.kernel
+        self._options, self._measurer, self._progress = options, measurer, progress
+        self._default, kernel = Candidate.of(space.default), measurer.problem.kernel
         self._evidence, self._joint = task.model.device.evidence, kernel.searches_transforms
         self._history = TrialHistory(kernel, space, self._evidence)
         self._incumbent = Incumbent(storage, task, self._history, self._default)
         self.task_id = self._incumbent.task_id
         known = self._incumbent.restore()
         # With the same draws as last time, a run that carries on would begin by meeting all of its old ones.
-        seed = request.seed + len(known) * 2**64
+        seed = options.seed + len(known) * 2**64
         history = functools.partial(storage.history, task.subject, self.task_id, self._evidence == "estimated")
-        knowledge = Knowledge(task.subject, history, request.policy)
-        self._study = Study(space, request.strategy, seed, request.trials, self._joint, knowledge)
+        knowledge = Knowledge(task.subject, history, options.policy)
+        self._study = Study(space, options.strategy, seed, options.trials, self._joint, knowledge)
         self.costs: list[float | None] = []  # of all that the search has learned from, in order
         self._tell(known)
         self._asked = self._lost_in_a_row = 0
@@ -65,7 +65,7 @@ class Tuner:
         self._storage, self._stored_reads = storage, 0
         self._promotion = Promotion(measurer, self._history, self._incumbent, progress, self._learn)
         self.confirmation = Confirmation(measurer, self._history, self._incumbent, self._promotion, progress)
-        progress.start(space, len(known), self._incumbent.winner, self._incumbent.default_trial)
+        progress.start(space, len(known), self._incumbent.winner)
         if (namesake := storage.namesake(task)) is not None:
             progress.warn(
                 f"{namesake[0]} has the name {task.kernel!r} too. From now on `farm best` and `farm export` answer for "
@@ -75,39 +75,13 @@ class Tuner:
             config = assignments(displaced.candidate.config)
             progress.warn(f"the spec has changed, and the stored winner {config} no longer stands; its trials are kept")
 
-    async def run(self) -> None:
-        """Raises `NoResultError` if no candidate is sound."""
-        began = time.monotonic()
-        await self._search(began + (self._request.time_s or float("inf")))
-        if self._study.gave_up:
-            self._progress.warn("the search ends early: the constraints hide any configs that are left")
-        await self.confirmation.confirm(race.race_budget_ms(time.monotonic() - began))
+    @property
+    def gave_up(self) -> bool:
+        return self._study.gave_up
 
-    async def _search(self, deadline: float) -> None:
-        running = {opening := asyncio.create_task(self.open())}
-        try:
-            while True:
-                while len(running) < self._measurer.width and time.monotonic() < deadline and (new := self.ask()):
-                    running.add(asyncio.create_task(self.attempt(new)))
-                    await asyncio.sleep(0)  # send it off before thinking about the next
-                left_s = deadline - time.monotonic()
-                if left_s <= 0:
-                    # A candidate that is on a device holds it to the end anyway, so its result is worth having.
-                    on_devices = [task for task, _ in self._measuring.values()][: self._measurer.devices]
-                    for task in running - {opening, *on_devices}:
-                        task.cancel()
-                if not running:
-                    return
-                timeout_s = min(left_s, _CATCH_UP_S) if left_s > 0 else None
-                done, running = await asyncio.wait(running, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
-                if errors := [error for task in done if not task.cancelled() and (error := task.exception())]:
-                    raise errors[0]
-                self.catch_up()
-                self._progress.tick()
-        finally:
-            for task in running:
-                task.cancel()
-            await asyncio.gather(*running, return_exceptions=True)
+    def is_measuring(self, attempt: object) -> bool:
+        """Whether the asyncio task of an `attempt` has its build, and has asked for a device."""
+        return any(task is attempt for task, _ in self._measuring.values())
 
     def catch_up(self) -> None:
         """Another farm may be on the same task."""
@@ -117,7 +91,7 @@ class Tuner:
 
     def ask(self) -> Candidate | None:
         """The next to `attempt`. After a None there may be more, once those under way have ended."""
-        if self._asked == self._request.trials or (candidate := self._study.ask()) is None:
+        if self._asked == self._options.trials or (candidate := self._study.ask()) is None:
             return None
         self._asked += 1
         return candidate
@@ -131,7 +105,7 @@ class Tuner:
         self._study.tell(Observation(trial.candidate, trial.measurement.cost, trial.features))
 
     async def recheck(self, earlier: Candidate | None, budget_ms: float) -> None:
-        """Time the standing winner again, and an earlier one if the space has it and this task does not know it."""
+        """Time the incumbent again, and an earlier one if the space has it and this task does not know it."""
         if winner := self._incumbent.winner:
             await self.confirmation.recheck(winner.candidate, budget_ms)
         if earlier is not None and self._history.is_new(earlier):
@@ -204,7 +178,7 @@ class Tuner:
 
     def _record(self, candidate: Candidate, measurement: Measurement, build: Build | None) -> None:
         trial = self._history.trial(candidate, "search", measurement, build)
-        trial = dataclasses.replace(trial, strategy=self._request.strategy, policy=self._study.policy_of(candidate))
+        trial = dataclasses.replace(trial, strategy=self._options.strategy, policy=self._study.policy_of(candidate))
         if len(self._measurer.reads) > self._stored_reads:
             self._storage.add_reads(self.task_id, self._measurer.reads)
             self._stored_reads = len(self._measurer.reads)

@@ -41,6 +41,7 @@ class Verifier:
         self._witnesses: dict[str, Candidate] = {}  # for each set that counts, a candidate that passes it
         self._unusable: dict[str, str | None] = {}  # the reason, or None for a set that the args' ranges rule out
         self._jittered: set[str] = set()
+        self.full_check_s = 0.0  # for which the latest check on all data sets held a device
         self._needs_spares = False
         self._facts: dict[str, Mapping[str, Any]] = {}  # of each set's expected outputs
 
@@ -140,7 +141,10 @@ class Verifier:
                 and (name in counting or not only_counting)
             ]
             decisive = {name for name in counting if name in self._jittered or not DATA_SETS[name].varies}
+            earlier_s = self._measurer.checking_s
             results = await self._measurer.verify(build, names, set(self._jittered), decisive, limit_s) if names else {}
+            if results.keys() >= set(names) and not only_counting:
+                self.full_check_s = self._measurer.checking_s - earlier_s
             for name, each in list(results.items()):
                 if each.conditions.get("no_reference"):
                     self._unusable[name] = each.error and gist(each.error)

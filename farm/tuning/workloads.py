@@ -17,15 +17,10 @@ Variant = tuple[str, int]  # a data set's name, and a jitter
 _SHARE_OF_DISK = 0.25  # of the free space, for one shape's other data sets
 
 
-def _reference(problem: Problem) -> tuple[Path, str] | None:
-    reference = problem.kernel.reference
-    return (reference.path, reference.function) if reference else None
-
-
 def make_workload(problem: Problem, maker: DataMaker) -> Made:
     with problem.kernel.blamed():
         workload = Workload(uuid.uuid4().hex, problem.args, problem.kernel.method)
-        return maker.make(workload, _reference(problem), problem.operator)
+        return maker.make(workload, problem.data_source)
 
 
 def _size(problem: Problem) -> int:
@@ -33,9 +28,9 @@ def _size(problem: Problem) -> int:
 
 
 class Workloads:
-    """Up to `kept_bytes` of the data that no task is using stays for the next that does."""
+    """The data of a run's shapes. Up to `kept_bytes` of the data that no task is using stays."""
 
-    def __init__(self, folder: Path, forget: Callable[[str], None], kept_bytes: int = -1) -> None:
+    def __init__(self, folder: Path, forget: Callable[[str], None], kept_bytes: int = 0) -> None:
         self._folder, self._forget, self._kept_bytes = folder, forget, kept_bytes
         self._idle: dict[Problem, int] = {}  # bytes; the longest unused first
         self._maker = DataMaker(folder)
@@ -74,7 +69,7 @@ class Workloads:
         if len(batches.keys() | wanted) > self.room(problem) and not self._checking[problem]:
             self._drop_varied(problem, batches.keys() - wanted)
         if new := [each for each in wanted if each not in batches or _has_failed(batches[each])]:
-            arguments = (usual, new, _reference(problem), problem.operator)
+            arguments = (usual, new, problem.data_source)
             batch = asyncio.get_running_loop().run_in_executor(None, self._maker.vary, *arguments)
             batches.update(dict.fromkeys(new, batch))
         self._checking[problem] += 1
@@ -94,7 +89,7 @@ class Workloads:
             return
         self._idle[problem] = _size(problem) * (1 + len(self._batches[problem]))
         # However large the last one is, a task that goes on must not have it made anew for each candidate.
-        while sum(self._idle.values()) > self._kept_bytes and len(self._idle) > (self._kept_bytes >= 0):
+        while sum(self._idle.values()) > self._kept_bytes and len(self._idle) > 1:
             del self._idle[oldest := next(iter(self._idle))]
             self._drop_varied(oldest, list(self._batches[oldest]))
             self._remove(self._made.pop(oldest).result().workload)

@@ -60,7 +60,7 @@ def test_a_later_run_gets_back_what_was_stored(store_url):
     with opened(store_url) as database:
         journal, same_task = begin(database)
         assert same_task == task
-        assert journal.others_trials(task, 0)[0] == trials
+        assert journal.trials_after(task, 0)[0] == trials
         assert journal.winning_trial(task) == trials[0]
         row, files = queries.winner_with_files(database, NASTY, task)
         assert (row["time_ms"], row["default_time_ms"], files) == (2.0, 2.0, BUILD.files)

@@ -9,7 +9,7 @@ import pytest
 import scipy.special
 
 import farm
-from farm.spec.kernel import Kernel
+from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from tests.support import standin
 from tests.support.project import ROOT, toml
@@ -101,13 +101,13 @@ def test_an_output_that_is_all_rounding_error_passes(project, farm_here):
 
 def test_the_version_follows_the_operator_and_the_generator(project, monkeypatch):
     versions = [
-        Kernel(spec(project, **keys)).version
+        load_kernel(spec(project, **keys)).version
         for keys in ({}, {"shapes": []}, {"options": {"power": 3}}, {"dtype": "float32"})
     ]
     project.write("ops.py", OPS.replace("kg.log", "kg.exp"))
-    versions.append(Kernel(project.folder / "op.toml").version)
+    versions.append(load_kernel(project.folder / "op.toml").version)
     monkeypatch.setattr("farm.spec.generator.generator_version", lambda: "later")
-    versions.append(Kernel(spec(project)).version)
+    versions.append(load_kernel(spec(project)).version)
     assert (versions[0], len(set(versions))) == (versions[1], 5)
 
 
@@ -115,7 +115,7 @@ def test_every_shipped_spec_is_in_the_nightly_sweep_and_defines_its_operator():
     patterns = tomllib.loads((ROOT / "configs/nightly.toml").read_text())["specs"]
     swept = {path for pattern in patterns for path in (ROOT / "configs").glob(pattern)}
     for path in (ROOT / "configs/generated").glob("*.toml"):
-        kernel = Kernel(path)
+        kernel = load_kernel(path)
         assert path in swept and Problem(kernel, kernel.shapes(None)[0]).args[-1].role == "out"
 
 

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from farm.records.errors import FarmError
-from farm.spec.kernel import Kernel
+from farm.spec.loading import load_kernel
 from farm.tuning.session import checked_problems
 from tests.support.project import DOUBLE_ARGS, ROOT
 from tests.support.rig import Rig
@@ -19,7 +19,7 @@ Y, X = DOUBLE_ARGS
 
 
 def check(spec, shape=None):
-    kernel = Kernel(spec)
+    kernel = load_kernel(spec)
     return checked_problems(kernel, kernel.shapes(shape), on_this_machine=True)
 
 
@@ -89,7 +89,7 @@ def test_bad_input_names_the_file_and_the_cause(project, keys, cause):
 )
 def test_a_file_that_is_no_spec(project, content, cause):
     with pytest.raises(FarmError, match=cause):
-        Kernel(project.write("spec.toml", content))
+        load_kernel(project.write("spec.toml", content))
 
 
 _scalars = st.one_of(st.integers(-5, 5), st.booleans(), st.sampled_from([0.5, "", "N", "x", "out", "1 +", "a.py:f"]))
@@ -122,19 +122,19 @@ def test_any_value_under_any_key_is_accepted_or_explained(project, data):
     ids=["bom", "crlf", "utf-16"],
 )
 def test_files_as_editors_save_them_are_the_same_kernel(project, saved):
-    clean = Kernel(project.spec()).version
+    clean = load_kernel(project.spec()).version
     for name in ("spec.toml", "paced.c"):
         project.write(name, saved((project.folder / name).read_text()))
-    assert Kernel(project.folder / "spec.toml").version == clean
+    assert load_kernel(project.folder / "spec.toml").version == clean
 
 
 def test_letter_case_does_not_matter(project):
     args = [Y | {"dtype": "Float32", "role": "OUT"}, X | {"dtype": "SINGLE"}]
-    assert Kernel(project.spec(target=None, Target="C", args=args)).version == Kernel(project.spec()).version
+    assert load_kernel(project.spec(target=None, Target="C", args=args)).version == load_kernel(project.spec()).version
 
 
 def test_shapes_are_picked_or_given(project):
-    kernel = Kernel(project.spec(shapes=[{"N": 1, "M": 2}, {"N": 3, "M": 2}]))
+    kernel = load_kernel(project.spec(shapes=[{"N": 1, "M": 2}, {"N": 3, "M": 2}]))
     assert kernel.shapes({"N": 3}) == [{"N": 3, "M": 2}]
     assert kernel.shapes({"M": 5, "N": 7}) == [{"N": 7, "M": 5}]
     for shape, cause in (({"N": 7}, "lacks M"), ({"Q": 1}, "names Q")):
@@ -158,7 +158,7 @@ class TestVersion:
             "args": [Y, X | {"file": "x.npy"}],
             "params": {"A": [1]},
         }
-        return lambda **keys: Kernel(project.spec("own.c", **usual | keys)).version
+        return lambda **keys: load_kernel(project.spec("own.c", **usual | keys)).version
 
     @pytest.mark.parametrize(
         "name", ["own.c", "inc/a.h", "lib/b.h", "reference.py", "sibling.py", "table.txt", "libs/libm2.a", "x.npy"]
@@ -194,7 +194,7 @@ class TestVersion:
         moved = shutil.copytree(project.folder, tmp_path_factory.mktemp("moved"), dirs_exist_ok=True)
         assert version(**keys) == version()
         shutil.copy(project.folder / "spec.toml", moved)
-        assert Kernel(moved / "spec.toml").version == version()
+        assert load_kernel(moved / "spec.toml").version == version()
 
 
 def test_headers_travel_from_wherever_they_are(project, tmp_path_factory):

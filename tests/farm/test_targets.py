@@ -14,7 +14,7 @@ from benchmarks.fuzz import loading, running
 from farm.export.exporting import export
 from farm.records.job import MeasureJob
 from farm.results.answers import Question
-from farm.spec.kernel import Kernel
+from farm.spec.loading import load_kernel
 from farm.targets import default_limits
 from farm.targets.metal import toolchain as metal_toolchain
 from farm.targets.wasm import toolchain as wasm_toolchain
@@ -189,7 +189,7 @@ def test_the_space_follows_a_small_device(name):
 )
 def test_keys_that_a_target_cannot_honour(project, target, keys, cause):
     with pytest.raises(farm.FarmError, match=cause):
-        Kernel(reversing_spec(project, target, **keys))
+        load_kernel(reversing_spec(project, target, **keys))
 
 
 @pytest.mark.parametrize(

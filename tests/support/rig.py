@@ -6,7 +6,7 @@ from farm.records.candidate import Candidate
 from farm.records.device import DeviceType
 from farm.records.job import MeasureJob
 from farm.records.measurement import Measurement
-from farm.spec.kernel import Kernel
+from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from farm.tuning.race import search_plan
 from farm.tuning.workloads import make_workload
@@ -24,7 +24,7 @@ class Rig(contextlib.ExitStack):
             failing.pop_all()
 
     def _open(self, spec, shape, environment, emulate):
-        kernel = Kernel(spec)
+        kernel = load_kernel(spec)
         self.problem = Problem(kernel, kernel.shapes(shape)[0])
         self.folder = folder = self.enter_context(contextlib.closing(Scratch())).path
         self.node = self.enter_context(

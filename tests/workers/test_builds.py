@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from farm.spec.kernel import Kernel
+from farm.spec.loading import load_kernel
 from farm.workers.building.macros import overridden
 from tests.support import tools
 from tests.support.project import DOUBLE_ARGS
@@ -48,7 +48,7 @@ STEPPED = "void twice(float *y, const float *x) { for (int i = 0; i < N; i++) y[
 def test_a_redefined_parameter_and_one_that_nothing_mentions_are_named(project):
     project.write("own.c", f"#ifndef N\n#define N 1\n#endif\n#define STEP 1 /* SETP */\n{STEPPED}")
     path = project.spec("own.c", params={"STEP": [8], "SETP": [1]}, flags=["-Werror"])
-    defined, unused = Kernel(path).warnings
+    defined, unused = load_kernel(path).warnings
     assert ("own.c:4 defines STEP" in defined, "SETP occurs in neither" in unused) == (True, True)
     with Rig(path) as rig:
         assert rig.trial().status == "ok"

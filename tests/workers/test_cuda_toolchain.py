@@ -11,7 +11,7 @@ from benchmarks import corpus
 from farm.records.candidate import Candidate
 from farm.records.device import Device, DeviceType
 from farm.records.measurement import CandidateError
-from farm.spec.kernel import Kernel
+from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from farm.targets import TARGETS
 from farm.targets.cuda import nvrtc, toolkit
@@ -30,7 +30,7 @@ def gpu_model(arch="sm_86"):
 
 
 def build_spec(spec, folder, arch="sm_86", shape=None, **config):
-    kernel, model = Kernel(spec), gpu_model(arch)
+    kernel, model = load_kernel(spec), gpu_model(arch)
     problem = Problem(kernel, kernel.shapes(shape)[0])
     job = problem.build_job(Candidate.of(problem.space(model).default | config), model)
     folder.mkdir(exist_ok=True)
@@ -224,7 +224,7 @@ def test_architecture_flags_that_cannot_work(build, flags, cause):
 
 
 def test_a_configs_ptx_is_compiled_once_for_its_transform_sequences(project, monkeypatch):
-    kernel, model = Kernel(ROOT / "configs/tiles/gemm_tile.toml"), gpu_model()
+    kernel, model = load_kernel(ROOT / "configs/tiles/gemm_tile.toml"), gpu_model()
     problem, compiled, compile_to_ptx = (
         Problem(kernel, kernel.shapes({"M": 4, "N": 4, "K": 4})[0]),
         [],

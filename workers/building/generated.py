@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from farm.records.job import BuildJob, Recipe, Sources
 from farm.records.kernel import Geometry, Launch
 from farm.records.measurement import CandidateError
-from farm.targets import TARGETS, default_limits
 from kernelgen.compiler import deep_recursion, source_of
 from kernelgen.compute.operator import Operator
 from kernelgen.errors import ScheduleError
@@ -20,28 +19,22 @@ from kernelgen.schedule.steps import Schedule
 from kernelgen.sparse.kernel import SparseKernel
 
 
-def machine_of(target: str, limits: Mapping[str, int], threads: int) -> Machine:
-    """`limits` are those of a device for the target, or its `default_limits`."""
-    if not TARGETS[target].has_launches:
+def machine_of(language: str | None, limits: Mapping[str, int], threads: int) -> Machine:
+    """What the tensor compiler schedules for. `limits` are a device's, or its target's `default_limits`."""
+    assert language is not None
+    if language == "c":
         return Cpu(**limits, threads=threads)
     sizes = {name: limits[name] for name in ("multiprocessors", "max_threads", "shared_bytes", "l2_bytes")}
-    has_float64 = bool(limits.get("float64", True))
-    return Gpu(limits.get("capability", 0), **sizes, language=TARGETS[target].device_kind, has_float64=has_float64)
-
-
-def roomy_machine(target: str, threads: int) -> Machine:
-    """One that is large enough for any schedule."""
-    room = {"max_threads": 1024, "shared_bytes": 1 << 20} if TARGETS[target].has_launches else {}
-    return machine_of(target, {**default_limits(target), **room}, threads)
+    return Gpu(limits.get("capability", 0), **sizes, language=language, has_float64=bool(limits.get("float64", True)))
 
 
 def schedule_of(job: BuildJob, recipe: Recipe) -> tuple[Schedule, State]:
-    machine = machine_of(job.target, recipe.limits, recipe.threads)
+    machine = machine_of(recipe.language, recipe.limits, recipe.threads)
     return scheduled(Operator.from_json(recipe.operator), machine, job.macros, recipe.schedule, recipe.checks_bounds)
 
 
 def sparse_kernel(job: BuildJob, recipe: Recipe) -> SparseKernel | None:
-    machine = machine_of(job.target, recipe.limits, recipe.threads)
+    machine = machine_of(recipe.language, recipe.limits, recipe.threads)
     return SparseKernel.on(Operator.from_json(recipe.operator), machine) if recipe.is_sparse else None
 
 

@@ -3,6 +3,7 @@
 Both hand the jobs out with one `Dispatcher`, so they differ only in how a `Worker` is started and called.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Protocol
 
@@ -10,6 +11,8 @@ from farm.workers.executors.messages import Event, Request, Start
 
 
 class Executor(Protocol):
+    """Runs jobs on workers. Requests go in, and events come back."""
+
     def send(self, request: Request) -> None:
         """Returns at once. The answer, if there is one, is delivered as an event."""
 
@@ -17,7 +20,14 @@ class Executor(Protocol):
         """End its workers. They also end if this process dies."""
 
 
-def open_executor(start: Start, address: str | None, deliver: Callable[[Event], None]) -> Executor:
+OpenExecutor = Callable[[Start, Callable[[Event], None]], Executor]
+
+
+def executor_at(address: str | None) -> OpenExecutor:
+    return functools.partial(_open, address)
+
+
+def _open(address: str | None, start: Start, deliver: Callable[[Event], None]) -> Executor:
     """Starts the workers without waiting for them. `deliver` is called with each event, from a thread."""
     if address is None:
         from farm.workers.executors.local import LocalExecutor

@@ -12,10 +12,10 @@ from typing import Any
 
 from farm.records.device import Device
 from farm.records.job import BuildJob, DigestJob, MeasureJob
-from farm.targets import TARGETS
 from farm.workers.executors.messages import Cancel, ClusterState, Done, Event, Forget, Lost, Notice, Request, Submit
 from farm.workers.executors.placement import Placement
 from farm.workers.executors.worker import Worker, WorkerDiedError, WorkerStartError, WorkerState
+from farm.workers.target import Target
 
 ATTEMPTS = 4  # for one job
 _STARTS = 3  # in a row, for one node's worker
@@ -24,7 +24,7 @@ _SURVEY_S = 2.0
 # A worker that leaves so many pings in a row unanswered is frozen. They are counted, and not timed, because this
 # process may itself have been suspended.
 _SILENT_SURVEYS = 15
-_STRAGGLER_S = 10.0  # how long the first cluster_state waits for slow nodes, once it has a device
+_STRAGGLER_S = 10.0  # how long the first cluster state waits for slow nodes, once it has a device
 
 Nodes = Mapping[str, Callable[[], Worker]]  # by a node's id, what starts a worker on it
 _Place = tuple[WorkerState, Device | None]
@@ -57,9 +57,9 @@ class Dispatcher:
     """
 
     def __init__(
-        self, target: str, survey: Callable[[], Nodes | None], deliver: Callable[[Event], None], names_nodes: bool
+        self, target: Target, survey: Callable[[], Nodes | None], deliver: Callable[[Event], None], names_nodes: bool
     ) -> None:
-        self._target, self._survey, self._deliver, self._names_nodes = TARGETS[target], survey, deliver, names_nodes
+        self._target, self._survey, self._deliver, self._names_nodes = target, survey, deliver, names_nodes
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._ended = threading.Event()
         self._states: dict[str, WorkerState] = {}
@@ -208,7 +208,7 @@ class Dispatcher:
             (state, device)
             for state, report in states
             for device, model in self._placement.models(report)
-            if model.key == job.request.model and (device.kind != "cpu" or device.cores >= work.workload.method.threads)
+            if model.key == job.request.model and device.cores >= work.workload.method.threads
         ]
         for state, device in _soundest(places):
             if device in state.free_devices:

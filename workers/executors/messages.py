@@ -7,11 +7,14 @@ from typing import Any
 
 from farm.records.device import DeviceType
 from farm.records.job import Job
+from farm.workers.target import Target
 
 
 @dataclass(frozen=True)
 class Start:
-    target: str
+    """What an executor's workers are for."""
+
+    target: Target
     emulate: str | None  # the architecture whose emulator is to stand in for the devices
     folder: Path  # the coordinator's scratch folder, which holds each workload's data under its key
 

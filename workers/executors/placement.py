@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from farm.records.device import Device, DeviceType, NodeReport
-from farm.targets import Target
 from farm.workers.executors.messages import Pool
+from farm.workers.target import Target
 
 
 def declared_share(report: NodeReport, cores: int, gpus: int) -> NodeReport:
@@ -21,12 +21,14 @@ def declared_share(report: NodeReport, cores: int, gpus: int) -> NodeReport:
 
 
 class Placement:
+    """The pools of devices that some nodes offer for a target."""
+
     def __init__(self, target: Target, reports: Sequence[NodeReport], earlier: "Placement | None" = None) -> None:
-        self._target = target
+        self._target, self._objection = target, target.objection or (lambda toolchain, device: None)
         # A GPU node without compilers borrows those of the cluster, and keeps to them for as long as they last.
         counted = Counter(report.toolchain for report in reports if report.toolchain and report.cores)
         ranked = dict.fromkeys([*(earlier._lent if earlier else ()), *(name for name, _ in counted.most_common())])
-        self._lent: list[str] = [] if target.native else [name for name in ranked if name in counted]
+        self._lent: list[str] = [] if target.can("native") else [name for name in ranked if name in counted]
         models = [model for report in reports for _, model in self.models(report)]
         models.sort(key=lambda model: model.device.cores)  # the last of each model, with most cores, stands for it
         counts = Counter(model.key for model in models)
@@ -39,21 +41,19 @@ class Placement:
     def models(self, report: NodeReport) -> Iterator[tuple[Device, DeviceType]]:
         """Each of a node's devices that can be built for, with its model."""
         for device in report.devices:
-            if fitting := [name for name in self._toolchains(report) if not self._target.objection(name, device)]:
+            if fitting := [name for name in self._toolchains(report) if not self._objection(name, device)]:
                 yield device, DeviceType(device, fitting[0])
 
     def problems(self, report: NodeReport) -> tuple[str, ...]:
         """The node's own, and why no toolchain builds what one of its devices can load."""
-        each = (
-            [self._target.objection(name, device) for name in self._toolchains(report)] for device in report.devices
-        )
+        each = ([self._objection(name, device) for name in self._toolchains(report)] for device in report.devices)
         return (*report.problems, *dict.fromkeys(str(its[0]) for its in each if its and all(its)))
 
     def can_build(self, report: NodeReport, model: DeviceType) -> bool:
         same_cpu = any(
             (device.name, device.arch) == (model.device.name, model.device.arch) for device in report.devices
         )
-        return report.toolchain == model.toolchain and (same_cpu or not self._target.native)
+        return report.toolchain == model.toolchain and (same_cpu or not self._target.can("native"))
 
     def _toolchains(self, report: NodeReport) -> list[str]:
         return [*([report.toolchain] if report.cores and report.toolchain else []), *self._lent]

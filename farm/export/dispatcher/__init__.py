@@ -14,6 +14,7 @@ from farm.records.measurement import CandidateError, WorkerError
 from farm.targets.c import toolchain as c_toolchain
 from farm.workers.building.source import write_files
 from farm.workers.building.tool import run_tool
+from farm.workers.target import Target
 
 _FLAGS = ["-O2", "-shared", "-fPIC", "-pthread", "dispatch.c", "-o", c_toolchain.BINARY, "-ldl", "-lm"]
 
@@ -34,29 +35,32 @@ def _nbytes(arg: Mapping[str, Any]) -> str:
     return " * ".join([f"(size_t){DTYPE_BYTES[arg['dtype']]}", *map(str, arg.get("shape", ()))])
 
 
-class Dispatcher:
-    """`manifests` are those of the winners' own exports, which are of one version of a kernel."""
+class CDispatcher:
+    """The sources of an export's C dispatcher. `manifests` are those of the winners' own exports, by rank."""
 
     command = shlex.join(["cc", *_FLAGS])
 
     def __init__(
-        self, variables: Sequence[str], manifests: Sequence[Mapping[str, Any]], files: Sequence[Mapping[str, bytes]]
+        self,
+        target: Target,
+        variables: Sequence[str],
+        manifests: Sequence[Mapping[str, Any]],
+        files: Sequence[Mapping[str, bytes]],
     ) -> None:
         first = manifests[0]
         if any(manifest["shape"].keys() != first["shape"].keys() for manifest in manifests):
             raise FarmError(f"the winners of {first['kernel']} have different shape variables; choose one with --shape")
         self.entry = re.sub(r"^(?=\d)|\W", "_", first["kernel"], flags=re.ASCII) + "_dispatch"
-        environment = environment_in(Path(__file__).parent)
+        assert target.dispatcher is not None
+        environment = environment_in(Path(__file__).parent, target.dispatcher.parent)
         environment.filters["nbytes"] = _nbytes
         environment.tests["given"] = _is_given
-        on_gpu = first["target"] != "c"
+        on_gpu = target.can("launch")
         parameters = [
             *(f"int64_t shape_{name}" for name in variables),
             *map(_parameter, filter(_is_given, first["args"])),
         ]
         winners = [{**manifest, "contents": its} for manifest, its in zip(manifests, files, strict=True)]
-        # Of two that can both run, one that was measured goes first, and then the one that uses more of the CPU.
-        winners.sort(key=lambda each: (each["evidence"] != "measured", -len(each["assumes"]["arch"].split())))
         facts = {
             "entry": self.entry,
             "parameters": ", ".join([*parameters, *["void *stream"] * on_gpu]),
@@ -67,14 +71,9 @@ class Dispatcher:
             "on_gpu": on_gpu,
             "driver_header": DRIVER_HEADER.read_text(),
         }
-        templates = {
-            "dispatch.h": "dispatch.h",
-            "dispatch.c": "gpu.c" if on_gpu else "cpu.c",
-            "binaries.inc": "binaries.inc",
-        }
         self.sources = {
-            name: environment.get_template(f"{template}.jinja").render(facts).encode()
-            for name, template in templates.items()
+            name: environment.get_template(f"{name}.jinja").render(facts).encode()
+            for name in ("dispatch.h", "dispatch.c", "binaries.inc")
         }
 
     def build(self) -> dict[str, bytes]:

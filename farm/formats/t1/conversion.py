@@ -20,7 +20,7 @@ from farm.records.atomic import replace_files
 from farm.records.errors import FarmError
 from farm.records.table import typed
 from farm.search.expression import Expression, ExpressionError
-from farm.spec.kernel import Kernel
+from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from farm.spec.schema import listed
 
@@ -259,7 +259,7 @@ def convert(path: Path, to: Path, source: Path | None, force: bool = False) -> l
 
     write([])
     try:
-        kernel = Kernel(to)
+        kernel = load_kernel(to)
         Problem(kernel, kernel.shapes(None)[0])
     except FarmError as error:
         conversion.notes.append(f"it cannot be tuned yet: {error}")

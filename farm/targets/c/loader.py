@@ -12,6 +12,7 @@ from farm.records.errors import FarmError
 from farm.records.export import Export
 from farm.records.kernel import Arg
 from farm.targets.binding import bind, host_array, returned
+from farm.targets.loader import Loader
 from farm.workers import host_cpu
 from farm.workers.arrays import Array, dtype_of
 
@@ -53,7 +54,17 @@ def open_library(content: bytes) -> ctypes.CDLL:
             libm.fesetenv(environment)
 
 
-class CpuKernel:
+class CpuLoader(Loader):
+    """Calls an exported C kernel, on the caller's own arrays where it may."""
+
+    @staticmethod
+    def device_names(device: int) -> list[str]:
+        return [host_cpu.describe().name]
+
+    @staticmethod
+    def can_run(export: Export, device: int) -> bool:
+        return not host_cpu.lacking(export.assumes["arch"])
+
     def __init__(self, export: Export) -> None:
         if lacking := host_cpu.lacking(export.assumes["arch"]):
             raise FarmError(
@@ -62,7 +73,7 @@ class CpuKernel:
             )
         (launch,) = export.launches
         self._export, self._alignment = export, export.assumes["aligned"]
-        self._library = open_library(export.modules[launch.module])
+        self._library = open_library(export.files[launch.module])
         self._entry = self._library[launch.function]
         self._entry.restype = None
         self._has_openmp = hasattr(self._library, "omp_set_num_threads")
@@ -101,3 +112,6 @@ class CpuKernel:
         if given is not None or arg.fill is not None:
             array[...] = arg.fill if given is None else given
         return array
+
+
+LOADER = CpuLoader

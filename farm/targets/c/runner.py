@@ -16,7 +16,7 @@ from farm.records.device import Device
 from farm.records.job import Build
 from farm.records.kernel import Workload
 from farm.records.measurement import CandidateError, WorkerError
-from farm.targets import TARGETS
+from farm.targets.c import TARGET
 from farm.targets.c.toolchain import TIMER
 from farm.workers import host_cpu, locks
 from farm.workers.arrays import Array, Bytes, scalar
@@ -24,7 +24,7 @@ from farm.workers.buffers import GUARD_BYTES
 from farm.workers.runner import HostCheckedRunner, Loaded
 from farm.workers.sandbox import child
 
-ALIGNMENT = TARGETS["c"].alignment
+ALIGNMENT = TARGET.alignment
 _HUGE_PAGE = 2 << 20
 _FENCE_BYTES = 1 << 30  # address space only: a stray access this far from a buffer is a crash
 
@@ -177,9 +177,6 @@ class CpuRunner(HostCheckedRunner):
 
     def timing(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
         return quietly(self._cpus)
-
-    def close(self) -> None:
-        """Nothing to release: a process serves one job."""
 
 
 RUNNER = CpuRunner

@@ -2,11 +2,12 @@
 
 import collections
 import contextlib
+import dataclasses
 import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -152,9 +153,6 @@ class _Emulated(Loaded):
 
 
 class EmulatorRunner(HostCheckedRunner):
-    MIN_SAMPLE_MS: ClassVar[float] = 0.0
-    RUNS_ON_THIS_THREAD: ClassVar[bool] = False
-
     @staticmethod
     def devices(arch: str | None) -> list[Device]:
         """One for each core: estimates do not disturb each other."""
@@ -165,8 +163,9 @@ class EmulatorRunner(HostCheckedRunner):
         limits = {"capability": int(arch[3:]), "multiprocessors": known.multiprocessors, "max_threads": MAX_THREADS}
         limits |= {"shared_bytes": known.shared_kibibytes << 10, "l2_bytes": known.l2_mebibytes << 20}
         name, memory = f"emulator:{arch}", host_cpu.memory_bytes()
+        device = Device("emulator", name, arch, f"emulator {VERSION}", memory, limits, is_simulated=True)
         return [
-            Device("emulator", name, arch, f"emulator {VERSION}", memory, limits, index=index, uid=f"emulator-{index}")
+            dataclasses.replace(device, index=index, uid=f"emulator-{index}")
             for index in range(len(os.sched_getaffinity(0)))
         ]
 
@@ -227,12 +226,6 @@ class EmulatorRunner(HostCheckedRunner):
         self.workload = workload
         for name, variable in self._variables:
             variable[:] = data[name]
-
-    def timing(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
-        return contextlib.nullcontext({})
-
-    def close(self) -> None:
-        """Its memory is NumPy's, and goes with it."""
 
 
 RUNNER = EmulatorRunner

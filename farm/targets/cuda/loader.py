@@ -12,6 +12,7 @@ from farm.records.kernel import Arg
 from farm.targets.binding import bind, host_array, is_tensor, require_layout, returned
 from farm.targets.cuda.device_array import DeviceArray
 from farm.targets.cuda.libcuda import driver
+from farm.targets.loader import Loader
 from farm.workers.arrays import dtype_of
 
 
@@ -48,13 +49,6 @@ def _stream(value: Any) -> int:
     return int(value.__cuda_array_interface__.get("stream") or 0)
 
 
-def gpu_of(inputs: Sequence[Any]) -> int:
-    """Where a call with these would run."""
-    for value in filter(on_gpu, inputs):
-        return driver().device_of(value.data_ptr() if _is_torch(value) else value.__cuda_array_interface__["data"][0])
-    return 0
-
-
 @contextlib.contextmanager
 def on_their_device(arrays: Sequence[Any], addresses: Sequence[int]) -> Iterator[tuple[int, int]]:
     """The GPU of these device arrays, and the stream of the first, with the others' streams waited for."""
@@ -74,8 +68,23 @@ def new_array(arg: Arg, like: Any, device: int, stream: int) -> Any:
     return DeviceArray(arg, device, stream)
 
 
-class GpuKernel:
+class CudaLoader(Loader):
     """With device arrays it only puts work on their stream, so a CUDA graph can capture a call."""
+
+    @staticmethod
+    def device_of(inputs: Sequence[Any]) -> int:
+        for value in filter(on_gpu, inputs):
+            address = value.data_ptr() if _is_torch(value) else value.__cuda_array_interface__["data"][0]
+            return driver().device_of(address)
+        return 0
+
+    @staticmethod
+    def device_names(device: int) -> list[str]:
+        return [driver().device_name(device)]
+
+    @staticmethod
+    def can_run(export: Export, device: int) -> bool:
+        return bool(export.assumes["arch"] == f"sm_{driver().capability(device)}")
 
     def __init__(self, export: Export) -> None:
         self._driver, self._export = driver(), export
@@ -144,7 +153,8 @@ class GpuKernel:
     def _launch(self, device: int, stream: int, values: dict[str, Any], addresses: dict[str, int]) -> None:
         cuda = self._driver
         if device not in self._modules:
-            self._modules[device] = {name: cuda.load_module(image) for name, image in self._export.modules.items()}
+            names = {launch.module for launch in self._export.launches}
+            self._modules[device] = {name: cuda.load_module(self._export.files[name]) for name in names}
         modules = self._modules[device]
         for arg in filter(lambda arg: arg.symbol, self._export.args):
             for module in modules.values():
@@ -163,3 +173,6 @@ class GpuKernel:
                 np.array(addresses[name], np.uint64) if name in addresses else values[name] for name in launch.arguments
             ]
             cuda.launcher(function, launch.geometry, stream, arguments)()
+
+
+LOADER = CudaLoader

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from farm.records.job import BuildJob
 from farm.records.kernel import Launch
-from farm.targets import TARGETS
+from farm.targets.cuda import TARGET
 from ptxopt import cycles, transforms
 from ptxopt.analysis.assumptions import Assumptions
 from ptxopt.features import features
@@ -25,9 +25,7 @@ class Rewritten:
 def _assumptions(job: BuildJob, launch: Launch) -> Assumptions:
     scalars = {arg.name for arg in job.args if not arg.is_buffer}
     pointers = frozenset(at for at, name in enumerate(launch.arguments) if name not in scalars)
-    return Assumptions(
-        TARGETS[job.target].alignment, True, pointers, math.prod(launch.geometry.block) if launch.geometry else None
-    )
+    return Assumptions(TARGET.alignment, True, pointers, math.prod(launch.geometry.block) if launch.geometry else None)
 
 
 def rewrite(job: BuildJob, ptx: bytes, launches: Sequence[Launch]) -> Rewritten:

@@ -80,6 +80,9 @@ class CudaRunner(Runner):
         for set_symbol in self._symbol_setters:
             set_symbol()
 
+    def sensors(self) -> nvml.Sensors:
+        return nvml.Sensors(self._device.uid)
+
     def timing(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
         return nvml.watching(self._device.uid, self._context.share_lost)
 

@@ -1,20 +1,19 @@
 """Runs a Metal kernel's check on the CPU. Its times say little about an Apple GPU, and count as estimates."""
 
-import contextlib
 import ctypes
+import dataclasses
 import math
 import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
 
 from farm.records.device import Device
 from farm.records.job import Build
 from farm.records.kernel import Launch, Workload
 from farm.records.measurement import CandidateError, Status
-from farm.targets import default_limits
 from farm.targets.c import runner as c_runner
+from farm.targets.metal import TARGET
 from farm.targets.metal.toolchain import CHECK
 from farm.workers import host_cpu
 from farm.workers.arrays import Array, Bytes, scalar
@@ -62,16 +61,14 @@ class _Check(Loaded):
 
 
 class MetalRunner(HostCheckedRunner):
-    MIN_SAMPLE_MS: ClassVar[float] = 0.0
-    RUNS_ON_THIS_THREAD: ClassVar[bool] = False
-
     @staticmethod
     def devices(arch: str | None) -> list[Device]:
         """One for each core."""
-        host, limits = host_cpu.describe(), default_limits("metal")
+        host, limits = host_cpu.describe(), TARGET.default_limits
         machine = f"check on {host.arch.split()[0]}"
+        device = Device("metal", "metal-check", machine, "", host.memory_bytes, limits, is_simulated=True)
         return [
-            Device("metal", "metal-check", machine, "", host.memory_bytes, limits, index=index, uid=f"metal-{index}")
+            dataclasses.replace(device, index=index, uid=f"metal-{index}")
             for index in range(len(os.sched_getaffinity(0)))
         ]
 
@@ -93,12 +90,6 @@ class MetalRunner(HostCheckedRunner):
         self._loaded += 1
         check = c_runner.open_library(build.files[CHECK], self._folder / f"{self._loaded}-{CHECK}")
         return _Check(check, build, {name: memory[GUARD_BYTES:] for name, memory in self._memory.items()})
-
-    def timing(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
-        return contextlib.nullcontext({})
-
-    def close(self) -> None:
-        """Nothing to release: a process serves one job."""
 
 
 RUNNER = MetalRunner

@@ -141,3 +141,13 @@ def bind(kernel: Any, launch: Launch, values: Mapping[str, Any]) -> None:
 def enqueue(queue: Any, kernel: Any, launch: Launch) -> Any:
     assert launch.geometry is not None
     return api().enqueue_nd_range_kernel(queue, kernel, global_size(launch.geometry), launch.geometry.block)
+
+
+def with_loader_path() -> str:
+    """The target's name with pyopencl's own ICD loader, if it has one: only that knows the PoCL that pip installs."""
+    try:
+        pyopencl = api()  # importing it also tells the loader where to look
+    except FarmError:
+        return "opencl"
+    found = sorted(Path(pyopencl.__file__).parent.glob(".libs/libOpenCL*"))
+    return f"opencl:{found[0]}" if found else "opencl"

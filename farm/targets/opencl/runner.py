@@ -127,9 +127,6 @@ class OpenClRunner(HostCheckedRunner):
     def timing(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
         return c_runner.quietly(sorted(os.sched_getaffinity(0))) if self.is_cpu else contextlib.nullcontext({})
 
-    def close(self) -> None:
-        """Nothing to release: a process serves one job."""
-
     def _allocate(self, nbytes: int) -> Any:
         return self._cl.Buffer(self._context, self._cl.mem_flags.READ_WRITE, nbytes)
 

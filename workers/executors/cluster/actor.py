@@ -5,11 +5,12 @@ import ray
 from farm.records.errors import FarmError
 from farm.workers.node import Node
 from farm.workers.sandbox import lifeline
+from farm.workers.target import Target
 from farm.workers.version import code_key
 
 
 class FarmWorker(Node):
-    def __init__(self, target: str, emulate: str | None, code: str) -> None:
+    def __init__(self, target: Target, emulate: str | None, code: str) -> None:
         if code != code_key():
             raise FarmError("it runs another version of kernelfarm than the coordinator")
         lifeline.die_with_parent()  # a busy actor would outlive its raylet

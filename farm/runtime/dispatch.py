@@ -1,6 +1,6 @@
 """Calls the one of several exported winners that was built for the inputs' shape and for this device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from farm.records.candidate import Shape, assignments
@@ -8,10 +8,8 @@ from farm.records.errors import FarmError
 from farm.records.export import Export
 from farm.records.kernel import is_inexact
 from farm.targets.binding import shape_of
-from farm.targets.copying import COPYING
-from farm.targets.cuda.libcuda import driver
+from farm.targets.loader import Loader
 from farm.text.options import parse_shape
-from farm.workers import host_cpu
 
 
 def _takes(export: Export, inputs: Sequence[Any]) -> bool:
@@ -29,45 +27,32 @@ def _listing(exports: Sequence[Export]) -> str:
     return "; ".join(dict.fromkeys(assignments(export.shape) for export in exports))
 
 
-class Choice:
-    def __init__(self, exports: Sequence[Export], load: Callable[[Export], Callable[..., Any]]) -> None:
-        # Of two that can both run, the one that uses more of the instruction set goes first.
-        self._exports, self._load = sorted(exports, key=lambda export: -len(export.assumes["arch"].split())), load
-        self._loaded: dict[tuple[str, int], Callable[..., Any]] = {}
+class Dispatch:
+    """Chooses as the C dispatcher does: a winner of this very device, or else the first by rank that can run here."""
+
+    def __init__(self, ranked: Sequence[Export], loader: type[Loader]) -> None:
+        self._exports, self._loader = ranked, loader
+        self._loaded: dict[tuple[str, int], Loader] = {}
 
     def __call__(self, *inputs: Any, shape: Shape | str | None = None) -> Any:
         """`shape` settles it where the inputs fit several."""
         name, wanted = self._exports[0].name, parse_shape(shape) or {}
         fitting = [each for each in self._exports if wanted.items() <= each.shape.items() and _takes(each, inputs)]
         if not fitting:
-            given = ", ".join(str(shape_of(value) or value) for value in inputs) + f" at {assignments(wanted)}" * bool(
-                wanted
-            )
+            given = ", ".join(str(shape_of(value) or value) for value in inputs)
+            given += f" at {assignments(wanted)}" if wanted else ""
             raise ValueError(f"{name} was not tuned for the inputs {given}, only for {_listing(self._exports)}")
         if any(each.shape != fitting[0].shape for each in fitting):
             raise ValueError(f"the inputs of {name} fit several shapes; pass shape= one of {_listing(fitting)}")
-        gpu = 0
-        if fitting[0].target in ("cuda", "ptx"):
-            from farm.targets.cuda.loader import gpu_of
-
-            gpu = gpu_of(inputs)
-        if (key := (_listing(fitting), gpu)) not in self._loaded:
-            self._loaded[key] = self._load(self._for_this_device(fitting, gpu))
+        if (key := (_listing(fitting), device := self._loader.device_of(inputs))) not in self._loaded:
+            self._loaded[key] = self._loader(self._for_device(fitting, device))
         return self._loaded[key](*inputs)
 
-    @staticmethod
-    def _for_this_device(fitting: Sequence[Export], gpu: int) -> Export:
-        if fitting[0].target == "c":
-            here, able = host_cpu.describe().name, [e for e in fitting if not host_cpu.lacking(e.assumes["arch"])]
-        elif fitting[0].target in COPYING:  # any of these runs anywhere, so one that was tuned here only goes first
-            names = COPYING[fitting[0].target].device_names()
-            return min(fitting, key=lambda export: [*names, export.device].index(export.device))
-        else:
-            here, arch = driver().device_name(gpu), f"sm_{driver().capability(gpu)}"
-            able = [export for export in fitting if export.assumes["arch"] == arch]
-        if not able:
-            devices = "; ".join(export.device for export in fitting)
+    def _for_device(self, fitting: Sequence[Export], device: int) -> Export:
+        names = self._loader.device_names(device)
+        if not (able := [export for export in fitting if self._loader.can_run(export, device)]):
+            devices, here = "; ".join(export.device for export in fitting), names[0] if names else "this machine"
             raise FarmError(
                 f"{fitting[0].name} at {_listing(fitting)} was built for {devices}, and cannot run on {here}"
             )
-        return max(able, key=lambda export: (export.device == here, not export.device.startswith("emulator:")))
+        return min(able, key=lambda export: [*names, export.device].index(export.device))

@@ -11,12 +11,14 @@ from farm.records.measurement import CandidateError
 from farm.workers.arrays import Bytes, dtype_of, expected_path, unknown_path
 from farm.workers.check import poison
 from farm.workers.compare import element_name
+from farm.workers.runner import Runner
 from farm.workers.sandbox import child
 from farm.workers.session import blaming, open_session
 from farm.workers.tolerances import scale_tolerances
 
 
 def record_baseline(
+    runner: type[Runner],
     build: Build,
     workload: Workload,
     device: Device,
@@ -29,7 +31,7 @@ def record_baseline(
 
     `usual_folder` has its outputs on the usual data, where the workload is another data set.
     """
-    with open_session(device, workload, data_folder, folder) as session:
+    with open_session(runner, device, workload, data_folder, folder) as session:
         kernel = session.load(0, build)
         outputs = [arg for arg in workload.args if arg.is_output]
         first = {name: content.copy() for name, content in session.outputs_of(kernel, second=False).items()}

@@ -1,0 +1,71 @@
+"""Budgets: which task of a device queue gets the next trial, and when a task's search ends."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from farm.records.device import DeviceType
+from farm.tuning.executor_client import ExecutorClient
+from farm.tuning.task import TuningTask
+from farm.workers.executors.messages import Pool
+
+
+class Budget(ABC):
+    """Shares the time of one device type among its tasks."""
+
+    opening_s = math.inf  # for timing a task's earlier winner again
+    trial_limit_s = math.inf  # for one call of the next candidate
+    is_drained = False  # whether even an attempt that is on a device must end now
+
+    def __init__(self, client: ExecutorClient, device_type: DeviceType, tasks: Sequence[TuningTask]) -> None:
+        self._client, self._device_type, self._tasks = client, device_type, tasks
+
+    @property
+    def _pool(self) -> Pool:
+        return self._client.pools[self._device_type.key]
+
+    def opening_order(self, task: TuningTask) -> int:
+        return 0
+
+    @abstractmethod
+    def update(self, unfinished: Collection[TuningTask], running: Sequence[TuningTask]) -> None:
+        """Count the time since the last call. `running` has a task once for each of its steps in that time."""
+
+    @abstractmethod
+    def is_spent(self, task: TuningTask) -> bool: ...
+
+    @abstractmethod
+    def choose(self, searching: Collection[TuningTask]) -> TuningTask | None:
+        """The task that gets the next trial."""
+
+    def finish_s(self, task: TuningTask, unfinished: int, others_search: bool) -> float:
+        """The time for confirming the task's winner."""
+        return math.inf
+
+    def close(self) -> None:  # noqa: B027
+        """The queue has stopped."""
+
+
+class PerTaskBudget(Budget):
+    """Gives each task the time of its own options. Tasks that share the devices share the clock too.
+
+    As many tasks search at once as there are devices, in the spec's order, so that later shapes learn from earlier ones.
+    """
+
+    def __init__(self, client: ExecutorClient, device_type: DeviceType, tasks: Sequence[TuningTask]) -> None:
+        super().__init__(client, device_type, tasks)
+        self._updated = time.monotonic()
+
+    def update(self, unfinished: Collection[TuningTask], running: Sequence[TuningTask]) -> None:
+        then, self._updated = self._updated, time.monotonic()
+        for task, steps in Counter(running).items() if self._client.devices(self._device_type.key) else ():
+            task.progress.spent_s += (self._updated - then) * steps / len(running)
+
+    def is_spent(self, task: TuningTask) -> bool:
+        return task.progress.spent_s >= (task.options.time_s or math.inf)
+
+    def choose(self, searching: Collection[TuningTask]) -> TuningTask | None:
+        able = [task for task in self._tasks if task in searching and not self.is_spent(task)]
+        return min(able[: self._pool.devices], key=lambda task: task.statistics.in_flight, default=None)

@@ -1,0 +1,66 @@
+"""What `tune` is asked to do, checked."""
+
+import numbers
+import os
+import random
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from farm.records.errors import FarmError
+from farm.search.policy import require_torch
+from farm.search.policy.loading import load_policy
+from farm.search.strategies import NAMES, WITH_POLICY
+from farm.text.options import check_count, parse_duration
+
+if TYPE_CHECKING:
+    from farm.search.policy.file import Policy
+
+DEFAULT_TRIALS = 200
+
+
+def check_strategy(strategy: str, has_policy: bool) -> str:
+    if (strategy := strategy.lower()) not in NAMES:
+        raise FarmError(f"--strategy {strategy!r} is unknown; choose from {', '.join(NAMES)}")
+    if has_policy and strategy not in WITH_POLICY:
+        raise FarmError(f"--strategy {strategy} uses no --policy; choose {' or '.join(WITH_POLICY)}")
+    if strategy == "rl":
+        require_torch("--strategy rl")
+    return strategy
+
+
+def random_seed() -> int:
+    return random.SystemRandom().getrandbits(31)
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    """How each task of a run is searched. `trials` and `time_s` are its budget."""
+
+    strategy: str
+    seed: int
+    policy: "Policy | None" = None
+    trials: int | None = None
+    time_s: float | None = None
+
+    @property
+    def strategy_name(self) -> str:
+        return self.strategy
+
+    @classmethod
+    def of(
+        cls,
+        trials: int | None,
+        time: float | str | None,
+        strategy: str = "auto",
+        seed: int | None = None,
+        policy: str | os.PathLike[str] | None = None,
+    ) -> "SearchOptions":
+        """From the values that a user gives."""
+        strategy = check_strategy(strategy, policy is not None)
+        check_count("--trials", trials)
+        if seed is not None and (not isinstance(seed, numbers.Integral) or abs(seed) >= 2**63):
+            raise FarmError(f"--seed must be a whole number below 2^63, not {seed!r}")
+        if trials is None and time is None and strategy != "grid":
+            trials = DEFAULT_TRIALS
+        seed, time_s = random_seed() if seed is None else int(seed), None if time is None else parse_duration(time)
+        return cls(strategy, seed, load_policy(policy), trials and int(trials), time_s)

@@ -1,0 +1,88 @@
+"""The steps of one task, as a device queue runs them."""
+
+import itertools
+
+from farm.db.run_storage import RunStorage
+from farm.records.candidate import Candidate
+from farm.search.allocation import TaskStatistics
+from farm.search.space import Space
+from farm.tuning import race
+from farm.tuning.identity import identified
+from farm.tuning.measurer import Measurer
+from farm.tuning.options import SearchOptions
+from farm.tuning.progress import TaskProgress
+from farm.tuning.tuner import Tuner
+
+
+class TuningTask:
+    """One kernel at one shape on one device type: `start`, `open`, any number of `attempt`s, and `finish`."""
+
+    searches_while_opening = True  # whether candidates are built before `open` has ended
+
+    def __init__(
+        self,
+        measurer: Measurer,
+        space: Space,
+        options: SearchOptions,
+        progress: TaskProgress,
+        storage: RunStorage | None,
+        is_local: bool,
+    ) -> None:
+        self.measurer, self.problem, self.options, self.progress = measurer, measurer.problem, options, progress
+        self.record, self.statistics = self.problem.task(measurer.device_type), TaskStatistics()
+        self._space, self._storage, self._is_local = space, storage, is_local
+        self._tuner: Tuner | None = None
+        self.outcome: str | None = None
+        self.stored_id: int | None = None  # if it had a winner before the run lost its cluster
+
+    def __str__(self) -> str:
+        return f"{self.problem} on {self.record.model.device.name}"
+
+    @property
+    def tuner(self) -> Tuner:
+        assert self._tuner is not None
+        return self._tuner
+
+    @property
+    def winning_task_id(self) -> int | None:
+        """Its id in the store, if it has a winner under today's spec."""
+        if self._tuner is None:
+            return self.stored_id
+        return self._tuner.task_id if self._tuner.confirmation.incumbent.winner else None
+
+    async def start(self) -> None:
+        """Find the task in the store, and take up what is known of it."""
+        assert self._storage is not None
+        self.record = await identified(self.problem, self.record.model, self.measurer, self._storage, self._is_local)
+        self._tuner = Tuner(self.options, self.record, self._space, self.measurer, self._storage, self.progress)
+
+    async def open(self, budget_s: float) -> None:
+        """Measure the default."""
+        await self.tuner.open()
+        self._learn()
+
+    def ask(self) -> Candidate | None:
+        self.tuner.catch_up()
+        return self.tuner.ask()
+
+    async def attempt(self, candidate: Candidate, limit_s: float) -> None:
+        await self.tuner.attempt(candidate)
+        self._learn()
+
+    async def finish(self, allowed_s: float) -> None:
+        """Confirm the winner. Raises `NoResultError` if no candidate is sound."""
+        if self.tuner.gave_up:
+            self.progress.warn("the search ends early: the constraints hide any configs that are left")
+        await self.tuner.confirmation.confirm(race.race_budget_ms(self.progress.spent_s))
+
+    def cut_short(self) -> str | None:
+        """The deadline has come before `finish` ended. Returns what that leaves undone."""
+        return None
+
+    def end(self, outcome: str) -> None:
+        self.outcome = outcome
+        self.progress.end()
+
+    def _learn(self) -> None:
+        for cost in itertools.islice(self.tuner.costs, self.statistics.trials, None):
+            self.statistics.learn(cost)

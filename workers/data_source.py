@@ -1,0 +1,18 @@
+"""Where a workload's inputs and expected outputs come from."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from farm.records.user_function import UserFunction
+
+if TYPE_CHECKING:
+    from farm.workers.arrays import Array
+
+
+class DataSource(NamedTuple):
+    """The user's data and reference. An input that is not `supplied` is filled, or drawn at random."""
+
+    supplied: "Mapping[str, Array | Path]" = {}
+    reference: UserFunction | None = None
+    operator: str | None = None  # a generated kernel's, as JSON; it is the reference if there is no other
