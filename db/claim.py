@@ -18,7 +18,7 @@ _END_SESSION = (
 
 
 class Claim:
-    """On `keys`, which are hexadecimal: a lock file beside an SQLite store, or an advisory lock in Postgres."""
+    """An exclusive lock on hexadecimal `keys`: a lock file beside an SQLite store, or a Postgres advisory lock."""
 
     def __init__(self, database: Database, keys: Sequence[str]) -> None:
         self._database, self._keys = database, keys

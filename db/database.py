@@ -1,6 +1,7 @@
 """Opening a store, checking its format, and running transactions that survive a busy or restarting server."""
 
 import contextlib
+import importlib
 import os
 import sqlite3
 import tempfile
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, inspect, text
-from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError, OperationalError
 from sqlalchemy.pool import StaticPool
 
@@ -52,8 +52,8 @@ def _sqlite_engine(url: URL | str, writable: bool) -> Engine:
 
 
 def insert_or(connection: Connection, table: Table) -> Any:
-    """An INSERT that has `ON CONFLICT`, which both databases spell alike."""
-    return (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)
+    """An INSERT that has `ON CONFLICT`, which both databases spell alike. Only the dialect in use is imported."""
+    return importlib.import_module(f"sqlalchemy.dialects.{connection.dialect.name}").insert(table)
 
 
 class Database:

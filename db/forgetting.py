@@ -13,7 +13,7 @@ from farm.db.queries import Row
 
 @dataclass(frozen=True)
 class Selection:
-    """A run, with its trials; or tasks, with all of theirs."""
+    """The trials to remove from the store: those of one run, or all those of some tasks."""
 
     run_id: int | None = None
     task_ids: Collection[int] = ()
@@ -54,7 +54,7 @@ def _mend(connection: Connection, task_id: int, selection: Selection) -> None:
     if task.last_run_id == selection.run_id:
         connection.execute(update(t.tasks).where(t.tasks.c.id == task_id).values(last_run_id=last_run_id))
     if task.version == t.IMPORTED:
-        imports.crown(connection, task_id)
+        imports.choose_winner(connection, task_id)
     elif connection.scalar(select(t.winners.c.task_id).where(t.winners.c.task_id == task_id)) is None:
         past_winners.bring_back(connection, task_id)
 

@@ -78,7 +78,7 @@ def _latest(rows: Sequence[_Stored]) -> list[_Stored]:
     return [row for row in rows if row.run_id == run_id]
 
 
-def crown(connection: Connection, task_id: int) -> None:
+def choose_winner(connection: Connection, task_id: int) -> None:
     """Choose an imported task's winner from its trials, or leave it none. A candidate that ever went wrong is out."""
     history: dict[str, list[_Stored]] = defaultdict(list)
     for row in _rows_of(connection, task_id):
@@ -127,7 +127,7 @@ def _adopt(connection: Connection, table: Table, held: Mapping[str, Trial], miss
         if moves:
             task_id = _locked_task(connection, key) or _open_task(connection, table, run_id)
             connection.execute(_BY_ID.values(task_id=task_id), moves)
-            crown(connection, former_id)
+            choose_winner(connection, former_id)
             is_empty = ~exists().where(trials.c.task_id == former_id)
             connection.execute(delete(tasks).where(tasks.c.id == former_id, is_empty))
 
@@ -175,7 +175,7 @@ def _store(connection: Connection, table: Table, held: Mapping[str, Trial]) -> t
     if (task_id := _locked_task(connection, key)) is None:
         return 0, set()
     overruling = _revise(connection, task_id, held) if stored or len(missing) < len(held) else set()
-    crown(connection, task_id)
+    choose_winner(connection, task_id)
     return len(missing), overruling
 
 

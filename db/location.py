@@ -17,6 +17,8 @@ _FORMS = "give a file's path, sqlite:///PATH or postgresql://USER:PASSWORD@HOST/
 
 @dataclass(frozen=True)
 class Location:
+    """Where a store is: the URL of an SQLite file or of a Postgres database."""
+
     url: URL
 
     @classmethod

@@ -101,6 +101,8 @@ def stored_build(connection: Connection, task_id: int) -> Build | None:
 
 
 class RunStorage:
+    """Writes one tuning run's tasks, trials and winners to the store, and reads earlier trials back."""
+
     def __init__(
         self,
         database: Database,

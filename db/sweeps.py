@@ -20,7 +20,7 @@ from farm.records.measurement import Trial
 from farm.records.sweep_result import Finding, SweepResult
 from farm.records.task import Task, revision_of, version_label
 
-# After so long it is another night, which should have its whole time.
+# After so long it is a new sweep, which should have its whole time.
 CARRIES_ON_WITHIN = timedelta(hours=12)
 _NIGHTS = 10
 _FINDING = [sweep_results.c[field.name] for field in dataclasses.fields(Finding)]
@@ -36,9 +36,9 @@ def _of_any_revision(task: Task) -> ColumnElement[bool]:
 
 
 class SweepStorage:
-    """Carries on the last sweep that has either of the `keys` if that was cut off, and else begins one.
+    """A sweep's rows in the store. Resumes the last sweep with one of `keys` if it was cut off, or begins a new one.
 
-    Hold their `Claim`.
+    The caller must hold the `Claim` on `keys`.
     """
 
     def __init__(self, database: Database, keys: tuple[str, str], name: str) -> None:
@@ -137,21 +137,21 @@ class SweepStorage:
 
         return self._database.read(work)
 
-    def unresolved(self, night: SweepResult | None) -> Mapping[str, Any] | None:
+    def unresolved(self, result: SweepResult | None) -> Mapping[str, Any] | None:
         """As it is now: the regression may have been accepted while this sweep ran."""
-        if night is None or night.finding.unresolved is None:
+        if result is None or result.finding.unresolved is None:
             return None
         query = select(sweep_results.c.unresolved).join(trials, trials.c.id == sweep_results.c.trial_id)
-        query = query.where(trials.c.uid == night.trial.uid).order_by(sweep_results.c.sweep_id.desc())
+        query = query.where(trials.c.uid == result.trial.uid).order_by(sweep_results.c.sweep_id.desc())
         found: Mapping[str, Any] | None = self._database.read(lambda connection: connection.scalar(query))
         return found
 
-    def build_of(self, night: SweepResult) -> Build | None:
-        return self._database.read(lambda connection: stored_build(connection, night.task_id))
+    def build_of(self, result: SweepResult) -> Build | None:
+        return self._database.read(lambda connection: stored_build(connection, result.task_id))
 
-    def had_timed(self, night: SweepResult, candidate: Candidate) -> bool:
+    def had_timed(self, result: SweepResult, candidate: Candidate) -> bool:
         query = select(trials.c.config, trials.c.transforms).where(
-            trials.c.task_id == night.task_id, trials.c.status == "ok"
+            trials.c.task_id == result.task_id, trials.c.status == "ok"
         )
         rows = self._database.read(lambda connection: connection.execute(query).all())
         return any(Candidate.of(row.config, tuple(row.transforms)) == candidate for row in rows)

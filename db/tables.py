@@ -140,7 +140,7 @@ past_winners = Table(
     Column("files", Text, nullable=False),
 )
 
-# SweepResult after night a winner has the same files, so they are kept once, under a digest.
+# A winner has the same files in sweep after sweep, so they are kept once, under a digest.
 past_files = Table(
     "farm_past_files",
     metadata,

@@ -51,8 +51,7 @@ def _reject_unfit_baseline(arg: Arg, first: Bytes, second: Bytes) -> None:
         width = poison(arg, False).size
         untouched = (first == poison(arg, False)[0]) & (second == poison(arg, True)[0])
         if (unwritten := untouched.reshape(-1, width).all(axis=1)).any():
-            others = int(unwritten.sum()) - 1
-            also = {0: "", 1: ", nor was one other element"}.get(others, f", nor were {others} other elements")
+            also = f" ({count:,} elements in all were not)" if (count := int(unwritten.sum())) > 1 else ""
             raise CandidateError(
                 "wrong_result",
                 f"{element_name(arg, int(unwritten.argmax()))} was not written{also}; "

@@ -34,6 +34,8 @@ _IMPORT_S = 120.0
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check by `farm doctor`."""
+
     subject: str
     ok: bool
     detail: str

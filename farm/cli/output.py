@@ -1,22 +1,44 @@
 """What the commands print on stdout."""
 
+import contextlib
 import csv
 import json
+import os
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from farm.records.candidate import assignments
 from farm.results.result import Result, weak_checks
 from farm.sweep.summary import change_text
-from farm.text.formatting import gist, plain, table, time_text
+from farm.text.formatting import counted, gist, plain, print_table, time_text
 
 TRIAL_COLUMNS = "id run kernel shape device config transforms purpose status time_ms evidence error".split()
 
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def print_answer(as_json: bool, value: Any, text: str) -> None:
+    print(json.dumps(value, indent=2) if as_json else plain(text))
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """What a kernel prints must not get among the results."""
+    import ctypes
+
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def title_of(result: Result) -> str:
@@ -40,7 +62,7 @@ def _describe(result: Result) -> str:
             else "unknown: the default has no time"
         ),
         "checked on": result.checked_on
-        and (weak_checks(result) or f"{len(result.checked_on)} data sets")
+        and (weak_checks(result) or counted(len(result.checked_on), "data set"))
         + f"; set aside: {', '.join(result.set_aside)}" * bool(result.set_aside),
     }
     return "\n".join([title_of(result), *(f"  {key:<10} {text}" for key, text in rows.items() if text)])
@@ -65,7 +87,7 @@ def print_sweep(summary: Mapping[str, Any], as_json: bool) -> None:
     lines += [f"problem: {problem['message']}" for problem in summary["problems"]]
     if policy := summary["policy"]:
         verb = "replaces" if policy["replaced"] else "does not replace"
-        lines.append(f"policy: a new one {verb} {policy['path']}: {policy['reason']}")
+        lines.append(f"policy: the retrained policy {verb} {policy['path']}: {policy['reason']}")
     counts = Counter(each.verdict for each in results) + Counter(problems=len(summary["problems"]))
     tally = ", ".join(f"{word}: {count}" for word, count in counts.items())
     lines.append(f"sweep {summary['sweep']} {summary['outcome']} after {summary['spent_s']:.0f} s; {tally}")
@@ -78,14 +100,14 @@ def print_training(record: Mapping[str, Any]) -> None:
         for role, key in (("trained on", "trained_on"), ("held out", "held_out"))
         for task in record[key]
     ]
-    print(table(("", "kernel", "shape", "device", "evidence", "trials"), lines))
-    print(plain(f"\nwrote {record['policy']} after {record['steps']:,} steps"))
+    print_table(("", "kernel", "shape", "device", "evidence", "trials"), lines)
+    print(plain(f"\nwrote {record['policy']} after {counted(record['steps'], 'step')}"))
     if record["score"] is None:
         print("score: none, since nothing was held out")
     else:
         scores = f"{record['score']:.3f}; untrained: {record['untrained_score']:.3f}"
         print(f"score on the held-out {record['held_out_by']}: {scores}")
-        print("(the speed of a candidate that the policy draws from those, as a share of the fastest one's)")
+        print("(the score is the speed of a candidate that the policy proposes, as a share of the fastest one's)")
 
 
 def print_trials_json(rows: Iterable[Mapping[str, Any]]) -> None:
@@ -119,12 +141,9 @@ def print_trials_table(rows: Iterable[Mapping[str, Any]]) -> None:
 
     def flush() -> None:
         if block:
-            print(
-                plain(title),
-                table(("id", "run", "purpose", "status", "time", "config", ""), block),
-                "",
-                sep="\n",
-            )
+            print(plain(title))
+            print_table(("id", "run", "purpose", "status", "time", "config", ""), block)
+            print()
             block.clear()
 
     for row in rows:

@@ -1,1 +1,1 @@
-"""`farm evidence`: what was shown of a winner, and what was not."""
+"""`farm evidence`: a record of the checks and measurements that a winner has and has not passed."""

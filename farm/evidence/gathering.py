@@ -17,7 +17,7 @@ from farm.db.queries import Row
 from farm.db.run_storage import stored_build
 from farm.evidence import rates, static
 from farm.evidence.markdown import is_markdown, markdown
-from farm.evidence.sustained import Stand
+from farm.evidence.sustained import SustainedRunner
 from farm.export.exporting import require_one
 from farm.files import overwriting
 from farm.records.atomic import replace_files
@@ -33,6 +33,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Effort:
+    """The length of the sustained run of `farm evidence`, and the launch size of its peak kernel."""
+
     passes: int
     seconds: float
     blocks: int  # these three are for compute_peak
@@ -88,10 +90,10 @@ def _gather(row: Row, build: Build | None, effort: Effort) -> dict[str, Any]:
     if build is None:
         notes.append("this result is imported, so there is no binary to read or to run")
     else:
-        with Stand(row, notes) as stand:
-            run = stand.run(build, effort.passes, effort.seconds)
+        with SustainedRunner(row, notes) as runner:
+            run = runner.run(build, effort.passes, effort.seconds)
             if has_variants:
-                peak = stand.run_peak(
+                peak = runner.run_peak(
                     build, effort.blocks, effort.threads, effort.iterations, effort.passes, effort.seconds
                 )
     if run and len({each["checksum"] for each in run["passes"]}) > 1:

@@ -32,8 +32,8 @@ def peak_job(build: Build, toolchain: str, device: Device, blocks: int, threads:
     )
 
 
-class Stand(contextlib.ExitStack):
-    """`notes` get the reason for whatever it cannot do."""
+class SustainedRunner(contextlib.ExitStack):
+    """Runs a winner under sustained load on a local device. The reason for each skipped step goes to `notes`."""
 
     def __init__(self, row: Row, notes: list[str]) -> None:
         super().__init__()

@@ -23,6 +23,8 @@ _OTHER = "other causes"
 
 @dataclass
 class Failure:
+    """The failed trials of one task that share a status and a cause."""
+
     status: str
     cause: str
     count: int
@@ -32,6 +34,8 @@ class Failure:
 
 @dataclass
 class Analysis:
+    """Statistics of one task's trials: search progress, parameter importance, transform effects and failures."""
+
     trials: int = 0  # of the search
     failed: int = 0
     steps: list[tuple[int, float]] = field(default_factory=list)  # each trial that was the fastest so far, and its time

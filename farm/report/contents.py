@@ -14,7 +14,7 @@ from farm.results import versions
 from farm.results.result import result_of
 from farm.sweep.summary import open_regression, result_of_sweep
 
-NIGHTS = 60
+SWEEPS_SHOWN = 60
 _DRAWN = 400  # tasks
 
 
@@ -27,14 +27,14 @@ def _round(number: float) -> float:
     return float(f"{number:.5g}")
 
 
-def _charts(analysis: Analysis, nights: Sequence[Any], dates: Mapping[int, str]) -> dict[str, Any]:
+def _charts(analysis: Analysis, recent: Sequence[Any], dates: Mapping[int, str]) -> dict[str, Any]:
     steps = [*analysis.steps, *((analysis.trials, time_ms) for _, time_ms in analysis.steps[-1:])]
     return {
         "steps": [(trial, _round(time_ms)) for trial, time_ms in steps],
         "importance": [(name[:60], _round(share)) for name, share in analysis.importance.items()],
         "effects": [(name, _round(factor - 1)) for name, factor in analysis.effects.items()],
-        "nights": [
-            (night.sweep_id, _round(night.time_ms), night.verdict) for night in nights if night.sweep_id in dates
+        "history": [
+            (sweep.sweep_id, _round(sweep.time_ms), sweep.verdict) for sweep in recent if sweep.sweep_id in dates
         ],
     }
 
@@ -42,12 +42,12 @@ def _charts(analysis: Analysis, nights: Sequence[Any], dates: Mapping[int, str])
 def gather(database: Database) -> dict[str, Any]:
     if not (every := queries.tasks_with_winners(database)):
         raise NoResultError(f"the store {database.location} has no results; run `farm tune`, or check --db")
-    nights = sweeps.latest(database, NIGHTS)
-    for night in nights:
-        night["date"] = f"{utc(night['started_at']):%Y-%m-%d %H:%M:%S}"
+    recent = sweeps.latest(database, SWEEPS_SHOWN)
+    for sweep in recent:
+        sweep["date"] = f"{utc(sweep['started_at']):%Y-%m-%d %H:%M:%S}"
     # Several files may be swept into one store. The latest sweep of each speaks for it, unless that is long past.
-    newest = {(night["name"], night["host"]): night for night in reversed(nights)}.values()
-    latest = [night for night in newest if nights[0]["started_at"] - night["seen_at"] < sweeps.CARRIES_ON_WITHIN]
+    newest = {(sweep["name"], sweep["host"]): sweep for sweep in reversed(recent)}.values()
+    latest = [sweep for sweep in newest if recent[0]["started_at"] - sweep["seen_at"] < sweeps.CARRIES_ON_WITHIN]
     results: list[dict[str, Any]] = [
         result_of_sweep(row) | {"place": _place(row)} for row in sweeps.results(database, [n["id"] for n in latest])
     ]
@@ -60,13 +60,13 @@ def gather(database: Database) -> dict[str, Any]:
     verdicts = {each["place"]: each["verdict"] for each in (*results, *changes["regression"])}
 
     places, history, counts = {row["id"]: _place(row) for row in every}, defaultdict(list), defaultdict(list)
-    for row in sweeps.times(database, nights[-1]["id"]) if nights else ():
+    for row in sweeps.times(database, recent[-1]["id"]) if recent else ():
         history[places.get(row.task_id)].append(row)
         counts[row.sweep_id].append(row.verdict)
-    for night in nights:
-        night["verdicts"] = counts[night["id"]]
+    for sweep in recent:
+        sweep["verdicts"] = counts[sweep["id"]]
 
-    dates, tasks = {night["id"]: night["date"] for night in nights}, []
+    dates, tasks = {sweep["id"]: sweep["date"] for sweep in recent}, []
     # If there are too many to draw, those that need a look come first, and then the latest.
     urgency = {each["place"]: at for at, each in enumerate([*changes["regression"], *changes["gain"]])}
     current = sorted(
@@ -79,4 +79,4 @@ def gather(database: Database) -> dict[str, Any]:
         task |= {"trials": analysis.trials, "failed": analysis.failed, "failures": analysis.failures}
         task["charts"] = _charts(analysis, history[_place(row)], dates) if number < _DRAWN and analysis.steps else None
         tasks.append(task)
-    return {"latest": latest, "nights": nights, "dates": dates, "tasks": tasks, **changes}
+    return {"latest": latest, "sweeps": recent, "dates": dates, "tasks": tasks, **changes}

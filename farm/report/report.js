@@ -44,7 +44,7 @@ function bars(id, points, colour, xaxis) {
 }
 
 function show() {
-    const {steps = [], importance = [], effects = [], nights = []} = charts[picker.value] ?? {};
+    const {steps = [], importance = [], effects = [], history: results = []} = charts[picker.value] ?? {};
     for (const row of document.querySelectorAll("tr[data-task]")) row.classList.toggle("chosen", row.dataset.task === picker.value);
     effects.sort((a, b) => a[1] - b[1]);
     const least = Math.min(...column(steps, 1)), [unit, size] = least < 1 ? ["us", 1e-3] : least < 1e3 ? ["ms", 1] : ["s", 1e3];
@@ -52,15 +52,15 @@ function show() {
     const isWide = steps.length && steps[0][1] > 10 * least;
     const converging = {x: column(steps, 0), y: times(steps), mode: "lines+markers", line: {shape: "hv", color: BLUE}, marker: {size: 5}};
     const history = {
-        x: nights.map(([sweep]) => dates[sweep]), y: times(nights), text: column(nights, 2), mode: "lines+markers", line: {color: BLUE},
-        marker: {size: 8, color: nights.map(night => COLOURS[night[2]] ?? BLUE)},
+        x: results.map(([sweep]) => dates[sweep]), y: times(results), text: column(results, 2), mode: "lines+markers", line: {color: BLUE},
+        marker: {size: 8, color: results.map(result => COLOURS[result[2]] ?? BLUE)},
     };
     // All are shown or hidden before any is drawn, since that settles their widths.
     [
         draw("steps", steps, converging, {title: {text: "trials"}}, {title: {text: unit}, type: isWide ? "log" : "linear", rangemode: "tozero"}),
         bars("importance", importance, BLUE, {tickformat: ".0%", range: [0, 1]}),
         bars("effects", effects, effects.map(effect => COLOURS[effect[1] > 0 ? "regression" : "gain"]), {tickformat: "+.1%"}),
-        draw("nights", nights, history, {type: "date", nticks: 4}, {title: {text: unit}, rangemode: "tozero"}),
+        draw("winner-times", results, history, {type: "date", nticks: 4}, {title: {text: unit}, rangemode: "tozero"}),
     ].forEach(plot => plot());
 }
 

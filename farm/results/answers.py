@@ -14,10 +14,13 @@ from farm.records.errors import FarmError, NoResultError
 from farm.results import versions
 from farm.results.result import Result, result_of
 from farm.targets.selection import matches
+from farm.text.formatting import first_few
 
 
 @dataclass(frozen=True)
 class Question:
+    """A query for stored winners, by kernel, shape, device and version."""
+
     kernel: str | None = None
     shape: Shape | None = None  # it may give only some of the variables
     device: str | None = None
@@ -43,20 +46,14 @@ def _strongest_of_any_shape(rows: Sequence[Row]) -> list[Row]:
     return _strongest(rows, lambda row: (row["kernel"], frozenset(row["shape"].items())))
 
 
-def _listing(names: Sequence[str], most: int = 8) -> str:
-    distinct = list(dict.fromkeys(names))
-    return "; ".join(distinct[:most]) + "; ..." * (len(distinct) > most)
-
-
 def _no_winner(database: Database, kernel: str | None, has_tasks: bool) -> NoResultError:
     if has_tasks:
-        return NoResultError(
-            f"{kernel or 'each kernel'} has no candidate that has passed its checks; `farm trials` shows why"
-        )
+        subject = kernel or "the store"
+        return NoResultError(f"{subject} has no candidate that has passed its checks; `farm trials` shows why")
     if not (names := queries.kernels(database)):
         return NoResultError(f"the store {database.location} has no results; run `farm tune`, or check --db")
     close = difflib.get_close_matches(kernel or "", names, 1)
-    hint = f"did you mean {close[0]}?" if close else f"it has {_listing(names)}"
+    hint = f"did you mean {close[0]}?" if close else f"it has {first_few(names)}"
     return NoResultError(f"the store {database.location} has no kernel {kernel!r}; {hint}")
 
 
@@ -84,11 +81,11 @@ def _nearest(database: Database, rows: Sequence[Row], shape: Shape) -> list[Row]
 def _answers(database: Database, rows: Sequence[Row], question: Question) -> list[Row]:
     subject, shape = question.kernel or "the store", question.shape
     if not (on_device := _on_device(rows, question.device)):
-        devices = _listing([row["device"] for row in rows])
+        devices = first_few([row["device"] for row in rows])
         raise NoResultError(f"{subject} has no result on {question.device!r}, only on {devices}")
     if shape is None:
         return _strongest_of_any_shape(on_device)
-    tuned = _listing([assignments(row["shape"]) or "no shape" for row in on_device])
+    tuned = first_few([assignments(row["shape"]) or "no shape" for row in on_device])
     if not (comparable := [row for row in on_device if shape.keys() <= row["shape"].keys()]):
         raise FarmError(f"--shape {assignments(shape)} names a variable that {subject} lacks; it has {tuned}")
     if question.nearest:

@@ -22,36 +22,36 @@ def _joules(conditions: Mapping[str, Any] | None) -> float | None:
     return timing.typical(conditions["joules"]) if conditions and conditions.get("joules") else None
 
 
-def version_of(standing: Mapping[str, Any]) -> str:
-    return version_label(standing["version"], revision_of(standing["key"]))
+def version_of(row: Mapping[str, Any]) -> str:
+    return version_label(row["version"], revision_of(row["key"]))
 
 
-def result_of(standing: Mapping[str, Any]) -> Result:
+def result_of(row: Mapping[str, Any]) -> Result:
     """From a row of `farm.db.queries.tasks_with_winners` that has a winner."""
-    time_ms, default_ms = standing["time_ms"], standing["default_time_ms"]
-    order = [name for name in standing["spec"].get("params", ()) if name in standing["config"]]
-    energy, default_energy = (_joules(standing[key]) for key in ("conditions", "default_conditions"))
-    coverage = standing["coverage"] or {"passed": [USUAL] * (standing["evidence"] != "imported"), "set_aside": {}}
+    time_ms, default_ms = row["time_ms"], row["default_time_ms"]
+    order = [name for name in row["spec"].get("params", ()) if name in row["config"]]
+    energy, default_energy = (_joules(row[key]) for key in ("conditions", "default_conditions"))
+    coverage = row["coverage"] or {"passed": [USUAL] * (row["evidence"] != "imported"), "set_aside": {}}
     return Result(
-        kernel=standing["kernel"],
-        shape=standing["shape"],
-        device=standing["device"],
-        config={**dict.fromkeys(order), **standing["config"]},
-        transforms=standing["transforms"],
+        kernel=row["kernel"],
+        shape=row["shape"],
+        device=row["device"],
+        config={**dict.fromkeys(order), **row["config"]},
+        transforms=row["transforms"],
         time_ms=time_ms,
         default_time_ms=default_ms,
         speedup=default_ms and default_ms / time_ms,
-        evidence=standing["evidence"],
-        spread_ms=standing["spread_ms"],
-        confirmed=standing["purpose"] == "confirm",
-        gflops=standing["flops"] and standing["flops"] / time_ms / 1e6,
-        gbytes_per_s=standing["bytes"] and standing["bytes"] / time_ms / 1e6,
+        evidence=row["evidence"],
+        spread_ms=row["spread_ms"],
+        confirmed=row["purpose"] == "confirm",
+        gflops=row["flops"] and row["flops"] / time_ms / 1e6,
+        gbytes_per_s=row["bytes"] and row["bytes"] / time_ms / 1e6,
         energy_j=energy,
         default_energy_j=default_energy,
-        version=version_of(standing),
+        version=version_of(row),
         checked_on=coverage["passed"],
         set_aside=coverage["set_aside"],
-        sampled=bool((standing["conditions"] or {}).get("sampled")),
+        sampled=bool((row["conditions"] or {}).get("sampled")),
     )
 
 
@@ -59,7 +59,7 @@ def weak_checks(result: Result) -> str | None:
     """What a winner was checked on, if that is less than usual."""
     if result.evidence == "imported":
         return None
-    data = "one data set" if result.checked_on == [USUAL] else f"{len(result.checked_on)} data sets"
+    data = "one data set" if len(result.checked_on) == 1 else f"{len(result.checked_on)} data sets"
     if result.sampled:
         return f"sampled blocks alone, with {data}"
     return f"{data} alone" if result.checked_on == [USUAL] else None

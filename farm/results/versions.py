@@ -12,6 +12,7 @@ from farm.records.candidate import assignments
 from farm.records.digest import differing, file_digests
 from farm.records.errors import NoResultError
 from farm.results.result import version_of
+from farm.text.formatting import first_few
 
 
 def least(rows: Sequence[Row], group: Callable[[Row], Hashable], key: Callable[[Row], Any]) -> list[Row]:
@@ -92,8 +93,7 @@ def only_earlier(rows: Sequence[Row], answering: Sequence[Row]) -> list[Row]:
 
 def earlier_text(earlier: Sequence[Row]) -> str:
     places = [f"{assignments(row['shape']) or row['device']} (--version {version_of(row)})" for row in earlier]
-    shown = "; ".join(list(dict.fromkeys(places))[:8]) + "; ..." * (len(set(places)) > 8)
-    return f"only an earlier version of {earlier[0]['kernel']} has a winner at {shown}"
+    return f"only an earlier version of {earlier[0]['kernel']} has a winner at {first_few(places)}"
 
 
 def _changed_files(row: Row) -> list[str]:
@@ -109,7 +109,7 @@ def caveats(rows: Sequence[Row], answers: Sequence[Row], is_chosen: bool) -> Ite
     for kernel in dict.fromkeys(row["kernel"] for row in answers if row["version"] != IMPORTED):
         ours = [row for row in answers if row["kernel"] == kernel and row["version"] != IMPORTED]
         if changed := list(dict.fromkeys(path for row in ours for path in _changed_files(row))):
-            names = ", ".join(changed[:4]) + ", ..." * (len(changed) > 4)
+            names = first_few(changed, 4, ", ")
             yield f"{names} {'have' if changed[1:] else 'has'} changed since {kernel} was tuned; tune it again"
         if is_chosen:
             continue

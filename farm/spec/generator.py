@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from farm.files.reading import locate, read_utf8
+from farm.files.reading import locate, read_text
 from farm.records.candidate import Config, Shape, assignments
 from farm.records.digest import digest
 from farm.records.errors import FarmError
@@ -91,7 +91,7 @@ class Generator:
             )
         if spec.schedule:
             try:
-                self._schedule = read_utf8(locate(folder, spec.schedule), MAX_SCHEDULE_BYTES).decode(errors="replace")
+                self._schedule = read_text(locate(folder, spec.schedule), MAX_SCHEDULE_BYTES)
             except FarmError as error:
                 raise FarmError(f"schedule: {error}") from None
         self.files = [

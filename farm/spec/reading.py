@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from farm.files.reading import read_utf8
+from farm.files.reading import read_text
 from farm.records.errors import FarmError
 from farm.spec.schema import Keys, Spec
 
@@ -41,11 +41,7 @@ def read_spec(path: Path) -> Spec:
 
 
 def read_toml(path: Path, schema: type[T]) -> T:
-    content = read_utf8(path, MAX_SPEC_BYTES)
-    try:
-        text = content.decode()
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+    text = read_text(path, MAX_SPEC_BYTES)
     try:
         document = tomllib.loads(text)
         return schema.model_validate(document)

@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
-from farm.files.reading import locate, read_utf8
+from farm.files.reading import locate, read_text, read_utf8
 from farm.records.digest import file_digest
 from farm.records.errors import FarmError
 from farm.records.job import Sources
@@ -51,7 +51,7 @@ def _expanded(folder: Path, words: Iterable[str], read: list[Path]) -> Iterator[
         if len(read) > MAX_RESPONSE_FILES:
             raise FarmError(f"flags: {path}: there are over {MAX_RESPONSE_FILES} response files; does one name itself?")
         try:
-            its = shlex.split(read_utf8(path, MAX_BYTES).decode())
+            its = shlex.split(read_text(path, MAX_BYTES))
         except (FarmError, ValueError) as error:
             raise FarmError(f"flags: {word}: {error}") from None
         yield from _expanded(folder, its, read)

@@ -13,6 +13,15 @@ def note(text: str) -> None:
     print(plain(text), file=sys.stderr)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def first_few(names: Sequence[str], most: int = 8, separator: str = "; ") -> str:
+    distinct = list(dict.fromkeys(names))
+    return separator.join(distinct[:most] + ["..."] * (len(distinct) > most))
+
+
 def size_text(nbytes: int) -> str:
     for unit in ("bytes", "KiB", "MiB", "GiB", "TiB"):
         if nbytes < 10 * 1024:
@@ -40,3 +49,17 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     cells = [[plain(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Fitted to a terminal by Rich. A pipe or a file gets one whole line for each row."""
+    if not sys.stdout.isatty():
+        print(table(header, rows))
+        return
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    fitted = Table(*(Column(name, overflow="fold") for name in header), box=None, pad_edge=False)
+    for row in rows:
+        fitted.add_row(*map(plain, row))
+    Console(markup=False, emoji=False, highlight=False).print(fitted)

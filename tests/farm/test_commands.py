@@ -83,7 +83,7 @@ def test_best_imports_nothing_heavy(tuned):
     log = tuned.farm("best", program=[sys.executable, "-X", "importtime", "-m", "farm"]).stderr
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "sqlalchemy" in imported
-    assert not imported & {"ray", "optuna", "torch", "numpy", "pydantic", "alembic"}
+    assert not imported & {"ray", "optuna", "torch", "numpy", "pydantic", "alembic", "rich"}
 
 
 def test_trials_in_each_form(tuned):

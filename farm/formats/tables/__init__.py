@@ -1,1 +1,1 @@
-"""Recorded results: reading them from files, storing them, and searching them again."""
+"""Tables of recorded results: CSV, Kernel Tuner caches and T4 files."""

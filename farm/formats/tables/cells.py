@@ -18,7 +18,7 @@ _OTHER = {".": ",", ",": "."}
 
 
 class CellError(ValueError):
-    """`text` is the cell at fault; the first row that has it is the one to name."""
+    """A table cell that cannot be read. The error names the first row that holds the cell's `text`."""
 
     def __init__(self, text: str, problem: str) -> None:
         super().__init__(problem)

@@ -18,6 +18,8 @@ class _CutError(Exception):
 
 
 class Document:
+    """A streaming reader of a JSON object, which tolerates a file that is cut off."""
+
     def __init__(self, path: Path, text: str) -> None:
         self.path, self._text, self._at = path, text, 0
         self._decoder = json.JSONDecoder()

@@ -14,13 +14,14 @@ from farm.records.candidate import Candidate, Shape, Value
 from farm.records.errors import FarmError
 from farm.records.measurement import Status
 from farm.records.table import Row, Table
+from farm.text.formatting import counted
 from farm.text.options import check_name
 
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]*)?([eE][-+]?[0-9]+)?")
 
 
 class EntryError(ValueError):
-    """What is wrong with one result."""
+    """One result in a JSON file cannot be read."""
 
 
 def is_number(value: Any) -> bool:
@@ -52,6 +53,8 @@ def _value(value: Any) -> Value:
 
 
 class Entries:
+    """Collects a JSON file's results into one table for each kernel, device and shape."""
+
     def __init__(self, document: Document, warn: Callable[[str], None]) -> None:
         self._document, self._warn = document, warn
         self._rows: dict[tuple[str, str, str, tuple[tuple[str, int], ...], tuple[str, ...]], list[Row]] = {}
@@ -94,9 +97,9 @@ class Entries:
         left_out = ", ".join(f"{number:,} {cause}" for cause, number in self.skipped.items())
         if not count:
             cause = "is cut off before its first result" if self._document.is_cut else "holds no results"
-            raise FarmError(f"{path} {cause}" + f" but {left_out}" * bool(left_out))
+            raise FarmError(f"{path} {cause}" + f" that can be imported; left out: {left_out}" * bool(left_out))
         if self._document.is_cut:
-            self._warn(f"{path} is cut off; the {count:,} results before the cut are read")
+            self._warn(f"{path} is cut off; read the {counted(count, 'result')} before the cut")
         if left_out:
             self._warn(f"{path}: left out: {left_out}")
         for kernel, _, device, _, _ in self._rows:

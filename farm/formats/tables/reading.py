@@ -1,6 +1,5 @@
 """Opens a file of recorded results, whichever of the formats it is in."""
 
-import codecs
 import dataclasses
 import gzip
 import re
@@ -8,6 +7,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from farm.files.reading import decode, reading
 from farm.formats.tables import kernel_tuner, kinds, t4
 from farm.formats.tables.document import Document
 from farm.formats.tables.sheet import read_csv
@@ -17,14 +17,13 @@ from farm.records.table import Table
 
 MAX_BYTES = 2 << 30  # once unpacked
 _CHUNK_BYTES = 1 << 20
+_NOT_ASCII = bytes([0, *range(128, 256)])
 
 
 def _unpacked(path: Path) -> tuple[bytearray, bool]:
-    """With whether the packed file ends too early."""
-    if not path.is_file():
-        raise FarmError(f"{path} {'is not a regular file' if path.exists() else 'does not exist'}")
+    """The file's bytes, and whether its gzip stream ends too early."""
     content = bytearray()
-    with path.open("rb") as file:
+    with reading(path, (OSError, zlib.error)), path.open("rb") as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
         try:
             while chunk := stream.read1(_CHUNK_BYTES):
@@ -38,22 +37,17 @@ def _unpacked(path: Path) -> tuple[bytearray, bool]:
 
 def read_text(path: Path) -> tuple[str, bool]:
     """The text, gzipped or not, in any of the usual encodings; and whether its gzip stream is cut off."""
-    try:
-        content, is_cut = _unpacked(path)
-        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return content.decode("utf-16"), is_cut
-    except (OSError, zlib.error, UnicodeError) as error:
-        raise FarmError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    content, is_cut = _unpacked(path)
     if kind := kinds.of_bytes(content):
         raise FarmError(f"{path} is {kind}")
-    if content.endswith(b"\0"):  # what a file system leaves of a file that was being written when the power went
-        content, is_cut = content.rstrip(b"\0"), True
-    if b"\0" in content:
+    if re.match(rb'\W{0,80}?\{\s*"', content) and content[-1] in _NOT_ASCII:
+        content, is_cut = content.rstrip(_NOT_ASCII), True  # JSON that is cut off, perhaps within a character
+    text, _ = decode(content)
+    if text.endswith("\0"):  # what a file system leaves of a file that was being written when the power went
+        text, is_cut = text.rstrip("\0"), True
+    if "\0" in text:
         raise FarmError(f"{path} is binary; save it as CSV or JSON")
-    try:
-        return codecs.getincrementaldecoder("utf-8-sig")().decode(content), is_cut
-    except UnicodeError:
-        return content.decode("cp1252", errors="replace"), is_cut  # what Excel on Windows saves
+    return text, is_cut
 
 
 def _read_json(path: Path, text: str, warn: Callable[[str], None]) -> list[Table]:

@@ -14,6 +14,7 @@ from farm.formats.tables import cells, columns, kinds
 from farm.records.candidate import Candidate
 from farm.records.errors import FarmError
 from farm.records.table import UNSOUND, Row, Table
+from farm.text.formatting import counted
 
 T = TypeVar("T")
 
@@ -81,7 +82,7 @@ class _Sheet:
                 row, found = row + [""] * (width - len(row)), len(row)
                 if found < needed or any(row[width:]) or any(row[at] for at in unnamed):
                     hint = "; a number with a decimal comma needs quotes" * (found > needed and separator == ",")
-                    raise self._error(first, f"it has {found} cells, and the header names {needed}{hint}")
+                    raise self._error(first, f"it has {counted(found, 'cell')}, and the header names {needed}{hint}")
                 self.lines.append(first)
                 yield row[:width]
         except csv.Error as error:
@@ -120,7 +121,9 @@ def _parameters(path: Path, sheet: _Sheet, given: Sequence[str] | None, warn: Ca
         given = [name for name in names if name not in left_out]
     parameters = [name for name in names if given is None or name in given]
     if len(parameters) > MAX_PARAMETERS or not (parameters or "transforms" in sheet.columns):
-        raise FarmError(f"{path} has {len(parameters)} parameter columns; a table has from 1 to {MAX_PARAMETERS}")
+        raise FarmError(
+            f"{path} has {len(parameters) or 'no'} parameter columns; a table has from 1 to {MAX_PARAMETERS}"
+        )
     return parameters
 
 

@@ -1,0 +1,89 @@
+"""The commands that look at one config or at this machine: `run`, `show` and `doctor`."""
+
+import dataclasses
+import json
+from typing import Annotated
+
+from typer import Option
+
+from farm.cli import output
+from farm.cli.parameters import Address, Config, Db, Device, Json, Shape, Spec
+from farm.records.candidate import assignments
+from farm.records.errors import FarmError, NoResultError
+from farm.text.formatting import note, plain, time_text
+from farm.text.options import parse_assignments, parse_shape, parse_transforms
+
+
+def run(
+    spec: Spec,
+    config: Config = None,
+    transforms: Annotated[str | None, Option(metavar="vec_ld,vec_st", help="PTX transforms to apply.")] = None,
+    shape: Shape = None,
+    device: Device = None,
+    debug: Annotated[bool, Option("--debug", help="Build with -g, and call in this process with no deadline.")] = False,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Build one config, call it once, and check it as a winner would be."""
+    from farm.tuning.run import run_once
+
+    values = parse_assignments(config, "--config") if config else {}
+    sequence = parse_transforms([transforms or ""])
+    with output.stdout_to_stderr():
+        trial = run_once(spec, values, sequence, parse_shape(shape), device, debug, note)
+    if read := trial["conditions"].get("harmless_read"):
+        note(f"warning: {read}; the outputs do not depend on it")
+    if as_json:
+        output.print_json(trial)
+    subject = " ".join(filter(None, (trial["kernel"], assignments(trial["shape"]), assignments(trial["config"]))))
+    if trial["status"] != "ok":
+        raise NoResultError(f"{subject}: {trial['status']}: {trial['error']}")
+    if not as_json:
+        verdict = "agrees with the reference" if trial["compared"] else "output not compared: no reference"
+        verdict += f" on {len(trial['checked_on'])} data sets" if trial["compared"] and trial["checked_on"][1:] else ""
+        verdict += " in the sampled blocks" * bool(trial["conditions"].get("sampled"))
+        timed = "estimated at" if trial["evidence"] == "estimated" else "one cold call took"
+        print(plain(f"{subject} on {trial['device']}: ok, {verdict}; {timed} {time_text(trial['time_ms'])}"))
+
+
+def show(
+    spec: Spec,
+    config: Config = None,
+    shape: Shape = None,
+    device: Device = None,
+    space: Annotated[bool, Option("--space", help="Print the parameters, their values and the constraints.")] = False,
+    schedule: Annotated[bool, Option("--schedule", help="Print the schedule's steps.")] = False,
+    ir: Annotated[str | None, Option(metavar="[PASS]", help="Print the loop IR after this pass, or after all.")] = None,
+    source: Annotated[bool, Option("--source", help="Print the source.")] = False,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Print a config's schedule and source, or the parts asked for."""
+    from farm.cli.show import show
+
+    chosen = parse_assignments(config, "--config") if config else {}
+    shown = show(spec, chosen, parse_shape(shape), device, ir, note)
+    if as_json:
+        output.print_json(shown)
+        return
+    values = (f"{name} = {json.dumps(listed)}" for name, listed in shown["params"].items())
+    texts = {**shown, "space": "".join(f"{line}\n" for line in (*values, *shown["constraints"]))}
+    parts = {"space": space, "schedule": schedule, "ir": ir is not None, "source": source}
+    asked = [part for part, is_asked in parts.items() if is_asked]
+    if missing := [part for part in asked if texts[part] is None]:
+        raise FarmError(f"--{missing[0]}: {spec} has a hand-written source, with neither a schedule nor IR")
+    print("\n".join(texts[part] for part in asked or ("schedule", "source") if texts[part]), end="")
+
+
+def doctor(address: Address = None, db: Db = None, as_json: Json = False) -> int:
+    """Check the compilers, the devices, the extras and the store."""
+    from farm.cli.doctor import examine
+
+    findings = examine(db, address)
+    if as_json:
+        output.print_json([dataclasses.asdict(finding) for finding in findings])
+    else:
+        for finding in findings:
+            verdict = "ok" if finding.ok else "FAILED" if finding.needed else "missing"
+            print(f"{verdict:<8}{finding.subject:<16}" + plain(finding.detail).replace("\n", "\n" + " " * 24))
+    return 0 if all(finding.ok for finding in findings if finding.needed) else 2

@@ -1,0 +1,24 @@
+"""The arguments and options that several commands share, as Typer reads them from annotations."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Spec = Annotated[Path, Argument(metavar="SPEC", help="The kernel's TOML spec.")]
+KernelName = Annotated[str, Argument(metavar="KERNEL", help="The kernel's name in the store.")]
+AnyKernel = Annotated[str | None, Argument(metavar="[KERNEL]", help="The kernel's name in the store.")]
+
+Db = Annotated[
+    str | None, Option(metavar="URL", help="The store: a file or a Postgres URL. Default: $FARM_DB or farm.db.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
+Shape = Annotated[str | None, Option(metavar="M=64,N=64", help="A shape, or enough of its variables to pick one.")]
+Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda, emulator:sm_90, or words of a device's name.")]
+Version = Annotated[str | None, Option(metavar="V", help="A version of the kernel, or its first characters.")]
+Config = Annotated[str | None, Option(metavar="TILE=8,UNROLL=2", help="The values that differ from the default.")]
+Strategy = Annotated[str, Option(metavar="NAME", help="The search strategy: auto, random, grid, tpe, gp or rl.")]
+Policy = Annotated[Path | None, Option(metavar="FILE", help="A policy from `farm train`, or a Chronos checkpoint.")]
+Address = Annotated[str | None, Option(metavar="RAY", help="A running Ray cluster, HOST:PORT or auto. Default: local.")]
+ToFolder = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
+Force = Annotated[bool, Option("--force", help="Replace even files that the farm did not write, or that were edited.")]

@@ -1,0 +1,86 @@
+"""The commands that search and learn: `tune`, `sweep` and `train`."""
+
+from pathlib import Path
+from time import monotonic
+from typing import Annotated
+
+from typer import Argument, Option
+
+from farm.cli import output
+from farm.cli.parameters import Address, Db, Device, Force, Json, Policy, Shape, Spec, Strategy
+from farm.records.errors import FarmError, NoResultError
+from farm.text.formatting import note
+from farm.text.options import Request, parse_duration
+
+
+def tune(
+    spec: Spec,
+    shape: Shape = None,
+    trials: Annotated[int | None, Option(metavar="N", help="New candidates for each shape and device model.")] = None,
+    time: Annotated[str | None, Option(metavar="90s", help="Search time for each shape and device model.")] = None,
+    strategy: Strategy = "auto",
+    seed: Annotated[int | None, Option(metavar="S", help="The strategy's seed. Default: a random one.")] = None,
+    device: Device = None,
+    address: Address = None,
+    policy: Policy = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Search for a kernel's fastest config.
+
+    Every trial is stored. Without --trials or --time, a search has 200 trials; a grid search tries all configs.
+    """
+    from farm.tuning import session
+
+    request = Request.of(spec, shape, trials, time, strategy, seed, device, address, db, policy)
+    outcome = session.tune(request, show_progress=True)
+    if outcome.interrupted:
+        note("interrupted; every finished trial is stored" + "; the best so far:" * bool(outcome.results))
+    if outcome.results or outcome.error is None or isinstance(outcome.error, NoResultError):
+        output.print_results(outcome.results, as_json)
+    if outcome.interrupted:
+        raise KeyboardInterrupt
+    if outcome.error:
+        raise outcome.error
+
+
+def sweep(
+    file: Annotated[Path, Argument(metavar="SWEEP.toml", help="The sweep's config.")],
+    summary: Annotated[Path | None, Option(metavar="PATH", help="The JSON summary's file, or its folder.")] = None,
+    address: Address = None,
+    force: Force = False,
+    db: Db = None,
+    as_json: Json = False,
+) -> int:
+    """Tune many specs on all devices under one time budget, and report regressions."""
+    began = monotonic()
+    from farm.sweep import session
+
+    result = session.sweep(file, address, db, summary, force, began)
+    output.print_sweep(result, as_json)
+    if result["outcome"] == "interrupted":
+        note("interrupted; every finished trial is stored, and the same command resumes the sweep")
+    return int(result["exit_status"])
+
+
+def train(
+    to: Annotated[Path, Option(metavar="FILE", help="The policy file to write.")],
+    kernels: Annotated[list[str] | None, Argument(metavar="[KERNEL...]", help="Default: all kernels.")] = None,
+    time: Annotated[str | None, Option(metavar="5m", help="The longest time to train for.")] = None,
+    hold_out: Annotated[float, Option(metavar="SHARE", help="Of devices and shapes, kept to score the policy.")] = 0.2,
+    estimates: Annotated[bool, Option("--estimates", help="Also learn from the emulator's estimates.")] = False,
+    seed: Annotated[int, Option(metavar="S", help="The random seed.")] = 0,
+    force: Force = False,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Train a policy on the stored trials."""
+    from farm.tuning.progress import Progress
+    from farm.tuning.training import Course, train
+
+    if not 0 <= hold_out <= 0.9:
+        raise FarmError(f"--hold-out {hold_out} is not a share from 0 to 0.9")
+    time_s = None if time is None else parse_duration(time)
+    course = Course(kernels or [], to, time_s, hold_out, estimates, seed, force)
+    record = train(course, db, Progress(shown=True))
+    (output.print_json if as_json else output.print_training)(record)
