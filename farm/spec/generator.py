@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from farm.files.reading import locate, read_utf8
+from farm.files.reading import locate, read_text
 from farm.records.candidate import Config, Shape, assignments
 from farm.records.digest import digest
 from farm.records.errors import FarmError
@@ -141,7 +141,7 @@ def load_generator(spec: SpecFile, folder: Path) -> Generator:
     if spec.schedule:
         files.append(path := locate(folder, spec.schedule))
         try:
-            schedule = read_utf8(path, MAX_SCHEDULE_BYTES).decode(errors="replace")
+            schedule = read_text(path, MAX_SCHEDULE_BYTES)
         except FarmError as error:
             raise FarmError(f"schedule: {error}") from None
     whole = digest(generator_version(), key, spec.dtype, schedule, spec.options)
