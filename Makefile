@@ -8,7 +8,7 @@ COMPILE := $(BIN)/python -m compileall -q db farm kernelgen ptxopt search worker
 
 demo: .venv/base
 	$(BIN)/farm tune configs/sgemm.toml --time 45s
-	$(BIN)/python -m benchmarks.openblas
+	$(BIN)/python -m benchmarks.operators.openblas
 	$(BIN)/farm tune configs/generated/dense_gelu.toml --time 15s
 
 install: .venv/dev .venv/standin/built
@@ -26,9 +26,14 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+BENCHMARKS := operators.fuzz operators.generation operators.sgemm operators.versus_libraries operators.wasm \
+	ptx.machine_code ptx.speed search.planted search.proposals sweep.regressions sweep.utilization \
+	tuning.check_cost tuning.large_store tuning.mutants tuning.noise tuning.scaling tuning.sound_configs \
+	tuning.startup tuning.transfers tuning.versus_kernel_tuner
+
 # Each prints its figures beside their targets. About three hours, on an idle machine.
 bench: .venv/dev
-	@missed=0; for name in sgemm startup versus_kernel_tuner transfers mutants sound_configs check_cost noise scaling proposals planted regressions fleet large_store ptx_speed operators generation wasm fuzz machine_code; do \
+	@missed=0; for name in $(BENCHMARKS); do \
 		$(BIN)/python -m benchmarks.$$name || missed=1; done; exit $$missed
 
 # With the machine's own Python, which has its torch. GPU_OPTIONS may name parts: see `$(PYTHON) -m benchmarks.gpu --help`.

@@ -13,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+from benchmarks import ROOT
 from benchmarks.gpu import packages
 from benchmarks.gpu.summary import Summary
 
@@ -21,7 +22,7 @@ _LIMIT_S = 470
 
 
 def _run(command: list[str], environment: dict[str, str]) -> str:
-    process = subprocess.Popen(command, cwd=packages.ROOT, env=environment, start_new_session=True)
+    process = subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True)
     try:
         return "failed" if process.wait(_LIMIT_S) else "done"
     except subprocess.TimeoutExpired:
@@ -34,7 +35,7 @@ def _run(command: list[str], environment: dict[str, str]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)} (default: all)")
-    parser.add_argument("--to", type=Path, default=packages.ROOT / "build" / "gpu-results", metavar="DIR")
+    parser.add_argument("--to", type=Path, default=ROOT / "build" / "gpu-results", metavar="DIR")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to try the command itself")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):

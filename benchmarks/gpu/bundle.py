@@ -7,7 +7,8 @@ import sys
 import tarfile
 from pathlib import Path
 
-from benchmarks.gpu.packages import ROOT, WHEELS, project
+from benchmarks import ROOT
+from benchmarks.gpu.packages import WHEELS, project
 
 ARCHIVE = ROOT / "build" / "gpu-bundle.tar.gz"
 LIMIT_BYTES = 64 << 20

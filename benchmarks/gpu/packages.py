@@ -7,11 +7,11 @@ import sys
 import tomllib
 from pathlib import Path
 
+from benchmarks import ROOT
 from farm.records.errors import FarmError
 from farm.targets.cuda import toolkit
 from farm.targets.cuda.libcuda import supported_cuda
 
-ROOT = Path(__file__).resolve().parents[2]
 WHEELS = Path("build", "gpu-wheels")  # with it, nothing is fetched
 _FOR_THE_TESTS = "hypothesis nvidia-ml-py onnx onnxruntime psutil pytest pytest-timeout pytest-xdist".split()
 

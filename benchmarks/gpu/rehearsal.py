@@ -11,8 +11,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks import ROOT
 from benchmarks.gpu import bundle
-from benchmarks.gpu.packages import ROOT, project
+from benchmarks.gpu.packages import project
 
 HOST = ROOT / "build" / "gpu-host"
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu.packages import ROOT
+from benchmarks import CONFIGS
 from benchmarks.gpu.summary import Summary
-from benchmarks.specs import write_toml
 from farm.records.candidate import Shape, assignments
+from tests.support.specs import write_toml
 
 _SHOWN = ("device", "config", "transforms", "time_ms", "speedup", "confirmed")
 
@@ -52,7 +52,7 @@ class Tuning:
 
     def tune(self, name: str, shape: Shape | None, seconds: float, *options: str, **changes: Any) -> Tuned:
         """`name` is that of a spec below configs/, and `changes` take the place of its keys."""
-        original = ROOT / "configs" / f"{name}.toml"
+        original = CONFIGS / f"{name}.toml"
         keys = tomllib.loads(original.read_text())
         keys |= {key: f"{original.parent}/{keys[key]}" for key in ("source", "reference") if key in keys}
         keys |= {"shapes": [shape or keys["shapes"][0]], **changes}

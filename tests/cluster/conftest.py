@@ -2,8 +2,8 @@ import secrets
 
 import pytest
 
-from benchmarks.hosts import Host, connect
 from tests.support import network, postgres
+from tests.support.cluster.hosts import Host, connect
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,8 @@
-"""The short form of benchmarks/chaos.py."""
+"""The short form of `benchmarks.sweep.chaos`."""
 
-from benchmarks import chaos
-from benchmarks.faults import Cluster
 from tests.support import network, postgres
+from tests.support.cluster import chaos
+from tests.support.cluster.faults import Cluster
 
 FAULTS = "killed_worker full_disk_of_a_node restarted_database frozen_node killed_coordinator cut_link".split()
 

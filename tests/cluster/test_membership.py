@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from benchmarks.hosts import HOME
 from tests.support import tools
+from tests.support.cluster.hosts import HOME
 from tests.support.project import DOUBLE_ARGS, KERNELS, Project, matching, named, wait_until
 
 ADDRESS = "10.77.0.1:6379"

@@ -9,8 +9,8 @@ import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from benchmarks.hosts import HOME
 from tests.support import network
+from tests.support.cluster.hosts import HOME
 from tests.support.project import ROOT, Project, named, toml, wait_until
 
 

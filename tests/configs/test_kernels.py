@@ -7,11 +7,11 @@ import subprocess
 
 import pytest
 
-from benchmarks import estimates
 from farm.records.job import MeasureJob
 from tests.support import tools
 from tests.support.project import ROOT
 from tests.support.rig import Rig
+from tests.support.specs import convolution_spec
 
 CONFIGS = ROOT / "configs"
 
@@ -101,7 +101,7 @@ def test_tiles_on_the_emulator(name):
 def test_the_shared_convolution_on_the_emulator(tmp_path):
     if not (shared := ROOT.parent / "shared").is_dir():
         pytest.skip("the Benchmark Hub's convolution is not beside the checkout, in ../shared")
-    with Rig(estimates.write_spec(shared, tmp_path), emulate="sm_80") as rig:
+    with Rig(convolution_spec(shared, tmp_path), emulate="sm_80") as rig:
         measurement = rig.trial(block_size_x=48, block_size_y=4, tile_size_y=3)
     assert (measurement.status, measurement.conditions["blocks_run"]) == ("ok", 9)
     assert "of block (85,0,0): reads shared memory" in measurement.conditions["harmless_read"]  # beyond the edge

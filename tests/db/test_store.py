@@ -48,20 +48,20 @@ def opened(url, writable=True):
 
 
 def begin(database):
-    journal = RunStorage(database, NASTY, "auto", 2**62, {})
-    return journal, journal.open_task(TASK)
+    storage = RunStorage(database, NASTY, "auto", 2**62, {})
+    return storage, storage.open_task(TASK)
 
 
 def test_a_later_run_gets_back_what_was_stored(store_url):
     trials = [trial(1), trial(2, "crash", "died \N{SKULL}")]
     with opened(store_url) as database:
-        journal, task = begin(database)
-        journal.commit(task, trials, Winner(trials[0], BUILD, trials[0]))
+        storage, task = begin(database)
+        storage.commit(task, trials, Winner(trials[0], BUILD, trials[0]))
     with opened(store_url) as database:
-        journal, same_task = begin(database)
+        storage, same_task = begin(database)
         assert same_task == task
-        assert journal.others_trials(task, 0)[0] == trials
-        assert journal.winning_trial(task) == trials[0]
+        assert storage.others_trials(task, 0)[0] == trials
+        assert storage.winning_trial(task) == trials[0]
         row, files = queries.winner_with_files(database, NASTY, task)
         assert (row["time_ms"], row["default_time_ms"], files) == (2.0, 2.0, BUILD.files)
         assert [row["status"] for row in queries.trial_log(database, NASTY, run=1, status="crash")] == ["crash"]
@@ -69,23 +69,23 @@ def test_a_later_run_gets_back_what_was_stored(store_url):
 
 def test_a_repeated_commit_stores_a_trial_once(store_url):
     with opened(store_url) as database:
-        journal, task = begin(database)
+        storage, task = begin(database)
         for each in [trial(1)] * 2:
-            journal.commit(task, [each], Winner(each, BUILD, None))
+            storage.commit(task, [each], Winner(each, BUILD, None))
         assert len(list(queries.trial_log(database))) == 1
 
 
 def test_a_candidates_output_may_hold_anything(store_url):
     with opened(store_url) as database:
-        journal, task = begin(database)
-        journal.commit(task, [trial(1, "crash", "a\0b\udc80c")])
+        storage, task = begin(database)
+        storage.commit(task, [trial(1, "crash", "a\0b\udc80c")])
         assert next(queries.trial_log(database))["error"] == "a\ufffdb?c"
 
 
 def test_plain_sql_reaches_into_configs(store_url):
     with opened(store_url) as database:
-        journal, task = begin(database)
-        journal.commit(task, [trial(7), trial(8)])
+        storage, task = begin(database)
+        storage.commit(task, [trial(7), trial(8)])
         with database.reading() as connection:
             query = "SELECT seed, toolchain FROM farm_log WHERE CAST(config ->> 'X' AS integer) = 8"
             assert connection.execute(text(query)).all() == [(2**62, "gcc")]
@@ -119,8 +119,8 @@ def test_a_store_of_an_older_format_opens_whole(store_url, version):
         assert before.items() <= connection.execute(text("SELECT * FROM farm_log")).mappings().one().items()
     with opened(store_url) as database:
         assert [(row["kernel"], row["config"]) for row in queries.tasks_with_winners(database)] == [("old", {"X": 1})]
-        journal, task = begin(database)
-        journal.commit(task, [dataclasses.replace(trial(2), policy="p.pt@1")])
+        storage, task = begin(database)
+        storage.commit(task, [dataclasses.replace(trial(2), policy="p.pt@1")])
         assert [row["policy"] for row in queries.trial_log(database)] == [None, "p.pt@1"]
 
 
@@ -146,8 +146,8 @@ def test_a_read_only_store_is_read_and_nothing_is_left_beside_it(tmp_path, monke
                 for statement in (Path(__file__).parent / "format_1.sql").read_text().split(";")[:-1]:
                     connection.exec_driver_sql(statement)
         else:
-            journal, task = begin(database := stack.enter_context(opened(folder / "farm.db")))
-            journal.commit(task, [trial(1)])
+            storage, task = begin(database := stack.enter_context(opened(folder / "farm.db")))
+            storage.commit(task, [trial(1)])
         if state == "closed":
             database.close()
         if state == "killed":
@@ -186,10 +186,10 @@ Database(Location.parse(sys.argv[1]), True).transact(hold)
 def test_a_write_that_waits_says_for_whom(store_url):
     said, pipes = [], {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with Database(Location.parse(store_url), True, lambda text: (said.append(text), holder.stdin.close())) as database:
-        journal, _ = begin(database)
+        storage, _ = begin(database)
         with subprocess.Popen([sys.executable, "-c", HOLDER, store_url], **pipes) as holder:
             holder.stdout.readline()
-            journal.end("done")
+            storage.end("done")
     assert f" {holder.pid} of " in said[0]
 
 
@@ -213,8 +213,8 @@ def test_a_claim_keeps_others_off_its_key_even_after_a_restart(store_url, reques
 
 def test_a_regression_is_the_next_sweeps_baseline_only_once_it_was_reported(store_url):
     with opened(store_url) as database:
-        journal, task = begin(database)
-        journal.commit(task, trials := [trial(1), trial(2)], Winner(trials[0], BUILD, None))
+        storage, task = begin(database)
+        storage.commit(task, trials := [trial(1), trial(2)], Winner(trials[0], BUILD, None))
         first, second, third = (SweepStorage(database, (key, key), "s") for key in "abc")
         first.record(task, trials[0], None, Finding("new"))
         second.record(task, trials[1], None, Finding("regression"))
@@ -231,20 +231,20 @@ def test_history_is_of_the_nearest_other_tasks_and_has_no_estimates(store_url):
     emulator = DeviceType(dataclasses.replace(TASK.model.device, kind="emulator"), "nvrtc")
     others = [dataclasses.replace(TASK, shape={"N": 2**power}) for power in range(14, 3, -1)]
     with opened(store_url) as database:
-        journal, own = begin(database)
+        storage, own = begin(database)
         for task in [TASK, *others, dataclasses.replace(TASK, kernel="k"), dataclasses.replace(TASK, model=emulator)]:
-            journal.commit(journal.open_task(task), [trial(1), trial(2), trial(3), trial(4, "crash")])
-        history = journal.history(TASK.subject, own, estimates=False)
+            storage.commit(storage.open_task(task), [trial(1), trial(2), trial(3), trial(4, "crash")])
+        history = storage.history(TASK.subject, own, estimates=False)
     assert [log.subject.shape["N"] for log in history] == [2**power for power in range(4, 12)]
     assert [each.time_ms for each in history[0].observations] == [2.0, 2.0, 2.0, None]
 
 
 def fill(url, index):
     with opened(url) as database:
-        journal, task = begin(database)
+        storage, task = begin(database)
         for x in range(100 * index, 100 * index + 25):
             each, build = trial(x), dataclasses.replace(BUILD, files={"kernel.c": b"%d" % x})
-            journal.commit(task, [each], Winner(each, build, None))
+            storage.commit(task, [each], Winner(each, build, None))
 
 
 def test_several_farms_create_and_fill_one_store_beside_a_reader(store_url):
@@ -277,8 +277,8 @@ def test_shares_a_database_with_optuna(store_url):
     url = Location.parse(store_url).url.render_as_string(hide_password=False)
     optuna.create_study(storage=url, study_name="theirs").optimize(lambda _: 1.0, n_trials=1)
     with opened(store_url) as database:
-        journal, task = begin(database)
-        journal.commit(task, [trial(1)])
+        storage, task = begin(database)
+        storage.commit(task, [trial(1)])
     assert len(optuna.load_study(storage=url, study_name="theirs").trials) == 1
 
 
@@ -297,10 +297,10 @@ def test_a_file_that_is_no_store_is_left_alone(tmp_path):
 
 def test_a_commit_waits_for_a_server_that_restarts(postgres_server):
     with opened(postgres_server.new_database()) as database:
-        journal, task = begin(database)
+        storage, task = begin(database)
         postgres_server.control("-m fast stop")
         (restart := threading.Timer(1, postgres_server.control, ["start"])).start()
-        journal.commit(task, [trial(1)])
+        storage.commit(task, [trial(1)])
         restart.join()
         assert len(list(queries.trial_log(database))) == 1
 

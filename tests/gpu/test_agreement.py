@@ -6,14 +6,15 @@ import numpy as np
 import pytest
 
 import farm
-from benchmarks import corpus, networks
 from farm.records.job import Build, MeasureJob
 from farm.targets.cuda.emulator import EmulatorRunner
 from farm.workers import sandboxed
+from tests import corpus
+from tests.support import networks
 from tests.support.device import IS_REHEARSAL, call_in
+from tests.support.kernel_specs import own_spec
 from tests.support.project import ROOT
 from tests.support.rig import Rig
-from tests.workers.test_gpu_runners import own_spec
 
 pytestmark = pytest.mark.gpu
 

@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 import farm
-from benchmarks import networks
 from farm.targets.cuda.libcuda import DriverError
-from tests.support import standin
+from tests.support import networks, standin
 from tests.support.device import call_in, driver, new_stream, pointer, to_device, to_host
 from tests.support.project import DOUBLE_ARGS
 

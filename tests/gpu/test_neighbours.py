@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from tests.support.device import IS_REHEARSAL
+from tests.support.kernel_specs import gpu_spec
 from tests.support.rig import Rig
-from tests.workers.test_gpu_runners import gpu_spec
 
 NEIGHBOUR = """
 import sys

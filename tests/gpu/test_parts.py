@@ -1,17 +1,16 @@
-"""The part of `make gpu` that its rehearsal skips, since a bare host has no Ray."""
+"""The part of `make gpu` that its rehearsal skips, since a bare host has no Ray. It is run as a command."""
 
 import json
 import sys
 
-from benchmarks import lone_cluster
-from benchmarks.gpu.summary import Summary
 from tests.support import standin, tools
+from tests.support.cluster import lone_cluster
 
 
 def test_two_workers_on_ray(project):
     if reason := lone_cluster.lacking():
         tools.lacking(reason)
-    Summary(project.folder, "ray").begin()
+    project.write("summary.json", json.dumps({"ray": {}}))
     part = [sys.executable, "-m", "benchmarks.gpu.parts"]
     project.farm("ray", project.folder, "--small", program=part, env=standin.environment())
     (figures,) = json.loads((project.folder / "summary.json").read_text())["ray"].values()

@@ -5,12 +5,12 @@ import onnx
 import pytest
 from onnx import parser
 
-from benchmarks import networks
-from benchmarks.fuzz import batches, graphs
 from farm.models.network import Network
 from farm.models.options import CompileOptions
 from kernelgen.graph.nodes import ModelError
 from kernelgen.machine import Cpu
+from tests.fuzz import batches, graphs
+from tests.support import networks
 
 PRELUDE = """
     zero=Constant<value_int=0>() one=Constant<value_int=1>() four=Constant<value_int=4>() fifty=Constant<value_int=50>()

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import kernelgen as kg
-from benchmarks.fuzz.running import random_inputs
 from kernelgen import library
 from kernelgen.compute import evaluator
 from kernelgen.compute.tracing import trace
 from kernelgen.errors import DefinitionError
+from tests.fuzz.running import random_inputs
 
 x, whole = kg.placeholder((4, 6), name="x"), kg.placeholder(6, "int32", name="whole")
 k = kg.reduce_axis(6)

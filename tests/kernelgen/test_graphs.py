@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from benchmarks import networks
-from benchmarks.fuzz import graphs
-from benchmarks.networks import Net
 from farm.models.network import Network
 from farm.models.options import CompileOptions
 from kernelgen.graph.memory import plan_memory
 from kernelgen.graph.nodes import ModelError
 from kernelgen.graph.steps import steps_of
 from kernelgen.machine import Cpu
+from tests.fuzz import graphs
+from tests.support import networks
+from tests.support.networks import Net
 
 
 @pytest.mark.parametrize("seed", [*range(60), 203])

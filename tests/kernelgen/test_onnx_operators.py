@@ -8,12 +8,12 @@ import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
-from benchmarks import node_cases
 from kernelgen.compute.tracing import trace
 from kernelgen.expr.nodes import Op, loads_in, walk
 from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.definitions import placeholders
 from kernelgen.onnx.reading import Model
+from tests.support import node_cases
 
 EDGES = [0.0, -0.0, 0.49999997, 0.5, 1, -1, 1.5, -2.5, 2, 3, -3, 1e-6, -1e-6, 8388607.5, -3e9, 1e30, np.inf, -np.inf]
 EDGES = np.array([*EDGES, np.nan], np.float32)
@@ -62,7 +62,7 @@ def formulas(folder, op, *inputs, **attributes):
 
 
 def test_every_listed_operator_passes_onnxs_node_tests(tmp_path):
-    """The first and the last of each. `python -m benchmarks.node_cases` runs them all."""
+    """The first and the last of each. `python -m tests.support.node_cases` runs them all."""
     cases = list(node_cases.cases())
     last, first = ({case.op: case for case in order} for order in (cases, cases[::-1]))
     assert set(first) == node_cases.OPERATORS

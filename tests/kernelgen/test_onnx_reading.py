@@ -6,9 +6,9 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 import kernelgen as kg
-from benchmarks.node_cases import run_nodes
 from kernelgen.graph.nodes import ModelError, Type
 from kernelgen.onnx.reading import Model
+from tests.support.node_cases import run_nodes
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 

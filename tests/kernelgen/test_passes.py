@@ -5,13 +5,13 @@ import dataclasses
 import pytest
 
 import kernelgen as kg
-from benchmarks.fuzz.running import CrashError
 from kernelgen import library
 from kernelgen.expr.nodes import const, load
 from kernelgen.ir.statements import Allocate, Attr, Block, Call, For, If
 from kernelgen.ir.walk import map_children, with_buffers
 from kernelgen.passes.virtual_threads import inject_virtual_threads
 from ptxopt.emulator.errors import KernelFaultError
+from tests.fuzz.running import CrashError
 from tests.support.compiled import GPU, Compiled, calls, has_conditions, of_kind, run, stores_run
 
 

@@ -8,7 +8,6 @@ import pytest
 import scipy.special
 
 import kernelgen as kg
-from benchmarks.fuzz import running
 from farm.targets.cuda import toolkit
 from farm.workers import host_cpu
 from kernelgen import library
@@ -16,6 +15,7 @@ from kernelgen.compiler import source_of
 from kernelgen.compute.tracing import trace
 from kernelgen.derive.space import derive_schedule
 from kernelgen.machine import Cpu
+from tests.fuzz import running
 from tests.support import tools
 from tests.support.compiled import CPU, GPU
 

@@ -1,10 +1,10 @@
-"""A quick share of `benchmarks.fuzz`."""
+"""A quick share of `tests.fuzz`."""
 
 import dataclasses
 
 import pytest
 
-from benchmarks.fuzz.cases import case_of
+from tests.fuzz.cases import case_of
 from tests.support import tools
 
 

@@ -5,8 +5,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.fuzz import running
-from benchmarks.fuzz.products import SparseCase, gpu_of
 from kernelgen import int6, library
 from kernelgen.compiler import source_of
 from kernelgen.compute.evaluator import evaluate
@@ -14,6 +12,8 @@ from kernelgen.compute.tracing import trace
 from kernelgen.derive.space import derive_schedule, derive_space
 from kernelgen.sparse.definition import int6_sparse_matmul
 from kernelgen.sparse.kernel import SparseKernel
+from tests.fuzz import running
+from tests.fuzz.products import SparseCase, gpu_of
 
 
 @pytest.mark.parametrize(

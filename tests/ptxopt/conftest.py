@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks import corpus
+from tests import corpus
 from tests.support import tools
 
 

@@ -4,10 +4,10 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from benchmarks import corpus
 from ptxopt import actions, transforms
 from ptxopt.analysis.assumptions import Assumptions
 from ptxopt.parser import parse
+from tests import corpus
 from tests.support.project import ROOT
 
 ALL = Assumptions(32, no_alias=True)

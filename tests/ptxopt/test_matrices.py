@@ -1,16 +1,16 @@
-"""The emulator's tensor cores and asynchronous copies. `benchmarks.foreign_products` runs others' code."""
+"""The emulator's tensor cores and asynchronous copies. `benchmarks.ptx.foreign_products` runs others' code."""
 
 import numpy as np
 import pytest
 
-from benchmarks.fuzz.running import ptx_of
 from farm.workers.arrays import as_bytes, packed
 from kernelgen.printers.source import Source
 from ptxopt.emulator.errors import KernelFaultError
 from ptxopt.emulator.memory import Memory
 from ptxopt.emulator.program import Program
 from ptxopt.parser import parse
-from tests.ptxopt.test_emulator import run
+from tests.fuzz.running import ptx_of
+from tests.support.ptx import run
 
 WMMA = """
 #include <mma.h>

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks import corpus
 from ptxopt import transforms
 from ptxopt.analysis.assumptions import Assumptions
 from ptxopt.features import features
 from ptxopt.parser import MAX_BYTES, parse
 from ptxopt.syntax import Address, Group, Instruction, Literal, Name, PtxError
+from tests import corpus
 from tests.support import tools
 from tests.support.project import KERNELS
 

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks import corpus
 from farm.workers.arrays import as_bytes, packed
 from ptxopt.emulator.errors import KernelFaultError
 from ptxopt.emulator.memory import Memory
 from ptxopt.emulator.program import Program
 from ptxopt.parser import parse
+from tests import corpus
 from tests.support.project import ROOT
 from tests.support.rig import Rig
 

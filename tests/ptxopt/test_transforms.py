@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks import corpus
-from benchmarks import transforms as pairs
 from ptxopt import actions, transforms
 from ptxopt.analysis.assumptions import Assumptions
 from ptxopt.features import features
 from ptxopt.parser import parse
 from ptxopt.syntax import Instruction
+from tests import corpus
+from tests.fuzz import transforms as pairs
 
 ALL = pairs.EVERYTHING
 ALIGNED = Assumptions(aligned=16)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from farm.search.bounds import bounds
 from farm.search.expression import Expression, ExpressionError, UndefinedError
-from tests.search.expressions import NAMES, expressions, python_value
+from tests.fuzz.expressions import NAMES, expressions, python_value
 
 points = st.fixed_dictionaries(dict.fromkeys(NAMES, st.integers(-6, 6)))
 

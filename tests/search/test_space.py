@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from farm.search.expression import Expression
 from farm.search.space import EmptySpaceError, Space
-from tests.search.expressions import NAMES, expressions, python_value
+from tests.fuzz.expressions import NAMES, expressions, python_value
 
 values = st.lists(st.integers(-3, 8), min_size=1, max_size=4, unique=True)
 HUGE = {f"P{index}": list(range(1, 11)) for index in range(18)}

@@ -2,7 +2,6 @@
 
 import collections
 
-from benchmarks.fuzz import running
 from kernelgen.compiler import passes_for
 from kernelgen.compute.tracing import trace
 from kernelgen.expr.nodes import TRUE, Op, const, walk
@@ -14,6 +13,7 @@ from kernelgen.lower.loops import lower
 from kernelgen.machine import Cpu, Gpu
 from kernelgen.printers import c, cuda
 from kernelgen.schedule.steps import parse, replay
+from tests.fuzz import running
 
 CPU, GPU = Cpu(32, threads=2), Gpu(86)
 

@@ -1,7 +1,7 @@
 """Skips tests that need hosts of their own, where those cannot be made."""
 
-from benchmarks import hosts
 from tests.support import tools
+from tests.support.cluster import hosts
 
 
 def require(*programs):

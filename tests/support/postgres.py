@@ -7,8 +7,8 @@ import subprocess
 import tempfile
 import uuid
 
-from benchmarks.postgres import PASSWORD, control, programs, setup_script
 from tests.support import tools
+from tests.support.cluster.postgres import PASSWORD, control, programs, setup_script
 
 
 def require():

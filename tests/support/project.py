@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
 import time
@@ -51,6 +52,18 @@ def matching(processes, test):
 
 def named(processes, *names):
     return matching(processes, lambda process: process.name() in names)
+
+
+def stored(project, query="SELECT count(*) FROM farm_trials"):
+    try:
+        with sqlite3.connect(f"file:{project.folder}/farm.db?mode=ro", uri=True) as connection:
+            return connection.execute(query).fetchall()
+    except sqlite3.OperationalError:
+        return [(0,)]
+
+
+def values(trials, name="MICROSECONDS"):
+    return [trial["config"][name] for trial in trials]
 
 
 class Project:

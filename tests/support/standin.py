@@ -1,5 +1,6 @@
 """The environment in which a process finds the stand-in driver, and perhaps the real pycuda."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -17,5 +18,6 @@ def environment(gpus="Stand-in 3090:sm_86", binding="ctypes", **more):
         folders.append(BUILT / "with_pycuda")
         if not folders[-1].exists():
             tools.lacking("needs pycuda, which `make install` builds where it finds g++ and Python's headers")
+    folders += filter(None, [os.environ.get("PYTHONPATH")])
     paths = {"LD_LIBRARY_PATH": str(BUILT), "PYTHONPATH": ":".join(map(str, folders))}
     return {**paths, "STANDIN_GPUS": gpus, **{name: str(value) for name, value in more.items()}}

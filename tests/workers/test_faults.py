@@ -8,40 +8,9 @@ import psutil
 import pytest
 
 from farm.records.job import Plan
+from tests.support.kernel_specs import FAULTS, faulty_spec
 from tests.support.project import matching, wait_until
 from tests.support.rig import Rig
-
-FAULTS = {
-    "none": ("ok", None),
-    "floods": ("ok", None),
-    "daemon": ("ok", None),
-    "syntax": ("compile_error", "faulty.c:37:2: error: #error this config is no good"),
-    "undefined_function": ("compile_error", "nowhere"),
-    "compiler_hangs": ("timeout", "the compiler did not finish within 3 s"),
-    "hangs": ("timeout", "did not finish within 1 s"),
-    "endless_flood": ("timeout", "did not finish"),
-    "segfault": ("crash", "SIGSEGV"),
-    "later_crash": ("crash", "SIGSEGV"),
-    "far_overrun": ("crash", "SIGSEGV"),
-    "exits": ("crash", "exit(0)"),
-    "asserts": ("crash", "Assertion"),
-    "kills_itself": ("crash", "SIGKILL"),
-    "half": ("wrong_result", "y[500] was not written"),
-    "not_a_number": ("wrong_result", "y[7] is nan"),
-    "slightly_off": ("wrong_result", "1 of 1000 elements differ"),
-    "accumulates": ("wrong_result", "1000 of 1000"),
-    "works_once": ("wrong_result", "y[0] was not written"),
-    "overrun": ("wrong_result", "past the end of the buffer y"),
-    "copies_too_many": ("wrong_result", "past the end of the buffer y"),
-    "adds_zero_beyond": ("wrong_result", "past the end of the buffer y"),
-    "underrun": ("wrong_result", "before the start of the buffer y"),
-    "reads_beyond": ("wrong_result", "y[0] is nan"),
-    "alters_input": ("wrong_result", "altered the input x[5]"),
-}
-
-
-def faulty_spec(project, faults=tuple(FAULTS), **keys):
-    return project.spec("faulty.c", params={"FAULT": faults}, measure={"timeout_s": 1, "build_timeout_s": 3}, **keys)
 
 
 @pytest.fixture(scope="module")

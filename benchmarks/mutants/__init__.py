@@ -1,1 +1,0 @@
-"""Plants usual mistakes in sound kernels, and counts those that win."""

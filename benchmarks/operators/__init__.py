@@ -1,0 +1,1 @@
+"""Benchmarks of tuned and generated operators, beside libraries and other compilers."""

@@ -1,0 +1,86 @@
+"""Tunes a generated matmul for WebAssembly from an empty store, with SIMD128 and without, and compares the two."""
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+import farm
+from benchmarks.report import Targets, print_machine
+from farm.export.exporting import export
+from farm.records.candidate import Shape, assignments
+from farm.results.answers import Question
+from farm.targets.wasm import toolchain as wasm_toolchain
+from farm.targets.wasm.instance import Instance
+from farm.text.options import parse_shape
+from tests.support.specs import write_toml
+
+SCALAR = "-mno-simd128"
+ROUNDS = 30
+
+
+def _tuned(folder: Path, name: str, shape: Shape, flags: list[str], duration: str) -> tuple[Path, str]:
+    """The export's folder and its entry."""
+    keys = {"name": name, "target": "wasm", "op": "matmul", "dtype": "float32", "shapes": [shape], "flags": flags}
+    (result,) = farm.tune(write_toml(folder / f"{name}.toml", **keys), time=duration, db=folder / "farm.db")
+    print(f"{name} on {result.device}: {assignments(result.config)}; {result.speedup:.2f}x the default")
+    return folder / name, export(folder / "farm.db", Question(name, shape), folder / name, True, print)["entry"]
+
+
+def _caller(binary: Path, entry: str, shape: Shape) -> Callable[[], object]:
+    """Its product is checked first."""
+    module, generator = Instance(binary.read_bytes()), np.random.default_rng(0)
+    a, b, c = (generator.random([shape[size] for size in sizes], np.float32) for sizes in ("MK", "KN", "MN"))
+    addresses = [module.allocate(each.nbytes) for each in (a, b, c)]
+    for address, each in zip(addresses, (a, b, c), strict=True):
+        module.view(address, each.nbytes).view(np.float32)[:] = each.ravel()
+    module.call(entry, *addresses)
+    np.testing.assert_allclose(module.view(addresses[2], c.nbytes).view(np.float32), (a @ b).ravel(), 1e-4)
+    return lambda: module.call(entry, *addresses)
+
+
+def _seconds(callers: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Medians, from calls that take turns."""
+    samples: dict[str, list[float]] = {name: [] for name in callers}
+    for _ in range(ROUNDS):
+        for name, call in callers.items():
+            start = time.perf_counter()
+            call()
+            samples[name].append(time.perf_counter() - start)
+    return {name: statistics.median(its) for name, its in samples.items()}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--time", default="60s", help="of tuning, for each of the two")
+    parser.add_argument("--shape", default="M=512,N=512,K=512")
+    options = parser.parse_args()
+    shape = parse_shape(options.shape) or {}
+    print_machine()
+    print(wasm_toolchain.identify())
+    with tempfile.TemporaryDirectory() as temporary:
+        os.environ["FARM_CACHE"] = temporary
+        simd, entry = _tuned(Path(temporary), "simd", shape, [], options.time)
+        scalar, scalar_entry = _tuned(Path(temporary), "scalar", shape, [SCALAR], options.time)
+        wasm_toolchain.build_module(simd, [wasm_toolchain.SOURCE], [entry], ["-O2", SCALAR], "scalar.wasm")
+        callers = {
+            "tuned with SIMD128": _caller(simd / wasm_toolchain.BINARY, entry, shape),
+            "its scalar build": _caller(simd / "scalar.wasm", entry, shape),
+            "tuned as scalar code": _caller(scalar / wasm_toolchain.BINARY, scalar_entry, shape),
+        }
+    tuned, *others = (seconds := _seconds(callers)).values()
+    for name, each in seconds.items():
+        print(f"  {name}: {each * 1e3:.2f} ms, {2 * shape['M'] * shape['N'] * shape['K'] / each / 1e9:.1f} GFLOP/s")
+    targets = Targets()
+    targets.at_least("ratio to the faster scalar build", min(others) / tuned, 2.5)
+    return targets.missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

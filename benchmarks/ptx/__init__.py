@@ -1,0 +1,1 @@
+"""Benchmarks of the PTX emulator and transforms, and of generated machine code."""

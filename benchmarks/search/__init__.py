@@ -1,0 +1,1 @@
+"""Benchmarks of search strategies, on recorded and synthetic spaces."""

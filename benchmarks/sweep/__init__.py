@@ -1,0 +1,1 @@
+"""Benchmarks of sweeps: allocating time, keeping devices busy, finding regressions and surviving faults."""

@@ -1,0 +1,1 @@
+"""Benchmarks of tuning: checks, noise, start-up, and costs as the store grows."""

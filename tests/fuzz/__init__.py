@@ -1,0 +1,1 @@
+"""Fuzzers: seeded random operators, schedules, ONNX graphs, PTX transforms and expressions, each with its check."""

@@ -1,0 +1,88 @@
+"""One seed's operator, schedule and machine, and the check of it."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from farm.targets import default_limits
+from farm.targets.c.toolchain import native_flag
+from farm.targets.copying import COPYING
+from farm.workers import host_cpu
+from farm.workers.building.generated import machine_of
+from kernelgen.compiler import printed, programs
+from kernelgen.compute.operator import Operator
+from kernelgen.ir.verify import verify
+from kernelgen.machine import Cpu, Gpu, Machine
+from kernelgen.printers import c, cuda
+from kernelgen.schedule.steps import Schedule, Step, as_text, parse, replay
+from tests.fuzz import loading, products, running
+from tests.fuzz.operators import random_operator
+from tests.fuzz.schedules import derived_schedule, random_schedule
+
+
+@dataclass(frozen=True)
+class Case:
+    operator: Operator
+    machine: Machine
+    schedule: Schedule
+    compiler: tuple[str, ...] = ()
+    is_for_tensor_cores: bool = False
+    loaded_as: str | None = None  # a target whose build is run as an export would be
+
+    def __str__(self) -> str:
+        return "\n".join([*map(str, self.operator.formulas), f"{self.machine} {self.compiler}", as_text(self.schedule)])
+
+    def check(self) -> None:
+        """The schedule goes through its text, and the operator through its JSON, as they do to a worker."""
+        state = replay(Operator.from_json(self.operator.to_json()), self.machine, parse(as_text(self.schedule)))
+        for _, program in programs(state):
+            verify(program)
+        inputs = running.random_inputs(self.operator)
+        if self.loaded_as:
+            found = loading.run(self.loaded_as, printed(program, "kernel"), self.operator, inputs)
+        elif isinstance(self.machine, Gpu):
+            found, counts = running.run_cuda(
+                cuda.source(program, "kernel"), self.operator, inputs, self.machine.capability
+            )
+            assert not self.is_for_tensor_cores or any(each.totals.get("tensor_work") for each in counts), (
+                "it ran no mma"
+            )
+        else:
+            found = running.run_c(c.source(program, "kernel"), self.operator, inputs, self.compiler)
+        running.require_agreement(self.operator, inputs, found)
+
+
+def _loaded_case(generator: random.Random, target: str, operator: Operator, draw: Callable[..., Schedule]) -> Case:
+    limits = dict(default_limits(target))
+    if target != "wasm":
+        limits |= {"max_threads": generator.choice([64, 256, 1024]), "multiprocessors": generator.choice([2, 40])}
+        while not limits["float64"] and any(each.dtype == "float64" for each in operator.arguments):
+            operator = random_operator(generator)
+    machine = machine_of(target, limits, 1)
+    checks = [Step("check_bounds", ())] * (generator.random() < 0.3)
+    return Case(operator, machine, (*draw(generator, operator, machine), *checks), loaded_as=target)
+
+
+def case_of(target: str, seed: int) -> Case | products.SparseCase:
+    """Odd seeds have a derived schedule, and even ones random steps. The target `tensor` has only derived ones."""
+    generator = random.Random(f"{target} {seed}")
+    if target == "tensor" and seed % 5 == 4:
+        return products.random_sparse_case(generator)
+    if target == "tensor":
+        operator = products.random_product(
+            generator, gpu := products.gpu_of(generator.choice([75, 80, 86, 89, 90, 120]))
+        )
+        return Case(operator, gpu, derived_schedule(generator, operator, gpu), is_for_tensor_cores=True)
+    operator, draw = random_operator(generator), derived_schedule if seed % 2 else random_schedule
+    if target == "cuda":
+        gpu = Gpu(generator.choice([75, 80, 86, 90]), generator.choice([2, 108]))
+        return Case(operator, gpu, draw(generator, operator, gpu))
+    if target in COPYING:
+        return _loaded_case(generator, target, operator, draw)
+    width = generator.choice([16, 32, 64, 64])
+    cpu = Cpu(width, 32 if width == 64 else 16, threads=generator.choice([1, 1, 2, 3]))
+    # Each width of vector in its own form where this CPU has that, and otherwise in the portable one.
+    has_avx2 = not host_cpu.lacking("x86_64 avx2 fma")
+    flags = {16: [], 32: ["-march=haswell"] * has_avx2, 64: [native_flag()]}[width]
+    compiler = ("clang" if seed % 10 < 2 else "gcc", *flags)
+    return Case(operator, cpu, (*draw(generator, operator, cpu), Step("check_bounds", ())), compiler)

@@ -1,0 +1,1 @@
+"""Usual mistakes, planted in sound kernels. None of these mutants should win."""

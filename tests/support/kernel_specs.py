@@ -1,0 +1,66 @@
+"""Specs in a project's folder, for the faulty C kernel and for CUDA kernels."""
+
+FAULTS = {
+    "none": ("ok", None),
+    "floods": ("ok", None),
+    "daemon": ("ok", None),
+    "syntax": ("compile_error", "faulty.c:37:2: error: #error this config is no good"),
+    "undefined_function": ("compile_error", "nowhere"),
+    "compiler_hangs": ("timeout", "the compiler did not finish within 3 s"),
+    "hangs": ("timeout", "did not finish within 1 s"),
+    "endless_flood": ("timeout", "did not finish"),
+    "segfault": ("crash", "SIGSEGV"),
+    "later_crash": ("crash", "SIGSEGV"),
+    "far_overrun": ("crash", "SIGSEGV"),
+    "exits": ("crash", "exit(0)"),
+    "asserts": ("crash", "Assertion"),
+    "kills_itself": ("crash", "SIGKILL"),
+    "half": ("wrong_result", "y[500] was not written"),
+    "not_a_number": ("wrong_result", "y[7] is nan"),
+    "slightly_off": ("wrong_result", "1 of 1000 elements differ"),
+    "accumulates": ("wrong_result", "1000 of 1000"),
+    "works_once": ("wrong_result", "y[0] was not written"),
+    "overrun": ("wrong_result", "past the end of the buffer y"),
+    "copies_too_many": ("wrong_result", "past the end of the buffer y"),
+    "adds_zero_beyond": ("wrong_result", "past the end of the buffer y"),
+    "underrun": ("wrong_result", "before the start of the buffer y"),
+    "reads_beyond": ("wrong_result", "y[0] is nan"),
+    "alters_input": ("wrong_result", "altered the input x[5]"),
+}
+LAUNCH = {"grid": ["ceil_div(N, 128)"], "block": [128], "shared_bytes": 512}
+MIXED = """
+    __constant__ float taps[4];
+    __device__ int offset;
+    __global__ void twice(signed char small, double *y, short middle, double wide) {
+        y[threadIdx.x] += taps[threadIdx.x] * wide + small + middle + offset;
+    }"""
+MIXED_ARGS = [
+    {"name": "small", "dtype": "int8", "value": -3},
+    {"name": "y", "dtype": "float64", "shape": [4], "role": "inout"},
+    {"name": "taps", "dtype": "float32", "shape": [4], "symbol": True},
+    {"name": "middle", "dtype": "int16", "value": 300},
+    {"name": "offset", "dtype": "int32", "value": 7, "symbol": True},
+    {"name": "wide", "dtype": "float64", "value": 0.5},
+]
+
+
+def faulty_spec(project, faults=tuple(FAULTS), **keys):
+    return project.spec("faulty.c", params={"FAULT": faults}, measure={"timeout_s": 1, "build_timeout_s": 3}, **keys)
+
+
+def gpu_spec(project, faults=("none",), **keys):
+    usual = {"target": "cuda", "params": {"FAULT": faults}, "launch": LAUNCH, "measure": {"timeout_s": 30}}
+    return project.spec("gpu.cu", **usual | keys)
+
+
+def own_spec(project, source, reference=None, **keys):
+    project.write("own.cu", source)
+    if reference:
+        project.write("own.py", f"import numpy as np\ndef f(**a):\n    return {reference}\n")
+        keys["reference"] = "own.py:f"
+    return project.spec("own.cu", **{"target": "cuda", "launch": LAUNCH} | keys)
+
+
+def mixed_spec(project, **keys):
+    reference = "a['y'] + a['taps'].astype(float) * 0.5 + 304"
+    return own_spec(project, MIXED, reference, args=MIXED_ARGS, launch={"grid": 1, "block": 4}, **keys)

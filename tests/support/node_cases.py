@@ -1,0 +1,155 @@
+"""ONNX's own node tests, for the operators and dtypes that docs/onnx.md lists.
+
+    python -m tests.support.node_cases [--target c] [OPERATOR...]
+
+A case is taken if it is one node of a listed operator, all its tensors have listed dtypes, and its attributes are
+within the listed limits. Inputs that must be constant become initializers.
+"""
+
+import argparse
+import functools
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+from onnx.backend.test.case.test_case import TestCase
+
+import farm
+from farm.models.compiling import compile_model
+from farm.models.options import CompileOptions
+from kernelgen.compute.evaluator import Array, evaluate
+from kernelgen.compute.tracing import trace
+from kernelgen.onnx.definitions import RULES, placeholders
+from kernelgen.onnx.parsing import OPSETS
+from kernelgen.onnx.reading import Model
+from kernelgen.onnx.weights import DTYPES, text
+
+OPERATORS = frozenset({*RULES, "Constant", "Shape", "Size"})
+
+
+class Case(NamedTuple):
+    name: str
+    op: str
+    model: onnx.ModelProto
+    inputs: Mapping[str, Array]  # in the model's order, without those that became initializers
+    outputs: Sequence[Array]
+    rtol: float
+    atol: float
+
+    def check(self, found: Sequence[Array]) -> None:
+        for got, wanted in zip(found, self.outputs, strict=True):
+            assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype), f"{self.name}: {got.dtype}{got.shape}"
+            if wanted.dtype.kind in "biu":
+                np.testing.assert_array_equal(got, wanted, self.name)
+                continue
+            # ONNX's own runner allows bfloat16 as much.
+            rtol = max(self.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else self.rtol
+            np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, self.atol, err_msg=self.name)
+
+
+def _array(value: Any) -> Array:
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
+
+
+def _is_listed(test: TestCase) -> bool:
+    assert test.model and test.data_sets
+    graph = test.model.graph
+    if len(graph.node) != 1 or (node := graph.node[0]).op_type not in OPERATORS:
+        return False
+    if any(value.type.tensor_type.elem_type not in DTYPES for value in (*graph.input, *graph.output)):
+        return False
+    # A test has the opset that last changed its operator, so one below 7 may still hold for 7.
+    (opset,) = (each.version for each in test.model.opset_import if each.domain == node.domain)
+    if not node.domain and opset < OPSETS[0] and onnx.defs.get_schema(node.op_type, OPSETS[0]).since_version > opset:
+        return False
+    if node.op_type == "Dropout" and len(node.input) > 2 and _array(test.data_sets[0][0][2]):
+        return False  # training
+    if (rule := RULES.get(node.op_type)) is None:
+        return True
+    limited = {each.name: helper.get_attribute_value(each) for each in node.attribute if each.name in rule.choices}
+    return len(node.output) <= (rule.outputs or len(node.output)) and all(
+        (text(value) if isinstance(value, bytes) else value) in rule.choices[name] for name, value in limited.items()
+    )
+
+
+def _case(test: TestCase) -> Case:
+    assert test.model and test.data_sets
+    model, ((given, expected),) = onnx.ModelProto(), test.data_sets
+    model.CopyFrom(test.model)
+    for opset in (each for each in model.opset_import if not each.domain):
+        opset.version = max(opset.version, OPSETS[0])
+    node = model.graph.node[0]
+    inputs = {value.name: _array(array) for value, array in zip(model.graph.input, given, strict=True)}
+    for position in RULES[node.op_type].constant if node.op_type in RULES else ():
+        if position < len(node.input) and (name := node.input[position]) in inputs:
+            model.graph.initializer.append(numpy_helper.from_array(inputs.pop(name), name))
+    return Case(test.name, node.op_type, model, inputs, list(map(_array, expected)), test.rtol, test.atol)
+
+
+@functools.cache
+def _collected() -> Sequence[TestCase]:
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings(action="ignore"):
+        return collect_testcases(None)
+
+
+def cases() -> Iterator[Case]:
+    return map(_case, filter(_is_listed, _collected()))
+
+
+def run_nodes(model: Model, inputs: Mapping[str, Array]) -> list[Array]:
+    """The model's outputs, worked out one node at a time. Symbolic dimensions take their sizes from the inputs."""
+    sizes = (pair for name, (shape, _) in model.inputs.items() for pair in zip(shape, inputs[name].shape, strict=True))
+    graph = model.graph({symbol: size for symbol, size in sizes if isinstance(symbol, str)})
+    values = {**graph.constants, **inputs}
+    for node in graph.nodes:
+        xs = placeholders(node, graph.types)
+        ys = model.define(node, graph, xs)
+        given = {x.name: values[name].reshape(x.shape) for name, x in zip(node.inputs, xs, strict=True) if x}
+        found = evaluate(trace([*filter(None, xs), *filter(None, ys)]), given)
+        for name, y in zip(node.outputs, ys, strict=True):
+            if name:
+                shape, dtype = graph.types[name]
+                values[name] = found[y.name].reshape(shape) if y else np.zeros(shape, dtype)
+    return [values[name] for name in graph.outputs]
+
+
+def run_case(case: Case, folder: Path, target: str | None = None, level: int = 2) -> None:
+    """Through `farm compile`, or with no target through the evaluator."""
+    (path := folder / "case.onnx").write_bytes(case.model.SerializeToString())
+    if target is None:
+        case.check(run_nodes(Model(path), case.inputs))
+        return
+    options = CompileOptions(path, folder / "out", targets=(target,), level=level, db=str(folder / "none.db"))
+    compile_model(options, lambda _: None)
+    found = farm.load(options.folder, target="metal-check" if target == "metal" else None)(*case.inputs.values())
+    case.check(found if isinstance(found, tuple) else [found])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Runs ONNX's node tests.")
+    parser.add_argument("operators", nargs="*", help="default: all")
+    parser.add_argument("--target", help="compile each for it, in place of the NumPy evaluator")
+    parser.add_argument("-O", dest="level", type=int, default=2)
+    arguments, failed = parser.parse_args(), 0
+    chosen = [case for case in cases() if case.op in (arguments.operators or OPERATORS)]
+    with tempfile.TemporaryDirectory() as folder:
+        for case in chosen:
+            try:
+                run_case(case, Path(folder), arguments.target, arguments.level)
+            except Exception as error:
+                failed += 1
+                print(f"{case.name}: {type(error).__name__}: {' '.join(str(error).split()):.400}", flush=True)
+    print(f"{len(chosen) - failed} of {len(chosen)} cases pass, for {len({case.op for case in chosen})} operators")
+    return int(failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,31 @@
+"""Writes specs and sweep files for both tests and benchmarks."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+TEST_KERNELS = Path(__file__).parents[1] / "kernels"
+
+
+def write_toml(path: Path, **keys: Any) -> Path:
+    path.write_text(tomli_w.dumps(keys))
+    return path
+
+
+def arrays(names: Sequence[str], shape: Sequence[str]) -> list[dict[str, Any]]:
+    """The first is the output."""
+    return [
+        {"name": name, "dtype": "float32", "shape": shape, "role": "in" if at else "out"}
+        for at, name in enumerate(names)
+    ]
+
+
+def convolution_spec(shared: Path, folder: Path) -> Path:
+    template = TEST_KERNELS / "convolution.toml"
+    source = json.dumps(str(shared.absolute() / "kernels" / "convolution_milo.cu"))
+    (folder / "convolution.py").write_bytes(template.with_suffix(".py").read_bytes())
+    (folder / template.name).write_text(template.read_text().replace('"convolution_milo.cu"', source))
+    return folder / template.name
