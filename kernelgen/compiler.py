@@ -9,19 +9,19 @@ from kernelgen.lower.loops import lower
 from kernelgen.machine import Gpu, Machine
 from kernelgen.passes.barriers import place_barriers
 from kernelgen.passes.bound_checks import check_bounds
+from kernelgen.passes.boundary_loads import unfold_edge_rules
 from kernelgen.passes.cross_thread import reduce_across_threads
 from kernelgen.passes.divisions import truncate_divisions
-from kernelgen.passes.edge_rules import unfold_edge_rules
 from kernelgen.passes.fenced_branches import fence_branches
 from kernelgen.passes.flatten import flatten_indices
 from kernelgen.passes.fuse_blocks import fuse_blocks
 from kernelgen.passes.lift_attributes import lift_attributes
+from kernelgen.passes.parallel_regions import form_teams
 from kernelgen.passes.partition import partition_loops
 from kernelgen.passes.pipeline import pipeline_loops
 from kernelgen.passes.shared_memory import place_shared_memory
+from kernelgen.passes.simplify import tidy
 from kernelgen.passes.single_assignment import rename_apart
-from kernelgen.passes.teams import form_teams
-from kernelgen.passes.tidy import tidy
 from kernelgen.passes.transposes import transpose_tiles
 from kernelgen.passes.vectorize import vectorize_loops
 from kernelgen.passes.virtual_threads import inject_virtual_threads

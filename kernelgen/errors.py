@@ -2,7 +2,7 @@
 
 
 class CompilerError(ValueError):
-    """`place` is the file and the line that are to blame, where the traceback would not show them."""
+    """The compiler refuses its input. `place` is the file and line to blame, where no traceback shows them."""
 
     def __init__(self, message: str, place: tuple[str, int] | None = None) -> None:
         super().__init__(message)

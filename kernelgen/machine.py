@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Cpu:
+    """A CPU's vector registers, caches and threads."""
+
     vector_bytes: int = 16
     vector_registers: int = 16
     l1_bytes: int = 32 << 10
@@ -14,6 +16,8 @@ class Cpu:
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU's limits, and the language that is printed for it."""
+
     capability: int = 80  # CUDA's, and 0 in any other language
     multiprocessors: int = 108
     max_threads: int = 1024

@@ -86,6 +86,8 @@ Operand = Name | Literal | Address | Group | Opaque
 
 @dataclass(frozen=True, slots=True)
 class Instruction:
+    """A PTX instruction, with its predicate guard."""
+
     opcode: str
     modifiers: tuple[str, ...]  # without their dots
     operands: tuple[Operand, ...]
@@ -103,6 +105,8 @@ class Instruction:
 
 @dataclass(frozen=True, slots=True)
 class Label:
+    """A branch target."""
+
     name: str
 
     def __str__(self) -> str:
@@ -208,6 +212,8 @@ Statement = Instruction | Label | Directive | Variable | Scope
 
 @dataclass(frozen=True, slots=True)
 class Function:
+    """A kernel or a device function, defined or only declared."""
+
     qualifiers: tuple[str, ...]  # ("visible", "entry")
     name: str
     returns: tuple[Variable, ...]
@@ -231,6 +237,8 @@ class Function:
 
 @dataclass(frozen=True, slots=True)
 class Module:
+    """A whole PTX file."""
+
     items: tuple[Directive | Variable | Function, ...]
 
     @property

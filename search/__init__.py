@@ -1,1 +1,1 @@
-"""Spaces and strategies: ask and tell on plain values."""
+"""Search spaces, search strategies and the learned policy, behind the ask-and-tell interface of `study.Study`."""

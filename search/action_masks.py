@@ -9,6 +9,8 @@ from ptxopt.actions import TRANSFORMS
 
 
 class ActionMasks:
+    """The action mask of each config in a search: which PTX transforms apply to the config."""
+
     def __init__(self, space: Space) -> None:
         self._space, self._known = space, dict[Candidate, ActionMask]()
         self._seen: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""Which of several tasks gets the next trial: each has a first share, and then the one that promises most a second."""
+"""Splits a sweep's time among tasks: an equal share first, then more to the task with the largest expected gain."""
 
 import math
 
@@ -11,7 +11,7 @@ _PACE, _MOST_GAIN = 4.0, 0.5
 
 
 class TaskStatistics:
-    """What one task's trials, those of earlier nights too, say of its next ones."""
+    """One task's trials, in this sweep and earlier ones, and the gain that more trials are expected to bring."""
 
     def __init__(self) -> None:
         self._best: list[float] = []  # the least log time after each trial

@@ -25,7 +25,7 @@ class ExpressionError(ValueError):
 
 
 class UndefinedError(ExpressionError):
-    """It has no value for these names, as after a division by zero."""
+    """The expression has no value for these names, as after a division by zero."""
 
 
 def _number(value: Any) -> Any:
@@ -169,6 +169,8 @@ def _comparison(node: ast.Compare, part: Callable[[ast.expr], _Closure]) -> _Clo
 
 
 class Expression:
+    """A parsed expression of a spec, such as a constraint. Call it with the values of its names."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         if len(text) > MAX_CHARS:

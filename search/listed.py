@@ -19,7 +19,7 @@ def _order(value: Value) -> tuple[bool, Value]:
 
 @dataclass(frozen=True)
 class ListedActionMask(ActionMask):
-    """Of the sequences that the rules allow, only those listed."""
+    """An action mask that allows only the listed sequences."""
 
     listed: tuple[sequences.Sequence, ...] = ((),)
 
@@ -48,7 +48,7 @@ class ListedActionMask(ActionMask):
 
 
 class ListedSpace(Space):
-    """It keeps nothing of the order in which the candidates came, which might give away their times."""
+    """A space of listed candidates. The list's order is dropped, since it might give away their times."""
 
     has_default = False
 
@@ -79,6 +79,9 @@ class ListedSpace(Space):
 
     def size(self, limit: int) -> int | None:
         return len(self._configs) if len(self._configs) <= limit else None
+
+    def count(self) -> int:
+        return len(self._configs)
 
     def listing(self, limit: int, joint: bool) -> list[Candidate] | None:
         if sum(map(len, self._sequences.values())) > limit:

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from farm.records.candidate import Candidate, Observation
 from farm.records.table import Table
 from farm.search.listed import ListedSpace
-from farm.search.strategies import Knowledge
+from farm.search.strategies import Knowledge, Strategy
 from farm.search.study import Study
 
 
 class Replay:
+    """Runs a strategy against a recorded table, with no device."""
+
     def __init__(self, table: Table) -> None:
         self._table, self._rows = table, table.representatives
         self._space = ListedSpace(table.parameters, self._rows)
@@ -20,7 +22,7 @@ class Replay:
 
     def run(
         self,
-        strategy: str,
+        strategy: str | Strategy,
         trials: int,
         seed: int,
         knowledge: Knowledge | None = None,

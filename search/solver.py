@@ -33,7 +33,7 @@ def in_listed_order(domains: Domains) -> tuple[str, Sequence[Value]]:
     return next(iter(domains.items()))
 
 
-class Group:
+class ParameterGroup:
     """Some parameters and all the constraints on them. `fixed` has the shape and the device's limits."""
 
     def __init__(self, domains: Domains, constraints: Sequence[Expression], fixed: Config) -> None:
@@ -49,7 +49,7 @@ class Group:
         # Those that are settled go first, so that the constraints strike out the others' values early.
         settled_first = dict(sorted(domains.items(), key=lambda entry: len(entry[1])))
         try:
-            solutions = Group(settled_first, self.constraints, self._fixed).solutions(in_listed_order, effort)
+            solutions = ParameterGroup(settled_first, self.constraints, self._fixed).solutions(in_listed_order, effort)
             return next(solutions, None) is not None
         except OutOfEffortError:
             return True
@@ -104,14 +104,14 @@ class Group:
             yield from extend(domains, ranges)
 
 
-def independent_groups(domains: Domains, constraints: Sequence[Expression], fixed: Config) -> list[Group]:
+def independent_groups(domains: Domains, constraints: Sequence[Expression], fixed: Config) -> list[ParameterGroup]:
     """Split the parameters into groups that no constraint links, each in the spec's order."""
     linked = {name: {name} for name in domains}
     for constraint in constraints:
         together = set().union(*(linked[name] for name in constraint.names if name in domains))
         linked |= dict.fromkeys(together, together)
     return [
-        Group(
+        ParameterGroup(
             {name: values for name, values in domains.items() if name in members},
             [constraint for constraint in constraints if constraint.names & members],
             fixed,

@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import random
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
@@ -13,10 +14,19 @@ import numpy as np
 from farm.records.candidate import Candidate, Config, Value
 from farm.search.expression import Expression
 from farm.search.sequences import ActionMask
-from farm.search.solver import Chooser, Domains, Group, OutOfEffortError, holds, in_listed_order, independent_groups
+from farm.search.solver import (
+    Chooser,
+    Domains,
+    OutOfEffortError,
+    ParameterGroup,
+    holds,
+    in_listed_order,
+    independent_groups,
+)
 
 # In evaluations of a constraint, so that a seed gives the same search on any machine. About a second.
 EFFORT = 400_000
+_COUNTING_S = 0.03  # of CPU time, so that a busy machine gives the same answer
 _REJECTIONS = 40
 _OPTION_EFFORT = 300
 
@@ -35,6 +45,10 @@ class Parameter:
 
     def __contains__(self, value: Value) -> bool:
         return value in self._rank
+
+    def listed(self, value: Value) -> Value:
+        """The listed value that equals `value`, which may be of another type."""
+        return self.values[self.values.index(value)]
 
     def place(self, number: int) -> float:
         """From 0 for the least value to 1 for the greatest, also for a number between two."""
@@ -118,6 +132,30 @@ class Space:
                 return None
         return size
 
+    def count(self) -> int | None:
+        """How many configs are valid, or None if counting them takes more than a few tens of milliseconds."""
+        count, deadline = 1, time.thread_time() + _COUNTING_S
+        for group in self._groups:
+            found = 0 if group.constraints else math.prod(map(len, group.domains.values()))
+            try:
+                for _ in group.solutions(in_listed_order, EFFORT // 40) if group.constraints else ():
+                    found += 1
+                    if time.thread_time() > deadline:
+                        return None
+            except OutOfEffortError:
+                return None
+            count *= found
+        return count
+
+    def why_invalid(self, config: Config) -> str | None:
+        """Why a config is not in the space, or None if it is."""
+        if config.keys() != self.parameters.keys():
+            return f"the parameters are {', '.join(self.parameters)}"
+        for name, parameter in self.parameters.items():
+            if config[name] not in parameter.values:
+                return f"the values of {name} are {list(parameter.values)!r:.200}"
+        return None if config in self else "the constraints forbid it"
+
     def listing(self, limit: int, joint: bool) -> list[Candidate] | None:
         """Every candidate, or None if there are more than `limit`, or if that depends on the transforms that apply."""
         if joint or self.combinations > 100 * limit or self.size(limit) is None:
@@ -171,12 +209,12 @@ class Space:
         return {name: merged[name] for name in self.parameters}
 
     @staticmethod
-    def _solve(group: Group, choose: Chooser, effort: int) -> dict[str, Value] | None:
+    def _solve(group: ParameterGroup, choose: Chooser, effort: int) -> dict[str, Value] | None:
         with contextlib.suppress(OutOfEffortError):
             return next(group.solutions(choose, effort), None)
         return None
 
-    def _draw(self, group: Group, generator: random.Random, effort: int) -> dict[str, Value] | None:
+    def _draw(self, group: ParameterGroup, generator: random.Random, effort: int) -> dict[str, Value] | None:
         def at_random(domains: Domains) -> tuple[str, Sequence[Value]]:
             # The parameter with the fewest values left goes first: a dead end shows there soonest.
             name = min(
@@ -197,10 +235,10 @@ class Space:
             effort, allowance = effort - allowance, allowance * 5 // 4
         return None
 
-    def _sample(self, group: Group, generator: random.Random) -> dict[str, Value]:
+    def _sample(self, group: ParameterGroup, generator: random.Random) -> dict[str, Value]:
         return self._draw(group, generator, EFFORT // 10) or {name: self.default[name] for name in group.domains}
 
-    def _first(self, group: Group) -> dict[str, Value]:
+    def _first(self, group: ParameterGroup) -> dict[str, Value]:
         listed = {name: self.listed_default[name] for name in group.domains}
         if group.allows(listed):
             return listed

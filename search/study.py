@@ -6,16 +6,18 @@ config, `settle` gives the candidate.
 """
 
 import collections
+import contextlib
 import random
 from collections.abc import Iterator, Mapping, Sequence
 
-from farm.records.candidate import Candidate, Observation
-from farm.search import strategies
+from farm.records.candidate import Candidate, Observation, assignments
+from farm.records.errors import FarmError
 from farm.search.action_masks import ActionMasks
 from farm.search.solver import OutOfEffortError
 from farm.search.space import Space
-from farm.search.strategies.grid import Grid
-from farm.search.strategies.random import Random
+from farm.search.strategies import Knowledge, Setting, Strategy, StrategyError, resolve, strategy_name
+from farm.search.strategies.grid import GridSearch
+from farm.search.strategies.random import RandomSearch
 
 
 class _Taken(set[Candidate]):
@@ -28,30 +30,29 @@ class _Taken(set[Candidate]):
 
 
 class Study:
+    """The ask-and-tell search of one space by one strategy, which is a built-in's name or a `Strategy`."""
+
     def __init__(
         self,
         space: Space,
-        strategy: str,
+        strategy: str | Strategy,
         seed: int,
         trials: int | None = None,
         joint: bool = False,
-        knowledge: strategies.Knowledge | None = None,
+        knowledge: Knowledge | None = None,
     ) -> None:
         self._first = [Candidate.of(space.default)] if space.has_default else []
         self.gave_up = False  # whether configs may be left that the constraints hide too well
-        self._joint, self._in_order, self._taken = joint, strategy == "grid", _Taken()
-        self._setting = setting = strategies.Setting(
-            space,
-            random.Random(seed),
-            self._taken,
-            trials,
-            joint,
-            ActionMasks(space),
-            knowledge or strategies.Knowledge(),
+        self._joint, self._taken = joint, _Taken()
+        self._name, self._is_built_in = strategy_name(strategy), isinstance(strategy, str)
+        self._setting = setting = Setting(
+            space, random.Random(seed), self._taken, trials, joint, ActionMasks(space), knowledge or Knowledge()
         )
-        self._strategy = strategies.create(strategy, setting)
+        with self._reporting("start"):
+            self._strategy = resolve(strategy).for_task(setting)
+        self._in_order = isinstance(self._strategy, GridSearch)
         # A strategy with nothing to offer does not end the search: only the grid knows that nothing is left.
-        self._proposers = [self._strategy] if self._in_order else [self._strategy, Random(setting), Grid(setting)]
+        self._fallbacks = [] if self._in_order else [RandomSearch().for_task(setting), GridSearch().for_task(setting)]
         self._unsettled: set[Candidate] = set()
         self._revisits: collections.OrderedDict[Candidate, None] = collections.OrderedDict()
         self._walks: dict[Candidate, Iterator[Candidate]] = {}
@@ -81,9 +82,8 @@ class Study:
         action_mask = self._setting.action_masks.learn(wish.plain, offered, features)
         is_held = wish in self._unsettled and action_mask.candidate(wish.transforms) == wish
         self._unsettled.discard(wish)
-        chosen = (
-            self._strategy.sequence(wish, action_mask) if isinstance(self._strategy, strategies.Sequencer) else wish
-        )
+        with self._reporting("sequence"):
+            chosen = self._strategy.sequence(wish, action_mask)
         if is_held and chosen == wish:
             return wish
         if is_held:
@@ -110,7 +110,8 @@ class Study:
     def tell(self, observation: Observation) -> None:
         """Give a result for a candidate of the space, asked for or not."""
         self._take(observation.candidate)
-        self._strategy.tell(observation)
+        with self._reporting("tell"):
+            self._strategy.tell(observation)
 
     def _take(self, candidate: Candidate) -> None:
         self._taken.add(candidate)
@@ -129,10 +130,38 @@ class Study:
         return config
 
     def _propose(self) -> Candidate | None:
-        for proposer in self._proposers:
+        for propose in (self._checked_proposal, *(fallback.propose for fallback in self._fallbacks)):
             try:
-                if (candidate := proposer.propose()) is not None:
+                if (candidate := propose()) is not None:
                     return candidate
             except OutOfEffortError:
                 self.gave_up = True
         return None
+
+    def _checked_proposal(self) -> Candidate | None:
+        with self._reporting("propose"):
+            proposal = self._strategy.propose()
+        if proposal is None:
+            return None
+        space, blamed = self._setting.space, f"the strategy {self._name!r} proposed"
+        if not isinstance(proposal, Candidate):
+            raise StrategyError(f"{blamed} {proposal!r:.80}; return Candidate.of(config), or None")
+        if reason := space.why_invalid(config := proposal.config):
+            raise StrategyError(f"{blamed} {assignments(config)}, which is not in the space: {reason}")
+        if proposal.transforms and not self._joint:
+            raise StrategyError(f"{blamed} the transforms {proposal.transforms}, but this search has none")
+        # A NumPy integer or 4.0 equals a listed value, but would be stored and compiled as another.
+        listed = {name: each.listed(config[name]) for name, each in space.parameters.items()}
+        candidate = Candidate.of(listed, tuple(proposal.transforms))
+        is_used_up = candidate.plain in self._taken.spent if self._joint else candidate in self._taken
+        return None if is_used_up else candidate
+
+    @contextlib.contextmanager
+    def _reporting(self, method: str) -> Iterator[None]:
+        """Name the user's strategy in an exception from it. A bug in a built-in strategy keeps its traceback."""
+        try:
+            yield
+        except Exception as error:
+            if self._is_built_in or isinstance(error, FarmError | OutOfEffortError):
+                raise
+            raise StrategyError(f"the strategy {self._name!r} raised {error!r} in {method}()") from error

@@ -82,7 +82,7 @@ def apply(options: Namespace) -> int:
     """Transform every kernel of a module, and print the new PTX."""
     from ptxopt import transforms
     from ptxopt.analysis.assumptions import Assumptions
-    from ptxopt.analysis.kernel import Kernel
+    from ptxopt.analysis.kernel import AnalysedKernel
 
     sequence = parse_transforms(options.transforms)
     if options.aligned < 1 or options.aligned & (options.aligned - 1):
@@ -93,7 +93,9 @@ def apply(options: Namespace) -> int:
     assumptions = Assumptions(options.aligned, options.no_alias, threads=options.block)
     transformed, idle = transforms.apply(module, sequence, assumptions)
     kernels = module.kernels.values() if idle else ()
-    waiting = [each.name for each in kernels if Kernel.analyse(each, module, assumptions).demands.waits_for_blocks]
+    waiting = [
+        each.name for each in kernels if AnalysedKernel.analyse(each, module, assumptions).demands.waits_for_blocks
+    ]
     for name in idle:
         unproved = [
             flag for flag, given in (("--aligned", options.aligned > 1), ("--no-alias", options.no_alias)) if not given

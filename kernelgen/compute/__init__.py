@@ -1,1 +1,1 @@
-"""Compute definitions: what an operator computes, with no word of how."""
+"""Compute definitions: what an operator computes, apart from any schedule."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from kernelgen.compute.tensor import Read, given_name
+from kernelgen.compute.definition import Read, given_name
 from kernelgen.compute.value import Value
 from kernelgen.errors import DefinitionError
 from kernelgen.expr.conditions import all_of, conjuncts, negation, within

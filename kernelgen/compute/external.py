@@ -13,7 +13,7 @@ from kernelgen.errors import DefinitionError
 
 @dataclass(frozen=True, eq=False)
 class External:
-    """It is called with the arguments and then the outputs. An int is passed as int64_t, and a float as float."""
+    """A user's C or CUDA function, called with the arguments (as int64_t or float) and then the outputs."""
 
     arguments: tuple[Tensor | int | float, ...]
     outputs: tuple[tuple[tuple[int, ...], str], ...]  # shapes and dtypes
@@ -24,6 +24,8 @@ class External:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Returned(Tensor):
+    """An output of a user's C or CUDA function: `place` is its position among the outputs."""
+
     function: External = field(kw_only=True)
     place: int = field(kw_only=True)
 

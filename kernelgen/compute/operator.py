@@ -22,6 +22,8 @@ class Formula:
 
 @dataclass(frozen=True)
 class Argument:
+    """An input or an output of an operator."""
+
     buffer: Buffer
     dtype: str  # the buffer's, but a `bool` is kept in a uint8
     is_output: bool
@@ -31,7 +33,7 @@ class Argument:
 
 @dataclass(frozen=True)
 class Operator:
-    """Every tensor has a name of its own, which is an identifier. A formula comes after those that it reads."""
+    """A compute definition: arguments, and formulas in dependency order. Tensors' names are unique identifiers."""
 
     arguments: tuple[Argument, ...]
     formulas: tuple[Formula, ...]

@@ -6,10 +6,12 @@ import math
 import numbers
 import operator
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from kernelgen.compute.checks import check_formula
+from kernelgen.compute.definition import Read, TensorDefinition
 from kernelgen.compute.operator import Formula
 from kernelgen.compute.value import Value, alike, as_type, derived, working_type
 from kernelgen.errors import DefinitionError
@@ -22,34 +24,14 @@ _serial = itertools.count()  # tells apart what a user names alike
 
 
 @dataclass(frozen=True, eq=False)
-class Read:
-    tensor: "Tensor"
-    place: tuple[str, int]
-
-
-@dataclass(frozen=True, eq=False)
 class Axis(Value):
     """An axis to reduce over."""
 
     var: Var = field(kw_only=True)
 
 
-@dataclass(frozen=True, eq=False)
-class Tensor:
+class Tensor(TensorDefinition):
     """An input, or the result of a formula. Index it to use it in another formula."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    buffer: Buffer
-    formula: Formula | None = None
-    reads: Mapping[Load, Read] = field(default_factory=dict)
-    range: tuple[float, float] | None = None
-    values: tuple[float, ...] | None = None
-    is_implicit: bool = False  # it holds a reduction that stands within a formula
-
-    def __repr__(self) -> str:
-        return f"the tensor {self.name!r}"
 
     def __iter__(self) -> NoReturn:
         raise DefinitionError(f"Python cannot loop over {self}; use kg.compute or kg.sum")
@@ -79,10 +61,6 @@ class Tensor:
         else:
             node = simplify.cast(element, working_type(self.dtype))
         return derived(node, self.dtype, Value(element, self.dtype, {element: Read(self, place)}), *indices)
-
-
-def given_name(unique: str) -> str:
-    return unique.rpartition("#")[0]
 
 
 def _unique(name: Any, kind: str = "") -> str:
@@ -196,8 +174,6 @@ def _axis_names(function: Any, rank: int, of: str) -> list[str]:
 
 def compute(shape: Sequence[int] | int, function: Callable[..., Any], name: str = "output") -> Tensor:
     """The tensor whose element at some indices is `function` of those."""
-    from kernelgen.compute.checks import check_formula
-
     sizes = _checked_shape(shape, of := f"the tensor {name!r}")
     axes = tuple(
         Var(_unique(its), size) for its, size in zip(_axis_names(function, len(sizes), of), sizes, strict=True)

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from kernelgen.compute.definition import TensorDefinition, given_name
 from kernelgen.compute.operator import Argument, Formula, Operator, identifier, unused
-from kernelgen.compute.tensor import Tensor, given_name
+from kernelgen.compute.tensor import Tensor
 from kernelgen.errors import DefinitionError
 from kernelgen.expr.nodes import Buffer, Expr, Load, Var, loads_in
 from kernelgen.expr.simplify import kept_in_bounds, replace_loads, substitute
@@ -13,14 +14,14 @@ from kernelgen.expr.simplify import kept_in_bounds, replace_loads, substitute
 MAX_TENSORS = 256
 
 
-def _sources(tensor: Tensor) -> list[Tensor]:
+def _sources(tensor: TensorDefinition) -> list[TensorDefinition]:
     by_buffer = {read.tensor.buffer: read.tensor for read in tensor.reads.values()}
     return [by_buffer[element.buffer] for element in loads_in(tensor.formula.body)] if tensor.formula else []
 
 
-def _in_order(roots: Iterable[Tensor]) -> list[Tensor]:
+def _in_order(roots: Iterable[TensorDefinition]) -> list[TensorDefinition]:
     """Each after all that it reads, which is the order in which they were made."""
-    found: set[Tensor] = set()
+    found: set[TensorDefinition] = set()
     stack = list(roots)
     while stack:
         if (tensor := stack.pop()) not in found:
@@ -31,7 +32,7 @@ def _in_order(roots: Iterable[Tensor]) -> list[Tensor]:
     return sorted(found, key=lambda tensor: tensor.buffer.name.rpartition("#")[2])
 
 
-def _renamed(tensor: Tensor, buffers: dict[Buffer, Buffer]) -> Formula:
+def _renamed(tensor: TensorDefinition, buffers: dict[Buffer, Buffer]) -> Formula:
     formula = tensor.formula
     assert formula is not None
     axes: dict[Var, Var] = {}

@@ -4,16 +4,14 @@ import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
+from kernelgen.compute.definition import Read
 from kernelgen.errors import DefinitionError
 from kernelgen.expr import simplify
 from kernelgen.expr.dtypes import BOOL, FLOATS, HALVES, INDEX, INTEGERS, integer_range, is_integer
 from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.nodes import Const, Expr, Load, const
-
-if TYPE_CHECKING:
-    from kernelgen.compute.tensor import Read
 
 MAX_DEPTH = 500  # of operations within one another, in one formula
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "select": "kg.where"}
@@ -25,9 +23,11 @@ def working_type(dtype: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Value:
+    """An expression in a user's formula, with Python's operators and checks of types."""
+
     node: Expr  # of the working type
     dtype: str
-    reads: "Mapping[Load, Read]" = field(default_factory=dict)
+    reads: Mapping[Load, Read] = field(default_factory=dict)
     depth: int = 0
 
     __array_ufunc__ = None  # a NumPy number on the left then leaves the work to us

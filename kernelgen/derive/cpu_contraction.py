@@ -6,9 +6,9 @@ the head applies the epilogue, or transposes, a block at a time. The collector i
 
 import math
 
-from kernelgen.derive.cpu_depth import along_depth
 from kernelgen.derive.cpu_forms import ROWS, VECTORS, forms_of, usual_tile
 from kernelgen.derive.cpu_packing import pack_along_depth, pack_columns
+from kernelgen.derive.cpu_reduction import along_depth
 from kernelgen.derive.cpu_rows import WORTH_THREADS
 from kernelgen.derive.knobs import Knobs, evened, up_to
 from kernelgen.derive.placement import Loops, fused_loops, inline_operands, with_cheap_producers

@@ -22,6 +22,8 @@ VECTORS = (1, 2, 3, 4, 5, 6, 8)
 
 
 class Form(NamedTuple):
+    """One way to vectorize a contraction on a CPU, with its estimated cost."""
+
     tiling: Tiling  # the lanes run along its columns
     cycles: float
 

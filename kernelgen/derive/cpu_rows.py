@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from kernelgen.derive.cpu_depth import along_depth
+from kernelgen.derive.cpu_reduction import along_depth
 from kernelgen.derive.knobs import Knobs, up_to
 from kernelgen.derive.placement import Follows, group_of
 from kernelgen.derive.structure import (

@@ -180,6 +180,8 @@ def inline_operands(do: Recorder, stage: str, along: Var | None) -> None:
 
 
 class Loops(NamedTuple):
+    """The names of a stage's spatial loops, by their role."""
+
     others: list[str]
     rows: list[str]  # one loop, or none
     columns: str

@@ -8,7 +8,7 @@ from kernelgen.compute.operator import Formula, Operator
 from kernelgen.derive import cpu_contraction, cpu_rows, gpu_contraction, gpu_rows
 from kernelgen.derive.knobs import Knobs, Value
 from kernelgen.derive.placement import inline_producers, share_out_reductions
-from kernelgen.derive.repetition import often_repeated
+from kernelgen.derive.recomputation import often_repeated
 from kernelgen.derive.structure import feeders, is_contraction, streams
 from kernelgen.lower.bounds import infer
 from kernelgen.machine import Cpu, Gpu, Machine
@@ -20,6 +20,8 @@ _RESHAPING = ("PARTS", "SPLIT_DEPTH", "STAGES", "ITEMS")  # numbers that decide 
 
 @dataclass(frozen=True)
 class DerivedSpace:
+    """The parameters and constraints of an operator's schedules on one machine."""
+
     parameters: Mapping[str, tuple[Value, ...]]  # the first values are the default
     constraints: tuple[str, ...]
 

@@ -100,7 +100,7 @@ def reads_per_element(state: State, stage: str) -> float:
 
 
 class Tiling(NamedTuple):
-    """Each operand lacks the rows or the columns, so a tile of both uses every value that it loads many times."""
+    """A contraction's row and column axes. Each operand lacks one of them, so a tile of both reuses its loads."""
 
     rows: list[Var]
     columns: list[Var]

@@ -11,7 +11,7 @@ _ANY, _NOTHING = Interval(-_FAR, _FAR), Interval(0, 0)
 
 
 class Facts:
-    """Every variable is known to lie in its range. `assuming` adds conditions to that."""
+    """What is known at a place in a program: each variable's range, and the conditions added by `assuming`."""
 
     def __init__(self, limits: Mapping[Expr, Interval] | None = None, truths: Mapping[Expr, bool] | None = None):
         self._limits = limits or {}  # of integers, and of sums without a constant

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Interval(NamedTuple):
+    """The integers from `low` to `high`, both included."""
+
     low: int
     high: int
 
@@ -30,7 +32,7 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True)
 class IntervalSet:
-    """Its intervals are in order, and no two touch."""
+    """A set of integers, as sorted intervals of which no two touch."""
 
     intervals: tuple[Interval, ...] = ()
 

@@ -4,13 +4,15 @@ import functools
 import math
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, size_of
 
 _ALIVE: "weakref.WeakValueDictionary[tuple[Any, ...], Expr]" = weakref.WeakValueDictionary()
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"}
+_INFIX |= {"and": "and", "or": "or", "xor": "^", "lt": "<", "le": "<=", "ge": ">=", "eq": "==", "ne": "!="}
 
 
 class Buffer(NamedTuple):
@@ -46,7 +48,7 @@ class _Shared(type):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Expr(metaclass=_Shared):
-    """`+`, `-` and multiplying by a number are for indices. All else is made by `kernelgen.expr.simplify`."""
+    """An expression node. `+`, `-` and `*` are for indices; `kernelgen.expr.simplify` makes all other operations."""
 
     dtype: str = field(init=False)
     children: "tuple[Expr, ...]" = field(init=False)
@@ -77,9 +79,7 @@ class Expr(metaclass=_Shared):
         return self * -1
 
     def __repr__(self) -> str:
-        from kernelgen.expr.text import text
-
-        return text(self)
+        return _text(self)
 
 
 Index = Expr | int
@@ -87,6 +87,8 @@ Index = Expr | int
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Const(Expr):
+    """A constant."""
+
     value: Any
     type: str
 
@@ -107,7 +109,7 @@ class Var(Expr):
 
 
 class Lane(Var):
-    """All of its values at once: an expression that holds one is a vector."""
+    """A variable over a vector's lanes: an expression that holds one is a vector."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -116,7 +118,7 @@ class Lane(Var):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Sum(Expr):
-    """Indices that are neither sums nor constants, each with its factor, and a constant."""
+    """An affine index: terms that are neither sums nor constants, each with its factor, plus a constant."""
 
     terms: tuple[tuple[Expr, int], ...]
     constant: int
@@ -128,6 +130,8 @@ class Sum(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Op(Expr):
+    """A named operation on expressions, such as `add` or `select`."""
+
     name: str
     args: tuple[Expr, ...]
     type: str
@@ -140,7 +144,7 @@ class Op(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Load(Expr):
-    """Where `mask` is false, it touches no memory and gives 0."""
+    """A read of a buffer's element. Where `mask` is false, the load touches no memory and gives 0."""
 
     buffer: Buffer
     indices: tuple[Expr, ...]
@@ -239,3 +243,35 @@ def walk(*roots: Expr) -> Iterator[Expr]:
 
 def loads_in(*roots: Expr) -> list[Load]:
     return [node for node in walk(*(root for root in roots if root.buffers)) if isinstance(node, Load)]
+
+
+def sum_text(node: Sum, term_text: Callable[[Expr], str]) -> str:
+    """As both Python and C would write it."""
+    parts = [(factor, term_text(term) + f" * {abs(factor)}" * (abs(factor) != 1)) for term, factor in node.terms]
+    parts += [(node.constant, str(abs(node.constant)))] if node.constant else []
+    parts.sort(key=lambda part: part[0] < 0)
+    written = "".join(f" {'-' if sign < 0 else '+'} {part}" for sign, part in parts)
+    return written[3:] if parts[0][0] > 0 else f"-{written[3:]}"
+
+
+def _operand(node: Expr) -> str:
+    is_compound = isinstance(node, Sum) or (isinstance(node, Op) and node.name in _INFIX)
+    return f"({_text(node)})" if is_compound else _text(node)
+
+
+def _text(node: Expr) -> str:
+    """In Python's notation."""
+    match node:
+        case Const():
+            return repr(node.value)
+        case Var():
+            return node.name if node.lanes == 1 else f"lanes({node.extent})"
+        case Sum():
+            return sum_text(node, _operand)
+        case Load():
+            mask = "" if node.mask is TRUE else f" if {_text(node.mask)}"
+            return f"{node.buffer.name}[{', '.join(map(_text, node.indices))}{mask}]"
+    assert isinstance(node, Op)
+    if node.name in _INFIX:
+        return f" {_INFIX[node.name]} ".join(map(_text if node.name in ("le", "ge") else _operand, node.args))
+    return f"{node.dtype if node.name == 'cast' else node.name}({', '.join(map(_text, node.args))})"

@@ -12,7 +12,7 @@ from kernelgen.expr.simplify import maximum, minimum
 
 
 class Window(NamedTuple):
-    """`size` consecutive values. `start` holds none of the running variables."""
+    """The `size` consecutive values that an index covers. `start` holds none of the running variables."""
 
     start: Expr
     size: int

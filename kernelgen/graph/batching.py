@@ -9,10 +9,10 @@ from kernelgen.compute.operator import Formula
 from kernelgen.compute.tensor import MAX_ELEMENTS
 from kernelgen.expr.dtypes import INTEGERS
 from kernelgen.expr.nodes import Buffer, walk
+from kernelgen.graph.batch_equivalence import Samples, is_filled
 from kernelgen.graph.flow import Define, Flow
 from kernelgen.graph.inlining import LARGEST_BODY, inlined
 from kernelgen.graph.nodes import Graph, ModelError, Node
-from kernelgen.graph.samples import Samples, is_filled
 
 _FEW, _MANY = 3, 1_000_003  # samples
 

@@ -7,10 +7,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 
+from kernelgen.compute.definition import given_name
 from kernelgen.compute.evaluator import Array
 from kernelgen.compute.external import External, Returned
 from kernelgen.compute.operator import Formula
-from kernelgen.compute.tensor import Tensor, given_name, placeholder
+from kernelgen.compute.tensor import Tensor, placeholder
 from kernelgen.compute.tracing import trace
 from kernelgen.errors import DefinitionError
 from kernelgen.expr.division import recombined
@@ -24,8 +25,8 @@ Define = Callable[[Node, Graph, Sequence[Tensor | None]], Sequence[Tensor | None
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
-    """Of a user's function."""
+class ExternalCall:
+    """A call of a user's C or CUDA function within a model."""
 
     function: External
     inputs: tuple[Buffer, ...]  # one for each tensor among its arguments
@@ -35,7 +36,7 @@ class Call:
 
 @dataclasses.dataclass(frozen=True)
 class Fault:
-    """A word that outlasts a run: 0, or the number of a message, from 1."""
+    """A model's error flag, which outlasts a run: 0, or the number of a message, from 1."""
 
     before: Buffer
     found: Buffer
@@ -68,12 +69,12 @@ def is_padding(formula: Formula) -> bool:
 
 
 class Flow:
-    """A tensor with no elements has a buffer but no formula."""
+    """A model's dataflow, as formulas over buffers. A tensor with no elements has a buffer but no formula."""
 
     def __init__(self, graph: Graph, define: Define) -> None:
         self.graph, self._serial = graph, itertools.count()
         self.formulas: list[Formula] = []  # each after those that it reads
-        self.calls: list[Call] = []
+        self.calls: list[ExternalCall] = []
         self.constants: dict[Buffer, Array] = {}
         self.views: dict[Buffer, Buffer] = {}  # the bytes of another buffer, with another shape or dtype
         self.origins: dict[Buffer, list[int]] = {}  # the nodes whose work a formula does, its own first
@@ -189,7 +190,7 @@ class Flow:
                 self.formulas.append(dataclasses.replace(renamed, buffer=ours(formula.buffer)))
                 self.origins[ours(formula.buffer)] = [at]
 
-    def _call(self, function: External, named: dict[Tensor, str], at: int) -> Call:
+    def _call(self, function: External, named: dict[Tensor, str], at: int) -> ExternalCall:
         tensors = [each for each in function.arguments if isinstance(each, Tensor)]
         returned = {each.place: name for each, name in named.items() if isinstance(each, Returned)}
         functions = {id(each.function) for each in named if isinstance(each, Returned)}
@@ -199,4 +200,4 @@ class Flow:
             self.value(returned[place]) if place in returned else self._tensor("unused", Type(*kind))
             for place, kind in enumerate(function.outputs)
         )
-        return Call(function, tuple(self.value(named[each]) for each in tensors), tuple(outputs), at)
+        return ExternalCall(function, tuple(self.value(named[each]) for each in tensors), tuple(outputs), at)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelgen.compute.definition import given_name
 from kernelgen.compute.evaluator import Array
 from kernelgen.compute.operator import Formula
-from kernelgen.compute.tensor import given_name
 from kernelgen.derive.structure import moving, volume
 from kernelgen.expr.conditions import below
 from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, const, load
@@ -37,7 +37,7 @@ class Site(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """A number is `step * stretch * (level - zero)`, for a level from 1 to 255 and the stretch of its channel."""
+    """An int8 quantization grid: level 1 to 255 stands for `step * stretch * (level - zero)`, stretched by channel."""
 
     step: float
     zero: int
@@ -55,6 +55,8 @@ class Grid(NamedTuple):
 
 
 class Probe(NamedTuple):
+    """An extra output of a model, by which calibration finds the range of a product's data."""
+
     site: str
     shape: tuple[int, ...]
     channel_axis: int

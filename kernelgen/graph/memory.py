@@ -11,6 +11,8 @@ ALIGNMENT = 512  # the most that a device of any target asks of a buffer
 
 
 class Arena(NamedTuple):
+    """A model's memory plan: each tensor's offset in one allocation."""
+
     offsets: Mapping[Buffer, int]  # of all but constants, views too
     nbytes: int
     tensor_bytes: int  # that the tensors would take with no reuse, scratch aside

@@ -14,13 +14,15 @@ class ModelError(CompilerError):
 
 
 class Type(NamedTuple):
+    """A tensor's shape and dtype."""
+
     shape: tuple[int, ...]  # it may have no dimensions, or one of size 0
     dtype: str
 
 
 @dataclass(frozen=True)
 class Node:
-    """An input or output named "" is omitted. An `opset` of 0 stands for the newest."""
+    """One operator of a model. An input or output named "" is omitted. An `opset` of 0 stands for the newest."""
 
     name: str
     op: str
@@ -36,7 +38,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
-    """A node comes after those that it reads. An output may be a constant or an input, and may be listed twice."""
+    """A model's nodes in dependency order. An output may be a constant or an input, and may be listed twice."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]

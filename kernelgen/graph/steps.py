@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
+from kernelgen.compute.definition import given_name
 from kernelgen.compute.external import External
 from kernelgen.compute.operator import Argument, Formula, Operator, unused
-from kernelgen.compute.tensor import given_name
 from kernelgen.derive.structure import cost, volume
 from kernelgen.expr.nodes import Buffer, Load, Op, loads_in
 from kernelgen.graph import inlining, int8, layouts
@@ -21,6 +21,8 @@ from kernelgen.machine import Cpu, Machine
 
 @dataclasses.dataclass(frozen=True)
 class Step:
+    """One fused operator of a model, with the buffers that it reads and writes."""
+
     operator: Operator | External  # steps that do the same to other buffers have equal operators
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]

@@ -22,13 +22,15 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Store:
+    """A write of one element, or of one vector."""
+
     target: Load  # where its mask is false, nothing is stored
     value: Expr
 
 
 @dataclass(frozen=True)
 class Call:
-    """Something that the target supplies. It reads through any `address` among `args`, and writes through `writes`."""
+    """A call of a target's intrinsic, which reads through any `address` among `args` and writes through `writes`."""
 
     name: str
     args: tuple[Expr, ...] = ()
@@ -37,12 +39,14 @@ class Call:
 
 @dataclass(frozen=True)
 class Seq:
+    """Statements that run in order."""
+
     parts: "tuple[Stmt, ...]"
 
 
 @dataclass(frozen=True)
 class For:
-    """From `start` up to but not including `stop`, both within the variable's range."""
+    """A loop from `start` up to but not including `stop`, both within the variable's range."""
 
     var: Var
     start: Expr
@@ -56,7 +60,7 @@ class For:
 
 @dataclass(frozen=True)
 class If:
-    """The condition reads no memory."""
+    """A branch, whose condition reads no memory."""
 
     condition: Expr
     body: "Stmt"
@@ -65,6 +69,8 @@ class If:
 
 @dataclass(frozen=True)
 class Allocate:
+    """A buffer that exists while the body runs."""
+
     buffer: Buffer
     body: "Stmt"
 
@@ -79,7 +85,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Attr:
-    """Keys: `team`, a number of threads; `slots`, in a pipeline; `part`, of a pipeline; `asynchronous`; `bytes`."""
+    """An annotation. Keys: `team` (threads), `slots` and `part` (of a pipeline), `asynchronous` and `bytes`."""
 
     key: str
     value: Any
@@ -92,11 +98,14 @@ NOTHING = Seq(())
 
 @dataclass(frozen=True)
 class Program:
-    """On a GPU, each loop at the top is a kernel, and what is allocated around them is scratch memory."""
+    """An operator as loop IR. On a GPU each top loop is a kernel, and allocations around those are scratch memory."""
 
     arguments: tuple[Buffer, ...]
     body: Stmt
     machine: Machine
+
+    def with_body(self, body: Stmt) -> "Program":
+        return Program(self.arguments, body, self.machine)
 
 
 def parts_of(statement: Stmt) -> tuple[Stmt, ...]:

@@ -7,7 +7,7 @@ from kernelgen.ir.walk import children, expressions
 
 
 class InvalidIRError(AssertionError):
-    """A pass is at fault, not the user."""
+    """The IR is malformed: a pass is at fault, not the user."""
 
 
 def _require(holds: object, what: str, culprit: object) -> None:

@@ -33,6 +33,8 @@ class Dimension(NamedTuple):
 
 @dataclass
 class Nest:
+    """A stage's loop nest, after bound inference."""
+
     stage: Stage
     outer: tuple[Level, ...]  # the loops around it
     own: tuple[Level, ...]

@@ -14,8 +14,8 @@ Array = npt.NDArray[Any]
 
 
 @dataclass(frozen=True)
-class Call:
-    """A node with its inputs."""
+class NodeCall:
+    """An ONNX node with its inputs, as an operator's definition receives it."""
 
     node: Node
     operands: Sequence[Operand | None]
@@ -76,9 +76,9 @@ class Call:
 
 @dataclass(frozen=True)
 class Rule:
-    """The limits stand beside the definition, so that all of a model's nodes can be checked before any shape is."""
+    """A standard operator's definition and limits. The limits can be checked before any shape is known."""
 
-    define: Callable[[Call], Operand | Sequence[Operand | None]]
+    define: Callable[[NodeCall], Operand | Sequence[Operand | None]]
     constant: Collection[int] = ()  # the inputs whose values decide the formula
     choices: Mapping[str, Collection[Any]] = field(default_factory=dict)  # all that is supported of an attribute
     outputs: int | None = None  # how many are supported, where that is not all

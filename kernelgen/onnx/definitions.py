@@ -6,7 +6,7 @@ from typing import NamedTuple
 import kernelgen as kg
 from kernelgen.errors import CompilerError
 from kernelgen.graph.nodes import ModelError, Node, Type
-from kernelgen.onnx.calls import Array, Call, Rule
+from kernelgen.onnx.calls import Array, NodeCall, Rule
 from kernelgen.onnx.operands import Operand
 from kernelgen.onnx.operators import (
     attention,
@@ -27,7 +27,9 @@ _MODULES = (attention, elementwise, gathers, normalization, products, reductions
 RULES: Mapping[str, Rule] = {op: rule for module in _MODULES for op, rule in module.RULES.items()}
 
 
-class Result(NamedTuple):
+class NodeOutput(NamedTuple):
+    """An ONNX node's output: its type, and the tensor that computes it."""
+
     type: Type
     tensor: kg.Tensor | None  # None if it is empty
 
@@ -57,25 +59,25 @@ def _operand(tensor: kg.Tensor | None, kind: Type | None) -> Operand | None:
 
 def standard_results(
     node: Node, types: Mapping[str, Type], constants: Mapping[str, Array], tensors: Sequence[kg.Tensor | None]
-) -> list[Result | None]:
+) -> list[NodeOutput | None]:
     """None stands for an omitted output."""
     if (rule := rule_for(node)) is None:
         raise ModelError(f"{node} is not supported")
     kinds = [types.get(name) if name else None for name in node.inputs]
     try:
-        returned = rule.define(Call(node, list(map(_operand, tensors, kinds)), constants))
+        returned = rule.define(NodeCall(node, list(map(_operand, tensors, kinds)), constants))
         operands = dict(enumerate([returned] if isinstance(returned, Operand) else returned))
-        results: list[Result | None] = []
+        results: list[NodeOutput | None] = []
         for position, name in enumerate(node.outputs):
             if (y := operands.get(position) if name else None) is None and name:
                 raise ModelError(f"its output {position} is not supported")
-            results.append(Result(Type(y.shape, y.dtype), y.tensor(f"y{position or ''}")) if y else None)
+            results.append(NodeOutput(Type(y.shape, y.dtype), y.tensor(f"y{position or ''}")) if y else None)
         return results
     except CompilerError as error:
         raise ModelError(f"{node}: {error}") from error
 
 
-def custom_results(node: Node, definition: Definition, tensors: Sequence[kg.Tensor | None]) -> list[Result | None]:
+def custom_results(node: Node, definition: Definition, tensors: Sequence[kg.Tensor | None]) -> list[NodeOutput | None]:
     try:
         returned = definition(node, tensors)
     except Exception as error:  # a user's code may raise anything
@@ -83,8 +85,8 @@ def custom_results(node: Node, definition: Definition, tensors: Sequence[kg.Tens
     count = len(node.outputs)
     if not isinstance(returned, Sequence) or [isinstance(each, kg.Tensor) for each in returned] != [True] * count:
         raise ModelError(f"{node}: its custom definition must return a list of {count} tensors, not {returned!r:.80}")
-    results: list[Result | None] = []
+    results: list[NodeOutput | None] = []
     for position, (name, tensor) in enumerate(zip(node.outputs, returned, strict=True)):
         kind, is_new = Type(tensor.shape, tensor.dtype), tensor not in (*tensors, *returned[:position])
-        results.append(Result(kind, tensor if is_new else Operand.of(tensor, kind).tensor("y")) if name else None)
+        results.append(NodeOutput(kind, tensor if is_new else Operand.of(tensor, kind).tensor("y")) if name else None)
     return results

@@ -14,7 +14,7 @@ from kernelgen.compute.evaluator import evaluate
 from kernelgen.compute.tracing import trace
 from kernelgen.graph.nodes import ModelError, Node, Type
 from kernelgen.onnx.calls import Array
-from kernelgen.onnx.definitions import Result
+from kernelgen.onnx.definitions import NodeOutput
 from kernelgen.onnx.weights import DTYPES
 
 MAX_FOLDED = 1 << 24  # elements of a result, unless the inputs have as many
@@ -37,7 +37,7 @@ def of_shape(node: Node, shape: Sequence[int]) -> Array:
 
 
 def by_definition(
-    node: Node, inputs: Sequence[Array | None], tensors: Sequence[kg.Tensor | None], result: Result
+    node: Node, inputs: Sequence[Array | None], tensors: Sequence[kg.Tensor | None], result: NodeOutput
 ) -> Array:
     """One output, just as it would be computed if it were not folded."""
     if result.tensor is None:

@@ -37,7 +37,7 @@ def _type_of(array: Array) -> Type:
 
 
 class Inference:
-    """`memo` outlives it, so that a model's graphs share the weights that are folded."""
+    """Shape inference and constant folding for one graph. A model's graphs share folded weights through `memo`."""
 
     def __init__(
         self, inputs: Mapping[str, Type], constants: Mapping[str, Array], custom: Custom, scalars: Set[str], memo: Memo

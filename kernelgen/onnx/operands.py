@@ -31,7 +31,7 @@ def typed(value: Any, dtype: str) -> Value:
 
 @dataclass(frozen=True)
 class Operand:
-    """`element` takes one index for each dimension. What it gives is cast to `dtype`."""
+    """An ONNX tensor as a formula: `element` takes an index for each dimension, and its result is cast to `dtype`."""
 
     shape: Shape
     dtype: str

@@ -65,7 +65,7 @@ def _produced(nodes: Iterable[NodeProto]) -> list[str]:
 
 
 class Parser:
-    """After construction, `nodes` and `constants` hold the model. The nodes are not sorted yet."""
+    """Converts ONNX's protobuf nodes. After construction, `nodes` (not sorted yet) and `constants` hold the model."""
 
     def __init__(self, model: ModelProto, path: Path, custom: Custom) -> None:
         self._path, self._custom, self._count, graph = path, custom, 0, model.graph

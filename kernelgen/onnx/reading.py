@@ -10,12 +10,12 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped, 
 
 import kernelgen as kg
 from kernelgen.graph.nodes import Graph, ModelError, Node, Type
+from kernelgen.onnx.batch_scaling import Scaling
 from kernelgen.onnx.definitions import Custom, Definition, custom_for, custom_results, standard_results
 from kernelgen.onnx.inference import Inference, Memo
 from kernelgen.onnx.operands import checked_shape
 from kernelgen.onnx.ordering import in_order, needed
 from kernelgen.onnx.parsing import Parser
-from kernelgen.onnx.scaling import Scaling
 from kernelgen.onnx.support import refusal, unsupported
 from kernelgen.onnx.weights import DTYPES, dtype_name, text
 
@@ -75,7 +75,7 @@ def _type_problem(value: onnx.ValueInfoProto, is_input: bool) -> str | None:
 
 
 class Model:
-    """`custom` has definitions by domain and operator. They override the standard ones; the domain "" matches any."""
+    """A checked ONNX model. `custom` overrides definitions by domain and operator; the domain "" matches any."""
 
     def __init__(self, path: str | os.PathLike[str], custom: Custom = MappingProxyType({})) -> None:
         model = _load(Path(path))

@@ -108,4 +108,4 @@ def _place(statement: Stmt, pending: Pending, owned: frozenset[str]) -> tuple[St
 
 
 def place_barriers(program: Program) -> Program:
-    return dataclasses.replace(program, body=_place(program.body, frozenset(), frozenset())[0])
+    return program.with_body(_place(program.body, frozenset(), frozenset())[0])

@@ -1,7 +1,5 @@
 """Checks every access as the kernel runs. A failure names the buffer and the index, and ends the kernel."""
 
-import dataclasses
-
 from kernelgen.expr.conditions import all_of, at_most
 from kernelgen.expr.dtypes import INDEX
 from kernelgen.expr.nodes import Const, Expr, Load, Op, const
@@ -31,4 +29,4 @@ def _visit(statement: Stmt) -> Stmt:
 
 
 def check_bounds(program: Program) -> Program:
-    return dataclasses.replace(program, body=_visit(program.body))
+    return program.with_body(_visit(program.body))

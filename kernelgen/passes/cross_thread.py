@@ -1,6 +1,5 @@
 """Reductions across `threadIdx.x`, after which every thread has the result."""
 
-import dataclasses
 import math
 from collections.abc import Mapping
 
@@ -66,4 +65,4 @@ def _visit(statement: Stmt, threads: Mapping[str, Var], has_warps: bool) -> Stmt
 
 def reduce_across_threads(program: Program) -> Program:
     has_warps = isinstance(program.machine, Gpu) and program.machine.has_warps
-    return dataclasses.replace(program, body=_visit(program.body, {}, has_warps))
+    return program.with_body(_visit(program.body, {}, has_warps))

@@ -1,7 +1,5 @@
 """Where the dividend cannot be negative, C's own division will do for floor division."""
 
-import dataclasses
-
 from kernelgen.expr.dtypes import INDEX
 from kernelgen.expr.facts import Facts
 from kernelgen.expr.nodes import Expr, Load, Op, Sum
@@ -34,4 +32,4 @@ def _visit(statement: Stmt, facts: Facts) -> Stmt:
 
 
 def truncate_divisions(program: Program) -> Program:
-    return dataclasses.replace(program, body=_visit(program.body, Facts()))
+    return program.with_body(_visit(program.body, Facts()))

@@ -37,4 +37,4 @@ def _visit(statement: Stmt) -> Stmt:
 
 
 def fence_branches(program: Program) -> Program:
-    return dataclasses.replace(program, body=_visit(program.body))
+    return program.with_body(_visit(program.body))

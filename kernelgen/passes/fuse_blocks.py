@@ -75,4 +75,4 @@ def _visit(statement: Stmt) -> Stmt:
 
 
 def fuse_blocks(program: Program) -> Program:
-    return dataclasses.replace(program, body=_visit(program.body))
+    return program.with_body(_visit(program.body))

@@ -32,4 +32,4 @@ def _lifted(statement: Stmt) -> Stmt:
 
 
 def lift_attributes(program: Program) -> Program:
-    return dataclasses.replace(program, body=_lifted(program.body))
+    return program.with_body(_lifted(program.body))

@@ -13,7 +13,7 @@ from kernelgen.expr.simplify import COMPARISONS, maximum, minimum, simplify, sub
 from kernelgen.expr.windows import always
 from kernelgen.ir.statements import GPU_AXES, NOTHING, THREAD_AXES, For, If, Program, Stmt, seq
 from kernelgen.ir.walk import expressions, is_cooperative, loop_variables, map_with_facts, statements, within_loop
-from kernelgen.passes.tidy import limit_on, tidied
+from kernelgen.passes.simplify import limit_on, tidied
 
 MAX_PIECES = 6
 
@@ -126,4 +126,4 @@ def _visit(statement: Stmt, facts: Facts, threads: frozenset[Var]) -> Stmt:
 
 
 def partition_loops(program: Program) -> Program:
-    return dataclasses.replace(program, body=_visit(program.body, Facts(), frozenset()))
+    return program.with_body(_visit(program.body, Facts(), frozenset()))

@@ -1,6 +1,5 @@
 """Software pipelining. In turn t of the new loops, a statement of stage s does its work for iteration t - s."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,7 +27,7 @@ from kernelgen.ir.statements import (
     when,
 )
 from kernelgen.ir.walk import buffers_of, map_children, reads_of, statements, with_leading_index, with_values, writes_of
-from kernelgen.passes.tidy import tidied
+from kernelgen.passes.simplify import tidied
 
 _PARTS = ("prologue", "body", "epilogue")
 
@@ -173,4 +172,4 @@ def _visit(statement: Stmt) -> Stmt:
 def pipeline_loops(program: Program) -> Program:
     if not any(isinstance(each, For) and each.pipelined for each in statements(program.body)):
         return program
-    return dataclasses.replace(program, body=tidied(_visit(program.body), Facts()))
+    return program.with_body(tidied(_visit(program.body), Facts()))

@@ -88,4 +88,4 @@ def _visit(statement: Stmt) -> Stmt:
 
 
 def place_shared_memory(program: Program) -> Program:
-    return dataclasses.replace(program, body=_visit(program.body))
+    return program.with_body(_visit(program.body))

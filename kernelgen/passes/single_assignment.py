@@ -34,4 +34,4 @@ def rename_apart(program: Program) -> Program:
             statement = Allocate(buffers[statement.buffer], statement.body)
         return map_children(statement, lambda child: visit(child, variables, buffers))
 
-    return dataclasses.replace(program, body=visit(program.body, {}, {}))
+    return program.with_body(visit(program.body, {}, {}))

@@ -8,7 +8,7 @@ from kernelgen.expr.nodes import ZERO, Buffer, Expr, Lane, Load, Op, Var, const,
 from kernelgen.expr.simplify import minimum, replace_loads, select
 from kernelgen.ir.statements import Call, For, Program, Stmt, Store, allocating, guarded, seq, when
 from kernelgen.ir.walk import map_children
-from kernelgen.passes.tidy import limit_on
+from kernelgen.passes.simplify import limit_on
 
 _LEAST_COLUMNS = 3
 
@@ -57,4 +57,4 @@ def _visit(statement: Stmt) -> Stmt:
 
 
 def transpose_tiles(program: Program) -> Program:
-    return dataclasses.replace(program, body=_visit(program.body))
+    return program.with_body(_visit(program.body))

@@ -84,4 +84,4 @@ def _visit(statement: Stmt, facts: Facts, private: frozenset[Buffer]) -> Stmt:
 
 
 def vectorize_loops(program: Program) -> Program:
-    return dataclasses.replace(program, body=_visit(program.body, Facts(), frozenset()))
+    return program.with_body(_visit(program.body, Facts(), frozenset()))

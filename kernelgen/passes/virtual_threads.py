@@ -56,4 +56,4 @@ def _visit(statement: Stmt) -> Stmt:
 
 
 def inject_virtual_threads(program: Program) -> Program:
-    return dataclasses.replace(program, body=_visit(program.body))
+    return program.with_body(_visit(program.body))

@@ -148,4 +148,4 @@ def _visit(statement: Stmt, is_asynchronous: bool) -> Stmt:
 
 
 def widen_accesses(program: Program) -> Program:
-    return dataclasses.replace(program, body=_visit(program.body, False))
+    return program.with_body(_visit(program.body, False))

@@ -9,7 +9,7 @@ from kernelgen.expr.dtypes import size_of
 from kernelgen.expr.nodes import Buffer, Const, Load, walk
 from kernelgen.ir.statements import Call, Program
 from kernelgen.ir.walk import expressions, statements, writes_of
-from kernelgen.printers.gpu import GpuWriter, Kernel, kernels_of
+from kernelgen.printers.gpu import GpuKernel, GpuWriter, kernels_of
 from kernelgen.printers.names import Names
 from kernelgen.printers.prelude import Prelude, scalar_type
 from kernelgen.printers.source import Source
@@ -22,13 +22,15 @@ _OVERLOADED = {f"{name}f": name for name in ("sqrt", "exp", "log", "tanh", "erf"
 
 
 class SpacesWriter(GpuWriter):
+    """The base of the OpenCL and Metal printers, whose pointers name an address space."""
+
     infinity, wide_index = "INFINITY", "long"
     template: ClassVar[str]
     spaces: ClassVar[Mapping[str, str]]  # by a buffer's scope
     reserved: ClassVar[Sequence[str]]
     barrier: ClassVar[str]
 
-    def __init__(self, prelude: Prelude, kernel: Kernel, function: str) -> None:
+    def __init__(self, prelude: Prelude, kernel: GpuKernel, function: str) -> None:
         super().__init__(prelude, Names(function, *self.reserved), kernel)
         self.function = function
 
@@ -74,7 +76,7 @@ class SpacesWriter(GpuWriter):
         """The kernel's signature."""
 
 
-def _uses_float64(kernel: Kernel) -> bool:
+def _uses_float64(kernel: GpuKernel) -> bool:
     nodes = walk(*(expr for each in statements(kernel.body) for expr in expressions(each)))
     return any(each.dtype == "float64" for each in kernel.buffers) or any(node.dtype == "float64" for node in nodes)
 

@@ -19,7 +19,7 @@ class _CWriter(VectorWriter):
     def __init__(self, entry: str) -> None:
         super().__init__(Prelude("c_scalars.jinja", "c_vectors.jinja", "c_memory.jinja", "c_math.jinja"), Names(entry))
         self._stack_bytes = self._heap_bytes = self.most_heap_bytes = 0
-        self._sharers = self._team = 1
+        self._team = 1
 
     def library(self, function: str) -> str:
         return f"__builtin_{function}"

@@ -4,9 +4,8 @@ from abc import ABC
 
 from kernelgen.expr.conditions import all_of, conjuncts, excess
 from kernelgen.expr.dtypes import BOOL, FLOATS, HALVES, INDEX
-from kernelgen.expr.nodes import TRUE, Const, Expr, Lane, Load, Op, Sum, Var, const, separate, stride_of
+from kernelgen.expr.nodes import TRUE, Const, Expr, Lane, Load, Op, Sum, Var, const, separate, stride_of, sum_text
 from kernelgen.expr.simplify import maximum, minimum, substitute
-from kernelgen.expr.text import sum_text
 from kernelgen.printers.prelude import Kind
 from kernelgen.printers.writer import INFIX, Writer, bracketed
 
@@ -31,6 +30,8 @@ def _offsets(index: Expr, lane: Var) -> list[int] | None:
 
 
 class VectorWriter(Writer, ABC):
+    """Prints vector expressions and stores as C."""
+
     def kind(self, dtype: str, lanes: int) -> Kind:
         return self.prelude.kind("int32" if dtype in (INDEX, BOOL) else dtype, lanes)
 

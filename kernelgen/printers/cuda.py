@@ -7,7 +7,7 @@ from kernelgen.expr.dtypes import size_of
 from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Const, Load, Op, Var, separate
 from kernelgen.ir.statements import Call, For, Program, Stmt
 from kernelgen.ir.walk import writes_of
-from kernelgen.printers.gpu import GpuWriter, Kernel, kernels_of
+from kernelgen.printers.gpu import GpuKernel, GpuWriter, kernels_of
 from kernelgen.printers.names import Names, entry_name
 from kernelgen.printers.prelude import Prelude, scalar_type
 from kernelgen.printers.source import Launch, Source
@@ -19,7 +19,7 @@ _PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8"}
 class _CudaWriter(GpuWriter):
     infinity, wide_index = "__int_as_float(0x7f800000)", "long long"
 
-    def __init__(self, prelude: Prelude, kernel: Kernel, function: str) -> None:
+    def __init__(self, prelude: Prelude, kernel: GpuKernel, function: str) -> None:
         super().__init__(prelude, Names(function), kernel)
         self.is_pooled |= kernel.shared_bytes > STATIC_SHARED_BYTES
         self._kinds: dict[Var, str] = {}

@@ -31,7 +31,9 @@ MAX_LOCAL_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
-class Kernel:
+class GpuKernel:
+    """One GPU function of a program: its IR, parameters and launch sizes."""
+
     gpu: Gpu
     body: Stmt
     buffers: tuple[Buffer, ...]  # its parameters
@@ -51,7 +53,7 @@ def _extent(body: Stmt, axes: Sequence[str]) -> tuple[int, int, int]:
     return x, y, z
 
 
-def _kernel(gpu: Gpu, body: Stmt, passed: Sequence[Buffer], is_large: bool) -> Kernel:
+def _kernel(gpu: Gpu, body: Stmt, passed: Sequence[Buffer], is_large: bool) -> GpuKernel:
     buffers = [each.buffer for each in statements(body) if isinstance(each, Allocate)]
     places = [each.value for each in statements(body) if isinstance(each, Attr) and each.key == "bytes"]
     total: int = max((place.stop for place in places), default=0)
@@ -62,10 +64,10 @@ def _kernel(gpu: Gpu, body: Stmt, passed: Sequence[Buffer], is_large: bool) -> K
             f"each thread needs {large[0].nbytes} bytes for {large[0].name}; the limit is {MAX_LOCAL_BYTES}"
         )
     grid, block = _extent(body, BLOCK_AXES), _extent(body, THREAD_AXES)
-    return Kernel(gpu, body, tuple(passed), grid, block, total, sum(map(len, places)) > total, is_large)
+    return GpuKernel(gpu, body, tuple(passed), grid, block, total, sum(map(len, places)) > total, is_large)
 
 
-def kernels_of(program: Program) -> tuple[list[Kernel], list[Buffer]]:
+def kernels_of(program: Program) -> tuple[list[GpuKernel], list[Buffer]]:
     """In the order of their launches, and the scratch buffers. A lone kernel takes every argument, used or not."""
     assert isinstance(program.machine, Gpu)
     scratch, body = allocations_of(program.body)
@@ -79,9 +81,11 @@ def kernels_of(program: Program) -> tuple[list[Kernel], list[Buffer]]:
 
 
 class GpuWriter(Writer):
+    """The base of the printers for GPUs, which prints one kernel."""
+
     wide_index: str
 
-    def __init__(self, prelude: Prelude, names: Names, kernel: Kernel) -> None:
+    def __init__(self, prelude: Prelude, names: Names, kernel: GpuKernel) -> None:
         super().__init__(prelude, names)
         self.kernel, self.index_type = kernel, self.wide_index if kernel.is_large else "int"
         self.is_pooled = kernel.reuses_shared  # whether shared buffers are parts of the bytes `kg_shared`

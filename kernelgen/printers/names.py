@@ -34,6 +34,8 @@ def entry_name(name: str) -> str:
 
 
 class Names:
+    """Gives variables and buffers unique identifiers that are not reserved."""
+
     def __init__(self, *taken: str) -> None:
         self._given: dict[object, str] = {}
         self._taken = set(taken)

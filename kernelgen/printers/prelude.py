@@ -62,7 +62,7 @@ class Kind:
 
 
 class Prelude:
-    """Each helper is a macro of one of the templates."""
+    """Collects the types and helper functions that a source uses. Each helper is a macro of a template."""
 
     def __init__(self, *templates: str) -> None:
         self._templates = templates

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Launch:
+    """One launch of a generated GPU function."""
+
     function: str
     arguments: tuple[str, ...]  # the names of arguments and of scratch buffers
     grid: tuple[int, int, int]
@@ -15,6 +17,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class Source:
+    """Generated source text, with what is needed to build and call it."""
+
     text: str
     entry: str  # the function that takes the operator's arguments
     flags: tuple[str, ...] = ()  # that the compiler needs

@@ -7,8 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
 from kernelgen.expr.dtypes import BOOL, FLOATS, HALVES, INDEX, INTEGERS, size_of
-from kernelgen.expr.nodes import TRUE, Buffer, Const, Expr, Load, Op, Sum, Var, walk
-from kernelgen.expr.text import sum_text
+from kernelgen.expr.nodes import TRUE, Buffer, Const, Expr, Load, Op, Sum, Var, sum_text, walk
 from kernelgen.ir.statements import NOTHING, Allocate, Attr, Block, Call, For, If, Seq, Stmt, Store
 from kernelgen.ir.walk import expressions
 from kernelgen.printers.names import Names
@@ -29,6 +28,8 @@ def bracketed(text: str) -> str:
 
 
 class Writer(ABC):
+    """The base of all printers: statements and scalar expressions in C's syntax."""
+
     index_type: str
     infinity: str
 

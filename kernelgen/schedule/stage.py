@@ -16,6 +16,8 @@ from kernelgen.ir.statements import Slot
 
 @dataclass(frozen=True)
 class Loop:
+    """One loop of a stage, with the marks that the schedule gave it."""
+
     name: str
     reduces: bool = False
     kind: str = "serial"  # as in the IR
@@ -30,6 +32,8 @@ class Loop:
 
 
 class Split(NamedTuple):
+    """The record that one loop was split into two."""
+
     whole: str
     outer: str
     inner: str
@@ -38,6 +42,8 @@ class Split(NamedTuple):
 
 
 class Fuse(NamedTuple):
+    """The record that two loops were fused into one."""
+
     outer: str
     inner: str
     whole: str
@@ -54,6 +60,8 @@ class Unfolded(NamedTuple):
 
 @dataclass(frozen=True)
 class Stage:
+    """One formula with its loops and its place, as a stage in TVM's schedules."""
+
     formula: Formula
     loops: tuple[Loop, ...]
     relations: tuple[Split | Fuse, ...] = ()

@@ -13,6 +13,8 @@ from kernelgen.schedule.stage import Stage
 
 
 class State:
+    """An operator's stages, which schedule steps change in place."""
+
     def __init__(self, operator: Operator, machine: Machine) -> None:
         self.operator, self.machine, self.on_gpu = operator, machine, isinstance(machine, Gpu)
         self.arguments = {argument.buffer.name: argument.buffer for argument in operator.arguments}

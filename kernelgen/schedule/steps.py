@@ -56,6 +56,8 @@ ACTIONS: Mapping[str, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class Step:
+    """One call of a schedule primitive, such as `split`, as a plain value."""
+
     action: str
     arguments: tuple[Any, ...]
     keywords: tuple[tuple[str, Any], ...] = ()

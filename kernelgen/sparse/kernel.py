@@ -31,6 +31,8 @@ def peak_operations(config: Mapping[str, Any], blocks: int, threads: int, iterat
 
 @dataclass(frozen=True)
 class SparseKernel:
+    """The sparse tensor-core kernel for `int6_sparse_matmul`, at one shape on one GPU."""
+
     operator: Operator
     gpu: Gpu
 

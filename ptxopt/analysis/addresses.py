@@ -4,11 +4,12 @@ just their constants."""
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from ptxopt.analysis import registers as bits
+from ptxopt.analysis import known_bits as bits
 from ptxopt.analysis.aliasing import Access
 from ptxopt.analysis.blocks import Block, Item, Node, looping_blocks
 from ptxopt.analysis.effects import PURE, address_of, reach_of
-from ptxopt.analysis.registers import LowBits, Registers, is_integer_arithmetic
+from ptxopt.analysis.known_bits import LowBits
+from ptxopt.analysis.registers import Registers, is_integer_arithmetic
 from ptxopt.syntax import TYPE_BITS, Address, Instruction, Literal, Name, Operand
 
 _MAX_TERMS = 8
@@ -16,7 +17,9 @@ _MAX_TERMS = 8
 Terms = tuple[tuple[int, int], ...]  # (unknown, factor)
 
 
-class Sum(NamedTuple):
+class AffineSum(NamedTuple):
+    """An integer as an affine sum of unknowns and a constant."""
+
     terms: Terms
     constant: int
 
@@ -25,18 +28,18 @@ def _signed(value: int, width: int) -> int:
     return (value + (1 << (width - 1))) % (1 << width) - (1 << (width - 1))
 
 
-def _combine(a: Sum, b: Sum, factor: int, width: int) -> Sum:
+def _combine(a: AffineSum, b: AffineSum, factor: int, width: int) -> AffineSum:
     """a + factor * b, modulo 2 ** width."""
     constant = _signed(a.constant + factor * b.constant, width)
     if not b.terms:
-        return Sum(a.terms, constant)
+        return AffineSum(a.terms, constant)
     factors = dict(a.terms)
     for unknown, its_factor in b.terms:
         factors[unknown] = _signed(factors.get(unknown, 0) + factor * its_factor, width)
-    return Sum(tuple(sorted(term for term in factors.items() if term[1])), constant)
+    return AffineSum(tuple(sorted(term for term in factors.items() if term[1])), constant)
 
 
-_ZERO = Sum((), 0)
+_ZERO = AffineSum((), 0)
 
 
 class _Sums:
@@ -45,28 +48,28 @@ class _Sums:
         self._numbers: dict[Hashable, int] = {}
         self._low_bits: list[LowBits] = []
         self._lasting: set[int] = set()  # the unknowns that are the same throughout a thread's life
-        self._fixed: dict[str, Sum] = {}  # registers that get one value, in lasting unknowns
-        self._here: dict[str, Sum] = {}  # all others, in the current block
+        self._fixed: dict[str, AffineSum] = {}  # registers that get one value, in lasting unknowns
+        self._here: dict[str, AffineSum] = {}  # all others, in the current block
 
-    def _unknown(self, key: Hashable, low_bits: LowBits, lasting: bool) -> Sum:
+    def _unknown(self, key: Hashable, low_bits: LowBits, lasting: bool) -> AffineSum:
         """The same key, other than None, gives the same unknown."""
         if key is None or key not in self._numbers:
             self._numbers[key] = len(self._low_bits)
             self._low_bits.append(low_bits)
             if lasting:
                 self._lasting.add(self._numbers[key])
-        return Sum(((self._numbers[key], 1),), 0)
+        return AffineSum(((self._numbers[key], 1),), 0)
 
-    def _lasts(self, *sums: Sum) -> bool:
+    def _lasts(self, *sums: AffineSum) -> bool:
         return all(unknown in self._lasting for each in sums for unknown, _ in each.terms)
 
-    def low_bits(self, value: Sum) -> LowBits:
+    def low_bits(self, value: AffineSum) -> LowBits:
         total = bits.known(bits.MAX_KNOWN, value.constant)
         for unknown, factor in value.terms:
             total = bits.add(total, bits.multiply(self._low_bits[unknown], bits.known(bits.MAX_KNOWN, factor)))
         return total
 
-    def _named(self, name: str) -> Sum:
+    def _named(self, name: str) -> AffineSum:
         if (value := self._here.get(name) or self._fixed.get(name)) is None:
             if name.partition(".")[0] in self._registers.definitions:
                 value = self._unknown(None, self._registers.low_bits(name), lasting=False)
@@ -76,27 +79,29 @@ class _Sums:
                 value = self._unknown(name, self._registers.low_bits(name), lasting=True)
         return value
 
-    def _operand(self, operand: Operand) -> Sum:
+    def _operand(self, operand: Operand) -> AffineSum:
         if isinstance(operand, Literal) and operand.value is not None:
-            return Sum((), operand.value)
+            return AffineSum((), operand.value)
         if isinstance(operand, Name) and not operand.negated:
             return self._named(operand.text)
         if isinstance(operand, Address):
-            return _combine(self._named(operand.base) if operand.base else _ZERO, Sum((), operand.offset), 1, 64)
+            return _combine(self._named(operand.base) if operand.base else _ZERO, AffineSum((), operand.offset), 1, 64)
         return self._unknown(None, bits.NOTHING_KNOWN, lasting=False)
 
-    def _widened(self, value: Sum, type_name: str) -> Sum:
+    def _widened(self, value: AffineSum, type_name: str) -> AffineSum:
         """A narrow sum may wrap round, so only the constant within its known low bits can be taken out of it."""
         width = TYPE_BITS[type_name]
         if not value.terms:
-            return Sum((), _signed(value.constant, width) if type_name[0] == "s" else value.constant % (1 << width))
+            return AffineSum(
+                (), _signed(value.constant, width) if type_name[0] == "s" else value.constant % (1 << width)
+            )
         count, low = self.low_bits(value)
         count = min(count, width - 1)
         low %= 1 << count
-        rest = Sum(value.terms, _signed(value.constant - low, width))
-        return Sum(self._unknown((type_name, rest), (count, 0), self._lasts(rest)).terms, low)
+        rest = AffineSum(value.terms, _signed(value.constant - low, width))
+        return AffineSum(self._unknown((type_name, rest), (count, 0), self._lasts(rest)).terms, low)
 
-    def _linear(self, instruction: Instruction, values: list[Sum]) -> Sum | None:
+    def _linear(self, instruction: Instruction, values: list[AffineSum]) -> AffineSum | None:
         opcode, types = instruction.opcode, [word for word in instruction.modifiers if word in TYPE_BITS]
         width = TYPE_BITS[types[0]]
         if "wide" in instruction.modifiers:
@@ -114,13 +119,13 @@ class _Sums:
             case "mad", [a, b, c]:
                 product = bits.multiply(self.low_bits(a), self.low_bits(b))
                 return _combine(c, self._unknown((width, a, b), product, self._lasts(a, b)), 1, width)
-            case "shl", [a, Sum((), amount)] if 0 <= amount < width:
+            case "shl", [a, AffineSum((), amount)] if 0 <= amount < width:
                 return _combine(_ZERO, a, 1 << amount, width)
-            case "or", [a, Sum((), mask)] if 0 <= mask < 1 << (low := self.low_bits(a))[0]:
-                return _combine(a, Sum((), mask & ~low[1]), 1, width)
+            case "or", [a, AffineSum((), mask)] if 0 <= mask < 1 << (low := self.low_bits(a))[0]:
+                return _combine(a, AffineSum((), mask & ~low[1]), 1, width)
         return None
 
-    def _result(self, node: Node, name: str, loops: bool) -> Sum:
+    def _result(self, node: Node, name: str, loops: bool) -> AffineSum:
         instruction, low_bits = node.statement, self._registers.low_bits(name)
         if not (isinstance(instruction, Instruction) and instruction.guard is None and not node.pinned):
             return self._unknown(None, low_bits, lasting=not loops)

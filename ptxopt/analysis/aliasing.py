@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 
 from ptxopt.analysis.effects import Reach
-from ptxopt.analysis.registers import ANYWHERE, LowBits, Origins, trailing_zeros
+from ptxopt.analysis.known_bits import LowBits, trailing_zeros
+
+# Where a pointer may come from: parameters by their number, variables by their name, or anywhere.
+Origins = frozenset[int | str]
+ANYWHERE = "any pointer"
 
 
 @dataclass(frozen=True, slots=True)
 class Access:
-    """Its address is `base + offset`. Bases can be compared only within a basic block."""
+    """A load or store at the address `base + offset`. Bases can be compared only within a basic block."""
 
     reach: Reach
     base: tuple[tuple[int, int], ...]

@@ -3,13 +3,10 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from ptxopt.analysis.aliasing import Access
 from ptxopt.analysis.effects import instruction_effects, scope_effects
 from ptxopt.syntax import Directive, Instruction, Label, Scope, Statement, Variable
-
-if TYPE_CHECKING:
-    from ptxopt.analysis.aliasing import Access
 
 _ENDS_BLOCK = ("bra", "brx", "ret", "exit")
 
@@ -23,10 +20,10 @@ class Node:
     reads: Sequence[str]
     pinned: bool  # nothing moves across it: it is volatile, atomic, ordered, a barrier, a branch or unknown
     notes: tuple[Directive, ...] = ()  # its `.loc`s and its pragma, which go where it goes
-    access: "Access | None" = None  # set for each load and store that is not pinned
+    access: Access | None = None  # set for each load and store that is not pinned
 
     @classmethod
-    def of(cls, instruction: Instruction, notes: tuple[Directive, ...] = (), access: "Access | None" = None) -> "Node":
+    def of(cls, instruction: Instruction, notes: tuple[Directive, ...] = (), access: Access | None = None) -> "Node":
         return cls(instruction, *instruction_effects(instruction), notes, access)
 
 

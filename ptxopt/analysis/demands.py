@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ptxopt.analysis import waiting
+from ptxopt.analysis import spin_loops
 from ptxopt.analysis.blocks import Item, Node, flatten
 from ptxopt.syntax import Directive, Function, Group, Instruction, Module
 
@@ -15,6 +15,8 @@ _SPARE_REGISTERS = 32
 
 @dataclass(frozen=True)
 class Demands:
+    """The limits that a kernel puts on the transforms."""
+
     has_caches: bool  # cache operators and prefetches came with sm_20
     fewest_registers: int  # with which ptxas can assemble it
     fixed_registers: bool  # `setmaxnreg` shares out the block's registers, or a callee is linked in later
@@ -47,10 +49,10 @@ def _registers_needed(instruction: Instruction) -> int:
 
 
 def _waits(items: Sequence[Item], functions: Mapping[str, Function]) -> bool:
-    for loop in waiting.loops(items):
+    for loop in spin_loops.loops(items):
         bodies = _callees((node for block in loop for node in block), functions).values()
-        if waiting.polls(loop, is_callee=False) or any(
-            waiting.polls([item for item in body if isinstance(item, tuple)], is_callee=True) for body in bodies
+        if spin_loops.polls(loop, is_callee=False) or any(
+            spin_loops.polls([item for item in body if isinstance(item, tuple)], is_callee=True) for body in bodies
         ):
             return True
     return False

@@ -13,7 +13,9 @@ from ptxopt.syntax import Function, Module, Variable
 
 
 @dataclass(frozen=True)
-class Kernel:
+class AnalysedKernel:
+    """A PTX kernel as basic blocks, with the analyses that the transforms need."""
+
     head: Function  # its signature and directives; its body is `items`
     items: tuple[Item, ...]
     assumptions: Assumptions
@@ -21,7 +23,7 @@ class Kernel:
     demands: Demands
 
     @classmethod
-    def analyse(cls, function: Function, module: Module, assumptions: Assumptions) -> "Kernel":
+    def analyse(cls, function: Function, module: Module, assumptions: Assumptions) -> "AnalysedKernel":
         assert function.scope is not None
         module_variables = {item.name: item for item in module.items if isinstance(item, Variable)}
         items = flatten(function.scope)
@@ -48,7 +50,7 @@ class Kernel:
         found = {self.register_types[key] for key in (name, name.rstrip("0123456789")) if key in self.register_types}
         return found.pop() if len(found) == 1 else None
 
-    def rewritten(self, rewrite: Callable[[list[Node]], Sequence[Node]]) -> "Kernel":
+    def rewritten(self, rewrite: Callable[[list[Node]], Sequence[Node]]) -> "AnalysedKernel":
         """With `rewrite` applied to each run of nodes that may move. Pinned ones are never shown to it."""
         items = [
             tuple(node for pinned, run in regions(item) for node in (run if pinned else rewrite(run)))
@@ -58,5 +60,5 @@ class Kernel:
         ]
         return dataclasses.replace(self, items=tuple(items))
 
-    def differs_from(self, other: "Kernel") -> bool:
+    def differs_from(self, other: "AnalysedKernel") -> bool:
         return self.head != other.head or self.items != other.items

@@ -7,20 +7,16 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
+from ptxopt.analysis.aliasing import ANYWHERE, Origins
 from ptxopt.analysis.assumptions import Assumptions
 from ptxopt.analysis.blocks import Node
 from ptxopt.analysis.effects import address_of, reach_of
+from ptxopt.analysis.known_bits import MAX_KNOWN, NOTHING_KNOWN, LowBits, add, known, multiply, trailing_zeros
 from ptxopt.syntax import TYPE_BITS, Address, Function, Instruction, Literal, Name, Operand, Variable
 
 T = TypeVar("T")
 
-LowBits = tuple[int, int]  # how many are known, and their value
-NOTHING_KNOWN: LowBits = (0, 0)
-MAX_KNOWN = 16  # enough for any alignment, and no wider than any register that an address is made in
-
-# Where a pointer may come from: parameters by their number, variables by their name, or these.
-Origins = frozenset[int | str]
-ANYWHERE, _SHIFTED = "any pointer", "a shifted pointer"
+_SHIFTED = "a shifted pointer"
 _NO_POINTER: Origins = frozenset()
 _UNKNOWN: Origins = frozenset([ANYWHERE])
 _MAX_ORIGINS = 4
@@ -40,23 +36,6 @@ def is_integer_arithmetic(instruction: Instruction) -> bool:
         and isinstance(operands[0], Name)
         and "." not in operands[0].text
     )
-
-
-def trailing_zeros(bits: LowBits) -> int:
-    return (bits[1] & -bits[1]).bit_length() - 1 if bits[1] else bits[0]
-
-
-def known(count: int, value: int) -> LowBits:
-    count = min(count, MAX_KNOWN)
-    return count, value & ((1 << count) - 1)
-
-
-def add(a: LowBits, b: LowBits) -> LowBits:
-    return known(min(a[0], b[0]), a[1] + b[1])
-
-
-def multiply(a: LowBits, b: LowBits) -> LowBits:
-    return known(min(a[0] + trailing_zeros(b), b[0] + trailing_zeros(a)), a[1] * b[1])
 
 
 def _either(a: LowBits, b: LowBits) -> LowBits:
@@ -92,6 +71,8 @@ def _low_bits(opcode: str, values: Sequence[LowBits], amount: int | None) -> Low
 
 
 class Registers:
+    """Dataflow analysis of a kernel's registers: definitions, known low bits and pointer origins."""
+
     def __init__(
         self, function: Function, nodes: Sequence[Node], variables: Mapping[str, Variable], assumptions: Assumptions
     ) -> None:

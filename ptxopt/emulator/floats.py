@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ptxopt.emulator.errors import UnsupportedError
-from ptxopt.emulator.step import FLOATS, Step, handles, items
+from ptxopt.emulator.operation import FLOATS, Operation, handles
+from ptxopt.emulator.symbols import items
 from ptxopt.syntax import TYPE_BITS
 
 _MODES = {"rn": "NEAREST", "rz": "TO_ZERO", "rm": "DOWN", "rp": "UP", "rna": "AWAY"}
@@ -17,6 +18,8 @@ _TO_INTEGER = {"rni": "__builtin_rint", "rzi": "__builtin_trunc", "rmi": "__buil
 
 @dataclass(frozen=True)
 class Format:
+    """A floating-point format, and the C that converts to and from its bits."""
+
     precision: int
     max_exponent: int
     decode: str  # from bits to a C float or double
@@ -48,9 +51,9 @@ def format_of(type_name: str) -> Format:
     return FORMATS[type_name.removesuffix("x2")]
 
 
-def _lanes(step: Step, index: int, type_name: str, flush: bool) -> list[str]:
+def _lanes(op: Operation, index: int, type_name: str, flush: bool) -> list[str]:
     """An operand's one or two values."""
-    bits, form = step.bits(step.operands[index], type_name), format_of(type_name)
+    bits, form = op.bits(op.operands[index], type_name), format_of(type_name)
     parts = [f"({bits} & 0xffff)", f"({bits} >> 16 & 0xffff)"] if type_name.endswith("x2") else [bits]
     return [form.flushed(form.decode.format(part)) if flush else form.decode.format(part) for part in parts]
 
@@ -59,20 +62,20 @@ def _packed(parts: Sequence[str]) -> str:
     return " | ".join(f"(u64)({part}) << {16 * lane}" for lane, part in enumerate(parts))
 
 
-def _finished(step: Step, values: Sequence[str], type_name: str, flush: bool) -> str:
+def _finished(op: Operation, values: Sequence[str], type_name: str, flush: bool) -> str:
     form = format_of(type_name)
     if flush:
         values = [form.flushed(value) for value in values]
-    if limit := step.take("sat", "relu"):
+    if limit := op.take("sat", "relu"):
         values = [f"{'SATURATE' if limit == 'sat' else 'RELU'}({value})" for value in values]
-    return step.assign(step.operands[0], _packed([form.encode.format(value) for value in values]))
+    return op.assign(op.operands[0], _packed([form.encode.format(value) for value in values]))
 
 
-def _elementwise(step: Step, count: int, compute: Callable[..., str]) -> str:
-    step.expect(count + 1)
-    flush = step.take("ftz") is not None
-    sources = zip(*(_lanes(step, index, step.type, flush) for index in range(1, count + 1)), strict=True)
-    return _finished(step, [compute(*each) for each in sources], step.type, flush)
+def _elementwise(op: Operation, count: int, compute: Callable[..., str]) -> str:
+    op.expect(count + 1)
+    flush = op.take("ftz") is not None
+    sources = zip(*(_lanes(op, index, op.type, flush) for index in range(1, count + 1)), strict=True)
+    return _finished(op, [compute(*each) for each in sources], op.type, flush)
 
 
 _EXACT = {
@@ -87,20 +90,20 @@ _EXACT = {
 
 
 @handles(*_EXACT, "mad", floats=True)
-def _arithmetic(step: Step) -> str:
-    opcode = "fma" if step.opcode == "mad" else step.opcode
-    formula, form, mode = _EXACT[opcode], format_of(step.type), step.take("rn", "rz", "rm", "rp") or "rn"
-    step.ignore(("approx", "full"))
+def _arithmetic(op: Operation) -> str:
+    opcode = "fma" if op.opcode == "mad" else op.opcode
+    formula, form, mode = _EXACT[opcode], format_of(op.type), op.take("rn", "rz", "rm", "rp") or "rn"
+    op.ignore(("approx", "full"))
 
     def compute(*values: str) -> str:
         if form.precision < 24:
             return form.rounded(formula.format(*(f"(long double){value}" for value in values), f="l"), mode)
         if mode == "rn":
-            return f"({formula.format(*values, f='f' * (step.type == 'f32'))})"
+            return f"({formula.format(*values, f='f' * (op.type == 'f32'))})"
         padded = ", ".join([*values, "0", "0"][:3])
-        return f"emu_directed({opcode.upper()}, {int(step.type == 'f32')}, {_MODES[mode]}, {padded})"
+        return f"emu_directed({opcode.upper()}, {int(op.type == 'f32')}, {_MODES[mode]}, {padded})"
 
-    return _elementwise(step, 1 + ("{1}" in formula) + ("{2}" in formula), compute)
+    return _elementwise(op, 1 + ("{1}" in formula) + ("{2}" in formula), compute)
 
 
 _FUNCTIONS = {
@@ -114,22 +117,22 @@ _FUNCTIONS = {
 
 
 @handles(*_FUNCTIONS, floats=True)
-def _function(step: Step) -> str:
-    step.take("approx")
-    return _elementwise(step, 1, lambda a: format_of(step.type).rounded(f"{_FUNCTIONS[step.opcode]}({a})"))
+def _function(op: Operation) -> str:
+    op.take("approx")
+    return _elementwise(op, 1, lambda a: format_of(op.type).rounded(f"{_FUNCTIONS[op.opcode]}({a})"))
 
 
 @handles("min", "max", floats=True)
-def _extreme(step: Step) -> str:
-    options = f"{int(step.opcode == 'max')}, {int(step.take('NaN') is not None)}"
-    return _elementwise(step, 2, lambda a, b: f"emu_min_max({a}, {b}, {options})")
+def _extreme(op: Operation) -> str:
+    options = f"{int(op.opcode == 'max')}, {int(op.take('NaN') is not None)}"
+    return _elementwise(op, 2, lambda a, b: f"emu_min_max({a}, {b}, {options})")
 
 
 @handles("copysign", floats=True)
-def _copy_sign(step: Step) -> str:
-    step.expect(3)
-    sign = f"{1 << (step.width - 1)}ull"
-    return step.result(f"({step.integer(1)} & {sign}) | ({step.integer(2)} & ~{sign})")
+def _copy_sign(op: Operation) -> str:
+    op.expect(3)
+    sign = f"{1 << (op.width - 1)}ull"
+    return op.result(f"({op.integer(1)} & {sign}) | ({op.integer(2)} & ~{sign})")
 
 
 _CLASSES = {
@@ -143,9 +146,9 @@ _CLASSES = {
 
 
 @handles("testp", floats=True)
-def _classify(step: Step) -> str:
-    step.expect(2)
-    return step.result(f"!!({_CLASSES[step.require(*_CLASSES)].format(*_lanes(step, 1, step.type, False))})", "pred")
+def _classify(op: Operation) -> str:
+    op.expect(2)
+    return op.result(f"!!({_CLASSES[op.require(*_CLASSES)].format(*_lanes(op, 1, op.type, False))})", "pred")
 
 
 _ORDERED = {"eq": "==", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "lo": "<", "ls": "<=", "hi": ">", "hs": ">="}
@@ -161,35 +164,35 @@ _TESTS = {
 
 
 @handles("setp", "set")
-def _compare(step: Step) -> str:
-    test, combine, flush = _TESTS[step.require(*_TESTS)], step.take("and", "or", "xor"), step.take("ftz") is not None
-    step.expect(4 if combine else 3)
-    sides = [_lanes(step, at, step.type, flush) if step.type in FLOATS else [step.integer(at)] for at in (1, 2)]
+def _compare(op: Operation) -> str:
+    test, combine, flush = _TESTS[op.require(*_TESTS)], op.take("and", "or", "xor"), op.take("ftz") is not None
+    op.expect(4 if combine else 3)
+    sides = [_lanes(op, at, op.type, flush) if op.type in FLOATS else [op.integer(at)] for at in (1, 2)]
     truths = [f"({test.format(a, b)})" for a, b in zip(*sides, strict=True)]
-    if step.opcode == "setp" and len(truths) == 1:
+    if op.opcode == "setp" and len(truths) == 1:
         truths.append(f"!{truths[0]}")
     if combine:
         sign = {"and": "&", "or": "|", "xor": "^"}[combine]
-        truths = [f"({truth} {sign} {step.bits(step.operands[3], 'pred')})" for truth in truths]
-    if step.opcode == "setp":
-        targets = items(step.operands[0])
+        truths = [f"({truth} {sign} {op.bits(op.operands[3], 'pred')})" for truth in truths]
+    if op.opcode == "setp":
+        targets = items(op.operands[0])
         if len(targets) == 1:
-            return step.assign(targets[0], truths[0])
-        return f"u64 p = {truths[0]}, q = {truths[1]}; {step.assign(targets[0], 'p')} {step.assign(targets[1], 'q')}"
-    wanted = step.types[0]
+            return op.assign(targets[0], truths[0])
+        return f"u64 p = {truths[0]}, q = {truths[1]}; {op.assign(targets[0], 'p')} {op.assign(targets[1], 'q')}"
+    wanted = op.types[0]
     true = format_of(wanted).encode.format("1.0") if wanted in FLOATS else "0xffff" if len(truths) > 1 else "~0ull"
-    return step.result(_packed([f"{truth} ? {true} : 0" for truth in truths]), wanted)
+    return op.result(_packed([f"{truth} ? {true} : 0" for truth in truths]), wanted)
 
 
 @handles("selp", "slct")
-def _select(step: Step) -> str:
-    step.expect(4)
-    chosen, flush = step.types[0], step.take("ftz") is not None
-    if step.opcode == "selp":
-        condition = step.bits(step.operands[3], "pred")
+def _select(op: Operation) -> str:
+    op.expect(4)
+    chosen, flush = op.types[0], op.take("ftz") is not None
+    if op.opcode == "selp":
+        condition = op.bits(op.operands[3], "pred")
     else:
-        condition = f"{_lanes(step, 3, 'f32', flush)[0] if step.type == 'f32' else step.integer(3)} >= 0"
-    return step.result(f"{condition} ? {step.integer(1, chosen)} : {step.integer(2, chosen)}", chosen)
+        condition = f"{_lanes(op, 3, 'f32', flush)[0] if op.type == 'f32' else op.integer(3)} >= 0"
+    return op.result(f"{condition} ? {op.integer(1, chosen)} : {op.integer(2, chosen)}", chosen)
 
 
 def _range(type_name: str) -> str:
@@ -202,29 +205,29 @@ def _range(type_name: str) -> str:
 
 
 @handles("cvt")
-def _convert(step: Step) -> str:
-    if len(step.types) != 2:
+def _convert(op: Operation) -> str:
+    if len(op.types) != 2:
         raise UnsupportedError("this pair of types")
-    (to, source), flush = step.types, step.take("ftz") is not None
-    step.expect(3 if to.endswith("x2") else 2)
+    (to, source), flush = op.types, op.take("ftz") is not None
+    op.expect(3 if to.endswith("x2") else 2)
     if source in FLOATS:
         # Of two sources, the first goes to the upper half.
-        indices = range(len(step.operands) - 1, 0, -1)
-        values = [value for at in indices for value in _lanes(step, at, source, flush and source == "f32")]
+        indices = range(len(op.operands) - 1, 0, -1)
+        values = [value for at in indices for value in _lanes(op, at, source, flush and source == "f32")]
     else:
-        values = [step.integer(1)]
-    if whole := step.take(*_TO_INTEGER):
+        values = [op.integer(1)]
+    if whole := op.take(*_TO_INTEGER):
         values = [f"{_TO_INTEGER[whole]}({value})" for value in values]
     if to not in FLOATS:
-        value, saturates = values[0], step.take("sat") is not None
+        value, saturates = values[0], op.take("sat") is not None
         if source in FLOATS:
             # The ISA makes NaN 0, but for 64-bit results, and from a double, only the top bit is set.
             nan = f"(s128)1 << {TYPE_BITS[to] - 1}" if "64" in to + source else "0"
             whole = "s128 whole = v != v ? 0 : CLAMP(v, -0x1p100, 0x1p100);"
-            return f"double v = {value}; {whole} " + step.result(f"v != v ? {nan} : CLAMP(whole, {_range(to)})", to)
-        return step.result(f"CLAMP((s128){value}, {_range(to)})" if saturates else value, to)
-    form, mode = format_of(to), step.take(*_MODES) or "rn"
+            return f"double v = {value}; {whole} " + op.result(f"v != v ? {nan} : CLAMP(whole, {_range(to)})", to)
+        return op.result(f"CLAMP((s128){value}, {_range(to)})" if saturates else value, to)
+    form, mode = format_of(to), op.take(*_MODES) or "rn"
     values = [form.rounded(value, mode) for value in values]
-    if step.take("satfinite"):
+    if op.take("satfinite"):
         values = [f"CLAMP({value}, -{form.largest}, {form.largest})" for value in values]
-    return _finished(step, values, to, flush and to == "f32")
+    return _finished(op, values, to, flush and to == "f32")

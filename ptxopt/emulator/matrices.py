@@ -5,22 +5,23 @@ from collections.abc import Sequence
 
 from ptxopt.emulator.accesses import site_of
 from ptxopt.emulator.errors import UnsupportedError
-from ptxopt.emulator.step import Step, handles, items
+from ptxopt.emulator.operation import Operation, handles
+from ptxopt.emulator.symbols import items
 from ptxopt.syntax import Operand
 
 _BITS = {"f16": 16, "bf16": 16, "tf32": 32, "f32": 32, "f64": 64, "s32": 32, "s8": 8, "u8": 8, "s4": 4, "u4": 4}
 _MOST_REGISTERS = 8  # of one fragment, as in fragments_t
 
 
-def _shape(step: Step) -> tuple[int, ...]:
-    step.ignore(("sync", "aligned"))
-    word = step.require(*(each for each in step.modifiers if re.fullmatch(r"m\d+n\d+(k\d+)?", each)), "m16n8k16")
+def _shape(op: Operation) -> tuple[int, ...]:
+    op.ignore(("sync", "aligned"))
+    word = op.require(*(each for each in op.modifiers if re.fullmatch(r"m\d+n\d+(k\d+)?", each)), "m16n8k16")
     return tuple(map(int, re.findall(r"\d+", word)))
 
 
-def _types(step: Step) -> list[str]:
-    step.ignore(_BITS)
-    return [word for word in step.modifiers if word in _BITS]
+def _types(op: Operation) -> list[str]:
+    op.ignore(_BITS)
+    return [word for word in op.modifiers if word in _BITS]
 
 
 def _slots(operand: Operand, type_name: str) -> int:
@@ -29,21 +30,21 @@ def _slots(operand: Operand, type_name: str) -> int:
     return len(items(operand)) * max(1, 32 // _BITS[type_name])
 
 
-def _values(step: Step, operand: Operand, type_name: str) -> str:
+def _values(op: Operation, operand: Operand, type_name: str) -> str:
     literal_type = type_name if type_name in ("f32", "f64") else "b32"
-    return "{" + ", ".join(step.bits(each, literal_type) for each in items(operand)) + "}"
+    return "{" + ", ".join(op.bits(each, literal_type) for each in items(operand)) + "}"
 
 
-def _assigned(step: Step, operand: Operand, array: str) -> str:
-    return " ".join(step.assign(each, f"{array}[{at}]") for at, each in enumerate(items(operand)))
+def _assigned(op: Operation, operand: Operand, array: str) -> str:
+    return " ".join(op.assign(each, f"{array}[{at}]") for at, each in enumerate(items(operand)))
 
 
-def _product(step: Step, types: Sequence[str], sparsity: str, is_opaque: bool) -> str:
-    (m, n, k), (d, a, b, c) = _shape(step), types
-    step.take("rn")
+def _product(op: Operation, types: Sequence[str], sparsity: str, is_opaque: bool) -> str:
+    (m, n, k), (d, a, b, c) = _shape(op), types
+    op.take("rn")
     saturates, slots = (
-        int(bool(step.take("satfinite"))),
-        [_slots(*pair) for pair in zip(step.operands, types, strict=False)],
+        int(bool(op.take("satfinite"))),
+        [_slots(*pair) for pair in zip(op.operands, types, strict=False)],
     )
     expected = [m * n // 32, m * k // (64 if sparsity != "DENSE" else 32), n * k // 32, m * n // 32]
     if (
@@ -54,60 +55,60 @@ def _product(step: Step, types: Sequence[str], sparsity: str, is_opaque: bool) -
     ):
         raise UnsupportedError("this shape for these types")
     kinds = ", ".join(f"E_{each.upper()}" for each in (a, b, c, d))
-    given = [_values(step, *pair) for pair in zip(step.operands[1:4], types[1:], strict=True)]
-    given += [step.integer(at, "u32") for at in range(4, len(step.operands))]
+    given = [_values(op, *pair) for pair in zip(op.operands[1:4], types[1:], strict=True)]
+    given += [op.integer(at, "u32") for at in range(4, len(op.operands))]
     fields = f"{m}, {n}, {k}, {kinds}, {slots[1]}, {slots[2]}, {sparsity}, {saturates}, {int(is_opaque)}"
     return (
         f"static const product_t product = {{{fields}}}; "
-        f"fragments_t own = {{{', '.join(given)}}}; emu_multiply(t, {step.line}, &product, &own); "
-        + _assigned(step, step.operands[0], "own.d")
+        f"fragments_t own = {{{', '.join(given)}}}; emu_multiply(t, {op.line}, &product, &own); "
+        + _assigned(op, op.operands[0], "own.d")
     )
 
 
 @handles("mma")
-def _multiply(step: Step) -> str:
-    sparsity = {None: "DENSE", "sp": "ANY_METADATA"}.get(step.take("sp", "sp::ordered_metadata"), "ORDERED_METADATA")
-    step.expect(4 if sparsity == "DENSE" else 6)
-    step.require("row")
-    step.require("col")
-    return _product(step, _types(step), sparsity, is_opaque=False)
+def _multiply(op: Operation) -> str:
+    sparsity = {None: "DENSE", "sp": "ANY_METADATA"}.get(op.take("sp", "sp::ordered_metadata"), "ORDERED_METADATA")
+    op.expect(4 if sparsity == "DENSE" else 6)
+    op.require("row")
+    op.require("col")
+    return _product(op, _types(op), sparsity, is_opaque=False)
 
 
 @handles("wmma")
-def _warp_matrix(step: Step) -> str:
-    action, types = step.require("mma", "load", "store"), _types(step)
+def _warp_matrix(op: Operation) -> str:
+    action, types = op.require("mma", "load", "store"), _types(op)
     if action == "mma":
-        step.expect(4)
-        step.ignore(("row", "col"))
-        return _product(step, [types[0], "f16", "f16", types[1]] if len(types) == 2 else types, "DENSE", is_opaque=True)
-    step.expect(2, 3)
+        op.expect(4)
+        op.ignore(("row", "col"))
+        return _product(op, [types[0], "f16", "f16", types[1]] if len(types) == 2 else types, "DENSE", is_opaque=True)
+    op.expect(2, 3)
     which, is_by_rows, (m, n, k), (kind,) = (
-        step.require(*"abcd"),
-        step.require("row", "col") == "row",
-        _shape(step),
+        op.require(*"abcd"),
+        op.require("row", "col") == "row",
+        _shape(op),
         types,
     )
     count, length = {"a": (m, k), "b": (n, k)}.get(which, (m, n))
     is_turned = is_by_rows == (which == "b")
-    fragment, address = step.operands[:2] if action == "load" else step.operands[1::-1]
-    stride = step.integer(2, "u32") if step.operands[2:] else count if is_turned else length
+    fragment, address = op.operands[:2] if action == "load" else op.operands[1::-1]
+    stride = op.integer(2, "u32") if op.operands[2:] else count if is_turned else length
     sizes = [_slots(fragment, kind), length, count * length, int(is_turned), int(action == "store")]
-    given = _values(step, fragment, kind) if action == "store" else "{0}"
-    site = site_of(step, address, max(1, _BITS[kind] // 8), "PLAIN")
+    given = _values(op, fragment, kind) if action == "store" else "{0}"
+    site = site_of(op, address, max(1, _BITS[kind] // 8), "PLAIN")
     return (
         f"static const tile_t tile = {{E_{kind.upper()}, {str(sizes)[1:-1]}}}; u64 own[8] = {given}; "
-        f"emu_move_fragment({site}, &tile, {stride}, own); {_assigned(step, fragment, 'own') * (action == 'load')}"
+        f"emu_move_fragment({site}, &tile, {stride}, own); {_assigned(op, fragment, 'own') * (action == 'load')}"
     )
 
 
 @handles("ldmatrix", "stmatrix")
-def _move_matrices(step: Step) -> str:
-    step.expect(2)
-    fragment, address = step.operands if step.opcode == "ldmatrix" else step.operands[::-1]
-    count, is_transposed = int(step.require("x1", "x2", "x4")[1]), int(bool(step.take("trans")))
-    if _shape(step) != (8, 8) or step.type != "b16" or len(items(fragment)) != count:
+def _move_matrices(op: Operation) -> str:
+    op.expect(2)
+    fragment, address = op.operands if op.opcode == "ldmatrix" else op.operands[::-1]
+    count, is_transposed = int(op.require("x1", "x2", "x4")[1]), int(bool(op.take("trans")))
+    if _shape(op) != (8, 8) or op.type != "b16" or len(items(fragment)) != count:
         raise UnsupportedError("any form but .m8n8 of .b16")
-    given = f"{site_of(step, address, 16, 'PLAIN')}, {count}, {is_transposed}, own"
-    if step.opcode == "stmatrix":
-        return f"u32 own[] = {_values(step, fragment, 'b32')}; emu_store_matrices({given});"
-    return f"u32 own[4]; emu_load_matrices({given}); {_assigned(step, fragment, 'own')}"
+    given = f"{site_of(op, address, 16, 'PLAIN')}, {count}, {is_transposed}, own"
+    if op.opcode == "stmatrix":
+        return f"u32 own[] = {_values(op, fragment, 'b32')}; emu_store_matrices({given});"
+    return f"u32 own[4]; emu_load_matrices({given}); {_assigned(op, fragment, 'own')}"

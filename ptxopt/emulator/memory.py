@@ -14,6 +14,8 @@ _START = 1 << (WINDOW_BITS - 1)  # as GLOBAL_START in memory.c
 
 @dataclass
 class Allocation:
+    """One buffer in emulated global memory."""
+
     address: int
     name: str
     content: Bytes
@@ -22,7 +24,7 @@ class Allocation:
 
 
 class Memory:
-    """Allocations lie so far apart that no stray index takes an access from one into another."""
+    """Emulated global memory. Allocations lie so far apart that no stray index reaches from one into another."""
 
     def __init__(self) -> None:
         self.windows: dict[int, Allocation] = {}

@@ -28,7 +28,9 @@ COUNTERS = (
 ).split()
 
 
-class Window(ctypes.Structure):
+class MemoryWindow(ctypes.Structure):
+    """One range of memory, as the C runtime sees it."""
+
     _fields_ = (
         ("bytes", ctypes.c_void_p),
         ("marks", ctypes.c_void_p),
@@ -40,10 +42,12 @@ class Window(ctypes.Structure):
     )
 
 
-class Launch(ctypes.Structure):
+class LaunchState(ctypes.Structure):
+    """The settings and the results of a launch, shared with the C runtime."""
+
     _fields_ = (
         ("entry", ctypes.c_void_p),
-        ("windows", ctypes.POINTER(Window)),
+        ("windows", ctypes.POINTER(MemoryWindow)),
         ("window_count", ctypes.c_uint64),
         ("shared_layout", ctypes.c_char_p),
         *(

@@ -16,7 +16,8 @@ from ptxopt.emulator.errors import KernelFaultError, LaunchError, UnsupportedErr
 from ptxopt.emulator.layout import Globals, offsets
 from ptxopt.emulator.memory import Bytes, Memory
 from ptxopt.emulator.sampling import Extent
-from ptxopt.emulator.translate import Translation, translate
+from ptxopt.emulator.symbols import Translation
+from ptxopt.emulator.translate import translate
 from ptxopt.syntax import Directive, Function, Module
 
 MAX_BLOCK, MAX_GRID = (1024, 1024, 64), (2**31 - 1, 65535, 65535)
@@ -49,16 +50,20 @@ def _check_geometry(function: Function, grid: Extent, block: Extent) -> None:
         raise LaunchError(f"the block {block} is not the {required.numbers} that .reqntid requires")
 
 
-def _window(content: Bytes, name: str, marks: Bytes | None = None) -> native.Window:
-    return native.Window(content.ctypes.data, None if marks is None else marks.ctypes.data, content.size, name.encode())
+def _window(content: Bytes, name: str, marks: Bytes | None = None) -> native.MemoryWindow:
+    return native.MemoryWindow(
+        content.ctypes.data, None if marks is None else marks.ctypes.data, content.size, name.encode()
+    )
 
 
-class Kernel:
+class EmulatedKernel:
+    """A PTX kernel that is translated to C and loaded, ready to launch on the CPU."""
+
     def __init__(self, function: Function, translation: Translation, module_globals: Globals, memory: Memory) -> None:
         self._function, self._translation, self._globals, self._memory = function, translation, module_globals, memory
         self._size = sum(block.total() for block in translation.basic_blocks)
         self._library = native.load(translation.text, optimise=self._size <= _OPTIMISED_INSTRUCTIONS)
-        self.parameter_offsets, self.parameter_bytes = offsets(function.parameters)
+        self.parameter_bytes = offsets(function.parameters)[1]
         self.static_shared_bytes = translation.shared.static_bytes
 
     def launch(
@@ -85,7 +90,7 @@ class Kernel:
             raise LaunchError(f"needs {self.static_shared_bytes + shared_bytes} bytes of shared memory")
         arguments = np.frombuffer(parameters + bytes(1), np.uint8)[: self.parameter_bytes]
         windows, occupied = self._windows(arguments), self._translation.shared.occupied(shared_bytes)
-        launch = native.Launch(
+        launch = native.LaunchState(
             entry=ctypes.cast(self._library.entry, ctypes.c_void_p),
             windows=windows,
             window_count=len(windows),
@@ -106,9 +111,9 @@ class Kernel:
             finally:
                 native.runtime().emu_finish()
 
-    def _windows(self, arguments: Bytes) -> "ctypes.Array[native.Window]":
+    def _windows(self, arguments: Bytes) -> "ctypes.Array[native.MemoryWindow]":
         allocations = self._memory.windows
-        windows = (native.Window * (max(allocations, default=native.GLOBAL) + 1))()
+        windows = (native.MemoryWindow * (max(allocations, default=native.GLOBAL) + 1))()
         windows[native.PARAMETER] = _window(arguments, "the parameters")
         windows[native.CONSTANT] = _window(self._globals.constant_bank, "constant memory")
         for number, allocation in allocations.items():
@@ -119,7 +124,7 @@ class Kernel:
     def _run_within(
         self,
         budget: int | None,
-        launch: native.Launch,
+        launch: native.LaunchState,
         grid: Extent,
         over_budget: Callable[[], AbstractContextManager[object]],
     ) -> Counts:
@@ -141,7 +146,7 @@ class Kernel:
         self._look_for_races(launch, grid, sample)
         return Counts(total, len(sample), self._size, totals, max(counts["written_bytes"] for counts in each))
 
-    def _look_for_races(self, launch: native.Launch, grid: Extent, sample: Sequence[int]) -> None:
+    def _look_for_races(self, launch: native.LaunchState, grid: Extent, sample: Sequence[int]) -> None:
         """The sampled blocks lie far apart, so they may share no memory though others do."""
         self._run(launch, neighbours := sampling.neighbours(grid))
         done = {*sample, *neighbours}
@@ -156,7 +161,7 @@ class Kernel:
                 break
             self._run(launch, [number])
 
-    def _run(self, launch: native.Launch, blocks: Sequence[int]) -> collections.Counter[str]:
+    def _run(self, launch: native.LaunchState, blocks: Sequence[int]) -> collections.Counter[str]:
         mixes = self._translation.basic_blocks
         visits, numbers = np.zeros(len(mixes), np.uint64), np.fromiter(blocks, np.uint64, len(blocks))
         launch.warp_visits, launch.counts = visits.ctypes.data, (0,) * len(native.COUNTERS)
@@ -170,7 +175,7 @@ class Kernel:
 
 
 class Program:
-    """Its global variables are allocated in `memory`. A kernel is translated when it is first asked for."""
+    """A PTX module loaded into emulated `memory`. A kernel is translated when it is first asked for."""
 
     def __init__(self, module: Module, memory: Memory) -> None:
         if not any(
@@ -179,14 +184,14 @@ class Program:
             raise UnsupportedError("the emulator needs .address_size 64")
         self.module, self._memory = module, memory
         self._globals = Globals(module, memory)
-        self._kernels: dict[str, Kernel] = {}
+        self._kernels: dict[str, EmulatedKernel] = {}
 
-    def kernel(self, name: str) -> Kernel:
+    def kernel(self, name: str) -> EmulatedKernel:
         """Raises KeyError if the module has none of this name."""
         if name not in self._kernels:
             function = self.module.kernels[name]
             translation = translate(self.module, function, self._globals)
-            self._kernels[name] = Kernel(function, translation, self._globals, self._memory)
+            self._kernels[name] = EmulatedKernel(function, translation, self._globals, self._memory)
         return self._kernels[name]
 
     def variable(self, name: str) -> Bytes:

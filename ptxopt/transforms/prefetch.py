@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from ptxopt.analysis.blocks import Node
 from ptxopt.analysis.effects import names_in
-from ptxopt.analysis.kernel import Kernel
+from ptxopt.analysis.kernel import AnalysedKernel
 from ptxopt.syntax import TYPE_BITS, Instruction
 
 _LINE_BYTES = 128
@@ -13,13 +13,13 @@ _LINE_BYTES = 128
 _PAST_L1 = frozenset(("cg", "cv", "L1::no_allocate"))
 
 
-def _can_prefetch(kernel: Kernel, level: str, load: Instruction) -> bool:
+def _can_prefetch(kernel: AnalysedKernel, level: str, load: Instruction) -> bool:
     """ptxas takes a load from an address in a 16-bit register, but no prefetch."""
     declared = kernel.register_type(next(iter(names_in(load.operands[1])), ""))
     return TYPE_BITS.get(declared or "", 64) >= 32 and (level != "L1" or _PAST_L1.isdisjoint(load.modifiers))
 
 
-def _prefetched(kernel: Kernel, level: str, run: list[Node]) -> list[Node]:
+def _prefetched(kernel: AnalysedKernel, level: str, run: list[Node]) -> list[Node]:
     """One prefetch for each line, as soon as its address and its guard are known. It names only an address
     that the load itself will read."""
     ready: dict[str, int] = {}
@@ -40,5 +40,5 @@ def _prefetched(kernel: Kernel, level: str, run: list[Node]) -> list[Node]:
     return [each for at, node in enumerate(run) for each in (*before.get(at, ()), node)]
 
 
-def add_prefetches(level: str, kernel: Kernel) -> Kernel:
+def add_prefetches(level: str, kernel: AnalysedKernel) -> AnalysedKernel:
     return kernel.rewritten(functools.partial(_prefetched, kernel, level)) if kernel.demands.has_caches else kernel

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ptxopt.analysis.blocks import Node
 from ptxopt.analysis.dependences import predecessors, windows
-from ptxopt.analysis.kernel import Kernel
+from ptxopt.analysis.kernel import AnalysedKernel
 from ptxopt.syntax import Instruction
 
 Graph = Sequence[set[int]]
@@ -88,7 +88,7 @@ def _scheduled(run: Sequence[Node], style: str, no_alias: bool) -> list[Node]:
     return order
 
 
-def schedule(style: str, kernel: Kernel) -> Kernel:
+def schedule(style: str, kernel: AnalysedKernel) -> AnalysedKernel:
     def rewrite(run: list[Node]) -> list[Node]:
         if len(run) < 2:
             return run

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ptxopt.analysis.aliasing import Access, conflict
 from ptxopt.analysis.blocks import Node
 from ptxopt.analysis.effects import address_of, names_in
-from ptxopt.analysis.kernel import Kernel
-from ptxopt.analysis.registers import add, known
+from ptxopt.analysis.kernel import AnalysedKernel
+from ptxopt.analysis.known_bits import add, known
 from ptxopt.syntax import TYPE_BITS, Address, Group, Instruction, Literal, Name, Operand
 
 _MAX_BYTES = 16
@@ -60,7 +60,7 @@ def _resized(part: _Part, shift: int, values: Sequence[Operand], type_name: str)
     return Instruction(old.opcode, tuple(modifiers), operands, old.guard, old.line), moved
 
 
-def _common_type(kernel: Kernel, parts: Sequence[_Part]) -> str | None:
+def _common_type(kernel: AnalysedKernel, parts: Sequence[_Part]) -> str | None:
     """The type of one access for all of these, if ptxas takes their values in one vector.
 
     It wants them of one width, and takes untyped registers beside floats or integers, but not those two together.
@@ -101,7 +101,7 @@ def _can_move(part: _Part, to: int, slots: list[Node | None], fellows: set[int],
     return True
 
 
-def _merge(kernel: Kernel, parts: Sequence[_Part], slots: list[Node | None]) -> bool:
+def _merge(kernel: AnalysedKernel, parts: Sequence[_Part], slots: list[Node | None]) -> bool:
     """Put one access in the place of the first or the last of these adjacent ones, if the others can go there."""
     values, places = [value for part in parts for value in part.values], {part.place for part in parts}
     stores, by_place = parts[0].access.reach.stores, sorted(parts, key=lambda part: part.place)
@@ -122,7 +122,7 @@ def _merge(kernel: Kernel, parts: Sequence[_Part], slots: list[Node | None]) -> 
     return False
 
 
-def _merged(kernel: Kernel, stores: bool, run: list[Node]) -> list[Node]:
+def _merged(kernel: AnalysedKernel, stores: bool, run: list[Node]) -> list[Node]:
     # Those that can share an instruction, by offset. An address that is accessed again starts another set.
     sets: dict[Hashable, dict[int, _Part]] = defaultdict(dict)
     repeats: dict[Hashable, int] = defaultdict(int)
@@ -150,15 +150,15 @@ def _merged(kernel: Kernel, stores: bool, run: list[Node]) -> list[Node]:
     return [node for node in slots if node is not None]
 
 
-def merge_loads(kernel: Kernel) -> Kernel:
+def merge_loads(kernel: AnalysedKernel) -> AnalysedKernel:
     return kernel.rewritten(functools.partial(_merged, kernel, False))
 
 
-def merge_stores(kernel: Kernel) -> Kernel:
+def merge_stores(kernel: AnalysedKernel) -> AnalysedKernel:
     return kernel.rewritten(functools.partial(_merged, kernel, True))
 
 
-def _scalar_type(kernel: Kernel, part: _Part, value: Operand) -> str | None:
+def _scalar_type(kernel: AnalysedKernel, part: _Part, value: Operand) -> str | None:
     """In a vector ptxas lets a register differ in kind from the load. Alone it does so only if the load is untyped."""
     own, declared = part.access.reach.type, kernel.register_type(str(value))
     if declared is None or "b" in (own[0], declared[0]) or (own[0] == "f") == (declared[0] == "f"):
@@ -166,7 +166,7 @@ def _scalar_type(kernel: Kernel, part: _Part, value: Operand) -> str | None:
     return f"b{TYPE_BITS[own]}" if TYPE_BITS[own] == TYPE_BITS[declared] else None
 
 
-def _split(kernel: Kernel, run: list[Node]) -> list[Node]:
+def _split(kernel: AnalysedKernel, run: list[Node]) -> list[Node]:
     pieces: list[list[Node]] = [[node] for node in run]
     for part in _parts(run, stores=False):
         # The widest loads have eviction hints that no narrower one may.
@@ -183,5 +183,5 @@ def _split(kernel: Kernel, run: list[Node]) -> list[Node]:
     return [node for nodes in pieces for node in nodes]
 
 
-def split_loads(kernel: Kernel) -> Kernel:
+def split_loads(kernel: AnalysedKernel) -> AnalysedKernel:
     return kernel.rewritten(functools.partial(_split, kernel))

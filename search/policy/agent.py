@@ -9,7 +9,7 @@ import torch
 from farm.records.candidate import Candidate, Config, Observation, Value
 from farm.records.log import Subject
 from farm.search.policy import gradient
-from farm.search.policy.episodes import Episode, Layout, Step
+from farm.search.policy.episodes import Choice, Episode, Layout
 from farm.search.policy.file import Policy
 from farm.search.policy.network import one_thread
 from farm.search.sequences import ActionMask, Sequence
@@ -23,6 +23,8 @@ _REMEMBERED = 20_000  # masks
 
 
 class Agent:
+    """Draws candidates for one task from a policy, and updates its copy of the policy from the results."""
+
     def __init__(self, policy: Policy, subject: Subject, space: Space, generator: random.Random) -> None:
         self._space, self._generator, self._network = space, generator, policy.learner()
         values = {name: parameter.values for name, parameter in space.parameters.items()}
@@ -30,33 +32,33 @@ class Agent:
         self._chances = self._layout.chances(self._network)
         self._anchor = copy.deepcopy(self._network)
         self._optimizer: torch.optim.Optimizer | None = None
-        self._masks: dict[tuple[Value, ...], Step] = {}
+        self._masks: dict[tuple[Value, ...], Choice] = {}
         self._results: list[tuple[Observation, ActionMask | None, Sequence]] = []
         self._elite: list[int] = []
         self._learned = 0
 
-    def config(self, heat: float) -> Candidate:
+    def config(self, temperature: float) -> Candidate:
         chosen: dict[str, Value] = {}
         for name in self._layout.parameters:
             step = self._value_step(chosen, name)
             if not len(step.options):  # the masks could not see this dead end coming
                 break
-            chosen[name] = self._layout.options[self._draw(self._numbers(chosen), step, heat)]
+            chosen[name] = self._layout.options[self._draw(self._numbers(chosen), step, temperature)]
         return Candidate.of(self._space.repair({**self._space.default, **chosen}, self._generator))
 
-    def sequence(self, action_mask: ActionMask, heat: float) -> Sequence:
-        """With no `heat`, the likeliest transform at each step."""
-        return tuple(action for action, _ in self.steps(action_mask, heat) if action != STOP)
+    def sequence(self, action_mask: ActionMask, temperature: float) -> Sequence:
+        """With no `temperature`, the likeliest transform at each step."""
+        return tuple(action for action, _ in self.steps(action_mask, temperature) if action != STOP)
 
-    def steps(self, action_mask: ActionMask, heat: float) -> Iterator[tuple[str, dict[str, float]]]:
+    def steps(self, action_mask: ActionMask, temperature: float) -> Iterator[tuple[str, dict[str, float]]]:
         """Each action that it takes, with the probabilities of all that it could have."""
         so_far = self._numbers(action_mask.config.config)
         begun: Sequence = ()
         while len(begun) < MAX_STEPS:
             step = self._layout.action_step(begun, actions := action_mask.steps_after(begun), action_mask.features)
-            probabilities = dict(zip(actions, self._chances(so_far, step, heat or 1), strict=True))
+            probabilities = dict(zip(actions, self._chances(so_far, step, temperature or 1), strict=True))
             drawn = self._generator.choices(actions, list(probabilities.values()))[0]
-            action = drawn if heat else max(actions, key=probabilities.__getitem__)
+            action = drawn if temperature else max(actions, key=probabilities.__getitem__)
             yield action, probabilities
             if action == STOP:
                 return
@@ -106,7 +108,7 @@ class Agent:
             self._layout.sequence_steps(action_mask, sequence, observation.features) if action_mask else []
         )
 
-    def _value_step(self, chosen: Mapping[str, Value], name: str) -> Step:
+    def _value_step(self, chosen: Mapping[str, Value], name: str) -> Choice:
         if (key := tuple(chosen.values())) not in self._masks:
             if len(self._masks) > _REMEMBERED:
                 self._masks.clear()
@@ -116,13 +118,13 @@ class Agent:
     def _numbers(self, config: Config) -> list[int]:
         return [self._layout.number(name, config[name]) for name in self._layout.parameters if name in config]
 
-    def _draw(self, so_far: list[int], step: Step, heat: float) -> int:
+    def _draw(self, so_far: list[int], step: Choice, temperature: float) -> int:
         if len(step.options) == 1:
             return int(step.options[0])
-        return int(self._generator.choices(step.options.tolist(), self._chances(so_far, step, heat))[0])
+        return int(self._generator.choices(step.options.tolist(), self._chances(so_far, step, temperature))[0])
 
 
 def predict(policy: Policy, subject: Subject, features: Mapping[str, float]) -> list[tuple[str, dict[str, float]]]:
     """The likeliest action at each step, for PTX of an unknown config. Only the rules of a sequence mask any."""
     agent = Agent(policy, subject, Space({}), random.Random(0))
-    return list(agent.steps(ActionMask(Candidate(()), features=features), heat=0))
+    return list(agent.steps(ActionMask(Candidate(()), features=features), temperature=0))

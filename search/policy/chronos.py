@@ -14,6 +14,8 @@ _HIDDEN = 128
 
 
 class Chronos(nn.Module):
+    """The multilayer perceptron of a Chronos checkpoint, which scores the next PTX transform."""
+
     def __init__(self) -> None:
         super().__init__()
         sizes = [(len(NAMES) + 2 * len(ACTIONS), _HIDDEN), (_HIDDEN, _HIDDEN), (_HIDDEN, len(ACTIONS))]

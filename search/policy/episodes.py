@@ -14,7 +14,7 @@ from farm.records.candidate import Value
 from farm.records.log import Subject
 from farm.search.policy import tokens
 from farm.search.policy.chronos import Chronos
-from farm.search.policy.network import Network, one_thread
+from farm.search.policy.network import PolicyNetwork, one_thread
 from farm.search.sequences import ActionMask
 from ptxopt.actions import ACTIONS, MAX_STEPS, STOP
 
@@ -26,8 +26,8 @@ Features = Mapping[str, float] | None
 
 
 @dataclass(frozen=True)
-class Step:
-    """The options that are open, and the logits that they have before the network adds its own."""
+class Choice:
+    """One choice in an episode: the open options, and their logits before the network adds its own."""
 
     options: NDArray[np.intp]
     logits: NDArray[np.float32]
@@ -43,16 +43,20 @@ class Batch:
     features: Tensor  # episode, step, feature
 
 
-Episode = Sequence[tuple[Step, int]]
-# The probability of each of a step's options, after the choices so far and at a heat. More heat evens them out.
-Chances = Callable[[Sequence[int], Step, float], list[float]]
+Episode = Sequence[tuple[Choice, int]]
+# The probability of each of a step's options, after the choices so far and at a softmax temperature.
+Chances = Callable[[Sequence[int], Choice, float], list[float]]
 
 
 class Layout:
     """One task's options, numbered: the actions first, and then each parameter's values."""
 
     def __init__(
-        self, network: Network, subject: Subject, values: Mapping[str, Iterable[Value]], advisor: Chronos | None = None
+        self,
+        network: PolicyNetwork,
+        subject: Subject,
+        values: Mapping[str, Iterable[Value]],
+        advisor: Chronos | None = None,
     ) -> None:
         pairs = [(name, value) for name in sorted(values) for value in values[name]]
         self.options: list[Value] = [*ACTIONS, *(value for _, value in pairs)]
@@ -69,19 +73,19 @@ class Layout:
     def number(self, name: str, value: Value) -> int:
         return self._numbers[name, value]
 
-    def value_step(self, name: str, values: Iterable[Value]) -> Step:
+    def value_step(self, name: str, values: Iterable[Value]) -> Choice:
         options = np.array([self._numbers[name, value] for value in values], np.intp)
-        return Step(options, np.zeros(len(options), np.float32))
+        return Choice(options, np.zeros(len(options), np.float32))
 
-    def action_step(self, begun: Sequence[str], actions: Sequence[str], features: Features) -> Step:
+    def action_step(self, begun: Sequence[str], actions: Sequence[str], features: Features) -> Choice:
         options = np.array(list(map(ACTIONS.index, actions)), np.intp)
         if self._advisor is not None and features:
-            return Step(options, self._advisor.logits(features, begun)[options], features)
-        return Step(options, np.array([_STOP_LOGIT * (name == STOP) for name in actions], np.float32), features)
+            return Choice(options, self._advisor.logits(features, begun)[options], features)
+        return Choice(options, np.array([_STOP_LOGIT * (name == STOP) for name in actions], np.float32), features)
 
     def sequence_steps(
         self, action_mask: ActionMask, sequence: tuple[str, ...], features: Features
-    ) -> list[tuple[Step, int]]:
+    ) -> list[tuple[Choice, int]]:
         """The steps that lead to a sequence that was tried, and so was allowed, whatever `action_mask` has guessed."""
         steps = []
         for at, action in enumerate((*sequence, STOP)[:MAX_STEPS]):
@@ -101,7 +105,7 @@ class Layout:
                     features[row, at] = tokens.features(step.features)
         return Batch(*map(torch.from_numpy, (choices, logits, features)))
 
-    def log_probabilities(self, network: Network, batch: Batch, knows_device: bool = True) -> Tensor:
+    def log_probabilities(self, network: PolicyNetwork, batch: Batch, knows_device: bool = True) -> Tensor:
         """Of each whole episode."""
         heard = self._options.of(network.heard)[batch.choices]
         context = self._context.of(network.heard)[: 1 + knows_device].sum(0)
@@ -109,19 +113,19 @@ class Layout:
         logits: Tensor = network(states, self._options.of(network.scored)) + batch.logits
         return logits.log_softmax(-1).gather(-1, batch.choices[..., None]).sum((1, 2))
 
-    def chances(self, network: Network) -> Chances:
+    def chances(self, network: PolicyNetwork) -> Chances:
         """By the network's weights as they are now."""
         with torch.no_grad(), one_thread():
             context = self._context.of(network.heard).sum(0)
             heard, scored = self._options.of(network.heard), self._options.of(network.scored)
 
-        def of(so_far: Sequence[int], step: Step, heat: float) -> list[float]:
+        def of(so_far: Sequence[int], step: Choice, temperature: float) -> list[float]:
             with torch.no_grad(), one_thread():
                 state = context + heard[list(so_far)].sum(0)
                 if step.features:
                     state += network.features(torch.tensor(tokens.features(step.features)))
                 logits = network(state, scored[step.options]) + torch.from_numpy(step.logits)
-                probabilities: list[float] = (logits.double() / heat).softmax(0).tolist()
+                probabilities: list[float] = (logits.double() / temperature).softmax(0).tolist()
             return probabilities
 
         return of

@@ -19,7 +19,7 @@ from farm.records.errors import FarmError
 from farm.records.log import Subject
 from farm.search.policy import tokens
 from farm.search.policy.chronos import Chronos
-from farm.search.policy.network import Network
+from farm.search.policy.network import PolicyNetwork
 
 FORMAT, FORMAT_VERSION = "kernelfarm policy", 1
 MAX_BYTES = 256 << 20
@@ -28,15 +28,17 @@ _MAX_WEIGHT = 1e9  # beyond it, sums may overflow
 
 @dataclass(frozen=True)
 class Policy:
+    """A policy's networks, and the record of its training."""
+
     name: str | None = None  # what trials name it by: its file's name and digest
-    network: Network = field(default_factory=Network)
+    network: PolicyNetwork = field(default_factory=PolicyNetwork)
     advisor: Chronos | None = None
     record: Mapping[str, Any] = field(default_factory=dict)  # of its training
 
     def knows(self, kernel: str) -> bool:
         return tokens.kernel(Subject(kernel)).keys() <= self.network.tokens.keys()
 
-    def learner(self) -> Network:
+    def learner(self) -> PolicyNetwork:
         """A network to go on learning with. The policy stays as it is."""
         return copy.deepcopy(self.network)
 
@@ -77,7 +79,7 @@ def _policy(name: str, saved: Any) -> Policy:
     names, record = saved.get("tokens"), saved.get("record")
     if not isinstance(names, list) or len({name for name in names if isinstance(name, str)}) != len(names):
         raise ValueError("its list of tokens is damaged")
-    _fill(network := Network(names), saved.get("weights"), "a kernelfarm policy")
+    _fill(network := PolicyNetwork(names), saved.get("weights"), "a kernelfarm policy")
     return Policy(name, network, record=record if isinstance(record, dict) else {})
 
 
@@ -112,7 +114,7 @@ def name_of(path: Path, content: bytes) -> str:
     return f"{path.name}@{hashlib.sha256(content).hexdigest()[:12]}"
 
 
-def save(path: Path, network: Network, record: Mapping[str, Any]) -> str:
+def save(path: Path, network: PolicyNetwork, record: Mapping[str, Any]) -> str:
     """A reader finds the old file or the new one, whole, whenever this is cut short. Returns the policy's name."""
     header = {"format": FORMAT, "format_version": FORMAT_VERSION, "record": dict(record)}
     torch.save(header | {"tokens": list(network.tokens), "weights": network.state_dict()}, buffer := io.BytesIO())

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from farm.search.policy.network import Network
+from farm.search.policy.network import PolicyNetwork
 
 # How many nats likelier a candidate should become for each standard deviation of advantage.
 _GREED = 3.0
@@ -36,5 +36,5 @@ def loss(log_probabilities: Tensor, advantage: Tensor, anchor: Tensor | float = 
     return -((charged - charged.mean()) * log_probabilities).mean()
 
 
-def optimizer(network: Network, rate: float, decay: float = 0) -> torch.optim.Optimizer:
+def optimizer(network: PolicyNetwork, rate: float, decay: float = 0) -> torch.optim.Optimizer:
     return torch.optim.AdamW(network.parameters(), rate, weight_decay=decay, fused=True)

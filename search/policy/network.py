@@ -36,8 +36,8 @@ class Bags:
         return nn.functional.embedding_bag(self.rows, table, self.starts, mode="sum", per_sample_weights=self.weights)
 
 
-class Network(nn.Module):
-    """Until it is trained it scores all options alike."""
+class PolicyNetwork(nn.Module):
+    """The policy's neural network, which scores each choice's options. Untrained, it scores all alike."""
 
     def __init__(self, tokens: Sequence[str] = (), seed: int = 0) -> None:
         super().__init__()

@@ -16,7 +16,7 @@ from farm.search.policy import gradient
 from farm.search.policy.chronos import Chronos
 from farm.search.policy.episodes import Layout
 from farm.search.policy.file import Policy
-from farm.search.policy.network import Network
+from farm.search.policy.network import PolicyNetwork
 from farm.search.sequences import ActionMask
 from ptxopt.actions import TRANSFORMS
 
@@ -58,10 +58,10 @@ def split(logs: Sequence[Log], share: float, by_trials: bool = False) -> tuple[l
     return kept, out, "trials" if out else "nothing"
 
 
-class _Lesson:
+class _TrainingTask:
     """One log as episodes. A log does not tell what was allowed, so the masks leave out what it never tried."""
 
-    def __init__(self, network: Network, log: Log, advisor: Chronos | None = None) -> None:
+    def __init__(self, network: PolicyNetwork, log: Log, advisor: Chronos | None = None) -> None:
         names = min(log.observations, key=_time).candidate.config.keys()  # a spec may have gained or lost some
         ranked = sorted((each for each in log.observations if each.candidate.config.keys() == names), key=_time)
         self._ranked = ranked
@@ -78,7 +78,9 @@ class _Lesson:
     def __len__(self) -> int:
         return len(self._ranked)
 
-    def log_probabilities(self, network: Network, members: Sequence[int], knows_device: bool = True) -> torch.Tensor:
+    def log_probabilities(
+        self, network: PolicyNetwork, members: Sequence[int], knows_device: bool = True
+    ) -> torch.Tensor:
         episodes = []
         for observation in (self._ranked[at] for at in members):
             candidate, config = observation.candidate, observation.candidate.config
@@ -95,14 +97,16 @@ class _Lesson:
 
 
 class Training:
-    def __init__(self, logs: Sequence[Log], seed: int, network: Network | None = None, done: int = 0) -> None:
+    """A run of policy-gradient training on recorded trials."""
+
+    def __init__(self, logs: Sequence[Log], seed: int, network: PolicyNetwork | None = None, done: int = 0) -> None:
         """Carries on from a `network` that has `done` steps."""
-        self.network, self.done = network or Network(seed=seed % 2**31), done
+        self.network, self.done = network or PolicyNetwork(seed=seed % 2**31), done
         self._generator = random.Random(f"{seed} {done}")
-        self._lessons = [_Lesson(self.network, log) for log in logs]
-        self._weights = [math.sqrt(len(lesson)) for lesson in self._lessons]
+        self._tasks = [_TrainingTask(self.network, log) for log in logs]
+        self._weights = [math.sqrt(len(lesson)) for lesson in self._tasks]
         kernels = len({log.subject.kernel for log in logs})
-        steps = _EPOCHS * sum(map(len, self._lessons)) // (_GROUP * _GROUPS_PER_STEP)
+        steps = _EPOCHS * sum(map(len, self._tasks)) // (_GROUP * _GROUPS_PER_STEP)
         self.steps = min(max(steps, _FEWEST_STEPS * kernels), _MOST_STEPS)
         self._optimizer = gradient.optimizer(self.network, _RATE, _DECAY / kernels)
 
@@ -110,7 +114,7 @@ class Training:
         """`progress` goes from 0 to 1, by the steps or by the clock. The steps get smaller towards the end."""
         self._optimizer.param_groups[0]["lr"] = _RATE * min(1, 2 * (1 - progress))
         self._optimizer.zero_grad()
-        for lesson in self._generator.choices(self._lessons, self._weights, k=_GROUPS_PER_STEP):
+        for lesson in self._generator.choices(self._tasks, self._weights, k=_GROUPS_PER_STEP):
             group, knows_device = lesson.group(self._generator), self._generator.random() >= _ANONYMOUS
             chances = lesson.log_probabilities(self.network, group, knows_device)
             torch.autograd.backward(gradient.loss(chances, lesson.advantages[group]))
@@ -122,7 +126,7 @@ def score(policy: Policy, logs: Sequence[Log]) -> float:
     """The speed of a candidate that the policy draws from among a log's, as a share of that log's best; on average."""
     network, scores = policy.learner(), []
     for log in logs:
-        lesson = _Lesson(network, log, policy.advisor)
+        lesson = _TrainingTask(network, log, policy.advisor)
         with torch.no_grad():
             parts = (range(at, min(at + 256, len(lesson))) for at in range(0, len(lesson), 256))
             chances = torch.cat([lesson.log_probabilities(network, part) for part in parts])

@@ -2,25 +2,28 @@
 
 from farm.records.candidate import Candidate, Observation
 from farm.search.sequences import ActionMask
-from farm.search.strategies import Sequencer, Setting, create
-from farm.search.strategies.random import Random
+from farm.search.strategies import Strategy, resolve
+from farm.search.strategies.random import RandomSearch
 
 _COUNTABLE = 1000
 _POLICY_OPENING, _POLICY_TURN = 4, 8  # a policy makes the first proposals, and then one in so many
 
 
-class Auto:
-    def __init__(self, setting: Setting) -> None:
-        self._random, self._proposed = Random(setting), 0
+class AutoSearch(Strategy):
+    """The default strategy: a Gaussian process, taking turns with a policy if one is given."""
+
+    def start(self) -> None:
+        setting = self.setting
+        self._random, self._proposed = RandomSearch().for_task(setting), 0
         self._gp = self._rl = None
         # A budget that covers the whole space leaves nothing to decide, so nothing is spent on deciding.
         if setting.joint or setting.trials is None or setting.space.size(min(setting.trials, _COUNTABLE)) is None:
-            from farm.search.strategies.gp import Gp
+            from farm.search.strategies.gp import GpSearch
 
-            self._gp = Gp(setting)
+            self._gp = GpSearch().for_task(setting)
         if policy := setting.knowledge.policy:
             knows_values = policy.knows(setting.knowledge.subject.kernel)
-            self._rl = create("rl", setting) if setting.joint or knows_values else None
+            self._rl = resolve("rl").for_task(setting) if setting.joint or knows_values else None
 
     def propose(self) -> Candidate | None:
         self._proposed += 1
@@ -32,11 +35,8 @@ class Auto:
         return (self._gp or self._random).propose()
 
     def sequence(self, wish: Candidate, action_mask: ActionMask) -> Candidate:
-        return self._rl.sequence(wish, action_mask) if isinstance(self._rl, Sequencer) else wish
+        return self._rl.sequence(wish, action_mask) if self._rl else wish
 
     def tell(self, observation: Observation) -> None:
         for learner in filter(None, (self._gp, self._rl)):
             learner.tell(observation)
-
-
-STRATEGY = Auto

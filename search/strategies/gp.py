@@ -7,11 +7,11 @@ import math
 import numpy as np
 
 from farm.records.candidate import Candidate, Observation
-from farm.search.strategies import Setting
-from farm.search.strategies.random import Random
+from farm.search.strategies import Strategy
+from farm.search.strategies.random import RandomSearch
 from farm.search.surrogate import process
 from farm.search.surrogate.encoding import Array
-from farm.search.surrogate.pool import Pool
+from farm.search.surrogate.pool import CandidatePool
 from farm.search.surrogate.posterior import Posterior
 from farm.search.surrogate.prior import Prior
 
@@ -27,12 +27,14 @@ _DOUBT = 0.6  # of each input's relevance
 # So it looks harder at differences among the fast, and every so often changes just one thing of the leader.
 _WARM_SPEED_WEIGHT, _LOCAL_TURN = 1.0, 3
 _IN_FLIGHT = 256  # a proposal that is older than so many others is taken to be lost
-_STRANGERS, _CLIMBS = 12, 2  # for each proposal in a large space: random members, and steps towards more promise
+_RANDOM_DRAWS, _CLIMBS = 12, 2  # for each proposal in a large space: random members, and hill-climbing steps
 
 
-class Gp:
-    def __init__(self, setting: Setting) -> None:
-        self._setting, self._random = setting, Random(setting)
+class GpSearch(Strategy):
+    """Bayesian optimization with a Gaussian process and expected improvement."""
+
+    def start(self) -> None:
+        self._random = RandomSearch().for_task(self.setting)
         self._times: dict[Candidate, float | None] = {}
         self._fastest: list[tuple[float, Candidate]] = []
         self._waiting: dict[Candidate, None] = {}
@@ -43,16 +45,18 @@ class Gp:
 
     @functools.cached_property
     def _prior(self) -> Prior:
-        setting = self._setting
+        setting = self.setting
         return Prior(setting.space, setting.joint, setting.knowledge.history(), setting.generator)
 
     @functools.cached_property
-    def _pool(self) -> Pool:
-        pool = Pool(self._setting, self._prior)
+    def _pool(self) -> CandidatePool:
+        setting = self.setting
+        action_masks = setting.action_masks if setting.joint else None
+        pool = CandidatePool(setting.space, setting.generator, setting.taken, action_masks, self._prior)
         pool.close(self._times)
         if not pool.is_whole:
-            favourites = [[self._offered(each) for each in its] for its in self._prior.favourites]
-            pool.explore([its[0] for its in favourites], [each for its in favourites for each in its])
+            top_candidates = [[self._offered(each) for each in its] for its in self._prior.top_candidates]
+            pool.explore([its[0] for its in top_candidates], [each for its in top_candidates for each in its])
         return pool
 
     def propose(self) -> Candidate | None:
@@ -84,21 +88,21 @@ class Gp:
 
     def _offered(self, candidate: Candidate) -> Candidate:
         return (
-            self._setting.action_masks[candidate.plain].candidate(candidate.transforms)
-            if self._setting.joint
+            self.setting.action_masks[candidate.plain].candidate(candidate.transforms)
+            if self.setting.joint
             else candidate
         )
 
     def _open(self) -> Candidate | None:
         """The winners of the nearest sources, and then random candidates, until there is something to learn from."""
         prior, begun = self._prior, len(self._times) + len(self._waiting)
-        for copy in (self._offered(its[0]) for its in prior.favourites[:_COPIES]):
-            if copy not in self._setting.taken:
+        for copy in (self._offered(its[0]) for its in prior.top_candidates[:_COPIES]):
+            if copy not in self.setting.taken:
                 return copy
         if begun >= (_WARM_OPENING if prior.is_warm else _OPENING) and (prior.is_warm or len(self._times) > 2):
             return None
         drawn = self._draw(16)
-        return self._setting.generator.choices(drawn, prior.chances(drawn))[0] if drawn else None
+        return self.setting.generator.choices(drawn, prior.chances(drawn))[0] if drawn else None
 
     def _draw(self, count: int) -> list[Candidate]:
         drawn: list[Candidate] = []
@@ -109,15 +113,15 @@ class Gp:
     def _choose(self) -> Candidate | None:
         pool, posterior = self._pool, self._catch_up()
         if not pool.is_whole:
-            pool.explore([candidate for _, candidate in self._fastest[:3]], self._draw(_STRANGERS))
+            pool.explore([candidate for _, candidate in self._fastest[:3]], self._draw(_RANDOM_DRAWS))
         scores = self._scores(posterior.design)
         if self._prior.is_warm and self._fastest and (len(self._times) + len(self._waiting)) % _LOCAL_TURN == 0:
             posterior.grow(pool.points)
-            if near := pool.best(posterior.promise(scores, _MARGIN, pool.closed_beyond(self._fastest[0][1]))):
+            if near := pool.best(posterior.improvement(scores, _MARGIN, pool.closed_beyond(self._fastest[0][1]))):
                 return near
         for climb in range(_CLIMBS + 1):
             posterior.grow(pool.points)
-            best = pool.best(posterior.promise(scores, _MARGIN, pool.closed))
+            best = pool.best(posterior.improvement(scores, _MARGIN, pool.closed))
             if best is None or pool.is_whole or climb == _CLIMBS or not pool.explore([best]):
                 break
         return best
@@ -140,14 +144,14 @@ class Gp:
                     posterior.add(number)
             return posterior
         if posterior is not None and not pool.is_whole:
-            pool.thin(posterior.promise(self._scores(posterior.design), _MARGIN, pool.closed))
+            pool.thin(posterior.improvement(self._scores(posterior.design), _MARGIN, pool.closed))
         self._posterior = self._fit()
         return self._posterior
 
     def _fit(self) -> Posterior:
         pool, expected, told = self._pool, self._prior.kernel, list(self._times)
         if len(told) > _FASTEST + _LATEST + _OTHERS:
-            others = self._setting.generator.sample(told, _OTHERS)
+            others = self.setting.generator.sample(told, _OTHERS)
             told = list(dict.fromkeys([*(candidate for _, candidate in self._fastest), *told[-_LATEST:], *others]))
         design = pool.admit([*told, *(each for each in self._waiting if each not in self._times)])
         if len(told) > 2:
@@ -156,6 +160,3 @@ class Gp:
             self._kernel = process.fit(points, residuals, expected, _DOUBT, self._kernel or expected, steps=12)
         self._next_fit = max(len(self._times) + 2, _GROWTH * len(self._times))
         return Posterior(self._kernel or expected, pool.points, design, _ROOM)
-
-
-STRATEGY = Gp

@@ -1,19 +1,15 @@
 """Every config in turn, in the order of the spec's values."""
 
-from farm.records.candidate import Candidate, Observation
-from farm.search.strategies import Setting
+from farm.records.candidate import Candidate
+from farm.search.strategies import Strategy
 
 
-class Grid:
-    def __init__(self, setting: Setting) -> None:
-        candidates = map(Candidate.of, setting.space)
-        self._untried = (candidate for candidate in candidates if candidate not in setting.taken)
+class GridSearch(Strategy):
+    """Exhaustive search, in the order of the spec's values."""
+
+    def start(self) -> None:
+        candidates = map(Candidate.of, self.setting.space)
+        self._untried = (candidate for candidate in candidates if candidate not in self.setting.taken)
 
     def propose(self) -> Candidate | None:
         return next(self._untried, None)
-
-    def tell(self, observation: Observation) -> None:
-        """The order does not depend on results."""
-
-
-STRATEGY = Grid

@@ -1,26 +1,19 @@
 """Random candidates."""
 
-from farm.records.candidate import Candidate, Observation
-from farm.search.strategies import Setting
+from farm.records.candidate import Candidate
+from farm.search.strategies import Strategy
 
 _DRAWS = 50
 
 
-class Random:
-    def __init__(self, setting: Setting) -> None:
-        self._setting = setting
+class RandomSearch(Strategy):
+    """Random search."""
 
     def propose(self) -> Candidate | None:
         for _ in range(_DRAWS):
-            candidate = Candidate.of(self._setting.space.sample(self._setting.generator))
-            if self._setting.joint:
-                candidate = self._setting.action_masks[candidate].sample(self._setting.generator)
-            if candidate not in self._setting.taken:
+            candidate = Candidate.of(self.setting.space.sample(self.setting.generator))
+            if self.setting.joint:
+                candidate = self.setting.action_masks[candidate].sample(self.setting.generator)
+            if candidate not in self.setting.taken:
                 return candidate
         return None
-
-    def tell(self, observation: Observation) -> None:
-        """The draws do not depend on results."""
-
-
-STRATEGY = Random

@@ -4,15 +4,18 @@ from farm.records.candidate import Candidate, Observation
 from farm.search.policy.agent import Agent
 from farm.search.policy.file import Policy
 from farm.search.sequences import ActionMask, Sequence
-from farm.search.strategies import Setting
+from farm.search.strategies import Strategy
 
-# A policy that is sure of itself draws what it has tried already, so each further draw is made hotter.
-_HEATS = tuple(1.1**draw for draw in range(24))
+# A policy that is sure of itself draws what it has tried already, so each further draw has a higher temperature.
+_TEMPERATURES = tuple(1.1**draw for draw in range(24))
 
 
-class Rl:
-    def __init__(self, setting: Setting) -> None:
-        self._setting, self._policy = setting, setting.knowledge.policy
+class RlSearch(Strategy):
+    """Reinforcement learning: a policy proposes, and is updated from the results."""
+
+    def start(self) -> None:
+        setting = self.setting
+        self._policy = setting.knowledge.policy
         self._agent = Agent(self._policy or Policy(), setting.knowledge.subject, setting.space, setting.generator)
         self._wishes: set[Candidate] = set()  # made before their config was compiled
         self._drawn: dict[Candidate, Sequence] = {}
@@ -21,15 +24,15 @@ class Rl:
         self._opening: Candidate | None = None
 
     def propose(self) -> Candidate | None:
-        setting = self._setting
+        setting = self.setting
         self._agent.learn()
         if self._opens:
             self._opens, self._opening = False, Candidate.of(setting.space.default)
             return self._opening
-        for heat in _HEATS:
-            candidate = self._agent.config(heat)
+        for temperature in _TEMPERATURES:
+            candidate = self._agent.config(temperature)
             if setting.joint:
-                candidate = self._with_sequence(setting.action_masks[candidate], heat)
+                candidate = self._with_sequence(setting.action_masks[candidate], temperature)
             if candidate not in setting.taken:
                 self._wishes |= {candidate} if setting.joint and candidate.plain not in setting.action_masks else set()
                 return self._credited(candidate)
@@ -37,32 +40,29 @@ class Rl:
 
     def sequence(self, wish: Candidate, action_mask: ActionMask) -> Candidate:
         if wish == self._opening:
-            self._opening, heats = None, (0, *_HEATS)
+            self._opening, temperatures = None, (0, *_TEMPERATURES)
         elif wish in self._wishes:
             self._wishes.remove(wish)
-            heats = _HEATS
+            temperatures = _TEMPERATURES
         else:
             return wish
-        for heat in heats:
-            candidate = self._with_sequence(action_mask, heat)
-            if candidate not in self._setting.taken or (candidate == wish and heats is _HEATS):
+        for temperature in temperatures:
+            candidate = self._with_sequence(action_mask, temperature)
+            if candidate not in self.setting.taken or (candidate == wish and temperatures is _TEMPERATURES):
                 return self._credited(candidate)
         return wish
 
     def tell(self, observation: Observation) -> None:
-        action_mask = self._setting.action_masks[observation.candidate.plain] if self._setting.joint else None
+        action_mask = self.setting.action_masks[observation.candidate.plain] if self.setting.joint else None
         self._agent.note(observation, action_mask, self._drawn.pop(observation.candidate, None))
 
-    def _with_sequence(self, action_mask: ActionMask, heat: float) -> Candidate:
-        candidate = action_mask.candidate(drawn := self._agent.sequence(action_mask, heat))
-        if candidate not in self._setting.taken:
+    def _with_sequence(self, action_mask: ActionMask, temperature: float) -> Candidate:
+        candidate = action_mask.candidate(drawn := self._agent.sequence(action_mask, temperature))
+        if candidate not in self.setting.taken:
             self._drawn[candidate] = drawn
         return candidate
 
     def _credited(self, candidate: Candidate) -> Candidate:
         if self._policy is not None:
-            self._setting.advised.add(candidate)
+            self.setting.advised.add(candidate)
         return candidate
-
-
-STRATEGY = Rl

@@ -9,7 +9,7 @@ import optuna
 
 from farm.records.candidate import Candidate, Observation
 from farm.search.sequences import ActionMask
-from farm.search.strategies import Setting
+from farm.search.strategies import Strategy
 from ptxopt.actions import GROUPS
 
 # A proposal's cost grows with the study, so the study holds only the fastest trials and the latest.
@@ -23,9 +23,11 @@ def _loss(observation: Observation) -> float:
     return math.inf if observation.time_ms is None else observation.time_ms
 
 
-class Tpe:
-    def __init__(self, setting: Setting) -> None:
-        self._setting = setting
+class TpeSearch(Strategy):
+    """Search by Optuna's TPE sampler."""
+
+    def start(self) -> None:
+        setting = self.setting
         # Optuna sees each value's index, so it need not know what kind of value that stands for.
         self._values = {name: parameter.values for name, parameter in setting.space.parameters.items()}
         # Each group of transforms is one more parameter: which of them is taken, if any.
@@ -41,7 +43,7 @@ class Tpe:
         self._in_flight: dict[Candidate, optuna.Trial] = {}
 
     def propose(self) -> Candidate | None:
-        space, generator = self._setting.space, self._setting.generator
+        space, generator = self.setting.space, self.setting.generator
         study = self._study or self._rebuild()
         trial = study.ask(self._distributions)
         self._size += 1
@@ -51,11 +53,11 @@ class Tpe:
         config = space.repair(wanted, generator)
         for _ in range(_DETOURS):
             action_mask = (
-                self._setting.action_masks[Candidate.of(config)]
-                if self._setting.joint
+                self.setting.action_masks[Candidate.of(config)]
+                if self.setting.joint
                 else ActionMask(Candidate.of(config), ())
             )
-            if candidate := action_mask.free_near(tuple(transforms), self._setting.taken, generator):
+            if candidate := action_mask.free_near(tuple(transforms), self.setting.taken, generator):
                 if self._indices(candidate) != trial.params:
                     study.tell(trial, state=optuna.trial.TrialState.FAIL)
                     trial = self._begin(study, candidate)
@@ -104,7 +106,7 @@ class Tpe:
         verbosity = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         with warnings.catch_warnings(action="ignore"):
-            seed = self._setting.generator.getrandbits(32)
+            seed = self.setting.generator.getrandbits(32)
             sampler = optuna.samplers.TPESampler(seed=seed, multivariate=True, constant_liar=True)
         self._study, self._size = optuna.create_study(sampler=sampler), 0
         optuna.logging.set_verbosity(verbosity)
@@ -112,6 +114,3 @@ class Tpe:
             self._add(self._study, observation)
         self._in_flight = {candidate: self._begin(self._study, candidate) for candidate in self._in_flight}
         return self._study
-
-
-STRATEGY = Tpe

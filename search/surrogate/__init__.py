@@ -1,1 +1,1 @@
-"""The Gaussian process behind `gp`: its inputs, its fit, what it takes from history, and whom it scores."""
+"""The surrogate model of the `gp` strategy: a Gaussian process, its inputs, its prior and its candidate pool."""

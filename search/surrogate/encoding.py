@@ -79,6 +79,8 @@ def _sequence_inputs(sequence: Sequence[str]) -> list[float]:
 
 
 class Encoder:
+    """Encodes candidates as the input vectors of the Gaussian process."""
+
     def __init__(self, space: Space, joint: bool) -> None:
         self._columns = {name: _Columns(each) for name, each in space.parameters.items() if len(each.values) > 1}
         self._default, self._joint = space.default, joint

@@ -1,12 +1,14 @@
 """The candidates that the process scores: all of a small space, and of a large one a part that follows the search."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import random
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from farm.records.candidate import Candidate
-from farm.search.strategies import Setting
+from farm.search.action_masks import ActionMasks
+from farm.search.space import Space
 from farm.search.surrogate.encoding import Array, Points
 from ptxopt.actions import GROUP_OF
 
@@ -15,13 +17,24 @@ _KEPT = 2500  # of a larger one, from fit to fit
 _NEIGHBOURS, _REPAIRED = 120, 6  # of one candidate
 
 
-class Pool:
-    def __init__(self, setting: Setting, describe: Callable[[Sequence[Candidate]], Points]) -> None:
-        self._setting, self._describe = setting, describe
-        listing = setting.space.listing(_LISTED, setting.joint)
+class CandidatePool:
+    """The candidates over which expected improvement is maximized."""
+
+    def __init__(
+        self,
+        space: Space,
+        generator: random.Random,
+        taken: Container[Candidate],
+        action_masks: ActionMasks | None,
+        describe: Callable[[Sequence[Candidate]], Points],
+    ) -> None:
+        """`action_masks` is None unless transforms are searched too."""
+        self._space, self._generator, self._taken = space, generator, taken
+        self._action_masks, self._describe = action_masks, describe
+        listing = space.listing(_LISTED, action_masks is not None)
         self.is_whole = listing is not None
-        self._varying = {name: each.values for name, each in setting.space.parameters.items() if len(each.values) > 1}
-        members = listing or [Candidate.of(setting.space.default)]
+        self._varying = {name: each.values for name, each in space.parameters.items() if len(each.values) > 1}
+        members = listing or [Candidate.of(space.default)]
         self._reset(members, describe(members), np.zeros(len(members), np.float32))
 
     def _reset(self, members: list[Candidate], points: Points, closed: Array) -> None:
@@ -49,41 +62,40 @@ class Pool:
         closed[numbers] = self.closed[numbers]
         return closed
 
-    def best(self, promise: Array) -> Candidate | None:
+    def best(self, improvement: Array) -> Candidate | None:
         """The most promising member that may be proposed."""
-        setting = self._setting
-        while promise[number := int(promise.argmax())] > -math.inf:
-            member = self.members[number]
-            applies = not setting.joint or setting.action_masks[member.plain].candidate(member.transforms) == member
-            if applies and member not in setting.taken:
+        while improvement[number := int(improvement.argmax())] > -math.inf:
+            member, masks = self.members[number], self._action_masks
+            applies = masks is None or masks[member.plain].candidate(member.transforms) == member
+            if applies and member not in self._taken:
                 return member
-            promise[number], self.closed[number] = -math.inf, math.inf
+            improvement[number], self.closed[number] = -math.inf, math.inf
         return None
 
-    def thin(self, promise: Array) -> None:
+    def thin(self, improvement: Array) -> None:
         """Drop the least promising. The others get new numbers."""
         if not self.is_whole and len(self.members) > _KEPT:
-            kept = np.argsort(-promise, kind="stable")[:_KEPT]
+            kept = np.argsort(-improvement, kind="stable")[:_KEPT]
             self._reset([self.members[number] for number in kept], self.points[kept], self.closed[kept])
 
-    def explore(self, around: Iterable[Candidate], strangers: Iterable[Candidate] = ()) -> bool:
+    def explore(self, around: Iterable[Candidate], others: Iterable[Candidate] = ()) -> bool:
         """Admit the neighbours of some candidates, and some others. Returns whether any was new."""
         size, centres = len(self.members), [each for each in dict.fromkeys(around) if each not in self._explored]
         self._explored.update(centres)
-        found = [*strangers, *(neighbour for centre in centres for neighbour in self._neighbours(centre))]
-        self.admit([candidate for candidate in found if candidate not in self._setting.taken])
+        found = [*others, *(neighbour for centre in centres for neighbour in self._neighbours(centre))]
+        self.admit([candidate for candidate in found if candidate not in self._taken])
         return len(self.members) > size
 
     def _neighbours(self, centre: Candidate) -> Iterator[Candidate]:
-        space, generator, action_masks = self._setting.space, self._setting.generator, self._setting.action_masks
+        space, generator, action_masks = self._space, self._generator, self._action_masks
         config, sequence = centre.config, centre.transforms
         changes = [(name, value) for name, values in self._varying.items() for value in values if value != config[name]]
         changed = [{**config, name: value} for name, value in generator.sample(changes, min(len(changes), _NEIGHBOURS))]
         # Where the constraints tie parameters together, no one of them can change alone.
         repaired = [space.neighbour(config, generator) for _ in range(_REPAIRED)]
         for other in map(Candidate.of, [*(each for each in changed if each in space), *repaired]):
-            yield action_masks[other].candidate(sequence) if self._setting.joint else other
-        if self._setting.joint:
+            yield action_masks[other].candidate(sequence) if action_masks is not None else other
+        if action_masks is not None:
             action_mask = action_masks[centre.plain]
             for name in action_mask.offered:
                 others = [other for other in sequence if GROUP_OF[other] != GROUP_OF[name]]

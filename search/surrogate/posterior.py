@@ -13,7 +13,7 @@ _SHORTLIST = 600
 
 
 class Posterior:
-    """The `design` is the members of the pool that are tried or under way. It has `room` for so many more."""
+    """The posterior over a pool. `design` lists the members tried or under way, with `room` for so many more."""
 
     def __init__(self, kernel: Covariance, pool: Points, design: Sequence[int], room: int) -> None:
         self._kernel, self._pool, self.design, self.room = kernel, kernel.scaled(pool), list(design), room
@@ -52,7 +52,7 @@ class Posterior:
         self.design.append(member)
         self.room -= 1
 
-    def promise(self, scores: Array, margin: float, closed: Array) -> Array:
+    def improvement(self, scores: Array, margin: float, closed: Array) -> Array:
         """For each member, a number that ranks its expected improvement by more than `margin` on the best score.
 
         `scores` go with the design, and are NaN for those under way, which are taken to turn out as expected.
@@ -68,11 +68,11 @@ class Posterior:
         best = np.where(waiting, mean[self.design], scores).max() if size else mean.max()
         deviation = np.sqrt(np.maximum(self._variance, 1e-6))
         # The improvement is costly to work out, so only the most hopeful get it. They rank above all the others.
-        promise: Array = (mean + 2 * deviation - closed - 1e3).astype(float)
-        short = np.argpartition(-promise, min(_SHORTLIST, len(promise) - 1))[:_SHORTLIST]
+        improvement: Array = (mean + 2 * deviation - closed - 1e3).astype(float)
+        short = np.argpartition(-improvement, min(_SHORTLIST, len(improvement) - 1))[:_SHORTLIST]
         short = short[closed[short] == 0]
         gain = ((mean[short] - best - margin) / deviation[short]).astype(float)
-        promise[short] = deviation[short] * (
+        improvement[short] = deviation[short] * (
             gain * scipy.special.ndtr(gain) + np.exp(-(gain**2) / 2) / math.sqrt(math.tau)
         )
-        return promise
+        return improvement

@@ -18,10 +18,12 @@ _UNEVEN, _UNEVEN_DOUBT = 0.4, 0.2
 # The sources' consensus is the score that is expected. How much of it holds, and of each source's own view, is learned.
 _CONSENSUS, _CONSENSUS_DOUBT, _SOURCE_DOUBT = 1.0, 0.3, 0.6
 _CONSENSUS_RELEVANCE = -2.5
-_FAVOURITES = 40  # of each source
+_TOP = 40  # of each source
 
 
 class Prior:
+    """The Gaussian process's prior mean, trends and starting candidates."""
+
     def __init__(self, space: Space, joint: bool, history: Sequence[Log], generator: random.Random) -> None:
         self._encoder = Encoder(space, joint)
         history = [log for log in history if log.compares and self._encoder.reads(log.observations[-1].candidate)]
@@ -29,12 +31,12 @@ class Prior:
         self.is_warm = bool(self._transfer)
         self.kernel = Covariance.expected(np.array([*self._transfer.relevance, *[_CONSENSUS_RELEVANCE] * self.is_warm]))
         # Each source's fastest candidates, as near as this space has them.
-        self.favourites = [self._favourites(log, space, joint, generator) for log in history]
+        self.top_candidates = [self._top_candidates(log, space, joint, generator) for log in history]
 
     @staticmethod
-    def _favourites(log: Log, space: Space, joint: bool, generator: random.Random) -> list[Candidate]:
+    def _top_candidates(log: Log, space: Space, joint: bool, generator: random.Random) -> list[Candidate]:
         found = []
-        for candidate in (each.candidate for each in log.fastest_first[:_FAVOURITES] if each.time_ms):
+        for candidate in (each.candidate for each in log.fastest_first[:_TOP] if each.time_ms):
             theirs = candidate.config
             config = {
                 name: each.nearest(theirs.get(name, space.default[name])) for name, each in space.parameters.items()

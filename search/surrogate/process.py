@@ -62,6 +62,8 @@ def _distances(a: Array, b: Array) -> Array:
 
 @dataclass(frozen=True)
 class Covariance:
+    """The hyperparameters of the Gaussian process's covariance function."""
+
     logs: Array  # of each input's inverse length scale, the amplitude, the trends' variance and the noise
 
     @classmethod

@@ -65,6 +65,8 @@ class _Source:
 
 
 class Transfer:
+    """Transfer learning: predicts a task's scores from models of the kernel's other tasks."""
+
     def __init__(self, logs: Sequence[Log], encoder: Encoder, generator: random.Random) -> None:
         logs = [log for log in logs if len(log.observations) >= _FEWEST and log.compares]
         most = min(_OF_EACH, max(200, _OF_ALL // max(len(logs), 1)))

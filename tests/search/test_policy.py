@@ -12,7 +12,7 @@ import torch
 from farm.records.errors import FarmError
 from farm.records.log import Subject
 from farm.search.policy import file
-from farm.search.policy.network import Network
+from farm.search.policy.network import PolicyNetwork
 from farm.search.policy.training import Training
 from farm.search.replay import Replay, regret
 from farm.search.strategies import Knowledge
@@ -105,7 +105,7 @@ class Code:
 
 def test_bad_files_are_refused(tmp_path):
     path, weights = tmp_path / "p.pt", chronos.save(tmp_path / "c.pt", 0)
-    file.save(path, Network(["a"]), {})
+    file.save(path, PolicyNetwork(["a"]), {})
     whole, ours = path.read_bytes(), torch.load(path)
     for saved, cause in [
         ({"policy": weights, "epoch": Code(tmp_path / "ran")}, "carries code"),

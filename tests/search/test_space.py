@@ -76,3 +76,9 @@ def test_constraints_see_the_shape_and_the_device():
 
 def test_no_parameters_is_one_config():
     assert list(space_of({})) == [{}]
+
+
+def test_counts_valid_configs_unless_that_is_slow():
+    free = {f"P{index}": list(range(10)) for index in range(18)}
+    assert Space(free, [Expression("P0 + P1 < 3")]).count() == 6 * 10**16
+    assert Space(free, [Expression(" + ".join(free) + " <= 60")]).count() is None

@@ -2,18 +2,44 @@
 
 import collections
 import statistics
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 
 from farm.records.candidate import Candidate, Observation
 from farm.search import strategies
 from farm.search.expression import Expression
 from farm.search.space import Space
-from farm.search.strategies import tpe
+from farm.search.strategies import Strategy, StrategyError, strategy_name, tpe
 from farm.search.study import Study
 from ptxopt.actions import TRANSFORMS
 
-every_strategy = pytest.mark.parametrize("strategy", strategies.NAMES)
+
+class HillClimbing(Strategy):
+    def start(self):
+        self.best, self.best_ms = self.setting.space.default, float("inf")
+
+    def propose(self):
+        return Candidate.of(self.setting.space.neighbour(self.best, self.setting.generator))
+
+    def tell(self, observation):
+        if observation.time_ms is not None and observation.time_ms < self.best_ms:
+            self.best, self.best_ms = observation.candidate.config, observation.time_ms
+
+
+class Scripted(Strategy):
+    name = "scripted"
+
+    def __init__(self, proposal):
+        self.proposal = proposal
+
+    def propose(self):
+        return self.proposal()
+
+
+every_strategy = pytest.mark.parametrize("strategy", [*strategies.NAMES, HillClimbing()], ids=strategy_name)
 learners = pytest.mark.parametrize("strategy", ["tpe", "gp", "rl"])
 
 SMALL = Space(
@@ -133,3 +159,44 @@ def test_jointly_it_learns_which_transforms_pay(strategy):
     ]
     late = [{"vec_ld", "reorder_lf"} <= set(each.transforms) for run in runs for each in run[60:]]
     assert statistics.fmean(late) > 0.2  # blindly: about 0.02
+
+
+def test_one_object_searches_several_tasks_at_once():
+    shared = HillClimbing()
+    large, small = Study(LARGE, shared, 0), Study(SMALL, shared, 0)
+    search(small, lambda _: 0.1, 10)
+    assert search(large, bowl, 30) == search(Study(LARGE, HillClimbing(), 0), bowl, 30)
+    assert [strategy_name(each) for each in ("gp", shared, Scripted(None))] == ["gp", "HillClimbing", "scripted"]
+
+
+@pytest.mark.parametrize(
+    ("proposal", "message"),
+    [
+        (lambda: Candidate.of({"A": 1}), "proposed A=1, which is not in the space: the parameters are A, B, FAST"),
+        (lambda: Candidate.of(SMALL.default | {"A": 3}), r"the values of A are \[4, 1, 2, 8\]"),
+        (lambda: Candidate.of(SMALL.default | {"B": 3}), "the constraints forbid it"),
+        (lambda: Candidate.of(SMALL.default, ("vec_ld",)), "this search has none"),
+        (lambda: SMALL.default, r"return Candidate.of\(config\)"),
+        (lambda: 1 / 0, r"raised ZeroDivisionError.* in propose\(\)"),
+    ],
+)
+def test_a_faulty_strategy_is_named(proposal, message):
+    with pytest.raises(StrategyError, match=f"'scripted' .*{message}"):
+        search(Study(SMALL, Scripted(proposal), 0), lambda _: 1.0, 2)
+
+
+@pytest.mark.parametrize("strategy", ["annealing", HillClimbing, None])
+def test_refuses_what_is_no_strategy(strategy):
+    with pytest.raises(StrategyError, match=r"choose from auto|an instance"):
+        Study(SMALL, strategy, 0)
+
+
+def test_a_proposal_gets_the_listed_values():
+    strategy = Scripted(lambda: Candidate.of(SMALL.default | {"A": np.int64(2), "FAST": 0}))
+    config = search(Study(SMALL, strategy, 0), lambda _: 1.0, 2)[1].config
+    assert repr((config["A"], config["FAST"])) == "(2, False)"
+
+
+def test_the_base_class_imports_nothing_heavy():
+    code = "import sys, farm.search.strategies; assert not {'numpy', 'optuna', 'torch'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

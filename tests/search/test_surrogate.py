@@ -25,7 +25,9 @@ def test_expected_improvement_after_growing_and_adding():
     weights = np.linalg.solve(covariance[:12, :12] + kernel.noise * np.eye(12), covariance[:12])
     gain, deviation = scores @ weights - scores.max() - 0.1, np.sqrt(2 - (weights * covariance[:12]).sum(0))
     expected = gain * stats.norm.cdf(gain / deviation) + deviation * stats.norm.pdf(gain / deviation)
-    np.testing.assert_allclose(posterior.promise(scores, 0.1, np.zeros(60, np.float32)), expected, rtol=0.01, atol=1e-6)
+    np.testing.assert_allclose(
+        posterior.improvement(scores, 0.1, np.zeros(60, np.float32)), expected, rtol=0.01, atol=1e-6
+    )
 
 
 def test_the_fit_finds_which_input_matters():

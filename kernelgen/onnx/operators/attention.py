@@ -9,7 +9,7 @@ import kernelgen as kg
 from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import BOOL
 from kernelgen.graph.nodes import ModelError
-from kernelgen.onnx.calls import Call, Rule
+from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import Operand, fitted, mapped, padded, reduced, reshaped, transposed, unsqueezed
 from kernelgen.onnx.operators.products import matmul
 from kernelgen.onnx.operators.shapes import joined
@@ -24,7 +24,7 @@ def _by_head(x: Operand, heads: int) -> Operand:
     return transposed(reshaped(x, (*x.shape[:2], heads, x.shape[2] // heads)), [0, 2, 1, 3])
 
 
-def _with_past(call: Call, position: int) -> Operand:
+def _with_past(call: NodeCall, position: int) -> Operand:
     x, past = _by_head(call[position], call.attribute("kv_num_heads", 0)), call.optional(position + 3)
     return x if past is None else joined([past, x], 2).stored("present")
 
@@ -37,7 +37,7 @@ def _for_each_query(x: Operand, heads: int) -> Operand:
     return Operand((x.shape[0], heads, *x.shape[2:]), x.dtype, lambda n, h, *at: x[(n, h // sharing, *at)])
 
 
-def _masked(call: Call, scores: Operand) -> Operand:
+def _masked(call: NodeCall, scores: Operand) -> Operand:
     mask, past, lengths = call.optional(3), call.optional(4), call.optional(6)
     left, right = call.attribute("left_window_size", -1), call.attribute("right_window_size", -1)
     right = 0 if call.attribute("is_causal") else right
@@ -66,7 +66,7 @@ def _weights(scores: Operand) -> Operand:
     return mapped(operator.mul, power, unsqueezed(scale, [3])).stored("weights")
 
 
-def _attention(call: Call) -> list[Operand]:
+def _attention(call: NodeCall) -> list[Operand]:
     queries = _by_head(call[0], call.attribute("q_num_heads", 0))
     keys, values, (batch, heads, count, depth) = _with_past(call, 1), _with_past(call, 2), queries.shape
     scale, cap = call.attribute("scale", max(1, depth) ** -0.5), call.attribute("softcap", 0)

@@ -10,7 +10,7 @@ import kernelgen as kg
 from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import BOOL, FLOATS
 from kernelgen.graph.nodes import ModelError
-from kernelgen.onnx.calls import Call, Rule
+from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import Operand, fitted, mapped
 from kernelgen.onnx.operators import numerics
 from kernelgen.onnx.weights import DTYPES
@@ -19,7 +19,7 @@ from kernelgen.onnx.weights import DTYPES
 def _plain(function: Callable[..., Any], dtype: str = "", **defaults: Any) -> Rule:
     """`function` takes an element of each input, and the attributes that have defaults here."""
 
-    def define(call: Call) -> Operand:
+    def define(call: NodeCall) -> Operand:
         given = {name: call.attribute(name, default) for name, default in defaults.items()}
         return mapped(functools.partial(function, **given), *call.every(), dtype=dtype)
 
@@ -63,13 +63,13 @@ def _shrink(x: Value, bias: float, lambd: float) -> Value:
     return kg.where(x < -lambd, x + bias, kg.where(x > lambd, x - bias, 0))
 
 
-def _pow(call: Call) -> Operand:
+def _pow(call: NodeCall) -> Operand:
     if call[1].size == 1 and call.constant(1) is not None:
         return mapped(lambda x, _: numerics.constant_power(x, call.scalar(1)), call[0], call[1])
     return mapped(numerics.power, call[0], call[1])
 
 
-def _clip(call: Call) -> Operand:
+def _clip(call: NodeCall) -> Operand:
     low, high = call.scalar(1, call.attribute("min")), call.scalar(2, call.attribute("max"))
 
     def clipped(x: Value) -> Value:
@@ -79,11 +79,11 @@ def _clip(call: Call) -> Operand:
     return mapped(clipped, call[0])
 
 
-def _prelu(call: Call) -> Operand:
+def _prelu(call: NodeCall) -> Operand:
     return mapped(lambda x, slope: kg.where(x < 0, x * slope, x), call[0], fitted(call[1], call[0].shape))
 
 
-def _dropout(call: Call) -> list[Operand]:
+def _dropout(call: NodeCall) -> list[Operand]:
     if any(call.numbers(2) or ()):
         raise ModelError("it is in training mode; export the model for inference")
     x = call[0]

@@ -14,7 +14,7 @@ import kernelgen as kg
 from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import FLOATS, INTEGERS
 from kernelgen.graph.nodes import ModelError, Node
-from kernelgen.onnx.calls import Call, Rule
+from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import Operand, Shape, replaced, reshaped
 from kernelgen.onnx.operators.numerics import clamped
 
@@ -31,7 +31,7 @@ def _last_axis(_: Node, data: Shape, __: Shape) -> Shape:
     return data[-1:] or (1,)
 
 
-def _require_in_range(call: Call, sizes: Shape) -> None:
+def _require_in_range(call: NodeCall, sizes: Shape) -> None:
     if call[1].dtype not in INTEGERS:
         raise ModelError(f"its indices must be integers, not {call[1].dtype}")
     if (known := call.constant(1)) is not None and known.size:
@@ -40,7 +40,7 @@ def _require_in_range(call: Call, sizes: Shape) -> None:
                 raise ModelError(f"the index {outside[0]} is outside an axis of size {size}")
 
 
-def _fetched(call: Call, indices: Sequence[Value], sizes: Shape, read: Callable[..., Value]) -> Value:
+def _fetched(call: NodeCall, indices: Sequence[Value], sizes: Shape, read: Callable[..., Value]) -> Value:
     """`read` takes a place for each index."""
     if not all(sizes):
         raise ModelError("it gathers from an empty axis")
@@ -51,7 +51,7 @@ def _fetched(call: Call, indices: Sequence[Value], sizes: Shape, read: Callable[
     return kg.where(kg.all(True, *((index >= -size) & (index < size) for index, size in pairs)), value, math.nan)
 
 
-def _gather(call: Call) -> Operand:
+def _gather(call: NodeCall) -> Operand:
     x, indices, known = call[0], call[1], call.constant(1)
     axis = x.axis(call.attribute("axis", 0))
     sizes, end = _one_axis(call.node, x.shape, indices.shape), axis + indices.rank
@@ -68,7 +68,7 @@ def _gather(call: Call) -> Operand:
     return Operand(replaced(x.shape, axis, *indices.shape), x.dtype, element)
 
 
-def _gather_elements(call: Call) -> Operand:
+def _gather_elements(call: NodeCall) -> Operand:
     x, indices = call[0], call[1]
     axis = x.axis(call.attribute("axis", 0))
     if x.rank != indices.rank or any(indices.shape[at] > x.shape[at] for at in range(x.rank) if at != axis):
@@ -81,7 +81,7 @@ def _gather_elements(call: Call) -> Operand:
     return Operand(indices.shape, x.dtype, element)
 
 
-def _gather_nd(call: Call) -> Operand:
+def _gather_nd(call: NodeCall) -> Operand:
     x, indices, shared = call[0], call[1], call.attribute("batch_dims", 0)
     outer = indices.rank - 1
     if not 0 <= shared <= outer or shared + indices.shape[-1] > x.rank or x.shape[:shared] != indices.shape[:shared]:
@@ -95,7 +95,7 @@ def _gather_nd(call: Call) -> Operand:
     return Operand((*indices.shape[:-1], *x.shape[shared + len(sizes) :]), x.dtype, element)
 
 
-def _features(call: Call) -> Operand:
+def _features(call: NodeCall) -> Operand:
     """scikit-learn's classifiers look their labels up with it."""
     x = call[0] if call[0].rank > 1 else reshaped(call[0], (1, call[0].size))
     indices = reshaped(call[1], (call[1].size,))

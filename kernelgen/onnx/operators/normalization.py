@@ -7,7 +7,7 @@ from typing import Any
 import kernelgen as kg
 from kernelgen.compute.value import Value
 from kernelgen.graph.nodes import ModelError
-from kernelgen.onnx.calls import Call, Rule
+from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import Operand, fitted, mapped, over, padded, reduced, reshaped, unsqueezed
 from kernelgen.onnx.operators.numerics import log1p
 from kernelgen.onnx.operators.reductions import mean, sum_of_squares
@@ -18,7 +18,7 @@ def _shared(x: Operand, axes: Sequence[int], name: str) -> Operand:
     return unsqueezed(x.stored(name), axes)
 
 
-def _softmax(call: Call) -> Operand:
+def _softmax(call: NodeCall) -> Operand:
     x, is_old = call[0].wide(), call.is_before(13)
     axis = x.axis(call.attribute("axis", 1 if is_old else -1))
     axes = range(axis, x.rank if is_old else axis + 1)
@@ -39,7 +39,7 @@ def _inverse_root(x: Operand, axes: Sequence[int], epsilon: float) -> Operand:
     return _shared(mapped(lambda value: 1 / kg.sqrt(value + epsilon), squares), axes, "scale")
 
 
-def _standardized(call: Call, x: Operand, axes: Sequence[int]) -> tuple[Operand, Operand, Operand]:
+def _standardized(call: NodeCall, x: Operand, axes: Sequence[int]) -> tuple[Operand, Operand, Operand]:
     """With the mean and the inverse deviation."""
     centre = _shared(mean(x, axes), axes, "mean")
     centred = mapped(operator.sub, x.wide(), centre).stored("centred")
@@ -58,28 +58,28 @@ def _per_channel(x: Operand, values: Operand) -> Operand:
     return unsqueezed(values, range(1, x.rank - 1))
 
 
-def _last_axes(call: Call) -> range:
+def _last_axes(call: NodeCall) -> range:
     return range(call[0].axis(call.attribute("axis", -1)), call[0].rank)
 
 
-def _layer_norm(call: Call) -> list[Operand]:
+def _layer_norm(call: NodeCall) -> list[Operand]:
     y, centre, scale = _standardized(call, call[0], _last_axes(call))
     return [_affine(y, call[1], call.optional(2)).cast(call[0].dtype), centre.cast("float32"), scale.cast("float32")]
 
 
-def _rms_norm(call: Call) -> Operand:
+def _rms_norm(call: NodeCall) -> Operand:
     x = call[0].wide()
     y = mapped(operator.mul, x, _inverse_root(x, _last_axes(call), call.attribute("epsilon", 1e-5)))
     return _affine(y, call[1], None).cast(call[1].dtype)
 
 
-def _instance_norm(call: Call) -> Operand:
+def _instance_norm(call: NodeCall) -> Operand:
     x = call[0]
     y, _, _ = _standardized(call, x, range(2, x.rank))
     return _affine(y, _per_channel(x, call[1]), _per_channel(x, call[2])).cast(x.dtype)
 
 
-def _group_norm(call: Call) -> Operand:
+def _group_norm(call: NodeCall) -> Operand:
     x, groups = call[0], call.attribute("num_groups")
     if x.rank < 2 or groups < 1 or x.shape[1] % groups:
         raise ModelError(f"the channels of the shape {list(x.shape)} do not make {groups} groups")
@@ -91,7 +91,7 @@ def _group_norm(call: Call) -> Operand:
     return _affine(reshaped(y, x.shape), _per_channel(x, call[1]), _per_channel(x, call[2])).cast(x.dtype)
 
 
-def _batch_norm(call: Call) -> Operand:
+def _batch_norm(call: NodeCall) -> Operand:
     x, epsilon = call[0].wide(), call.attribute("epsilon", 1e-5)
     x = x if x.rank > 1 else reshaped(x, (x.size, 1))
     gain, bias, centre, variance = (call[position].cast(x.dtype) for position in range(1, 5))
@@ -100,7 +100,7 @@ def _batch_norm(call: Call) -> Operand:
     return reshaped(y, call[0].shape).cast(call[0].dtype)
 
 
-def _lp_norm(call: Call) -> Operand:
+def _lp_norm(call: NodeCall) -> Operand:
     x, axes = call[0].wide(), [call[0].axis(call.attribute("axis", -1))]
     is_sum = call.attribute("p", 2) == 1
     norm = reduced("add", mapped(kg.abs, x), axes) if is_sum else mapped(kg.sqrt, sum_of_squares(x, axes))
@@ -108,7 +108,7 @@ def _lp_norm(call: Call) -> Operand:
     return y.cast(call[0].dtype)
 
 
-def _lrn(call: Call) -> Operand:
+def _lrn(call: NodeCall) -> Operand:
     x, size = call[0].wide(), call.attribute("size")
     if x.rank < 2 or size < 1:
         raise ModelError(f"a `size` of {size} does not suit the shape {list(x.shape)}")

@@ -9,7 +9,7 @@ from typing import Any
 from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import FLOATS
 from kernelgen.graph.nodes import ModelError
-from kernelgen.onnx.calls import Call, Rule
+from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import Operand, common_shape, fitted, mapped, over, transposed
 
 
@@ -34,7 +34,7 @@ def _scaled(x: Operand, factor: float) -> Operand:
     return mapped(lambda value: value * factor, x if x.dtype in FLOATS else x.cast("float64")).cast(x.dtype)
 
 
-def _gemm(call: Call) -> Operand:
+def _gemm(call: NodeCall) -> Operand:
     a, b, c, beta = call[0], call[1], call.optional(2), call.attribute("beta", 1.0)
     if b.rank != 2 or not a.rank or (a.rank != 2 and call.is_before(29)):
         raise ModelError(f"it multiplies matrices, not the shapes {list(a.shape)} and {list(b.shape)}")
@@ -52,7 +52,7 @@ def _labels(term: str, count: int) -> list[str]:
     return [*before, *(str(at) for at in reversed(range(count if dots else 0))), *after]
 
 
-def _einsum(call: Call) -> Operand:
+def _einsum(call: NodeCall) -> Operand:
     operands, equation = call.every(), call.attribute("equation").replace(" ", "")
     left, arrow, right = equation.partition("->")
     terms, sizes = left.split(","), dict[str, int]()

@@ -10,7 +10,7 @@ import kernelgen as kg
 from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import FLOATS
 from kernelgen.graph.nodes import ModelError
-from kernelgen.onnx.calls import Call, Rule
+from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import Operand, checked_axes, mapped, reduced, replaced, typed, unsqueezed
 from kernelgen.onnx.operators import numerics
 
@@ -60,7 +60,7 @@ def _product(x: Operand, axes: Sequence[int]) -> Operand:
 
 
 def _reduce(reduction: Reduction) -> Rule:
-    def define(call: Call) -> Operand:
+    def define(call: NodeCall) -> Operand:
         x = call[0]
         axes = checked_axes(call.integers(1, "axes") or [], x.rank)
         axes = axes if axes or call.attribute("noop_with_empty_axes") else list(range(x.rank))
@@ -70,7 +70,7 @@ def _reduce(reduction: Reduction) -> Rule:
     return Rule(define, constant=(1,))
 
 
-def _position(reducer: str, call: Call) -> Operand:
+def _position(reducer: str, call: NodeCall) -> Operand:
     x, is_last = call[0], call.attribute("select_last_index")
     axis = x.axis(call.attribute("axis", 0))
     if not x.shape[axis]:
@@ -96,7 +96,7 @@ def _gathered(x: Operand, axis: int, distances: Sequence[int]) -> Operand:
     return Operand(x.shape, x.dtype, element)
 
 
-def _cum_sum(call: Call) -> Operand:
+def _cum_sum(call: NodeCall) -> Operand:
     """No element of a formula can use the one before it, so each stage sums over a wider reach."""
     if len(axes := call.required(1)) != 1:
         raise ModelError(f"it takes one axis, not {axes}")

@@ -11,7 +11,7 @@ import kernelgen as kg
 from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import FLOATS
 from kernelgen.graph.nodes import ModelError
-from kernelgen.onnx.calls import Call, Rule
+from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import Operand, checked_axes, replaced
 from kernelgen.onnx.operators.numerics import clamped
 
@@ -40,7 +40,7 @@ def _fraction(scale: float) -> Fraction:
     return next((each for each in candidates if np.float32(float(each)) == np.float32(scale)), Fraction(scale))
 
 
-def _targets(call: Call) -> dict[int, tuple[Fraction, int]]:
+def _targets(call: NodeCall) -> dict[int, tuple[Fraction, int]]:
     """The scale and the new size of each axis."""
     x, policy = call[0], call.attribute("keep_aspect_ratio_policy", "stretch")
     axes = checked_axes(call.attribute("axes") or range(x.rank), x.rank)
@@ -92,7 +92,7 @@ def _linear(x: Operand, axis: int, size: int, line: _Line) -> Operand:
     return Operand(replaced(x.shape, axis, size), x.dtype, element)
 
 
-def _resize(call: Call) -> Operand:
+def _resize(call: NodeCall) -> Operand:
     x, is_linear = call[0], call.attribute("mode") == "linear"
     is_old = call.node.op == "Upsample" or call.is_before(11)
     mode = call.attribute("coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel")

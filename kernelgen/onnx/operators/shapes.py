@@ -11,7 +11,7 @@ import kernelgen as kg
 from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import FLOATS
 from kernelgen.graph.nodes import ModelError
-from kernelgen.onnx.calls import Call, Rule
+from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import (
     Operand,
     checked_axes,
@@ -26,7 +26,7 @@ from kernelgen.onnx.operands import (
 from kernelgen.onnx.operators.numerics import clamped
 
 
-def _reshape(call: Call) -> Operand:
+def _reshape(call: NodeCall) -> Operand:
     x, given = call[0], call.required(1)
     copies = not call.attribute("allowzero")
     shape = [x.shape[axis] if size == 0 and copies and axis < x.rank else size for axis, size in enumerate(given)]
@@ -37,13 +37,13 @@ def _reshape(call: Call) -> Operand:
     return reshaped(x, shape)
 
 
-def _flatten(call: Call) -> Operand:
+def _flatten(call: NodeCall) -> Operand:
     x, axis = call[0], call.attribute("axis", 1)
     axis = axis if axis == x.rank else x.axis(axis)
     return reshaped(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-def _squeeze(call: Call) -> Operand:
+def _squeeze(call: NodeCall) -> Operand:
     x, given = call[0], call.integers(1, "axes")
     axes = checked_axes(given, x.rank) if given else [axis for axis, size in enumerate(x.shape) if size == 1]
     if any(x.shape[axis] != 1 for axis in axes):
@@ -51,12 +51,12 @@ def _squeeze(call: Call) -> Operand:
     return reshaped(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
-def _unsqueeze(call: Call) -> Operand:
+def _unsqueeze(call: NodeCall) -> Operand:
     axes = call.required(1, "axes")
     return unsqueezed(call[0], checked_axes(axes, call[0].rank + len(axes)))
 
 
-def _transpose(call: Call) -> Operand:
+def _transpose(call: NodeCall) -> Operand:
     x = call[0]
     if sorted(order := list(call.attribute("perm", range(x.rank)[::-1]))) != list(range(x.rank)):
         raise ModelError(f"`perm` is {order}, which is no order of the axes of the shape {list(x.shape)}")
@@ -78,7 +78,7 @@ def joined(parts: Sequence[Operand], axis: int) -> Operand:
     )
 
 
-def _concat(call: Call) -> Operand:
+def _concat(call: NodeCall) -> Operand:
     # Exporters join an empty vector to tensors of any rank.
     parts = [part for part in call.every() if part.shape != (0,)] or [call[0]]
     return joined(parts, parts[0].axis(call.attribute("axis")))
@@ -90,7 +90,7 @@ def _sliced(x: Operand, axis: int, places: range) -> Operand:
     return Operand(shape, x.dtype, lambda *at: x[replaced(at, axis, places.start + at[axis] * step)])
 
 
-def _split(call: Call) -> list[Operand]:
+def _split(call: NodeCall) -> list[Operand]:
     x, count = call[0], len(call.node.outputs)
     axis = x.axis(call.attribute("axis", 0))
     size, most = x.shape[axis], -(-x.shape[axis] // count)
@@ -100,7 +100,7 @@ def _split(call: Call) -> list[Operand]:
     return [_sliced(x, axis, range(*ends)) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
-def _slice(call: Call) -> Operand:
+def _slice(call: NodeCall) -> Operand:
     y, starts, ends = call[0], call.required(1, "starts"), call.required(2, "ends")
     axes = checked_axes(call.integers(3, "axes") or range(len(starts)), y.rank)
     steps = call.integers(4) or [1] * len(starts)
@@ -112,13 +112,13 @@ def _slice(call: Call) -> Operand:
     return y
 
 
-def _expand(call: Call) -> Operand:
+def _expand(call: NodeCall) -> Operand:
     x = call[0]
     shape = common_shape(x.shape, checked_shape(call.required(1), "its result"))
     return Operand(shape, x.dtype, lambda *at: x.broadcast(at))
 
 
-def _tile(call: Call) -> Operand:
+def _tile(call: NodeCall) -> Operand:
     x, repeats = call[0], call.required(1)
     if len(repeats) != x.rank:
         raise ModelError(f"the repeats {repeats} do not suit the shape {list(x.shape)}")
@@ -136,7 +136,7 @@ def _folded(mode: str, index: Any, size: int) -> Any:
     return kg.minimum(phase, 2 * size - 2 - phase)
 
 
-def _pad(call: Call) -> Operand:
+def _pad(call: NodeCall) -> Operand:
     x, given, mode = call[0], call.required(1, "pads"), call.attribute("mode", "constant")
     axes = checked_axes(call.integers(3) or range(x.rank), x.rank)
     if len(given) != 2 * len(axes):
@@ -158,7 +158,7 @@ def _pad(call: Call) -> Operand:
     return Operand(y.shape, x.dtype, element)
 
 
-def _blocks(call: Call) -> Operand:
+def _blocks(call: NodeCall) -> Operand:
     x, side, is_crd = call[0], call.attribute("blocksize"), call.attribute("mode") == "CRD"
     spreads = call.node.op == "DepthToSpace"
     if x.rank != 4 or side < 1 or (x.shape[1] % side**2 if spreads else x.shape[2] % side or x.shape[3] % side):
@@ -174,7 +174,7 @@ def _blocks(call: Call) -> Operand:
     return reshaped(moved, (n, c * side**2, h, w))
 
 
-def _trilu(call: Call) -> Operand:
+def _trilu(call: NodeCall) -> Operand:
     x, diagonal = call[0], call.scalar(1, 0)
     if x.rank < 2:
         raise ModelError(f"it takes matrices, not the shape {list(x.shape)}")
@@ -188,12 +188,12 @@ def _trilu(call: Call) -> Operand:
     return Operand(x.shape, x.dtype, element)
 
 
-def _constant_of_shape(call: Call) -> Operand:
+def _constant_of_shape(call: NodeCall) -> Operand:
     value = call.attribute("value", np.zeros(1, np.float32))
     return Operand(tuple(call.required(0)), value.dtype.name, lambda *_: value.item())
 
 
-def _range(call: Call) -> Operand:
+def _range(call: NodeCall) -> Operand:
     (start, limit, step), dtype = (call.scalar(position) for position in range(3)), call[0].dtype
     if step == 0 or not math.isfinite((limit - start) / step):
         raise ModelError(f"there is no range from {start} to {limit} in steps of {step}")

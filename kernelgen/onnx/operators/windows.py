@@ -9,7 +9,7 @@ import kernelgen as kg
 from kernelgen.compute.value import Value, working_type
 from kernelgen.expr.dtypes import identity_of
 from kernelgen.graph.nodes import ModelError
-from kernelgen.onnx.calls import Call, Rule
+from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import Operand, flat_index, mapped, over, padded, reduced, reshaped, unsqueezed
 from kernelgen.onnx.operators.numerics import is_nan
 from kernelgen.onnx.operators.shapes import joined
@@ -37,14 +37,14 @@ class _Window(NamedTuple):
         return self._replace(before=before, after=total - before)
 
 
-def _per_axis(call: Call, name: str, count: int, least: int) -> list[int]:
+def _per_axis(call: NodeCall, name: str, count: int, least: int) -> list[int]:
     values = list(call.attribute(name) or [least] * count)
     if len(values) != count or min(values) < least:
         raise ModelError(f"`{name}` must be {count} numbers of at least {least}, not {values}")
     return values
 
 
-def _stated(call: Call, taps: Sequence[int]) -> list[_Window]:
+def _stated(call: NodeCall, taps: Sequence[int]) -> list[_Window]:
     sizes = call[0].shape[2:]
     if not sizes or len(taps) != len(sizes) or min(taps) < 1:
         raise ModelError(f"a window of {list(taps)} does not suit an input of the shape {list(call[0].shape)}")
@@ -56,7 +56,7 @@ def _stated(call: Call, taps: Sequence[int]) -> list[_Window]:
     return list(map(_Window, sizes, taps, strides, dilations, pads[:count], pads[count:]))
 
 
-def _windows(call: Call, taps: Sequence[int]) -> list[_Window]:
+def _windows(call: NodeCall, taps: Sequence[int]) -> list[_Window]:
     found, auto_pad = [], call.attribute("auto_pad", "NOTSET")
     for window in _stated(call, taps):
         if auto_pad.startswith("SAME"):
@@ -83,7 +83,7 @@ def _under(windows: Sequence[_Window], at: Sequence[Any], taps: Sequence[Any]) -
     return [step * w.stride + tap * w.dilation for w, step, tap in zip(windows, at, taps, strict=True)]
 
 
-def _groups(call: Call, channels: int, filters: int) -> int:
+def _groups(call: NodeCall, channels: int, filters: int) -> int:
     groups: int = call.attribute("group", 1)
     if groups < 1 or call[0].shape[1] != channels or filters % groups:
         raise ModelError(
@@ -93,7 +93,7 @@ def _groups(call: Call, channels: int, filters: int) -> int:
     return groups
 
 
-def _biased(call: Call, y: Operand) -> Operand:
+def _biased(call: NodeCall, y: Operand) -> Operand:
     if (bias := call.optional(2)) is None:
         return y.cast(call[0].dtype)
     if bias.shape != y.shape[1:2]:
@@ -101,7 +101,7 @@ def _biased(call: Call, y: Operand) -> Operand:
     return Operand(y.shape, call[0].dtype, lambda n, f, *at: y[(n, f, *at)] + bias.wide()[f])
 
 
-def _conv(call: Call) -> Operand:
+def _conv(call: NodeCall) -> Operand:
     windows, kernel = _windows(call, call[1].shape[2:]), call[1]
     batch, (filters, depth, *taps) = call[0].shape[0], kernel.shape
     groups = _groups(call, depth * call.attribute("group", 1), filters)
@@ -123,7 +123,7 @@ def _conv(call: Call) -> Operand:
     return _biased(call, y if call.optional(2) is None else y.stored("conv"))
 
 
-def _transposed_windows(call: Call) -> list[_Window]:
+def _transposed_windows(call: NodeCall) -> list[_Window]:
     stated, auto_pad = _stated(call, call[1].shape[2:]), call.attribute("auto_pad", "NOTSET")
     wanted = list(call.attribute("output_shape", ()))[-len(stated) :]
     if len(wanted) not in (0, len(stated)):
@@ -162,7 +162,7 @@ def _phases(w: _Window) -> Iterator[_Phases]:
         yield _Phases(range(phases[0], phases[-1] + 1), its)
 
 
-def _conv_transpose(call: Call) -> Operand:
+def _conv_transpose(call: NodeCall) -> Operand:
     """One plain convolution for each remainder of the output's position by the stride.
 
     No zeros are inserted into the data, which would be slow, nor into the filter, where they would spread a NaN.
@@ -220,7 +220,7 @@ def _pooled(reducer: str, x: Operand, windows: Sequence[_Window]) -> Operand:
     return Operand((*x.shape[:2], *(w.steps for w in windows)), x.dtype, element)
 
 
-def _max_pool(call: Call) -> list[Operand]:
+def _max_pool(call: NodeCall) -> list[Operand]:
     x, windows = call[0], _windows(call, call.attribute("kernel_shape"))
     y = _pooled("max", x, windows)
     if not call.wants(1):
@@ -244,7 +244,7 @@ def _max_pool(call: Call) -> list[Operand]:
     return [top, Operand(y.shape, "int64", first)]
 
 
-def _average_pool(call: Call) -> Operand:
+def _average_pool(call: NodeCall) -> Operand:
     windows = _windows(call, call.attribute("kernel_shape"))
     total = _pooled("add", call[0].wide(), windows)
 
@@ -263,7 +263,7 @@ def _average_pool(call: Call) -> Operand:
     return Operand(total.shape, call[0].dtype, element)
 
 
-def _global_pool(call: Call) -> Operand:
+def _global_pool(call: NodeCall) -> Operand:
     x, axes = call[0], range(2, call[0].rank)
     if call.node.op == "GlobalMaxPool":
         return unsqueezed(reduced("max", x, axes), axes)

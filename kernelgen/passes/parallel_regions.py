@@ -15,4 +15,4 @@ def form_teams(program: Program) -> Program:
             return Attr("team", threads, statement) if threads > 1 else dataclasses.replace(statement, kind="serial")
         return map_children(statement, visit)
 
-    return dataclasses.replace(program, body=visit(program.body))
+    return program.with_body(visit(program.body))

@@ -3,18 +3,15 @@
 Every register is a `u64`, whose bits above the register's width are zero.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection
 
 from ptxopt.emulator.errors import UnsupportedError
 from ptxopt.emulator.layout import literal_bits
+from ptxopt.emulator.symbols import SymbolTable, items
 from ptxopt.syntax import TYPE_BITS, Address, Group, Instruction, Literal, Name, Operand
 
-if TYPE_CHECKING:
-    from ptxopt.emulator.translate import FunctionTranslator
-
 FLOATS = ("f16", "bf16", "f16x2", "bf16x2", "tf32", "f32", "f64")
-Handler = Callable[["Step"], str]
+Handler = Callable[["Operation"], str]
 
 # For each opcode, its translation for integer and untyped forms, and that for floating-point ones.
 HANDLERS: dict[tuple[str, bool], Handler] = {}
@@ -33,15 +30,11 @@ def c_integer(type_name: str) -> str:
     return f"{'s' if type_name[0] == 's' else 'u'}{max(TYPE_BITS[type_name], 8)}"
 
 
-def items(operand: Operand) -> Sequence[Operand]:
-    return operand.items if isinstance(operand, Group) else (operand,)
+class Operation:
+    """An instruction being translated to C. A modifier that its handler does not take makes it unsupported."""
 
-
-class Step:
-    """A handler takes the modifiers that it understands. Any that is left makes the instruction unsupported."""
-
-    def __init__(self, instruction: Instruction, function: "FunctionTranslator") -> None:
-        self.function, self.opcode, self.line = function, instruction.opcode, instruction.line
+    def __init__(self, instruction: Instruction, symbols: SymbolTable) -> None:
+        self.symbols, self.opcode, self.line = symbols, instruction.opcode, instruction.line
         self.operands, self.modifiers = instruction.operands, instruction.modifiers
         self.types = [word for word in instruction.modifiers if word in TYPE_BITS]
         self._left = [word for word in instruction.modifiers if word not in TYPE_BITS]
@@ -91,9 +84,7 @@ class Step:
         match operand:
             case Name():
                 return (
-                    f"(u64)!{self.function.value(operand.text)}"
-                    if operand.negated
-                    else self.function.value(operand.text)
+                    f"(u64)!{self.symbols.value(operand.text)}" if operand.negated else self.symbols.value(operand.text)
                 )
             case Literal():
                 return f"{literal_bits(operand, type_name)}ull"
@@ -114,13 +105,13 @@ class Step:
     def address(self, operand: Operand) -> str:
         if not isinstance(operand, Address):
             raise UnsupportedError(f"the address {operand}")
-        return f"({self.function.value(operand.base) if operand.base else 0} + {operand.offset % 2**64}ull)"
+        return f"({self.symbols.value(operand.base) if operand.base else 0} + {operand.offset % 2**64}ull)"
 
     def assign(self, operand: Operand, bits: str) -> str:
         (only, *more) = items(operand)
         if more or not isinstance(only, Name):
             raise UnsupportedError(f"the destination {operand}")
-        return f"(void)({bits});" if only.text == "_" else self.function.assignment(only.text, bits)
+        return f"(void)({bits});" if only.text == "_" else self.symbols.assignment(only.text, bits)
 
     def result(self, value: str, type_name: str | None = None) -> str:
         """Assign to the first operand. A register that is wider than the type gets the value extended."""

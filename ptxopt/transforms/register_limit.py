@@ -3,12 +3,12 @@
 import dataclasses
 import math
 
-from ptxopt.analysis.kernel import Kernel
+from ptxopt.analysis.kernel import AnalysedKernel
 from ptxopt.occupancy import most_threads
 from ptxopt.syntax import Directive
 
 
-def limit_registers(count: str, kernel: Kernel) -> Kernel:
+def limit_registers(count: str, kernel: AnalysedKernel) -> AnalysedKernel:
     """ptxas may use all of a budget, and accepts one that then leaves the block too large to launch."""
     head, demands = kernel.head, kernel.demands
     if demands.fixed_registers or int(count) < demands.fewest_registers:

@@ -56,7 +56,7 @@ def _stays_linear(op: str, values: Sequence[Array], slopes: Sequence[Array], res
 
 
 class Scaling:
-    """`unfolded` gives the graph at a size with all its nodes, also those that are folded and each `If`."""
+    """How a model's shapes follow its batch size. `unfolded` gives a size's graph with folded nodes and each `If`."""
 
     def __init__(self, unfolded: Callable[[int], Graph], custom: Custom) -> None:
         self._one, self._two, self._three = map(unfolded, (1, 2, 3))

@@ -94,4 +94,4 @@ def tidied(statement: Stmt, facts: Facts) -> Stmt:
 
 
 def tidy(program: Program) -> Program:
-    return dataclasses.replace(program, body=tidied(program.body, Facts()))
+    return program.with_body(tidied(program.body, Facts()))

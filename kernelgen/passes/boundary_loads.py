@@ -1,7 +1,5 @@
 """A vector's load at a clamped, mirrored or wrapped index becomes a choice among plain loads, and not a gather."""
 
-import dataclasses
-
 from kernelgen.expr.conditions import all_of, at_most, below
 from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.nodes import Const, Expr, Load, Op, Var, stride_of, walk
@@ -60,4 +58,4 @@ def _visit(statement: Stmt, var: Var | None) -> Stmt:
 
 
 def unfold_edge_rules(program: Program) -> Program:
-    return dataclasses.replace(program, body=_visit(program.body, None))
+    return program.with_body(_visit(program.body, None))

@@ -3,7 +3,7 @@
 import dataclasses
 
 from ptxopt.analysis.blocks import Node
-from ptxopt.analysis.kernel import Kernel
+from ptxopt.analysis.kernel import AnalysedKernel
 from ptxopt.features import CACHE_OPERATORS
 from ptxopt.syntax import Instruction
 
@@ -25,7 +25,7 @@ def _hinted(node: Node, opcode: str, operator: str) -> Node:
     return dataclasses.replace(node, statement=hinted)
 
 
-def hint(opcode: str, operator: str, kernel: Kernel) -> Kernel:
+def hint(opcode: str, operator: str, kernel: AnalysedKernel) -> AnalysedKernel:
     if not kernel.demands.has_caches:
         return kernel
     return kernel.rewritten(lambda run: [_hinted(node, opcode, operator) if node.access else node for node in run])
