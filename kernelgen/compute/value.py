@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -19,6 +19,11 @@ _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod
 
 def working_type(dtype: str) -> str:
     return "float32" if dtype in HALVES else dtype
+
+
+def _operators(name: str) -> "tuple[Callable[[Value, Any], Value], Callable[[Value, Any], Value]]":
+    """The method for a binary operator, and its reflection."""
+    return lambda a, b: _BINARY[name](name, a, b), lambda a, b: _BINARY[name](name, b, a)
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,41 +50,16 @@ class Value:
     def __index__(self) -> NoReturn:
         raise DefinitionError("an expression is not a Python number; use kernelgen's functions on it, such as kg.exp")
 
-    def __add__(self, other: Any) -> "Value":
-        return arithmetic("add", self, other)
-
-    def __radd__(self, other: Any) -> "Value":
-        return arithmetic("add", other, self)
-
-    def __sub__(self, other: Any) -> "Value":
-        return arithmetic("sub", self, other)
-
-    def __rsub__(self, other: Any) -> "Value":
-        return arithmetic("sub", other, self)
-
-    def __mul__(self, other: Any) -> "Value":
-        return arithmetic("mul", self, other)
-
-    def __rmul__(self, other: Any) -> "Value":
-        return arithmetic("mul", other, self)
-
-    def __truediv__(self, other: Any) -> "Value":
-        return real("div", self, other)
-
-    def __rtruediv__(self, other: Any) -> "Value":
-        return real("div", other, self)
-
-    def __floordiv__(self, other: Any) -> "Value":
-        return _divided("floordiv", self, other)
-
-    def __rfloordiv__(self, other: Any) -> "Value":
-        return _divided("floordiv", other, self)
-
-    def __mod__(self, other: Any) -> "Value":
-        return _divided("mod", self, other)
-
-    def __rmod__(self, other: Any) -> "Value":
-        return _divided("mod", other, self)
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("sub")
+    __mul__, __rmul__ = _operators("mul")
+    __truediv__, __rtruediv__ = _operators("div")
+    __floordiv__, __rfloordiv__ = _operators("floordiv")
+    __mod__, __rmod__ = _operators("mod")
+    __lt__, __gt__ = _operators("lt")
+    __le__, __ge__ = _operators("le")
+    __and__ = __rand__ = _operators("and")[0]
+    __or__ = __ror__ = _operators("or")[0]
 
     def __neg__(self) -> "Value":
         return arithmetic("neg", self)
@@ -99,31 +79,11 @@ class Value:
             return real("sqrt", self) if power == 0.5 else real("sqrt", self) * self ** int(power)
         return self if power == 1 else self * self ** (power - 1) if power % 2 else (self * self) ** (power // 2)
 
-    def __lt__(self, other: Any) -> "Value":
-        return _compared("lt", self, other)
-
-    def __le__(self, other: Any) -> "Value":
-        return _compared("le", self, other)
-
-    def __gt__(self, other: Any) -> "Value":
-        return _compared("lt", other, self)
-
-    def __ge__(self, other: Any) -> "Value":
-        return _compared("le", other, self)
-
     def __eq__(self, other: Any) -> "Value":  # type: ignore[override]
         return _compared("eq", self, other)
 
     def __ne__(self, other: Any) -> "Value":  # type: ignore[override]
         return _compared("ne", self, other)
-
-    def __and__(self, other: Any) -> "Value":
-        return logic("and", self, other)
-
-    def __or__(self, other: Any) -> "Value":
-        return logic("or", self, other)
-
-    __rand__, __ror__ = __and__, __or__
 
     def __invert__(self) -> "Value":
         return logic("not", self)
@@ -164,18 +124,14 @@ def as_type(operand: Any, dtype: str) -> Value:
 def alike(name: str, *operands: Any) -> list[Value]:
     """The operands in one type."""
     types = list(map(_natural_type, operands))
-    data = [t for t, each in zip(types, operands, strict=True) if t != INDEX and _is_typed(each)]
+    data = [t for t, each in zip(types, operands, strict=True) if t != INDEX and isinstance(each, Value)]
     dtype = data[0] if data else next((t for t in types if t != INDEX), INDEX)
     for its, operand in zip(types, operands, strict=True):
-        adapts = BOOL not in (its, dtype) and (its == INDEX or (dtype in FLOATS and not _is_typed(operand)))
+        adapts = BOOL not in (its, dtype) and (its == INDEX or (dtype in FLOATS and not isinstance(operand, Value)))
         if its != dtype and not adapts:
             sign, shown = _SIGNS.get(name, "an operation"), its if isinstance(operand, Value) else repr(operand)
             raise DefinitionError(f"mismatched dtypes: {sign} of {dtype} and {shown}; use kg.cast on one of them")
     return [as_type(operand, dtype) for operand in operands]
-
-
-def _is_typed(operand: Any) -> bool:
-    return isinstance(operand, Value)
 
 
 def arithmetic(name: str, *operands: Any) -> Value:
@@ -229,3 +185,12 @@ def condition(operand: Any) -> Value:
 def logic(name: str, *operands: Any) -> Value:
     values = list(map(condition, operands))
     return derived(simplify.make(name, *(value.node for value in values)), BOOL, *values)
+
+
+_BINARY: Mapping[str, Callable[..., Value]] = {
+    **dict.fromkeys(("add", "sub", "mul"), arithmetic),
+    **dict.fromkeys(("floordiv", "mod"), _divided),
+    **dict.fromkeys(("lt", "le"), _compared),
+    **dict.fromkeys(("and", "or"), logic),
+    "div": real,
+}

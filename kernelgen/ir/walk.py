@@ -37,6 +37,12 @@ def map_children(statement: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
     return NOTHING if body == NOTHING else dataclasses.replace(statement, body=body)
 
 
+def map_loops(statement: Stmt, kind: str, change: Callable[[For], Stmt]) -> Stmt:
+    """Rewrites each loop of one kind, the innermost first."""
+    statement = map_children(statement, lambda child: map_loops(child, kind, change))
+    return change(statement) if isinstance(statement, For) and statement.kind == kind else statement
+
+
 def within_loop(loop: For, facts: Facts) -> Facts:
     return facts.assuming(all_of([at_most(loop.start, loop.var), below(loop.var, loop.stop)]))
 

@@ -7,7 +7,7 @@ from kernelgen.expr.dtypes import size_of
 from kernelgen.expr.nodes import ZERO, Buffer, Expr, Lane, Load, Op, Var, const, load, loads_in, stride_of
 from kernelgen.expr.simplify import minimum, replace_loads, select
 from kernelgen.ir.statements import Call, For, Program, Stmt, Store, allocating, guarded, seq, when
-from kernelgen.ir.walk import map_children
+from kernelgen.ir.walk import map_loops
 from kernelgen.passes.simplify import limit_on
 
 _LEAST_COLUMNS = 3
@@ -51,10 +51,5 @@ def _transposed(loop: For) -> Stmt:
     )
 
 
-def _visit(statement: Stmt) -> Stmt:
-    statement = map_children(statement, _visit)
-    return _transposed(statement) if isinstance(statement, For) and statement.kind == "unrolled" else statement
-
-
 def transpose_tiles(program: Program) -> Program:
-    return program.with_body(_visit(program.body))
+    return program.with_body(map_loops(program.body, "unrolled", _transposed))

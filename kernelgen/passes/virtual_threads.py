@@ -4,7 +4,7 @@ import dataclasses
 
 from kernelgen.expr.nodes import Buffer, Var
 from kernelgen.ir.statements import Allocate, Call, For, If, Program, Stmt, Store
-from kernelgen.ir.walk import children, expressions, map_children, statements, with_leading_index, writes_of
+from kernelgen.ir.walk import children, expressions, map_children, map_loops, statements, with_leading_index, writes_of
 
 
 def _differs(statement: Stmt, var: Var, touched: set[Buffer]) -> bool:
@@ -50,10 +50,5 @@ def _injected(loop: For) -> Stmt:
     return spread(loop.body, {})
 
 
-def _visit(statement: Stmt) -> Stmt:
-    statement = map_children(statement, _visit)
-    return _injected(statement) if isinstance(statement, For) and statement.kind == "vthread" else statement
-
-
 def inject_virtual_threads(program: Program) -> Program:
-    return program.with_body(_visit(program.body))
+    return program.with_body(map_loops(program.body, "vthread", _injected))

@@ -1,13 +1,13 @@
 """What OpenCL C and Metal print alike. In both, a pointer's type says which memory it points into."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import ClassVar
 
 from kernelgen.errors import ScheduleError
 from kernelgen.expr.dtypes import size_of
 from kernelgen.expr.nodes import Buffer, Const, Load, walk
-from kernelgen.ir.statements import Call, Program
+from kernelgen.ir.statements import Program
 from kernelgen.ir.walk import expressions, statements, writes_of
 from kernelgen.printers.gpu import GpuKernel, GpuWriter, kernels_of
 from kernelgen.printers.names import Names
@@ -27,12 +27,6 @@ class SpacesWriter(GpuWriter):
     infinity, wide_index = "INFINITY", "long"
     template: ClassVar[str]
     spaces: ClassVar[Mapping[str, str]]  # by a buffer's scope
-    reserved: ClassVar[Sequence[str]]
-    barrier: ClassVar[str]
-
-    def __init__(self, prelude: Prelude, kernel: GpuKernel, function: str) -> None:
-        super().__init__(prelude, Names(function, *self.reserved), kernel)
-        self.function = function
 
     def write(self) -> None:
         with self.braces(self.header()):
@@ -64,12 +58,6 @@ class SpacesWriter(GpuWriter):
 
     def library(self, function: str) -> str:
         return _OVERLOADED.get(function, function)
-
-    def call(self, call: Call) -> None:
-        if call.name == "barrier":
-            self.line(self.barrier)
-        else:
-            super().call(call)
 
     @abstractmethod
     def header(self) -> str:

@@ -18,9 +18,10 @@ _PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8"}
 
 class _CudaWriter(GpuWriter):
     infinity, wide_index = "__int_as_float(0x7f800000)", "long long"
+    barrier = "__syncthreads();"
 
     def __init__(self, prelude: Prelude, kernel: GpuKernel, function: str) -> None:
-        super().__init__(prelude, Names(function), kernel)
+        super().__init__(prelude, kernel, function)
         self.is_pooled |= kernel.shared_bytes > STATIC_SHARED_BYTES
         self._kinds: dict[Var, str] = {}
 
@@ -68,8 +69,6 @@ class _CudaWriter(GpuWriter):
     def call(self, call: Call) -> None:
         is_native = self.kernel.gpu.capability >= 80
         match call:
-            case Call("barrier"):
-                self.line("__syncthreads();")
             case Call("copy_asynchronously", (Load() as source,), (target,)) if is_native:
                 nbytes, is_masked = target.lanes * size_of(target.dtype), source.mask is not TRUE
                 given = [

@@ -84,12 +84,14 @@ class GpuWriter(Writer):
     """The base of the printers for GPUs, which prints one kernel."""
 
     wide_index: str
+    barrier: str
+    reserved: Sequence[str] = ()
 
-    def __init__(self, prelude: Prelude, names: Names, kernel: GpuKernel) -> None:
-        super().__init__(prelude, names)
+    def __init__(self, prelude: Prelude, kernel: GpuKernel, function: str) -> None:
+        super().__init__(prelude, Names(function, *self.reserved))
         self.kernel, self.index_type = kernel, self.wide_index if kernel.is_large else "int"
         self.is_pooled = kernel.reuses_shared  # whether shared buffers are parts of the bytes `kg_shared`
-        self._offset = 0
+        self.function, self._offset = function, 0
 
     def pragma(self, loop: For) -> str | None:
         return "unroll" if loop.kind == "unrolled" else f"unroll {loop.unroll}"
@@ -140,6 +142,8 @@ class GpuWriter(Writer):
     def call(self, call: Call) -> None:
         """A device with no asynchronous copies makes each at once, so there is nothing to wait for."""
         match call:
+            case Call("barrier"):
+                self.line(self.barrier)
             case Call("copy_asynchronously", (Load() as source,), (target,)):
                 self.store(target, source)
             case _ if call.name not in ("commit", "wait"):

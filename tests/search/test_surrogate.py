@@ -15,7 +15,7 @@ def points(inputs):
 def test_expected_improvement_after_growing_and_adding():
     generator = np.random.default_rng(0)
     inputs, scores = generator.random((60, 3)), generator.normal(size=12)
-    kernel = process.Kernel.expected(np.log([2.0, 1.0, 0.5]))
+    kernel = process.Covariance.expected(np.log([2.0, 1.0, 0.5]))
     posterior = Posterior(kernel, points(inputs[:40]), range(8), room=4)
     posterior.grow(points(inputs))
     for member in range(8, 12):
@@ -31,6 +31,6 @@ def test_expected_improvement_after_growing_and_adding():
 
 
 def test_the_fit_finds_which_input_matters():
-    inputs, start = np.random.default_rng(0).random((50, 3)), process.Kernel.expected(np.zeros(3))
+    inputs, start = np.random.default_rng(0).random((50, 3)), process.Covariance.expected(np.zeros(3))
     relevance = process.fit(points(inputs), np.sin(6 * inputs[:, 1]), start, 1.0, start, steps=30).relevance
     assert relevance[1] > max(relevance[0], relevance[2]) + 2
