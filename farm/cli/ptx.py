@@ -100,7 +100,7 @@ def apply(
     """Transform every kernel of a module, and print the new PTX."""
     from ptxopt import transforms
     from ptxopt.analysis.assumptions import Assumptions
-    from ptxopt.analysis.kernel import Kernel
+    from ptxopt.analysis.kernel import AnalysedKernel
 
     sequence = parse_transforms(names or [])
     if aligned < 1 or aligned & (aligned - 1):
@@ -111,7 +111,9 @@ def apply(
     assumptions = Assumptions(aligned, no_alias, threads=block)
     transformed, idle = transforms.apply(module, sequence, assumptions)
     kernels = module.kernels.values() if idle else ()
-    waiting = [each.name for each in kernels if Kernel.analyse(each, module, assumptions).demands.waits_for_blocks]
+    waiting = [
+        each.name for each in kernels if AnalysedKernel.analyse(each, module, assumptions).demands.waits_for_blocks
+    ]
     for name in idle:
         unproved = [flag for flag, given in (("--aligned", aligned > 1), ("--no-alias", no_alias)) if not given]
         hint = f"; it may need {' or '.join(unproved)}" if unproved and name.startswith("vec") else ""
