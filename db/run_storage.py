@@ -196,7 +196,7 @@ class RunStorage:
         return Coverage(tuple(stored["passed"]), stored["set_aside"]) if stored else None
 
     def trials_after(self, task_id: int, after: int, with_own: bool = False) -> tuple[list[Trial], int]:
-        """The task's trials from other runs, and `with_own` from this one, that have an id above `after`; and the last id."""
+        """The task's trials with an id above `after`, and the last id. This run's own come only `with_own`."""
         query = select(trials).where(trials.c.task_id == task_id, trials.c.id > after).order_by(trials.c.id)
         rows = self._database.transact(lambda connection: connection.execute(query).all())
         return [stored_trial(row) for row in rows if with_own or row.run_id != self.run_id], rows[

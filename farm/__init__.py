@@ -12,6 +12,7 @@ from farm.records.errors import FarmError, NoResultError
 from farm.results.result import Result
 
 if TYPE_CHECKING:
+    from farm.search.strategies import Strategy
     from farm.spec.kernel import Kernel
 
 __all__ = ["FarmError", "NoResultError", "Result", "best", "load", "tune"]
@@ -25,7 +26,7 @@ def tune(
     shape: Mapping[str, int] | str | None = None,
     trials: int | None = None,
     time: float | str | None = None,
-    strategy: str = "auto",
+    strategy: "str | Strategy" = "auto",
     seed: int | None = None,
     device: str | None = None,
     address: str | None = None,

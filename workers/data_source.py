@@ -13,6 +13,6 @@ if TYPE_CHECKING:
 class DataSource(NamedTuple):
     """The user's data and reference. An input that is not `supplied` is filled, or drawn at random."""
 
-    supplied: "Mapping[str, Array | Path]" = {}
+    supplied: "Mapping[str, Array | Path]"
     reference: UserFunction | None = None
     operator: str | None = None  # a generated kernel's, as JSON; it is the reference if there is no other

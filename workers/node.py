@@ -233,7 +233,7 @@ class Node:
     ) -> Any:
         """Call a function that runs candidates. Raise `_Failed` for the one that is to blame."""
         try:
-            options = {"timeout_s": job.workload.method.timeout_s, "yielding": device.is_simulated}
+            options: dict[str, Any] = {"timeout_s": job.workload.method.timeout_s, "yielding": device.is_simulated}
             call = (sandboxed.on_device, function, self._target, self._emulate)
             return self._call(sandbox, *call, *arguments, harmless=_HARMLESS, **options)
         except CandidateError as error:

@@ -23,6 +23,7 @@ from farm.targets.cuda.runner import CudaRunner
 from farm.targets.cuda.timing import Launches
 from farm.workers import sampling
 from farm.workers.data import DataMaker
+from farm.workers.data_source import DataSource
 from farm.workers.session import open_session
 
 NO_TORCH = "skipped: needs torch's CUDA build"
@@ -45,8 +46,8 @@ def _loaded(tuned: Tuned) -> Iterator[tuple[Context, Launches, Problem]]:
     candidate = Candidate.of(tuned.winner["config"], tuple(tuned.winner["transforms"]))
     with tempfile.TemporaryDirectory() as name, contextlib.closing(DataMaker(folder := Path(name))) as maker:
         build = cuda_toolchain.build(problem.build_job(candidate, DeviceType(device, "")), folder)
-        maker.make(workload := Workload(uuid.uuid4().hex, problem.args, kernel.method), None)
-        with open_session(device, workload, folder / workload.key, folder) as session:
+        maker.make(workload := Workload(uuid.uuid4().hex, problem.args, kernel.method), DataSource({}))
+        with open_session(CudaRunner, device, workload, folder / workload.key, folder) as session:
             session.checked_call(0, launches := session.load(0, build), second=False)
             assert isinstance(launches, Launches)
             yield context_of(device), launches, problem

@@ -6,8 +6,8 @@ import multiprocessing
 import traceback
 
 from benchmarks.report import Targets, print_machine
-from farm.targets.copying import COPYING
 from tests.fuzz.cases import Case, case_of
+from tests.fuzz.loading import LOADED
 
 
 def _outcome(job: tuple[str, int]) -> tuple[set[str], str | None]:
@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--c", type=int, default=1400, help="cases")
     parser.add_argument("--cuda", type=int, default=700)
     parser.add_argument("--tensor", type=int, default=500, help="configs for tensor cores")
-    for target in COPYING:
+    for target in LOADED:
         parser.add_argument(f"--{target}", type=int, default=200)
     parser.add_argument("--first", type=int, default=0, help="seed")
     parser.add_argument("--processes", type=int)
@@ -32,7 +32,7 @@ def main() -> None:
     print_machine()
     jobs = [
         (target, options.first + at)
-        for target in ("tensor", "cuda", "c", *COPYING)
+        for target in ("tensor", "cuda", "c", *LOADED)
         for at in range(getattr(options, target))
     ]
     used: collections.Counter[str] = collections.Counter()
@@ -47,7 +47,7 @@ def main() -> None:
     targets = Targets()
     targets.at_least("pairs that agree", agreed["c"] + agreed["cuda"], 2000)
     targets.at_least("configs for tensor cores that agree", agreed["tensor"], 500)
-    targets.at_least("pairs for opencl, wasm and metal that agree", sum(agreed[each] for each in COPYING), 600)
+    targets.at_least("pairs for opencl, wasm and metal that agree", sum(agreed[each] for each in LOADED), 600)
     targets.at_most("cases that do not", len(jobs) - agreed.total(), 0)
     raise SystemExit(bool(targets.missed))
 

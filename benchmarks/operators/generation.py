@@ -14,7 +14,6 @@ from farm.records.device import DeviceType
 from farm.records.job import BuildJob
 from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
-from farm.targets import runner
 from farm.targets.c import toolchain as c_toolchain
 from farm.workers.building.generated import generate
 from tests.fuzz.running import ptx_of
@@ -41,7 +40,7 @@ def main() -> None:
     generator, shares = random.Random(0), dict[str, dict[str, float]]()
     for path in sorted((CONFIGS / "generated").glob("*.toml")):
         kernel = load_kernel(path)
-        model = DeviceType(runner("cpu" if kernel.spec.target == "c" else "emulator").devices("sm_86")[0], "")
+        model = DeviceType(kernel.target.runner("sm_86").devices("sm_86")[0], "")
         space = (problem := Problem(kernel, kernel.shapes(None)[0])).space(model)
         for config in (space.default, *(space.sample(generator) for _ in range(COUNT - 1))):
             job = problem.build_job(Candidate.of(config), model)

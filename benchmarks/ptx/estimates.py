@@ -44,7 +44,7 @@ def main() -> int:
         kernel = load_kernel(convolution_spec(options.shared, folder))
         problem = Problem(kernel, kernel.shapes(None)[0])
         workload = make_workload(problem, stack.enter_context(contextlib.closing(DataMaker(folder)))).workload
-        node = stack.enter_context(contextlib.closing(Node("cuda", folder, emulate="sm_80")))
+        node = stack.enter_context(contextlib.closing(Node(kernel.target, folder, emulate="sm_80")))
         report = node.report()
 
         def estimate(row: dict[str, str], device: Device) -> Measurement:

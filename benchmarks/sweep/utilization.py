@@ -1,46 +1,81 @@
 """How busy a sweep keeps simulated devices, and how many trials a second it can feed. All else is real."""
 
 import argparse
-import json
-import os
-import subprocess
+import dataclasses
+import functools
+import math
+import random
 import sys
 import tempfile
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from benchmarks.report import Targets, print_machine
-from tests.support.specs import TEST_KERNELS, arrays, write_toml
+from farm.records.device import NodeReport
+from farm.records.measurement import Measurement
+from farm.sweep.session import sweep
+from farm.workers.executors.local import LocalExecutor
+from tests.support.simulation import DEVICE, SimulatedNode, write_spec
+from tests.support.specs import arrays, write_toml
 
-_TASKS = 8
+_TASKS, _CORES = 8, 64
+_BUILD_SHARE = 0.05  # of a sleep
+
+
+def _time_ms(macros: Any) -> float:
+    values = [value for name, value in sorted(macros.items()) if name.startswith("P")]
+    return math.exp(math.dist(values, random.Random(macros["N"]).choices(range(10), k=len(values))) / 8)
+
+
+class _SleepingWorker:
+    """A worker whose devices sleep for each candidate."""
+
+    name = "simulated"
+
+    def __init__(self, devices: int, sleep_s: float) -> None:
+        self._devices = tuple(dataclasses.replace(DEVICE, index=index, uid=str(index)) for index in range(devices))
+        self._node, self._sleep_s, self._threads = SimulatedNode(_time_ms), sleep_s, ThreadPoolExecutor(4 * _CORES)
+        self.sleeps: list[tuple[float, float]] = []  # each one's length and end
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        return self._threads.submit(self._serve, method, *arguments)
+
+    def _serve(self, method: str, job: Any = None, device: Any = None) -> Any:
+        if method == "build":
+            time.sleep(_BUILD_SHARE * self._sleep_s)
+            return self._node.build(job)
+        if device is None:
+            return NodeReport(self.name, _CORES, "simulated", self._devices) if method == "report" else set()
+        time.sleep(seconds := self._sleep_s * (len(job.builds) if method == "measure" else 1))
+        self.sleeps.append((seconds, time.monotonic()))
+        if method == "verify":
+            return self._node.verify(job, device)
+        times = (_time_ms(build.resources) for build in job.builds)
+        return [Measurement("ok", tuple(ms * random.gauss(1, 0.005) for _ in range(6))) for ms in times]
+
+    def kill(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    stop = kill
 
 
 def _sweep(devices: int, sleep_s: float, time_s: float, strategy: str) -> tuple[float, float, float]:
-    """The busy share of the command's whole time, that time, and the trials a second over its middle half."""
+    """The busy share of the sweep's whole time, that time, and the trials a second over its middle half."""
     with tempfile.TemporaryDirectory() as name:
-        folder, log = Path(name), Path(name, "sleeps")
+        folder, worker, began = Path(name), _SleepingWorker(devices, sleep_s), time.monotonic()
         (folder / "reference.py").write_text("def twice(x):\n    return 2 * x\n")
-        keys = {
-            "target": "c",
-            "source": str(TEST_KERNELS / "chaos.c"),
-            "entry": "twice",
-            "reference": "reference.py:twice",
-        }
-        shapes, params = [{"N": size + 1} for size in range(_TASKS)], {f"P{at}": list(range(10)) for at in range(8)}
-        write_toml(
-            folder / "spec.toml", name="simulated", **keys, shapes=shapes, params=params, args=arrays("yx", ["N"])
-        )
-        write_toml(folder / "sweep.toml", specs=["spec.toml"], time=time_s, strategy=strategy)
-        simulated = json.dumps({"devices": devices, "sleep_s": sleep_s, "log": str(log)})
-        environment = {"PYTHONPATH": str(Path(__file__).parent / "simulated_node"), "SIMULATED": simulated}
-        command, began = [sys.executable, "-m", "farm", "sweep", "sweep.toml", "--db", "farm.db", "--json"], time.time()
-        done = subprocess.run(command, cwd=folder, env=os.environ | environment, capture_output=True, text=True)
-        wall_s = time.time() - began
-        if done.returncode or [each["verdict"] for each in json.loads(done.stdout)] != ["new"] * _TASKS:
-            raise SystemExit(done.stderr)
-        sleeps = [tuple(map(float, line.split())) for line in log.read_text().splitlines()]
-        middle = sum(0.25 < (ended - began) / wall_s < 0.75 for _, ended in sleeps)
-        return sum(seconds for seconds, _ in sleeps) / devices / wall_s, wall_s, middle / (wall_s / 2)
+        shapes, params = [{"N": size + 1} for size in range(_TASKS)], {f"P{at}": range(10) for at in range(8)}
+        spec = write_spec(folder, params, shapes=shapes, args=arrays("yx", ["N"]), reference="reference.py:twice")
+        write_toml(path := folder / "sweep.toml", specs=[spec.name], time=time_s, strategy=strategy)
+        executor = functools.partial(LocalExecutor, worker=lambda _: worker)
+        summary = sweep(path, None, str(folder / "farm.db"), folder, False, began, executor)
+        wall_s = time.monotonic() - began
+    if [each.verdict for each in summary["results"]] != ["new"] * _TASKS:
+        raise SystemExit(f"the sweep left tasks unfinished: {summary['problems']}")
+    middle = sum(0.25 < (ended - began) / wall_s < 0.75 for _, ended in worker.sleeps)
+    return sum(seconds for seconds, _ in worker.sleeps) / devices / wall_s, wall_s, middle / (wall_s / 2)
 
 
 def main() -> int:

@@ -15,9 +15,9 @@ from farm.db.location import Location
 from farm.db.queries import tasks_with_winners
 from farm.db.run_storage import RunStorage
 from farm.records.candidate import Candidate, Config
-from farm.records.job import Build
+from farm.records.job import Build, BuildJob
 from farm.records.measurement import Measurement, Trial
-from tests.support.simulation import SimulatedBench, simulate, write_spec
+from tests.support.simulation import SimulatedNode, simulate, write_spec
 
 FARM = [sys.executable, "-m", "farm"]
 _WINDOW = 500  # trials
@@ -27,23 +27,22 @@ def _bowl(config: Config) -> float:
     return 1 + sum((int(value) - 3 - index % 4) ** 2 for index, value in enumerate(config.values())) / 50
 
 
-class _Stopwatch(SimulatedBench):
+class _Stopwatch(SimulatedNode):
     def __init__(self) -> None:
         super().__init__(_bowl)
         self.built_at: list[float] = []
 
-    async def build(self, candidate: Candidate) -> Build:
+    def build(self, job: BuildJob) -> Build:
         self.built_at.append(time.perf_counter())
-        return await super().build(candidate)
+        return super().build(job)
 
 
 def time_per_trial(folder: Path, targets: Targets) -> None:
     """With workers that take no time, all of it is the coordinator's: proposing, committing and learning."""
     spec = write_spec(folder, {f"P{index}": range(10) for index in range(8)}, ["P0 + P1 <= 14", "P2 * P3 != 12"])
-    simulate(spec, bench := _Stopwatch(), 10_000 + _WINDOW, 0, folder / "farm.db")
+    simulate(spec, node := _Stopwatch(), 10_000 + _WINDOW, 0, folder / "farm.db")
     early, late = (
-        1000 * (bench.built_at[at + _WINDOW // 2] - bench.built_at[at - _WINDOW // 2]) / _WINDOW
-        for at in (1000, 10_000)
+        1000 * (node.built_at[at + _WINDOW // 2] - node.built_at[at - _WINDOW // 2]) / _WINDOW for at in (1000, 10_000)
     )
     print(f"coordinator with auto: {early:.1f} ms a trial at 1,000 trials, {late:.1f} ms at 10,000")
     targets.at_most("time per trial, 10,000 over 1,000", late / early, 2)
@@ -94,13 +93,13 @@ def best_on_a_million(folder: Path, targets: Targets) -> None:
     spec = write_spec(folder, {"X": range(10)})
     stores = []
     for count in (1000, 1_000_000):
-        simulate(spec, SimulatedBench(_bowl), 10, 0, db := folder / f"{count}.db")
+        simulate(spec, SimulatedNode(_bowl), 10, 0, db := folder / f"{count}.db")
         with Database(Location.parse(db), writable=True) as database:
-            journal, task_id = RunStorage(database, "trivial", "auto", 0, {}), tasks_with_winners(database)[0]["id"]
+            storage, task_id = RunStorage(database, "trivial", "auto", 0, {}), tasks_with_winners(database)[0]["id"]
             measurement = Measurement("ok", (2.0, 2.1, 2.2))
             for start in range(0, count, 1000):
                 candidates = (Candidate.of({"X": x}) for x in range(start, start + 1000))
-                journal.commit(task_id, [Trial(candidate, "search", measurement) for candidate in candidates])
+                storage.commit(task_id, [Trial(candidate, "search", measurement) for candidate in candidates])
         stores.append(db)
     few, many = _medians([[*FARM, "best", "--db", db] for db in stores], 11)
     print(f"farm best: {few[0]:.3f} s on a thousand trials, {many[0]:.3f} s on a million")

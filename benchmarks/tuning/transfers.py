@@ -31,7 +31,7 @@ def main() -> int:
         log = (folder := Path(stack.enter_context(tempfile.TemporaryDirectory()))) / "log"
         environment = {"LD_LIBRARY_PATH": f"{sys.prefix}/standin", "PYTHONPATH": str(ROOT / "tests/standin")}
         environment |= {"STANDIN_GPUS": "Stand-in:sm_90", "STANDIN_GEMM": str(_SIZE), "STANDIN_LOG": str(log)}
-        node = stack.enter_context(contextlib.closing(Node("cuda", folder, environment)))
+        node = stack.enter_context(contextlib.closing(Node(kernel.target, folder, environment)))
         model = DeviceType((report := node.report()).devices[0], report.toolchain or "")
         workload = make_workload(problem, stack.enter_context(contextlib.closing(DataMaker(folder)))).workload
         workload = dataclasses.replace(workload, method=dataclasses.replace(workload.method, timeout_s=600))

@@ -12,7 +12,8 @@ from farm.records.errors import FarmError, NoResultError
 from farm.records.log import Log, Subject
 from farm.records.table import Table
 from farm.text.formatting import counted, note, plain, print_table, time_text
-from farm.text.options import DEFAULT_TRIALS, check_count, check_name, check_strategy, parse_shape
+from farm.text.options import check_count, check_name, parse_shape
+from farm.tuning.options import DEFAULT_TRIALS, check_strategy
 from farm.tuning.progress import Progress
 
 _BUDGETS = (10, 25, 50, 100, 200, 500, 1000)

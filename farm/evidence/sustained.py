@@ -63,7 +63,7 @@ class SustainedRunner(contextlib.ExitStack):
         workload = Workload(uuid.uuid4().hex, build.args, Method(max(60.0, measure["timeout_s"]), measure["threads"]))
         try:
             with contextlib.closing(DataMaker(self._folder)) as maker:
-                maker.make(workload, DataSource())
+                maker.make(workload, DataSource({}))
             build = dataclasses.replace(
                 build, support=c_toolchain.support_for(build.args) if TARGETS[build.target] is HOST else {}
             )

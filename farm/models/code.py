@@ -79,7 +79,7 @@ def generated_code(plan: Plan, piece: Piece) -> Code:
 
 def external_code(plan: Plan, function: External, folder: str) -> Code:
     """`folder` is the one of its source file, which several functions may share."""
-    language = plan.target.language
+    language = plan.target.language or ""
     if language not in function.sources:
         remedy = f"give kg.external {language}=..., or " if language in ("c", "cuda") else ""
         raise FarmError(f"has no function for {plan.target.name}; {remedy}define it with kg.compute")

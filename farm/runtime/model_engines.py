@@ -28,7 +28,7 @@ def _read(path: Path) -> bytes:
 
 
 def model_support(target: str | None) -> ModelSupport | None:
-    return TARGETS[target].model if target in TARGETS else None
+    return TARGETS[target].model if target and target in TARGETS else None
 
 
 class Native:

@@ -51,14 +51,14 @@ class Kernel:
         *,
         source: str | Sources | None = None,
         generator: "Generator | None" = None,
-        data: "Mapping[str, Array | Path]" = {},
+        data: "Mapping[str, Array | Path] | None" = None,
         reference: UserFunction | Callable[..., Any] | None = None,
         path: Path | None = None,
         files: Iterable[Path] = (),
     ) -> None:
         self.spec, self.generator, self.path, self.target = spec, generator, path, TARGETS[spec.target]
         self.label = str(path or spec.name)  # for messages
-        self.data = {name: each if isinstance(each, Path) else each.copy() for name, each in data.items()}
+        self.data = {name: each if isinstance(each, Path) else each.copy() for name, each in (data or {}).items()}
         self.searches_transforms = spec.transforms and self.target.can("transforms")
         self.limit_names = [f"device_{name}" for name in self.target.default_limits]
         self.method = Method(**spec.measure.model_dump(exclude={"build_timeout_s"}))

@@ -51,7 +51,7 @@ class Budget(ABC):
 class PerTaskBudget(Budget):
     """Gives each task the time of its own options. Tasks that share the devices share the clock too.
 
-    As many tasks search at once as there are devices, in the spec's order, so that later shapes learn from earlier ones.
+    One task searches for each device, in the spec's order, so that later shapes learn from earlier ones.
     """
 
     def __init__(self, client: ExecutorClient, device_type: DeviceType, tasks: Sequence[TuningTask]) -> None:

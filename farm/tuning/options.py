@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from farm.records.errors import FarmError
 from farm.search.policy import require_torch
 from farm.search.policy.loading import load_policy
-from farm.search.strategies import NAMES, WITH_POLICY
+from farm.search.strategies import NAMES, WITH_POLICY, Strategy, strategy_name
 from farm.text.options import check_count, parse_duration
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def random_seed() -> int:
 class SearchOptions:
     """How each task of a run is searched. `trials` and `time_s` are its budget."""
 
-    strategy: str
+    strategy: str | Strategy
     seed: int
     policy: "Policy | None" = None
     trials: int | None = None
@@ -44,19 +44,21 @@ class SearchOptions:
 
     @property
     def strategy_name(self) -> str:
-        return self.strategy
+        return strategy_name(self.strategy)
 
     @classmethod
     def of(
         cls,
         trials: int | None,
         time: float | str | None,
-        strategy: str = "auto",
+        strategy: str | Strategy = "auto",
         seed: int | None = None,
         policy: str | os.PathLike[str] | None = None,
     ) -> "SearchOptions":
         """From the values that a user gives."""
-        strategy = check_strategy(strategy, policy is not None)
+        if isinstance(strategy, str):
+            strategy = check_strategy(strategy, policy is not None)
+        strategy_name(strategy)  # refuses any other object
         check_count("--trials", trials)
         if seed is not None and (not isinstance(seed, numbers.Integral) or abs(seed) >= 2**63):
             raise FarmError(f"--seed must be a whole number below 2^63, not {seed!r}")

@@ -156,7 +156,7 @@ class _TuneRun(Run):
         if self._storage is None:
             assert self._database is not None
             search, options = self._search, self._options
-            stored = {"trials": search.trials, "time_s": search.time_s, "device": options.device}
+            stored: dict[str, object] = {"trials": search.trials, "time_s": search.time_s, "device": options.device}
             stored |= {"address": options.address, "policy": search.policy and search.policy.name}
             self._storage = RunStorage(self._database, self._name, search.strategy_name, search.seed, stored)
             self.progress.say(f"run {self._storage.run_id}, seed {search.seed}, stored in {self._database.location}")

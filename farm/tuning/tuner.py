@@ -178,7 +178,9 @@ class Tuner:
 
     def _record(self, candidate: Candidate, measurement: Measurement, build: Build | None) -> None:
         trial = self._history.trial(candidate, "search", measurement, build)
-        trial = dataclasses.replace(trial, strategy=self._options.strategy, policy=self._study.policy_of(candidate))
+        trial = dataclasses.replace(
+            trial, strategy=self._options.strategy_name, policy=self._study.policy_of(candidate)
+        )
         if len(self._measurer.reads) > self._stored_reads:
             self._storage.add_reads(self.task_id, self._measurer.reads)
             self._stored_reads = len(self._measurer.reads)

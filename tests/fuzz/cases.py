@@ -4,9 +4,8 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from farm.targets import default_limits
+from farm.targets import TARGETS
 from farm.targets.c.toolchain import native_flag
-from farm.targets.copying import COPYING
 from farm.workers import host_cpu
 from farm.workers.building.generated import machine_of
 from kernelgen.compiler import printed, programs
@@ -53,12 +52,12 @@ class Case:
 
 
 def _loaded_case(generator: random.Random, target: str, operator: Operator, draw: Callable[..., Schedule]) -> Case:
-    limits = dict(default_limits(target))
+    limits = dict(TARGETS[target].default_limits)
     if target != "wasm":
         limits |= {"max_threads": generator.choice([64, 256, 1024]), "multiprocessors": generator.choice([2, 40])}
         while not limits["float64"] and any(each.dtype == "float64" for each in operator.arguments):
             operator = random_operator(generator)
-    machine = machine_of(target, limits, 1)
+    machine = machine_of(TARGETS[target].language, limits, 1)
     checks = [Step("check_bounds", ())] * (generator.random() < 0.3)
     return Case(operator, machine, (*draw(generator, operator, machine), *checks), loaded_as=target)
 
@@ -77,7 +76,7 @@ def case_of(target: str, seed: int) -> Case | products.SparseCase:
     if target == "cuda":
         gpu = Gpu(generator.choice([75, 80, 86, 90]), generator.choice([2, 108]))
         return Case(operator, gpu, draw(generator, operator, gpu))
-    if target in COPYING:
+    if target in loading.LOADED:
         return _loaded_case(generator, target, operator, draw)
     width = generator.choice([16, 32, 64, 64])
     cpu = Cpu(width, 32 if width == 64 else 16, threads=generator.choice([1, 1, 2, 3]))

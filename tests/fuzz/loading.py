@@ -1,6 +1,7 @@
 """Runs source for OpenCL, WebAssembly or the Metal check as `farm.load` runs an export, in a child process."""
 
 import faulthandler
+import importlib
 import os
 import signal
 import tempfile
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from farm.records.export import Export
 from farm.records.kernel import Arg, Launch
-from farm.targets.copying import COPYING
+from farm.targets import TARGETS
 from farm.targets.metal import toolchain as metal_toolchain
 from farm.targets.opencl import platforms
 from farm.targets.wasm import toolchain as wasm_toolchain
@@ -20,6 +21,8 @@ from kernelgen.printers.source import Source
 from tests.fuzz.running import Arrays, CrashError, arrays_for
 
 _POISON, _DEADLINE_S = 77, 120
+
+LOADED = ("opencl", "wasm", "metal")  # the targets whose cases run as exports
 
 
 def _export(target: str, source: Source, operator: Operator, folder: Path) -> Export:
@@ -57,7 +60,7 @@ def run(target: str, source: Source, operator: Operator, inputs: Arrays) -> dict
                 for stream in (1, 2):
                     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
                 os.environ.update(POCL_CACHE_DIR=folder, PYOPENCL_NO_CACHE="1")
-                found = COPYING[target](export)(*inputs.values())
+                found = importlib.import_module(str(TARGETS[target].loader_module)).LOADER(export)(*inputs.values())
                 outputs = [arg.name for arg in export.args if arg.is_output]
                 for name, value in zip(outputs, found if outputs[1:] else [found], strict=True):
                     arrays[name][...] = value

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from farm.records.candidate import Config
-from tests.support.simulation import SimulatedBench, simulate, write_spec
+from tests.support.simulation import SimulatedNode, simulate, write_spec
 
 CONFIGS, RUNS, NOISE, GAIN = 101, 3000, 0.05, 0.05
 
@@ -32,10 +32,10 @@ def contest(seed: int) -> tuple[Verdict, Verdict]:
         return Verdict(chosen == fast, reported_ms / true_ms[chosen] - 1, runs)
 
     with tempfile.TemporaryDirectory() as folder:
-        spec, bench = write_spec(Path(folder), {"X": range(CONFIGS)}), SimulatedBench(clock)
-        result = simulate(spec, bench, CONFIGS, seed, Path(folder, "farm.db"))
+        spec, node = write_spec(Path(folder), {"X": range(CONFIGS)}), SimulatedNode(clock)
+        result = simulate(spec, node, CONFIGS, seed, Path(folder, "farm.db"))
     means = [statistics.fmean(clock({"X": x}) for _ in range(RUNS // CONFIGS)) for x in range(CONFIGS)]
     return (
-        verdict(result.config["X"], result.time_ms, bench.timed_runs),
+        verdict(result.config["X"], result.time_ms, node.timed_runs),
         verdict(means.index(min(means)), min(means), RUNS // CONFIGS * CONFIGS),
     )

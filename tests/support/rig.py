@@ -27,9 +27,7 @@ class Rig(contextlib.ExitStack):
         kernel = load_kernel(spec)
         self.problem = Problem(kernel, kernel.shapes(shape)[0])
         self.folder = folder = self.enter_context(contextlib.closing(Scratch())).path
-        self.node = self.enter_context(
-            contextlib.closing(Node(kernel.spec.target, folder, environment, emulate=emulate))
-        )
+        self.node = self.enter_context(contextlib.closing(Node(kernel.target, folder, environment, emulate=emulate)))
         report = self.node.report()
         assert not report.problems, report.problems
         self.model = DeviceType(report.devices[0], report.toolchain)

@@ -1,85 +1,86 @@
-"""The real tuner, sampling rules and store, with a formula in place of the workers."""
+"""The real scheduler, sampling rules and store, on a simulated node behind the executor interface."""
 
-import asyncio
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, cast
 
 import farm
-from farm.db.database import Database
-from farm.db.location import Location
-from farm.db.run_storage import RunStorage
-from farm.records.candidate import Candidate, Config, assignments
-from farm.records.device import DeviceType
-from farm.records.job import Build, Plan
+from farm.records.candidate import Config
+from farm.records.device import Device, DeviceType
+from farm.records.digest import digest
+from farm.records.job import Build, BuildJob, CheckJob, MeasureJob
 from farm.records.measurement import Measurement
 from farm.spec.loading import load_kernel
-from farm.spec.problem import Problem
 from farm.targets.c.runner import CpuRunner
-from farm.text.options import Request
-from farm.tuning.measurer import Measurer
-from farm.tuning.progress import Progress, TaskProgress
-from farm.tuning.tuner import Tuner
+from farm.tuning.options import SearchOptions
+from farm.tuning.session import TuneOptions, tune
 from farm.workers import host_cpu, sampling
+from farm.workers.executors.messages import ClusterState, Done, Event, Pool, Request, Start, Submit
+from tests.support.specs import write_toml
+
+DEVICE = dataclasses.replace(host_cpu.describe(), name="simulated")
 
 
-def write_spec(folder: Path, params: Mapping[str, Sequence[int]], constraints: Sequence[str] = ()) -> Path:
+def write_spec(
+    folder: Path, params: Mapping[str, Sequence[int]], constraints: Sequence[str] = (), **keys: object
+) -> Path:
     """A spec of a trivial kernel whose code depends on every parameter."""
     terms = " + ".join(f"{name} * {3 + 2 * index}.0f" for index, name in enumerate(params))
     (folder / "trivial.c").write_text(f"volatile float sink;\nvoid f(float *y) {{ sink = {terms}; *y = 1; }}\n")
-    lines = ['name = "trivial"', 'target = "c"', 'source = "trivial.c"', 'entry = "f"']
-    lines += [f"constraints = {list(constraints)}", "[params]", *(f"{k} = {list(v)}" for k, v in params.items())]
-    lines += ["[[args]]", 'name = "y"', 'dtype = "float32"', "shape = [1]", 'role = "out"']
-    (folder / "trivial.toml").write_text("\n".join(lines))
+    keys |= {"name": "trivial", "target": "c", "source": "trivial.c", "entry": "f", "constraints": list(constraints)}
+    keys.setdefault("args", [{"name": "y", "dtype": "float32", "shape": [1], "role": "out"}])
+    write_toml(folder / "trivial.toml", **keys, params={name: list(values) for name, values in params.items()})
     return folder / "trivial.toml"
 
 
-class SimulatedBench:
-    """`clock(config)` is the milliseconds of one timed run."""
-
-    devices, width = 1, 4
-    data_sets = ()  # a formula has no data
-    reads: ClassVar[dict[str, str]] = {}
-    device_s = core_s = checking_s = 0.0
+class SimulatedNode:
+    """Does a `Node`'s jobs by a formula: `clock(macros)` is the milliseconds of one timed run."""
 
     def __init__(self, clock: Callable[[Config], float]) -> None:
-        self._clock = clock
-        self._configs: dict[str, Config] = {}
-        self._conditions: dict[str, str] = {}
-        self.timed_runs = 0
+        self._clock, self.timed_runs = clock, 0
 
-    def judge_by(self, default: Candidate, build: Build) -> None:
-        self._conditions = {"reference_config": assignments(default.config)}
+    def build(self, job: BuildJob) -> Build:
+        macros = {name: value for name, value in job.macros.items() if name != "FARM_THREADS"}
+        return Build("c", {"kernel.so": bytes(16_000)}, "", job.args, (), digest(macros), resources=macros)
 
-    async def make_data_sets(self) -> None:
-        """There are none."""
+    def measure(self, job: MeasureJob, device: Device) -> list[Measurement]:
+        assert job.plan is not None
+        timers = [functools.partial(self._time, build.resources) for build in job.builds]
+        results = sampling.take_samples(timers, job.plan, CpuRunner.MIN_SAMPLE_MS)
+        return [Measurement("ok", tuple(samples)) for _, samples in results]
 
-    async def build(self, candidate: Candidate) -> Build:
-        self._configs[code := assignments(candidate.config)] = candidate.config
-        return Build("c", {"kernel.so": bytes(16_000)}, "", (), (), code)
+    def verify(self, job: CheckJob, device: Device) -> dict[str, Measurement]:
+        return {check.data_set: Measurement("ok", (1.0,)) for check in job.checks}
 
-    async def measure(self, builds: Sequence[Build], plan: Plan) -> list[Measurement]:
-        await asyncio.sleep(0)
-        timers = [functools.partial(self._time, self._configs[build.code]) for build in builds]
-        results = sampling.take_samples(timers, plan, CpuRunner.MIN_SAMPLE_MS)
-        return [Measurement("ok", tuple(samples), conditions=self._conditions) for _, samples in results]
-
-    def _time(self, config: Config, calls: int) -> float:
+    def _time(self, macros: Config, calls: int) -> float:
         self.timed_runs += calls
-        return sum(self._clock(config) for _ in range(calls)) / calls
+        return sum(self._clock(macros) for _ in range(calls)) / calls
 
 
-def simulate(spec: Path, bench: SimulatedBench, trials: int, seed: int, db: Path) -> farm.Result:
-    request = Request.of(spec, None, trials, None, "auto", seed, None, None, db)
-    problem, model = Problem(load_kernel(spec), {}), DeviceType(host_cpu.describe(), "simulated")
+class InlineExecutor:
+    """Does each job as it is sent, so a seeded run repeats exactly."""
 
-    async def run() -> None:
-        with Database(Location.parse(db), writable=True) as database:
-            journal = RunStorage(database, "trivial", request.strategy, seed, {})
-            progress = TaskProgress(Progress(shown=False), request, str(problem), model.device)
-            task, space = problem.task(model), problem.space(model)
-            await Tuner(request, problem, task, space, cast(Measurer, bench), journal, progress).run()
+    def __init__(self, node: SimulatedNode, start: Start, deliver: Callable[[Event], None], devices: int = 1) -> None:
+        self.node, self.deliver, device_type = node, deliver, DeviceType(DEVICE, "simulated")
+        deliver(ClusterState({device_type.key: Pool(device_type, devices, 2)}, 1, ()))
 
-    asyncio.run(run())
-    return farm.best(db=db)[0]
+    def send(self, request: Request) -> None:
+        match request:
+            case Submit(job=BuildJob() as build):
+                self.deliver(Done(request.ticket, self.node.build(build), 0))
+            case Submit(job=MeasureJob() as measure):
+                self.deliver(Done(request.ticket, self.node.measure(measure, DEVICE), 0))
+            case Submit(job=CheckJob() as check):
+                self.deliver(Done(request.ticket, self.node.verify(check, DEVICE), 0))
+
+    def close(self) -> None:
+        """It has no workers to end."""
+
+
+def simulate(spec: Path, node: SimulatedNode, trials: int, seed: int, db: Path) -> farm.Result:
+    options = TuneOptions(db=db, open_executor=functools.partial(InlineExecutor, node))
+    outcome = tune(load_kernel(spec), SearchOptions("auto", seed, trials=trials), options)
+    if outcome.error:
+        raise outcome.error
+    return outcome.results[0]

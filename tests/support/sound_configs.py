@@ -11,7 +11,7 @@ from farm.spec.kernel import Kernel
 from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from farm.tuning.measurer import Measurer
-from farm.tuning.single_config import InProcessWorker, local_model
+from farm.tuning.single_config import InProcessWorker, local_device_type
 from farm.tuning.verification import Verifier
 from farm.tuning.workloads import Workloads
 from farm.workers.node import Node
@@ -22,7 +22,7 @@ _MOST_ON_A_STAND_IN, _MOST_IN_ALL = 160, 300_000
 
 def _problem(kernel: Kernel) -> Problem:
     (shape, *_) = kernel.shapes(None)
-    if kernel.device_kind in ("cuda", "metal"):
+    if kernel.target.device_kind in ("cuda", "metal"):
         most = _MOST_ON_A_STAND_IN if len(shape) > 1 else _MOST_IN_ALL
         shape = {name: min(size, most) for name, size in shape.items()}
     return Problem(kernel, shape)
@@ -31,12 +31,12 @@ def _problem(kernel: Kernel) -> Problem:
 async def failures(spec: Path, count: int) -> tuple[int, list[str]]:
     """How many configs ran, and what went wrong on any data set, be it one that is set aside."""
     kernel, generator = load_kernel(spec), random.Random(spec.name)
-    problem, emulate = _problem(kernel), "sm_86" if kernel.device_kind == "cuda" else None
+    problem, emulate = _problem(kernel), "sm_86" if kernel.target.emulator_module else None
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(contextlib.closing(Scratch())).path
-        node = stack.enter_context(contextlib.closing(Node(kernel.spec.target, folder, emulate=emulate)))
+        node = stack.enter_context(contextlib.closing(Node(kernel.target, folder, emulate=emulate)))
         workloads = stack.enter_context(contextlib.closing(Workloads(folder, node.forget)))
-        space = problem.space(model := local_model(node, kernel.spec.target, None))
+        space = problem.space(model := local_device_type(node, kernel.target, None))
         measurer, checked, found = Measurer(InProcessWorker(node, model), problem, model, workloads), 0, []
         verifier = Verifier(measurer, lambda: asyncio.sleep(0))  # the default is checked first anyway
         async with workloads.use(problem):

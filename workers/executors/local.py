@@ -12,7 +12,7 @@ from farm.records.measurement import WorkerError
 from farm.workers.executors.dispatch import Dispatcher
 from farm.workers.executors.messages import Event, Fatal, Request, Start
 from farm.workers.executors.service import Service, worker_environment
-from farm.workers.executors.worker import WorkerDiedError, WorkerStartError
+from farm.workers.executors.worker import Worker, WorkerDiedError, WorkerStartError
 
 
 class _LocalWorker:
@@ -71,8 +71,12 @@ class _LocalWorker:
 
 
 class LocalExecutor:
-    def __init__(self, start: Start, deliver: Callable[[Event], None]) -> None:
-        nodes = {"local": lambda: _LocalWorker(start)}
+    """Dispatches jobs to one worker, which is a process of this machine unless `worker` makes another kind."""
+
+    def __init__(
+        self, start: Start, deliver: Callable[[Event], None], worker: Callable[[Start], Worker] = _LocalWorker
+    ) -> None:
+        nodes = {"local": lambda: worker(start)}
         self._deliver, self._dispatcher = deliver, Dispatcher(start.target, lambda: nodes, deliver, names_nodes=False)
         self._thread = threading.Thread(target=self._dispatch, name="dispatcher", daemon=True)
         self._thread.start()

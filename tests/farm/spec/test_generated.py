@@ -64,9 +64,9 @@ def spec(project, **keys):
         ({"dtype": "float64"}, "the tensors of roots are float32"),
         ({"source": "x.c"}, "source: the compiler works that out"),
         ({"params": {"A": [1]}}, "params: the compiler derives those"),
-        ({"target": "ptx"}, "generated as c or cuda"),
+        ({"target": "ptx"}, "cannot be generated as ptx"),
         ({"op": "softmax", "schedule": "ops.py"}, "schedule: ops.py: line"),
-        ({"op": "softmax", "measure": {"objective": "energy"}}, "a CPU cannot measure energy"),
+        ({"op": "softmax", "measure": {"objective": "energy"}}, "only cuda and ptx kernels take it"),
     ],
 )
 def test_bad_input_is_refused_before_any_search(project, farm_here, keys, cause):

@@ -35,7 +35,7 @@ BAD = [
     ({"entry": "twice; rm"}, "not a function's name"),
     ({"target": "cude"}, "target: 'cude' is not a target of this release; did you mean cuda?"),
     ({"target": "cuda"}, "needs a [launch]"),
-    ({"launch": {"grid": 1, "block": 1}}, "only cuda and ptx"),
+    ({"launch": {"grid": 1, "block": 1}}, "only cuda, ptx, opencl and metal"),
     ({"source": "gone.c"}, "gone.c does not exist"),
     ({"source": "/dev/zero"}, "not a regular file"),
     ({"flags": ["-Inowhere"]}, "nowhere does not exist"),

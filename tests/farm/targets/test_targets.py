@@ -10,11 +10,11 @@ import pytest
 import scipy.special
 
 import farm
+from farm import targets
 from farm.export.exporting import export
 from farm.records.job import MeasureJob
 from farm.results.answers import Question
 from farm.spec.loading import load_kernel
-from farm.targets import default_limits
 from farm.targets.metal import toolchain as metal_toolchain
 from farm.targets.wasm import toolchain as wasm_toolchain
 from farm.targets.wasm.instance import Instance
@@ -141,9 +141,13 @@ def test_the_shipped_transpose(target):
     assert measurement.status == "ok", measurement.error
 
 
+def machine(name, **limits):
+    return machine_of(targets.TARGETS[name].language, {**targets.TARGETS[name].default_limits, **limits}, 1)
+
+
 def generated(target, tensors, **limits):
-    operator, machine = trace(tensors), machine_of(target, {**default_limits(target), **limits}, 1)
-    return operator, source_of(derive_schedule(operator, machine, {}).state, "dot")
+    operator = trace(tensors)
+    return operator, source_of(derive_schedule(operator, machine(target, **limits), {}).state, "dot")
 
 
 @every_target
@@ -173,18 +177,18 @@ def test_the_space_follows_a_small_device(name):
     operator, source = generated("opencl", tensors, max_threads=64, shared_bytes=8192)
     assert {np.prod(launch.block) for launch in source.launches} == {64}
     assert "__local" in source.text
-    space = derive_space(operator, machine_of("opencl", {**default_limits("opencl"), "max_threads": 64}, 1))
+    space = derive_space(operator, machine("opencl", max_threads=64))
     assert not any(each.endswith(("REDUCE_BY", "ASYNCHRONOUS", "WARPS")) for each in space.parameters)
 
 
 @pytest.mark.parametrize(
     ("target", "keys", "cause"),
     [
-        ("wasm", {"measure": {"cache": "cold"}}, "no way to empty the caches"),
+        ("wasm", {"measure": {"cache": "cold"}}, "only c, cuda, ptx, opencl and metal kernels take it"),
         ("wasm", {"measure": {"threads": 2}}, "one thread"),
         ("opencl", {"measure": {"timer": "graph"}}, "only cuda and ptx"),
         ("opencl", {"launch": None}, r"needs a \[launch\]"),
-        ("metal", {"launch": {"grid": 1, "block": 1, "shared_bytes": 4}}, "declare a `threadgroup` array"),
+        ("metal", {"launch": {"grid": 1, "block": 1, "shared_bytes": 4}}, "declare an array of shared memory"),
     ],
 )
 def test_keys_that_a_target_cannot_honour(project, target, keys, cause):

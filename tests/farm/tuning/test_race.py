@@ -9,7 +9,7 @@ import pytest
 import farm
 from farm.records.measurement import Measurement
 from tests.support import noise
-from tests.support.simulation import SimulatedBench, simulate, write_spec
+from tests.support.simulation import SimulatedNode, simulate, write_spec
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -21,7 +21,7 @@ def test_finds_a_5_percent_gain_under_5_percent_noise(seed):
 
 
 def tune(tmp_path, count, clock):
-    return simulate(write_spec(tmp_path, {"X": range(count)}), SimulatedBench(clock), count, 0, tmp_path / "farm.db")
+    return simulate(write_spec(tmp_path, {"X": range(count)}), SimulatedNode(clock), count, 0, tmp_path / "farm.db")
 
 
 def test_a_lucky_first_trial_neither_wins_nor_is_reported(tmp_path):
@@ -36,15 +36,15 @@ def test_a_lucky_first_trial_neither_wins_nor_is_reported(tmp_path):
 
 
 def test_a_first_trial_that_shared_its_core_still_reaches_the_race(tmp_path):
-    class Shared(SimulatedBench):
-        async def measure(self, builds, plan):
-            found = await super().measure(builds, plan)
-            if plan.best_ms is None or builds[0].code != "X=1":
+    class Shared(SimulatedNode):
+        def measure(self, job, device):
+            found = super().measure(job, device)
+            if job.plan.best_ms is None or job.builds[0].resources != {"X": 1}:
                 return found
-            return [Measurement("ok", (90.0,), conditions={**found[0].conditions, "interrupted": 2 / 3})]
+            return [Measurement("ok", (90.0,), conditions={"interrupted": 2 / 3})]
 
-    bench = Shared(lambda config: [50.0, 30.0, 40.0][config["X"]])
-    result = simulate(write_spec(tmp_path, {"X": range(3)}), bench, 3, 0, tmp_path / "farm.db")
+    node = Shared(lambda config: [50.0, 30.0, 40.0][config["X"]])
+    result = simulate(write_spec(tmp_path, {"X": range(3)}), node, 3, 0, tmp_path / "farm.db")
     assert (result.config, result.time_ms) == ({"X": 1}, 30)
 
 
@@ -66,21 +66,19 @@ def test_a_round_in_a_slow_spell_is_repeated(tmp_path):
 
 def test_a_run_that_gets_no_winner_hides_no_earlier_one(tmp_path):
     def stop(config):
-        raise InterruptedError
+        raise ZeroDivisionError
 
     earlier = tune(tmp_path, 2, lambda config: 2.0 - config["X"])
-    with pytest.raises(InterruptedError):
-        simulate(write_spec(tmp_path, {"X": [2, 0]}), SimulatedBench(stop), 1, 0, tmp_path / "farm.db")
+    with pytest.raises(ZeroDivisionError):
+        simulate(write_spec(tmp_path, {"X": [2, 0]}), SimulatedNode(stop), 1, 0, tmp_path / "farm.db")
     assert farm.best(db=tmp_path / "farm.db") == [earlier]
 
 
 def test_a_source_that_never_builds_alike_still_gets_a_winner(tmp_path):
-    class Stamping(SimulatedBench):
-        async def build(self, candidate):
-            build = dataclasses.replace(await super().build(candidate), code=uuid.uuid4().hex)
-            self._configs[build.code] = candidate.config
-            return build
+    class Stamping(SimulatedNode):
+        def build(self, job):
+            return dataclasses.replace(super().build(job), code=uuid.uuid4().hex)
 
     for _ in range(2):
-        bench = Stamping(lambda config: 1 - config["X"] / 50)
-        assert simulate(write_spec(tmp_path, {"X": range(3)}), bench, 3, 0, tmp_path / "farm.db").config == {"X": 2}
+        node = Stamping(lambda config: 1 - config["X"] / 50)
+        assert simulate(write_spec(tmp_path, {"X": range(3)}), node, 3, 0, tmp_path / "farm.db").config == {"X": 2}
