@@ -6,7 +6,8 @@ import pytest
 from hypothesis import settings
 
 from farm.cli import app
-from tests.support import postgres, standin
+from tests.support import standin, tools
+from tests.support.cluster import postgres
 from tests.support.project import Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -73,6 +74,7 @@ def gpu(request):
 
 @pytest.fixture(scope="session")
 def postgres_server():
+    tools.require_postgres()
     with postgres.Server() as server:
         yield server
 

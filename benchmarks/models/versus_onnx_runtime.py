@@ -1,6 +1,5 @@
 """Compiles real models, and times each beside ONNX Runtime, interleaved. It downloads them from Hugging Face."""
 
-import argparse
 import contextlib
 import dataclasses
 import functools
@@ -8,7 +7,6 @@ import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -18,7 +16,8 @@ import numpy as np
 import onnxruntime
 
 import farm
-from benchmarks.report import Targets, print_machine
+from benchmarks.measuring import in_turns, new_folder
+from benchmarks.report import Names, benchmark, targets
 from farm.models.calibration import error_of
 from farm.models.compiling import compile_model
 from farm.models.options import CompileOptions
@@ -103,12 +102,10 @@ def _median_s(call: Callable[[], object]) -> float:
 
 def race(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     """Each one's speed over the first's: the median of the rounds' ratios."""
-    rounds = [{name: _median_s(calls[name]) for name in sorted(calls, reverse=turn % 2 == 1)} for turn in range(ROUNDS)]
-    ratios = {name: statistics.median(each[next(iter(calls))] / each[name] for each in rounds) for name in calls}
+    times = in_turns(_median_s, calls, ROUNDS)
+    ratios = {name: statistics.median(times[next(iter(calls))] / its) for name, its in times.items()}
     for name, ratio in ratios.items():
-        print(
-            f"  {name:<20} {1e3 * statistics.median(each[name] for each in rounds):8.3f} ms  {ratio:.2f}x", flush=True
-        )
+        print(f"  {name:<20} {1e3 * np.median(times[name]):8.3f} ms  {ratio:.2f}x", flush=True)
     return ratios
 
 
@@ -130,7 +127,7 @@ def _peak_mib(opening: str, call: str, inputs: Path) -> float:
     return int(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout) / 1024
 
 
-def _compare(name: str, options: CompileOptions, targets: Targets) -> None:
+def _compare(name: str, options: CompileOptions) -> None:
     inputs = CASES[name].inputs()
     for threads in (1, 2):
         calls = {"ONNX Runtime": functools.partial(networks.runtime_session(options.model, threads).run, None, inputs)}
@@ -170,7 +167,7 @@ def _their_int8(model: Path, samples: Array, to: Path) -> Any:
     return networks.runtime_session(to)
 
 
-def _compare_int8(options: CompileOptions, targets: Targets) -> None:
+def _compare_int8(options: CompileOptions) -> None:
     np.save(calibration := options.folder / "calibration.npy", _photos(0, PHOTOS))
     photos, theirs = (
         _photos(1, PHOTOS)[:, None],
@@ -191,28 +188,15 @@ def _compare_int8(options: CompileOptions, targets: Targets) -> None:
         targets.at_least("int8 over our fp32", ratios["int8"], 1.5)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(CASES)} (default: all)")
-    parser.add_argument("--time", type=float, default=1200, help="seconds of tuning for each, at most")
-    parser.add_argument("--models", type=Path, default=Path("build/models"), help="where the models are kept")
-    arguments, targets = parser.parse_args(), Targets()
-    print_machine()
+@benchmark
+def main(names: Names = None, time: float = 1200, models: Path = Path("build/models")) -> None:
+    """--time is the most seconds of tuning for each. --models is the folder where the models are kept."""
     print(f"ONNX Runtime {onnxruntime.__version__}")
-    for name in arguments.names or CASES:
-        path = fetched(name, arguments.models)
+    for name in names or CASES:
+        path = fetched(name, models)
         print(name)
-        with tempfile.TemporaryDirectory() as folder:
-            time_s, db = min(arguments.time, CASES[name].tuning_s), str(Path(folder, "farm.db"))
-            _compare(
-                name,
-                options := CompileOptions(path, Path(folder), dims=CASES[name].dims, time_s=time_s, db=db),
-                targets,
-            )
-            if name == "resnet-50":
-                _compare_int8(options, targets)
-    raise SystemExit(bool(targets.missed))
-
-
-if __name__ == "__main__":
-    main()
+        folder, time_s = new_folder(), min(time, CASES[name].tuning_s)
+        options = CompileOptions(path, folder, dims=CASES[name].dims, time_s=time_s, db=str(folder / "farm.db"))
+        _compare(name, options)
+        if name == "resnet-50":
+            _compare_int8(options)

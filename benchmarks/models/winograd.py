@@ -1,20 +1,14 @@
 """Times convolutions as they are compiled by default beside `--direct`, in turns, wherever the two differ."""
 
-import argparse
-import statistics
-import sys
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
-import farm
-from benchmarks.report import Targets, print_machine
-from farm.models.compiling import compile_model
-from farm.models.options import CompileOptions
-from tests.support.networks import Net
+from benchmarks.measuring import in_turns, new_folder, seconds
+from benchmarks.report import benchmark, targets
+from tests.support.networks import Net, compiled
 
 _ROUNDS = 41
 # Channels, filters, the image's side, and the filter's.
@@ -32,41 +26,27 @@ _ENDINGS: dict[str, Callable[[Net, str], str]] = {
 }
 
 
-def _ratio(folder: Path, shape: tuple[int, int, int, int], ending: str, target: str) -> float | None:
+def _ratio(shape: tuple[int, int, int, int], ending: str, target: str) -> float | None:
     """The default's time over the direct one's."""
     (channels, filters, side, taps), net = shape, Net()
     y = net.conv(net.input("x", [1, channels, side, side]), channels, filters, taps)
-    path, models = net.save(folder / "m.onnx", _ENDINGS[ending](net, y)), []
-    for is_direct in (False, True):
-        options = CompileOptions(
-            path, folder / str(is_direct), targets=(target,), is_direct=is_direct, db=str(folder / "none.db")
-        )
-        if not compile_model(options, lambda _: None)[0]["targets"][target]["direct_steps"] and not is_direct:
-            return None
-        models.append(farm.load(options.folder))
-    x = net.random.normal(size=(1, channels, side, side)).astype(np.float32)
-
-    def seconds(model: Callable[..., object]) -> float:
-        began = time.thread_time()
-        model(x)
-        return time.thread_time() - began
-
-    return statistics.median(seconds(models[0]) / seconds(models[1]) for _ in range(_ROUNDS))
+    output, x = _ENDINGS[ending](net, y), net.random.normal(size=(1, channels, side, side)).astype(np.float32)
+    default, manifest = compiled(net.save(new_folder() / "m.onnx", output), target)
+    if not manifest["targets"][target]["direct_steps"]:
+        return None
+    models = {
+        "default": default,
+        "direct": compiled(net.save(new_folder() / "m.onnx", output), target, is_direct=True)[0],
+    }
+    times = in_turns(lambda model: seconds(lambda: model(x), time.thread_time), models, _ROUNDS)
+    return float(np.median(times["default"] / times["direct"]))
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", choices=["c", "wasm"], default="c")
-    target, ratios = parser.parse_args().target, []
-    print_machine()
+@benchmark
+def main(target: Literal["c", "wasm"] = "c") -> None:
+    ratios = []
     for at, shape in enumerate(SHAPES):
-        with tempfile.TemporaryDirectory() as folder:
-            ratio = _ratio(Path(folder), shape, ending := list(_ENDINGS)[at % len(_ENDINGS)], target)
+        ratio = _ratio(shape, ending := list(_ENDINGS)[at % len(_ENDINGS)], target)
         print(f"  {shape} {ending}: {'direct' if ratio is None else f'{ratio:.2f}'}", flush=True)
         ratios += [ratio] if ratio else []
-    (targets := Targets()).at_most("the worst time over --direct", max(ratios, default=1), 1)
-    return targets.missed
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    targets.at_most("the worst time over --direct", max(ratios, default=1), 1)

@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch.nn import functional
 
 from benchmarks import CONFIGS
+from benchmarks.measuring import aligned
 from farm.records.candidate import assignments
 from farm.workers.arrays import Array
 
@@ -25,14 +26,6 @@ class Case:
 
     def __str__(self) -> str:
         return f"{self.op.rpartition(':')[2]} {assignments(self.shape)}"
-
-
-def aligned(values: Array) -> Array:
-    """In float32, at a multiple of 64 bytes, for every side."""
-    memory = np.empty(values.size + 16, np.float32)
-    array = memory[-memory.ctypes.data % 64 // 4 :][: values.size].reshape(values.shape)
-    array[...] = values
-    return array
 
 
 def _matmul(_: object, a: Array, b: Array) -> Peers:

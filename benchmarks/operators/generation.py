@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from benchmarks import CONFIGS
-from benchmarks.report import Targets, print_machine
+from benchmarks.report import benchmark, targets
 from farm.records.candidate import Candidate, assignments
 from farm.records.device import DeviceType
 from farm.records.job import BuildJob
@@ -36,8 +36,8 @@ def _share(job: BuildJob) -> float:
         return (generated - began) / (time.perf_counter() - generated)
 
 
+@benchmark
 def main() -> None:
-    print_machine()
     generator, shares = random.Random(0), dict[str, dict[str, float]]()
     for path in sorted((CONFIGS / "generated").glob("*.toml")):
         kernel = Kernel(path)
@@ -51,13 +51,7 @@ def main() -> None:
             with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
                 share = statistics.median(pool.map(_share, [job] * TURNS, chunksize=1))
             shares.setdefault(job.target, {})[f"{problem} {assignments(config)}"] = share
-    targets = Targets()
     for target, found in shares.items():
         worst = max(found, key=found.__getitem__)
         print(f"{target}: {len(found)} configs; median {statistics.median(found.values()):.2f}; worst: {worst}")
         targets.at_most("generating over compiling, at worst", found[worst], 1)
-    raise SystemExit(bool(targets.missed))
-
-
-if __name__ == "__main__":
-    main()

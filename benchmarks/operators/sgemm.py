@@ -2,16 +2,13 @@
 
 from benchmarks.operators import openblas  # isort: skip  (before NumPy is loaded)
 
-import argparse
 import os
 import shutil
-import sys
-import tempfile
-from pathlib import Path
 
 import farm
 from benchmarks import CONFIGS
-from benchmarks.report import Targets, print_machine
+from benchmarks.measuring import new_folder
+from benchmarks.report import benchmark, targets
 from farm.records.candidate import assignments
 from farm.text.options import parse_shape
 
@@ -20,24 +17,18 @@ SQUARE = "M=1024,N=1024,K=1024"
 ODD = ("M=307,N=311,K=313", "M=1499,N=331,K=709", "M=401,N=1493,K=1201", "M=1013,N=997,K=353")
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--time", default="90s", help="of tuning, for each case")
-    parser.add_argument("--shape", action="append", help="in place of the usual cases; may be repeated")
-    parser.add_argument("--threads", type=int, default=1, help="for --shape")
-    options = parser.parse_args()
-    cases = [(shape, options.threads) for shape in options.shape or ()]
-    print_machine()
+@benchmark
+def main(time: str = "90s", shape: list[str] | None = None, threads: int = 1) -> None:
+    """--time is for each case. --shape may be repeated, and with --threads takes the place of the usual cases."""
+    cases = [(each, threads) for each in shape or ()]
     print(openblas.peer())
-    targets = Targets()
-    for text, threads in cases or [(SQUARE, 1), *((shape, 1) for shape in ODD), (SQUARE, 2), (ODD[2], 2)]:
-        with tempfile.TemporaryDirectory() as temporary:
-            folder = Path(shutil.copytree(CONFIGS, Path(temporary, "configs")))
-            os.environ["FARM_CACHE"] = temporary
-            spec, db = folder / "sgemm.toml", folder / "farm.db"
-            spec.write_text(spec.read_text().replace("threads = 1", f"threads = {threads}"))
-            (result,) = farm.tune(spec, shape=parse_shape(text), time=options.time, db=db)
-            figures = openblas.compare(db, result.shape, result.device)
+    for text, threads in cases or [(SQUARE, 1), *((each, 1) for each in ODD), (SQUARE, 2), (ODD[2], 2)]:
+        folder = shutil.copytree(CONFIGS, new_folder() / "configs")
+        os.environ["FARM_CACHE"] = str(folder.parent)
+        spec, db = folder / "sgemm.toml", folder / "farm.db"
+        spec.write_text(spec.read_text().replace("threads = 1", f"threads = {threads}"))
+        (result,) = farm.tune(spec, shape=parse_shape(text), time=time, db=db)
+        figures = openblas.compare(db, result.shape, result.device)
         print(
             f"\n{text}, threads {threads}: {assignments(result.config)}\n"
             f"  {figures.ours_gflops:.1f} GFLOP/s, OpenBLAS {figures.openblas_gflops:.1f}: {figures.ratio:.2f}x; "
@@ -45,8 +36,3 @@ def main() -> int:
         )
         if threads == 1:
             targets.at_least("ratio to OpenBLAS", figures.ratio, 0.9 if text == SQUARE else 0.8)
-    return targets.missed
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,18 +1,15 @@
 """Tunes a generated matmul for WebAssembly from an empty store, with SIMD128 and without, and compares the two."""
 
-import argparse
 import os
 import statistics
-import sys
-import tempfile
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 import farm
-from benchmarks.report import Targets, print_machine
+from benchmarks.measuring import in_turns, new_folder, seconds
+from benchmarks.report import benchmark, targets
 from farm.export.exporting import export
 from farm.records.candidate import Shape, assignments
 from farm.results.answers import Question
@@ -45,42 +42,22 @@ def _caller(binary: Path, entry: str, shape: Shape) -> Callable[[], object]:
     return lambda: module.call(entry, *addresses)
 
 
-def _seconds(callers: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """Medians, from calls that take turns."""
-    samples: dict[str, list[float]] = {name: [] for name in callers}
-    for _ in range(ROUNDS):
-        for name, call in callers.items():
-            start = time.perf_counter()
-            call()
-            samples[name].append(time.perf_counter() - start)
-    return {name: statistics.median(its) for name, its in samples.items()}
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--time", default="60s", help="of tuning, for each of the two")
-    parser.add_argument("--shape", default="M=512,N=512,K=512")
-    options = parser.parse_args()
-    shape = parse_shape(options.shape) or {}
-    print_machine()
+@benchmark
+def main(time: str = "60s", shape: str = "M=512,N=512,K=512") -> None:
+    """--time is for tuning each of the two."""
+    sizes = parse_shape(shape) or {}
     print(wasm_toolchain.identify())
-    with tempfile.TemporaryDirectory() as temporary:
-        os.environ["FARM_CACHE"] = temporary
-        simd, entry = _tuned(Path(temporary), "simd", shape, [], options.time)
-        scalar, scalar_entry = _tuned(Path(temporary), "scalar", shape, [SCALAR], options.time)
-        wasm_toolchain.build_module(simd, [wasm_toolchain.SOURCE], [entry], ["-O2", SCALAR], "scalar.wasm")
-        callers = {
-            "tuned with SIMD128": _caller(simd / wasm_toolchain.BINARY, entry, shape),
-            "its scalar build": _caller(simd / "scalar.wasm", entry, shape),
-            "tuned as scalar code": _caller(scalar / wasm_toolchain.BINARY, scalar_entry, shape),
-        }
-    tuned, *others = (seconds := _seconds(callers)).values()
-    for name, each in seconds.items():
-        print(f"  {name}: {each * 1e3:.2f} ms, {2 * shape['M'] * shape['N'] * shape['K'] / each / 1e9:.1f} GFLOP/s")
-    targets = Targets()
+    os.environ["FARM_CACHE"] = str(folder := new_folder())
+    simd, entry = _tuned(folder, "simd", sizes, [], time)
+    scalar, scalar_entry = _tuned(folder, "scalar", sizes, [SCALAR], time)
+    wasm_toolchain.build_module(simd, [wasm_toolchain.SOURCE], [entry], ["-O2", SCALAR], "scalar.wasm")
+    callers = {
+        "tuned with SIMD128": _caller(simd / wasm_toolchain.BINARY, entry, sizes),
+        "its scalar build": _caller(simd / "scalar.wasm", entry, sizes),
+        "tuned as scalar code": _caller(scalar / wasm_toolchain.BINARY, scalar_entry, sizes),
+    }
+    medians = {name: statistics.median(its) for name, its in in_turns(seconds, callers, ROUNDS).items()}
+    tuned, *others = medians.values()
+    for name, each in medians.items():
+        print(f"  {name}: {each * 1e3:.2f} ms, {2 * sizes['M'] * sizes['N'] * sizes['K'] / each / 1e9:.1f} GFLOP/s")
     targets.at_least("ratio to the faster scalar build", min(others) / tuned, 2.5)
-    return targets.missed
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,6 +1,5 @@
 """Runs other people's tensor-core code on the emulator, so that it cannot share a wrong layout with our generator."""
 
-import argparse
 import ctypes
 import json
 import subprocess
@@ -13,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from benchmarks import KERNELS, ROOT
-from benchmarks.report import Targets
+from benchmarks.measuring import new_folder
+from benchmarks.report import benchmark, targets
 from farm.targets.cuda import toolkit
-from farm.workers.arrays import Array, as_bytes, dtype_of, packed
+from farm.workers.arrays import Array, dtype_of
 from kernelgen.sparse.format import VALID_PLACES
-from ptxopt.emulator.memory import Memory
-from ptxopt.emulator.program import Program
-from ptxopt.parser import parse
+from tests import corpus
+from tests.support.ptx import launcher
 
 _TRITON_TYPES = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32", "int8": "*i8", "int32": "*i32"}
 _CUTLASS_TYPES = {4: ("cutlass::int4b_t", "int32_t"), 8: ("int8_t", "int32_t"), 16: ("cutlass::half_t", "float")}
@@ -57,24 +56,14 @@ def compile_with_triton(python: Path, products: Sequence[TritonProduct]) -> list
         ]
 
 
-def _launch(
-    ptx: bytes, arrays: Sequence[Array], more: Sequence[Array], blocks: int, threads: int, shared: int
-) -> Mapping[str, int]:
-    memory, module = Memory(), parse(ptx)
-    addresses = [np.array(memory.adopt(as_bytes(each), "an array").address, np.uint64) for each in arrays]
-    kernel = Program(module, memory).kernel(next(iter(module.kernels)))
-    return kernel.launch((blocks, 1, 1), (threads, 1, 1), shared, packed([*addresses, *more]), unwritten=0xFF).totals
-
-
 def _triton_agrees(product: TritonProduct, built: Mapping[str, Any]) -> bool:
     """Small whole numbers, which every type multiplies and sums exactly."""
     (m, n, k), generator = product.shape, np.random.default_rng(0)
     a, b = (generator.integers(-3, 4, shape) for shape in ((m, k), (k, n)))
     given = [np.ascontiguousarray(each, dtype_of(product.dtypes[0])) for each in (a, b.T if product.is_turned else b)]
     c, blocks = np.zeros((m, n), dtype_of(product.dtypes[1])), m // product.tile[0] * n // product.tile[1]
-    counts = _launch(
-        built["ptx"], [*given, c], [np.zeros((), np.uint64)] * 2, blocks, 32 * product.warps, built["shared"]
-    )
+    launch = launcher(built["ptx"], None, *given, c, np.uint64(0), np.uint64(0))
+    counts = launch(blocks, 32 * product.warps, shared=built["shared"], unwritten=0xFF).totals
     return counts.get("tensor_work", 0) > 0 and np.array_equal(c, a @ b)
 
 
@@ -82,16 +71,12 @@ def _cutlass_agrees(headers: Path, bits: int) -> bool:
     element, total = _CUTLASS_TYPES[bits]
     flags = ["-std=c++17", "-w", f"-DELEMENT={element}", f"-DSUM={total}", f"-DBITS={bits}"]
     flags += [f"-I{each}" for each in (headers / "include", headers / "tools/util/include", *toolkit.include_folders())]
-    with tempfile.TemporaryDirectory() as folder:
-        source, ptx, library = KERNELS / "cutlass_sparse.cu", Path(folder, "sparse.ptx"), Path(folder, "host.so")
-        subprocess.run(
-            [toolkit.tool("nvcc"), *flags, "--expt-relaxed-constexpr", "-arch=sm_80", "-ptx", source, "-o", ptx],
-            check=True,
-        )
-        subprocess.run(
-            ["g++", *flags, "-fpermissive", "-shared", "-fPIC", "-x", "c++", source, "-o", library], check=True
-        )
-        text, prepare = ptx.read_bytes(), ctypes.CDLL(str(library)).prepare
+    source, library = KERNELS / "cutlass_sparse.cu", new_folder() / "host.so"
+    subprocess.run(["g++", *flags, "-fpermissive", "-shared", "-fPIC", "-x", "c++", source, "-o", library], check=True)
+    text, prepare = (
+        corpus.nvcc(source, *flags, "--expt-relaxed-constexpr", arch="sm_80"),
+        ctypes.CDLL(str(library)).prepare,
+    )
 
     def stored(values: Array) -> Array:
         if bits == 4:
@@ -105,14 +90,14 @@ def _cutlass_agrees(headers: Path, bits: int) -> bool:
     prepare(values.ctypes, plain.ctypes, k, dense.ctypes, reordered.ctypes)
     a = dense if bits > 4 else ((dense[..., None] >> np.array([0, 4]) & 15 ^ 8) - 8).reshape(64, k)
     c = np.zeros((64, 64), np.float32 if bits == 16 else np.int32)
-    _launch(text, [values, stored(b), c, reordered], [np.array(k, np.int32)], 1, 128, 96 << 10)
+    launcher(text, None, values, stored(b), c, reordered, np.int32(k))(1, 128, shared=96 << 10, unwritten=0xFF)
     return bool(c.any()) and np.array_equal(c, a.astype(int) @ b.T)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", type=Path, help="one that has triton and nvidia-cutlass")
-    python, wrong = parser.parse_args().python, 0
+@benchmark
+def main(python: Path) -> None:
+    """PYTHON has triton and nvidia-cutlass."""
+    wrong = 0
     types = [("float16", "float16"), ("bfloat16", "float32"), ("float32", "float32"), ("int8", "int32")]
     products = [
         TritonProduct(capability, dtypes, (64, 128, 256), (32, 64, 64), 4, stages, is_turned)
@@ -123,17 +108,8 @@ def main() -> None:
         wrong += not (agrees := _triton_agrees(product, built))
         print(f"Triton {built['version']}, {product}: {'agrees' if agrees else 'DIFFERS'}", flush=True)
     finder = "import importlib.util; print(importlib.util.find_spec('cutlass_library').submodule_search_locations[0])"
-    headers = Path(
-        subprocess.run([python, "-c", finder], capture_output=True, text=True, check=True).stdout.strip(), "source"
-    )
+    headers = Path(subprocess.check_output([python, "-c", finder], text=True).strip(), "source")
     for bits in _CUTLASS_TYPES:
         wrong += not (agrees := _cutlass_agrees(headers, bits))
         print(f"CUTLASS's sparse GEMM of {bits} bits: {'agrees' if agrees else 'DIFFERS'}", flush=True)
-    (targets := Targets()).at_most(
-        f"of {len(products) + len(_CUTLASS_TYPES)} kernels, those that differ from NumPy", wrong, 0
-    )
-    raise SystemExit(bool(targets.missed))
-
-
-if __name__ == "__main__":
-    main()
+    targets.at_most(f"of {len(products) + len(_CUTLASS_TYPES)} kernels, those that differ from NumPy", wrong, 0)

@@ -1,15 +1,14 @@
 """Reads the machine code of exported GEMMs at 4096³ and of the INT6 kernels. It needs no GPU, and times nothing."""
 
-import argparse
 import collections
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import farm
+from benchmarks.measuring import new_folder
 from benchmarks.ptx.foreign_products import TritonProduct, compile_with_triton
-from benchmarks.report import Targets
+from benchmarks.report import benchmark, targets
 from farm.db import queries
 from farm.db.database import Database
 from farm.db.location import Location
@@ -36,23 +35,21 @@ def main_loop(cubin: bytes, opcode: str) -> collections.Counter[str]:
 
 def _exported(capability: int, trials: int, side: int, **keys: Any) -> tuple[dict[str, Any], bytes, dict[str, int]]:
     """The winner on the emulator: its manifest, its cubin, and what the emulator counted."""
-    with tempfile.TemporaryDirectory() as temporary:
-        db, out = Path(temporary, "farm.db"), Path(temporary, "out")
-        shape = dict.fromkeys("MNK", side)
-        spec = write_toml(Path(temporary, "spec.toml"), name="gemm", target="cuda", shapes=[shape], **keys)
-        farm.tune(spec, trials=trials, seed=0, device=f"emulator:sm_{capability}", db=db)
-        manifest = export(db, Question("gemm"), out, True, print)
-        with Database(Location.parse(db), writable=False) as database:
-            (row,) = queries.tasks_with_winners(database)
-        print(f"sm_{capability} {keys['dtype']}: {assignments(manifest['config'])} {' '.join(manifest['transforms'])}")
-        return manifest, (out / "kernel.cubin").read_bytes(), row["conditions"]["counts"]
+    db, out, shape = new_folder() / "farm.db", new_folder(), dict.fromkeys("MNK", side)
+    spec = write_toml(db.with_name("spec.toml"), name="gemm", target="cuda", shapes=[shape], **keys)
+    farm.tune(spec, trials=trials, seed=0, device=f"emulator:sm_{capability}", db=db)
+    manifest = export(db, Question("gemm"), out, True, print)
+    with Database(Location.parse(db), writable=False) as database:
+        (row,) = queries.tasks_with_winners(database)
+    print(f"sm_{capability} {keys['dtype']}: {assignments(manifest['config'])} {' '.join(manifest['transforms'])}")
+    return manifest, (out / "kernel.cubin").read_bytes(), row["conditions"]["counts"]
 
 
 def _spills(manifest: dict[str, Any]) -> int:
     return int(manifest["resources"]["spill_store_bytes"] + manifest["resources"]["spill_load_bytes"])
 
 
-def _half(targets: Targets, capability: int, trials: int, triton: Path | None) -> None:
+def _half(capability: int, trials: int, triton: Path | None) -> None:
     manifest, cubin, counts = _exported(capability, trials, SIDE, op="matmul", dtype="float16")
     config, loop = manifest["config"], main_loop(cubin, "HMMA")
     print(f"  {manifest['resources']['registers']} registers; main loop: {dict(loop.most_common())}")
@@ -76,25 +73,18 @@ def _half(targets: Targets, capability: int, trials: int, triton: Path | None) -
         )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--triton", type=Path, help="a Python that has it")
-    parser.add_argument("--trials", type=int, default=8, help="on the emulator, for each kernel")
-    options, targets = parser.parse_args(), Targets()
+@benchmark
+def main(triton: Path | None = None, trials: int = 8) -> None:
+    """--triton is a Python that has Triton. --trials are on the emulator, for each kernel."""
     for capability in (80, 86, 90):
-        _half(targets, capability, options.trials, options.triton)
-    loop = main_loop(_exported(86, options.trials, SIDE, op="matmul", dtype="float32")[1], "FFMA")
+        _half(capability, trials, triton)
+    loop = main_loop(_exported(86, trials, SIDE, op="matmul", dtype="float32")[1], "FFMA")
     targets.at_least("  share of FFMA in the main loop", loop["FFMA"] / loop.total(), 0.8)
     for variant, pattern, activations in (("two_pass_int8", "2:4", [-128, 127]), ("two_pass_int4", "4:8", [-8, 7])):
         keys = {"options": {"pattern": pattern, "activations": activations}, "constraints": [f'VARIANT == "{variant}"']}
-        manifest, cubin, _ = _exported(86, options.trials, 1024, op="int6_sparse_matmul", dtype="int8", **keys)
+        manifest, cubin, _ = _exported(86, trials, 1024, op="int6_sparse_matmul", dtype="int8", **keys)
         (code,) = disassemble(cubin).values()
         print(f"  {dict(collections.Counter(each.name for each in code if each.opcode == 'IMMA'))}")
         targets.at_least("  IMMA.SP", sum(each.name.startswith("IMMA.SP") for each in code), 1)
         targets.at_most("  registers", manifest["resources"]["registers"], 127)
         targets.at_most("  spilled bytes", _spills(manifest), 0)
-    raise SystemExit(bool(targets.missed))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,31 +1,25 @@
 """The emulator beside a scalar C loop, and parsing and transforming beside ptxas."""
 
-import ctypes
 import functools
 import gc
 import itertools
 import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import CONFIGS, KERNELS
-from benchmarks.report import Targets, print_machine
-from farm.targets.c import toolchain as c_toolchain
+from benchmarks.measuring import c_library, new_folder, seconds
+from benchmarks.report import benchmark, targets
 from farm.targets.cuda import toolkit
-from farm.workers.arrays import as_bytes, packed
 from ptxopt import transforms
 from ptxopt.analysis.assumptions import Assumptions
 from ptxopt.emulator import native
-from ptxopt.emulator.memory import Memory
-from ptxopt.emulator.program import Program
 from ptxopt.operands import parse_operand
 from ptxopt.parser import parse
 from tests import corpus
+from tests.support.ptx import launcher
 
 SIZE = 256
 # A sequence has one transform of each group at most. These take the six groups that cost most, in two orders.
@@ -39,31 +33,18 @@ SEQUENCES = [
 ]
 
 
-def _seconds(call: Callable[[], object], rounds: int) -> float:
-    times = []
-    for _ in range(rounds):
-        gc.collect()
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times)
+def _seconds(call: Callable[[], object]) -> float:
+    gc.collect()
+    return seconds(call)
 
 
-def emulator(folder: Path, targets: Targets) -> None:
+def emulator() -> None:
     a, b, ours, theirs = np.random.default_rng(0).uniform(-1, 1, (4, SIZE, SIZE)).astype(np.float32)
-    flags = ["-O2", "-fno-tree-vectorize", "-shared", "-fPIC"]
-    subprocess.run(
-        [*c_toolchain.compiler(), *flags, KERNELS / "scalar_sgemm.c", "-o", folder / "scalar.so"], check=True
-    )
-    scalar = ctypes.CDLL(str(folder / "scalar.so")).sgemm
-    ptx, memory = corpus.nvcc(KERNELS / "tiled_sgemm.cu"), Memory()
-    addresses = [np.array(memory.adopt(as_bytes(matrix), "a matrix").address, np.uint64) for matrix in (a, b, ours)]
-    arguments, grid = packed([*addresses, np.array(SIZE, np.int32)]), (SIZE // 16, SIZE // 16, 1)
+    scalar = c_library(KERNELS / "scalar_sgemm.c", "-O2", "-fno-tree-vectorize").sgemm
+    arguments = (corpus.nvcc(KERNELS / "tiled_sgemm.cu"), "sgemm", a, b, ours, np.int32(SIZE))
     native.runtime()
-    emulated_s = _seconds(
-        lambda: Program(parse(ptx), memory).kernel("sgemm").launch(grid, (16, 16, 1), 0, arguments), 5
-    )
-    scalar_s = _seconds(lambda: scalar(a.ctypes, b.ctypes, theirs.ctypes, SIZE), 20)
+    emulated_s = min(_seconds(lambda: launcher(*arguments)((SIZE // 16, SIZE // 16), (16, 16))) for _ in range(5))
+    scalar_s = min(_seconds(lambda: scalar(a.ctypes, b.ctypes, theirs.ctypes, SIZE)) for _ in range(20))
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
     print(f"{SIZE}^3 SGEMM: emulator {emulated_s:.2f} s with translation, scalar C {1000 * scalar_s:.1f} ms")
     targets.at_most("emulator's time over the scalar loop's", emulated_s / scalar_s, 200)
@@ -98,7 +79,7 @@ def _modules(folder: Path) -> dict[str, str]:
     }
 
 
-def transforming(folder: Path, targets: Targets) -> None:
+def transforming(folder: Path) -> None:
     ratios, rates = [], []
     for name, ptx in _modules(folder).items():
         (folder / "in.ptx").write_text(ptx)
@@ -108,7 +89,7 @@ def transforming(folder: Path, targets: Targets) -> None:
         # In turns, so that a slow spell of the machine cannot fall on one side alone. ptxas is too slow on the
         # large modules for more than one turn.
         turns = [calls] * 9 if len(ptx) < 100_000 else [calls, calls[:-1]]
-        times = [[_seconds(call, 1) for call in turn] for turn in turns]
+        times = [[_seconds(call) for call in turn] for turn in turns]
         *ours, ptxas_s = (min(turn[at] for turn in times if at < len(turn)) for at in range(len(calls)))
         ours_s = max(ours)
         print(f"{name}, {len(ptx) / 1000:.0f} kB: {1000 * ours_s:.1f} ms at worst, ptxas {1000 * ptxas_s:.0f} ms")
@@ -119,14 +100,7 @@ def transforming(folder: Path, targets: Targets) -> None:
     targets.at_most("growth of the time for each byte, up to the largest", growth, 1.3)
 
 
-def main() -> int:
-    print_machine()
-    targets = Targets()
-    with tempfile.TemporaryDirectory() as folder:
-        emulator(Path(folder), targets)
-        transforming(Path(folder), targets)
-    return targets.missed
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+@benchmark
+def main() -> None:
+    emulator()
+    transforming(new_folder())

@@ -1,12 +1,10 @@
 """Runs seeded pairs of a kernel and a transform sequence, and counts the kernels that each transform changes."""
 
-import argparse
 import collections
 import concurrent.futures
 import functools
-import sys
 
-from benchmarks.report import Targets
+from benchmarks.report import benchmark, targets
 from ptxopt import transforms
 from ptxopt.actions import TRANSFORMS
 from tests import corpus
@@ -35,10 +33,8 @@ def _effects(index: int) -> list[tuple[str, bool]]:
     return effects(_cases()[index])
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=2000)
-    count = parser.parse_args().pairs
+@benchmark
+def main(pairs: int = 2000) -> None:
     try:
         cases = _cases()
     except ImportError:
@@ -46,21 +42,13 @@ def main() -> int:
     wrong = [case.name for case in cases if not case.agrees(case.emulate())]
     print(f"{len(cases)} kernels, {len(corpus.nvcc_cases())} from nvcc; disagreeing with NumPy: {wrong or 'none'}")
     with concurrent.futures.ProcessPoolExecutor() as pool:
-        objections = list(filter(None, pool.map(_objection, range(count), chunksize=20)))
+        objections = list(filter(None, pool.map(_objection, range(pairs), chunksize=20)))
         found = [effect for effects in pool.map(_effects, range(len(cases))) for effect in effects]
-    print(*objections[:20], f"{count} pairs", "transform    kernels whose PTX changes    whose SASS changes", sep="\n")
-    in_ptx, in_sass = (
-        collections.Counter(name for name, _ in found),
-        collections.Counter(n for n, sass in found if sass),
-    )
+    print(*objections[:20], f"{pairs} pairs", "transform    kernels whose PTX changes    whose SASS changes", sep="\n")
+    in_ptx = collections.Counter(name for name, _ in found)
+    in_sass = collections.Counter(name for name, changes_sass in found if changes_sass)
     for name in TRANSFORMS:
         print(f"{name:<13}{in_ptx[name]:>12}{in_sass[name]:>26}")
-    targets = Targets()
     targets.at_most("kernels on which the emulator disagrees with NumPy", len(wrong), 0)
     targets.at_most("pairs that ptxas refuses or whose output changes", len(objections), 0)
     targets.at_least("kernels changed by the transform that changes fewest", min(in_ptx[n] for n in TRANSFORMS), 5)
-    return targets.missed
-
-
-if __name__ == "__main__":
-    sys.exit(main())

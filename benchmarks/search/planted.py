@@ -3,9 +3,8 @@
 import math
 import random
 import statistics
-import sys
 
-from benchmarks.report import Targets
+from benchmarks.report import benchmark, targets
 from farm.records.candidate import Candidate, Observation
 from farm.search.expression import Expression
 from farm.search.sequences import ActionMask
@@ -48,7 +47,8 @@ class Planted:
         raise AssertionError("the search ran out without trying the planted candidate")
 
 
-def main() -> int:
+@benchmark
+def main() -> None:
     objectives, means = [Planted(seed) for seed in range(_SEEDS)], {}
     every = [candidate for config in objectives[0].space for candidate in ActionMask(Candidate.of(config), OFFERED)]
     assert all(min(every, key=objective.time_ms) == objective.best for objective in objectives)
@@ -58,10 +58,4 @@ def main() -> int:
         means[strategy] = statistics.fmean(counts)
         print(f"{strategy}: found after {means[strategy]:.0f} trials on average, {max(counts)} at worst")
     # Our random strategy prefers short sequences, and the planted one is long. Uniform draws need half the space.
-    targets = Targets()
     targets.at_most("rl over random", means["rl"] / min(means["random"], (len(every) + 1) / 2), 0.5)
-    return targets.missed
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -5,13 +5,11 @@ import functools
 import math
 import os
 import random
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 from benchmarks import CONFIGS
-from benchmarks.report import Targets, print_machine
+from benchmarks.measuring import new_folder
+from benchmarks.report import benchmark, targets
 from farm.db.database import Database
 from farm.db.location import Location
 from farm.db.run_storage import RunStorage
@@ -37,10 +35,10 @@ def _made_up_time(space: Space, candidate: Candidate, generator: random.Random) 
     return math.exp(sum((step - 1) ** 2 for step in steps) / 20 + generator.gauss(0, 0.03))
 
 
-def _measure(problem: Problem, model: DeviceType, tasks: int, folder: Path) -> tuple[float, float]:
+def _measure(problem: Problem, model: DeviceType, tasks: int) -> tuple[float, float]:
     """Mean seconds for a proposal, reading and modelling the history included, and for a compilation."""
     space, task, generator = problem.space(model), problem.task(model), random.Random(0)
-    with Database(Location.parse(folder / f"{tasks}.db"), writable=True) as database:
+    with Database(Location.parse(new_folder() / "farm.db"), writable=True) as database:
         storage = RunStorage(database, task.kernel, "random", 0, {})
         for number in range(tasks):
             candidates = [Candidate.of(space.sample(generator)) for _ in range(_STORED // tasks)]
@@ -58,24 +56,18 @@ def _measure(problem: Problem, model: DeviceType, tasks: int, folder: Path) -> t
             study.tell(Observation(candidate, _made_up_time(space, candidate, generator)))
             if trial % 10 == 0:
                 began = time.perf_counter()
-                c_toolchain.build(problem.build_job(candidate, model), Path(tempfile.mkdtemp(dir=folder)))
+                c_toolchain.build(problem.build_job(candidate, model), new_folder())
                 compiling.append(time.perf_counter() - began)
         return (time.perf_counter() - proposing - sum(compiling)) / _TRIALS, sum(compiling) / len(compiling)
 
 
-def main() -> int:
-    print_machine()
-    kernel, targets = Kernel(CONFIGS / "sgemm.toml"), Targets()
+@benchmark
+def main() -> None:
+    kernel = Kernel(CONFIGS / "sgemm.toml")
     problem, model = Problem(kernel, kernel.shapes(None)[0]), DeviceType(host_cpu.describe(), c_toolchain.identify())
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["FARM_CACHE"] = folder
-        for tasks in (8, 500):
-            proposal_s, compile_s = _measure(problem, model, tasks, Path(folder))
-            costs = f"a proposal {1000 * proposal_s:.0f} ms, gcc {1000 * compile_s:.0f} ms"
-            print(f"{_STORED:,} trials in {tasks} tasks: {costs}")
-            targets.at_most("a proposal over a compilation", proposal_s / compile_s, 1)
-    return targets.missed
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    os.environ["FARM_CACHE"] = str(new_folder())
+    for tasks in (8, 500):
+        proposal_s, compile_s = _measure(problem, model, tasks)
+        costs = f"a proposal {1000 * proposal_s:.0f} ms, gcc {1000 * compile_s:.0f} ms"
+        print(f"{_STORED:,} trials in {tasks} tasks: {costs}")
+        targets.at_most("a proposal over a compilation", proposal_s / compile_s, 1)

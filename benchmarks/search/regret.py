@@ -1,6 +1,5 @@
 """Regret on exhaustively measured spaces, beside Optuna and Kernel Tuner. Nothing here is timed."""
 
-import argparse
 import collections
 import concurrent.futures
 import itertools
@@ -14,9 +13,9 @@ from pathlib import Path
 
 import threadpoolctl
 
-from benchmarks.report import Targets
+from benchmarks.report import benchmark, targets
 from benchmarks.search.peers import PEERS
-from benchmarks.search.runs import CONTENDERS, LOG_SIZES, TRIALS, others, table_at
+from benchmarks.search.runs import CONTENDERS, LOG_SIZES, TRIALS, others, table_at, table_paths
 from farm.search.replay import regret
 from farm.text.formatting import table
 
@@ -96,8 +95,8 @@ def _print(regrets: _Regrets, contenders: Sequence[str], kernels: Sequence[str])
     print(table(("regret", *map(str, BUDGETS), "mean", "error", *kernels), rows))
 
 
-def _judge(regrets: _Regrets) -> int:
-    targets, best_peer, cold = Targets(), min(map(regrets, PEERS)), regrets("auto")
+def _judge(regrets: _Regrets) -> None:
+    best_peer, cold = min(map(regrets, PEERS)), regrets("auto")
     targets.at_most("cold, over the best peer", cold / best_peer, 0.5)
     targets.at_most("8 in flight and noisy, over the best peer", regrets("auto, 8 in flight, 3% noise") / best_peer, 1)
     targets.at_most("warm, over copying", regrets("auto, warm") / regrets("copying"), 0.4)
@@ -109,7 +108,6 @@ def _judge(regrets: _Regrets) -> int:
     by_size = [regrets(f"rl, trained on {size}") for size in LOG_SIZES]
     worst = max(larger / smaller for smaller, larger in itertools.pairwise(by_size))
     targets.at_most("rl on a larger log over the next smaller, at worst", worst, 1)
-    return targets.missed
 
 
 def _draw(regrets: _Regrets, contenders: Collection[str], path: Path) -> None:
@@ -134,24 +132,16 @@ def _draw(regrets: _Regrets, contenders: Collection[str], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("spaces", type=Path, help="a folder of KERNEL/GPU.csv.gz")
-    parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--only", nargs="+", choices=list(CONTENDERS), metavar="CONTENDER", help="no targets then")
-    parser.add_argument("--log", type=Path, default=Path(os.devnull), help="keep the runs here, and carry on from it")
-    parser.add_argument("--draw", type=Path, metavar="FILE.svg")
-    options = parser.parse_args()
-    if not (paths := sorted(options.spaces.glob("*/*.csv*"))):
-        parser.error(f"{options.spaces} holds no KERNEL/GPU.csv.gz")
-    contenders = options.only or list(CONTENDERS)
-    regrets = _Regrets(paths, _collect(paths, contenders, options.seeds, options.log))
-    print(f"{len(paths)} tables, {options.seeds} seeds (at most {_SLOW_SEEDS} for {' and '.join(_SLOW_PEERS)})")
+@benchmark
+def main(
+    spaces: Path, seeds: int = 10, only: list[str] | None = None, log: Path = Path(os.devnull), draw: Path | None = None
+) -> None:
+    """SPACES is a folder of KERNEL/GPU.csv.gz. --only names a contender. --log keeps the runs, to carry on from."""
+    paths, contenders = table_paths(spaces), only or list(CONTENDERS)
+    regrets = _Regrets(paths, _collect(paths, contenders, seeds, log))
+    print(f"{len(paths)} tables, {seeds} seeds (at most {_SLOW_SEEDS} for {' and '.join(_SLOW_PEERS)})")
     _print(regrets, contenders, list(dict.fromkeys(path.parent.name for path in paths)))
-    if options.draw:
-        _draw(regrets, contenders, options.draw)
-    return 0 if options.only else _judge(regrets)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    if draw:
+        _draw(regrets, contenders, draw)
+    if not only:
+        _judge(regrets)

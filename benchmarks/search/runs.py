@@ -27,6 +27,12 @@ LOG_SIZES = (12, 50, 200, 800)  # trials of each other GPU, for a policy to trai
 _AMD = ("MI", "W")  # how the names of its GPUs begin
 
 
+def table_paths(spaces: Path) -> list[Path]:
+    if not (paths := sorted(spaces.glob("*/*.csv*"))):
+        raise SystemExit(f"{spaces} holds no KERNEL/GPU.csv.gz")
+    return paths
+
+
 @functools.cache
 def table_at(path: Path) -> Table:
     return read_tables(path)[0]

@@ -1,18 +1,16 @@
 """A sweep's allocation beside an even split, on uneven tasks made from recorded spaces. The clock is simulated."""
 
-import argparse
 import concurrent.futures
 import dataclasses
 import math
 import random
 import statistics
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.report import Targets
-from benchmarks.search.runs import table_at
+from benchmarks.report import benchmark, targets
+from benchmarks.search.runs import table_at, table_paths
 from farm.search.allocation import TaskStatistics
 from farm.search.replay import Replay
 
@@ -44,46 +42,36 @@ def night(searches: Sequence[Search], seed: int, budget: int, is_even: bool) -> 
     tasks = generator.sample(searches, _TASKS)
     # Trials cost from 0.3 to 3 s, and half of the tasks have trials from earlier nights.
     costs_s = [0.3 * 10 ** generator.random() for _ in tasks]
-    prospects, time_s = (
-        [TaskStatistics() for _ in tasks],
-        budget * _TASKS / statistics.fmean(1 / cost for cost in costs_s),
-    )
-    for task, prospect in zip(tasks, prospects, strict=True):
+    known = [TaskStatistics() for _ in tasks]
+    time_s = budget * _TASKS / statistics.fmean(1 / cost for cost in costs_s)
+    for task, its in zip(tasks, known, strict=True):
         for time_ms in task.times_ms[: generator.choice([0, 0, 30, 120])]:
-            prospect.learn(time_ms)
-    while sum(each.spent_s for each in prospects) < time_s:
-        if not (open_ones := [at for at, task in enumerate(tasks) if prospects[at].trials < len(task.times_ms)]):
+            its.learn(time_ms)
+    while sum(each.spent_s for each in known) < time_s:
+        if not (open_ones := [at for at, task in enumerate(tasks) if known[at].trials < len(task.times_ms)]):
             break
         at = max(
             open_ones,
-            key=lambda at: (True, -prospects[at].spent_s) if is_even else prospects[at].priority(time_s / _TASKS),
+            key=lambda at: (True, -known[at].spent_s) if is_even else known[at].priority(time_s / _TASKS),
         )
-        prospects[at].learn(tasks[at].times_ms[prospects[at].trials])
-        prospects[at].spent_s += costs_s[at]
-        prospects[at].ended += 1
+        known[at].learn(tasks[at].times_ms[known[at].trials])
+        known[at].spent_s += costs_s[at]
+        known[at].ended += 1
     found = (
-        min(filter(None, task.times_ms[: its.trials]), default=math.inf)
-        for task, its in zip(tasks, prospects, strict=True)
+        min(filter(None, task.times_ms[: its.trials]), default=math.inf) for task, its in zip(tasks, known, strict=True)
     )
     return statistics.fmean(1 - task.optimum_ms / time_ms for task, time_ms in zip(tasks, found, strict=True))
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("spaces", type=Path, help="a folder of KERNEL/GPU.csv.gz")
-    if not (paths := sorted(parser.parse_args().spaces.glob("*/*.csv*"))):
-        parser.error("that folder holds no KERNEL/GPU.csv.gz")
+@benchmark
+def main(spaces: Path) -> None:
+    """SPACES is a folder of KERNEL/GPU.csv.gz."""
     with concurrent.futures.ProcessPoolExecutor() as pool:
-        jobs = [pool.submit(search, path, seed) for path in paths for seed in range(_SEARCHES)]
-        searches, targets = [job.result() for job in jobs], Targets()
+        jobs = [pool.submit(search, path, seed) for path in table_paths(spaces) for seed in range(_SEARCHES)]
+        searches = [job.result() for job in jobs]
     for budget in BUDGETS:
         even, ours = ([night(searches, seed, budget, is_even) for seed in range(_NIGHTS)] for is_even in (True, False))
         wins, losses = (sum(map(compare, ours, even)) for compare in (float.__lt__, float.__gt__))
         means = f"even {statistics.fmean(even):.4f}, allocated {statistics.fmean(ours):.4f}"
         print(f"{budget} trials a task: regret {means}; better on {wins} of {_NIGHTS} nights, worse on {losses}")
         targets.at_most("allocated over even", statistics.fmean(ours) / statistics.fmean(even), 1)
-    return targets.missed
-
-
-if __name__ == "__main__":
-    sys.exit(main())

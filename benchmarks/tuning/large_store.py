@@ -2,13 +2,12 @@
 
 import json
 import random
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.report import Targets, print_machine
+from benchmarks.report import benchmark, targets
 from benchmarks.tuning.scaling import FARM, run_measured
 
 _NAMES = [f"P{digit}" for digit in range(6)]
@@ -42,9 +41,8 @@ def _t4(count: int) -> Iterator[str]:
     yield "]}"
 
 
-def main() -> int:
-    print_machine()
-    targets = Targets()
+@benchmark
+def main() -> None:
     for title, write in (("a cache of one task", _cache), (f"T4 of {_TASKS} tasks", _t4)):
         figures = []
         for count in (100_000, 1_000_000):
@@ -65,8 +63,3 @@ def main() -> int:
         ):
             targets.at_most(f"{what}, for ten times the trials", large / small, 10)
         targets.at_most("the report's MB", size_mb, 10)
-    return targets.missed
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,14 +1,12 @@
 """Counts the planted mistakes that win, and names the data set that finds out each of the others."""
 
-import sys
-
-from benchmarks.report import Targets, print_machine
+from benchmarks.report import benchmark, targets
 from tests.mutants.mutations import MUTATIONS
 from tests.mutants.tuning import verdict
 
 
-def main() -> int:
-    print_machine()
+@benchmark
+def main() -> None:
     verdicts = []
     for mutation in MUTATIONS:
         verdicts.append(verdict(mutation))
@@ -16,10 +14,5 @@ def main() -> int:
     print(
         f"the search's one data set finds {verdicts.count('search')} of {len(verdicts)}; {verdicts.count('wins')} win"
     )
-    (targets := Targets()).at_least("mistakes", len(verdicts), 40)
+    targets.at_least("mistakes", len(verdicts), 40)
     targets.at_least("share that never wins", 1 - verdicts.count("wins") / len(verdicts), 0.95)
-    return targets.missed
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -3,47 +3,28 @@
 Each run is a new process with an empty store and an empty cache, and the two take turns. It needs a git clone.
 """
 
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from pathlib import Path
 
 from benchmarks import KERNELS, ROOT
-from benchmarks.report import Targets, print_machine
-from tests.support.specs import arrays, write_toml
+from benchmarks.measuring import new_folder, run_python
+from benchmarks.report import benchmark, targets
+from tests.support import release
+from tests.support.specs import square_spec
 
-BASELINE = "6466f5a"
 _ROUNDS = 9
 
 
 def _seconds(tree: Path) -> float:
-    with tempfile.TemporaryDirectory() as name:
-        Path(name, "reference.py").write_text("def expected(a, b):\n    return a + b.T\n")
-        keys = {"source": str(KERNELS / "transposed_sum.c"), "entry": "work", "reference": "reference.py:expected"}
-        space = {"params": {"X": [8, 4], "Y": [24, 48], "Z": [1, 2]}, "shapes": [{"SIZE": 240}]}
-        args = arrays(["out", "a", "b"], ["SIZE", "SIZE"])
-        spec = write_toml(Path(name, "spec.toml"), name="small", target="c", args=args, **keys, **space)
-        environment = {**os.environ, "PYTHONPATH": str(tree), "FARM_CACHE": name}
-        command, began = [sys.executable, "-P", "-m", "farm", "tune", str(spec), "--trials", "1"], time.perf_counter()
-        subprocess.run([*command, "--db", "farm.db"], cwd=name, env=environment, check=True, capture_output=True)
-        return time.perf_counter() - began
+    folder, params = new_folder(), {"X": [8, 4], "Y": [24, 48], "Z": [1, 2]}
+    spec = square_spec(folder / "spec.toml", KERNELS / "transposed_sum.c", 240, "a + b.T", params=params)
+    return run_python(folder, "-m", "farm", "tune", spec, "--trials", 1, "--json", PYTHONPATH=str(tree))[0]
 
 
-def main() -> int:
-    print_machine()
-    with tempfile.TemporaryDirectory() as old:
-        archive = subprocess.run(["git", "archive", BASELINE], cwd=ROOT, check=True, capture_output=True).stdout
-        subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
-        subprocess.run([sys.executable, "-m", "compileall", "-q", old], check=True)
-        _, *rounds = ([_seconds(tree) for tree in (ROOT, Path(old))] for _ in range(1 + _ROUNDS))
+@benchmark
+def main() -> None:
+    with release.checkout() as old:
+        _, *rounds = ([_seconds(tree) for tree in (ROOT, old)] for _ in range(1 + _ROUNDS))
     ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    print(f"farm tune --trials 1: {ours:.2f} s; at {BASELINE}: {theirs:.2f} s")
-    (targets := Targets()).at_most(f"time over {BASELINE}'s", ours / theirs, 0.5)
-    return targets.missed
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    print(f"farm tune --trials 1: {ours:.2f} s; at {release.COMMIT}: {theirs:.2f} s")
+    targets.at_most(f"time over {release.COMMIT}'s", ours / theirs, 0.5)

@@ -4,26 +4,22 @@ Both check every config against NumPy and keep their results on disk. Afterwards
 alike and timed, interleaved, by a loop that belongs to neither.
 """
 
-import argparse
-import ctypes
+import functools
 import json
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from benchmarks import KERNELS
-from benchmarks.report import Targets, print_machine
+from benchmarks.measuring import aligned, c_library, in_turns, new_folder, run_python, seconds
+from benchmarks.report import benchmark, targets
 from farm.records.candidate import Config, assignments
+from farm.targets.c.toolchain import native_flag
+from tests.support.specs import square_spec
 
 _TIE = 1.01  # the precision of the final comparison
 
@@ -56,80 +52,40 @@ CASES = (
 )
 
 
-def _timed(command: Sequence[str | Path], folder: Path) -> tuple[float, Any]:
-    start = time.perf_counter()
-    done = subprocess.run(command, cwd=folder, env={**os.environ, "FARM_CACHE": str(folder)}, capture_output=True)
-    if done.returncode:
-        raise SystemExit(done.stderr.decode())
-    return time.perf_counter() - start, json.loads(done.stdout)
-
-
-def _farm(case: Case, folder: Path) -> tuple[float, Config]:
-    (folder / "ref.py").write_text(f"def expected(a, b):\n    return {case.formula}\n")
-    lines = [f'name = "{case.name}"', 'target = "c"', f"source = {json.dumps(str(case.source))}", 'entry = "work"']
-    lines += ['reference = "ref.py:expected"', f"shapes = [{{ SIZE = {case.size} }}]", "[params]"]
-    lines += [f"{name} = {values}" for name, values in case.params.items()]
-    for name, role in (("out", "out"), ("a", "in"), ("b", "in")):
-        lines += ["[[args]]", f'name = "{name}"', 'dtype = "float32"', 'shape = ["SIZE", "SIZE"]', f'role = "{role}"']
-    (folder / "spec.toml").write_text("\n".join(lines))
-    seconds, (result,) = _timed(
-        [sys.executable, "-m", "farm", "tune", "spec.toml", "--trials", "200", "--json"], folder
-    )
-    trials = _timed([sys.executable, "-m", "farm", "trials", "--status", "ok", "--json"], folder)[1]
+def _farm(case: Case) -> tuple[float, Config]:
+    spec = square_spec((folder := new_folder()) / "spec.toml", case.source, case.size, case.formula, params=case.params)
+    wall_s, (result,) = run_python(folder, "-m", "farm", "tune", spec, "--trials", 200, "--json")
+    _, trials = run_python(folder, "-m", "farm", "trials", "--status", "ok", "--json")
     assert sum(trial["purpose"] == "search" for trial in trials) == 200
-    return seconds, result["config"]
+    return wall_s, result["config"]
 
 
-def _kernel_tuner(case: Case, folder: Path) -> tuple[float, Config]:
+def _kernel_tuner(case: Case) -> tuple[float, Config]:
     job = {"name": case.name, "size": case.size, "params": case.params, "source": str(case.source)}
-    seconds, result = _timed(
-        [sys.executable, "-P", Path(__file__).with_name("kernel_tuner_side.py"), json.dumps(job)], folder
-    )
+    wall_s, result = run_python(new_folder(), Path(__file__).with_name("kernel_tuner_side.py"), json.dumps(job))
     assert result["tried"] == 200
-    return seconds, result["config"]
+    return wall_s, result["config"]
 
 
-def _time_ratio(case: Case, configs: Sequence[Config], folder: Path) -> float:
-    """The first config's time over the second's."""
-    if configs[0] == configs[1]:
+def _time_ratio(case: Case, ours: Config, theirs: Config) -> float:
+    if ours == theirs:
         return 1.0
-    functions = []
-    for index, config in enumerate(configs):
+    pointers, calls = [aligned(np.ones(case.size**2)).ctypes for _ in range(3)], {}
+    for side, config in (("ours", ours), ("theirs", theirs)):
         macros = [f"-D{name}={value}" for name, value in {**config, "SIZE": case.size}.items()]
-        library = folder / f"{index}.so"
-        subprocess.run(
-            ["gcc", "-O3", "-march=native", "-shared", "-fPIC", *macros, case.source, "-o", library], check=True
-        )
-        functions.append(ctypes.CDLL(str(library)).work)
-    arrays = [np.ones(case.size**2 + 16, np.float32) for _ in range(3)]
-    pointers = [ctypes.c_void_p(-(-array.ctypes.data // 64) * 64) for array in arrays]
-    ratios = []
-    for turn in range(1000):
-        seconds = [0.0, 0.0]
-        for index in (turn % 2, 1 - turn % 2):
-            start = time.perf_counter()
-            functions[index](*pointers)
-            seconds[index] = time.perf_counter() - start
-        ratios.append(seconds[0] / seconds[1])
-    return statistics.median(ratios)
+        calls[side] = functools.partial(c_library(case.source, "-O3", native_flag(), *macros).work, *pointers)
+    times = in_turns(seconds, calls, 1000)
+    return float(np.median(times["ours"] / times["theirs"]))
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
-    print_machine()
+@benchmark
+def main(rounds: int = 3) -> None:
     print(f"Kernel Tuner {metadata.version('kernel_tuner')}")
-    targets = Targets()
     for case in CASES:
         walls, winners = [], []
         for _ in range(rounds):
-            with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
-                (our_s, our_config), (their_s, their_config) = (
-                    _farm(case, Path(ours)),
-                    _kernel_tuner(case, Path(theirs)),
-                )
-                winners.append(_time_ratio(case, [our_config, their_config], Path(ours)))
+            (our_s, our_config), (their_s, their_config) = _farm(case), _kernel_tuner(case)
+            winners.append(_time_ratio(case, our_config, their_config))
             walls.append(our_s / their_s)
             print(
                 f"{case.name}: farm {our_s:.1f} s, {assignments(our_config)}; Kernel Tuner {their_s:.1f} s, "
@@ -137,8 +93,3 @@ def main() -> int:
             )
         targets.at_most("wall time over Kernel Tuner's, median", statistics.median(walls), 0.75)
         targets.at_most("winner's time over Kernel Tuner's, median", statistics.median(winners), _TIE)
-    return targets.missed
-
-
-if __name__ == "__main__":
-    sys.exit(main())

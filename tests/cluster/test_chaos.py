@@ -1,6 +1,6 @@
 """The short form of `benchmarks.sweep.chaos`."""
 
-from tests.support import network, postgres
+from tests.support import tools
 from tests.support.cluster import chaos
 from tests.support.cluster.faults import Cluster
 
@@ -8,8 +8,7 @@ FAULTS = "killed_worker full_disk_of_a_node restarted_database frozen_node kille
 
 
 def test_a_sweep_outlasts_faults():
-    network.require("psql")
-    postgres.require()
+    tools.require_hosts("psql")
     with Cluster() as cluster:
         chaos.prepare(cluster, 60)
         outcome = chaos.run(cluster, "chaos", 60, chaos.brief(FAULTS))

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from tests.support import network
+from tests.support import tools
 from tests.support.cluster.hosts import HOME
 from tests.support.project import ROOT, Project, named, toml, wait_until
 
@@ -20,7 +20,7 @@ def query(head, sql):
 
 @pytest.fixture(scope="module")
 def head(hosts):
-    network.require("sshd", "ssh", "rsync", "psql")
+    tools.require_hosts("sshd", "ssh", "rsync", "psql")
     head, second = hosts
     head.run("mkdir .ssh && ssh-keygen -q -t ed25519 -N '' -f .ssh/id_ed25519")
     for host in hosts:

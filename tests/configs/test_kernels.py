@@ -7,7 +7,6 @@ import subprocess
 
 import pytest
 
-from farm.records.job import MeasureJob
 from tests.support import tools
 from tests.support.project import ROOT
 from tests.support.rig import Rig
@@ -32,7 +31,7 @@ def check_some_configs(spec, shape, count=2, environment=None, emulate=None):
         for config in [rig.space.default, *(rig.space.sample(generator) for _ in range(count))]:
             build = rig.build(**config)
             assert not getattr(build, "error", None), build.error
-            (measurement,) = rig.node.measure(MeasureJob(rig.workload, (build,), None), rig.model.device)
+            measurement = rig.check(build)
             assert measurement.status == "ok", (config, measurement.error)
 
 

@@ -60,8 +60,8 @@ class Case:
         return np.allclose(output, self.expected(), rtol=1e-5, atol=1e-5, equal_nan=True)
 
 
-def nvcc(source: Path, *flags: str) -> str:
-    command = [toolkit.tool("nvcc"), "-arch=sm_75", "-ptx", *flags, source, "-o"]
+def nvcc(source: Path, *flags: str, arch: str = "sm_75") -> str:
+    command = [toolkit.tool("nvcc"), f"-arch={arch}", "-ptx", *flags, source, "-o"]
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([*map(str, command), Path(folder, "out.ptx")], check=True)
         return Path(folder, "out.ptx").read_text()

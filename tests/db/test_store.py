@@ -30,7 +30,7 @@ from farm.records.job import Build
 from farm.records.measurement import Measurement, Trial
 from farm.records.sweep_result import Finding
 from farm.records.task import Task, Winner
-from tests.support import postgres
+from tests.support.cluster import postgres
 
 NASTY = "k'; DROP TABLE farm_trials; -- %s :x"
 TASK = Task(NASTY, "v1", "c", {"N": 8}, DeviceType(Device("cpu", "CPU", "x86_64", "", 1, {"l1_bytes": 1}), "gcc"), {})

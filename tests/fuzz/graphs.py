@@ -12,8 +12,6 @@ from pathlib import Path
 
 import numpy as np
 
-import farm
-from farm.models.compiling import compile_model
 from farm.models.network import Network
 from farm.models.options import CompileOptions
 from farm.workers.arrays import Array
@@ -25,7 +23,7 @@ from kernelgen.graph.int8 import Grid, Probe, add_probes
 from kernelgen.graph.memory import plan_memory
 from kernelgen.graph.steps import base_of, steps_of
 from kernelgen.machine import Cpu, Gpu, Machine
-from tests.support.networks import Net, require_agreement
+from tests.support.networks import Net, compiled, require_agreement
 
 Value = tuple[str, tuple[int, ...]]  # its name, and its shape without the batch
 _MACHINES: tuple[Machine, ...] = (Cpu(), Cpu(64, 32), Gpu())
@@ -151,18 +149,8 @@ def check(seed: int, folder: Path, target: str | None = None) -> None:
     level, is_quantized = draw.choice([0, 1, 2, 2, 2]), seed % 4 == 3
     if target is not None:
         np.save(samples := folder / "x.npy", x)
-        options = CompileOptions(
-            path,
-            folder / "out",
-            targets=(target,),
-            level=level,
-            db=str(folder / "none.db"),
-            batches=(draw.choice([1, 3]),),
-            threads=draw.choice([1, 1, 2]),
-            calibration=samples if is_quantized else None,
-        )
-        compile_model(options, lambda _: None)
-        found = farm.load(options.folder, target="metal-check" if target == "metal" else None)(x)
+        choices = {"level": level, "batches": (draw.choice([1, 3]),), "threads": draw.choice([1, 1, 2])}
+        found = compiled(path, target, **choices, calibration=samples if is_quantized else None)[0](x)
     else:
         network, grids = Network(CompileOptions(path, folder)), {}
         if is_quantized:

@@ -1,10 +1,8 @@
 """Runs source for OpenCL, WebAssembly or the Metal check as `farm.load` runs an export, in a child process."""
 
-import faulthandler
 import os
-import signal
 import tempfile
-import traceback
+from functools import partial
 from pathlib import Path
 
 from farm.records.export import Export
@@ -17,9 +15,9 @@ from farm.workers.arrays import Array
 from farm.workers.building.generated import launches_of
 from kernelgen.compute.operator import Operator
 from kernelgen.printers.source import Source
-from tests.fuzz.running import Arrays, CrashError, arrays_for
+from tests.fuzz.running import Arrays, CrashError, arrays_for, in_child
 
-_POISON, _DEADLINE_S = 77, 120
+_POISON = 77
 
 
 def _export(target: str, source: Source, operator: Operator, folder: Path) -> Export:
@@ -47,26 +45,14 @@ def _export(target: str, source: Source, operator: Operator, folder: Path) -> Ex
 
 def run(target: str, source: Source, operator: Operator, inputs: Arrays) -> dict[str, Array]:
     arrays = arrays_for(operator, inputs)
+
+    def call(export: Export) -> None:
+        os.environ.update(POCL_CACHE_DIR=folder, PYOPENCL_NO_CACHE="1")
+        found, outputs = COPYING[target](export)(*inputs.values()), [arg.name for arg in export.args if arg.is_output]
+        for name, value in zip(outputs, found if outputs[1:] else [found], strict=True):
+            arrays[name][...] = value
+
     with tempfile.TemporaryDirectory() as folder:
-        export, log = _export(target, source, operator, Path(folder)), Path(folder, "log")
-        if not (child := os.fork()):
-            try:
-                faulthandler.disable()
-                signal.signal(signal.SIGALRM, signal.SIG_DFL)
-                signal.alarm(_DEADLINE_S)
-                for stream in (1, 2):
-                    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
-                os.environ.update(POCL_CACHE_DIR=folder, PYOPENCL_NO_CACHE="1")
-                found = COPYING[target](export)(*inputs.values())
-                outputs = [arg.name for arg in export.args if arg.is_output]
-                for name, value in zip(outputs, found if outputs[1:] else [found], strict=True):
-                    arrays[name][...] = value
-                os._exit(0)
-            except Exception:
-                os.write(2, traceback.format_exc().encode())
-            finally:
-                os._exit(1)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        if status or "out of bounds" in log.read_text():
-            raise CrashError(f"status {status}: {log.read_text()}")
+        if "out of bounds" in (log := in_child(partial(call, _export(target, source, operator, Path(folder))))):
+            raise CrashError(log)
     return arrays

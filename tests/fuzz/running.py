@@ -4,9 +4,11 @@ import ctypes
 import faulthandler
 import mmap
 import os
+import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +25,7 @@ from ptxopt.emulator.program import Counts, Program
 from ptxopt.parser import parse
 
 Arrays = Mapping[str, Array]
+_DEADLINE_S = 120
 _TOLERANCES = {"float16": 2e-2, "bfloat16": 1.5e-1, "float32": 2e-4, "float64": 1e-11}
 
 
@@ -57,28 +60,40 @@ def arrays_for(operator: Operator, inputs: Arrays) -> dict[str, Array]:
     return arrays
 
 
+def in_child(call: Callable[[], object]) -> str:
+    """Returns what the forked child printed. Raises `CrashError` if it fails, or misses its deadline."""
+    with tempfile.TemporaryFile("a+") as log:
+        if not (child := os.fork()):
+            try:
+                faulthandler.disable()
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(_DEADLINE_S)
+                for stream in (1, 2):
+                    os.dup2(log.fileno(), stream)
+                call()
+                os._exit(0)
+            except Exception:
+                os.write(2, traceback.format_exc().encode())
+            finally:
+                os._exit(1)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        log.seek(0)
+        if status:
+            raise CrashError(f"status {status}: {log.read()}")
+        return log.read()
+
+
 def run_c(source: Source, operator: Operator, inputs: Arrays, command: Sequence[str] = ()) -> dict[str, Array]:
     """`command` is a compiler with any flags of its own."""
     arrays = arrays_for(operator, inputs)
     with tempfile.TemporaryDirectory() as folder:
-        library, log = Path(folder, "kernel.so"), Path(folder, "log")
+        library = Path(folder, "kernel.so")
         flags = [*source.flags, *["-fopenmp"] * ("omp.h" in source.text), "-shared", "-fPIC", "-pipe"]
         compiler = command or (*c_toolchain.compiler(), c_toolchain.native_flag())
         subprocess.run(
             [*compiler, *flags, "-x", "c", "-", "-o", library, "-lm"], input=source.text, text=True, check=True
         )
-        if not (child := os.fork()):
-            try:
-                faulthandler.disable()
-                os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
-                ctypes.CDLL(str(library))[source.entry](
-                    *(ctypes.c_void_p(each.ctypes.data) for each in arrays.values())
-                )
-                os._exit(0)
-            finally:
-                os._exit(1)
-        if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
-            raise CrashError(f"status {status}: {log.read_text()}")
+        in_child(lambda: ctypes.CDLL(str(library))[source.entry](*(each.ctypes for each in arrays.values())))
     return arrays
 
 

@@ -8,13 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from farm.workers.arrays import as_bytes, packed
 from ptxopt.emulator.errors import KernelFaultError
-from ptxopt.emulator.memory import Memory
-from ptxopt.emulator.program import Program
-from ptxopt.parser import parse
 from tests import corpus
 from tests.support.project import ROOT
+from tests.support.ptx import launcher
 from tests.support.rig import Rig
 
 SOURCE = ROOT / "tests/kernels/races.cu"
@@ -25,13 +22,6 @@ SAMPLED = pytest.mark.parametrize("budget", [None, 1], ids=["all", "sampled"])
 @functools.cache
 def compiled():
     return corpus.nvcc(SOURCE)
-
-
-def launcher(ptx, name, *arrays):
-    memory = Memory()
-    addresses = [np.array(memory.adopt(as_bytes(array), "y").address, np.uint64) for array in arrays]
-    kernel = Program(parse(ptx), memory).kernel(name)
-    return lambda blocks, threads, budget: kernel.launch((blocks, 1, 1), (threads, 1, 1), 0, packed(addresses), budget)
 
 
 def run(name, budget=None, outputs=2 * BLOCKS * THREADS):

@@ -1,5 +1,7 @@
 """Specs in a project's folder, for the faulty C kernel and for CUDA kernels."""
 
+import functools
+
 FAULTS = {
     "none": ("ok", None),
     "floods": ("ok", None),
@@ -53,12 +55,15 @@ def gpu_spec(project, faults=("none",), **keys):
     return project.spec("gpu.cu", **usual | keys)
 
 
-def own_spec(project, source, reference=None, **keys):
-    project.write("own.cu", source)
+def own_kernel(project, source, reference=None, kernel="own.c", **keys):
+    project.write(kernel, source)
     if reference:
         project.write("own.py", f"import numpy as np\ndef f(**a):\n    return {reference}\n")
         keys["reference"] = "own.py:f"
-    return project.spec("own.cu", **{"target": "cuda", "launch": LAUNCH} | keys)
+    return project.spec(kernel, **keys)
+
+
+own_spec = functools.partial(own_kernel, kernel="own.cu", target="cuda", launch=LAUNCH)
 
 
 def mixed_spec(project, **keys):

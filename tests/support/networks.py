@@ -10,6 +10,9 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+import farm
+from farm.models.compiling import compile_model
+from farm.models.options import CompileOptions
 from farm.workers.arrays import Array
 
 
@@ -94,3 +97,14 @@ def require_agreement(path: Path, inputs: Mapping[str, Array], found: Any, toler
         np.testing.assert_allclose(
             got.astype(float), wanted.astype(float), 0, tolerance * size * (got.dtype.kind == "f")
         )
+
+
+def compiled(path: Path, target: str, **choices: Any) -> tuple[Any, dict[str, Any]]:
+    """The loaded model and its manifest, compiled with an empty store into a folder beside the network."""
+    options = CompileOptions(path, path.with_name("out"), targets=(target,), db=f"{path}.db", **choices)
+    manifest, _ = compile_model(options, lambda _: None)
+    return farm.load(options.folder, target="metal-check" if target == "metal" else None), manifest
+
+
+def normal(*shape: int) -> Array:
+    return np.random.default_rng(len(shape)).normal(size=shape).astype(np.float32)

@@ -20,15 +20,13 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.backend.test.case.test_case import TestCase
 
-import farm
-from farm.models.compiling import compile_model
-from farm.models.options import CompileOptions
 from kernelgen.compute.evaluator import Array, evaluate
 from kernelgen.compute.tracing import trace
 from kernelgen.onnx.definitions import RULES, placeholders
 from kernelgen.onnx.parsing import OPSETS
 from kernelgen.onnx.reading import Model
 from kernelgen.onnx.weights import DTYPES, text
+from tests.support.networks import compiled
 
 OPERATORS = frozenset({*RULES, "Constant", "Shape", "Size"})
 
@@ -127,9 +125,7 @@ def run_case(case: Case, folder: Path, target: str | None = None, level: int = 2
     if target is None:
         case.check(run_nodes(Model(path), case.inputs))
         return
-    options = CompileOptions(path, folder / "out", targets=(target,), level=level, db=str(folder / "none.db"))
-    compile_model(options, lambda _: None)
-    found = farm.load(options.folder, target="metal-check" if target == "metal" else None)(*case.inputs.values())
+    found = compiled(path, target, level=level)[0](*case.inputs.values())
     case.check(found if isinstance(found, tuple) else [found])
 
 

@@ -1,4 +1,4 @@
-"""Runs a few lines of PTX on the emulator."""
+"""Runs a kernel, or a few lines of PTX, on the emulator."""
 
 import numpy as np
 
@@ -9,6 +9,22 @@ from ptxopt.parser import parse
 from tests import corpus
 
 
+def launcher(ptx, name, *values):
+    """A function that launches the kernel on the emulator. Arrays are passed by address, and NumPy scalars by value."""
+    memory, module = Memory(), parse(ptx)
+    given = [np.uint64(memory.adopt(as_bytes(each), "y").address) if each.ndim else each for each in values]
+    kernel, arguments = (
+        Program(module, memory).kernel(name or next(iter(module.kernels))),
+        packed(list(map(np.asarray, given))),
+    )
+
+    def launch(blocks, threads, budget=None, shared=0, **options):
+        grid, block = ((*np.atleast_1d(sizes).tolist(), 1, 1)[:3] for sizes in (blocks, threads))
+        return kernel.launch(grid, block, shared, arguments, budget, **options)
+
+    return launch
+
+
 def run(body, *arrays, threads=64, blocks=1, budget=None):
     """The body starts on line 2, with %t the thread's number and %p0, %p1... the arrays' addresses."""
     parameters = ", ".join(f".param .u64 p{at}" for at in range(len(arrays)))
@@ -16,10 +32,6 @@ def run(body, *arrays, threads=64, blocks=1, budget=None):
         .reg .b32 %t, %r<6>; .reg .b16 %h<5>; .reg .pred %q<3>; .shared .align 16 .b32 s[2048];
         mov.u32 %t, %tid.x; {"".join(f"ld.param.u64 %p{at}, [p{at}];" for at in range(len(arrays)))}"""
     ptx = " ".join(ptx.split()) + f"\n{body}\n}}"
-    memory = Memory()
-    addresses = [np.array(memory.adopt(as_bytes(array), "x").address, np.uint64) for array in arrays]
-    counts = (
-        Program(parse(ptx), memory).kernel("k").launch((blocks, 1, 1), (threads, 1, 1), 0, packed(addresses), budget)
-    )
+    counts = launcher(ptx, "k", *arrays)(blocks, threads, budget)
     corpus.assemble(ptx, "sm_90")
     return counts

@@ -46,6 +46,10 @@ class Rig(contextlib.ExitStack):
         job = MeasureJob(self.workload, builds, plan or search_plan(None), baseline)
         return self.node.measure(job, self.model.device)
 
+    def check(self, build, device=None) -> Measurement:
+        """One checked call, with no timing."""
+        return self.node.measure(MeasureJob(self.workload, (build,), None), device or self.model.device)[0]
+
     def trial(self, *transforms, **config):
         built = self.build(*transforms, **config)
         return built if isinstance(built, Measurement) else self.measure(built)[0]

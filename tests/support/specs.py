@@ -29,3 +29,12 @@ def convolution_spec(shared: Path, folder: Path) -> Path:
     (folder / "convolution.py").write_bytes(template.with_suffix(".py").read_bytes())
     (folder / template.name).write_text(template.read_text().replace('"convolution_milo.cu"', source))
     return folder / template.name
+
+
+def square_spec(path: Path, source: Path, size: int, formula: str | None, **keys: Any) -> Path:
+    """For a C function `work(out, a, b)` of square matrices. `formula` is its reference, in NumPy."""
+    if formula:
+        path.with_name("reference.py").write_text(f"def expected(a, b):\n    return {formula}\n")
+        keys["reference"] = "reference.py:expected"
+    usual = {"name": source.stem, "target": "c", "source": str(source), "entry": "work", "shapes": [{"SIZE": size}]}
+    return write_toml(path, **usual | keys, args=arrays(["out", "a", "b"], ["SIZE", "SIZE"]))

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+from tests.support.cluster import hosts, postgres
+
 WASM = ("clang", "wasm-ld")
 NVCC = ("gcc", "g++")  # which it calls
 
@@ -41,3 +43,15 @@ def require_for(target):
         require(*WASM)
     elif target == "opencl" and not has_opencl():
         lacking("needs an OpenCL driver that knows this CPU, such as pocl-opencl-icd")
+
+
+def require_postgres():
+    if postgres.programs() is None:
+        lacking("Postgres is not installed")
+
+
+def require_hosts(*programs):
+    """Hosts in namespaces of their own, with Postgres and these programs."""
+    require_postgres()
+    if reason := hosts.lacking(*programs):
+        lacking(reason)

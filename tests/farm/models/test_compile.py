@@ -12,12 +12,8 @@ import pytest
 import farm
 from tests.fuzz import graphs
 from tests.support import networks, standin, tools
-from tests.support.networks import Net, require_agreement
+from tests.support.networks import Net, normal, require_agreement
 from tests.support.project import KERNELS
-
-
-def normal(*shape):
-    return np.random.default_rng(len(shape)).normal(size=shape).astype(np.float32)
 
 
 def contents(folder):

@@ -11,12 +11,8 @@ import pytest
 import farm
 from tests.support import standin, tools
 from tests.support.device import call_in, driver, new_stream, to_device, to_host
-from tests.support.networks import Net, require_agreement, runtime_session
+from tests.support.networks import Net, normal, require_agreement, runtime_session
 from tests.support.project import KERNELS
-
-
-def normal(*shape):
-    return np.random.default_rng(len(shape)).normal(size=shape).astype(np.float32)
 
 
 def on_target(target, function, *arguments):

@@ -13,20 +13,12 @@ from farm.records.job import Plan
 from farm.targets.c import toolchain as c_toolchain
 from farm.workers.cache import BuildCache
 from tests.support import tools
-from tests.support.kernel_specs import faulty_spec
+from tests.support.kernel_specs import faulty_spec, own_kernel
 from tests.support.project import DOUBLE_ARGS, matching, named, wait_until
 from tests.support.rig import Rig
 
 SCALARS = {"int8": "signed char", "uint16": "unsigned short", "int64": "long", "bool": "_Bool", "float32": "float"}
 SCALARS |= {"float64": "double", "int32": "int", "uint8": "unsigned char", "uint64": "unsigned long"}
-
-
-def own_kernel(project, source, reference=None, **keys):
-    project.write("own.c", source)
-    if reference:
-        project.write("own.py", f"import numpy as np\ndef f(**a):\n    return {reference}\n")
-        keys["reference"] = "own.py:f"
-    return project.spec("own.c", **keys)
 
 
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])

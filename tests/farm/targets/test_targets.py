@@ -11,7 +11,6 @@ import scipy.special
 
 import farm
 from farm.export.exporting import export
-from farm.records.job import MeasureJob
 from farm.results.answers import Question
 from farm.spec.kernel import Kernel
 from farm.targets import default_limits
@@ -31,7 +30,6 @@ from tests.support.project import KERNELS, ROOT, toml
 from tests.support.rig import Rig
 
 TARGETS = ["opencl", "wasm", "metal"]
-every_target = pytest.mark.parametrize("target", TARGETS)
 SHAPE = {"M": 13, "N": 22, "K": 520}  # deep enough for a GPU to split the depth, which takes a second launch
 REVERSED = (
     "def f(x, count, scale, step): return {'y': scale * x.reshape(-1, 32)[:, ::-1].ravel(), 'count': count + step}"
@@ -39,30 +37,30 @@ REVERSED = (
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _tools(tmp_path_factory):
-    tools.require(*tools.WASM, "node")
-    tools.require_for("opencl")
+def _driver_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("drivers")))
         yield
 
 
+@pytest.fixture(params=TARGETS)
+def target(request):
+    tools.require_for(request.param)
+    return request.param
+
+
 @pytest.fixture(scope="module")
 def swept(module_project):
     """The results by target, each exported to the folder of that name."""
-    for target in TARGETS:
+    usable = ["metal", *["opencl"] * tools.has_opencl(), *["wasm"] * tools.has(*tools.WASM)]
+    for target in usable:
         keys = {"name": target, "target": target, "op": "matmul", "dtype": "float32", "shapes": [SHAPE]}
         module_project.write(f"specs/{target}.toml", toml(keys))
     module_project.write("night.toml", toml({"specs": ["specs/*.toml"], "time": "4m", "trials": 1}))
     results = {each["kernel"]: each for each in module_project.json("sweep", "night.toml")}
-    for target in TARGETS:
-        export(
-            module_project.folder / "farm.db",
-            Question(target, None, target),
-            module_project.folder / target,
-            True,
-            print,
-        )
+    for target in usable:
+        folder = module_project.folder / target
+        export(folder.with_name("farm.db"), Question(target, None, target), folder, True, print)
     return results
 
 
@@ -71,7 +69,6 @@ def operands():
     return [generator.uniform(-1, 1, [SHAPE[size] for size in sizes]).astype(np.float32) for sizes in ("MK", "KN")]
 
 
-@every_target
 def test_a_winner_is_labelled_exported_and_loaded(module_project, swept, target):
     folder, (a, b) = module_project.folder, operands()
     assert swept[target]["evidence"] == ("estimated" if target == "metal" else "measured")
@@ -84,6 +81,7 @@ def test_a_winner_is_labelled_exported_and_loaded(module_project, swept, target)
 
 
 def test_an_exported_module_is_rebuilt_and_runs_in_node(module_project, swept):
+    tools.require(*tools.WASM, "node")
     folder, (a, b) = module_project.folder, operands()
     measured = (folder / "wasm/kernel.wasm").read_bytes()
     command = json.loads((folder / "wasm/kernel.json").read_text())["build_command"]
@@ -115,7 +113,6 @@ def reversing_spec(project, target, **keys):
     return project.spec("portable.c", **(usual | keys))
 
 
-@every_target
 def test_a_hand_written_kernel_is_checked(project, target):
     faults = {
         "past_the_end": ("wrong_result", "past the end of the buffer y"),
@@ -134,10 +131,9 @@ def test_a_hand_written_kernel_is_checked(project, target):
         assert [each.status for each in rig.measure(rig.build(), rig.build())] == ["ok", "ok"]
 
 
-@every_target
 def test_the_shipped_transpose(target):
     with Rig(ROOT / f"configs/targets/transpose_{target}.toml", {"H": 37, "W": 70}) as rig:
-        (measurement,) = rig.node.measure(MeasureJob(rig.workload, (rig.build(),), None), rig.model.device)
+        measurement = rig.check(rig.build())
     assert measurement.status == "ok", measurement.error
 
 
@@ -146,7 +142,6 @@ def generated(target, tensors, **limits):
     return operator, source_of(derive_schedule(operator, machine, {}).state, "dot")
 
 
-@every_target
 def test_every_dtype_through_several_launches_and_scratch(target):
     operator, source = generated(target, every_dtype("float32" if target == "metal" else "float64"))
     assert target == "wasm" or (len(source.launches) > 1 and source.scratch)
@@ -155,6 +150,7 @@ def test_every_dtype_through_several_launches_and_scratch(target):
 
 
 def test_a_loop_with_barriers_and_idle_threads_survives_pocl():
+    tools.require_for("opencl")
     operator, source = generated("opencl", OPERATORS["matmul"](7, 4, 23, "float32"))
     inputs = running.random_inputs(operator)
     running.require_agreement(operator, inputs, loading.run("opencl", source, operator, inputs))
@@ -218,6 +214,7 @@ def test_the_metal_check_links_into_a_plain_c_program(project):
 
 
 def test_the_c_library_of_a_module(tmp_path):
+    tools.require_for("wasm")
     functions = {"exp": np.exp, "expm1": np.expm1, "log": np.log, "tanh": np.tanh, "erf": scipy.special.erf}
     wasm_toolchain.build_module(tmp_path, [], list(functions))
     module = Instance((tmp_path / wasm_toolchain.BINARY).read_bytes())

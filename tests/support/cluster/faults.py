@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import secrets
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -35,10 +34,8 @@ class Cluster(contextlib.ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.hosts = [self.enter_context(Host(name, f"10.77.0.{at}")) for at, name in enumerate(("head", "b", "c"), 1)]
-        self.head, token = self.hosts[0], secrets.token_hex()
+        self.head = self.hosts[0]
         connect(*self.hosts)
-        for host in self.hosts:
-            host.run(f"mkdir .ray && echo {token} > .ray/auth_token")
         self.head.run(f"mkdir {_POSTGRES} && mount -t tmpfs tmpfs {_POSTGRES} && chown postgres {_POSTGRES}")
         self.as_postgres(postgres.setup_script(_POSTGRES, self.head.address, 5432))
         self._db = "postgres"

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import shlex
 import shutil
 import subprocess
@@ -108,7 +109,10 @@ class Host:
 
 
 def connect(hub: Host, *others: Host) -> None:
-    """Join hosts by a bridge in `hub`. The default route, which Ray looks for, leads nowhere else."""
+    """Join hosts by a bridge in `hub`, with one Ray token. The default route, which Ray looks for, leads nowhere."""
+    token = secrets.token_hex()
+    for host in (hub, *others):
+        host.run(f"mkdir .ray && echo {token} > .ray/auth_token")
     hub.run(f"ip link add lan type bridge && ip addr add {hub.address}/24 dev lan && ip link set lan up")
     hub.run("ip route add default dev lan")
     for index, host in enumerate(others):
