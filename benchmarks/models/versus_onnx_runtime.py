@@ -59,11 +59,7 @@ def _photos(seed: int, count: int) -> Array:
 
 def _tokens() -> Inputs:
     ids = np.random.default_rng(0).integers(1000, 30_000, (1, 128))
-    return {
-        "input_ids": ids,
-        "attention_mask": np.int64(np.arange(128)[None] < 120) + 0 * ids,
-        "token_type_ids": 0 * ids,
-    }
+    return {"input_ids": ids, "attention_mask": (np.arange(128) < 120) + 0 * ids, "token_type_ids": 0 * ids}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,10 +165,8 @@ def _their_int8(model: Path, samples: Array, to: Path) -> Any:
 
 def _compare_int8(options: CompileOptions) -> None:
     np.save(calibration := options.folder / "calibration.npy", _photos(0, PHOTOS))
-    photos, theirs = (
-        _photos(1, PHOTOS)[:, None],
-        _their_int8(options.model, np.load(calibration), options.folder / "int8.onnx"),
-    )
+    photos = _photos(1, PHOTOS)[:, None]
+    theirs = _their_int8(options.model, np.load(calibration), options.folder / "int8.onnx")
     models = {
         "fp32": _compiled(options, "fp32")[0],  # with what the store knows by now
         "int8": _compiled(options, "int8", calibration=calibration)[0],

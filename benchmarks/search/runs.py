@@ -98,9 +98,8 @@ def _policy(path: Path, size: int) -> Policy:
 
 def _trained(path: Path, seed: int, size: int) -> list[int]:
     table = table_at(path)
-    return _replay(path).run(
-        "rl", 50, seed, Knowledge(Subject(table.kernel, {}, table.device), policy=_policy(path, size))
-    )
+    knowledge = Knowledge(Subject(table.kernel, {}, table.device), policy=_policy(path, size))
+    return _replay(path).run("rl", 50, seed, knowledge)
 
 
 def _peer(path: Path, seed: int, peer: str) -> list[int]:

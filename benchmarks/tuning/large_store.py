@@ -53,11 +53,8 @@ def main() -> None:
                 figures.append(its := [*run_measured([*FARM, "import", file, "--db", db])])
                 its += run_measured([*FARM, "report", "--to", page, "--db", db])
                 size_mb = page.stat().st_size / 1e6
-            print(
-                "{}, {:,}: import {:.1f} s, {:.0f} MiB; report {:.1f} s, {:.0f} MiB, {:.1f} MB".format(
-                    title, count, *its, size_mb
-                )
-            )
+            line = "{}, {:,}: import {:.1f} s, {:.0f} MiB; report {:.1f} s, {:.0f} MiB, {:.1f} MB"
+            print(line.format(title, count, *its, size_mb))
         for what, small, large in zip(
             ("import's time", "its memory", "report's time", "its memory"), *figures, strict=True
         ):

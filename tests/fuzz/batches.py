@@ -1,12 +1,6 @@
-"""Seeded random ONNX graphs that move, merge and count their batch. ONNX Runtime says whether their samples meet.
+"""Seeded random ONNX graphs that move, merge and count their batch. ONNX Runtime says whether their samples meet."""
 
-python -m tests.fuzz.batches [--count 1000]
-"""
-
-import argparse
-import collections
 import random
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -71,19 +65,3 @@ def verdicts(seed: int, folder: Path) -> tuple[bool, bool]:
     except ModelError:
         return False, are_apart
     return True, are_apart
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=1000)
-    seeds = collections.defaultdict(list)
-    with tempfile.TemporaryDirectory() as folder:
-        for seed in range(parser.parse_args().count):
-            seeds[verdicts(seed, Path(folder))].append(seed)
-    print(f"rightly accepted: {len(seeds[True, True])}; rightly refused: {len(seeds[False, False])}")
-    print(f"refused though their samples stay apart: {seeds[False, True]}\nwrongly accepted: {seeds[True, False]}")
-    raise SystemExit(bool(seeds[True, False]))
-
-
-if __name__ == "__main__":
-    main()

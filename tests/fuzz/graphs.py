@@ -1,13 +1,7 @@
-"""Seeded random ONNX graphs, through the graph passes and against ONNX Runtime.
+"""Seeded random ONNX graphs, through the graph passes and against ONNX Runtime."""
 
-python -m tests.fuzz.graphs [--target c] [--count 300]
-"""
-
-import argparse
 import math
 import random
-import tempfile
-import traceback
 from pathlib import Path
 
 import numpy as np
@@ -162,24 +156,3 @@ def check(seed: int, folder: Path, target: str | None = None) -> None:
             }
         found = interpreted(network.flow(len(x), level), level, draw.choice(_MACHINES), grids, x)
     require_agreement(path, {"x": x}, found, 0.1 if is_quantized else 1e-4)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", help="compile for it (default: run the steps with the evaluator)")
-    parser.add_argument("--count", type=int, default=300)
-    parser.add_argument("--first", type=int, default=0, help="seed")
-    options, failed = parser.parse_args(), 0
-    for seed in range(options.first, options.first + options.count):
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                check(seed, Path(folder), options.target)
-        except Exception:
-            failed += 1
-            print(f"{seed}: {traceback.format_exc(limit=-2)[-900:]}", flush=True)
-    print(f"{options.count - failed} of {options.count} graphs agree")
-    raise SystemExit(bool(failed))
-
-
-if __name__ == "__main__":
-    main()

@@ -17,25 +17,31 @@ def _with(indices: Sequence[Any], axis: int, index: Any) -> tuple[Any, ...]:
     return (*indices[:axis], index, *indices[axis + 1 :])
 
 
+def _positions(sizes: Sequence[int], windows: Sequence[int], stride: int) -> list[int]:
+    return [(size - window) // stride + 1 for size, window in zip(sizes, windows, strict=True)]
+
+
+def _in_window(indices: Sequence[Any], axes: Sequence[Any], stride: int) -> list[Any]:
+    return [at * stride + axis for at, axis in zip(indices, axes, strict=True)]
+
+
 class _Builder:
     """Each public method makes a stage from a tensor."""
 
     def __init__(self, generator: random.Random) -> None:
-        self.random, self.dtype = generator, generator.choice(DTYPES)
+        self.random, self.choose, self.dtype = generator, generator.choice, generator.choice(DTYPES)
         self.inputs: list[kg.Tensor] = []
         self.made: list[kg.Tensor] = []
 
     def _input(self, shape: Sequence[int], dtype: str | None = None) -> kg.Tensor:
-        self.inputs.append(
-            kg.placeholder(shape, dtype or self.dtype, name=self.random.choice(["x", "int", "w w", "A"]))
-        )
+        self.inputs.append(kg.placeholder(shape, dtype or self.dtype, name=self.choose(["x", "int", "w w", "A"])))
         return self.inputs[-1]
 
     def _stage(self, shape: Sequence[int], function: Callable[..., Any]) -> kg.Tensor:
         return kg.compute(shape, function, name=f"s{len(self.made)}")
 
     def _reduce(self, value: Any, axes: list[Any]) -> Any:
-        return self.random.choice([kg.sum, kg.sum, kg.max, kg.min])(value, axes)
+        return self.choose([kg.sum, kg.sum, kg.max, kg.min])(value, axes)
 
     def _axis(self, x: kg.Tensor) -> int:
         return self.random.randrange(len(x.shape))
@@ -56,11 +62,11 @@ class _Builder:
                 lambda: kg.exp(-kg.abs(a)) * b,
                 lambda: kg.log(2 + a * a) + b / kg.sqrt(1 + b * b),
             ]
-        return self.random.choice(choices)()
+        return self.choose(choices)()
 
     def elementwise(self, x: kg.Tensor) -> kg.Tensor:
         alike = [each for each in (*self.inputs, *self.made) if each.shape == x.shape and each.dtype == x.dtype]
-        other = self.random.choice(alike)
+        other = self.choose(alike)
         return self._stage(x.shape, lambda *i: self._mix(x[i], other[i]))
 
     def broadcast(self, x: kg.Tensor) -> kg.Tensor:
@@ -69,56 +75,42 @@ class _Builder:
 
     def transpose(self, x: kg.Tensor) -> kg.Tensor:
         order = self.random.sample(range(len(x.shape)), len(x.shape))
-        return self._stage(
-            [x.shape[at] for at in order], lambda *i: x[tuple(i[order.index(at)] for at in range(len(i)))] * 2
-        )
+        shape = [x.shape[at] for at in order]
+        return self._stage(shape, lambda *i: x[tuple(i[order.index(at)] for at in range(len(i)))] * 2)
 
     def stencil(self, x: kg.Tensor) -> kg.Tensor:
-        axis, edge = self._axis(x), self.random.choice(["zero", "clamp", "wrap", "crop"])
-        size, reach = x.shape[axis], min(self.random.choice([1, 2]), x.shape[axis] - 1)
+        axis, edge = self._axis(x), self.choose(["zero", "clamp", "wrap", "crop"])
+        size, reach = x.shape[axis], min(self.choose([1, 2]), x.shape[axis] - 1)
 
         def at(i: Sequence[Any], offset: int) -> Any:
             moved = i[axis] + offset
             if edge == "zero":
                 return kg.where(kg.all(moved >= 0, moved < size), x[_with(i, axis, moved)], 0)
-            placed = {
-                "clamp": kg.minimum(kg.maximum(moved, 0), size - 1),
-                "wrap": moved % size,
-                "crop": i[axis] + abs(offset),
-            }
-            return x[_with(i, axis, placed[edge])]
+            clamped, cropped = kg.minimum(kg.maximum(moved, 0), size - 1), i[axis] + abs(offset)
+            return x[_with(i, axis, {"clamp": clamped, "wrap": moved % size, "crop": cropped}[edge])]
 
         shape = _with(x.shape, axis, size - reach * (edge == "crop"))
         return self._stage(shape, lambda *i: self._mix(at(i, -reach), at(i, 0)) + at(i, reach))
 
     def pool(self, x: kg.Tensor) -> kg.Tensor:
-        count, stride = min(len(x.shape), self.random.choice([1, 2])), self.random.choice([1, 1, 2, 3])
-        windows = [min(size, self.random.choice([2, 3, 5])) for size in x.shape[-count:]]
+        count, stride = min(len(x.shape), self.choose([1, 2])), self.choose([1, 1, 2, 3])
+        windows = [min(size, self.choose([2, 3, 5])) for size in x.shape[-count:]]
         axes = [kg.reduce_axis(size) for size in windows]
-        shape = [
-            *x.shape[:-count],
-            *((size - its) // stride + 1 for size, its in zip(x.shape[-count:], windows, strict=True)),
-        ]
-        return self._stage(
-            shape,
-            lambda *i: self._reduce(
-                x[*i[:-count], *(at * stride + r for at, r in zip(i[-count:], axes, strict=True))], axes
-            ),
-        )
+        shape = [*x.shape[:-count], *_positions(x.shape[-count:], windows, stride)]
+        return self._stage(shape, lambda *i: self._reduce(x[*i[:-count], *_in_window(i[-count:], axes, stride)], axes))
 
     def pad(self, x: kg.Tensor) -> kg.Tensor:
-        before = [self.random.choice([0, 1, 2]) for _ in x.shape]
+        before = [self.choose([0, 1, 2]) for _ in x.shape]
 
         def element(*i: Any) -> Any:
             moved = [at - its for at, its in zip(i, before, strict=True)]
-            return kg.where(
-                kg.all((at >= 0) & (at < size) for at, size in zip(moved, x.shape, strict=True)), x[*moved], 1
-            )
+            is_inside = kg.all((at >= 0) & (at < size) for at, size in zip(moved, x.shape, strict=True))
+            return kg.where(is_inside, x[*moved], 1)
 
         return self._stage([size + 2 * its for size, its in zip(x.shape, before, strict=True)], element)
 
     def resample(self, x: kg.Tensor) -> kg.Tensor:
-        size, times = x.shape[axis := self._axis(x)], self.random.choice([2, 3, -1])
+        size, times = x.shape[axis := self._axis(x)], self.choose([2, 3, -1])
         return self._stage(
             _with(x.shape, axis, size * abs(times)),
             lambda *i: x[_with(i, axis, i[axis] // times if times > 0 else size - 1 - i[axis])] + 1,
@@ -126,19 +118,13 @@ class _Builder:
 
     def concatenate(self, x: kg.Tensor) -> kg.Tensor:
         size = x.shape[axis := self._axis(x)]
-        other = self._input(_with(x.shape, axis, more := self.random.choice(SIZES[:9])))
-        return self._stage(
-            _with(x.shape, axis, size + more + 1),
-            lambda *i: kg.where(
-                i[axis] == size,
-                3,
-                kg.where(
-                    i[axis] <= size,
-                    x[_with(i, axis, kg.minimum(i[axis], size - 1))],
-                    other[_with(i, axis, i[axis] - size - 1)],
-                ),
-            ),
-        )
+        other = self._input(_with(x.shape, axis, more := self.choose(SIZES[:9])))
+
+        def element(*i: Any) -> Any:
+            first, second = x[_with(i, axis, kg.minimum(i[axis], size - 1))], other[_with(i, axis, i[axis] - size - 1)]
+            return kg.where(i[axis] == size, 3, kg.where(i[axis] <= size, first, second))
+
+        return self._stage(_with(x.shape, axis, size + more + 1), element)
 
     def flatten(self, x: kg.Tensor) -> kg.Tensor:
         if len(x.shape) == 1:
@@ -147,7 +133,7 @@ class _Builder:
         return self._stage([*rest, rows * columns], lambda *i: x[*i[:-1], i[-1] // columns, i[-1] % columns])
 
     def gather(self, x: kg.Tensor) -> kg.Tensor:
-        size, picks = x.shape[axis := self._axis(x)], self._input([self.random.choice(SIZES)], "int32")
+        size, picks = x.shape[axis := self._axis(x)], self._input([self.choose(SIZES)], "int32")
         return self._stage(_with(x.shape, axis, picks.shape[0]), lambda *i: x[_with(i, axis, picks[i[axis]] % size)])
 
     def reduce(self, x: kg.Tensor) -> kg.Tensor:
@@ -162,7 +148,7 @@ class _Builder:
         )
 
     def normalise(self, x: kg.Tensor) -> kg.Tensor:
-        k = kg.reduce_axis(x.shape[axis := self.random.choice([len(x.shape) - 1, self._axis(x)])])
+        k = kg.reduce_axis(x.shape[axis := self.choose([len(x.shape) - 1, self._axis(x)])])
         return self._stage(x.shape, lambda *i: self._mix(x[i], self._reduce(x[_with(i, axis, k)], [k])))
 
     def prefix(self, x: kg.Tensor) -> kg.Tensor:
@@ -170,7 +156,7 @@ class _Builder:
         return self._stage(x.shape, lambda *i: kg.sum(kg.where(k <= i[axis], x[_with(i, axis, i[axis] - k)], 0), k))
 
     def product(self, x: kg.Tensor) -> kg.Tensor:
-        k, n, is_turned = kg.reduce_axis(x.shape[-1]), self.random.choice(SIZES), self.random.random() < 0.4
+        k, n, is_turned = kg.reduce_axis(x.shape[-1]), self.choose(SIZES), self.random.random() < 0.4
         w = self._input([n, x.shape[-1]] if is_turned else [x.shape[-1], n])
         is_distance = self.random.random() < 0.25
 
@@ -183,17 +169,12 @@ class _Builder:
     def convolve(self, x: kg.Tensor) -> kg.Tensor:
         if len(x.shape) == 1:
             return self.product(x)
-        sizes, stride = (
-            [x.shape[0], *(min(size, self.random.choice([1, 3])) for size in x.shape[1:])],
-            self.random.choice([1, 1, 2]),
-        )
-        w, axes = self._input([self.random.choice(SIZES), *sizes]), [kg.reduce_axis(size) for size in sizes]
-        shape = [w.shape[0], *((size - its) // stride + 1 for size, its in zip(x.shape[1:], sizes[1:], strict=True))]
+        sizes = [x.shape[0], *(min(size, self.choose([1, 3])) for size in x.shape[1:])]
+        stride = self.choose([1, 1, 2])
+        w, axes = self._input([self.choose(SIZES), *sizes]), [kg.reduce_axis(size) for size in sizes]
+        shape = [w.shape[0], *_positions(x.shape[1:], sizes[1:], stride)]
         return self._stage(
-            shape,
-            lambda f, *i: kg.sum(
-                x[axes[0], *(at * stride + r for at, r in zip(i, axes[1:], strict=True))] * w[f, *axes], axes
-            ),
+            shape, lambda f, *i: kg.sum(x[axes[0], *_in_window(i, axes[1:], stride)] * w[f, *axes], axes)
         )
 
 
@@ -208,10 +189,8 @@ def random_operator(generator: random.Random) -> Operator:
         builder.inputs.clear()
     count = generator.choice([1, 2, 2, 3, 3, 4, 5])
     while len(builder.made) < count:
-        source, inputs = (
-            generator.choice([first, *builder.made][-2:] if generator.random() < 0.2 else [first, *builder.made][-1:]),
-            len(builder.inputs),
-        )
+        recent = 2 if generator.random() < 0.2 else 1
+        source, inputs = generator.choice([first, *builder.made][-recent:]), len(builder.inputs)
         made = getattr(builder, generator.choice(_KINDS))(source)
         if made.buffer.size <= _MOST_ELEMENTS:
             builder.made.append(made)

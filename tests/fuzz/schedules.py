@@ -44,9 +44,8 @@ class _Scheduler:
                 unrolled *= level.var.extent if level.loop.kind in ("unrolled", "vthread") else level.loop.unroll
                 unrolled *= 3 if level.loop.partitioned or level.loop.slots else 1
             work += total * (self.threads if self.state.on_gpu else 1)
-            if unrolled > _MOST_UNROLLED or nest.buffer.nbytes > (
-                8000 if nest.outer and self.state.on_gpu else 4 << 20
-            ):
+            most_bytes = 8000 if nest.outer and self.state.on_gpu else 4 << 20
+            if unrolled > _MOST_UNROLLED or nest.buffer.nbytes > most_bytes:
                 return False
         return work <= _MOST_WORK
 
@@ -73,6 +72,7 @@ class _Scheduler:
         choose, stage = self.random.choice, self.random.choice(list(self.state.stages))
         names = [loop.name for loop in self.state[stage].loops]
         at, read = self.random.randrange(len(names)), sorted(self.state[stage].formula.body.buffers)
+        of_a_stage = (storage.cache_write, storage.compute_inline, storage.layout, storage.layout_reduction)
         moves: list[tuple[Any, ...]] = [
             *[(loops.split, stage, names[at], choose(_FACTORS))] * 4,
             (loops.split, stage, names[at], None, choose(_FACTORS[:6])),
@@ -83,10 +83,7 @@ class _Scheduler:
             (storage.rfactor, stage, names[-1]),
             (storage.rfactor, stage, names[at]),
             (storage.pad_rows, stage, choose([1, 4])),
-            *(
-                (each, stage)
-                for each in (storage.cache_write, storage.compute_inline, storage.layout, storage.layout_reduction)
-            ),
+            *((each, stage) for each in of_a_stage),
         ]
         self.attempt(*choose(moves))
 

@@ -62,7 +62,7 @@ def formulas(folder, op, *inputs, **attributes):
 
 
 def test_every_listed_operator_passes_onnxs_node_tests(tmp_path):
-    """The first and the last of each. `python -m tests.support.node_cases` runs them all."""
+    """The first and the last of each. `python -m benchmarks.models.conformance nodes` runs them all."""
     cases = list(node_cases.cases())
     last, first = ({case.op: case for case in order} for order in (cases, cases[::-1]))
     assert set(first) == node_cases.OPERATORS

@@ -3,14 +3,10 @@
 import numpy as np
 import pytest
 
-from farm.workers.arrays import as_bytes, packed
 from kernelgen.printers.source import Source
 from ptxopt.emulator.errors import KernelFaultError
-from ptxopt.emulator.memory import Memory
-from ptxopt.emulator.program import Program
-from ptxopt.parser import parse
 from tests.fuzz.running import ptx_of
-from tests.support.ptx import run
+from tests.support.ptx import launcher, run
 
 WMMA = """
 #include <mma.h>
@@ -39,8 +35,7 @@ extern "C" __global__ void wide(signed char *a, signed char *b, int *c) {
 
 
 def test_wmma_as_nvidias_header_writes_it():
-    memory, generator = Memory(), np.random.default_rng(0)
-    program = Program(parse(ptx_of(Source(WMMA, ""), 80)), memory)
+    ptx, generator = ptx_of(Source(WMMA, ""), 80), np.random.default_rng(0)
     for name, m, n, dtypes, turned in (
         ("square", 16, 16, "eef", "b"),
         ("tall", 32, 8, "eee", "a"),
@@ -51,8 +46,7 @@ def test_wmma_as_nvidias_header_writes_it():
         ]
         left, right = (each.T if which in turned else each for which, each in zip("ab", (a, b), strict=True))
         expected = 2 * (left[:m, :16].astype(int) @ right[:16, :n].astype(int) + c[:m, :n])
-        addresses = [np.array(memory.adopt(as_bytes(each), "x").address, np.uint64) for each in arrays]
-        program.kernel(name).launch((1, 1, 1), (32, 1, 1), 0, packed(addresses))
+        launcher(ptx, name, *arrays)(1, 32)
         np.testing.assert_array_equal(c[32:].T[:m, :n], expected)
 
 

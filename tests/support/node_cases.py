@@ -1,15 +1,10 @@
 """ONNX's own node tests, for the operators and dtypes that docs/onnx.md lists.
 
-    python -m tests.support.node_cases [--target c] [OPERATOR...]
-
 A case is taken if it is one node of a listed operator, all its tensors have listed dtypes, and its attributes are
 within the listed limits. Inputs that must be constant become initializers.
 """
 
-import argparse
 import functools
-import sys
-import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -127,25 +122,3 @@ def run_case(case: Case, folder: Path, target: str | None = None, level: int = 2
         return
     found = compiled(path, target, level=level)[0](*case.inputs.values())
     case.check(found if isinstance(found, tuple) else [found])
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description="Runs ONNX's node tests.")
-    parser.add_argument("operators", nargs="*", help="default: all")
-    parser.add_argument("--target", help="compile each for it, in place of the NumPy evaluator")
-    parser.add_argument("-O", dest="level", type=int, default=2)
-    arguments, failed = parser.parse_args(), 0
-    chosen = [case for case in cases() if case.op in (arguments.operators or OPERATORS)]
-    with tempfile.TemporaryDirectory() as folder:
-        for case in chosen:
-            try:
-                run_case(case, Path(folder), arguments.target, arguments.level)
-            except Exception as error:
-                failed += 1
-                print(f"{case.name}: {type(error).__name__}: {' '.join(str(error).split()):.400}", flush=True)
-    print(f"{len(chosen) - failed} of {len(chosen)} cases pass, for {len({case.op for case in chosen})} operators")
-    return int(failed > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

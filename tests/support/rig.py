@@ -1,6 +1,6 @@
 """A real node with no executor, for tests of building and measuring."""
 
-import contextlib
+from contextlib import ExitStack, closing
 
 from farm.records.candidate import Candidate
 from farm.records.device import DeviceType
@@ -15,10 +15,10 @@ from farm.workers.node import Node
 from farm.workers.scratch import Scratch
 
 
-class Rig(contextlib.ExitStack):
+class Rig(ExitStack):
     def __init__(self, spec, shape=None, environment=None, emulate=None):
         super().__init__()
-        with contextlib.ExitStack() as failing:
+        with ExitStack() as failing:
             failing.callback(self.close)
             self._open(spec, shape, environment, emulate)
             failing.pop_all()
@@ -26,15 +26,13 @@ class Rig(contextlib.ExitStack):
     def _open(self, spec, shape, environment, emulate):
         kernel = Kernel(spec)
         self.problem = Problem(kernel, kernel.shapes(shape)[0])
-        self.folder = folder = self.enter_context(contextlib.closing(Scratch())).path
-        self.node = self.enter_context(
-            contextlib.closing(Node(kernel.spec.target, folder, environment, emulate=emulate))
-        )
+        self.folder = folder = self.enter_context(closing(Scratch())).path
+        self.node = self.enter_context(closing(Node(kernel.spec.target, folder, environment, emulate=emulate)))
         report = self.node.report()
         assert not report.problems, report.problems
         self.model = DeviceType(report.devices[0], report.toolchain)
         self.space = self.problem.space(self.model)
-        with contextlib.closing(DataMaker(folder)) as maker:
+        with closing(DataMaker(folder)) as maker:
             self.workload = make_workload(self.problem, maker).workload
 
     def build(self, *transforms, **config):

@@ -2,7 +2,6 @@
 
 import json
 import random
-import shutil
 import sys
 import time
 from collections import Counter
@@ -11,7 +10,8 @@ from dataclasses import dataclass
 
 from tests.support.cluster import hosts
 from tests.support.cluster.faults import Cluster, Faults, processes_of
-from tests.support.specs import TEST_KERNELS, arrays, write_toml
+from tests.support.project import Project
+from tests.support.specs import write_toml
 
 SHAPES = (11, 23, 34, 38)  # at each, the config of that number wins
 _PLANTED = {5: "compile_error", 7: "crash", 9: "wrong_result"}
@@ -37,20 +37,8 @@ class Outcome:
 
 def prepare(cluster: Cluster, configs: int) -> None:
     home = cluster.head.path(hosts.HOME)
-    shutil.copy(TEST_KERNELS / "chaos.c", home)
-    (home / "reference.py").write_text("def twice(x):\n    return 2 * x\n")
-    keys = {"target": "c", "source": "chaos.c", "entry": "twice", "reference": "reference.py:twice"}
-    shapes, params = [{"N": size} for size in SHAPES], {"X": list(range(configs))}
-    measure = {"timeout_s": _TIMEOUT_S}
-    write_toml(
-        home / "spec.toml",
-        name="chaos",
-        **keys,
-        shapes=shapes,
-        params=params,
-        args=arrays("yx", ["N"]),
-        measure=measure,
-    )
+    shapes, params = [{"N": size} for size in SHAPES], {"X": range(configs)}
+    Project(home).spec("chaos.c", name="chaos", shapes=shapes, params=params, measure={"timeout_s": _TIMEOUT_S})
     write_toml(home / "sweep.toml", specs=["spec.toml"], time="1h", trials=configs)
 
 

@@ -10,6 +10,7 @@ import psutil
 
 from tests.support.cluster import postgres
 from tests.support.cluster.hosts import Host, connect
+from tests.support.project import matching
 
 _START = "ray start --num-cpus 1 --object-store-memory 100000000 --disable-usage-stats"
 _POSTGRES = "/tmp/postgres"
@@ -17,11 +18,8 @@ _POSTGRES = "/tmp/postgres"
 
 def processes_of(hosts: Iterable[Host], *marks: str) -> list[psutil.Process]:
     """Those of the hosts' own processes whose command line has one of the marks."""
-    found = []
-    for process in (process for host in hosts for process in host.processes()):
-        with contextlib.suppress(psutil.Error):
-            found += [process] if any(mark in " ".join(process.cmdline()) for mark in marks) else []
-    return found
+    every = (process for host in hosts for process in host.processes())
+    return list(matching(every, lambda process: any(mark in " ".join(process.cmdline()) for mark in marks)))
 
 
 def _each(processes: Iterable[psutil.Process], action: Callable[[psutil.Process], None]) -> None:

@@ -12,7 +12,8 @@ from typing import Self
 
 import psutil
 
-ROOT = Path(__file__).parents[3]
+from tests.support.project import ROOT
+
 HOME = "/tmp/home"
 
 # The checkout and the interpreter stay visible even if they lie below /tmp.
