@@ -208,6 +208,13 @@ class _Parser:
         return self._unexpected("an instruction with its semicolon, or a closing brace")
 
 
+def kernel_signatures(text: str) -> dict[str, tuple[Variable, ...]]:
+    """Each kernel's parameters, by its name. It reads no body, so it also serves PTX that `parse` refuses."""
+    code = _COMMENT.sub(_without_comment, text)
+    found = (_SIGNATURE.match(code, entry.end()) for entry in re.finditer(r"\.entry\b", code))
+    return {signature[2]: _parameters(signature[3]) for signature in found if signature}
+
+
 def parse(source: str | bytes) -> Module:
     """Raises `PtxError`, which names the line."""
     if len(source) > MAX_BYTES:

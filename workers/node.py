@@ -20,13 +20,14 @@ from farm.records.job import Build, BuildJob, CheckJob, DigestJob, MeasureJob
 from farm.records.kernel import Workload
 from farm.records.measurement import CandidateError, Measurement, Status, WorkerError
 from farm.workers import locks, sandboxed
-from farm.workers.cache import BuildCache, default_folder
+from farm.workers.cache import cached_build, keep_build
 from farm.workers.sandbox.child import NOBODY
 from farm.workers.sandbox.forkserver import ForkServer
 from farm.workers.sandbox.sandbox import ChildError, Sandbox
 from farm.workers.sandboxed import DeviceFunction
 from farm.workers.scratch import Scratch
 from farm.workers.target import Target
+from ptxopt.file_cache import FileCache
 
 T = TypeVar("T")
 
@@ -59,7 +60,7 @@ class Node:
         self._target, self._emulate = target, emulate
         self._scratch = Scratch()
         self._data_folder = data_folder or self._scratch.path
-        self._cache = BuildCache(default_folder())
+        self._cache = FileCache()
         preload = [
             "farm.workers.sandboxed",
             "farm.workers.record_baseline",
@@ -102,7 +103,7 @@ class Node:
 
     def build(self, job: BuildJob) -> Build | Measurement:
         """The build, or the failure that stands in for its measurement."""
-        if cached := self._cache.get(job):
+        if cached := cached_build(self._cache, job):
             return cached
         try:
             sandbox = self._builders.get_nowait()
@@ -118,7 +119,7 @@ class Node:
             self._builders.put(sandbox)
         if isinstance(built, Measurement):
             return dataclasses.replace(built, conditions={"node": self._name})
-        self._cache.put(job, built)
+        keep_build(self._cache, job, built)
         return built
 
     def measure(self, job: MeasureJob, device: Device) -> list[Measurement]:

@@ -27,6 +27,12 @@ LOG_SIZES = (12, 50, 200, 800)  # trials of each other GPU, for a policy to trai
 _AMD = ("MI", "W")  # how the names of its GPUs begin
 
 
+def table_paths(spaces: Path) -> list[Path]:
+    if not (paths := sorted(spaces.glob("*/*.csv*"))):
+        raise SystemExit(f"{spaces} holds no KERNEL/GPU.csv.gz")
+    return paths
+
+
 @functools.cache
 def table_at(path: Path) -> Table:
     return read_tables(path)[0]
@@ -92,9 +98,8 @@ def _policy(path: Path, size: int) -> Policy:
 
 def _trained(path: Path, seed: int, size: int) -> list[int]:
     table = table_at(path)
-    return _replay(path).run(
-        "rl", 50, seed, Knowledge(Subject(table.kernel, {}, table.device), policy=_policy(path, size))
-    )
+    knowledge = Knowledge(Subject(table.kernel, {}, table.device), policy=_policy(path, size))
+    return _replay(path).run("rl", 50, seed, knowledge)
 
 
 def _peer(path: Path, seed: int, peer: str) -> list[int]:

@@ -14,7 +14,6 @@ from farm.records.extras import install_line
 from farm.targets import HOST, TARGETS
 from farm.tuning.executor_client import ExecutorClient
 from farm.workers import sandboxed
-from farm.workers.cache import default_folder
 from farm.workers.executors import executor_at
 from farm.workers.executors.messages import ClusterState
 from farm.workers.executors.placement import Placement
@@ -22,6 +21,7 @@ from farm.workers.node import Node
 from farm.workers.sandbox.forkserver import ForkServer
 from farm.workers.sandbox.sandbox import ChildError, Sandbox
 from farm.workers.scratch import Scratch
+from ptxopt.file_cache import default_folder
 
 # Those that no target's own finding covers.
 _EXTRAS = {

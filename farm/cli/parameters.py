@@ -17,7 +17,7 @@ Shape = Annotated[str | None, Option(metavar="M=64,N=64", help="A shape, or enou
 Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda, emulator:sm_90, or words of a device's name.")]
 Version = Annotated[str | None, Option(metavar="V", help="A version of the kernel, or its first characters.")]
 Config = Annotated[str | None, Option(metavar="TILE=8,UNROLL=2", help="The values that differ from the default.")]
-Strategy = Annotated[str, Option(metavar="NAME", help="The search strategy: auto, random, grid, tpe, gp or rl.")]
+Strategy = Annotated[str, Option(metavar="NAME", help="A search strategy, such as auto, random or grid.")]
 Policy = Annotated[Path | None, Option(metavar="FILE", help="A policy from `farm train`, or a Chronos checkpoint.")]
 Address = Annotated[str | None, Option(metavar="RAY", help="A running Ray cluster, HOST:PORT or auto. Default: local.")]
 ToFolder = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]

@@ -1,6 +1,5 @@
 """Compiles and loads the runtime and translated kernels. The structures mirror runtime/state.h."""
 
-import contextlib
 import ctypes
 import functools
 import hashlib
@@ -14,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ptxopt.emulator.errors import UnsupportedError
+from ptxopt.file_cache import FileCache
 
 RUNTIME = Path(__file__).with_name("runtime")
 WINDOW_BITS = 40
@@ -96,41 +96,21 @@ def _run(command: Sequence[str], text: str) -> str:
     return done.stdout
 
 
-def _kept_path(command: Sequence[str], text: str) -> Path:
-    """In the farm's cache. The preprocessed text holds the sources, the compiler's version and the CPU's features."""
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    key = hashlib.sha256(f"{command} {_run([*command, '-E', '-dD'], text)}".encode()).hexdigest()[:32]
-    return Path(os.path.expanduser(os.environ.get("FARM_CACHE") or f"{cache}/kernelfarm"), "emulator", key)
-
-
-def _keep(library: bytes, path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.write_bytes(hashlib.sha256(library).digest() + library)
-
-
-def _kept(path: Path) -> bytes | None:
-    """None if it is missing, damaged, half written, or another user's."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        checksum, library = file.read(32), file.read()
-        if os.fstat(file.fileno()).st_uid == os.getuid() and hashlib.sha256(library).digest() == checksum:
-            return library
-    return None
-
-
 @functools.cache
 def runtime() -> ctypes.CDLL:
     """It takes seconds to build, and every process that emulates needs it."""
     # As one unit, so that the hot paths inline. _FORTIFY_SOURCE forbids jumping to another stack.
     text = "".join(f'#include "{path.name}"\n' for path in sorted(RUNTIME.glob("*.c")))
     command = _command("-O2", "-U_FORTIFY_SOURCE", "-fvisibility=hidden")
+    # The preprocessed text holds the sources, the compiler's version and the CPU's features.
+    cache, key = FileCache(), hashlib.sha256(f"{command} {_run([*command, '-E', '-dD'], text)}".encode()).hexdigest()
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "runtime.so")
-        if content := _kept(path := _kept_path(command, text)):
+        if content := cache.get(key):
             library.write_bytes(content)
         else:
             _run([*command, "-o", str(library)], text)
-            _keep(library.read_bytes(), path)
+            cache.put(key, library.read_bytes())
         return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 

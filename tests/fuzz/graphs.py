@@ -1,19 +1,11 @@
-"""Seeded random ONNX graphs, through the graph passes and against ONNX Runtime.
+"""Seeded random ONNX graphs, through the graph passes and against ONNX Runtime."""
 
-python -m tests.fuzz.graphs [--target c] [--count 300]
-"""
-
-import argparse
 import math
 import random
-import tempfile
-import traceback
 from pathlib import Path
 
 import numpy as np
 
-import farm
-from farm.models.compiling import compile_model
 from farm.models.network import Network
 from farm.models.options import CompileOptions
 from farm.workers.arrays import Array
@@ -25,7 +17,7 @@ from kernelgen.graph.int8 import Grid, Probe, add_probes
 from kernelgen.graph.memory import plan_memory
 from kernelgen.graph.steps import base_of, steps_of
 from kernelgen.machine import Cpu, Gpu, Machine
-from tests.support.networks import Net, require_agreement
+from tests.support.networks import Net, compiled, require_agreement
 
 Value = tuple[str, tuple[int, ...]]  # its name, and its shape without the batch
 _MACHINES: tuple[Machine, ...] = (Cpu(), Cpu(64, 32), Gpu())
@@ -151,18 +143,8 @@ def check(seed: int, folder: Path, target: str | None = None) -> None:
     level, is_quantized = draw.choice([0, 1, 2, 2, 2]), seed % 4 == 3
     if target is not None:
         np.save(samples := folder / "x.npy", x)
-        options = CompileOptions(
-            path,
-            folder / "out",
-            targets=(target,),
-            level=level,
-            db=str(folder / "none.db"),
-            batches=(draw.choice([1, 3]),),
-            threads=draw.choice([1, 1, 2]),
-            calibration=samples if is_quantized else None,
-        )
-        compile_model(options, lambda _: None)
-        found = farm.load(options.folder, target="metal-check" if target == "metal" else None)(x)
+        choices = {"level": level, "batches": (draw.choice([1, 3]),), "threads": draw.choice([1, 1, 2])}
+        found = compiled(path, target, **choices, calibration=samples if is_quantized else None)[0](x)
     else:
         network, grids = Network(CompileOptions(path, folder)), {}
         if is_quantized:
@@ -174,24 +156,3 @@ def check(seed: int, folder: Path, target: str | None = None) -> None:
             }
         found = interpreted(network.flow(len(x), level), level, draw.choice(_MACHINES), grids, x)
     require_agreement(path, {"x": x}, found, 0.1 if is_quantized else 1e-4)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", help="compile for it (default: run the steps with the evaluator)")
-    parser.add_argument("--count", type=int, default=300)
-    parser.add_argument("--first", type=int, default=0, help="seed")
-    options, failed = parser.parse_args(), 0
-    for seed in range(options.first, options.first + options.count):
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                check(seed, Path(folder), options.target)
-        except Exception:
-            failed += 1
-            print(f"{seed}: {traceback.format_exc(limit=-2)[-900:]}", flush=True)
-    print(f"{options.count - failed} of {options.count} graphs agree")
-    raise SystemExit(bool(failed))
-
-
-if __name__ == "__main__":
-    main()

@@ -244,10 +244,10 @@ def test_the_runtime_is_built_once_and_again_if_its_copy_is_damaged(tmp_path):
     def load():
         command = [sys.executable, "-c", "from ptxopt.emulator import native; native.runtime()"]
         subprocess.run(command, env=os.environ | {"FARM_CACHE": str(tmp_path)}, check=True)
-        (kept,) = (tmp_path / "emulator").iterdir()
+        (kept,) = (tmp_path / "builds").iterdir()
         return kept, kept.stat()
 
     kept, first = load()
-    assert load()[1].st_mtime_ns == first.st_mtime_ns
+    assert load()[1].st_ino == first.st_ino
     kept.write_bytes(kept.read_bytes()[:5000])
     assert load()[1].st_size == first.st_size

@@ -27,12 +27,12 @@ from standin_state import (
     unsafe,
 )
 
-from farm.workers.cache import default_folder
 from ptxopt.emulator.architectures import ARCHITECTURES
 from ptxopt.emulator.errors import KernelFaultError, LaunchError
 from ptxopt.emulator.estimate import estimate_ms
 from ptxopt.emulator.layout import offsets
 from ptxopt.emulator.program import Program
+from ptxopt.file_cache import default_folder
 from ptxopt.occupancy import most_threads
 from ptxopt.parser import parse
 

@@ -12,8 +12,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from farm.records.passwords import without_passwords
-from farm.workers.cache import default_folder
 from farm.workers.sandbox import lifeline
+from ptxopt.file_cache import default_folder
 
 
 def worker_environment() -> dict[str, str]:

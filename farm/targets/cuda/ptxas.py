@@ -15,6 +15,7 @@ from farm.targets.cuda import nvcc_flags, toolkit
 from farm.targets.cuda.rewrite import rewrite
 from farm.workers.building import elf
 from farm.workers.building.tool import run_tool
+from ptxopt.parser import kernel_signatures
 
 PTX, CUBIN = "kernel.ptx", "kernel.cubin"
 
@@ -27,7 +28,6 @@ _RESOURCES = {
     "spill_load_bytes": r"(\d+) bytes spill loads",
 }
 _SPECIFIC_TARGET = re.compile(rb"^[^/\n]*\.target\s+sm_\d+[af]\b", re.MULTILINE)
-_PARAMETER = re.compile(r"\.param\b.*?\.([usbf])(\d+)\b.*?[\w$%]+\s*(?:\[(\d+)\])?\s*$", re.DOTALL)
 
 
 def identify() -> str:
@@ -36,24 +36,25 @@ def identify() -> str:
 
 def _check_signature(ptx: str, function: str, job: BuildJob) -> None:
     """The driver takes the arguments as bytes, and would launch with any."""
-    code = re.sub(r"//[^\n]*|/\*.*?\*/", "", ptx, flags=re.DOTALL)
-    entry = re.search(rf"\.entry\s+{re.escape(function)}(?![\w$])\s*(?:\(([^)]*)\))?", code)
-    if entry is None:
-        names = ", ".join(re.findall(r"\.entry\s+([\w$]+)", code)) or "none"
+    try:
+        signatures = kernel_signatures(ptx)
+    except ValueError as error:
+        raise CandidateError("compile_error", f"cannot read the parameters of {function}: {error}") from None
+    if (declared := signatures.get(function)) is None:
+        names = ", ".join(signatures) or "none"
         raise CandidateError("compile_error", f"there is no kernel {function!r}; the module has {names}")
-    declared = [match for text in (entry[1] or "").split(",") if (match := _PARAMETER.search(text))]
     passed = [arg for arg in job.args if not arg.symbol]
     if len(declared) != len(passed):
         raise CandidateError(
             "launch_error", f"{job.entry} takes {len(declared)} arguments; `args` passes {len(passed)}"
         )
-    for arg, (kind, bits, count) in zip(passed, (match.groups() for match in declared), strict=True):
-        size, is_float = int(bits) // 8 * int(count or 1), not arg.is_buffer and "float" in arg.dtype
-        if size != (8 if arg.is_buffer else arg.nbytes) or (kind != "b" and (kind == "f") != is_float):
+    for arg, parameter in zip(passed, declared, strict=True):
+        kind, is_float = parameter.type or "b", not arg.is_buffer and "float" in arg.dtype
+        if parameter.nbytes != (8 if arg.is_buffer else arg.nbytes) or (
+            kind[0] != "b" and (kind[0] == "f") != is_float
+        ):
             given = "a pointer" if arg.is_buffer else arg.dtype
-            raise CandidateError(
-                "launch_error", f"{job.entry} takes {arg.name} as .{kind}{bits}; `args` passes {given}"
-            )
+            raise CandidateError("launch_error", f"{job.entry} takes {arg.name} as .{kind}; `args` passes {given}")
 
 
 def _resources(log: str, function: str) -> dict[str, int]:

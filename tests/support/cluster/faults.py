@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import secrets
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +10,7 @@ import psutil
 
 from tests.support.cluster import postgres
 from tests.support.cluster.hosts import Host, connect
+from tests.support.project import matching
 
 _START = "ray start --num-cpus 1 --object-store-memory 100000000 --disable-usage-stats"
 _POSTGRES = "/tmp/postgres"
@@ -18,11 +18,8 @@ _POSTGRES = "/tmp/postgres"
 
 def processes_of(hosts: Iterable[Host], *marks: str) -> list[psutil.Process]:
     """Those of the hosts' own processes whose command line has one of the marks."""
-    found = []
-    for process in (process for host in hosts for process in host.processes()):
-        with contextlib.suppress(psutil.Error):
-            found += [process] if any(mark in " ".join(process.cmdline()) for mark in marks) else []
-    return found
+    every = (process for host in hosts for process in host.processes())
+    return list(matching(every, lambda process: any(mark in " ".join(process.cmdline()) for mark in marks)))
 
 
 def _each(processes: Iterable[psutil.Process], action: Callable[[psutil.Process], None]) -> None:
@@ -35,10 +32,8 @@ class Cluster(contextlib.ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.hosts = [self.enter_context(Host(name, f"10.77.0.{at}")) for at, name in enumerate(("head", "b", "c"), 1)]
-        self.head, token = self.hosts[0], secrets.token_hex()
+        self.head = self.hosts[0]
         connect(*self.hosts)
-        for host in self.hosts:
-            host.run(f"mkdir .ray && echo {token} > .ray/auth_token")
         self.head.run(f"mkdir {_POSTGRES} && mount -t tmpfs tmpfs {_POSTGRES} && chown postgres {_POSTGRES}")
         self.as_postgres(postgres.setup_script(_POSTGRES, self.head.address, 5432))
         self._db = "postgres"
