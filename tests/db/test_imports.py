@@ -10,7 +10,7 @@ from sqlalchemy import delete, func, select
 
 from farm.db import queries
 from farm.db.database import Database
-from farm.db.imports import crown, store_tables
+from farm.db.imports import choose_winner, store_tables
 from farm.db.location import Location
 from farm.db.tables import tasks, trials, winners
 from farm.records.candidate import Candidate
@@ -45,7 +45,7 @@ def test_a_later_import_corrects_an_earlier_one_until_it_is_forgotten(database):
     def forget_the_second(connection):
         connection.execute(delete(winners))
         connection.execute(delete(trials).where(trials.c.run_id == 2))
-        crown(connection, connection.scalar(select(tasks.c.id)))
+        choose_winner(connection, connection.scalar(select(tasks.c.id)))
 
     database.transact(forget_the_second)
     assert tasks_with_winners(database) == [("d", {"A": 8}, 2)]
