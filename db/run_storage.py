@@ -130,7 +130,7 @@ class RunStorage:
 
     def open_task(self, task: Task) -> int:
         """The task's id. From now on its version is the kernel's most recently tuned one."""
-        device = task.model.device
+        device = task.device_type.device
         fresh = {"spec": task.spec, "flops": task.flops, "bytes": task.bytes, "last_run_id": self.run_id}
         fresh["opened"] = task.opened or None
         fixed = {
@@ -143,7 +143,7 @@ class RunStorage:
             "device_kind": device.kind,
             "arch": device.arch,
             "driver": device.driver,
-            "toolchain": task.model.toolchain,
+            "toolchain": task.device_type.toolchain,
             "limits": device.limits,
         }
 
@@ -234,12 +234,12 @@ class RunStorage:
             for table in (winners, winner_files):
                 connection.execute(delete(table).where(table.c.task_id == task_id))
             if winner is not None:
-                self._crown(connection, task_id, winner, origin)
+                self._store_winner(connection, task_id, winner, origin)
 
         self._database.transact(work)
 
     @staticmethod
-    def _crown(connection: Connection, task_id: int, winner: Winner, origin: Origin | None) -> None:
+    def _store_winner(connection: Connection, task_id: int, winner: Winner, origin: Origin | None) -> None:
         trial_id, default_id = (
             trial and connection.scalar(TRIAL_ID, {"uid": trial.uid}) for trial in (winner.trial, winner.default)
         )

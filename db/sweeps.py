@@ -22,7 +22,7 @@ from farm.records.task import Task, revision_of, version_label
 
 # After so long it is a new sweep, which should have its whole time.
 CARRIES_ON_WITHIN = timedelta(hours=12)
-_NIGHTS = 10
+_EARLIER_SWEEPS = 10
 _FINDING = [sweep_results.c[field.name] for field in dataclasses.fields(Finding)]
 
 
@@ -109,7 +109,7 @@ class SweepStorage:
         """Other sweeps' results for the task's kernel, shape and device name: one of each sweep, the latest first."""
 
         def work(connection: Connection) -> list[SweepResult]:
-            query = select(tasks).where(tasks.c.kernel == task.kernel, tasks.c.device == task.model.device.name)
+            query = select(tasks).where(tasks.c.kernel == task.kernel, tasks.c.device == task.device_type.device.name)
             alike = {row.id: row for row in connection.execute(query) if row.shape == task.shape}
             reported = select(sweeps.c.id).where(sweeps.c.outcome == "done")
             results = (
@@ -124,16 +124,16 @@ class SweepStorage:
 
             def likeness(row: Any) -> int:
                 """One sweep may have had nodes with several drivers or compilers."""
-                its, model = alike[row.task_id], task.model
+                its, device_type = alike[row.task_id], task.device_type
                 return int(
                     (its.version == task.version)
-                    + (its.toolchain == model.toolchain)
-                    + (its.driver == model.device.driver)
+                    + (its.toolchain == device_type.toolchain)
+                    + (its.driver == device_type.device.driver)
                 )
 
-            rows = connection.execute(results.limit(4 * _NIGHTS)).all()
+            rows = connection.execute(results.limit(4 * _EARLIER_SWEEPS)).all()
             likest = {row.sweep_id: row for row in sorted(rows, key=likeness)}
-            return [_night(likest[sweep], alike) for sweep in sorted(likest, reverse=True)[:_NIGHTS]]
+            return [_sweep_result(likest[sweep], alike) for sweep in sorted(likest, reverse=True)[:_EARLIER_SWEEPS]]
 
         return self._database.read(work)
 
@@ -168,7 +168,7 @@ class SweepStorage:
         self._database.transact(work)
 
 
-def _night(row: Any, tasks_by_id: Mapping[int, Any]) -> SweepResult:
+def _sweep_result(row: Any, tasks_by_id: Mapping[int, Any]) -> SweepResult:
     task, finding = tasks_by_id[row.task_id], Finding(*(getattr(row, column.name) for column in _FINDING))
     version = version_label(task.version, revision_of(task.key))
     return SweepResult(task.id, version, task.toolchain, task.driver, task.spec, stored_trial(row), finding)

@@ -33,6 +33,8 @@ class Region(NamedTuple):
 
 
 class Buffers:
+    """A runner's buffers, as the checker fills and compares them."""
+
     def __init__(self, read: Callable[[str], Bytes], write: Callable[[str, int, Bytes], None]) -> None:
         self._read, self._write = read, write
         self._seen: dict[str, Bytes] = {}

@@ -61,6 +61,8 @@ class MismatchError(CandidateError):
 
 
 class Checker:
+    """Prepares the buffers before a checked call, and compares them afterwards."""
+
     def __init__(self, buffers: Buffers, workload: Workload, data: Mapping[str, Bytes], guard: Guard = "usual") -> None:
         self._buffers, masters = buffers, input_masters(workload, data)
         args = [arg for arg in workload.args if arg.is_buffer]

@@ -59,6 +59,8 @@ def large_size(values: Array) -> float:
 
 
 class Mismatch(NamedTuple):
+    """How an output differs from the expected one."""
+
     wrong: int  # how many elements
     first: int  # the index of one
     element: Bytes  # which it holds

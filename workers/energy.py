@@ -13,7 +13,7 @@ _SLICE_MS = 5.0
 _WINDOW_S = 0.3
 # The counter moves in steps. The reading of power is a mean over as much as a second, so it must first settle.
 _SETTLING_S = {"counter": 0.05, "power": 1.0}
-_PATIENCE_S = 3.0
+_TIMEOUT_S = 3.0
 
 
 class Pace:
@@ -37,7 +37,7 @@ class Pace:
 
 def _at_next_step(pace: Pace, sensors: Sensors) -> tuple[float, int]:
     """The counter as it next moves, and the calls by then."""
-    before, deadline = sensors.joules(), time.monotonic() + _PATIENCE_S
+    before, deadline = sensors.joules(), time.monotonic() + _TIMEOUT_S
     while True:
         pace.step()
         if (joules := sensors.joules()) is not None and joules != before:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from farm.records import timing
-from farm.records.job import Plan
+from farm.records.job import SamplingPlan
 
 _TOLERATED = 0.05  # of a sample's time
 _RETAKEN_BUDGET, _RETAKES_PER_SAMPLE = 0.5, 2
@@ -29,7 +29,7 @@ def _watched(timer: Callable[[int], float], calls: int) -> tuple[float, float]:
 class RetakingTimer:
     """Takes an interrupted sample again, as long as the plan can afford it, and then keeps the least interrupted."""
 
-    def __init__(self, timer: Callable[[int], float], plan: Plan) -> None:
+    def __init__(self, timer: Callable[[int], float], plan: SamplingPlan) -> None:
         self._timer = timer
         self._spare_ms, self._retakes = _RETAKEN_BUDGET * plan.budget_ms, _RETAKES_PER_SAMPLE * plan.max_samples
         self._lost: list[float] = []

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from farm.records.device import Device
-from farm.records.job import MeasureJob, Plan
+from farm.records.job import MeasureJob, SamplingPlan
 from farm.records.measurement import Measurement
 from farm.workers import energy, sampling
 from farm.workers.interruptions import RetakingTimer
@@ -64,7 +64,7 @@ def _run(owner: int, kernel: Loaded, calls: int) -> tuple[int, float]:
 
 
 def _time(
-    runner: Runner, kernels: list[Loaded], plan: Plan, first_ms: list[float]
+    runner: Runner, kernels: list[Loaded], plan: SamplingPlan, first_ms: list[float]
 ) -> tuple[list[tuple[list[float], dict[str, Any]]], dict[str, Any]]:
     """Each build's samples with its own conditions, and the conditions of them all."""
 

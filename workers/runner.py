@@ -57,7 +57,7 @@ class Runner(ABC):
     """Holds one workload's buffers on a device, and loads builds there."""
 
     # Shorter kernels are called several times for one sample.
-    MIN_SAMPLE_MS: ClassVar[float] = 0.0
+    MIN_SAMPLE_MS: ClassVar[float] = 0.4
     # Whether the caller's thread runs the kernel, so that a sample includes any time for which it loses its CPU.
     RUNS_ON_THIS_THREAD: ClassVar[bool] = False
 

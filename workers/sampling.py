@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from farm.records import timing
-from farm.records.job import Plan
+from farm.records.job import SamplingPlan
 
 MAX_CALLS = 100_000
 _UNTIMED_PER_TIMED = 10
@@ -47,7 +47,7 @@ def _calibrate(timer: Callable[[int], float], min_sample_ms: float, first_ms: fl
 
 
 def take_samples(
-    timers: Sequence[Callable[[int], float]], plan: Plan, min_sample_ms: float, first_ms: Sequence[float] = ()
+    timers: Sequence[Callable[[int], float]], plan: SamplingPlan, min_sample_ms: float, first_ms: Sequence[float] = ()
 ) -> list[tuple[int, list[float]]]:
     """For each timer, the calls in a sample and the samples. `timer(calls)` is the mean time of that many.
 

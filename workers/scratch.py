@@ -21,6 +21,8 @@ def _remove_abandoned(parent: Path) -> None:
 
 
 class Scratch:
+    """A temporary folder that is removed even after `kill -9`, by the next farm."""
+
     def __init__(self) -> None:
         parent = Path(tempfile.gettempdir())
         _remove_abandoned(parent)

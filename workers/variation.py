@@ -38,6 +38,8 @@ _LESSER_PEAK = 0.75
 
 
 class Drawn(NamedTuple):
+    """One input's values for a data set."""
+
     values: Array
     excluding: Interval | None  # a `range` that would rule such values out
     is_special: bool  # whether they are of the data set's kind, which the arg's range may not allow

@@ -13,12 +13,12 @@ from benchmarks.gpu.tuning import Tuned
 from farm.records import timing
 from farm.records.candidate import Candidate
 from farm.records.device import DeviceType
-from farm.records.job import Plan
+from farm.records.job import SamplingPlan
 from farm.records.kernel import Workload
 from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from farm.targets.cuda import toolchain as cuda_toolchain
-from farm.targets.cuda.context import Context, context_of
+from farm.targets.cuda.context import GpuContext, context_of
 from farm.targets.cuda.runner import CudaRunner
 from farm.targets.cuda.timing import Launches
 from farm.workers import sampling
@@ -38,7 +38,7 @@ def _torch() -> Any:
 
 
 @contextlib.contextmanager
-def _loaded(tuned: Tuned) -> Iterator[tuple[Context, Launches, Problem]]:
+def _loaded(tuned: Tuned) -> Iterator[tuple[GpuContext, Launches, Problem]]:
     """The winner, on its own random data."""
     kernel = load_kernel(tuned.spec)
     device = next(each for each in CudaRunner.devices(None) if each.name == tuned.winner["device"])
@@ -66,7 +66,7 @@ def versus_cublas(tuned: Tuned, target: float) -> dict[str, Any]:
             c = a @ b
             kernels.append(Launches(context, [lambda: torch.matmul(a, b, out=c)], ours.resets))
         taken = sampling.take_samples(
-            [each.time for each in kernels], Plan(20, 200, 500, 0.002), CudaRunner.MIN_SAMPLE_MS
+            [each.time for each in kernels], SamplingPlan(20, 200, 500, 0.002), CudaRunner.MIN_SAMPLE_MS
         )
     ours_ms, *theirs_ms = (timing.typical(samples) for _, samples in taken)
     if not theirs_ms:

@@ -63,10 +63,12 @@ def _store(db: str | None) -> Diagnosis:
 def _devices(target: str, cluster_state: ClusterState) -> list[Diagnosis]:
     findings = []
     for pool in cluster_state.pools.values():
-        device = pool.model.device
+        device = pool.device_type.device
         driver = f", driver {device.driver}" if device.driver else ""
         limits = ", ".join(f"device_{name}={value}" for name, value in device.limits.items())
-        detail = f"{pool.devices} x {device.name}{driver}; {pool.build_slots} cores build with {pool.model.toolchain}"
+        detail = (
+            f"{pool.devices} x {device.name}{driver}; {pool.build_slots} cores build with {pool.device_type.toolchain}"
+        )
         detail += f"; launches through {device.binding}" * bool(device.binding)
         findings.append(Diagnosis(target, True, f"{detail}\n{limits}"))
     return findings + [Diagnosis(target, False, problem) for problem in cluster_state.problems]

@@ -38,10 +38,10 @@ def compile_(
     given = Namespace(**locals())
     import_extra("onnx", "onnx", "reading a model")
     from farm.models.compiling import compile_model
-    from farm.models.options import order_of
+    from farm.models.options import compile_options
     from farm.models.summary import summary
 
-    order = order_of(given)
+    order = compile_options(given)
     if order.level < 3 and (time or trials or address):
         note(f"note: -O{order.level} does not tune, so --time, --trials and --address do nothing")
     with output.stdout_to_stderr():

@@ -68,10 +68,10 @@ def show(
     """At the first shape that `shape` picks. A hand-written kernel has neither a schedule nor IR."""
     kernel = load_kernel(path)
     problem = Problem(kernel, kernel.shapes(shape)[0])
-    space = problem.space(model := _device_type(kernel.target, device, note))
-    config = chosen_config(problem, model, space, given)
+    space = problem.space(device_type := _device_type(kernel.target, device, note))
+    config = chosen_config(problem, device_type, space, given)
     with kernel.blamed(), deep_recursion():
-        job = problem.build_job(Candidate.of(config), model)
+        job = problem.build_job(Candidate.of(config), device_type)
         written = {
             "schedule": None,
             "ir": None,
@@ -84,9 +84,9 @@ def show(
     return {
         "kernel": kernel.spec.name,
         "shape": problem.shape,
-        "device": model.device.name,
+        "device": device_type.device.name,
         "config": config,
         "params": {name: list(each.values) for name, each in space.parameters.items()},
-        "constraints": [each.text for each in problem.constraints(model)],
+        "constraints": [each.text for each in problem.constraints(device_type)],
         **texts,
     }

@@ -26,6 +26,8 @@ _ALONE = (1, 1, 1)
 
 @dataclass(frozen=True)
 class Code:
+    """One operator's source files and launches, for one target."""
+
     name: str
     files: Mapping[str, bytes]  # by their path within the target's folder; the first is the one to compile
     arguments: tuple[str, ...]  # the names by which the launches know a step's inputs and outputs
@@ -39,7 +41,7 @@ class Code:
 
 def _source(plan: Plan, piece: Piece, name: str) -> Source:
     machine = plan.machine
-    is_plain = isinstance(machine, Cpu) and plan.order.level < 2  # a GPU cannot do without a schedule
+    is_plain = isinstance(machine, Cpu) and plan.options.level < 2  # a GPU cannot do without a schedule
     _, state = scheduled(piece.operator, machine, piece.winner.get("config", {}), "" if is_plain else None)
     *_, (_, program) = programs(state)
     return c.source(program, name, borrows_scratch=True) if isinstance(machine, Cpu) else printed(program, name)
@@ -64,7 +66,7 @@ def _pointers(names: Sequence[str]) -> tuple[Arg, ...]:
 
 def generated_code(plan: Plan, piece: Piece) -> Code:
     try:
-        source = _source(plan, piece, f"{plan.order.name.lower()}_{piece.name}")
+        source = _source(plan, piece, f"{plan.options.name.lower()}_{piece.name}")
         arguments, text = tuple(each.buffer.name for each in piece.operator.arguments), source.text.encode()
         launches = source.launches or [Launch(source.entry, (*arguments, *source.scratch), _ALONE, _ALONE, 0)]
         files = {f"{piece.name}.{plan.target.suffix}": text}

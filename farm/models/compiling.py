@@ -37,68 +37,72 @@ _PROFILE_RUNS, _PROFILE_S = 20, 2.0
 
 
 def _runs_on_this_cpu(
-    order: CompileOptions, flow: Flow, grids: Mapping[str, Grid], ports: tuple[list[Port], list[Port]], samples: Samples
+    options: CompileOptions,
+    flow: Flow,
+    grids: Mapping[str, Grid],
+    ports: tuple[list[Port], list[Port]],
+    samples: Samples,
 ) -> Iterator[list[Array]]:
     """The outputs for each sample."""
-    order = dataclasses.replace(order, profile=False, level=2, is_direct=True)
-    (plan := Plan(order, HOST.name, host_cpu.describe(), grids)).add(1, flow)
+    options = dataclasses.replace(options, profile=False, level=2, is_direct=True)
+    (plan := Plan(options, HOST.name, host_cpu.describe(), grids)).add(1, flow)
     with tempfile.TemporaryDirectory() as folder:
-        build_library(order, *ports, [Tables(plan)], Path(folder))
+        build_library(options, *ports, [Tables(plan)], Path(folder))
         with contextlib.closing(CompiledModel(Path(folder))) as model:
             yield from map(model.run, samples)
 
 
-def _calibrated(order: CompileOptions, network: Network, samples: Samples) -> tuple[dict[str, Grid], Samples]:
+def _calibrated(options: CompileOptions, network: Network, samples: Samples) -> tuple[dict[str, Grid], Samples]:
     """The grid of each product that can be quantized, and each sample's outputs in float32."""
     probes, count = add_probes(flow := network.flow(1, 2)), len(network.outputs)
     ports = network.inputs, [*network.outputs, *(Port("probe", "float32", probe.shape, None) for probe in probes)]
     seen: dict[str, Array] = {}
     exact = []
-    for outputs in _runs_on_this_cpu(order, flow, {}, ports, samples):
+    for outputs in _runs_on_this_cpu(options, flow, {}, ports, samples):
         exact.append(outputs[:count])
         for probe, data in zip(probes, outputs[count:], strict=True):
             ends = np.vstack([probe.ends(data), *([seen[probe.site]] if probe.site in seen else [])])
             seen[probe.site] = np.stack([ends.min(0), ends.max(0)])
     finite = {site: ends for site, ends in seen.items() if np.isfinite(ends).all()}
-    return {site: Grid.covering(ends[0], ends[1], order.is_symmetric) for site, ends in finite.items()}, exact
+    return {site: Grid.covering(ends[0], ends[1], options.is_symmetric) for site, ends in finite.items()}, exact
 
 
 def _errors(
-    order: CompileOptions, network: Network, grids: Mapping[str, Grid], samples: Samples, exact: Samples, folder: Path
+    options: CompileOptions, network: Network, grids: Mapping[str, Grid], samples: Samples, exact: Samples, folder: Path
 ) -> dict[str, Any]:
     """Every target does the same arithmetic, so the CPU answers for them all."""
-    if HOST.name in order.targets:
+    if HOST.name in options.targets:
         with contextlib.closing(CompiledModel(folder, HOST.name)) as model:
             found = list(map(model.run, samples))
     else:
-        found = list(_runs_on_this_cpu(order, network.flow(1, 2), grids, (network.inputs, network.outputs), samples))
+        found = list(_runs_on_this_cpu(options, network.flow(1, 2), grids, (network.inputs, network.outputs), samples))
     names = (port.name for port in network.outputs)
     errors = list(map(calibration.error_of, names, zip(*exact, strict=True), zip(*found, strict=True)))
-    return {"symmetric": order.is_symmetric, "products": len(grids), "samples": len(samples), "errors": errors}
+    return {"symmetric": options.is_symmetric, "products": len(grids), "samples": len(samples), "errors": errors}
 
 
-def _plans(order: CompileOptions, network: Network, grids: Mapping[str, Grid], note: Note) -> list[Plan]:
-    local = {target: local_device(order, TARGETS[target]) for target in order.targets}
-    is_remote = order.level == 3 and order.address is not None  # the cluster may have what this machine lacks
-    quiet = dataclasses.replace(order, device=None)
+def _plans(options: CompileOptions, network: Network, grids: Mapping[str, Grid], note: Note) -> list[Plan]:
+    local = {target: local_device(options, TARGETS[target]) for target in options.targets}
+    is_remote = options.level == 3 and options.address is not None  # the cluster may have what this machine lacks
+    quiet = dataclasses.replace(options, device=None)
     plans = []
     for target, device in local.items():
         device = device or (
-            absent_device(quiet, target, lambda _: None) if is_remote else absent_device(order, target, note)
+            absent_device(quiet, target, lambda _: None) if is_remote else absent_device(options, target, note)
         )
-        plans.append(plan := Plan(order, target, device, grids))
+        plans.append(plan := Plan(options, target, device, grids))
         for batch in network.batches:
-            plan.add(batch, network.flow(batch, order.level))
-    if order.level == 3:
+            plan.add(batch, network.flow(batch, options.level))
+    if options.level == 3:
         tunable = [plan for plan in plans if local[plan.target.name] or (is_remote and not plan.support.has_cpu_check)]
         if left := [plan.target.name for plan in plans if plan not in tunable]:
             note(f"note: there is no device to tune {' or '.join(left)} on")
-        tuning.tune(order, tunable, note)
+        tuning.tune(options, tunable, note)
     for plan in plans:
         if is_remote and not local[plan.target.name]:
-            plan.device = absent_device(order, plan.target.name, note)
-        if order.level >= 2:
-            tuning.recall(order, plan)
+            plan.device = absent_device(options, plan.target.name, note)
+        if options.level >= 2:
+            tuning.recall(options, plan)
     return plans
 
 
@@ -122,47 +126,47 @@ def _profile(folder: Path, inputs: Sequence[Port], samples: Samples, note: Note)
 
 
 @contextlib.contextmanager
-def _blamed(order: CompileOptions) -> Iterator[None]:
+def _blamed(options: CompileOptions) -> Iterator[None]:
     try:
         with deep_recursion():
             yield
     except CompilerError as error:
-        raise FarmError(f"{order.model}: {error}") from None
+        raise FarmError(f"{options.model}: {error}") from None
     except MemoryError:
-        raise FarmError(f"{order.model}: there is not enough memory to compile it") from None
+        raise FarmError(f"{options.model}: there is not enough memory to compile it") from None
     except OSError as error:
-        raise FarmError(f"cannot compile to {order.folder}: {error.strerror}; check --to and TMPDIR") from None
+        raise FarmError(f"cannot compile to {options.folder}: {error.strerror}; check --to and TMPDIR") from None
 
 
-def _source(order: CompileOptions) -> str:
-    return os.path.relpath(order.model.resolve(), order.folder.resolve())
+def _source(options: CompileOptions) -> str:
+    return os.path.relpath(options.model.resolve(), options.folder.resolve())
 
 
-def _objection(order: CompileOptions, network: Network, earlier: dict[str, Any]) -> str | None:
+def _objection(options: CompileOptions, network: Network, earlier: dict[str, Any]) -> str | None:
     """An older manifest does not say which file it is from."""
     ports = [port.name for port in (*network.inputs, *network.outputs)]
     its_ports = [port["name"] for key in ("inputs", "outputs") for port in earlier.get(key, ())]
-    is_same = earlier["source"] == _source(order) if "source" in earlier else ports == its_ports
-    if is_same and earlier.get("name") == order.name:
+    is_same = earlier["source"] == _source(options) if "source" in earlier else ports == its_ports
+    if is_same and earlier.get("name") == options.name:
         return None
     return f"holds another model ({earlier.get('name')}, from {earlier.get('source', 'an unknown file')})"
 
 
-def compile_model(order: CompileOptions, note: Note) -> tuple[dict[str, Any], dict[str, Any] | None]:
+def compile_model(options: CompileOptions, note: Note) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """Returns what `model.json` holds, and the profile of one sample if that is asked for."""
-    with _blamed(order), contextlib.closing(Scratch()) as scratch:
-        network = Network(order)
-        objection = functools.partial(_objection, order, network)
-        overwriting.require_folder(order.folder, MANIFEST, objection, order.force)
-        samples = calibration.read_samples(order.calibration, network.inputs) if order.calibration else []
-        grids, exact = _calibrated(order, network, samples) if samples else ({}, [])
-        tables = list(map(Tables, _plans(order, network, grids, note)))
+    with _blamed(options), contextlib.closing(Scratch()) as scratch:
+        network = Network(options)
+        objection = functools.partial(_objection, options, network)
+        overwriting.require_folder(options.folder, MANIFEST, objection, options.force)
+        samples = calibration.read_samples(options.calibration, network.inputs) if options.calibration else []
+        grids, exact = _calibrated(options, network, samples) if samples else ({}, [])
+        tables = list(map(Tables, _plans(options, network, grids, note)))
         (folder := scratch.path / "model").mkdir()
-        manifest = build_library(order, network.inputs, network.outputs, tables, folder)
+        manifest = build_library(options, network.inputs, network.outputs, tables, folder)
         if samples:
-            manifest["int8"] = _errors(order, network, grids, samples, exact, folder)
+            manifest["int8"] = _errors(options, network, grids, samples, exact, folder)
             write_manifest(folder, manifest)
-        profile = _profile(folder, network.inputs, samples, note) if order.profile else None
-        files, manifest["source"] = {name: (folder / name).read_bytes() for name in manifest["files"]}, _source(order)
-        manifest = overwriting.write_folder(order.folder, MANIFEST, manifest, files, objection, order.force)
+        profile = _profile(folder, network.inputs, samples, note) if options.profile else None
+        files, manifest["source"] = {name: (folder / name).read_bytes() for name in manifest["files"]}, _source(options)
+        manifest = overwriting.write_folder(options.folder, MANIFEST, manifest, files, objection, options.force)
     return manifest, profile

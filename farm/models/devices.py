@@ -17,13 +17,13 @@ from farm.workers.node import Node
 from farm.workers.target import Target
 
 
-def wanted_device(order: CompileOptions, target: str) -> str | None:
-    return order.device if target == order.targets[0] else None
+def wanted_device(options: CompileOptions, target: str) -> str | None:
+    return options.device if target == options.targets[0] else None
 
 
-def local_device(order: CompileOptions, target: Target) -> Device | None:
+def local_device(options: CompileOptions, target: Target) -> Device | None:
     """Or the GPU that is to be emulated. Raises `FarmError` if the target cannot be built here."""
-    wanted = wanted_device(order, target.name)
+    wanted = wanted_device(options, target.name)
     if not target.can("native"):  # the host's compiler is quick to fail, and a driver builds when the model is opened
         target.toolchain().identify()
     if arch := emulated_arch(wanted, target):
@@ -39,10 +39,10 @@ def local_device(order: CompileOptions, target: Target) -> Device | None:
     return None
 
 
-def absent_device(order: CompileOptions, target: str, note: Callable[[str], None]) -> Device:
+def absent_device(options: CompileOptions, target: str, note: Callable[[str], None]) -> Device:
     """Where there is none here: the one that was last tuned on, or else a modest one."""
-    wanted, kind = wanted_device(order, target), TARGETS[target].device_kind
-    with Database(Location.parse(order.db), writable=False) as database:
+    wanted, kind = wanted_device(options, target), TARGETS[target].device_kind
+    with Database(Location.parse(options.db), writable=False) as database:
         rows = [
             row
             for row in queries.tasks_with_winners(database)

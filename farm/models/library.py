@@ -91,20 +91,20 @@ def _metal_check(of: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _sources(
-    order: CompileOptions, tensors: list[dict[str, Any]], targets: list[dict[str, Any]], **more: Any
+    options: CompileOptions, tensors: list[dict[str, Any]], targets: list[dict[str, Any]], **more: Any
 ) -> dict[str, bytes]:
     environment = environment_in(_OWN)
     environment.filters["printable"] = plain
     has_batch = any(each["batch_axis"] is not None for each in tensors)
     parameters = [
-        f"{order.name}_model *model",
+        f"{options.name}_model *model",
         *["int64_t batch"] * has_batch,
         *(each["declaration"] for each in tensors),
     ]
-    facts = {"name": order.name, "profile": order.profile, "tensors": tensors, "targets": targets, **more}
+    facts = {"name": options.name, "profile": options.profile, "tensors": tensors, "targets": targets, **more}
     facts |= {"has_batch": has_batch, "parameters": ", ".join(parameters)}
     texts = {name: environment.get_template(f"{name}.jinja").render(facts) for name in ("model.h", "model.c")}
-    texts["names.h"] = f"#define NAMED(word) {order.name}_##word\n"
+    texts["names.h"] = f"#define NAMED(word) {options.name}_##word\n"
     for target in targets:
         texts[f"{target['folder']}/tables.inc"] = environment.get_template("tables.inc.jinja").render(target=target)
     runtime = ["plan.h", "memory.inc", "checksum.inc", "threads.inc", "run.inc", "needs.c"]
@@ -121,16 +121,16 @@ def _units(tables: Tables) -> dict[str, tuple[str, ...]]:
     return units | ({_SCREEN: ("-O3",)} if tables.direct_programs else {})
 
 
-def _build_native(order: CompileOptions, every: Mapping[str, Tables], folder: Path) -> list[str]:
+def _build_native(options: CompileOptions, every: Mapping[str, Tables], folder: Path) -> list[str]:
     """Returns the commands that do so again, on any machine."""
     units = {"runtime/needs.c": (), **(_units(every[HOST.name]) if HOST.name in every else {})}
     shared = [
         *[c_toolchain.native_flag()] * (HOST.name in every),
-        *["-fopenmp"] * (order.threads > 1),
-        *["-Og", "-g"] * (not order.level),
+        *["-fopenmp"] * (options.threads > 1),
+        *["-Og", "-g"] * (not options.level),
     ]
     commands = [[*_HIDDEN, *flags, *shared, "-c", name, "-o", f"{name}.o"] for name, flags in units.items()]
-    threads = ["-pthread", *["-fopenmp"] * (order.threads > 1)]
+    threads = ["-pthread", *["-fopenmp"] * (options.threads > 1)]
     commands.append(main := ["-O2", "-g", *_HIDDEN, *threads, "-c", "model.c", "-o", "model.c.o"])
     objects = [command[-1] for command in commands]
     checked = [tables for tables in every.values() if tables.plan.support.has_cpu_check]
@@ -138,9 +138,9 @@ def _build_native(order: CompileOptions, every: Mapping[str, Tables], folder: Pa
         here = [[*main, *["-DMETAL_CHECK"] * len(checked)], *commands[:-1]]
         list(pool.map(lambda command: run_tool([*c_toolchain.compiler(), *command], folder), here))
         check = [word for tables in checked for word in _check_objects(tables, folder, pool)]
-    link, movable = ["-shared", "-Wl,-z,defs", *threads, *objects, "-lm", "-ldl", "-Xlinker"], f"lib{order.name}.so"
+    link, movable = ["-shared", "-Wl,-z,defs", *threads, *objects, "-lm", "-ldl", "-Xlinker"], f"lib{options.name}.so"
     # A program looks for a library by its soname, or else by the path as typed, which may hold in one folder only.
-    for name, soname in ((LIBRARY, order.folder.resolve() / LIBRARY), (movable, movable)):
+    for name, soname in ((LIBRARY, options.folder.resolve() / LIBRARY), (movable, movable)):
         run_tool([*c_toolchain.compiler(), *check, *link, f"-soname={soname}", "-o", name], folder)
     for path in list(folder.rglob("*.o")):
         path.unlink()
@@ -162,13 +162,13 @@ def _check_objects(tables: Tables, folder: Path, pool: concurrent.futures.Execut
     return ["-Wl,--allow-multiple-definition", *objects]
 
 
-def _build_wasm(order: CompileOptions, tables: Tables, folder: Path) -> list[str]:
+def _build_wasm(options: CompileOptions, tables: Tables, folder: Path) -> list[str]:
     units = _units(tables)
-    flags = [*dict.fromkeys(flag for its in units.values() for flag in its), *["-O1", "-g"] * (not order.level)]
+    flags = [*dict.fromkeys(flag for its in units.values() for flag in its), *["-O1", "-g"] * (not options.level)]
     (folder / "model.mjs").write_bytes((_OWN / "model.mjs").read_bytes())
     return [
         wasm_toolchain.build_module(
-            folder, ["model.c", *units], [f"{order.name}_{each}" for each in _EXPORTS], flags, WASM
+            folder, ["model.c", *units], [f"{options.name}_{each}" for each in _EXPORTS], flags, WASM
         )
     ]
 
@@ -189,28 +189,28 @@ def _description(tables: Tables) -> dict[str, Any]:
 
 
 def build_library(
-    order: CompileOptions, inputs: Sequence[Port], outputs: Sequence[Port], every: Sequence[Tables], folder: Path
+    options: CompileOptions, inputs: Sequence[Port], outputs: Sequence[Port], every: Sequence[Tables], folder: Path
 ) -> dict[str, Any]:
     """Into an empty folder. Returns what `model.json` holds."""
     weights = write_weights(folder / WEIGHTS, every)
     by_name, targets = {each.plan.target.name: each for each in every}, list(map(_target, every, weights.starts))
     targets += [_metal_check(target) for target in targets if by_name[target["name"]].plan.support.has_cpu_check]
-    write_files(_sources(order, _tensors(inputs, outputs), targets, weights=weights), folder)
+    write_files(_sources(options, _tensors(inputs, outputs), targets, weights=weights), folder)
     for name, tables in by_name.items():
         for code in tables.codes.values():
             write_files(code.files, folder / name)
     try:
         separate = [tables for tables in every if tables.plan.support.is_separate_module]
-        commands = _build_native(order, by_name, folder) if len(separate) < len(every) else []
-        commands += [command for tables in separate for command in _build_wasm(order, tables, folder)]
+        commands = _build_native(options, by_name, folder) if len(separate) < len(every) else []
+        commands += [command for tables in separate for command in _build_wasm(options, tables, folder)]
     except (CandidateError, WorkerError) as error:
         raise FarmError(f"the model's code does not build:\n{error}") from None
     (folder / "build.sh").write_text("\n".join(["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', *commands, ""]))
     manifest = {
         "format_version": FORMAT_VERSION,
-        "name": order.name,
-        "level": order.level,
-        "profile": order.profile,
+        "name": options.name,
+        "level": options.level,
+        "profile": options.profile,
         "inputs": [port._asdict() for port in inputs],
         "outputs": [port._asdict() for port in outputs],
         "targets": {name: _description(tables) for name, tables in by_name.items()},

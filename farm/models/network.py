@@ -28,9 +28,9 @@ def _batch_name(model: Model, fixed: set[str]) -> str | None:
 class Network:
     """Raises `ModelError` for all that is wrong with the model."""
 
-    def __init__(self, order: CompileOptions) -> None:
-        self._model = model = Model(order.model, custom_operators(order.custom))
-        self._dims = dict(order.dims or {})
+    def __init__(self, options: CompileOptions) -> None:
+        self._model = model = Model(options.model, custom_operators(options.custom))
+        self._dims = dict(options.dims or {})
         symbols = list({size: None for shape, _ in model.inputs.values() for size in shape if isinstance(size, str)})
         if unknown := [name for name in self._dims if name not in symbols]:
             known = suggestion(unknown[0], symbols) if symbols else "all its sizes are fixed"
@@ -39,7 +39,7 @@ class Network:
         if unset := [name for name in symbols if name not in (self._batch, *self._dims)]:
             example = ",".join(f"{name}=SIZE" for name in unset)
             raise ModelError(f"only the batch can stay symbolic; fix {', '.join(unset)} with --dim {example}")
-        if order.batches and self._batch is None:
+        if options.batches and self._batch is None:
             raise ModelError("--batch: it has no symbolic batch, so its code is for the one size")
         self._graph = functools.cache(self._graph_at)
         graph, one = self._graph(1), Flow(self._graph(1), model.define)
@@ -51,8 +51,8 @@ class Network:
             ]
             for names, its in zip((graph.inputs, graph.outputs), axes, strict=True)
         )
-        is_wide = self._batch is not None and order.level >= 2 and self._is_bound_by_weights(one)
-        self.batches = order.batches or ((1, _WIDE) if is_wide else (1,))
+        is_wide = self._batch is not None and options.level >= 2 and self._is_bound_by_weights(one)
+        self.batches = options.batches or ((1, _WIDE) if is_wide else (1,))
 
     def flow(self, batch: int, level: int) -> Flow:
         return prepared(self._graph(batch), self._model.define, level)

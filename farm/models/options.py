@@ -20,6 +20,8 @@ _DIM = r"([^=]+)=\s*([0-9]{1,10})(?:\s*[,;]|\s|$)"
 
 @dataclass(frozen=True)
 class CompileOptions:
+    """The options of `farm compile`."""
+
     model: Path
     folder: Path
     name: str = "model"
@@ -71,7 +73,7 @@ def _batches(given: str | None) -> tuple[int, ...]:
     return tuple(sorted(set(map(int, words))))
 
 
-def order_of(options: Namespace) -> CompileOptions:
+def compile_options(options: Namespace) -> CompileOptions:
     for option in ("threads", "trials"):
         check_count(f"--{option}", getattr(options, option))
     if options.threads > MAX_THREADS:

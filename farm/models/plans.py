@@ -24,6 +24,8 @@ _FLOPS_PER_BYTE = 4  # that a core does in the time that it takes to move one
 
 @dataclass(frozen=True)
 class Program:
+    """A model's steps at one batch size."""
+
     batch: int
     flow: Flow
     steps: Sequence[Step]
@@ -61,11 +63,11 @@ def _piece_name(operator: Operator, text: str) -> str:
 class Plan:
     """A model's programs on one target and device."""
 
-    def __init__(self, order: CompileOptions, target: str, device: Device, grids: Mapping[str, Grid]) -> None:
-        self.order, self.target, self.device = order, TARGETS[target], device
+    def __init__(self, options: CompileOptions, target: str, device: Device, grids: Mapping[str, Grid]) -> None:
+        self.options, self.target, self.device = options, TARGETS[target], device
         assert self.target.model is not None
         self.support = self.target.model
-        self.threads = order.threads if self.target.can("threads") else 1
+        self.threads = options.threads if self.target.can("threads") else 1
         self.programs: list[Program] = []
         self.pieces: dict[Operator, Piece] = {}
         self._grids = grids
@@ -75,8 +77,8 @@ class Plan:
         return machine_of(self.target.language, self.device.limits, self.threads)
 
     def add(self, batch: int, flow: Flow) -> None:
-        spare, how = flow.copy(), (self.order.level, self.machine, self._grids)
-        steps = steps_of(flow, *how, self.order.is_direct)
+        spare, how = flow.copy(), (self.options.level, self.machine, self._grids)
+        steps = steps_of(flow, *how, self.options.is_direct)
         direct = Program(batch, spare, steps_of(spare, *how, is_direct=True)) if flow.screened else None
         self.programs.append(Program(batch, flow, steps, direct))
         self._add_pieces(steps, 1 / sum(map(_rough_cost, steps)) if steps else 0)

@@ -22,6 +22,8 @@ MOST_OPERANDS = 256  # as in plan.h
 
 
 class Function(NamedTuple):
+    """An entry of the C runtime's table of functions."""
+
     name: str
     module: int
     declaration: str = ""  # of one that the host calls
@@ -30,6 +32,8 @@ class Function(NamedTuple):
 
 @dataclass(frozen=True)
 class Launch:
+    """An entry of the C runtime's table of launches."""
+
     function: int
     operands: list[str]
     grid: tuple[int, int, int]
@@ -50,6 +54,8 @@ def _host_function(name: str, arguments: tuple[str, ...], scalars: Mapping[str, 
 
 
 class Tables:
+    """The tables by which the C runtime runs a model on one target."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.codes: dict[Operator | External, Code] = {}
@@ -137,7 +143,7 @@ class Tables:
 
     def _add_screen(self, data: str, count: int, limit: float) -> None:
         """A launch of runtime/screen.c, which fails if the data does not suit Winograd's method."""
-        name = f"{self.plan.order.name}_is_unsuited"
+        name = f"{self.plan.options.name}_is_unsuited"
         call = f"return {name}(a[0], *(int64_t *)a[1], *(float *)a[2])"
         number = self._number(Function(name, 0, f"int {name}(const float *, int64_t, float)", call))
         self.launches.append(Launch(number, [data, _scalar(count), _scalar(limit)], (1, 1, 1), (1, 1, 1), 0))

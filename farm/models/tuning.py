@@ -25,26 +25,26 @@ def _heaviest(plans: Sequence[Plan], time_s: float) -> list[tuple[Plan, Piece]]:
     return [pair for pair in ranked if share(pair) >= _LEAST_SHARE][: max(1, int(time_s / _LEAST_S))]
 
 
-def tune(order: CompileOptions, plans: Sequence[Plan], note: Callable[[str], None]) -> None:
+def tune(options: CompileOptions, plans: Sequence[Plan], note: Callable[[str], None]) -> None:
     began = time.monotonic()
     # The library is built here, so only nodes with this CPU have anything to say.
     devices = {
-        plan.target.name: plan.device.name if plan.target is HOST else wanted_device(order, plan.target.name)
+        plan.target.name: plan.device.name if plan.target is HOST else wanted_device(options, plan.target.name)
         for plan in plans
     }
-    config = SweepConfig(order.model, order.address is None, order.time_s, order.trials, devices)
-    chosen = _heaviest(plans, order.time_s)
+    config = SweepConfig(options.model, options.address is None, options.time_s, options.trials, devices)
+    chosen = _heaviest(plans, options.time_s)
     for plan, piece in chosen:
         config.add(kernel := plan.kernel(piece))
         config.weights[kernel] = piece.uses
     if chosen:
         note(f"tuning the heaviest {len(chosen)} of {sum(len(plan.pieces) for plan in plans)} distinct operators")
-        session.run_config(config, order.address, order.db, began)
+        session.run_config(config, options.address, options.db, began)
 
 
-def recall(order: CompileOptions, plan: Plan) -> None:
+def recall(options: CompileOptions, plan: Plan) -> None:
     """Gives each piece its winner, if the store has one for this very operator and device."""
-    with Database(Location.parse(order.db), writable=False) as database:
+    with Database(Location.parse(options.db), writable=False) as database:
         rows = [row for row in queries.tasks_with_winners(database) if row["time_ms"] is not None]
     pieces = {piece.name: piece for piece in plan.pieces.values()}
     for row in sorted(rows, key=lambda row: row["last_run_id"]):

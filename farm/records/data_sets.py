@@ -14,6 +14,8 @@ Fence = Literal["before", "after"]
 
 @dataclass(frozen=True)
 class DataSet:
+    """One choice of input values that a winner must pass."""
+
     description: str
     varies: Literal["all", "floats", "integers"] | None = None  # None: it has the usual data
     guard: Guard = "usual"  # what the guard zones of the inputs hold

@@ -71,7 +71,7 @@ class Build:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SamplingPlan:
     """When to stop sampling."""
 
     min_samples: int
@@ -87,7 +87,7 @@ class MeasureJob:
 
     workload: Workload
     builds: tuple[Build, ...]
-    plan: Plan | None  # None: one checked call and nothing more
+    plan: SamplingPlan | None  # None: one checked call and nothing more
     baseline: Build | None = None  # its output is the reference, where the workload has none
 
     @property

@@ -13,6 +13,8 @@ _OUR_SERVICES = "import kernelgen, ptxopt, records, workers"  # in the command l
 
 
 class Lock(NamedTuple):
+    """A file lock, as the operating system lists it."""
+
     path: Path
     pid: int
     is_exclusive: bool

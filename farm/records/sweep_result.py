@@ -17,7 +17,7 @@ class Finding:
     previous_time_ms: float | None = None
     ratio: float | None = None  # of its time to the last winner's
     compared: Literal["side by side", "with the stored time"] | None = None
-    noise: float = 0  # the share by which this night's times may be off, whatever the kernel does
+    noise: float = 0  # the share by which this sweep's times may be off, whatever the kernel does
     changed: Mapping[str, Any] = field(default_factory=dict)  # "source", "toolchain" and so on: [before, after]
     # A regression of this or an earlier sweep that is neither undone nor accepted: the sweep that `found` it,
     # the `previous_time_ms` before it, the `ratio` that is left, how it was `compared`, and what had `changed`.

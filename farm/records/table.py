@@ -27,6 +27,8 @@ def typed(value: Value) -> Value:
 
 
 class Outcome(Protocol):
+    """What came of one config in a recorded table."""
+
     @property
     def status(self) -> Status: ...
     @property
@@ -44,6 +46,8 @@ def representative(repeats: Sequence[Outcome]) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One row of a recorded table."""
+
     candidate: Candidate
     status: Status
     time_ms: float | None

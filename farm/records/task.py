@@ -31,7 +31,7 @@ class Task:
     version: str  # a key of the source with its includes, flags, arguments, launch, reference and method
     target: str
     shape: Shape
-    model: DeviceType
+    device_type: DeviceType
     spec: Mapping[str, Any]  # as it was last tuned with, for the record
     flops: float | None = None
     bytes: float | None = None
@@ -42,11 +42,11 @@ class Task:
 
     @cached_property
     def key(self) -> str:
-        return digest(self.kernel, self.version, self.shape, self.model.key) + self.revision
+        return digest(self.kernel, self.version, self.shape, self.device_type.key) + self.revision
 
     @property
     def subject(self) -> Subject:
-        device = self.model.device
+        device = self.device_type.device
         return Subject(self.kernel, self.shape, device.name, device.arch, device.limits)
 
 

@@ -25,6 +25,8 @@ def fitted(value: Number, dtype: str, key: str) -> Number:
 
 
 class Formula:
+    """An expression of a spec, with the key that its errors name."""
+
     def __init__(self, key: str, text: str) -> None:
         self.key = key
         try:

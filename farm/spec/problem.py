@@ -22,8 +22,8 @@ from farm.workers.data_source import DataSource
 from farm.workers.host_cpu import memory_bytes
 
 
-def _limits(model: DeviceType) -> Config:
-    return {f"device_{name}": value for name, value in model.device.limits.items()}
+def _limits(device_type: DeviceType) -> Config:
+    return {f"device_{name}": value for name, value in device_type.device.limits.items()}
 
 
 class Problem:
@@ -67,9 +67,9 @@ class Problem:
                 f"{size_text(total)}, but {where} is {size_text(available_bytes)}; choose a smaller shape"
             )
 
-    def space(self, model: DeviceType) -> Space:
+    def space(self, device_type: DeviceType) -> Space:
         """Raises `FarmError` if the kernel cannot run on this model at this shape."""
-        device, threads = model.device, self.kernel.method.threads
+        device, threads = device_type.device, self.kernel.method.threads
         self.require_room(device.memory_bytes, f"the memory of {device.name}")
         if self.kernel.method.objective == "energy" and not device.measures_energy:
             raise FarmError(
@@ -89,22 +89,22 @@ class Problem:
             with self.kernel.blamed():
                 for constraint in self.kernel.constraints:
                     constraint.require_names([*parameters, *self.shape, *self.kernel.limit_names])
-            return self._space(parameters, self.constraints(model), _limits(model))
+            return self._space(parameters, self.constraints(device_type), _limits(device_type))
         used = {name for constraint in self.kernel.constraints for name in constraint.expression.names}
         if used.isdisjoint(self.kernel.limit_names):
             return self._any_device
-        return self._space(self.kernel.spec.params, self.constraints(model), _limits(model))
+        return self._space(self.kernel.spec.params, self.constraints(device_type), _limits(device_type))
 
-    def constraints(self, model: DeviceType) -> list[Expression]:
-        derived = self._generated.space(model.device.limits).constraints if self._generated else ()
+    def constraints(self, device_type: DeviceType) -> list[Expression]:
+        derived = self._generated.space(device_type.device.limits).constraints if self._generated else ()
         return [*self._written_constraints(), *map(Expression, derived)]
 
     def _written_constraints(self) -> list[Expression]:
         return [each.expression for each in self.kernel.constraints]
 
-    def broken_constraint(self, config: Config, model: DeviceType) -> Expression | None:
+    def broken_constraint(self, config: Config, device_type: DeviceType) -> Expression | None:
         """Of the spec's own. A derived one only steers the search."""
-        names = {**self.shape, **_limits(model), **config}
+        names = {**self.shape, **_limits(device_type), **config}
         try:
             return next(
                 (each.expression for each in self.kernel.constraints if not holds(each.expression, names)),
@@ -113,31 +113,31 @@ class Problem:
         except ExpressionError as error:
             raise FarmError(f"{self.kernel.label}: constraints: {error}") from None
 
-    def task(self, model: DeviceType) -> Task:
+    def task(self, device_type: DeviceType) -> Task:
         spec = self.kernel.spec
         record = spec.model_dump(exclude_none=True)
         flops, nbytes = self._amounts.get("flops"), self._amounts.get("bytes")
-        return Task(spec.name, self.kernel.version, spec.target, self.shape, model, record, flops, nbytes)
+        return Task(spec.name, self.kernel.version, spec.target, self.shape, device_type, record, flops, nbytes)
 
-    def build_job(self, candidate: Candidate, model: DeviceType, debuggable: bool = False) -> BuildJob:
+    def build_job(self, candidate: Candidate, device_type: DeviceType, debuggable: bool = False) -> BuildJob:
         """Raises `FarmError` if an expression of the launch or of a scalar has no fit value for this config."""
         kernel, names = self.kernel, {**self.shape, **candidate.config}
         macros = {kernel.spec.macro_prefix + name: value for name, value in names.items()}
         debug_flags = kernel.target.debug_flags if debuggable else ()
         return BuildJob(
             target=kernel.spec.target,
-            toolchain=model.toolchain,
-            arch=model.device.arch,
-            device=model.device.name,
+            toolchain=device_type.toolchain,
+            arch=device_type.device.arch,
+            device=device_type.device.name,
             sources=dataclasses.replace(kernel.sources, flags=kernel.sources.flags + debug_flags),
             entry=kernel.spec.entry or kernel.spec.name,
             macros=macros | ({"FARM_THREADS": kernel.method.threads} if kernel.target.can("threads") else {}),
             args=self._args(candidate.config),
-            geometry=self._geometry({**names, **_limits(model)}),
+            geometry=self._geometry({**names, **_limits(device_type)}),
             timeout_s=kernel.build_timeout_s,
             transforms=candidate.transforms if kernel.searches_transforms or candidate.transforms else None,
-            counts_cycles=kernel.method.timer == "cycles" and not model.device.is_simulated,
-            recipe=self._generated.recipe(model.device.limits, debuggable) if self._generated else None,
+            counts_cycles=kernel.method.timer == "cycles" and not device_type.device.is_simulated,
+            recipe=self._generated.recipe(device_type.device.limits, debuggable) if self._generated else None,
         )
 
     def _space(self, parameters: Mapping[str, Sequence[Value]], constraints: list[Expression], limits: Config) -> Space:

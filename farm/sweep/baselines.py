@@ -22,13 +22,13 @@ def _signature(args: Sequence[Arg]) -> list[object]:
 
 
 def _old_source_job(
-    problem: Problem, model: DeviceType, last: SweepResult, stored: Build, wanted: Candidate
+    problem: Problem, device_type: DeviceType, last: SweepResult, stored: Build, wanted: Candidate
 ) -> BuildJob | None:
     """The last sweep's source at another config, if today's spec would build it as that sweep did."""
-    spec = problem.task(model).spec
-    if last.toolchain != model.toolchain or any(last.spec.get(key) != spec.get(key) for key in _BUILT_ALIKE):
+    spec = problem.task(device_type).spec
+    if last.toolchain != device_type.toolchain or any(last.spec.get(key) != spec.get(key) for key in _BUILT_ALIKE):
         return None
-    job = problem.build_job(wanted, model)
+    job = problem.build_job(wanted, device_type)
     prefix = spec["macro_prefix"]
     header = defines({**job.macros, **{prefix + name: value for name, value in last.trial.candidate.values}})
     mains = [text for name, text in stored.files.items() if name.startswith("kernel.") and text.startswith(header)]
@@ -38,7 +38,12 @@ def _old_source_job(
 
 
 async def of_another_task(
-    measurer: Measurer, storage: SweepStorage, problem: Problem, model: DeviceType, last: SweepResult, winner: Winner
+    measurer: Measurer,
+    storage: SweepStorage,
+    problem: Problem,
+    device_type: DeviceType,
+    last: SweepResult,
+    winner: Winner,
 ) -> list[Build]:
     """The last winner's stored binary comes first. None at all if that cannot run on today's data."""
     method, build, stored = problem.kernel.method, winner.build, storage.build_of(last)
@@ -50,9 +55,9 @@ async def of_another_task(
     if stored is None or stored.target != build.target or _signature(stored.args) != _signature(build.args):
         return []
     found = [dataclasses.replace(stored, support=build.support)]
-    # On a shared machine the best config changes with the neighbours, so last night's may flatter today's source.
+    # On a shared machine the best config changes with the neighbours, so the last sweep's may flatter today's source.
     wanted = winner.trial.candidate
     had_lost = wanted.values != last.trial.candidate.values and storage.had_timed(last, wanted)
-    if had_lost and (job := _old_source_job(problem, model, last, stored, wanted)):
+    if had_lost and (job := _old_source_job(problem, device_type, last, stored, wanted)):
         found += [built] if isinstance(built := await measurer.run(job), Build) else []
     return found

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import cast
 
 from farm.records.device import DeviceType
-from farm.sweep.context import Context
+from farm.sweep.context import SweepContext
 from farm.sweep.task import SweepTask
 from farm.tuning.budget import Budget
 from farm.tuning.executor_client import ExecutorClient
@@ -21,7 +21,7 @@ class SharedBudget(Budget):
     """One deadline for all tasks. The search stops early enough to confirm and compare every winner."""
 
     def __init__(
-        self, context: Context, client: ExecutorClient, device_type: DeviceType, tasks: Sequence[TuningTask]
+        self, context: SweepContext, client: ExecutorClient, device_type: DeviceType, tasks: Sequence[TuningTask]
     ) -> None:
         super().__init__(client, device_type, tasks)
         self._context, self._time_s, self._is_over = context, context.left_s, False

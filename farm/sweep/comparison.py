@@ -22,15 +22,15 @@ from farm.tuning.confirmation import Confirmation
 
 _STANDARD_ERRORS = 3
 _PAIRED_ROUNDS, _ROUNDS = 6, 3
-# Samples that scatter are the mark of a shared machine, which from night to night drifts by many times as much.
+# Samples that scatter are the mark of a shared machine, which from sweep to sweep drifts by many times as much.
 _DRIFT_PER_SCATTER = 10
 
 
 def changes(task: Task, last: SweepResult, is_allowed: bool) -> dict[str, Any]:
     pairs = {
         "source": (last.version, version_label(task.version, task.revision)),
-        "toolchain": (last.toolchain, task.model.toolchain),
-        "driver": (last.driver, task.model.device.driver),
+        "toolchain": (last.toolchain, task.device_type.toolchain),
+        "driver": (last.driver, task.device_type.device.driver),
     }
     found: dict[str, Any] = {name: list(pair) for name, pair in pairs.items() if pair[0] != pair[1]}
     return found if is_allowed else found | {"space": [last.trial.candidate.config, None]}
@@ -39,7 +39,7 @@ def changes(task: Task, last: SweepResult, is_allowed: bool) -> dict[str, Any]:
 def unresolved(
     finding: Finding, earlier: Mapping[str, Any] | None, threshold: float, sweep_id: int
 ) -> Mapping[str, Any] | None:
-    """What is left of a regression after this night. One that was seen side by side is not undone by a fast night."""
+    """What is left of a regression after this sweep. One that was seen side by side is not undone by a fast day."""
     if earlier is None:
         found = {"found": sweep_id, "previous_time_ms": finding.previous_time_ms, "ratio": finding.ratio}
         return (
@@ -53,24 +53,24 @@ def unresolved(
 
 
 def noise_of(measurements: Sequence[Measurement]) -> float:
-    """Of one night's measurements of one machine code."""
+    """Of one sweep's measurements of one machine code."""
     times = [each.cost for each in measurements if each.cost]
     scatter = [(each.spread_ms or 0) / each.time_ms for each in measurements if each.time_ms]
     return max(statistics.median_low(times) / min(times) - 1, _DRIFT_PER_SCATTER * statistics.median_low(scatter))
 
 
 class Comparison:
-    """`nights` are the earlier ones, the latest first. It may find that the winner fails: ask the history after."""
+    """Compares a winner with `earlier` sweeps' results, the latest first. The winner may fail meanwhile."""
 
     def __init__(
         self,
         confirmation: Confirmation,
         winner: Winner,
-        nights: Sequence[SweepResult],
+        earlier: Sequence[SweepResult],
         threshold: float,
         budget_ms: float,
     ):
-        self._confirmation, self._winner, self._nights = confirmation, winner, nights
+        self._confirmation, self._winner, self._earlier = confirmation, winner, earlier
         self._threshold, self._budget_ms = threshold, budget_ms
 
     async def finding(self, baselines: Sequence[Build]) -> Finding:
@@ -78,22 +78,22 @@ class Comparison:
         if self._winner.trial.evidence == "estimated":
             return Finding("estimated")
         for _ in range(_ROUNDS):
-            if not self._tonight():
+            if not self._todays_timings():
                 await self._recheck()
-        if not self._tonight():
+        if not self._todays_timings():
             return Finding("unchecked")  # and so the next sweep does not compare with this one
-        if not self._nights:
-            return Finding("new", noise=noise_of(self._tonight()))
+        if not self._earlier:
+            return Finding("new", noise=noise_of(self._todays_timings()))
         found = await self._side_by_side(baselines) if baselines else None
-        if self._nights[0].trial.measurement.is_disturbed:
+        if self._earlier[0].trial.measurement.is_disturbed:
             found = found or Finding("new")
         elif found is None or found.verdict == "same":
             stored = await self._with_the_stored_time()
             found = stored if found is None or stored.verdict != "same" else found
-        previous_ms = self._nights[0].trial.measurement.time_ms
-        return dataclasses.replace(found, previous_time_ms=previous_ms, noise=noise_of(self._tonight()))
+        previous_ms = self._earlier[0].trial.measurement.time_ms
+        return dataclasses.replace(found, previous_time_ms=previous_ms, noise=noise_of(self._todays_timings()))
 
-    def _tonight(self) -> list[Measurement]:
+    def _todays_timings(self) -> list[Measurement]:
         its = (trial.measurement for trial in self._confirmation.trials if trial.code == self._winner.trial.code)
         return [each for each in its if each.time_ms and not each.is_disturbed]
 
@@ -127,8 +127,8 @@ class Comparison:
         return found if found and (found.verdict == "same" or not is_first) else None  # one round proves no change
 
     async def _with_the_stored_time(self) -> Finding:
-        last = self._nights[0].trial.measurement.cost or math.inf
-        findings = [night.finding for night in self._nights]
+        last = self._earlier[0].trial.measurement.cost or math.inf
+        findings = [each.finding for each in self._earlier]
         drifts = [
             max(each.ratio, 1 / each.ratio) - 1
             for each in findings
@@ -136,8 +136,10 @@ class Comparison:
         ]
         known = max(findings[0].noise, statistics.median(each.noise for each in findings), *drifts)
         for round_ in range(_ROUNDS + 1):
-            ratios = [(each.cost or 0) / last for each in self._tonight()]
-            verdict = self._word(min(ratios), max(ratios), self._threshold + max(known, noise_of(self._tonight())))
+            ratios = [(each.cost or 0) / last for each in self._todays_timings()]
+            verdict = self._word(
+                min(ratios), max(ratios), self._threshold + max(known, noise_of(self._todays_timings()))
+            )
             if verdict == "same" or round_ == _ROUNDS:
                 break
             await self._recheck()

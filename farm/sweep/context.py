@@ -12,7 +12,7 @@ from farm.tuning.progress import Progress
 
 
 @dataclass
-class Context:
+class SweepContext:
     """A running sweep's settings, store and deadline, with its use of the devices and its problems so far."""
 
     config: SweepConfig

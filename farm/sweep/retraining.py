@@ -21,12 +21,12 @@ def retrain(path: Path, old: "Policy | None", db: str | None, time_s: float, pro
     """What came of it: `path`, `replaced`, the `reason`, `score` and `previous_score`, and the `name` now in use."""
     from farm.search.policy.file import name_of
 
-    course = Course((), path.with_name(f".{path.name}.candidate"), time_s, force=True, by_trials=True, rival=old)
+    course = Course((), path.with_name(f".{path.name}.candidate"), time_s, force=True, by_trials=True, baseline=old)
     outcome: dict[str, Any] = {"path": str(path), "replaced": False, "score": None, "previous_score": None}
     outcome["name"] = old and old.name
     try:
         record = train(course, db, progress)
-        score, bar, reason = record["score"], record.get("rival_score"), "it is the first"
+        score, bar, reason = record["score"], record.get("baseline_score"), "it is the first"
         outcome |= {"score": score, "previous_score": bar}
         if old is not None:
             if score is None:
@@ -34,7 +34,7 @@ def retrain(path: Path, old: "Policy | None", db: str | None, time_s: float, pro
             reason = f"it scores {score:.3f} on the held-out trials, and the old one {bar:.3f}"
             if score < bar:
                 return outcome | {"reason": reason}
-            # A checkpoint that the farm did not write must outlast the next night too.
+            # A checkpoint that the farm did not write must outlast the next sweep too.
             kept = (
                 "previous"
                 if old.network is not None
@@ -43,7 +43,7 @@ def retrain(path: Path, old: "Policy | None", db: str | None, time_s: float, pro
             shutil.copy2(path, path.with_name(f"{path.name}.{kept}"))
         course.to.replace(path)
         return outcome | {"replaced": True, "reason": reason, "name": name_of(path, path.read_bytes())}
-    except Exception as error:  # whatever it is, the night's findings must still come out
+    except Exception as error:  # whatever it is, the sweep's findings must still come out
         return outcome | {"reason": str(error) if isinstance(error, FarmError) else repr(error)}
     finally:
         with contextlib.suppress(OSError):

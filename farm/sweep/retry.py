@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from farm.records.digest import FileDigests
 from farm.records.errors import PassingError
-from farm.records.job import Build, BuildJob, Plan
+from farm.records.job import Build, BuildJob, SamplingPlan
 from farm.records.measurement import Measurement
 from farm.tuning.executor_client import LostJobError
 from farm.tuning.measurer import Measurer
@@ -48,7 +48,9 @@ class RetryingMeasurer(Measurer):
     async def verify(self, *arguments: Any, **options: Any) -> dict[str, Measurement]:
         return await _retry(lambda: Measurer.verify(self, *arguments, **options))
 
-    async def measure(self, builds: Sequence[Build], plan: Plan, limit_s: float = math.inf) -> list[Measurement]:
+    async def measure(
+        self, builds: Sequence[Build], plan: SamplingPlan, limit_s: float = math.inf
+    ) -> list[Measurement]:
         if plan.best_ms is not None:
             limit_s = max(self.limit_s, _LEAST_LIMIT_S, _LEAST_LIMIT * plan.best_ms / 1000)
         measurements = await _retry(lambda: Measurer.measure(self, builds, plan, limit_s))

@@ -10,7 +10,7 @@ from farm.search.space import Space
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
 from farm.sweep.budget import SharedBudget
-from farm.sweep.context import Context
+from farm.sweep.context import SweepContext
 from farm.sweep.retry import RetryingMeasurer
 from farm.sweep.task import SweepTask
 from farm.tuning.executor_client import ExecutorClient, LostJobError
@@ -26,7 +26,7 @@ class SweepRun(Run):
     Lost workers are waited for until the deadline, since they may be rebooting.
     """
 
-    def __init__(self, context: Context, open_executor: OpenExecutor) -> None:
+    def __init__(self, context: SweepContext, open_executor: OpenExecutor) -> None:
         super().__init__(open_executor, context.progress)
         self._context, self.deadline = context, context.deadline
 
@@ -57,4 +57,4 @@ class SweepRun(Run):
             message = f"{prefix}{error}".removeprefix(f"{label}: ")
         else:
             message = f"a bug in kernelfarm:\n{''.join(traceback.format_exception(error))}"
-        self._context.problem(f"{task} {task.record.model.key}", label, f"{label}: {task}: {message}")
+        self._context.problem(f"{task} {task.record.device_type.key}", label, f"{label}: {task}: {message}")

@@ -16,7 +16,7 @@ from farm.records.errors import FarmError
 from farm.search.policy.loading import load_policy
 from farm.sweep import retraining
 from farm.sweep.config import SweepConfig, load_sweep
-from farm.sweep.context import Context
+from farm.sweep.context import SweepContext
 from farm.sweep.run import SweepRun
 from farm.sweep.summary import (
     INTERRUPTED,
@@ -58,7 +58,9 @@ class _Session:
         self._training_s = retraining.time_for_it(left_s) if config.policy_path else 0
         deadline = self._end - self._training_s - min(_CLOSING_S, left_s / 20)
         options = SearchOptions(config.strategy, random_seed(), policy, config.trials)
-        self._context = Context(config, address, options, database, storage, progress, deadline, storage.devices_before)
+        self._context = SweepContext(
+            config, address, options, database, storage, progress, deadline, storage.devices_before
+        )
         self._policy: dict[str, Any] | None = None
         carried = f", carried on after {storage.spent_before_s:.0f} s" * bool(storage.spent_before_s)
         progress.say(f"sweep {storage.id}{carried}: {left_s:.0f} s, stored in {database.location}")

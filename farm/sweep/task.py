@@ -11,7 +11,7 @@ from farm.records.task import Winner
 from farm.search.space import Space
 from farm.sweep import baselines
 from farm.sweep.comparison import Comparison, changes, unresolved
-from farm.sweep.context import Context
+from farm.sweep.context import SweepContext
 from farm.sweep.retry import NoTimeError, RetryingMeasurer
 from farm.text.formatting import time_text
 from farm.tuning import race
@@ -30,7 +30,7 @@ class SweepTask(TuningTask):
     searches_while_opening = False  # the earlier winner is timed first
     measurer: RetryingMeasurer
 
-    def __init__(self, context: Context, measurer: RetryingMeasurer, space: Space) -> None:
+    def __init__(self, context: SweepContext, measurer: RetryingMeasurer, space: Space) -> None:
         progress = TaskProgress(context.progress, measurer.problem, measurer.device_type.device, is_quiet=True)
         super().__init__(measurer, space, context.options, progress, None, context.address is None)
         self._context = context
@@ -41,7 +41,7 @@ class SweepTask(TuningTask):
         context, task, options = self._context, self.record, self.options
         trials = options.trials and max(options.trials - context.storage.tried(task), 0)
         self.options = dataclasses.replace(options, trials=trials)
-        is_compared = task.model.device.evidence == "measured" and not context.config.weights
+        is_compared = task.device_type.device.evidence == "measured" and not context.config.weights
         self._earlier = context.storage.earlier_results(task) if is_compared else []
         stored = {"trials": trials, "address": context.address, "policy": options.policy and options.policy.name}
         self._storage = RunStorage(
@@ -61,7 +61,7 @@ class SweepTask(TuningTask):
         self.measurer.limit_s = limit_s
         with contextlib.suppress(NoTimeError):  # nothing is stored, so another sweep tries it again
             await super().attempt(candidate, limit_s)
-            self._context.use_of(self.record.model.device.name)["trials"] += 1
+            self._context.use_of(self.record.device_type.device.name)["trials"] += 1
 
     @property
     def _check_s(self) -> float:
@@ -126,7 +126,7 @@ class SweepTask(TuningTask):
         if last.task_id == self.tuner.task_id:
             return [built] if isinstance(built := await self.measurer.build(last.trial.candidate), Build) else []
         return await baselines.of_another_task(
-            self.measurer, self._context.storage, self.problem, self.record.model, last, winner
+            self.measurer, self._context.storage, self.problem, self.record.device_type, last, winner
         )
 
     def cut_short(self) -> str | None:

@@ -1,22 +1,19 @@
 """The targets. Each folder declares a `Target`, and holds its toolchain, runner and loader."""
 
+import importlib
 from collections.abc import Mapping
 
-from farm.targets import c, cuda, metal, opencl, wasm
 from farm.workers.target import Capability, Target
 
+_FOLDERS = ["c", "cuda", "opencl", "wasm", "metal"]
+
 TARGETS: Mapping[str, Target] = {
-    target.name: target
-    for target in (
-        c.TARGET,
-        cuda.TARGET,
-        cuda.PTX_TARGET,
-        opencl.TARGET,
-        wasm.TARGET,
-        metal.TARGET,
-    )
+    each.name: each
+    for folder in _FOLDERS
+    for each in vars(importlib.import_module(f"{__name__}.{folder}")).values()
+    if isinstance(each, Target)
 }
-HOST = c.TARGET  # the one whose kernels run in an ordinary process, on any machine
+HOST = TARGETS["c"]  # the one whose kernels run in an ordinary process, on any machine
 
 
 def names_with(capability: Capability) -> str:

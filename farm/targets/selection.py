@@ -41,7 +41,7 @@ def emulated_arch(wanted: str | None, target: Target) -> str | None:
 
 
 def no_device(target: str, wanted: str | None, cluster_state: "ClusterState") -> FarmError:
-    if names := sorted({pool.model.device.name for pool in cluster_state.pools.values()}):
+    if names := sorted({pool.device_type.device.name for pool in cluster_state.pools.values()}):
         return FarmError(f"--device {wanted!r} matches none of the devices for {target}: {'; '.join(names)}")
     causes = "".join(f"\n  {problem}" for problem in cluster_state.problems) or "\n  no node offers Ray a CPU or a GPU"
     return FarmError(f"cannot build and run {target} kernels:{causes}\n`farm doctor` shows what is installed.")

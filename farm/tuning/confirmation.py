@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from farm.records.candidate import Candidate
 from farm.records.errors import NoResultError
-from farm.records.job import Build, Plan
+from farm.records.job import Build, SamplingPlan
 from farm.records.measurement import Measurement, Trial
 from farm.records.task import Winner
 from farm.tuning import race
@@ -67,7 +67,7 @@ class Confirmation:
         return trial
 
     async def time(
-        self, candidates: Sequence[Candidate], plan: Plan, guests: Sequence[Build] = ()
+        self, candidates: Sequence[Candidate], plan: SamplingPlan, guests: Sequence[Build] = ()
     ) -> tuple[list[Trial], list[Measurement]]:
         """Interleaved with `guests`, which are not of this task: their measurements are returned and not stored."""
         unbuilt = [candidate for candidate in candidates if candidate not in self._builds]
@@ -88,7 +88,7 @@ class Confirmation:
         return trials, measurements[len(built_ones) :]
 
     async def _settle(self, survivor: Trial, budget_ms: float) -> Trial | None:
-        async def time_sound(candidates: Sequence[Candidate], plan: Plan) -> list[Trial]:
+        async def time_sound(candidates: Sequence[Candidate], plan: SamplingPlan) -> list[Trial]:
             return [trial for trial in (await self.time(candidates, plan))[0] if self.history.is_sound(trial)]
 
         trial = await pruned(survivor, time_sound, budget_ms)
@@ -103,7 +103,7 @@ class Confirmation:
             if trial.measurement.is_disturbed or time.monotonic() > deadline:
                 return
 
-    async def _retime(self, earlier: Sequence[Trial], plan: Plan) -> list[Trial]:
+    async def _retime(self, earlier: Sequence[Trial], plan: SamplingPlan) -> list[Trial]:
         """If a timing stays disturbed, the candidate's last clean one stands in for it, where it has one."""
         candidates = [trial.candidate for trial in earlier]
         trials, _ = await self.time(candidates, plan)

@@ -67,9 +67,9 @@ class ExecutorClient:
         assert self._unseen is not None
         return self._unseen
 
-    def devices(self, model: str) -> int:
+    def devices(self, device_type: str) -> int:
         """How many it has just now."""
-        return 0 if model in self._absent else self.pools[model].devices
+        return 0 if device_type in self._absent else self.pools[device_type].devices
 
     def forget(self, workload_key: str) -> None:
         self._executor.send(Forget(workload_key))
@@ -77,12 +77,12 @@ class ExecutorClient:
     def close(self) -> None:
         self._executor.close()
 
-    async def run(self, model: str, job: Job) -> Done:
-        if model in self._gone:
+    async def run(self, device_type: str, job: Job) -> Done:
+        if device_type in self._gone:
             raise DeviceTypeGoneError
         future: asyncio.Future[Done] = self._loop.create_future()
-        self._waiting[ticket := next(self._tickets)] = (model, future)
-        self._executor.send(Submit(ticket, model, job))
+        self._waiting[ticket := next(self._tickets)] = (device_type, future)
+        self._executor.send(Submit(ticket, device_type, job))
         try:
             return await future
         finally:
@@ -112,17 +112,17 @@ class ExecutorClient:
                 self._follow(event)
 
     def _follow(self, cluster_state: ClusterState) -> None:
-        for model in self.pools.keys() - cluster_state.pools.keys() - self._absent.keys():
-            self._absent[model] = self._loop.call_later(min(self._absence_s, 1e9), self._give_up, model)
-        for model in self._absent.keys() & cluster_state.pools.keys():
-            self._absent.pop(model).cancel()
-            self._gone.discard(model)
+        for device_type in self.pools.keys() - cluster_state.pools.keys() - self._absent.keys():
+            self._absent[device_type] = self._loop.call_later(min(self._absence_s, 1e9), self._give_up, device_type)
+        for device_type in self._absent.keys() & cluster_state.pools.keys():
+            self._absent.pop(device_type).cancel()
+            self._gone.discard(device_type)
         self.pools.update(cluster_state.pools)
         self._unseen = cluster_state
         self._news.set()
 
-    def _give_up(self, model: str) -> None:
-        self._gone.add(model)
-        for its_model, future in self._waiting.values():
-            if its_model == model and not future.done():
+    def _give_up(self, device_type: str) -> None:
+        self._gone.add(device_type)
+        for its_type, future in self._waiting.values():
+            if its_type == device_type and not future.done():
                 future.set_exception(DeviceTypeGoneError())

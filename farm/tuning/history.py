@@ -21,6 +21,8 @@ _STANDARD_ERRORS = 3
 
 
 class TrialHistory:
+    """One task's trials, by candidate and by machine code."""
+
     def __init__(self, kernel: Kernel, space: Space, evidence: str) -> None:
         self._space, self._evidence, self._joint = space, evidence, kernel.searches_transforms
         # The default, if its output is the reference.

@@ -17,9 +17,9 @@ from farm.tuning.measurer import Measurer
 
 
 async def identified(
-    problem: Problem, model: DeviceType, measurer: Measurer, storage: RunStorage, is_local: bool
+    problem: Problem, device_type: DeviceType, measurer: Measurer, storage: RunStorage, is_local: bool
 ) -> Task:
-    kernel, task = problem.kernel, problem.task(model)
+    kernel, task = problem.kernel, problem.task(device_type)
     opened = {
         path: its for path, its in (await measurer.opened()).items() if os.path.realpath(path) not in kernel.files
     }

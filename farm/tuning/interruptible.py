@@ -12,6 +12,8 @@ from typing import Any
 
 
 class Interruptible:
+    """An event loop that Ctrl-C cancels between two commits."""
+
     def __init__(self) -> None:
         self.interrupted = False
         self._main: asyncio.Task[Any] | None = None

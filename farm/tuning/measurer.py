@@ -12,7 +12,7 @@ from farm.records.data_sets import DATA_SETS, JITTERS, USUAL
 from farm.records.device import DeviceType
 from farm.records.digest import FileDigests, differing
 from farm.records.errors import FarmError
-from farm.records.job import Build, BuildJob, Check, CheckJob, DigestJob, Job, MeasureJob, Plan
+from farm.records.job import Build, BuildJob, Check, CheckJob, DigestJob, Job, MeasureJob, SamplingPlan
 from farm.records.kernel import Workload, is_inexact
 from farm.records.measurement import Measurement
 from farm.spec.problem import Problem
@@ -27,7 +27,7 @@ class Workers(Protocol):
 
     pools: dict[str, Pool]
 
-    async def run(self, model: str, job: Job) -> Done: ...
+    async def run(self, device_type: str, job: Job) -> Done: ...
 
 
 def _limited(workload: Workload, limit_s: float) -> Workload:
@@ -100,7 +100,9 @@ class Measurer:
         async with self._workloads.use(self.problem) as usual:
             return usual.read
 
-    async def measure(self, builds: Sequence[Build], plan: Plan, limit_s: float = math.inf) -> list[Measurement]:
+    async def measure(
+        self, builds: Sequence[Build], plan: SamplingPlan, limit_s: float = math.inf
+    ) -> list[Measurement]:
         async with self._workloads.use(self.problem) as usual:
             done = await self._send(MeasureJob(_limited(usual.workload, limit_s), tuple(builds), plan, self._baseline))
         self.device_s += done.seconds

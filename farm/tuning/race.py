@@ -12,11 +12,11 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from farm.records import timing
 from farm.records.candidate import Candidate
-from farm.records.job import Plan
+from farm.records.job import SamplingPlan
 from farm.records.measurement import Trial
 
 # Times some trials' candidates again, interleaved, and returns a new trial for each.
-Retime = Callable[[Sequence[Trial], Plan], Awaitable[list[Trial]]]
+Retime = Callable[[Sequence[Trial], SamplingPlan], Awaitable[list[Trial]]]
 
 _ROUND_SAMPLES = 200  # shared by all who are still in the race
 _FINAL_SAMPLES = 480
@@ -27,17 +27,17 @@ _STANDARD_ERRORS = 3
 # A round this much slower than the same candidates' earlier trials fell into a slow spell of the machine.
 _SLOW_SPELL = 1.2
 _SLOW_SPELL_PAUSE_S = 0.3
-_SLOW_SPELL_PATIENCE_S = 3.0  # for a whole race
+_SLOW_SPELL_RETRY_S = 3.0  # for a whole race
 
 
-def search_plan(best_ms: float | None) -> Plan:
+def search_plan(best_ms: float | None) -> SamplingPlan:
     """For a candidate's first trial: enough to tell whether it is a finalist."""
-    return Plan(min_samples=3, max_samples=6, budget_ms=150, precision=0.01, best_ms=best_ms)
+    return SamplingPlan(min_samples=3, max_samples=6, budget_ms=150, precision=0.01, best_ms=best_ms)
 
 
-def careful_plan(budget_ms: float) -> Plan:
-    """For a time that is compared with another night's."""
-    return Plan(5, _ROUND_SAMPLES // 2, budget_ms, _ROUND_PRECISION)
+def careful_plan(budget_ms: float) -> SamplingPlan:
+    """For a time that is compared with another sweep's."""
+    return SamplingPlan(5, _ROUND_SAMPLES // 2, budget_ms, _ROUND_PRECISION)
 
 
 def race_budget_ms(search_s: float) -> float:
@@ -52,18 +52,18 @@ class _Steady:
     configs are the fast ones. If the machine stays slow, that is how it is now, and the round counts.
     """
 
-    def __init__(self, retime: Retime, earlier: Sequence[Trial], patience_s: float) -> None:
+    def __init__(self, retime: Retime, earlier: Sequence[Trial], retry_s: float) -> None:
         self._retime = retime
         self._usual_ms = {trial.candidate: trial.measurement.time_ms for trial in earlier}
-        self._patience_s = patience_s
+        self._retry_s = retry_s
 
-    async def __call__(self, running: Sequence[Trial], plan: Plan) -> list[Trial]:
+    async def __call__(self, running: Sequence[Trial], plan: SamplingPlan) -> list[Trial]:
         trials = await self._retime(running, plan)
-        while self._patience_s > 0 and self._slowdown(trials) > _SLOW_SPELL:
+        while self._retry_s > 0 and self._slowdown(trials) > _SLOW_SPELL:
             began = time.monotonic()
             await asyncio.sleep(_SLOW_SPELL_PAUSE_S)
             trials = await self._retime(running, plan)
-            self._patience_s -= time.monotonic() - began
+            self._retry_s -= time.monotonic() - began
         return trials
 
     def _slowdown(self, trials: Sequence[Trial]) -> float:
@@ -78,7 +78,7 @@ async def _narrow(finalists: Sequence[Trial], retime: Retime, budget_ms: float) 
     running = list(finalists)
     while len(running) > 1:
         round_ms = budget_ms / math.ceil(math.log2(len(running)))
-        plan = Plan(4, _ROUND_SAMPLES // len(running), round_ms / len(running), _ROUND_PRECISION)
+        plan = SamplingPlan(4, _ROUND_SAMPLES // len(running), round_ms / len(running), _ROUND_PRECISION)
         running = [trial for trial in await retime(running, plan) if trial.measurement.status == "ok"]
         if not running:
             return None
@@ -111,12 +111,12 @@ async def race(
 
     `settle` gives the candidate that stands for the survivor, or None if that is out.
     """
-    retime = _Steady(retime, [*finalists, *filter(None, [default])], min(_SLOW_SPELL_PATIENCE_S, budget_ms / 1000))
+    retime = _Steady(retime, [*finalists, *filter(None, [default])], min(_SLOW_SPELL_RETRY_S, budget_ms / 1000))
     survivor = await _narrow(finalists, retime, budget_ms * (1 - _FINAL_SHARE))
     if survivor is None or (survivor := await settle(survivor)) is None:
         return None
     pair = [survivor] if default is None else list({survivor.code: survivor, default.code: default}.values())
-    plan = Plan(5, _FINAL_SAMPLES, budget_ms * _FINAL_SHARE / len(pair), _FINAL_PRECISION)
+    plan = SamplingPlan(5, _FINAL_SAMPLES, budget_ms * _FINAL_SHARE / len(pair), _FINAL_PRECISION)
     final = await retime(pair, plan)
     if final[0].measurement.cost is None:
         return None

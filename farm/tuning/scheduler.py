@@ -109,9 +109,9 @@ class Scheduler:
                 if watcher.done():
                     for key, pool in self._fitting(state := watcher.result()).items():
                         if key not in queues:
-                            queue = DeviceQueue(self._run, client, workloads, pool.model, self._problems)
+                            queue = DeviceQueue(self._run, client, workloads, pool.device_type, self._problems)
                             queues[key] = queue, asyncio.create_task(queue.run())
-                            self._owed[key] = pool.model.device.name
+                            self._owed[key] = pool.device_type.device.name
                     if not queues and not self._has_worked:
                         self._run.on_no_workers(self._problems, str(no_device(self._target.name, self._wanted, state)))
                         return
@@ -129,7 +129,7 @@ class Scheduler:
         pools = {
             key: pool
             for key, pool in state.pools.items()
-            if matches(self._wanted, pool.model.device.kind, pool.model.device.name)
+            if matches(self._wanted, pool.device_type.device.kind, pool.device_type.device.name)
         }
         for problem in state.problems if pools else ():
             self._warn(problem)

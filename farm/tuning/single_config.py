@@ -49,14 +49,16 @@ def _value(name: str, text: str, listed: tuple[Value, ...]) -> Value:
     raise FarmError(f"--config gives {name} the value {text!r}; it takes {', '.join(map(str, listed[:20]))}")
 
 
-def chosen_config(problem: Problem, model: DeviceType, space: Space, given: Mapping[str, str]) -> dict[str, Value]:
+def chosen_config(
+    problem: Problem, device_type: DeviceType, space: Space, given: Mapping[str, str]
+) -> dict[str, Value]:
     config = dict(space.default)
     for name, text in given.items():
         if name not in config:
             hint = suggestion(name, config) if config else "it has none"
             raise FarmError(f"--config names {name}, which is not a parameter of {problem.kernel.label}; {hint}")
         config[name] = _value(name, text, space.parameters[name].values)
-    if broken := problem.broken_constraint(config, model):
+    if broken := problem.broken_constraint(config, device_type):
         raise FarmError(f"{problem.kernel.label}: the config {assignments(config)} breaks the constraint {broken}")
     return config
 
@@ -64,43 +66,51 @@ def chosen_config(problem: Problem, model: DeviceType, space: Space, given: Mapp
 def local_device_type(node: Node, target: Target, device: str | None) -> DeviceType:
     report = node.report()
     placement = Placement(target, [report])
-    for candidate, model in placement.models(report):
+    for candidate, device_type in placement.device_types(report):
         if matches(device, candidate.kind, candidate.name):
-            return model
+            return device_type
     raise no_device(target.name, device, ClusterState(placement.pools, 1, placement.problems(report)))
 
 
 class InProcessWorker:
     """Runs a measurer's jobs on a node in this process, one at a time."""
 
-    def __init__(self, node: Node, model: DeviceType) -> None:
-        self._node, self._device, self.pools = node, model.device, {model.key: Pool(model, 1, 1)}
+    def __init__(self, node: Node, device_type: DeviceType) -> None:
+        self._node, self._device, self.pools = node, device_type.device, {device_type.key: Pool(device_type, 1, 1)}
 
-    async def run(self, model: str, job: Job) -> Done:
+    async def run(self, device_type: str, job: Job) -> Done:
         assert isinstance(job, BuildJob | CheckJob)
         return Done(0, self._node.build(job) if isinstance(job, BuildJob) else self._node.verify(job, self._device), 0)
 
 
-def _in_this_process(target: Target, job: MeasureJob, model: DeviceType, data: Path, checked: bool) -> Measurement:
+def _in_this_process(
+    target: Target, job: MeasureJob, device_type: DeviceType, data: Path, checked: bool
+) -> Measurement:
     from farm.workers.measure import measure
 
     for name in os.environ.keys() - without_passwords(os.environ).keys():
         del os.environ[name]
     with tempfile.TemporaryDirectory() as folder:
         try:
-            runner = target.runner(model.device.arch if model.device.is_simulated else None)
-            return measure(runner, job, model.device, data, data if checked else None, Path(folder))[0]
+            runner = target.runner(device_type.device.arch if device_type.device.is_simulated else None)
+            return measure(runner, job, device_type.device, data, data if checked else None, Path(folder))[0]
         except CandidateError as error:
             return error.measurement()
 
 
 class _Run:
     def __init__(
-        self, node: Node, problem: Problem, model: DeviceType, folder: Path, note: Callable[[str], None]
+        self, node: Node, problem: Problem, device_type: DeviceType, folder: Path, note: Callable[[str], None]
     ) -> None:
-        self._node, self._problem, self._model, self._folder, self._note = node, problem, model, folder, note
-        self.space, self._workloads = problem.space(model), Workloads(folder, node.forget)
-        self._measurer = Measurer(InProcessWorker(node, model), problem, model, self._workloads)
+        self._node, self._problem, self._device_type, self._folder, self._note = (
+            node,
+            problem,
+            device_type,
+            folder,
+            note,
+        )
+        self.space, self._workloads = problem.space(device_type), Workloads(folder, node.forget)
+        self._measurer = Measurer(InProcessWorker(node, device_type), problem, device_type, self._workloads)
         self.checked_on = [USUAL]
 
     async def judge(self, candidate: Candidate, debug: bool) -> Measurement:
@@ -108,20 +118,20 @@ class _Run:
         with contextlib.closing(self._workloads):
             async with self._workloads.use(self._problem) as usual:
                 with kernel.blamed():
-                    built = self._node.build(self._problem.build_job(candidate, self._model, debuggable=debug))
+                    built = self._node.build(self._problem.build_job(candidate, self._device_type, debuggable=debug))
                 if isinstance(built, Measurement):
                     return built
                 job = MeasureJob(usual.workload, (built,), None)
                 if debug:
                     return _in_this_process(
-                        kernel.target, job, self._model, self._folder / usual.workload.key, kernel.has_reference
+                        kernel.target, job, self._device_type, self._folder / usual.workload.key, kernel.has_reference
                     )
                 if not kernel.has_reference:
                     if isinstance(baseline := await self._measurer.build(default), Measurement):
                         raise WorkerError(f"the default, which is the reference, does not build: {baseline.error}")
                     self._measurer.judge_by(default, baseline)
                     job = dataclasses.replace(job, baseline=built if candidate == default else baseline)
-                began, (result,) = time.monotonic(), self._node.measure(job, self._model.device)
+                began, (result,) = time.monotonic(), self._node.measure(job, self._device_type.device)
                 if result.status != "ok":
                     return self._measurer.judged(result, built)
                 return await self._rejection(candidate, built, time.monotonic() - began) or result
@@ -176,8 +186,8 @@ def run_once(
         node = stack.enter_context(contextlib.closing(Node(target, folder, show_output=True, emulate=emulate)))
         stack.enter_context(telling_of_waits(note))
         try:
-            run = _Run(node, problem, model := local_device_type(node, target, device), folder, note)
-            config = chosen_config(problem, model, run.space, given)
+            run = _Run(node, problem, device_type := local_device_type(node, target, device), folder, note)
+            config = chosen_config(problem, device_type, run.space, given)
             # Not `asyncio.run`, which would put off Ctrl-C until the node's call returns.
             with contextlib.closing(asyncio.new_event_loop()) as loop:
                 result = loop.run_until_complete(run.judge(Candidate.of(config, sequence), debug))
@@ -186,12 +196,12 @@ def run_once(
     return {
         "kernel": kernel.spec.name,
         "shape": problem.shape,
-        "device": model.device.name,
+        "device": device_type.device.name,
         "config": config,
         "transforms": list(sequence),
         "status": result.status,
         "time_ms": result.time_ms,
-        "evidence": model.device.evidence,
+        "evidence": device_type.device.evidence,
         "error": result.error,
         "compared": kernel.has_reference or (not debug and (config != run.space.default or bool(sequence))),
         "checked_on": run.checked_on,

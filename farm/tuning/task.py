@@ -36,7 +36,7 @@ class TuningTask:
         self.stored_id: int | None = None  # if it had a winner before the run lost its cluster
 
     def __str__(self) -> str:
-        return f"{self.problem} on {self.record.model.device.name}"
+        return f"{self.problem} on {self.record.device_type.device.name}"
 
     @property
     def tuner(self) -> Tuner:
@@ -53,7 +53,9 @@ class TuningTask:
     async def start(self) -> None:
         """Find the task in the store, and take up what is known of it."""
         assert self._storage is not None
-        self.record = await identified(self.problem, self.record.model, self.measurer, self._storage, self._is_local)
+        self.record = await identified(
+            self.problem, self.record.device_type, self.measurer, self._storage, self._is_local
+        )
         self._tuner = Tuner(self.options, self.record, self._space, self.measurer, self._storage, self.progress)
 
     async def open(self, budget_s: float) -> None:

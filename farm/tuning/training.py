@@ -36,9 +36,9 @@ class Course:
     estimates: bool = False
     seed: int = 0
     force: bool = False
-    # Whether to hold out some trials of every task. SweepResult after night those are the same, so they judge fairly.
+    # Whether to hold out some trials of every task. In every sweep those are the same, so they judge fairly.
     by_trials: bool = False
-    rival: "Policy | None" = None  # to be scored on them too
+    baseline: "Policy | None" = None  # to be scored on them too
 
     @property
     def checkpoint(self) -> Path:
@@ -143,7 +143,7 @@ def train(course: Course, db: str | None, progress: Progress) -> dict[str, Any]:
         finally:
             progress.close()
         scored = {"score": file.Policy(network=training.network), "untrained_score": file.Policy()}
-        for name, policy in (scored | ({"rival_score": course.rival} if course.rival else {})).items():
+        for name, policy in (scored | ({"baseline_score": course.baseline} if course.baseline else {})).items():
             record[name] = score(policy, held_out) if held_out else None
     name = file.save(course.to, training.network, record := record | {"steps": training.done})
     course.checkpoint.unlink(missing_ok=True)

@@ -43,7 +43,7 @@ class Tuner:
     ) -> None:
         self._options, self._measurer, self._progress = options, measurer, progress
         self._default, kernel = Candidate.of(space.default), measurer.problem.kernel
-        self._evidence, self._joint = task.model.device.evidence, kernel.searches_transforms
+        self._evidence, self._joint = task.device_type.device.evidence, kernel.searches_transforms
         self._history = TrialHistory(kernel, space, self._evidence)
         self._incumbent = Incumbent(storage, task, self._history, self._default)
         self.task_id = self._incumbent.task_id

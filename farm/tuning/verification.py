@@ -17,7 +17,7 @@ from farm.text.formatting import gist
 from farm.tuning.measurer import Measurer
 
 # A kernel may take an integer for a count. So at first a call gets only so many times what a whole trial took.
-_PATIENCE, _LEAST_PATIENCE_S = 20, 1.0
+_TIMEOUT, _LEAST_TIMEOUT_S = 20, 1.0
 _NONE_PASSES = "no config that was tried passes it"
 
 
@@ -55,7 +55,7 @@ class Verifier:
         """Afterwards `rejection` has the verdict, which may have changed for builds that were checked earlier."""
         if self.has_checked(build.code):
             return
-        limit_s = max(_LEAST_PATIENCE_S, _PATIENCE * trial_s)
+        limit_s = max(_LEAST_TIMEOUT_S, _TIMEOUT * trial_s)
         checked = await self._run(build, limit_s)
         is_open = checked.failed() and self._first_failure(checked) is None
         if is_open and (default := await self._default()) and default[1].code != build.code:
@@ -118,7 +118,7 @@ class Verifier:
     async def constant_outputs(self, default: Build, trial_s: float) -> list[str]:
         """Those that the default, as the reference, gives alike on every data set."""
         if not self._facts:
-            await self._run(default, max(_LEAST_PATIENCE_S, _PATIENCE * trial_s))
+            await self._run(default, max(_LEAST_TIMEOUT_S, _TIMEOUT * trial_s))
         found = [set(facts["checksums"].items()) for facts in self._facts.values()]
         return sorted(name for name, _ in set.intersection(*found)) if found[1:] else []
 

@@ -16,6 +16,8 @@ _MOST_COMPARED = 12  # each with each
 
 
 class WrongDefault:
+    """Notices when other configs agree against a default that is the reference."""
+
     def __init__(
         self,
         measurer: Measurer,

@@ -218,9 +218,9 @@ def test_a_regression_is_the_next_sweeps_baseline_only_once_it_was_reported(stor
         first, second, third = (SweepStorage(database, (key, key), "s") for key in "abc")
         first.record(task, trials[0], None, Finding("new"))
         second.record(task, trials[1], None, Finding("regression"))
-        assert [(night.trial, third.build_of(night)) for night in third.nights(TASK)] == [(trials[0], BUILD)]
+        assert [(night.trial, third.build_of(night)) for night in third.earlier_results(TASK)] == [(trials[0], BUILD)]
         second.note(outcome="done")
-        assert [night.trial for night in third.nights(TASK)] == trials[::-1]
+        assert [night.trial for night in third.earlier_results(TASK)] == trials[::-1]
         carried_on = SweepStorage(database, ("other kernels", "a"), "s")
         assert (carried_on.id, carried_on.is_done(TASK)) == (first.id, True)
         carried_on.forget_stale({NASTY: {"edited"}})
@@ -228,12 +228,18 @@ def test_a_regression_is_the_next_sweeps_baseline_only_once_it_was_reported(stor
 
 
 def test_history_is_of_the_nearest_other_tasks_and_has_no_estimates(store_url):
-    emulator = DeviceType(dataclasses.replace(TASK.model.device, kind="emulator"), "nvrtc")
+    emulator = DeviceType(dataclasses.replace(TASK.device_type.device, kind="emulator", is_simulated=True), "nvrtc")
     others = [dataclasses.replace(TASK, shape={"N": 2**power}) for power in range(14, 3, -1)]
     with opened(store_url) as database:
         storage, own = begin(database)
-        for task in [TASK, *others, dataclasses.replace(TASK, kernel="k"), dataclasses.replace(TASK, model=emulator)]:
-            storage.commit(storage.open_task(task), [trial(1), trial(2), trial(3), trial(4, "crash")])
+        for task in [
+            TASK,
+            *others,
+            dataclasses.replace(TASK, kernel="k"),
+            dataclasses.replace(TASK, device_type=emulator),
+        ]:
+            trials, evidence = [trial(1), trial(2), trial(3), trial(4, "crash")], task.device_type.device.evidence
+            storage.commit(storage.open_task(task), [dataclasses.replace(each, evidence=evidence) for each in trials])
         history = storage.history(TASK.subject, own, estimates=False)
     assert [log.subject.shape["N"] for log in history] == [2**power for power in range(4, 12)]
     assert [each.time_ms for each in history[0].observations] == [2.0, 2.0, 2.0, None]

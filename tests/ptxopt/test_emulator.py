@@ -179,7 +179,7 @@ WRITE, READ = "st.shared.u32 [%r1], %t;\n", "ld.shared.u32 %r3, [%r2];\n"
         (0, LOCKED, None),
         (0, LOCKED.replace("membar.cta;", ""), "race"),
         (0, "st.shared.u32 [s+8192], 1;", "out of bounds"),
-        (0, "ld.global.u32 %r3, [%p0+-4];", "out of bounds, at offset -4 of x"),
+        (0, "ld.global.u32 %r3, [%p0+-4];", "out of bounds, at offset -4 of y"),
         (0, "ld.global.v4.u32 {%r0, %r1, %r2, %r3}, [%p0+8];", "16 bytes at a misaligned address"),
         (0, "mov.u64 %d0, 0; st.u32 [%d0], 1;", "in no allocation"),
         (0, "shr.u32 %r3, %t, 5; bar.sync %r3;", r"deadlocked barrier.*thread"),

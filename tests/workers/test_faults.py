@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from farm.records.job import Plan
+from farm.records.job import SamplingPlan
 from tests.support.kernel_specs import FAULTS, faulty_spec
 from tests.support.project import matching, wait_until
 from tests.support.rig import Rig
@@ -31,7 +31,7 @@ def test_gets_its_status(rig, module_project, fault):
 
 def test_among_interleaved_builds_only_the_guilty_fail(rig):
     faults = ("none", "later_crash", "floods", "alters_input", "works_once", "hangs")
-    measurements = rig.measure(*(rig.build(FAULT=fault) for fault in faults), plan=Plan(5, 5, 1000, 0))
+    measurements = rig.measure(*(rig.build(FAULT=fault) for fault in faults), plan=SamplingPlan(5, 5, 1000, 0))
     assert [each.status for each in measurements] == [FAULTS[fault][0] for fault in faults]
 
 
@@ -53,7 +53,7 @@ def test_a_default_that_is_plainly_wrong_is_no_reference(project, fault, cause):
 def test_a_frozen_sandbox_is_not_the_candidates_fault(project, thaws):
     spec = project.spec(params={"MICROSECONDS": [50_000]}, measure={"timeout_s": 0.5})
     with Rig(spec, environment=project.env) as rig, concurrent.futures.ThreadPoolExecutor(1) as pool:
-        measuring = pool.submit(rig.measure, rig.build(), plan=Plan(8, 8, 1000, 0))
+        measuring = pool.submit(rig.measure, rig.build(), plan=SamplingPlan(8, 8, 1000, 0))
         (child,) = wait_until(
             lambda: matching(project.processes(), lambda each: any("timer.so" in m.path for m in each.memory_maps()))
         )

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from farm.records.job import Plan
+from farm.records.job import SamplingPlan
 from farm.workers import host_cpu, interruptions
 from tests.support.rig import Rig
 
@@ -32,7 +32,7 @@ class Host:
         return took_ms
 
     def take(self, count, budget_ms=1e9):
-        timer = interruptions.RetakingTimer(self.timer, Plan(count, count, budget_ms, 0))
+        timer = interruptions.RetakingTimer(self.timer, SamplingPlan(count, count, budget_ms, 0))
         samples = [timer(1) for _ in range(count)]
         return samples, timer.conditions(samples), self.calls
 

@@ -13,7 +13,9 @@ def cpu(name):
 
 def summary(target, *reports):
     pools = Placement(TARGETS[target], reports).pools.values()
-    return sorted((pool.model.device.name, pool.model.toolchain, pool.devices, pool.build_slots) for pool in pools)
+    return sorted(
+        (pool.device_type.device.name, pool.device_type.toolchain, pool.devices, pool.build_slots) for pool in pools
+    )
 
 
 def test_any_node_with_the_toolchain_builds_for_a_gpu():

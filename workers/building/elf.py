@@ -15,6 +15,8 @@ _FUNCTION_TYPES = (0, 2, 10)  # untyped (from assembly), plain, indirect
 
 @dataclass(frozen=True)
 class Section:
+    """One section of an ELF file."""
+
     name: str
     type: int
     flags: int

@@ -185,17 +185,19 @@ class Dispatcher:
     def _assign(self) -> None:
         full: set[tuple[str, type]] = set()
         for job in self._jobs.values():
-            kind = (job.request.model, type(job.request.job))
+            kind = (job.request.device_type, type(job.request.job))
             if job.holder is None and kind not in full and not self._place(job):
                 full.add(kind)
 
     def _place(self, job: _Job) -> bool:
-        pool, work = self._placement.pools.get(job.request.model), job.request.job
+        pool, work = self._placement.pools.get(job.request.device_type), job.request.job
         if pool is None:
             return False  # it waits for a node of its model to come back
         states = [(state, state.report) for state in self._states.values() if state.report]
         if isinstance(work, BuildJob | DigestJob):
-            able: list[_Place] = [(each, None) for each, its in states if self._placement.can_build(its, pool.model)]
+            able: list[_Place] = [
+                (each, None) for each, its in states if self._placement.can_build(its, pool.device_type)
+            ]
             builder = max((state for state, _ in _soundest(able)), key=lambda state: state.free_slots)
             if not builder.free_slots:
                 return False
@@ -207,8 +209,8 @@ class Dispatcher:
         places: list[_Place] = [
             (state, device)
             for state, report in states
-            for device, model in self._placement.models(report)
-            if model.key == job.request.model and device.cores >= work.workload.method.threads
+            for device, device_type in self._placement.device_types(report)
+            if device_type.key == job.request.device_type and device.cores >= work.workload.method.threads
         ]
         for state, device in _soundest(places):
             if device in state.free_devices:

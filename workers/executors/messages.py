@@ -21,8 +21,10 @@ class Start:
 
 @dataclass(frozen=True)
 class Submit:
+    """Run a job on a device type."""
+
     ticket: int  # which its `Done` or `Lost` will bear
-    model: str  # DeviceType.key
+    device_type: str  # DeviceType.key
     job: Job
 
 
@@ -44,7 +46,7 @@ class Forget:
 class Pool:
     """The devices of one model, and the cores that can build for them."""
 
-    model: DeviceType
+    device_type: DeviceType
     devices: int
     build_slots: int
 
@@ -66,6 +68,8 @@ class ClusterState:
 
 @dataclass(frozen=True)
 class Done:
+    """A job's result."""
+
     ticket: int
     result: Any  # what the node's method for that kind of job returns
     seconds: float  # for which it held its device or its core
@@ -81,6 +85,8 @@ class Lost:
 
 @dataclass(frozen=True)
 class Notice:
+    """A warning for the user."""
+
     text: str
 
 

@@ -29,16 +29,20 @@ class Placement:
         counted = Counter(report.toolchain for report in reports if report.toolchain and report.cores)
         ranked = dict.fromkeys([*(earlier._lent if earlier else ()), *(name for name, _ in counted.most_common())])
         self._lent: list[str] = [] if target.can("native") else [name for name in ranked if name in counted]
-        models = [model for report in reports for _, model in self.models(report)]
-        models.sort(key=lambda model: model.device.cores)  # the last of each model, with most cores, stands for it
-        counts = Counter(model.key for model in models)
+        device_types = [device_type for report in reports for _, device_type in self.device_types(report)]
+        device_types.sort(
+            key=lambda device_type: device_type.device.cores
+        )  # the last of each model, with most cores, stands for it
+        counts = Counter(device_type.key for device_type in device_types)
         pools = [
-            Pool(model, counts[key], sum(report.cores for report in reports if self.can_build(report, model)))
-            for key, model in {model.key: model for model in models}.items()
+            Pool(
+                device_type, counts[key], sum(report.cores for report in reports if self.can_build(report, device_type))
+            )
+            for key, device_type in {device_type.key: device_type for device_type in device_types}.items()
         ]
-        self.pools = {pool.model.key: pool for pool in pools if pool.build_slots}
+        self.pools = {pool.device_type.key: pool for pool in pools if pool.build_slots}
 
-    def models(self, report: NodeReport) -> Iterator[tuple[Device, DeviceType]]:
+    def device_types(self, report: NodeReport) -> Iterator[tuple[Device, DeviceType]]:
         """Each of a node's devices that can be built for, with its model."""
         for device in report.devices:
             if fitting := [name for name in self._toolchains(report) if not self._objection(name, device)]:
@@ -49,11 +53,12 @@ class Placement:
         each = ([self._objection(name, device) for name in self._toolchains(report)] for device in report.devices)
         return (*report.problems, *dict.fromkeys(str(its[0]) for its in each if its and all(its)))
 
-    def can_build(self, report: NodeReport, model: DeviceType) -> bool:
+    def can_build(self, report: NodeReport, device_type: DeviceType) -> bool:
         same_cpu = any(
-            (device.name, device.arch) == (model.device.name, model.device.arch) for device in report.devices
+            (device.name, device.arch) == (device_type.device.name, device_type.device.arch)
+            for device in report.devices
         )
-        return report.toolchain == model.toolchain and (same_cpu or not self._target.can("native"))
+        return report.toolchain == device_type.toolchain and (same_cpu or not self._target.can("native"))
 
     def _toolchains(self, report: NodeReport) -> list[str]:
         return [*([report.toolchain] if report.cores and report.toolchain else []), *self._lent]

@@ -19,7 +19,7 @@ from farm.workers.sandbox import lifeline
 # In memory shared with the owner: when the current step began, and which build it belongs to.
 PULSE = struct.Struct("dq")
 NOBODY = -1
-_PATIENCE_S = 600.0  # not endless: a candidate that has corrupted the process can hang our own code
+_TIMEOUT_S = 600.0  # not endless: a candidate that has corrupted the process can hang our own code
 
 _pulse = mmap.mmap(-1, PULSE.size)  # outside a sandbox nobody reads it
 
@@ -32,7 +32,7 @@ def step(owner: int = NOBODY) -> None:
 @contextlib.contextmanager
 def waiting(owner: int = NOBODY) -> Iterator[None]:
     """Stop the deadline's clock, for waits and for work that are no candidate's doing."""
-    _pulse[:] = PULSE.pack(time.monotonic() + _PATIENCE_S, owner)
+    _pulse[:] = PULSE.pack(time.monotonic() + _TIMEOUT_S, owner)
     try:
         yield
     finally:

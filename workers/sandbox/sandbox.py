@@ -84,8 +84,8 @@ class _Child:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.pid, number)
 
-    def exit_code(self, patience_s: float = 0) -> int | None:
-        deadline, pause = time.monotonic() + patience_s, 0.0005
+    def exit_code(self, wait_s: float = 0) -> int | None:
+        deadline, pause = time.monotonic() + wait_s, 0.0005
         while self._exit_code is None:
             self._exit_code = self._server.exit_code(self.pid)
             if self._exit_code is not None or time.monotonic() >= deadline:
@@ -104,7 +104,7 @@ class _Child:
     def end(self) -> None:
         self.signal(signal.SIGKILL)
         with self._resources, contextlib.suppress(WorkerError):
-            self.exit_code(patience_s=10)
+            self.exit_code(wait_s=10)
 
 
 class Sandbox:
@@ -185,7 +185,7 @@ class Sandbox:
 
     @staticmethod
     def _death(child: _Child) -> ChildError:
-        code = child.exit_code(patience_s=5)
+        code = child.exit_code(wait_s=5)
         _, owner = PULSE.unpack(child.pulse)
         if code is None:
             cause = "broke the connection to its sandbox"

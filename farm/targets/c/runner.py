@@ -119,7 +119,8 @@ class _Fenced(Loaded):
 
 
 class CpuRunner(HostCheckedRunner):
-    MIN_SAMPLE_MS: ClassVar[float] = 0.4
+    """Calls C kernels in this process."""
+
     RUNS_ON_THIS_THREAD: ClassVar[bool] = True
 
     @staticmethod

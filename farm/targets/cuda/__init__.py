@@ -13,14 +13,24 @@ def _objection(toolchain: str, device: Device) -> str | None:
     return objection(toolchain, device)
 
 
-PTX_TARGET = Target(
-    name="ptx",
+TARGET = Target(
+    name="cuda",
     device_kind="cuda",
-    toolchain_module="farm.targets.cuda.ptx_toolchain",
+    toolchain_module="farm.targets.cuda.toolchain",
     runner_module="farm.targets.cuda.runner",
     loader_module="farm.targets.cuda.loader",
     capabilities=frozenset(
-        {"launch", "shared_bytes", "symbol", "transforms", "timer", "energy", "cold_cache", "reuse_sandbox"}
+        {
+            "launch",
+            "shared_bytes",
+            "symbol",
+            "templates",
+            "transforms",
+            "timer",
+            "energy",
+            "cold_cache",
+            "reuse_sandbox",
+        }
     ),
     default_limits={
         "capability": 80,
@@ -30,19 +40,21 @@ PTX_TARGET = Target(
         "l2_bytes": 4 << 20,
     },
     debug_flags=("-lineinfo",),
+    language="cuda",
+    suffix="cu",
     emulator_module="farm.targets.cuda.emulator",
     default_arch="sm_80",
     dispatcher=Path(__file__).with_name("dispatch.c.jinja"),
-    objection=_objection,
-)
-TARGET = dataclasses.replace(
-    PTX_TARGET,
-    name="cuda",
-    toolchain_module="farm.targets.cuda.toolchain",
-    capabilities=PTX_TARGET.capabilities | {"templates"},
-    language="cuda",
-    suffix="cu",
     model=ModelSupport(
         rank=1, runtime=Path(__file__).with_name("cuda.inc"), is_precompiled=True, takes_device_arrays=True
     ),
+    objection=_objection,
+)
+PTX_TARGET = dataclasses.replace(
+    TARGET,
+    name="ptx",
+    toolchain_module="farm.targets.cuda.ptx_toolchain",
+    capabilities=TARGET.capabilities - {"templates"},
+    language=None,
+    model=None,
 )

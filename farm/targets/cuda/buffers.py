@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from farm.records.kernel import DTYPE_BYTES, Arg
-from farm.targets.cuda.context import RESULT_WORDS, Context, failing_as, word
+from farm.targets.cuda.context import RESULT_WORDS, GpuContext, failing_as, word
 from farm.targets.cuda.masters import Masters
 from farm.workers.arrays import Array, Bytes
 from farm.workers.buffers import GUARD_BYTES, Buffers, Master, Region
@@ -24,7 +24,7 @@ class DeviceBuffers(Buffers):
     """`addresses` are of whole allocations. Where the GPU has no room for a master, the host does the work."""
 
     def __init__(
-        self, context: Context, masters: Masters, buffers: Sequence[Arg], addresses: Mapping[str, int]
+        self, context: GpuContext, masters: Masters, buffers: Sequence[Arg], addresses: Mapping[str, int]
     ) -> None:
         super().__init__(self._download, self._upload)
         self._context, self._driver, self._masters, self._addresses = context, context.driver, masters, addresses

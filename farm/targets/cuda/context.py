@@ -38,7 +38,7 @@ def word(number: int) -> Array:
     return np.array(number, np.uint64)
 
 
-class Context:
+class GpuContext:
     """A stream, two events, and the farm's own kernels. They are PTX, so that a node needs no compiler for them."""
 
     def __init__(self, driver: Driver, device: Device) -> None:
@@ -77,12 +77,12 @@ class Context:
         return list(map(int, results))
 
 
-_contexts: dict[int, Context] = {}
+_contexts: dict[int, GpuContext] = {}
 
 
-def context_of(device: Device) -> Context:
+def context_of(device: Device) -> GpuContext:
     """It lasts as long as the process."""
     if device.index not in _contexts:
         with failing_as(None):
-            _contexts[device.index] = Context(gpus.driver(), device)
+            _contexts[device.index] = GpuContext(gpus.driver(), device)
     return _contexts[device.index]

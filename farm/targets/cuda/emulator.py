@@ -153,6 +153,8 @@ class _Emulated(Loaded):
 
 
 class EmulatorRunner(HostCheckedRunner):
+    """Runs PTX on the emulator."""
+
     @staticmethod
     def devices(arch: str | None) -> list[Device]:
         """One for each core: estimates do not disturb each other."""

@@ -22,6 +22,8 @@ _MOVE = _NO_DESTRUCTOR_SYNC = 1
 
 
 class DeviceAttribute(IntEnum):
+    """The values of `CUdevice_attribute` that the farm asks for."""
+
     MAX_THREADS_PER_BLOCK = 1
     CLOCK_RATE = 13
     MULTIPROCESSOR_COUNT = 16
@@ -32,12 +34,16 @@ class DeviceAttribute(IntEnum):
 
 
 class FunctionAttribute(IntEnum):
+    """The values of `CUfunction_attribute` that the farm uses."""
+
     MAX_THREADS_PER_BLOCK = 0
     SHARED_SIZE_BYTES = 1
     MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 
 
 class DriverError(FarmError):
+    """An error code from NVIDIA's driver."""
+
     def __init__(self, message: str, code: int = 0) -> None:
         super().__init__(message)
         self.code = code  # a CUresult

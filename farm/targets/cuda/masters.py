@@ -4,7 +4,7 @@ import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from farm.targets.cuda.context import RESULT_WORDS, Context, word
+from farm.targets.cuda.context import RESULT_WORDS, GpuContext, word
 from farm.workers.buffers import Master
 
 _SHARE_OF_MEMORY = 0.25
@@ -19,7 +19,7 @@ class _Copy(NamedTuple):
 class Masters:
     """A stray write may reach a copy without a fault, so each job checks a copy's checksum before it relies on it."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: GpuContext) -> None:
         self._context, self._driver = context, context.driver
         self._copies: dict[Hashable, _Copy] = {}  # the longest unused first
         self._in_use: set[Hashable] = set()
@@ -72,5 +72,5 @@ class Masters:
 
 
 @functools.cache
-def masters_of(context: Context) -> Masters:
+def masters_of(context: GpuContext) -> Masters:
     return Masters(context)

@@ -12,6 +12,8 @@ _ARCHITECTURE = re.compile(r"(sm|compute)_(\d{2,3})([af]?)")
 
 
 class Architecture(NamedTuple):
+    """One architecture that nvcc's flags ask for."""
+
     is_real: bool  # machine code, and not PTX
     capability: int
     suffix: str  # "a" for that very architecture, "f" for its family
@@ -34,6 +36,8 @@ class Architecture(NamedTuple):
 
 @dataclass
 class Flags:
+    """nvcc's flags, sorted by the tool that takes them."""
+
     compiler: list[str] = field(default_factory=list)  # for CUDA C++
     ptxas: list[str] = field(default_factory=list)
     # What nvcc would put in its fat binary, each with the PTX that it is made from.

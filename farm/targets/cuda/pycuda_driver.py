@@ -33,6 +33,8 @@ def _translated(function: Callable[P, T]) -> Callable[P, T]:
 
 
 class PycudaDriver(Driver):
+    """NVIDIA's driver through pycuda."""
+
     name = f"pycuda {pycuda.VERSION_TEXT}"
 
     @_translated

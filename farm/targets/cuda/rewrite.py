@@ -16,6 +16,8 @@ from ptxopt.syntax import PtxError
 
 @dataclass(frozen=True)
 class Rewritten:
+    """A candidate's PTX after its transforms."""
+
     ptx: bytes
     features: Mapping[str, float] | None = None
     offered: tuple[str, ...] = ()

@@ -28,6 +28,8 @@ USUAL_SHARED_BYTES = 48 << 10
 
 
 class CudaRunner(Runner):
+    """Launches kernels on an NVIDIA GPU."""
+
     MIN_SAMPLE_MS: ClassVar[float] = 0.2  # events tick in about half a microsecond
     RUNS_ON_THIS_THREAD: ClassVar[bool] = False
 

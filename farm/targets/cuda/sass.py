@@ -15,6 +15,8 @@ _LINE = re.compile(
 
 
 class Instruction(NamedTuple):
+    """One SASS instruction."""
+
     name: str  # with its modifiers, as in HMMA.16816.F32
     loop_start: int | None  # for a branch backwards, the place of its target
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from farm.targets.cuda.context import Context, failing_as
+from farm.targets.cuda.context import GpuContext, failing_as
 from farm.workers.runner import Loaded
 
 Enqueue = Callable[[], None]  # puts work on the context's stream
@@ -20,7 +20,7 @@ class Launches(Loaded):
     """One call is all of `launches`. The `resets` come before each timed call, off the clock."""
 
     def __init__(
-        self, context: Context, launches: Sequence[Enqueue], resets: Sequence[Enqueue] = (), as_graph: bool = False
+        self, context: GpuContext, launches: Sequence[Enqueue], resets: Sequence[Enqueue] = (), as_graph: bool = False
     ) -> None:
         self._context, self._driver = context, context.driver
         self._launches, self.resets, self._as_graph = list(launches), resets, as_graph
@@ -93,7 +93,7 @@ class Launches(Loaded):
 class SelfTimed(Loaded):
     """Checked as it will be exported, and timed as a copy that reads its multiprocessor's clock."""
 
-    def __init__(self, context: Context, plain: Launches, timed: Launches, counter: int, kilohertz: int) -> None:
+    def __init__(self, context: GpuContext, plain: Launches, timed: Launches, counter: int, kilohertz: int) -> None:
         self._driver, self._plain, self._timed = context.driver, plain, timed
         self._counter, self._kilohertz = counter, kilohertz
 

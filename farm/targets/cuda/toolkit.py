@@ -38,6 +38,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Toolkit:
+    """The NVRTC and the ptxas that were chosen."""
+
     ptxas: Part
     nvrtc: Part | None  # None if there is none whose PTX this ptxas reads
 

@@ -61,6 +61,8 @@ class _Check(Loaded):
 
 
 class MetalRunner(HostCheckedRunner):
+    """Runs a Metal kernel's check on the CPU."""
+
     @staticmethod
     def devices(arch: str | None) -> list[Device]:
         """One for each core."""

@@ -66,7 +66,8 @@ class _Program(Loaded):
 
 
 class OpenClRunner(HostCheckedRunner):
-    MIN_SAMPLE_MS: ClassVar[float] = 0.4
+    """Launches kernels on an OpenCL device."""
+
     RUNS_ON_THIS_THREAD: ClassVar[bool] = False
 
     @staticmethod

@@ -37,6 +37,8 @@ def passed(value: Array) -> tuple[str, int | float]:
 
 
 class Instance:
+    """A WebAssembly module with its memory."""
+
     def __init__(self, binary: bytes) -> None:
         wasmtime = api()
         self.store = wasmtime.Store(engine())

@@ -79,7 +79,6 @@ class _Module(Loaded):
 class WasmRunner(HostCheckedRunner):
     """A module can reach only its own memory, so the buffers move to whichever module is called."""
 
-    MIN_SAMPLE_MS: ClassVar[float] = 0.4
     RUNS_ON_THIS_THREAD: ClassVar[bool] = True
 
     @staticmethod

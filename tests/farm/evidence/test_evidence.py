@@ -6,7 +6,7 @@ import pytest
 
 from farm.evidence import rates
 from farm.records.errors import FarmError
-from farm.records.job import Plan
+from farm.records.job import SamplingPlan
 from tests.support import standin
 from tests.support.project import ROOT
 from tests.support.rig import Rig
@@ -103,7 +103,7 @@ def test_tuning_for_energy(project):
 def test_energy_from_power_alone_and_from_nothing(project, farm_here):
     spec = frugal_spec(project)
     with Rig(spec, environment=standin.environment(STANDIN_NVML='[{"counter": null}]')) as rig:
-        (measured,) = rig.measure(rig.build(), plan=Plan(1, 3, 1, 0.1))
+        (measured,) = rig.measure(rig.build(), plan=SamplingPlan(1, 3, 1, 0.1))
         assert measured.cost == pytest.approx(256 * measured.time_ms / 1000, 0.05)
     with pytest.raises(FarmError, match="Stand-in 3090 cannot measure energy"):
         Rig(spec, environment=standin.environment(STANDIN_NVML='[{"counter": null, "watts": null}]'))

@@ -41,17 +41,17 @@ def night_on(machine):
     return SweepResult(1, "v1", "gcc 12", "550", {}, trial, Finding("new", noise=noise_of([trial.measurement])))
 
 
-def verdict(last, machine, rival_ms=None):
+def verdict(last, machine, baseline_ms=None):
     winner = Winner(asyncio.run(machine.recheck(CANDIDATE, 0)), None, None)
     return asyncio.run(
-        Comparison(machine, winner, [night_on(last)], 0.05, 0).finding([rival_ms] if rival_ms else [])
+        Comparison(machine, winner, [night_on(last)], 0.05, 0).finding([baseline_ms] if baseline_ms else [])
     ).verdict
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_side_by_side_it_sees_through_drift(seed):
     def tonight(time_ms, speed):
-        return verdict(Machine(1, 0.04, [1]), Machine(time_ms, 0.04, [speed], seed), rival_ms=1)
+        return verdict(Machine(1, 0.04, [1]), Machine(time_ms, 0.04, [speed], seed), baseline_ms=1)
 
     assert [tonight(1.15, 1.3), tonight(1.03, 0.8), tonight(0.85, 0.8)] == ["regression", "same", "gain"]
 
@@ -62,7 +62,7 @@ def test_against_the_stored_time():
     assert verdict(Machine(1, quiet, [1]), Machine(1.04, quiet, [1])) == "same"
     assert verdict(Machine(1, quiet, [1]), Machine(1, quiet, [0.8, 0.8, 1])) == "same"  # a slow spell that passes
     assert verdict(Machine(1, 0.04, [1]), Machine(1, 0.04, [0.85])) == "same"  # a shared machine
-    assert verdict(Machine(1, quiet, [1]), Machine(1, quiet, [0.8]), rival_ms=1) == "regression"  # a slower driver
+    assert verdict(Machine(1, quiet, [1]), Machine(1, quiet, [0.8]), baseline_ms=1) == "regression"  # a slower driver
 
 
 def test_it_names_what_changed():
@@ -70,7 +70,7 @@ def test_it_names_what_changed():
     task = Task("k", "v1", "cuda", {}, DeviceType(device := Device("cuda", "GPU", "sm_90", "550", 1, {}), "gcc 12"), {})
     assert changes(task, last, is_allowed=True) == {}
     other = dataclasses.replace(
-        task, version="v2", model=DeviceType(dataclasses.replace(device, driver="560"), "gcc 13")
+        task, version="v2", device_type=DeviceType(dataclasses.replace(device, driver="560"), "gcc 13")
     )
     assert changes(other, last, is_allowed=False) == {
         "source": ["v1", "v2"],

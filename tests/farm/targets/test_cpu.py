@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from farm.records.job import Plan
+from farm.records.job import SamplingPlan
 from farm.targets.c import toolchain as c_toolchain
 from ptxopt.file_cache import FileCache
 from tests.support import tools
@@ -125,7 +125,7 @@ def test_builds_pause_while_any_farm_times_on_the_cpu(project):
         slow = timer.build(MICROSECONDS=100_000)
         building = threads.submit(builder.build)
         (assembler,) = wait_until(lambda: running(project, "as", "x86_64-linux-gnu-as"), 10)
-        timing = threads.submit(timer.measure, slow, plan=Plan(25, 25, 1e9, 0))
+        timing = threads.submit(timer.measure, slow, plan=SamplingPlan(25, 25, 1e9, 0))
         wait_until(lambda: assembler.status() == psutil.STATUS_STOPPED, 10)
         spent = assembler.cpu_times()
         time.sleep(1)

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from farm.records.job import Plan
+from farm.records.job import SamplingPlan
 from farm.records.measurement import WorkerError
 from farm.targets.cuda import emulator
 from tests.support import standin
@@ -237,7 +237,7 @@ class TestChecksOnTheDevice:
             assert sum(int(size) for _, size in logged(log, "moved")) > 3 * 4 * self.SIZE
             log.unlink()
             assert rig.trial(WRONG_AT=70_001).error.startswith("y[70001] is ")
-            assert rig.measure(rig.build(), plan=Plan(3, 3, 1, 1))[0].status == "ok"
+            assert rig.measure(rig.build(), plan=SamplingPlan(3, 3, 1, 1))[0].status == "ok"
         assert sum(int(size) for _, size in logged(log, "moved")) < 24 << 10
 
     def test_a_gpu_with_no_room_for_the_copies_is_checked_from_the_host(self, project):

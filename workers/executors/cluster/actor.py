@@ -10,6 +10,8 @@ from farm.workers.version import code_key
 
 
 class FarmWorker(Node):
+    """A `Node` as a Ray actor."""
+
     def __init__(self, target: Target, emulate: str | None, code: str) -> None:
         if code != code_key():
             raise FarmError("it runs another version of kernelfarm than the coordinator")

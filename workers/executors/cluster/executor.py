@@ -46,6 +46,8 @@ def _environment() -> dict[str, str]:
 
 
 class RayExecutor:
+    """Runs jobs on a Ray cluster, through a driver process."""
+
     def __init__(self, start: Start, address: str, deliver: Callable[[Event], None]) -> None:
         head = _head_of(address)
         self._address, self._deliver, self._closing = address, deliver, False

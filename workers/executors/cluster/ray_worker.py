@@ -37,6 +37,8 @@ def survey(start: Start) -> Nodes | None:
 
 
 class RayWorker:
+    """The dispatcher's handle on one node's actor."""
+
     def __init__(self, start: Start, node: Mapping[str, Any]) -> None:
         self.name, self._folder = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})", start.folder
         self._cores, self._gpus = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
