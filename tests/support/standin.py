@@ -13,7 +13,7 @@ BUILT = Path(sys.prefix) / "standin"
 def environment(gpus="Stand-in 3090:sm_86", binding="ctypes", **more):
     if not (BUILT / "libcuda.so.1").exists():
         tools.lacking("the stand-in driver is not built; run `make install`")
-    folders = [ROOT / "tests" / "standin"]
+    folders = [ROOT / "tests" / "standin", ROOT]  # an installation has neither `tests` nor `benchmarks`
     if binding == "pycuda":
         folders.append(BUILT / "with_pycuda")
         if not folders[-1].exists():
