@@ -37,8 +37,9 @@ DEFINITION_TIMEOUT_S = 60.0
 class Generated:
     """The operator at one shape."""
 
-    def __init__(self, spec: Spec, text: str, schedule: str | None, is_sparse: bool) -> None:
-        self._is_sparse = is_sparse and schedule is None
+    def __init__(self, spec: Spec, text: str, generator: "Generator") -> None:
+        schedule, self._schedule_name = generator.schedule, generator.schedule_name
+        self._is_sparse = generator.is_sparse and schedule is None
         self._spec, self._target, self.text, self._schedule = spec, TARGETS[spec.target], text, schedule
         self._operator = operator = Operator.from_json(text)
         self._spaces: dict[Machine, DerivedSpace] = {}
@@ -77,7 +78,7 @@ class Generated:
                 with deep_recursion():
                     source_of(scheduled(self._operator, machine, names, self._schedule)[1], self._spec.name)
             except ScheduleError as error:
-                raise FarmError(f"schedule: {error} (at {assignments(names)})") from None
+                raise FarmError(f"schedule: {self._schedule_name}: {error} (at {assignments(names)})") from None
 
     def recipe(self, limits: Mapping[str, int], checks_bounds: bool) -> Recipe:
         language, threads = self._target.language or "", self._spec.measure.threads
@@ -94,6 +95,7 @@ class Generator:
     definitions: Define
     key: str  # of the definition, the schedule and the compiler
     schedule: str | None = None  # the text of a hand-written one
+    schedule_name: str = "its text"  # for messages
     is_sparse: bool = False
     files: Sequence[Path] = ()  # that the definition and the schedule were read from
     _defined: dict[str, str] = field(default_factory=dict)
@@ -110,7 +112,7 @@ class Generator:
 
     def at(self, spec: Spec, shape: Shape) -> Generated:
         self.define([shape])
-        return Generated(spec, self._defined[digest(shape)], self.schedule, self.is_sparse)
+        return Generated(spec, self._defined[digest(shape)], self)
 
 
 def _define_in_sandbox(spec: SpecFile, function: UserFunction, shapes: Sequence[Shape]) -> list[str]:
@@ -145,4 +147,4 @@ def load_generator(spec: SpecFile, folder: Path) -> Generator:
         except FarmError as error:
             raise FarmError(f"schedule: {error}") from None
     whole = digest(generator_version(), key, spec.dtype, schedule, spec.options)
-    return Generator(define, whole, schedule, key == "int6_sparse_matmul", files)
+    return Generator(define, whole, schedule, spec.schedule or "", key == "int6_sparse_matmul", files)

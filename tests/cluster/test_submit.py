@@ -74,6 +74,16 @@ def test_ray_job_submit_from_a_folder_with_modules_of_our_names(head):
     assert result["config"] == {"MICROSECONDS": 300}
 
 
+def test_ray_job_submit_from_a_clone_with_its_links(head):
+    project = Project(head.path("/tmp/whole"))
+    for name in ("db", "farm", "kernelgen", "ptxopt", "search", "workers"):
+        shutil.copytree(ROOT / name, project.folder / name, symlinks=True, ignore=shutil.ignore_patterns("*.pyc"))
+    project.spec(name="cloned")
+    submit = "ray job submit --address http://127.0.0.1:8265 --working-dir ."
+    head.run(f"cd /tmp/whole && {submit} -- python -m farm.launch tune spec.toml")
+    assert json.loads(head.run("farm best cloned --json"))[0]["config"] == {"MICROSECONDS": 300}
+
+
 @pytest.mark.parametrize("name", ["cluster.yaml", "cluster-gpu.yaml"])
 def test_cluster_files_meet_rays_schema(name):
     config = prepare_config(yaml.safe_load((ROOT / "configs" / name).read_text()))

@@ -129,6 +129,9 @@ def test_several_winners_are_exported_with_a_dispatcher(tuned, tmp_path):
     (tmp_path / "main.c").write_text(CALLER)
     for linked in ("out/dispatch.c -pthread -ldl -lm", "out/kernel.so"):
         subprocess.run(f"cc -Wall -Wextra -Werror main.c {linked} && ./a.out", shell=True, cwd=tmp_path, check=True)
+    script = "import sys; old = {*sys.modules}; import farm; farm.load('out'); print(*sys.modules.keys() - old)"
+    new = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split()
+    assert {name.partition(".")[0] for name in new} - sys.stdlib_module_names == {"farm", "numpy", "ptxopt"}
     kernel = farm.load(out)
     for size in (128, 64):
         np.testing.assert_array_equal(kernel(x := np.arange(size, dtype=np.float32)), 2 * x)

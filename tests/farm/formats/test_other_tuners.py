@@ -171,7 +171,7 @@ def test_trials_as_t4_pass_the_schema_and_come_back(project, farm_here):
     with Database(Location.parse("farm.db"), writable=True) as database:
         storage = RunStorage(database, "k", "auto", 0, {})
         for kind, size, version in (("cuda", 8, "old"), ("cuda", 8, "v"), ("cuda", 9, "v"), ("emulator", 8, "v")):
-            device = Device(kind, kind, "sm_90", "", 1, {})
+            device = Device(kind, kind, "sm_90", "", 1, {}, is_simulated=kind == "emulator")
             measurements = [Measurement(status, (1.0, 2.0, 9.0) * (status == "ok")) for status in STATUSES]
             candidates = [Candidate.of({"X": x, "Y": "a"}, ("vec_ld",) * (x % 2)) for x in range(6)]
             trials = [

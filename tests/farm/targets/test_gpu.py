@@ -123,6 +123,35 @@ def test_the_dispatcher_picks_by_shape_and_by_gpu(project):
     assert lines == ["0 224", "0 224", "0 288", "1 96", "2 96", "288.0"]
 
 
+CHOSEN = """
+import ctypes, farm, numpy as np
+from tests.support.device import driver, pointer, to_device, to_host
+y, x = (to_device(np.ones(1, np.float32), 0) for _ in "yx")
+with driver().visiting(0):
+    ctypes.CDLL("out/kernel.so").twice_dispatch(ctypes.c_int64(1), pointer(y), pointer(x), None)
+print(to_host(y)[0] > 2, farm.load("out")(np.ones(1, np.float32))[0] > 2)
+"""
+
+
+def test_the_dispatcher_and_the_loader_choose_by_one_rank(project):
+    """Only the second GPU's winner gives more than 2, within the tolerance."""
+    source = "__global__ void twice(float *y, const float *x) { *y = *x * (2 + MARK * 1e-6f); }"
+    keys = {"shapes": [{"N": 1}], "launch": {"grid": 1, "block": 1}, "transforms": False}
+    for mark, name in enumerate(["First", "Second"]):
+        spec = own_spec(project, source, "2 * a['x']", params={"MARK": [mark]}, **keys)
+        project.farm("tune", spec, env=standin.environment(f"{name}:sm_86"))
+    manifest = project.json("export", "twice", "--to", "out")
+    assert [(each["device"], each["rank"]) for each in manifest["winners"]] == [("First", 1), ("Second", 2)]
+
+    def chosen(name):
+        return project.farm("-c", CHOSEN, program=[sys.executable], env=standin.environment(f"{name}:sm_86")).stdout
+
+    assert (chosen("Second"), chosen("Third")) == ("True True\n", "False False\n")
+    manifest["winners"][0]["rank"] = 3
+    project.write("out/kernel.json", json.dumps(manifest))
+    assert chosen("Third") == "False True\n"  # the loader goes by the manifest
+
+
 def test_run_on_the_emulator_names_the_thread_and_the_line(project):
     spec = gpu_spec(project, ["none", "overrun"])
     assert "estimated at" in project.farm("run", spec, "--device", "emulator:sm_75", "--transforms", "cache_cg").stdout

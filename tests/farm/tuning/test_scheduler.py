@@ -1,6 +1,8 @@
 """`tune` on the scheduler, with simulated workers; and what a program may pass to it as objects."""
 
 import functools
+import re
+import sys
 
 import numpy as np
 import pytest
@@ -72,6 +74,15 @@ def test_progress_counts_valid_configs_and_shows_no_speed_up(tmp_path, capsys):
     shown = capsys.readouterr().err
     assert ": 6 configs\n" in shown and "  6 trials in" in shown and "  best " in shown
     assert "x " not in shown.partition("configs")[2]
+
+
+def test_a_terminal_gets_a_bar_for_each_task(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    tuned(tmp_path, functools.partial(InlineExecutor, Recording(), devices=2), time_s=0.5)
+    shown = capsys.readouterr().err
+    assert re.search(r"N=1 .*━.* of 0.5 s; best .*\nN=2 .*━", shown), shown
+    assert shown.rindex("\x1b[?25h") > shown.rindex("\x1b[?25l")  # the cursor is back
 
 
 class Downwards(Strategy):
