@@ -179,8 +179,7 @@ class Database:
                 "fallback_application_name": f"kernelfarm {os.getpid()}",
             }
             return create_engine(
-                self.location.url,
-                connect_args={key: value for key, value in defaults.items() if key not in given},
+                self.location.url, connect_args={key: value for key, value in defaults.items() if key not in given}
             )
         if path.is_dir():
             raise FarmError(f"the store {path} is a folder; give --db a file's path")

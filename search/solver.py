@@ -62,9 +62,7 @@ class ParameterGroup:
         spent = 0
 
         def narrow(
-            constraints: Sequence[Expression],
-            domains: dict[str, Sequence[Value]],
-            ranges: dict[str, Interval],
+            constraints: Sequence[Expression], domains: dict[str, Sequence[Value]], ranges: dict[str, Interval]
         ) -> bool:
             """Strike out the values that can no longer be taken. False if that leaves no solution."""
             nonlocal spent

@@ -217,10 +217,7 @@ class Space:
     def _draw(self, group: ParameterGroup, generator: random.Random, effort: int) -> dict[str, Value] | None:
         def at_random(domains: Domains) -> tuple[str, Sequence[Value]]:
             # The parameter with the fewest values left goes first: a dead end shows there soonest.
-            name = min(
-                domains,
-                key=lambda name: len(domains[name]) / len(group.domains[name]) + generator.random() / 8,
-            )
+            name = min(domains, key=lambda name: len(domains[name]) / len(group.domains[name]) + generator.random() / 8)
             return name, generator.sample(domains[name], len(domains[name]))
 
         for _ in range(_REJECTIONS):

@@ -51,8 +51,7 @@ def night(searches: Sequence[Search], seed: int, budget: int, is_even: bool) -> 
         if not (open_ones := [at for at, task in enumerate(tasks) if known[at].trials < len(task.times_ms)]):
             break
         at = max(
-            open_ones,
-            key=lambda at: (True, -known[at].spent_s) if is_even else known[at].priority(time_s / _TASKS),
+            open_ones, key=lambda at: (True, -known[at].spent_s) if is_even else known[at].priority(time_s / _TASKS)
         )
         known[at].learn(tasks[at].times_ms[known[at].trials])
         known[at].spent_s += costs_s[at]

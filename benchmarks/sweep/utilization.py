@@ -1,18 +1,16 @@
 """How busy a sweep keeps simulated devices, and how many trials a second it can feed. All else is real."""
 
-import argparse
 import dataclasses
 import functools
 import math
 import random
-import sys
 import tempfile
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.report import Targets, print_machine
+from benchmarks.report import benchmark, targets
 from farm.records.device import NodeReport
 from farm.records.measurement import Measurement
 from farm.sweep.session import sweep
@@ -78,21 +76,13 @@ def _sweep(devices: int, sleep_s: float, time_s: float, strategy: str) -> tuple[
     return sum(seconds for seconds, _ in worker.sleeps) / devices / wall_s, wall_s, middle / (wall_s / 2)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--time", type=float, default=300, help="seconds for each sweep whose candidates sleep")
-    parser.add_argument("--devices", type=int, nargs="*", default=[1, 8, 32])
-    options, targets = parser.parse_args(), Targets()
-    print_machine()
-    for devices in options.devices:
-        busy, wall_s, rate = _sweep(devices, 2, options.time, "auto")
-        print(f"{devices} devices, 2 s a candidate: {busy:.1%} busy over {wall_s:.0f} s; {rate:.1f} trials a second")
-        targets.at_least(f"busy share of {devices}", busy, 0.9)
-        targets.at_most("wall time over the budget", wall_s / options.time, 1)
+@benchmark
+def main(seconds: float = 300, devices: list[int] | None = None) -> None:
+    """--seconds is the time of each sweep whose candidates sleep."""
+    for count in devices or (1, 8, 32):
+        busy, wall_s, rate = _sweep(count, 2, seconds, "auto")
+        print(f"{count} devices, 2 s a candidate: {busy:.1%} busy over {wall_s:.0f} s; {rate:.1f} trials a second")
+        targets.at_least(f"busy share of {count}", busy, 0.9)
+        targets.at_most("wall time over the budget", wall_s / seconds, 1)
     for strategy in ("auto", "random"):
         print(f"32 devices that take no time, {strategy}: {_sweep(32, 0, 60, strategy)[2]:.0f} trials a second")
-    return targets.missed
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -3,18 +3,14 @@
 The peer is the usual rule, the least mean, given the same 3,000 runs spread evenly.
 """
 
-import argparse
 import statistics
-import sys
 
-from benchmarks.report import Targets
+from benchmarks.report import benchmark, targets
 from tests.support.noise import RUNS, contest
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=20)
-    seeds = parser.parse_args().seeds
+@benchmark
+def main(seeds: int = 20) -> None:
     ours, peers = zip(*map(contest, range(seeds)), strict=True)
     for name, verdicts in (("kernelfarm", ours), ("least mean", peers)):
         errors = [verdict.error for verdict in verdicts]
@@ -23,12 +19,6 @@ def main() -> int:
             f"reported time off by {statistics.fmean(errors):+.2%} on average and {max(map(abs, errors)):.2%} at most; "
             f"at most {max(verdict.runs for verdict in verdicts)} timed runs"
         )
-    targets = Targets()
     targets.at_least("share of seeds won by the faster config", sum(each.found for each in ours) / seeds, 0.8)
     targets.at_most("largest error of the reported time, in %", 100 * max(abs(each.error) for each in ours), 1)
     targets.at_most("timed runs, in thousands", max(each.runs for each in ours) / 1000, RUNS / 1000)
-    return targets.missed
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -4,12 +4,12 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.report import Targets, print_machine
+from benchmarks.measuring import new_folder
+from benchmarks.report import benchmark, targets
 from farm.db.database import Database
 from farm.db.location import Location
 from farm.db.queries import tasks_with_winners
@@ -37,7 +37,7 @@ class _Stopwatch(SimulatedNode):
         return super().build(job)
 
 
-def time_per_trial(folder: Path, targets: Targets) -> None:
+def time_per_trial(folder: Path) -> None:
     """With workers that take no time, all of it is the coordinator's: proposing, committing and learning."""
     spec = write_spec(folder, {f"P{index}": range(10) for index in range(8)}, ["P0 + P1 <= 14", "P2 * P3 != 12"])
     simulate(spec, node := _Stopwatch(), 10_000 + _WINDOW, 0, folder / "farm.db")
@@ -72,7 +72,7 @@ def _medians(commands: Sequence[Sequence[str | Path]], rounds: int, fresh: Path 
     return [[statistics.median(column) for column in zip(*its, strict=True)] for its in figures]
 
 
-def huge_space(folder: Path, targets: Targets) -> None:
+def huge_space(folder: Path) -> None:
     specs = []
     for count in (3, 18):
         (place := folder / str(count)).mkdir()
@@ -89,7 +89,7 @@ def huge_space(folder: Path, targets: Targets) -> None:
     targets.at_most("coordinator's memory, 10^18 over 10^3", huge[1] / small[1], 1.2)
 
 
-def best_on_a_million(folder: Path, targets: Targets) -> None:
+def best_on_a_million(folder: Path) -> None:
     spec = write_spec(folder, {"X": range(10)})
     stores = []
     for count in (1000, 1_000_000):
@@ -110,15 +110,8 @@ def best_on_a_million(folder: Path, targets: Targets) -> None:
     targets.at_most("imports of ray, optuna and torch", len(imported & {"ray", "optuna", "torch"}), 0)
 
 
-def main() -> int:
-    print_machine()
-    targets = Targets()
+@benchmark
+def main() -> None:
     for part in (time_per_trial, huge_space, best_on_a_million):
-        with tempfile.TemporaryDirectory() as folder:
-            os.environ["FARM_CACHE"] = folder
-            part(Path(folder), targets)
-    return targets.missed
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        os.environ["FARM_CACHE"] = str(folder := new_folder())
+        part(folder)

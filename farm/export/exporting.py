@@ -24,12 +24,7 @@ def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
     if row["evidence"] == "imported":  # a table holds no code, so there is only the config to give
         return {"format_version": SINGLE_VERSION, **result_of(row), "files": []}
     build, measure = row["build"], row["spec"]["measure"]
-    assumes = {
-        "arch": row["arch"],
-        "contiguous": True,
-        "no_alias": True,
-        "aligned": TARGETS[row["target"]].alignment,
-    }
+    assumes = {"arch": row["arch"], "contiguous": True, "no_alias": True, "aligned": TARGETS[row["target"]].alignment}
     return {
         "format_version": SINGLE_VERSION,
         **result_of(row),

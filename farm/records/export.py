@@ -40,15 +40,7 @@ def _arg(entry: dict[str, Any]) -> Arg:
         raise ValueError(f"unknown dtype {entry['dtype']!r}")
     shape = tuple(map(int, entry["shape"])) if "shape" in entry else None
     value = entry["value"] if shape is None else None
-    return Arg(
-        entry["name"],
-        entry["dtype"],
-        entry["role"],
-        shape,
-        value,
-        entry.get("fill"),
-        symbol="symbol" in entry,
-    )
+    return Arg(entry["name"], entry["dtype"], entry["role"], shape, value, entry.get("fill"), symbol="symbol" in entry)
 
 
 def _launch(entry: dict[str, Any]) -> Launch:

@@ -170,10 +170,7 @@ class Kernel:
             formula.require_names([*params, *variables, *self.limit_names])
         for formula in self.values.values():
             formula.require_names([*params, *variables])
-        for formula in [
-            *self.amounts.values(),
-            *(each for formulas in self.dimensions.values() for each in formulas),
-        ]:
+        for formula in [*self.amounts.values(), *(each for formulas in self.dimensions.values() for each in formulas)]:
             if used := sorted(formula.expression.names.intersection(params)):
                 raise FarmError(
                     f"{formula.key}: {formula.expression} uses the parameter {used[0]}, but all configs must "
@@ -186,11 +183,7 @@ class Kernel:
         spec, sources = self.spec, self.sources
         macro_texts = [value for values in spec.params.values() for value in values if isinstance(value, str)]
         name = re.split(r"\W+", spec.entry.partition("<")[0].strip())[-1].encode()
-        texts = [
-            sources.main,
-            *sources.files.values(),
-            *(text.encode() for text in (*macro_texts, *sources.flags)),
-        ]
+        texts = [sources.main, *sources.files.values(), *(text.encode() for text in (*macro_texts, *sources.flags))]
         spelt = re.compile(rb"^(?!#line ).*(?<![A-Za-z0-9_])%s(?!\w)|##" % re.escape(name), re.MULTILINE)
         if not any(spelt.search(text) for text in texts):
             raise FarmError(f"entry: the source and its includes do not mention {spec.entry!r}; check its spelling")

@@ -107,8 +107,7 @@ class Problem:
         names = {**self.shape, **_limits(device_type), **config}
         try:
             return next(
-                (each.expression for each in self.kernel.constraints if not holds(each.expression, names)),
-                None,
+                (each.expression for each in self.kernel.constraints if not holds(each.expression, names)), None
             )
         except ExpressionError as error:
             raise FarmError(f"{self.kernel.label}: constraints: {error}") from None

@@ -45,12 +45,7 @@ _NUMPY_ALIASES = {
     "uintp": "uint64",
 }
 # NumPy's `float` and `int` are twice the size of C's, and a wrong guess would garble every element.
-_AMBIGUOUS = {
-    "float": "float32 or float64",
-    "int": "int32 or int64",
-    "uint": "uint32 or uint64",
-    "long": "int64",
-}
+_AMBIGUOUS = {"float": "float32 or float64", "int": "int32 or int64", "uint": "uint32 or uint64", "long": "int64"}
 # For a target that has launches.
 _HINTS = {
     "threads": "; a GPU's threads are in launch.block",

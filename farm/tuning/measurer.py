@@ -177,10 +177,7 @@ class Measurer:
         jitters = {name: range(1 + JITTERS * (name in jittered)) for name in names if DATA_SETS[name].varies}
         wanted = [(name, jitter) for name, its in jitters.items() for jitter in its]
         checks, results, facts = [], {}, dict[str, dict[str, Any]]()
-        async with (
-            self._workloads.use(self.problem) as usual,
-            self._workloads.use_varied(self.problem, wanted) as made,
-        ):
+        async with self._workloads.use(self.problem) as usual, self._workloads.use_varied(self.problem, wanted) as made:
             for name in names:
                 own, moved = made.get((name, 0)), [made[name, jitter] for jitter in jitters.get(name, ()) if jitter]
                 if own and own.ranges is None:

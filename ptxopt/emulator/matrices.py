@@ -82,12 +82,7 @@ def _warp_matrix(op: Operation) -> str:
         op.ignore(("row", "col"))
         return _product(op, [types[0], "f16", "f16", types[1]] if len(types) == 2 else types, "DENSE", is_opaque=True)
     op.expect(2, 3)
-    which, is_by_rows, (m, n, k), (kind,) = (
-        op.require(*"abcd"),
-        op.require("row", "col") == "row",
-        _shape(op),
-        types,
-    )
+    which, is_by_rows, (m, n, k), (kind,) = (op.require(*"abcd"), op.require("row", "col") == "row", _shape(op), types)
     count, length = {"a": (m, k), "b": (n, k)}.get(which, (m, n))
     is_turned = is_by_rows == (which == "b")
     fragment, address = op.operands[:2] if action == "load" else op.operands[1::-1]

@@ -6,16 +6,7 @@ from dataclasses import dataclass, field
 
 from ptxopt.emulator.errors import UnsupportedError
 from ptxopt.emulator.layout import Globals, SharedLayout
-from ptxopt.syntax import (
-    TYPE_BITS,
-    Directive,
-    Function,
-    Group,
-    Module,
-    Name,
-    Operand,
-    Variable,
-)
+from ptxopt.syntax import TYPE_BITS, Directive, Function, Group, Module, Name, Operand, Variable
 
 _SPECIAL = {
     **{

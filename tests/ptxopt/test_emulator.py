@@ -185,11 +185,7 @@ WRITE, READ = "st.shared.u32 [%r1], %t;\n", "ld.shared.u32 %r3, [%r2];\n"
         (0, "shr.u32 %r3, %t, 5; bar.sync %r3;", r"deadlocked barrier.*thread"),
         (0, "bar.sync 0, 128;", "deadlocked barrier"),
         (0, "setp.lt.u32 %q0, %t, 8; @%q0 bar.warp.sync -1;\nbar.sync 0;", "line 2.*deadlocked.*waits on line 3"),
-        (
-            0,
-            "setp.lt.u32 %q0, %t, 8; @%q0 bar.sync 0;\n@!%q0 bar.sync 0;",
-            "deadlocked barrier: other threads",
-        ),
+        (0, "setp.lt.u32 %q0, %t, 8; @%q0 bar.sync 0;\n@!%q0 bar.sync 0;", "deadlocked barrier: other threads"),
         (0, "bar.warp.sync 0xffff;", r"thread \(16,0,0\).*not in the member mask"),
     ],
 )

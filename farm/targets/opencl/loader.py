@@ -23,10 +23,7 @@ class OpenClLoader(CopyingLoader):
     def _open(self) -> None:
         cl, export = platforms.api(), self._export
         context = platforms.context_of(export.device)
-        self._queue, self._program = (
-            cl.CommandQueue(context),
-            platforms.program_from_source(context, export.files),
-        )
+        self._queue, self._program = (cl.CommandQueue(context), platforms.program_from_source(context, export.files))
         sizes = {arg.name: arg.nbytes for arg in export.args if arg.is_buffer} | export.scratch
         self._buffers = {name: cl.Buffer(context, cl.mem_flags.READ_WRITE, size) for name, size in sizes.items()}
         self._kernels = [cl.Kernel(self._program, launch.function) for launch in export.launches]

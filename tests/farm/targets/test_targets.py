@@ -181,7 +181,7 @@ def test_the_space_follows_a_small_device(name):
     ("target", "keys", "cause"),
     [
         ("wasm", {"measure": {"cache": "cold"}}, "only c, cuda, ptx, opencl and metal kernels take it"),
-        ("wasm", {"measure": {"threads": 2}}, "one thread"),
+        ("wasm", {"measure": {"threads": 2}}, "only c kernels take it"),
         ("opencl", {"measure": {"timer": "graph"}}, "only cuda and ptx"),
         ("opencl", {"launch": None}, r"needs a \[launch\]"),
         ("metal", {"launch": {"grid": 1, "block": 1, "shared_bytes": 4}}, "declare an array of shared memory"),
