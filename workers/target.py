@@ -56,12 +56,12 @@ class Target:
     """A kernel language with the devices that run it. Its modules are named, so that they load on first use."""
 
     name: str
-    device_kind: str
+    device_kind: str  # the `kind` of its devices, which `--device` takes
     toolchain_module: str  # has the functions of `Toolchain`
     runner_module: str  # names a `Runner` class in `RUNNER`
     loader_module: str | None = None  # names a `Loader` class in `LOADER`; without one, `farm.load` refuses
     capabilities: frozenset[Capability] = frozenset()
-    # The limits that each device reports, with the values to assume where there is no device.
+    # The limits that each device reports, with the values to assume where one does not, or there is none.
     default_limits: Mapping[str, int] = field(default_factory=dict)
     alignment: int = 16  # that a kernel, and a transform of it, may assume of every buffer, in bytes
     debug_flags: tuple[str, ...] = ("-g",)

@@ -22,10 +22,6 @@ from farm.workers.data_source import DataSource
 from farm.workers.host_cpu import memory_bytes
 
 
-def _limits(device_type: DeviceType) -> Config:
-    return {f"device_{name}": value for name, value in device_type.device.limits.items()}
-
-
 class Problem:
     """A kernel at one shape. Making one checks all that can be checked without a device."""
 
@@ -89,22 +85,26 @@ class Problem:
             with self.kernel.blamed():
                 for constraint in self.kernel.constraints:
                     constraint.require_names([*parameters, *self.shape, *self.kernel.limit_names])
-            return self._space(parameters, self.constraints(device_type), _limits(device_type))
+            return self._space(parameters, self.constraints(device_type), self._limits(device_type))
         used = {name for constraint in self.kernel.constraints for name in constraint.expression.names}
         if used.isdisjoint(self.kernel.limit_names):
             return self._any_device
-        return self._space(self.kernel.spec.params, self.constraints(device_type), _limits(device_type))
+        return self._space(self.kernel.spec.params, self.constraints(device_type), self._limits(device_type))
 
     def constraints(self, device_type: DeviceType) -> list[Expression]:
         derived = self._generated.space(device_type.device.limits).constraints if self._generated else ()
         return [*self._written_constraints(), *map(Expression, derived)]
+
+    def _limits(self, device_type: DeviceType) -> Config:
+        limits = {**self.kernel.target.default_limits, **device_type.device.limits}
+        return {f"device_{name}": value for name, value in limits.items()}
 
     def _written_constraints(self) -> list[Expression]:
         return [each.expression for each in self.kernel.constraints]
 
     def broken_constraint(self, config: Config, device_type: DeviceType) -> Expression | None:
         """Of the spec's own. A derived one only steers the search."""
-        names = {**self.shape, **_limits(device_type), **config}
+        names = {**self.shape, **self._limits(device_type), **config}
         try:
             return next(
                 (each.expression for each in self.kernel.constraints if not holds(each.expression, names)), None
@@ -132,7 +132,7 @@ class Problem:
             entry=kernel.spec.entry or kernel.spec.name,
             macros=macros | ({"FARM_THREADS": kernel.method.threads} if kernel.target.can("threads") else {}),
             args=self._args(candidate.config),
-            geometry=self._geometry({**names, **_limits(device_type)}),
+            geometry=self._geometry({**names, **self._limits(device_type)}),
             timeout_s=kernel.build_timeout_s,
             transforms=candidate.transforms if kernel.searches_transforms or candidate.transforms else None,
             counts_cycles=kernel.method.timer == "cycles" and not device_type.device.is_simulated,

@@ -136,9 +136,8 @@ class _Session:
                     task.result()
                 self._hold(context.config, context.database)
                 context.storage.note(**self._state())
-                if context.progress.status_is_due():
-                    trials = sum(use["trials"] for use in context.use.values())
-                    context.progress.status(f"  {trials:,} trials; {max(self._end - time.monotonic(), 0):.0f} s left")
+                trials = sum(use["trials"] for use in context.use.values())
+                context.progress.status(f"  {trials:,} trials; {max(self._end - time.monotonic(), 0):.0f} s left")
         finally:
             for task in tasks:
                 task.cancel()

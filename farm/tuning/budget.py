@@ -29,6 +29,10 @@ class Budget(ABC):
     def opening_order(self, task: TuningTask) -> int:
         return 0
 
+    def has_room(self, active: Collection[TuningTask]) -> bool:
+        """Whether another task may start beside these, which have candidates left."""
+        return True
+
     @abstractmethod
     def update(self, unfinished: Collection[TuningTask], running: Sequence[TuningTask]) -> None:
         """Count the time since the last call. `running` has a task once for each of its steps in that time."""
@@ -51,7 +55,7 @@ class Budget(ABC):
 class PerTaskBudget(Budget):
     """Gives each task the time of its own options. Tasks that share the devices share the clock too.
 
-    One task searches for each device, in the spec's order, so that later shapes learn from earlier ones.
+    One task searches for each device, and the next starts as one runs out, so later shapes learn from earlier ones.
     """
 
     def __init__(self, client: ExecutorClient, device_type: DeviceType, tasks: Sequence[TuningTask]) -> None:
@@ -67,5 +71,8 @@ class PerTaskBudget(Budget):
         return task.progress.spent_s >= (task.options.time_s or math.inf)
 
     def choose(self, searching: Collection[TuningTask]) -> TuningTask | None:
-        able = [task for task in self._tasks if task in searching and not self.is_spent(task)]
-        return min(able[: self._pool.devices], key=lambda task: task.statistics.in_flight, default=None)
+        able = (task for task in searching if not self.is_spent(task))
+        return min(able, key=lambda task: task.statistics.in_flight, default=None)
+
+    def has_room(self, active: Collection[TuningTask]) -> bool:
+        return sum(not self.is_spent(task) for task in active) < self._pool.devices

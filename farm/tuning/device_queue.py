@@ -1,6 +1,7 @@
 """Keeps the devices of one type busy: it hands out the steps of its tasks, one trial at a time."""
 
 import asyncio
+import math
 from collections.abc import Coroutine, Sequence
 from typing import Any, Literal
 
@@ -87,13 +88,13 @@ class DeviceQueue:
     def _cancel_late_attempts(self) -> None:
         """A candidate that is on a device holds it to the end anyway, so its result is worth a short wait."""
         late = {
-            step: task
+            step: task.tuner.measuring_since(step)
             for step, (task, kind) in self._running.items()
-            if kind == "attempt" and self._budget.is_spent(task)
+            if kind == "attempt" and task in self._unfinished and self._budget.is_spent(task)
         }
         self._spared &= late.keys()
-        for step, task in late.items():
-            if len(self._spared) < self._client.pools[self._key].devices and task.tuner.is_measuring(step):
+        for step in sorted(late, key=late.__getitem__):
+            if len(self._spared) < self._client.pools[self._key].devices and late[step] < math.inf:
                 self._spared.add(step)
             if step not in self._spared or self._budget.is_drained:
                 step.cancel()
@@ -118,8 +119,11 @@ class DeviceQueue:
 
     def _start_a_task(self) -> bool:
         """One whose data is made. Making it takes no place among the steps, since a reference may be slow, or hang."""
-        for task in self._unstarted:
+        active = [*self._searching, *(task for task, kind in self._running.values() if kind == "start")]
+        for task in () if self._run.is_stopping else self._unstarted:
             if self._workloads.is_ready(problem := task.problem):
+                if not self._budget.has_room(active):
+                    return False
                 self._unstarted.remove(task)
                 return self._start(task, "start", task.start())
             if problem.kernel not in self._preparing and len(self._preparing) < _PREPARING:

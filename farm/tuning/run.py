@@ -26,6 +26,7 @@ class Run(ABC):
 
     deadline = math.inf  # by which all work on devices ends
     absence_s = math.inf  # for which it waits for workers that are lost
+    is_stopping = False  # whether the tasks under way are to finish, and no others to start
 
     def __init__(self, open_executor: OpenExecutor, progress: Progress) -> None:
         self.open_executor, self.progress = open_executor, progress

@@ -58,7 +58,7 @@ class TuneOutcome:
 
 
 class _TuneRun(Run):
-    """Somebody waits for it, so bad input ends it at once. Only a task with no winner lets the others go on."""
+    """Somebody waits for it, so after an error in one task, no other starts. A task with no winner is no error."""
 
     absence_s = ABSENCE_S
 
@@ -76,13 +76,14 @@ class _TuneRun(Run):
         self._storage: RunStorage | None = None
         self._tasks: dict[tuple[Problem, str], TuningTask] = {}
         self._fruitless: list[str] = []
+        self._error: FarmError | None = None
 
     async def run(self) -> None:
         with self._stack:
             try:
                 await Scheduler(self, self._problems).run()
-                if self._fruitless:
-                    raise NoResultError("\n".join(self._fruitless))
+                if self._error or self._fruitless:
+                    raise self._error or NoResultError("\n".join(self._fruitless))
             except asyncio.CancelledError:
                 self._end("interrupted")
             except FarmError as error:
@@ -144,11 +145,18 @@ class _TuneRun(Run):
             case DeviceTypeGoneError():
                 self._fruitless.append(f"{task}: no such device was left for {ABSENCE_S:.0f} s")
             case LostJobError():
-                raise FarmError(f"the workers keep failing: {error}\n`farm doctor` checks a node.") from None
+                self._stop(task, FarmError(f"the workers keep failing: {error}\n`farm doctor` checks a node."))
             case ExpressionError():
-                raise FarmError(f"{task.problem.kernel.label}: constraints: {error}") from None
+                self._stop(task, FarmError(f"{task.problem.kernel.label}: constraints: {error}"))
+            case FarmError():
+                self._stop(task, error)
             case _:
                 raise error
+
+    def _stop(self, task: "TuningTask", error: FarmError) -> None:
+        if not self.is_stopping and self.progress.tasks.keys() - {task.progress}:
+            self.progress.warn(f"{task} has failed, so the run ends after the tasks that are under way: {error}")
+        self.is_stopping, self._error = True, self._error or error
 
     def _begin(self) -> "RunStorage":
         from farm.db.run_storage import RunStorage

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import math
 import time
 from collections.abc import Sequence
 
@@ -60,7 +61,8 @@ class Tuner:
             self.ask()  # the study's first
             self._study.keep(self._default)
         self._default_settled = asyncio.Event()
-        self._measuring: dict[str, tuple[object, asyncio.Event]] = {}  # by machine code: the task, and its end
+        # By machine code: the attempt, its end, and when it asked for a device.
+        self._measuring: dict[str, tuple[object, asyncio.Event, float]] = {}
         self._caught_up = time.monotonic()
         self._storage, self._stored_reads = storage, 0
         self._promotion = Promotion(measurer, self._history, self._incumbent, progress, self._learn)
@@ -79,9 +81,9 @@ class Tuner:
     def gave_up(self) -> bool:
         return self._study.gave_up
 
-    def is_measuring(self, attempt: object) -> bool:
-        """Whether the asyncio task of an `attempt` has its build, and has asked for a device."""
-        return any(task is attempt for task, _ in self._measuring.values())
+    def measuring_since(self, attempt: object) -> float:
+        """When the asyncio task of an `attempt` asked for a device; infinity if it is not waiting for a measurement."""
+        return next((since for task, _, since in self._measuring.values() if task is attempt), math.inf)
 
     def catch_up(self) -> None:
         """Another farm may be on the same task."""
@@ -164,7 +166,7 @@ class Tuner:
             conditions = {**twin.measurement.conditions, "same_code_as": twin.uid}
             measurement = dataclasses.replace(twin.measurement, conditions=conditions)
         else:
-            self._measuring[built.code] = (asyncio.current_task(), asyncio.Event())
+            self._measuring[built.code] = (asyncio.current_task(), asyncio.Event(), time.monotonic())
             try:
                 leader = self._history.leader
                 # The default is never cut short: every speed-up is figured from it.

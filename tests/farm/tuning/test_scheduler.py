@@ -67,6 +67,19 @@ def test_a_lost_executor_is_replaced_and_the_budgets_carry_on(tmp_path, capsys):
     assert "the cluster is gone" in capsys.readouterr().err
 
 
+def test_an_error_at_a_later_shape_costs_the_earlier_ones_nothing(tmp_path):
+    (tmp_path / "reference.py").write_text("def f(n):\n    return [1 / (2 - int(n))]\n")
+    args = [
+        {"name": "y", "dtype": "float32", "shape": [1], "role": "out"},
+        {"name": "n", "dtype": "int8", "value": "N"},
+    ]
+    keys = {"shapes": [{"N": n} for n in (1, 2, 3)], "reference": "reference.py:f", "args": args}
+    options = TuneOptions(db=tmp_path / "farm.db", open_executor=functools.partial(InlineExecutor, Recording()))
+    outcome = tune(load_kernel(write_spec(tmp_path, {"X": range(300)}, **keys)), SearchOptions("grid", 0), options)
+    assert "ZeroDivisionError" in str(outcome.error)
+    assert [(each.shape, each.config, each.confirmed) for each in outcome.results] == [({"N": 1}, {"X": 5}, True)]
+
+
 def test_progress_counts_valid_configs_and_shows_no_speed_up(tmp_path, capsys):
     spec = write_spec(tmp_path, {"X": range(10), "N": range(10)}, ["X + N == 5"])
     options = TuneOptions(None, None, None, tmp_path / "farm.db", True, functools.partial(InlineExecutor, Recording()))
