@@ -11,13 +11,15 @@ from farm.targets.cuda.device_array import DeviceArray
 from farm.targets.cuda.libcuda import driver
 from farm.workers.sandbox.forkserver import ForkServer
 from farm.workers.sandbox.sandbox import Sandbox
+from tests.support.project import ROOT
 
 IS_REHEARSAL = "STANDIN_GPUS" in os.environ
 
 
 def call_in(environment, function, *arguments):
     """A process that has started the driver cannot fork, and the stand-in is found only by a new one."""
-    with contextlib.closing(ForkServer([], environment)) as server:
+    paths = ":".join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # `function` is in a test module
+    with contextlib.closing(ForkServer([], {"PYTHONPATH": paths, **environment})) as server:
         sandbox = Sandbox(server, show_output=True)
         try:
             return sandbox.call(function, *arguments, timeout_s=240)
