@@ -44,7 +44,7 @@ def test_integers_reach_both_ends_of_their_type():
 
 
 def test_supplied_integers_are_kept_and_supplied_floats_keep_their_structure():
-    assert not any(variation.is_varied(Arg("x", "int32", shape=(4,), file="x.npy"), name) for name in DATA_SETS)
+    assert not any(variation.is_varied(Arg("x", "int32", shape=(4,), is_supplied=True), name) for name in DATA_SETS)
     supplied = np.array([[2, 0, -np.inf], [0, 3, 1], [-np.inf, 1, 0.5]], np.float32)
-    values = variation.draw(Arg("x", "float32", shape=(3, 3), file="x.npy"), "large", supplied).values.reshape(3, 3)
+    values = variation.draw(Arg("x", "float32", shape=(3, 3), is_supplied=True), "large", supplied).values.reshape(3, 3)
     assert (values == values.T).all() and (values[0, 1], values[0, 2]) == (0, -np.inf) and abs(values[0, 0]) > 3

@@ -6,6 +6,7 @@ import pyopencl
 import pytest
 
 from farm.records.errors import FarmError
+from farm.targets.opencl import platforms
 
 
 def platform(cpu, version):
@@ -15,9 +16,9 @@ def platform(cpu, version):
 
 
 def test_a_pocl_that_does_not_know_the_cpu_is_no_device(monkeypatch):
-    platforms = [platform("generic", "3.0-rc2")]
-    monkeypatch.setattr(pyopencl, "get_platforms", lambda: platforms)
+    found = [platform("generic", "3.0-rc2")]
+    monkeypatch.setattr(pyopencl, "get_platforms", lambda: found)
     with pytest.raises(FarmError, match=r"PoCL 3\.0-rc2 is too old .* pocl-opencl-icd"):
         platforms.handles.__wrapped__()
-    platforms.append(platform("skylake-avx512", "3.1+debian"))
+    found.append(platform("skylake-avx512", "3.1+debian"))
     assert [each.driver_version for each in platforms.handles.__wrapped__()] == ["3.1+debian"]
