@@ -98,6 +98,7 @@ class _TuneRun(Run):
         first_data = workloads.prepare(self._problems[0])
         from farm.db.database import Database
         from farm.db.location import Location
+        from farm.tuning import budget, device_queue  # noqa: F401
 
         location = Location.parse(self._options.db)
         self._database = self._stack.enter_context(Database(location, writable=True, warn=self.progress.warn))
