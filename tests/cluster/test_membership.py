@@ -55,6 +55,19 @@ def test_a_node_joins_works_and_dies(head, hosts):
         wait_until(lambda host=host: not sandboxes(host), 10)
 
 
+def test_tune_outlasts_a_head_that_restarts(head):
+    """Before a node with another compiler joins: that one would not come back."""
+    Project(head.path(HOME)).spec(name="outlasts", params={"MICROSECONDS": list(range(20_000, 20_040))})
+    tuning = head.start(f"farm tune spec.toml --json --trials 30 --address {ADDRESS} --db {head.db}")
+    wait_until(lambda: count(head, "kernel = 'outlasts'") > 3, what="some trials")
+    for process in named(head.processes(), "gcs_server", "raylet"):
+        process.kill()
+    head.run(f"{START} --head --include-dashboard false", **IMPATIENT)
+    stdout, stderr = tuning.communicate(timeout=180)
+    assert (tuning.returncode, "Tuning goes on" in stderr) == (0, True), stderr
+    assert json.loads(stdout)[0]["confirmed"] and count(head, "kernel = 'outlasts'") == 30
+
+
 def test_each_model_gets_its_own_search_and_winner(head, hosts):
     tools.require("clang")
     hosts[1].run(f"{START} --address {ADDRESS}", CC="clang")
@@ -68,15 +81,3 @@ def test_each_model_gets_its_own_search_and_winner(head, hosts):
     assert count(head, "toolchain LIKE '%clang%' AND conditions ->> 'node' = 'second'") == 3
     findings = json.loads(head.run(f"farm doctor --json --address {ADDRESS}"))
     assert sum("1 cores build with" in each["detail"] for each in findings if each["subject"] == "c") == 2
-
-
-def test_tune_outlasts_a_head_that_restarts(head):
-    Project(head.path(HOME)).spec(name="outlasts", params={"MICROSECONDS": list(range(20_000, 20_040))})
-    tuning = head.start(f"farm tune spec.toml --json --trials 30 --address {ADDRESS} --db {head.db}")
-    wait_until(lambda: count(head, "kernel = 'outlasts'") > 3, what="some trials")
-    for process in named(head.processes(), "gcs_server", "raylet"):
-        process.kill()
-    head.run(f"{START} --head --include-dashboard false")
-    stdout, stderr = tuning.communicate(timeout=180)
-    assert (tuning.returncode, "Tuning goes on" in stderr) == (0, True), stderr
-    assert json.loads(stdout)[0]["confirmed"] and count(head, "kernel = 'outlasts'") == 30

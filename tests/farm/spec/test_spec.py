@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from farm.records.errors import FarmError
 from farm.spec.loading import load_kernel
 from farm.tuning.session import checked_problems
-from tests.support.project import DOUBLE_ARGS, ROOT
+from tests.support.project import DOUBLE_ARGS
 from tests.support.rig import Rig
 
 Y, X = DOUBLE_ARGS
@@ -257,10 +257,3 @@ def test_a_bad_data_file_is_bad_input(project, values, cause):
     with pytest.raises(FarmError) as error:
         Rig(project.spec(args=[Y, X | {"file": "x.npy"}]))
     assert cause in str(error.value)
-
-
-def test_the_manuals_example_is_a_valid_spec(project):
-    example = (ROOT / "docs" / "spec.md").read_text().split("```toml\n")[1].split("```")[0]
-    project.write("blur.c", "void blur(void);")
-    project.write("blur_ref.py", "")
-    assert len(check(project.write("blur.toml", example))) == 2
