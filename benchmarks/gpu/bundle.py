@@ -34,7 +34,8 @@ def pack() -> Path:
     _fetch_wheels()
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     names = subprocess.run(listing, cwd=ROOT, check=True, capture_output=True, text=True).stdout.split("\0")
-    paths = [path for path in (*(ROOT / name for name in names), *(ROOT / WHEELS).iterdir()) if path.is_file()]
+    listed = (*(ROOT / name for name in names), *(ROOT / WHEELS).iterdir())
+    paths = [path for path in listed if path.is_file() or path.is_symlink()]
     if (size := sum(path.stat().st_size for path in paths)) > LIMIT_BYTES:
         raise SystemExit(f"the bundle has {size / 2**20:.1f} MiB, and may have {LIMIT_BYTES >> 20}")
     with tarfile.open(ARCHIVE, "w:gz", compresslevel=1) as archive:
