@@ -173,8 +173,8 @@ def test_on_a_network_file_system_there_is_no_write_ahead_log(tmp_path, monkeypa
 
 HOLDER = """
 import sys
-from db.database import Database
-from db.location import Location
+from farm.db.database import Database
+from farm.db.location import Location
 def hold(connection):
     connection.exec_driver_sql("UPDATE farm_runs SET seed = 1")
     print(flush=True)
@@ -195,9 +195,9 @@ def test_a_write_that_waits_says_for_whom(store_url):
 
 CLAIM = """
 import sys
-from db.claim import Claim
-from db.database import Database
-from db.location import Location
+from farm.db.claim import Claim
+from farm.db.database import Database
+from farm.db.location import Location
 print([Claim(Database(Location.parse(sys.argv[1]), True), [key * 32]).hold() for key in "ab"])
 """
 

@@ -8,7 +8,7 @@ import pytest
 import farm
 from farm.records.job import Build, MeasureJob
 from farm.targets.cuda.emulator import EmulatorRunner
-from farm.workers import sandboxed
+from farm.workers.record_baseline import record_baseline
 from tests import corpus
 from tests.support import networks
 from tests.support.device import IS_REHEARSAL, call_in
@@ -40,7 +40,7 @@ def expect_what_the_emulator_gives(rig, build):
     folder, emulator = rig.folder / rig.workload.key, EmulatorRunner.devices(rig.model.device.arch)[0]
     for stale in folder.glob("*.expected"):
         stale.unlink()
-    sandboxed.record_baseline(build, rig.workload, emulator, folder, folder, None, folder)
+    record_baseline(EmulatorRunner, build, rig.workload, emulator, folder, folder, None, folder)
 
 
 @pytest.mark.parametrize("name", share(corpus.answers.ANSWERS))

@@ -12,8 +12,8 @@ from tests.support.rig import Rig
 
 NEIGHBOUR = """
 import sys
-from workers.runners.cuda import CudaRunner
-from workers.runners.cuda_context import context_of
+from farm.targets.cuda.runner import CudaRunner
+from farm.targets.cuda.context import context_of
 context = context_of(CudaRunner.devices(None)[0])
 print(flush=True)
 while sys.argv[1] == "working":
