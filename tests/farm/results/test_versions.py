@@ -149,7 +149,13 @@ def test_no_code_that_the_farm_runs_sees_a_password(project):
     assert [word in seen for word in ("by reference", "by kernel", "LC_ALL=C", "hunter2")] == [True, True, True, False]
 
 
-HOLDER = "import sys\nfrom farm.workers import locks\nwith locks.device_lock('cpu'):\n    print(flush=True)\n    sys.stdin.read()"
+HOLDER = """
+import sys
+from farm.workers import locks
+with locks.device_lock("cpu"):
+    print(flush=True)
+    sys.stdin.read()
+"""
 
 
 @pytest.mark.parametrize("command", ["tune", "run"])
