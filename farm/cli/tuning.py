@@ -1,6 +1,5 @@
 """The commands that search and learn: `tune`, `sweep` and `train`."""
 
-import contextlib
 from pathlib import Path
 from time import monotonic
 from typing import Annotated
@@ -86,6 +85,5 @@ def train(
         raise FarmError(f"--hold-out {hold_out} is not a share from 0 to 0.9")
     time_s = None if time is None else parse_duration(time)
     course = Course(kernels or [], to, time_s, hold_out, estimates, seed, force)
-    with contextlib.closing(Progress(shown=True)) as progress:
-        record = train(course, db, progress)
+    record = train(course, db, Progress(shown=True))
     (output.print_json if as_json else output.print_training)(record)

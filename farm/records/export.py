@@ -82,10 +82,8 @@ def read_export(folder: Path, is_part: bool = False) -> list[Export]:
         if "winners" in manifest and not is_part:
             return [read_export(part, is_part=True)[0] for part in _ranked_parts(folder, manifest["winners"])]
         launches = tuple(map(_launch, manifest["launches"]))
-        needed = [
-            *(each.module for each in launches),
-            *(name for name in manifest["files"] if (folder / name).exists()),
-        ]
+        present = [name for name in manifest["files"] if (folder / name).exists()]
+        needed = dict.fromkeys([*(each.module for each in launches), *present])
         export = Export(
             name=manifest["kernel"],
             target=manifest["target"],

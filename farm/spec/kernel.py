@@ -85,8 +85,8 @@ class Kernel:
             found.append(f"{self.label}: {place} defines {name}; the spec's value takes the place of that")
         formulas = [*self.values.values(), *(each for formulas in self.launch.values() for each in formulas)]
         used = {name for formula in formulas for name in formula.expression.names}
-        values = [value for values in spec.params.values() for value in values if isinstance(value, str)]
-        texts = [self.sources.main, *self.sources.files.values(), " ".join([spec.entry, *spec.flags, *values]).encode()]
+        own = " ".join([spec.entry, *spec.flags, *spec.macro_texts])
+        texts = [self.sources.main, *self.sources.files.values(), own.encode()]
         for name in spec.params if not self.generator else ():
             if name not in used and not any(mentions(text, spec.macro_prefix + name) for text in texts):
                 found.append(
@@ -181,9 +181,12 @@ class Kernel:
     def _require_entry(self) -> None:
         """Otherwise a misspelt entry would show only after every config had failed to build."""
         spec, sources = self.spec, self.sources
-        macro_texts = [value for values in spec.params.values() for value in values if isinstance(value, str)]
         name = re.split(r"\W+", spec.entry.partition("<")[0].strip())[-1].encode()
-        texts = [sources.main, *sources.files.values(), *(text.encode() for text in (*macro_texts, *sources.flags))]
+        texts = [
+            sources.main,
+            *sources.files.values(),
+            *(text.encode() for text in (*spec.macro_texts, *sources.flags)),
+        ]
         spelt = re.compile(rb"^(?!#line ).*(?<![A-Za-z0-9_])%s(?!\w)|##" % re.escape(name), re.MULTILINE)
         if not any(spelt.search(text) for text in texts):
             raise FarmError(f"entry: the source and its includes do not mention {spec.entry!r}; check its spelling")

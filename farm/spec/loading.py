@@ -20,8 +20,7 @@ def load_kernel(path: Path) -> Kernel:
 
             files = list((generator := load_generator(spec, folder)).files)
         else:
-            strings = [value for values in spec.params.values() for value in values if isinstance(value, str)]
-            source, files = gather(folder, spec.source, spec.flags, strings)
+            source, files = gather(folder, spec.source, spec.flags, spec.macro_texts)
         reference = find_reference(folder, spec.reference) if spec.reference else None
     data = {arg.name: locate(folder, arg.file) for arg in spec.args if arg.file}
     files += [path, *data.values(), *(reference.files if reference else ())]

@@ -267,6 +267,11 @@ class Spec(Keys):
                 raise ValueError(f"{key}: only {names_with(capability)} kernels take it, not {target.name} ones{hint}")
         return self
 
+    @property
+    def macro_texts(self) -> list[str]:
+        """The parameters' values that are strings. Any of them may name a header, a macro or the entry."""
+        return [value for values in self.params.values() for value in values if isinstance(value, str)]
+
     def check_generated(self, has_schedule: bool) -> None:
         """Raises `ValueError` unless it suits a kernel that the tensor compiler writes."""
         if given := [key for key in ("entry", "args", "launch", "macro_prefix") if getattr(self, key)]:

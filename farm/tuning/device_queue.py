@@ -120,7 +120,7 @@ class DeviceQueue:
     def _start_a_task(self) -> bool:
         """One whose data is made. Making it takes no place among the steps, since a reference may be slow, or hang."""
         active = [*self._searching, *(task for task, kind in self._running.values() if kind == "start")]
-        for task in () if self._run.is_stopping else self._unstarted:
+        for task in () if self._run.error else self._unstarted:
             if self._workloads.is_ready(problem := task.problem):
                 if not self._budget.has_room(active):
                     return False

@@ -9,17 +9,13 @@ import os
 import socket
 
 from farm.db.run_storage import RunStorage
-from farm.records.device import DeviceType
 from farm.records.digest import differing, digest
 from farm.records.task import Origin, Task
-from farm.spec.problem import Problem
 from farm.tuning.measurer import Measurer
 
 
-async def identified(
-    problem: Problem, device_type: DeviceType, measurer: Measurer, storage: RunStorage, is_local: bool
-) -> Task:
-    kernel, task = problem.kernel, problem.task(device_type)
+async def identified(task: Task, measurer: Measurer, storage: RunStorage, is_local: bool) -> Task:
+    problem, kernel = measurer.problem, measurer.problem.kernel
     opened = {
         path: its for path, its in (await measurer.opened()).items() if os.path.realpath(path) not in kernel.files
     }

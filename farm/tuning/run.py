@@ -26,7 +26,7 @@ class Run(ABC):
 
     deadline = math.inf  # by which all work on devices ends
     absence_s = math.inf  # for which it waits for workers that are lost
-    is_stopping = False  # whether the tasks under way are to finish, and no others to start
+    error: FarmError | None = None  # once it is set, the tasks under way finish, and no others start
 
     def __init__(self, open_executor: OpenExecutor, progress: Progress) -> None:
         self.open_executor, self.progress = open_executor, progress

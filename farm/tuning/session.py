@@ -76,14 +76,13 @@ class _TuneRun(Run):
         self._storage: RunStorage | None = None
         self._tasks: dict[tuple[Problem, str], TuningTask] = {}
         self._fruitless: list[str] = []
-        self._error: FarmError | None = None
 
     async def run(self) -> None:
         with self._stack:
             try:
                 await Scheduler(self, self._problems).run()
-                if self._error or self._fruitless:
-                    raise self._error or NoResultError("\n".join(self._fruitless))
+                if self.error or self._fruitless:
+                    raise self.error or NoResultError("\n".join(self._fruitless))
             except asyncio.CancelledError:
                 self._end("interrupted")
             except FarmError as error:
@@ -155,9 +154,9 @@ class _TuneRun(Run):
                 raise error
 
     def _stop(self, task: "TuningTask", error: FarmError) -> None:
-        if not self.is_stopping and self.progress.tasks.keys() - {task.progress}:
+        if not self.error and self.progress.tasks.keys() - {task.progress}:
             self.progress.warn(f"{task} has failed, so the run ends after the tasks that are under way: {error}")
-        self.is_stopping, self._error = True, self._error or error
+        self.error = self.error or error
 
     def _begin(self) -> "RunStorage":
         from farm.db.run_storage import RunStorage

@@ -1,7 +1,5 @@
 """The steps of one task, as a device queue runs them."""
 
-import itertools
-
 from farm.db.run_storage import RunStorage
 from farm.records.candidate import Candidate
 from farm.search.allocation import TaskStatistics
@@ -53,9 +51,7 @@ class TuningTask:
     async def start(self) -> None:
         """Find the task in the store, and take up what is known of it."""
         assert self._storage is not None
-        self.record = await identified(
-            self.problem, self.record.device_type, self.measurer, self._storage, self._is_local
-        )
+        self.record = await identified(self.record, self.measurer, self._storage, self._is_local)
         self._tuner = Tuner(self.options, self.record, self._space, self.measurer, self._storage, self.progress)
 
     async def open(self, budget_s: float) -> None:
@@ -86,5 +82,5 @@ class TuningTask:
         self.progress.end()
 
     def _learn(self) -> None:
-        for cost in itertools.islice(self.tuner.costs, self.statistics.trials, None):
+        for cost in self.tuner.costs[self.statistics.trials :]:
             self.statistics.learn(cost)

@@ -26,7 +26,7 @@ class WrongDefault:
         verifier: Verifier,
         build: Callable[[Candidate], Awaitable[Build | None]],
     ) -> None:
-        self._measurer, self._history, self._incumbent, self.verifier, self._build = (
+        self._measurer, self._history, self._incumbent, self._verifier, self._build = (
             measurer,
             history,
             incumbent,
@@ -47,7 +47,7 @@ class WrongDefault:
         if len(self._waiting) + len(self._compared) < 2 or not (default := self._incumbent.default_trial):
             return
         while self._waiting and (build := await self._build(default.candidate)):
-            constant = await self.verifier.constant_outputs(build, default.measurement.held_s)
+            constant = await self._verifier.constant_outputs(build, default.measurement.held_s)
             trial = self._waiting.pop()
             differing = [name for name in constant if f" {name}[" in f" {trial.measurement.error}"]
             if not differing or len(self._compared) == _MOST_COMPARED:
@@ -67,7 +67,7 @@ class WrongDefault:
         return (await self._measurer.verify(ours, [name], baseline=theirs))[name].status == "ok"
 
     def _error(self, output: str, *dissenters: Trial) -> NoResultError:
-        writes = "only zeros" if output in self.verifier.zero_outputs() else "the same values"
+        writes = "only zeros" if output in self._verifier.zero_outputs() else "the same values"
         configs = " and ".join(assignments(trial.candidate.config) for trial in dissenters)
         return NoResultError(
             f"the default config {self._history.judge} is the reference, but it ignores the inputs: it writes {writes} "
