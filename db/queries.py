@@ -18,6 +18,11 @@ def utc(stored: datetime) -> datetime:
     return stored.astimezone(UTC) if stored.tzinfo else stored.replace(tzinfo=UTC)
 
 
+def threads_of(row: Row) -> int:
+    """Of a task's winner. Where its stored build does not say, its spec has a number."""
+    return int(row["build"].get("threads") or row["spec"]["measure"]["threads"])
+
+
 def kernels(database: Database) -> list[str]:
     if database.empty:
         return []

@@ -1,6 +1,5 @@
 """What one run writes to the store, and reads back in order to carry on."""
 
-import dataclasses
 import os
 import socket
 from collections.abc import Mapping, Sequence
@@ -11,12 +10,13 @@ from sqlalchemy import Connection, Row, bindparam, delete, insert, select, updat
 
 from farm.db import logs, past_winners
 from farm.db.database import Database, insert_or
+from farm.db.queries import threads_of
 from farm.db.tables import runs, tasks, trials, winner_files, winners
 from farm.records.candidate import Candidate
 from farm.records.data_sets import Coverage
 from farm.records.digest import FileDigests
 from farm.records.job import Build
-from farm.records.kernel import Arg, Geometry, Launch
+from farm.records.kernel import Arg, Geometry, Launch, arguments_from_json
 from farm.records.log import Log, Subject
 from farm.records.measurement import Measurement, Trial
 from farm.records.task import Origin, Task, Winner, revision_of, version_label
@@ -69,15 +69,16 @@ def _manifest(build: Build) -> dict[str, Any]:
             {key: value for key, value in vars(arg).items() if value is not None and key != "is_supplied"}
             for arg in build.args
         ],
-        "launches": [dataclasses.asdict(launch) for launch in build.launches],
+        "launches": [launch.as_json() for launch in build.launches],
         "scratch": build.scratch,
         "symbols": build.symbols,
+        "threads": build.threads,
     }
 
 
 def stored_build(connection: Connection, task_id: int) -> Build | None:
     """That of the task's winner. It lacks what only the runner needs."""
-    query = select(winners.c.build, tasks.c.target, trials.c.code).join_from(winners, tasks)
+    query = select(winners.c.build, tasks.c.target, tasks.c.spec, trials.c.code).join_from(winners, tasks)
     query = query.join(trials, trials.c.id == winners.c.trial_id)
     if not (row := connection.execute(query.where(tasks.c.id == task_id)).first()):
         return None
@@ -91,12 +92,13 @@ def stored_build(connection: Connection, task_id: int) -> Build | None:
         Launch(
             each["module"],
             each["function"],
-            tuple(each["arguments"]),
-            each["geometry"] and Geometry(**frozen(each["geometry"])),
+            arguments_from_json(each["arguments"]),
+            each["geometry"] and Geometry.from_json(each["geometry"]),
         )
         for each in row.build["launches"]
     )
     rest = {key: row.build[key] for key in ("command", "scratch", "symbols")}
+    rest["threads"] = threads_of(row._asdict())
     return Build(row.target, dict(connection.execute(files).all()), args=args, launches=launches, code=row.code, **rest)
 
 

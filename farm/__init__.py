@@ -5,7 +5,6 @@ The names in `__all__` are the whole Python interface; docs/python.md describes 
 
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from farm.records.errors import FarmError, NoResultError
@@ -13,15 +12,31 @@ from farm.results.result import Result
 
 if TYPE_CHECKING:
     from farm.search.strategies import Strategy
-    from farm.spec.kernel import Kernel
+    from farm.spec.schema import Spec
 
-__all__ = ["FarmError", "NoResultError", "Result", "best", "load", "tune"]
+__all__ = ["FarmError", "NoResultError", "Result", "Spec", "best", "load", "tune"]
 
 _Path = str | os.PathLike[str]
 
 
+def __getattr__(name: str) -> Any:
+    if name != "Spec":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from farm.spec.schema import Spec  # only on demand, since it loads pydantic
+
+    return Spec
+
+
+def _from_store(results: list[Result], db: _Path | None) -> list[Result]:
+    from farm.db.location import Location
+
+    for result in results:
+        result.location = Location.parse(db)
+    return results
+
+
 def tune(
-    spec: "_Path | Kernel",
+    spec: "_Path | Mapping[str, Any] | Spec",
     *,
     shape: Mapping[str, int] | str | None = None,
     trials: int | None = None,
@@ -39,7 +54,6 @@ def tune(
     `time` is in seconds, or text such as "90s". On Ctrl-C all results so far are in the store, and
     KeyboardInterrupt is raised.
     """
-    from farm.spec.kernel import Kernel
     from farm.spec.loading import load_kernel
     from farm.text.options import parse_shape
     from farm.tuning import session
@@ -47,12 +61,12 @@ def tune(
 
     search = SearchOptions.of(trials, time, strategy, seed, policy)
     options = session.TuneOptions(parse_shape(shape), device, address, db, progress)
-    outcome = session.tune(spec if isinstance(spec, Kernel) else load_kernel(Path(spec)), search, options)
+    outcome = session.tune(load_kernel(spec), search, options)
     if outcome.interrupted:
         raise KeyboardInterrupt
     if outcome.error and not (isinstance(outcome.error, NoResultError) and outcome.results):
         raise outcome.error
-    return outcome.results
+    return _from_store(outcome.results, db)
 
 
 def best(
@@ -68,16 +82,25 @@ def best(
     from farm.results import answers
     from farm.text import formatting, options
 
-    return answers.best(
-        db, answers.Question(kernel, options.parse_shape(shape), device, version, nearest), formatting.note
-    )
+    question = answers.Question(kernel, options.parse_shape(shape), device, version, nearest)
+    return _from_store(answers.best(db, question, formatting.note), db)
 
 
-def load(folder: _Path, *, target: str | None = None) -> Callable[..., Any]:
-    """An exported kernel or a compiled model as a function: inputs in order, and back the output or a tuple of them.
+def load(
+    folder: _Path | Mapping[str, Any], *, target: str | None = None, db: _Path | None = None
+) -> Callable[..., Any]:
+    """An exported kernel, a compiled model or a `Result` as a function: inputs in order, and back the output(s).
 
-    A model runs on the best device present, unless `target` names one of its targets.
+    A model runs on the best device present, unless `target` names one of its targets. A result is looked up in the
+    store that it came from, unless `db` names one.
     """
     from farm import runtime
 
-    return runtime.load(folder, target)
+    if not isinstance(folder, Mapping):
+        return runtime.load(folder, target)
+    from farm.db.location import Location
+    from farm.export.exporting import stored_export
+
+    location = getattr(folder, "location", None) if db is None else None
+    export = stored_export(location or Location.parse(db), folder)
+    return runtime.loader_of(export, may_emulate=folder["evidence"] == "estimated")(export)

@@ -22,6 +22,11 @@ def may_hold(node: ast.expr, ranges: Mapping[str, Interval]) -> bool:
         return True
 
 
+def must_hold(node: ast.expr, ranges: Mapping[str, Interval]) -> bool:
+    """True only if the expression is true, or undefined, for all values in `ranges`."""
+    return not may_hold(ast.UnaryOp(ast.Not(), node), ranges)
+
+
 def _truth(value: Interval) -> Interval:
     return _FALSE if value == _FALSE else _TRUE if value[0] > 0 or value[1] < 0 else _EITHER
 

@@ -24,7 +24,7 @@ def holds(constraint: Expression, names: Config) -> bool:
         return False
 
 
-def _interval(values: Sequence[Value]) -> Interval:
+def interval_of(values: Sequence[Value]) -> Interval:
     numbers = [value for value in values if not isinstance(value, str)]
     return (min(numbers), max(numbers)) if len(numbers) == len(values) else ANYTHING
 
@@ -57,8 +57,8 @@ class ParameterGroup:
     def solutions(self, choose: Chooser, effort: int) -> Iterator[dict[str, Value]]:
         """Every valid assignment, once. It may spend `effort` constraint evaluations on finding each."""
         names = dict(self._fixed)
-        ranges = {name: _interval([value]) for name, value in names.items()}
-        ranges |= {name: _interval(values) for name, values in self.domains.items()}
+        ranges = {name: interval_of([value]) for name, value in names.items()}
+        ranges |= {name: interval_of(values) for name, values in self.domains.items()}
         spent = 0
 
         def narrow(
@@ -74,7 +74,7 @@ class ParameterGroup:
                     kept = [value for value in domains[last] if holds(constraint, {**names, last: value})]
                     if not kept:
                         return False
-                    domains[last], ranges[last] = kept, _interval(kept)
+                    domains[last], ranges[last] = kept, interval_of(kept)
                 elif unset:  # with none unset, it held when its last parameter was narrowed
                     spent += _BOUNDS_COST + len(constraint.names)
                     if not may_hold(constraint.tree, ranges):
@@ -93,7 +93,7 @@ class ParameterGroup:
                     raise OutOfEffortError
                 names[name] = value
                 rest = {other: domain for other, domain in domains.items() if other != name}
-                narrowed = {**ranges, name: _interval([value])}
+                narrowed = {**ranges, name: interval_of([value])}
                 if narrow(self._watching[name], rest, narrowed):
                     yield from extend(rest, narrowed)
 

@@ -50,12 +50,15 @@ class Parameter:
         """The listed value that equals `value`, which may be of another type."""
         return self.values[self.values.index(value)]
 
-    def place(self, number: int) -> float:
+    def place(self, number: float) -> float:
         """From 0 for the least value to 1 for the greatest, also for a number between two."""
-        return float(np.interp(number, cast(list[int], list(self._rank)), np.linspace(0, 1, len(self._rank))))
+        return float(np.interp(number, cast(list[float], list(self._rank)), np.linspace(0, 1, len(self._rank))))
 
     def nearest(self, value: Value) -> Value:
         """For a value from another version of the spec. A string that is no longer listed becomes the default."""
+        if self.ordered and isinstance(value, str):
+            with contextlib.suppress(ValueError):  # imported tables, and earlier specs, have their floats as strings
+                value = float(value) if math.isfinite(float(value)) else value
         if self.ordered and not isinstance(value, str):
             return list(self._rank)[round(self.place(value) * (len(self._rank) - 1))]
         return value if value in self else self.values[0]

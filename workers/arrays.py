@@ -1,24 +1,43 @@
 """Arguments as NumPy arrays, and the raw files in which a workload's data is kept."""
 
-from collections.abc import Sequence
+import pickle
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import numpy.typing as npt
 
-from farm.records.kernel import Arg
+from farm.records.kernel import Arg, Struct, Workload
 
 Array = npt.NDArray[Any]
 Bytes = npt.NDArray[np.uint8]
 
 
+ML_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")  # which NumPy lacks
+
+
 def dtype_of(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
+    if name in ML_DTYPES:
         import ml_dtypes  # only here, so that a host with nothing but NumPy can run the other dtypes
 
-        return cast("np.dtype[Any]", np.dtype(ml_dtypes.bfloat16))
+        return cast("np.dtype[Any]", np.dtype(getattr(ml_dtypes, name)))
     return np.dtype(name)
+
+
+def is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def as_array(value: Any) -> Array:
+    """As `np.asarray`, but it also takes a torch tensor that requires grad, lies on a GPU, or has one of ML_DTYPES."""
+    if not is_tensor(value):
+        return np.asarray(value)
+    if (name := str(value.dtype).removeprefix("torch.")) not in ML_DTYPES:
+        return np.asarray(value.numpy(force=True))
+    bits = value.detach().view(getattr(sys.modules["torch"], f"int{8 * value.element_size()}"))
+    return np.asarray(bits.numpy(force=True)).view(dtype_of(name))
 
 
 def as_bytes(array: Array) -> Bytes:
@@ -30,12 +49,29 @@ def scalar(arg: Arg) -> Array:
     return np.array(arg.value, dtype_of(arg.dtype))
 
 
+def shaped(arg: Arg, content: Bytes) -> Array:
+    return content.view(dtype_of(arg.dtype)).reshape(arg.shape or ())
+
+
+def filled(arg: Arg) -> Bytes:
+    """An array's contents, with its `fill` in every element."""
+    return as_bytes(np.full(arg.shape or (), arg.fill, dtype_of(arg.dtype)))
+
+
 def input_path(folder: Path, arg: Arg) -> Path:
     return folder / f"{arg.name}.input"
 
 
 def expected_path(folder: Path, arg: Arg) -> Path:
     return folder / f"{arg.name}.expected"
+
+
+def write_expected(workload: Workload, arg: Arg, values: Array, folder: Path) -> None:
+    """As raw bytes. For a `verify` function they are pickled instead, since they may have any dtype and shape."""
+    if workload.method.has_verify:
+        expected_path(folder, arg).write_bytes(pickle.dumps(values))
+    else:
+        as_bytes(values).tofile(expected_path(folder, arg))
 
 
 def unknown_path(folder: Path, arg: Arg) -> Path:
@@ -53,8 +89,21 @@ def map_file(path: Path) -> Bytes:
     return np.asarray(np.memmap(path, np.uint8, "r"))
 
 
+def struct_value(struct: Struct, values: Mapping[str, Array]) -> Array:
+    """Its bytes, in elements as large as its alignment."""
+    content = np.zeros(struct.size, np.uint8)
+    for offset, name in struct.fields:
+        content[offset : offset + values[name].nbytes] = as_bytes(values[name])
+    return content.view(f"V{struct.align}")
+
+
+def argument_values(arguments: Sequence[str | Struct], values: Mapping[str, Any]) -> list[Any]:
+    """What a launch is passed. `values` has each scalar, and each buffer's address."""
+    return [values[each] if isinstance(each, str) else struct_value(each, values) for each in arguments]
+
+
 def packed(values: Sequence[Array]) -> bytes:
-    """A GPU kernel's parameter block: each scalar or pointer at a multiple of its own size."""
+    """A GPU kernel's parameter block: each value at a multiple of the size of its elements."""
     block = b""
     for value in values:
         block += bytes(-len(block) % value.itemsize) + value.tobytes()

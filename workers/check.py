@@ -2,15 +2,15 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from farm.records.data_sets import Guard
-from farm.records.kernel import DTYPE_BYTES, Arg, Workload
+from farm.records.kernel import DTYPE_BYTES, LARGEST, Arg, Workload, is_inexact
 from farm.records.measurement import CandidateError
-from farm.workers.arrays import Array, Bytes, as_bytes, dtype_of
+from farm.workers.arrays import Array, Bytes, as_bytes, dtype_of, filled
 from farm.workers.buffers import GUARD_BYTES, Buffers, Master, Region, input_masters
 from farm.workers.compare import Expectation, element_name
 
@@ -33,6 +33,7 @@ def _guard(dtype: str, index: int) -> Master:
     """
     if (bits := _INFINITY.get(dtype)) is None:
         content = np.frombuffer(hashlib.shake_128(bytes([index % 256])).digest(GUARD_BYTES), np.uint8)
+        content = content | np.uint8(0x7F * is_inexact(dtype))  # an 8-bit float's NaNs, of random signs
     else:
         content = as_bytes(np.full(GUARD_BYTES // bits.itemsize, int(bits) + 1 + index % 63, bits.dtype))
     return Master(("guard", dtype, index), content)
@@ -41,8 +42,8 @@ def _guard(dtype: str, index: int) -> Master:
 @functools.cache
 def _finite_guard(dtype: str, guard: Guard) -> Master:
     """One that a stray read cannot ignore, as a maximum does a NaN."""
-    if dtype in _INFINITY:
-        most: float = 6e4 if dtype == "float16" else 1e30
+    if is_inexact(dtype):
+        most: float = min(LARGEST.get(dtype, 1e30), 1e30)
         least = -most
     else:
         least, most = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -52,7 +53,7 @@ def _finite_guard(dtype: str, guard: Guard) -> Master:
 
 def poison(arg: Arg, second: bool) -> Bytes:
     """One element of an unwritten output. There are two, since a right answer may happen to equal one."""
-    byte = (0x7B if second else 0xFF) if arg.dtype in _INFINITY else (0x5A if second else 0xA5)
+    byte = (0x7B if second else 0xFF) if is_inexact(arg.dtype) else (0x5A if second else 0xA5)
     return np.full(DTYPE_BYTES[arg.dtype], byte, np.uint8)  # NaN or a huge number, in every float format
 
 
@@ -64,34 +65,39 @@ class Checker:
     """Prepares the buffers before a checked call, and compares them afterwards."""
 
     def __init__(self, buffers: Buffers, workload: Workload, data: Mapping[str, Bytes], guard: Guard = "usual") -> None:
-        self._buffers, masters = buffers, input_masters(workload, data)
-        args = [arg for arg in workload.args if arg.is_buffer]
-        self._outputs = [arg for arg in args if arg.is_output]
-        self._contents = [Region(arg, GUARD_BYTES, masters[arg.name]) for arg in args if arg.has_data]
-        guards = [
-            _finite_guard(arg.dtype, guard) if arg.has_data and guard != "usual" else _guard(arg.dtype, index)
-            for index, arg in enumerate(args)
-        ]
-        # What no call may change.
-        self._fixed = [
-            Region(arg, offset, master)
-            for arg, master in zip(args, guards, strict=True)
-            for offset in (0, GUARD_BYTES + arg.nbytes)
-        ]
-        self._fixed += [region for region in self._contents if not region.arg.is_output]
+        self._buffers, self._guard, masters = buffers, guard, input_masters(workload, data)
+        self._args = [arg for arg in workload.args if arg.is_buffer]
+        self._outputs = [arg for arg in self._args if arg.is_output]
+        self._contents = [Region(arg, GUARD_BYTES, masters[arg.name]) for arg in self._args if arg.has_data]
+        self._workspaces: Sequence[Arg] | None = None
+        self._fixed: list[Region] = []  # what no call may change
         self._intact = False  # whether those are known to be as they should
         self._second = False
 
-    def prepare(self, second: bool) -> None:
-        """Set the buffers up for a call, with the first or the second poison."""
+    def _lay_out(self, workspaces: Sequence[Arg]) -> None:
+        """A scratch array's guard zone lies where this build's own part of the allocation ends."""
+        own = {arg.name: arg for arg in workspaces}
+        self._workspaces, self._intact, self._fixed = workspaces, False, []
+        for index, arg in enumerate(own.get(arg.name, arg) for arg in self._args):
+            is_finite = arg.has_data and self._guard != "usual"
+            master = _finite_guard(arg.dtype, self._guard) if is_finite else _guard(arg.dtype, index)
+            self._fixed += [Region(arg, offset, master) for offset in (0, GUARD_BYTES + arg.nbytes)]
+        self._fixed += [region for region in self._contents if not region.arg.is_output]
+
+    def prepare(self, second: bool, workspaces: Sequence[Arg] = ()) -> None:
+        """Set the buffers up for a call of a build with these scratch arrays, with the first or the second poison."""
+        if workspaces != self._workspaces:
+            self._lay_out(workspaces)
         self._second = second
         for region in [] if self._intact else self._fixed:
             self._buffers.restore(region)
         for region in self._contents:
             if region.arg.is_output:
                 self._buffers.restore(region)
-        for arg in self._outputs:
-            if not arg.has_data:
+        for arg in (*self._outputs, *workspaces):
+            if arg.role == "scratch" and arg.fill is not None:
+                self._buffers.restore(Region(arg, GUARD_BYTES, Master(arg, filled(arg))))
+            elif not arg.has_data:
                 self._buffers.fill(arg, int(poison(arg, second)[0]))
         self._intact = False
 

@@ -10,6 +10,8 @@ from farm.records.kernel import Arg, Method, is_inexact
 from farm.workers.arrays import Array, Bytes, as_bytes, dtype_of
 
 RTOL: Mapping[str, float] = {
+    "float8_e4m3fn": 0.13,  # the step to the next number, and not two
+    "float8_e5m2": 0.26,
     "bfloat16": 3e-2,
     "float16": 5e-3,
     "float32": 1e-4,
@@ -17,6 +19,7 @@ RTOL: Mapping[str, float] = {
     "complex64": 1e-4,
     "complex128": 1e-10,
 }
+_LEAST_STEP = {"float8_e4m3fn": 2.0**-9, "float8_e5m2": 2.0**-16}
 _CHUNK = 1 << 15  # elements: the temporaries stay in cache, and a large output needs no large ones
 _MAGNITUDE_SAMPLE = 2047
 _ENOUGH_SIZES = 32
@@ -33,7 +36,7 @@ def widened(values: Array) -> Array:
     """Values in a dtype that NumPy subtracts quickly and without wrapping round."""
     if values.dtype.kind in "iub":
         return values.astype(np.longdouble if values.itemsize == 8 else np.float64)
-    return values.astype(np.float32) if values.itemsize == 2 else values
+    return values.astype(np.float32) if values.itemsize <= 2 else values
 
 
 def _magnitude(expected: Array) -> float:
@@ -85,6 +88,9 @@ class Expectation:
         self.rtol = RTOL.get(arg.dtype, 0.0) if method.rtol is None else method.rtol
         if method.atol is not None:
             self.atol = method.atol
+        elif arg.dtype in _LEAST_STEP and method.rtol is None:
+            # Such outputs are summed in a wider type and rounded once, so a small one is no further off than a large.
+            self.atol = max(RTOL["float16"] * _magnitude(self._values), _LEAST_STEP[arg.dtype])
         else:
             self.atol = self.rtol * _magnitude(self._values) if inexact else 0.0
 

@@ -63,7 +63,7 @@ class DataMaker:
                 workload = dataclasses.replace(usual.workload, key=uuid.uuid4().hex, data_set=name, jitter=jitter)
                 folders = (self._folder / usual.workload.key, self._folder / workload.key)
                 try:
-                    arguments = (workload, source._replace(supplied={}), *folders)
+                    arguments = (workload, source._replace(supplied={}, expected=None, verify=None), *folders)
                     found.append(Varied(workload, self._call(sandbox, sandboxed.write_data_set, arguments, timeout_s)))
                 except FarmError as error:
                     if isinstance(error.__context__, WorkerError):
@@ -77,12 +77,13 @@ class DataMaker:
         self._server.close()
 
     def _call(self, sandbox: Sandbox, function: Callable[..., T], arguments: Sequence[Any], timeout_s: float) -> T:
-        _, (_, reference, operator), *_ = arguments
+        source: DataSource = arguments[1]
         try:
             return sandbox.call(function, *arguments, timeout_s=timeout_s, yielding=True)
         except ChildError as error:
             kind = PassingError if error.killed else FarmError
-            work = "reference: it" if reference else "op: evaluating it" if operator else "args: making their data"
+            theirs = " or ".join(key for key in ("inputs", "reference") if getattr(source, key))
+            work = f"{theirs}: it" if theirs else "op: evaluating it" if source.operator else "args: making their data"
             raise kind(f"{work} {error}") from None
         except WorkerError as error:
             raise PassingError(f"args: cannot write their data under {self._folder}: {error}") from None

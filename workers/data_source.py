@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from farm.records.candidate import Shape
 from farm.records.user_function import UserFunction
 
 if TYPE_CHECKING:
@@ -11,8 +12,12 @@ if TYPE_CHECKING:
 
 
 class DataSource(NamedTuple):
-    """The user's data and reference. An input that is not `supplied` is filled, or drawn at random."""
+    """The user's data and reference. An input that is not `supplied` comes from `inputs`, is filled, or is random."""
 
     supplied: "Mapping[str, Array | Path]"
     reference: UserFunction | None = None
     operator: str | None = None  # a generated kernel's, as JSON; it is the reference if there is no other
+    inputs: UserFunction | None = None
+    verify: UserFunction | None = None
+    shape: Shape | None = None  # for `inputs`
+    expected: "Mapping[str, Array] | None" = None  # outputs of the usual data, which the user knows

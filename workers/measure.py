@@ -14,7 +14,6 @@ from farm.workers.interruptions import RetakingTimer
 from farm.workers.runner import Loaded, Runner
 from farm.workers.sandbox import child
 from farm.workers.session import blaming, open_session
-from farm.workers.tolerances import expectations
 
 TIMING_ATTEMPTS = 3
 _COSTLY_CALL_MS = 5.0
@@ -25,9 +24,10 @@ def measure(
 ) -> list[Measurement]:
     """Measure every build of the job, or raise `CandidateError` for the first that fails."""
     workload = job.workload
-    with open_session(runner, device, workload, data_folder, folder) as session:
+    with open_session(runner, device, workload, job.builds, data_folder, folder) as session:
         if expected_folder is not None:
-            session.expectations = expectations(workload, expected_folder)
+            with child.waiting():
+                session.expect(expected_folder)
         kernels, first_ms = [], []
         for owner, build in enumerate(job.builds):
             kernels.append(session.load(owner, build))
@@ -43,7 +43,7 @@ def measure(
         results, conditions = _time(session.runner, kernels, plan, first_ms)
         if len(kernels) == 1:
             with blaming(0), child.waiting(0):
-                session.checker.inspect(session.expectations, {})  # what the timed calls left
+                session.inspect(kernels[0])  # what the timed calls left
         else:
             session.checker.forget()  # damage cannot be traced to one of several builds
         for owner, (samples, _) in enumerate(results):

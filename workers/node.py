@@ -118,7 +118,7 @@ class Node:
         finally:
             self._builders.put(sandbox)
         if isinstance(built, Measurement):
-            return dataclasses.replace(built, conditions={"node": self._name})
+            return dataclasses.replace(built, conditions={**built.conditions, "node": self._name})
         keep_build(self._cache, job, built)
         return built
 

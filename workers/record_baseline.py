@@ -1,5 +1,6 @@
 """Takes the default config's outputs as the expected ones, for a spec with no reference."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ from farm.records.device import Device
 from farm.records.job import Build
 from farm.records.kernel import Arg, Workload, is_inexact
 from farm.records.measurement import CandidateError
-from farm.workers.arrays import Bytes, dtype_of, expected_path, unknown_path
+from farm.workers.arrays import Bytes, dtype_of, expected_path, shaped, unknown_path, write_expected
 from farm.workers.check import poison
 from farm.workers.compare import element_name
 from farm.workers.runner import Runner
@@ -29,21 +30,26 @@ def record_baseline(
 ) -> None:
     """Write a build's outputs as the expected ones, once they have passed what can be checked without any.
 
-    `usual_folder` has its outputs on the usual data, where the workload is another data set.
+    `usual_folder` has its outputs on the usual data, where the workload is another data set. An output that the
+    spec gives the `expected` values of keeps those.
     """
-    with open_session(runner, device, workload, data_folder, folder) as session:
+    with open_session(runner, device, workload, [build], data_folder, folder) as session:
         kernel = session.load(0, build)
         outputs = [arg for arg in workload.args if arg.is_output]
         first = {name: content.copy() for name, content in session.outputs_of(kernel, second=False).items()}
         second = session.outputs_of(kernel, second=True)
         with blaming(0), child.waiting(0):
             for arg in outputs:
+                if (given := expected_path(data_folder, arg)).exists():
+                    shutil.copy(given, expected_folder)
+                    continue
                 settled = np.ones(arg.nbytes, bool)
                 if (unknown := kernel.unchecked.get(arg.name)) is not None:
                     unknown.tofile(unknown_path(expected_folder, arg))
                     settled = ~unknown
-                _reject_unfit_baseline(arg, first[arg.name] * settled, second[arg.name] * settled)
-                first[arg.name].tofile(expected_path(expected_folder, arg))
+                if not workload.method.has_verify:  # which may look at only a part of it
+                    _reject_unfit_baseline(arg, first[arg.name] * settled, second[arg.name] * settled)
+                write_expected(workload, arg, shaped(arg, first[arg.name]), expected_folder)
             if usual_folder and not scale_tolerances(workload, expected_folder, usual_folder):
                 raise CandidateError("wrong_result", "an output is not finite")
 

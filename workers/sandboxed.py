@@ -5,6 +5,7 @@ They import their work when called, so that the node's own process loads neither
 
 import dataclasses
 import importlib
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,7 +43,14 @@ def build(target: Target, job: BuildJob, folder: Path) -> Build | Measurement:
             built = target.toolchain().build(job, folder)
         return dataclasses.replace(built, reads=job.base.reads if job.base else reads)
     except CandidateError as error:
-        return error.measurement()  # returned, not raised: the sandbox is still good
+        failure = error.measurement()  # returned, not raised: the sandbox is still good
+    withheld, log = dict(job.withheld_macros), failure.error or ""
+    missed = {name: withheld.pop(name) for name in job.withheld_macros if re.search(f"['\"]{name}['\"]", log)}
+    if failure.status != "compile_error" or not missed:
+        return failure
+    (again := folder / "again").mkdir()
+    second = build(target, dataclasses.replace(job, macros={**job.macros, **missed}, withheld_macros=withheld), again)
+    return failure if isinstance(second, Measurement) and second.status == "compile_error" else second
 
 
 def on_device(name: DeviceFunction, target: Target, emulate: str | None, *arguments: Any) -> Any:

@@ -40,7 +40,7 @@ def sustain(
 ) -> dict[str, Any]:
     """A pass's checksum is of the outputs of one more call on the first data, after the pass."""
     records, samples = [], list[dict[str, float | None]]()
-    with open_session(runner, device, job.workload, data, folder) as session:
+    with open_session(runner, device, job.workload, job.builds, data, folder) as session:
         kernel, sensors = session.load(0, job.builds[0]), session.runner.sensors()
         session.checked_call(0, kernel, second=False)
 

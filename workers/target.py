@@ -14,9 +14,12 @@ if TYPE_CHECKING:
 
 Capability = Literal[
     "launch",  # kernels run as a grid of blocks, so a spec has a [launch] table
+    "launches",  # a spec may list several calls
+    "cluster",  # a launch may have a `cluster`, or be `cooperative`
+    "structs",  # an argument may be a struct or a null pointer
     "shared_bytes",  # launch.shared_bytes
     "symbol",  # an argument may be copied to a variable of the module
-    "templates",  # the entry may be a C++ name
+    "templates",  # the source is always C++, so the entry may be a C++ name
     "transforms",  # PTX transforms are searched
     "timer",  # measure.timer
     "energy",  # measure.objective = "energy"; the runner has `sensors`

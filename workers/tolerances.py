@@ -16,6 +16,7 @@ from farm.records.data_sets import DATA_SETS, USUAL
 from farm.records.kernel import Arg, Method, Workload, is_inexact
 from farm.workers.arrays import Array, dtype_of, expected_path, map_file, tolerance_path, unknown_path
 from farm.workers.compare import RTOL, Expectation, large_size, widened
+from farm.workers.user_check import write_scale
 from farm.workers.variation import growth
 
 _LENIENCY, _MOST_LENIENT = 4, 0.05  # a factor on rtol, and how far that may raise it
@@ -44,7 +45,7 @@ def _rtol(arg: Arg, workload: Workload) -> float:
     rtol = max(rtol, min(_LENIENCY * rtol, _MOST_LENIENT))
     if not DATA_SETS[workload.data_set].is_lopsided:
         return rtol
-    terms = max(math.prod(other.shape or ()) for other in workload.args)
+    terms = max(math.prod(other.shape or ()) for other in workload.args if other.role != "scratch")
     return max(rtol, min(terms * _EPSILON.get(arg.dtype, _SINGLE_EPSILON) / 8, _MOST_FOR_SUMS))
 
 
@@ -58,6 +59,8 @@ def _atol(arg: Arg, method: Method, folder: Path) -> float:
 
 def scale_tolerances(workload: Workload, folder: Path, usual_folder: Path) -> bool:
     """Write the `atol` of each output of a data set. False if the set has no finite answer where the usual one has."""
+    if workload.method.has_verify:
+        return write_scale(workload, folder, usual_folder)
     for arg in (arg for arg in workload.args if arg.is_output):
         atol = usual_atol = _atol(arg, _method_for(arg, workload), usual_folder)
         if is_inexact(arg.dtype):

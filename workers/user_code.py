@@ -1,18 +1,22 @@
 """Runs a function from a user's Python file. Do that only in a sandbox that is then discarded."""
 
 import contextlib
+import functools
 import importlib.util
+import inspect
 import os
+import pickle
 import site
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from farm.records.digest import file_digests
 from farm.records.errors import FarmError
+from farm.records.user_function import UserFunction
 from farm.workers.sandbox.lifeline import PACKAGES, ROOT
 
 
@@ -28,6 +32,47 @@ def load_function(key: str, path: Path, name: str) -> Callable[..., Any]:
     if not callable(function := getattr(loaded, name, None)):
         raise FarmError(f"{key}: {path.name} defines no function {name!r}")
     return function  # type: ignore[no-any-return]
+
+
+def unpickled(function: UserFunction) -> Callable[..., Any]:
+    assert function.pickled is not None
+    sys.path += [folder for folder in function.import_path if folder not in sys.path]
+    return pickle.loads(function.pickled)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _loaded(key: str, function: UserFunction) -> Callable[..., Any]:
+    """Loaded once for all data sets, since its imports may take seconds."""
+    return load_function(key, function.path, function.name) if function.pickled is None else unpickled(function)
+
+
+@contextlib.contextmanager
+def using(key: str, function: UserFunction, hint: str = "") -> Iterator[Callable[..., Any]]:
+    """The function, with what it raises turned into a `FarmError`. The `hint` goes with a `TypeError`."""
+    try:
+        if function.pickled is None:
+            os.chdir(function.path.parent)
+        yield _loaded(key, function)
+    except FarmError:
+        raise
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {error}{hint * isinstance(error, TypeError)}"
+        raise FarmError(f"{key}: {place_of(error, function.path)}: {cause}") from None
+
+
+def call(key: str, function: UserFunction, keywords: Mapping[str, Any]) -> Any:
+    """With those of the keywords that it takes."""
+    with using(key, function, f"; it is called with the keywords {', '.join(keywords)}") as loaded:
+        taken = inspect.signature(loaded).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+        return loaded(**{name: value for name, value in keywords.items() if takes_all or name in taken})
+
+
+@functools.cache
+def installed_folders() -> tuple[str, ...]:
+    """Of Python's own modules, installed packages and the farm, each with a slash at its end."""
+    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    return tuple(f"{folder}/" for folder in (*installed, *(ROOT / name for name in PACKAGES)))
 
 
 @contextlib.contextmanager
@@ -49,9 +94,7 @@ def files_read() -> Iterator[dict[str, str | None]]:
     yield found
     # Where a module has bytecode, its source is not opened.
     read = {importlib.util.source_from_cache(path) if "/__pycache__/" in path else path for path in read - written}
-    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    ours = [ROOT / name for name in PACKAGES]
-    skipped = tuple(f"{folder}/" for folder in (*installed, *ours, "/proc", "/sys", "/dev", "/etc", "/usr/share"))
+    skipped = (*installed_folders(), "/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/")
     theirs = sorted(path for path in read if not path.startswith(skipped) or path.startswith("/dev/shm/"))
     found.update({path: content for path, content in file_digests(theirs).items() if content})
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from farm.records.data_sets import DATA_SETS
-from farm.records.kernel import Arg, Number, is_inexact
+from farm.records.kernel import LARGEST, Arg, Number, is_inexact
 from farm.workers.arrays import Array, dtype_of
 from farm.workers.compare import RTOL
 
@@ -33,6 +33,15 @@ _HALVES = {
     "large_positive": (100, 128),
     "huge": (-6e4, 6e4),
 }
+_BYTES = {
+    "moderate": (-4, 4),
+    "large": (-16, 16),
+    "small": (-0.125, 0.125),
+    "large_negative": (-16, -12),
+    "large_positive": (12, 16),
+    "huge": (-448, 448),
+}
+_NARROW = {"float16": _HALVES, "float8_e4m3fn": _BYTES, "float8_e5m2": _BYTES}
 _PEAK = 128  # more would swamp the other terms of a sum
 _LESSER_PEAK = 0.75
 
@@ -75,6 +84,8 @@ def _working_dtype(arg: Arg) -> type[np.floating]:
 
 
 def _stored(reals: Array, arg: Arg) -> Array:
+    if arg.dtype.startswith("float8"):
+        reals = np.clip(reals, -LARGEST[arg.dtype], LARGEST[arg.dtype])
     with np.errstate(over="ignore"):
         return reals.view(arg.dtype) if "complex" in arg.dtype else reals.astype(dtype_of(arg.dtype), copy=False)
 
@@ -109,7 +120,7 @@ def _floats(arg: Arg, data_set: str, usual: Array, generator: np.random.Generato
     if data_set == "sparse" and limits[0] <= 0 <= limits[1]:
         values = _uniform(generator, (low, high), usual) * generator.integers(0, 2, usual.size, np.int8)
         return Drawn(values, without_zero, True)
-    if wish := (_HALVES if arg.dtype == "float16" else {}).get(data_set, _FLOATS.get(data_set)):
+    if wish := _NARROW.get(arg.dtype, {}).get(data_set, _FLOATS.get(data_set)):
         # Within a wide range, the sizes near 1 are still worth a set of their own.
         unit = min(size, 1) if arg.range and data_set in ("moderate", "small") else size
         if arg.range and data_set.startswith("large_"):  # the outer part of the range, if that is large
@@ -183,6 +194,6 @@ def jittered(arg: Arg, values: Array, jitter: int) -> Array:
     direction, is_reversed = divmod(jitter - 1, 2)
     reals = _real(values.reshape(-1)).astype(_working_dtype(arg))
     generator = np.random.default_rng(zlib.crc32(f"{arg.name} {direction}".encode()))
-    step = RTOL[arg.dtype] * (-1 if is_reversed else 1)
+    step = min(RTOL[arg.dtype], RTOL["bfloat16"]) * (-1 if is_reversed else 1)  # a whole step would excuse too much
     reals *= np.where(generator.integers(0, 2, reals.size, bool), 1 + step, 1 - step)
     return _stored(np.clip(reals, *arg.range) if arg.range else reals, arg)

@@ -13,7 +13,6 @@ from farm.workers.check import MismatchError
 from farm.workers.runner import Loaded, Runner
 from farm.workers.sandbox import child
 from farm.workers.session import Session, open_session
-from farm.workers.tolerances import expectations
 
 
 def verify(
@@ -26,13 +25,13 @@ def verify(
     results: list[Measurement] = []
     for fence, checks in itertools.groupby(job.checks, lambda check: DATA_SETS[check.data_set].fence):
         (own := folder / str(len(results))).mkdir()
-        with open_session(runner, device, job.workload, data / job.workload.key, own, fence) as session:
+        with open_session(runner, device, job.workload, [job.build], data / job.workload.key, own, fence) as session:
             kernel = session.load(len(results), job.build)
             for check in checks:
                 with child.waiting():
                     session.switch_to(check.workload, data / check.workload.key, DATA_SETS[check.data_set].guard)
                     jittered = [expected[each.key] for each in check.jittered if each.key in expected]
-                    session.expectations = expectations(check.workload, expected[check.workload.key], jittered)
+                    session.expect(expected[check.workload.key], jittered)
                     facts = _facts(session, check, is_by_default=job.baseline is not None)
                 results.append(_call(session, kernel, len(results), facts))
                 if check.is_decisive and results[-1].status != "ok":

@@ -2,29 +2,41 @@
 
 import contextlib
 import dataclasses
-import functools
 import pickle
 import resource
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from farm.records.data_sets import USUAL
+from farm.records.data_sets import DATA_SETS, USUAL
 from farm.records.digest import FileDigests
 from farm.records.errors import FarmError
 from farm.records.kernel import Arg, Workload, is_inexact
 from farm.records.user_function import UserFunction
-from farm.workers import variation
-from farm.workers.arrays import Array, as_bytes, dtype_of, expected_path, input_path, map_file, scalar, tolerance_path
+from farm.workers import user_code, variation
+from farm.workers.arrays import (
+    ML_DTYPES,
+    Array,
+    as_array,
+    as_bytes,
+    dtype_of,
+    expected_path,
+    input_path,
+    map_file,
+    scalar,
+    shaped,
+    tolerance_path,
+    write_expected,
+)
 from farm.workers.compare import RTOL, large_size
 from farm.workers.data_source import DataSource
 from farm.workers.host_cpu import memory_bytes
 from farm.workers.tolerances import scale_tolerances
-from farm.workers.user_code import files_read, load_function, place_of
+from farm.workers.user_check import FUNCTION_FILE, UserCheck
 
 _CHUNK = 1 << 20
 _POSITIVE = (0.05, 0.95)
@@ -65,14 +77,14 @@ def _read_file(arg: Arg, path: Path) -> Array:
     except (ValueError, EOFError, OSError) as error:
         reason = "it is not in NumPy's format" if "pickle" in str(error) else error
         raise FarmError(f"args.{arg.name}.file: cannot read {path} ({reason}); write it with numpy.save") from None
-    if values.dtype.kind == "V" and values.itemsize == 2 and arg.dtype == "bfloat16":
-        return values.view(dtype_of(arg.dtype))  # how numpy.save writes bfloat16
+    if values.dtype.kind == "V" and arg.dtype in ML_DTYPES and values.itemsize == dtype_of(arg.dtype).itemsize:
+        return values.view(dtype_of(arg.dtype))  # how numpy.save writes those
     return values
 
 
-def _supplied(arg: Arg, data: Array | Path) -> Array:
+def _supplied(arg: Arg, data: Array | Path, origin: str) -> Array:
     values = _read_file(arg, data) if isinstance(data, Path) else data
-    origin = f"args.{arg.name}.file: {data}" if isinstance(data, Path) else f"the data of {arg.name}"
+    origin = f"args.{arg.name}.file: {data}" if isinstance(data, Path) else origin
     converted = _convert(values, arg, origin)
     if not is_inexact(arg.dtype) and not np.array_equal(converted.reshape(values.shape), values):
         raise FarmError(f"{origin} holds values outside the range of {arg.dtype}")
@@ -90,37 +102,61 @@ def _write_input(arg: Arg, path: Path) -> None:
             file.write(as_bytes(values.astype(dtype_of(arg.dtype))).data)
 
 
-@functools.cache
-def _loaded(reference: UserFunction) -> Callable[..., Any]:
-    """Loaded once for all data sets, since its imports may take seconds."""
-    if reference.pickled is None:
-        return load_function("reference", reference.path, reference.name)
-    sys.path[:] = reference.import_path
-    return cast(Callable[..., Any], pickle.loads(reference.pickled))
+class _Fields(dict[str, Any]):
+    """A struct, as a reference gets it."""
 
-
-def _call_reference(reference: UserFunction, inputs: Mapping[str, Any]) -> Any:
-    try:
-        return _loaded(reference)(**inputs)
-    except FarmError:
-        raise
-    except (Exception, SystemExit) as error:
-        hint = f"; it is called with the keywords {', '.join(inputs)}" if isinstance(error, TypeError) else ""
-        raise FarmError(
-            f"reference: {place_of(error, reference.path)}: {type(error).__name__}: {error}{hint}"
-        ) from None
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
 
 
 def _inputs(workload: Workload, folder: Path) -> dict[str, Any]:
-    return {
-        arg.name: (
-            scalar(arg)[()]
-            if arg.shape is None
-            else np.fromfile(input_path(folder, arg), dtype_of(arg.dtype)).reshape(arg.shape)
-        )
-        for arg in workload.args
-        if arg.role != "out"
-    }
+    inputs: dict[str, Any] = {}
+    for arg in (arg for arg in workload.args if arg.is_input or arg.is_null):
+        (*structs, name), fields = arg.name.split("."), inputs
+        for struct in structs:
+            fields = fields.setdefault(struct, _Fields())
+        if arg.shape is None:
+            fields[name] = None if arg.is_null else scalar(arg)[()]
+        else:
+            fields[name] = shaped(arg, np.fromfile(input_path(folder, arg), np.uint8))
+    return inputs
+
+
+def _by_arg(returned: Mapping[Any, Any], args: Sequence[Arg], prefix: str = "") -> dict[str, Any]:
+    """A struct's field may stand in a dict of its own, as STRUCT.FIELD or, where no other has that name, as FIELD."""
+    found: dict[str, Any] = {}
+    for key, value in returned.items():
+        name = f"{prefix}{key}"
+        fields = [arg.name for arg in args if arg.name == name or arg.name.endswith(f".{name}")]
+        name = fields[0] if len(fields) == 1 else name
+        found |= _by_arg(value, args, f"{name}.") if isinstance(value, Mapping) else {name: value}
+    return found
+
+
+def _array(value: Any, origin: str) -> Array:
+    try:
+        return as_array(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise FarmError(f"{origin} is not an array: {error}") from None
+
+
+def _drawn(workload: Workload, source: DataSource) -> dict[str, Array]:
+    """What the spec's `inputs` function gives for this data set."""
+    if source.inputs is None:
+        return {}
+    generator = np.random.default_rng(zlib.crc32(workload.data_set.encode()))
+    returned = user_code.call("inputs", source.inputs, {**(source.shape or {}), "rng": generator})
+    takers = {arg.name: arg for arg in workload.args if arg.has_data and arg.fill is None and not arg.is_supplied}
+    origin, drawn = f"inputs: what {source.inputs.name} returns", {}
+    if not isinstance(returned, Mapping):
+        raise FarmError(f"{origin} must be a dict of arrays by name, not {type(returned).__name__}")
+    for name, value in _by_arg(returned, workload.args).items():
+        if name not in takers:
+            raise FarmError(f"{origin} has {name!r}, but the input arrays with no other data are {list(takers)}")
+        drawn[name] = _supplied(takers[name], _array(value, f"{origin} for {name}"), f"{origin} for {name}")
+    return drawn
 
 
 def _positive_path(folder: Path, arg: Arg) -> Path:
@@ -161,58 +197,85 @@ def _write_tolerances(workload: Workload, operator: str, outputs: Mapping[str, A
         tolerance_path(folder, arg).write_text(repr(max(rtol * large_size(outputs[arg.name]), noise[arg.name])))
 
 
+def _write_one_expected(workload: Workload, arg: Arg, value: Any, origin: str, folder: Path) -> None:
+    values = _array(value, origin)
+    values = values if workload.method.has_verify else _convert(values, arg, origin)
+    if workload.data_set == USUAL and is_inexact(values.dtype.name) and np.isnan(values).all():
+        raise FarmError(f"{origin} is all NaN, which checks nothing; give the inputs a `range`")
+    write_expected(workload, arg, values, folder)
+
+
 def _write_expected(workload: Workload, returned: Any, key: str, name: str, folder: Path) -> None:
     outputs = {arg.name: arg for arg in workload.args if arg.is_output}
-    if not isinstance(returned, Mapping) and len(outputs) == 1 and returned is not None:
+    if isinstance(returned, Mapping):
+        returned = _by_arg(returned, list(outputs.values()))
+    elif len(outputs) == 1 and returned is not None:
         returned = dict.fromkeys(outputs, returned)
     if not isinstance(returned, Mapping) or set(returned) != set(outputs):
         got = f"the keys {list(returned)}" if isinstance(returned, Mapping) else type(returned).__name__
         raise FarmError(f"reference: {name} must return its one output, or a dict of {list(outputs)}, not {got}")
     for arg in outputs.values():
-        origin = f"{key}: what {name} returns"
-        try:
-            values = np.asarray(returned[arg.name])
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise FarmError(f"{origin} for {arg.name} is not an array: {error}") from None
-        values = _convert(values, arg, origin)
-        if workload.data_set == USUAL and is_inexact(arg.dtype) and np.isnan(values).all():
-            raise FarmError(f"{origin} for {arg.name} is all NaN, which checks nothing; give the inputs a `range`")
-        as_bytes(values).tofile(expected_path(folder, arg))
+        _write_one_expected(workload, arg, returned[arg.name], f"{key}: what {name} returns for {arg.name}", folder)
+
+
+def _write_verify(workload: Workload, verify: UserFunction, folder: Path) -> None:
+    from farm.workers.pickling import pickled
+
+    with user_code.using("verify", verify) as function:
+        portable = dataclasses.replace(verify, pickled=pickled(function), import_path=tuple(sys.path))
+    (folder / FUNCTION_FILE).write_bytes(pickle.dumps(portable))
+    if all(expected_path(folder, arg).exists() for arg in workload.args if arg.is_output):
+        UserCheck(workload, folder, folder).require_sense()
 
 
 def write_data(workload: Workload, source: DataSource, folder: Path) -> FileDigests:
-    """Fill `folder`. Returns the files that the reference has read.
+    """Fill `folder`. Returns the files that the user's functions have read.
 
     This runs the user's code, so call it in a sandbox that is then discarded.
     """
     folder.mkdir(exist_ok=True)
-    supplied, reference, operator = source
+    with user_code.files_read() as read:
+        drawn = _drawn(workload, source)
     for arg in workload.args:
-        if arg.name in supplied:
-            as_bytes(_supplied(arg, supplied[arg.name])).tofile(input_path(folder, arg))
+        if arg.name in source.supplied:
+            drawn[arg.name] = _supplied(arg, source.supplied[arg.name], f"args.{arg.name}.data")
+        if arg.name in drawn:
+            as_bytes(drawn.pop(arg.name)).tofile(input_path(folder, arg))
         elif arg.has_data:
             _write_input(arg, input_path(folder, arg))
-    if operator is not None:
-        outputs = _evaluated(workload, operator, folder)
-        if reference is None:
+        if source.expected and arg.name in source.expected:
+            _write_one_expected(workload, arg, source.expected[arg.name], f"args.{arg.name}.expected", folder)
+    if source.operator is not None:
+        outputs = _evaluated(workload, source.operator, folder)
+        if source.reference is None:
             _write_expected(workload, outputs, "op", "the operator", folder)
         if workload.method.atol is None:
-            _write_tolerances(workload, operator, outputs, folder)
-    if reference is None:
-        return {}
-    inputs = _inputs(workload, folder)
-    with files_read() as read:
-        returned = _call_reference(reference, inputs)
-    _write_expected(workload, returned, "reference", reference.name, folder)
+            _write_tolerances(workload, source.operator, outputs, folder)
+    if source.reference:
+        inputs = _inputs(workload, folder)
+        with user_code.files_read() as by_reference:
+            returned = user_code.call("reference", source.reference, inputs)
+        _write_expected(workload, returned, "reference", source.reference.name, folder)
+        read |= by_reference
+    if source.verify:
+        with user_code.files_read() as by_verify:
+            _write_verify(workload, source.verify, folder)
+        read |= {path: content for path, content in by_verify.items() if Path(path).parent != folder}
     return read
 
 
-def _vary_inputs(workload: Workload, usual_folder: Path, folder: Path) -> str | None:
-    """Returns the `range`s that would rule the data set out, or None if it is of no use for these args."""
-    ranges, is_special = [], False
+def _vary_inputs(workload: Workload, drawn: Mapping[str, Array], usual_folder: Path, folder: Path) -> str | None:
+    """Returns the `range`s that would rule the data set out, or None if it is of no use for these args.
+
+    What the `inputs` function has `drawn` may have any structure, so only a `range` lets it be varied.
+    """
+    ranges, is_special = [], bool(drawn) and DATA_SETS[workload.data_set].varies in ("all", "inputs")
     for arg in (arg for arg in workload.args if arg.has_data):
-        values = map_file(input_path(usual_folder, arg)).view(dtype_of(arg.dtype)).reshape(arg.shape or ())
-        if is_varied := variation.is_varied(arg, workload.data_set):
+        values = shaped(
+            arg, as_bytes(drawn[arg.name]) if arg.name in drawn else map_file(input_path(usual_folder, arg))
+        )
+        arg = dataclasses.replace(arg, is_supplied=True) if arg.name in drawn else arg
+        if is_varied := variation.is_varied(arg, workload.data_set) and (arg.name not in drawn or bool(arg.range)):
             is_kept_positive = _positive_path(usual_folder, arg).exists()
             bounded = dataclasses.replace(arg, range=_POSITIVE) if is_kept_positive else arg
             values, excluding, its_special = variation.draw(bounded, workload.data_set, values)
@@ -220,7 +283,7 @@ def _vary_inputs(workload: Workload, usual_folder: Path, folder: Path) -> str | 
             is_special |= its_special
         if workload.jitter and is_inexact(arg.dtype):
             as_bytes(variation.jittered(arg, values, workload.jitter)).tofile(input_path(folder, arg))
-        elif is_varied:
+        elif is_varied or arg.name in drawn:
             as_bytes(values).tofile(input_path(folder, arg))
         else:
             input_path(folder, arg).symlink_to(input_path(usual_folder, arg))
@@ -230,13 +293,16 @@ def _vary_inputs(workload: Workload, usual_folder: Path, folder: Path) -> str | 
 def write_data_set(workload: Workload, source: DataSource, usual_folder: Path, folder: Path) -> str | None:
     """As `write_data`, for another data set. Returns what `_vary_inputs` does; raises if the set has no answer."""
     folder.mkdir(exist_ok=True)
-    _, reference, operator = source
-    if (ranges := _vary_inputs(workload, usual_folder, folder)) is None or not (reference or operator):
+    reference, operator = source.reference, source.operator
+    if workload.method.has_verify:
+        (folder / FUNCTION_FILE).symlink_to(usual_folder / FUNCTION_FILE)
+    ranges = _vary_inputs(workload, _drawn(workload, source), usual_folder, folder)
+    if ranges is None or not (reference or operator):
         return ranges
     inputs = _inputs(workload, folder)
     with _bounded_memory(), np.errstate(all="ignore"):
         if reference is not None:
-            returned = _call_reference(reference, inputs)
+            returned = user_code.call("reference", reference, inputs)
         else:
             from farm.workers.evaluation import evaluated
 

@@ -5,11 +5,11 @@ import dataclasses
 import uuid
 from typing import Any
 
-from farm.db.queries import Row
+from farm.db.queries import Row, threads_of
 from farm.records.device import Device
 from farm.records.errors import FarmError
 from farm.records.job import Build, BuildJob, MeasureJob, Sources
-from farm.records.kernel import Arg, Geometry, Method, Workload
+from farm.records.kernel import Arg, Geometry, Launch, Method, Workload
 from farm.records.measurement import Measurement, WorkerError
 from farm.targets import HOST, TARGETS
 from farm.targets.c import toolchain as c_toolchain
@@ -29,9 +29,8 @@ def peak_job(build: Build, toolchain: str, device: Device, blocks: int, threads:
         Arg("iterations", "int32", value=iterations),
     )
     sources, geometry = Sources(build.files[nvrtc.SOURCE]), Geometry((blocks, 1, 1), (threads, 1, 1))
-    return BuildJob(
-        "cuda", toolchain, device.arch, device.name, sources, "compute_peak", {"PEAK": 1}, args, geometry, 120
-    )
+    launch = Launch("", "compute_peak", tuple(arg.name for arg in args), geometry)
+    return BuildJob("cuda", toolchain, device.arch, device.name, sources, (launch,), {"PEAK": 1}, args, 120)
 
 
 class SustainedRunner(contextlib.ExitStack):
@@ -51,7 +50,7 @@ class SustainedRunner(contextlib.ExitStack):
 
     def _fits(self, device: Device) -> bool:
         if (target := TARGETS[self._row["target"]]) is HOST:
-            return not host_cpu.lacking(self._row["arch"]) and device.cores >= self._row["spec"]["measure"]["threads"]
+            return not host_cpu.lacking(self._row["arch"]) and device.cores >= threads_of(self._row)
         if target.default_arch:  # its binaries are for an architecture
             return bool(device.arch == self._row["arch"])
         return device.evidence == "measured" and device.name == self._row["device"]
@@ -60,7 +59,7 @@ class SustainedRunner(contextlib.ExitStack):
         if self._device is None:
             return None
         measure = self._row["spec"]["measure"]
-        workload = Workload(uuid.uuid4().hex, build.args, Method(max(60.0, measure["timeout_s"]), measure["threads"]))
+        workload = Workload(uuid.uuid4().hex, build.args, Method(max(60.0, measure["timeout_s"]), build.threads))
         try:
             with contextlib.closing(DataMaker(self._folder)) as maker:
                 maker.make(workload, DataSource({}))

@@ -14,19 +14,26 @@ from farm.db.queries import Row
 from farm.files import overwriting
 from farm.records.candidate import assignments
 from farm.records.errors import FarmError, NoResultError
-from farm.records.export import FORMAT_VERSION, MANIFEST, SINGLE_VERSION, rank_key
+from farm.records.export import BUNDLE_VERSION, FORMAT_VERSION, MANIFEST, SINGLE_VERSION, Export, export_of, rank_key
 from farm.results import answers
 from farm.results.result import result_of, weak_checks
 from farm.targets import TARGETS
 
 
+def _needs_newest_format(build: Mapping[str, Any]) -> bool:
+    return any(
+        arg["role"] == "scratch" or arg.get("is_null") or "." in arg["name"] or "float8" in arg["dtype"]
+        for arg in build["args"]
+    ) or any((launch["geometry"] or {}).keys() & {"cluster", "cooperative"} for launch in build["launches"])
+
+
 def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
     if row["evidence"] == "imported":  # a table holds no code, so there is only the config to give
         return {"format_version": SINGLE_VERSION, **result_of(row), "files": []}
-    build, measure = row["build"], row["spec"]["measure"]
+    build = row["build"]
     assumes = {"arch": row["arch"], "contiguous": True, "no_alias": True, "aligned": TARGETS[row["target"]].alignment}
     return {
-        "format_version": SINGLE_VERSION,
+        "format_version": FORMAT_VERSION if _needs_newest_format(build) else SINGLE_VERSION,
         **result_of(row),
         "target": row["target"],
         "entry": build["launches"][0]["function"],
@@ -38,7 +45,7 @@ def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
         "scratch": build["scratch"],
         "symbols": build["symbols"],
         "build_command": build["command"] or None,
-        "assumes": assumes | ({"threads": measure["threads"]} if TARGETS[row["target"]].can("threads") else {}),
+        "assumes": assumes | ({"threads": queries.threads_of(row)} if TARGETS[row["target"]].can("threads") else {}),
         "resources": row["resources"],
         "toolchain": row["toolchain"],
         "driver": row["driver"] or None,
@@ -83,7 +90,7 @@ def _bundle(
         files |= {f"{number}/{name}": content for name, content in {**its, MANIFEST: _json(manifest)}.items()}
     ranked = sorted(range(len(winners)), key=lambda number: rank_key(manifests[number]))
     bundle = {
-        "format_version": FORMAT_VERSION,
+        "format_version": max(BUNDLE_VERSION, *(each["format_version"] for each in manifests)),
         **{key: manifests[0][key] for key in ("kernel", "target")},
         "entry": None,
         "build_command": None,
@@ -115,6 +122,28 @@ def _objection(manifest: Mapping[str, Any], earlier: Mapping[str, Any]) -> str |
     dropped = [each for each in old if not any(all(each.get(key) == its[key] for key in keys) for its in new)]
     places = "; ".join(f"{assignments(each.get('shape', {}))} on {each.get('device')}".strip() for each in dropped)
     return f"has winners that this export would drop: {places}" if dropped else None
+
+
+def stored_export(location: Location, result: Mapping[str, Any]) -> Export:
+    """The winner of the task that a `Result` is of, as `farm export` would write it."""
+    if missing := [key for key in ("kernel", "shape", "device", "version", "evidence") if key not in result]:
+        raise FarmError(f"this is not a result of `farm.tune` or `farm.best`: it has no {missing[0]!r}")
+    if result["evidence"] == "imported":
+        raise FarmError(
+            f"this result of {result['kernel']} is imported, and has a config but no binary; tune the kernel"
+        )
+    question = answers.Question(*(result[key] for key in ("kernel", "shape", "device", "version")))
+    with Database(location, writable=False) as database:
+        rows = [row for row in answers.select(database, question, lambda _: None) if row["shape"] == result["shape"]]
+        if not rows:
+            raise NoResultError(f"the store {database.location} no longer has this result of {question.kernel}")
+        row, files = queries.winner_with_files(database, rows[0]["kernel"], rows[0]["id"])
+    if not files or (row["config"], row["transforms"]) != (result.get("config"), result.get("transforms")):
+        raise NoResultError(
+            f"{question.kernel} has had another winner since this result, and only that one's binary is kept; "
+            "load what `farm.best` gives"
+        )
+    return export_of(_manifest(row, files), files)
 
 
 def export(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from farm.models.plans import Piece, Plan
+from farm.records import kernel
 from farm.records.errors import FarmError
 from farm.records.job import BuildJob, Sources
 from farm.records.kernel import Arg, Geometry
@@ -50,8 +51,8 @@ def _source(plan: Plan, piece: Piece, name: str) -> Source:
 def _precompiled(plan: Plan, code: Code, sources: Sources, entry: str, args: tuple[Arg, ...]) -> Code:
     """With its PTX and its cubin. A user's function gets the name that it has in those."""
     first = code.launches[0]
-    geometry = Geometry(first.grid, first.block)
-    job = BuildJob(plan.target.name, "", plan.device.arch, "", sources, entry, {}, args, geometry, 0)
+    launch = kernel.Launch("", entry, tuple(arg.name for arg in args), Geometry(first.grid, first.block))
+    job = BuildJob(plan.target.name, "", plan.device.arch, "", sources, (launch,), {}, args, 0)
     with tempfile.TemporaryDirectory() as folder:
         build = plan.target.toolchain().build(job, Path(folder))
     launches = [dataclasses.replace(first, function=build.launches[0].function), *code.launches[1:]]

@@ -9,7 +9,7 @@ from farm.records.device import Device
 from farm.records.digest import digest
 from farm.spec.generator import Generator
 from farm.spec.kernel import Kernel
-from farm.spec.schema import Spec
+from farm.spec.schema import KernelSpec
 from farm.targets import TARGETS
 from farm.workers.building.generated import machine_of
 from kernelgen.compute.operator import Operator, identifier
@@ -96,7 +96,7 @@ class Plan:
         """As the farm knows it. A level of quantized data may round either way."""
         is_rounded = self._grids and piece.operator.arguments[-1].dtype in ("int8", "uint8")
         measure = {"threads": self.threads, **({"atol": 1} if is_rounded else {})}
-        spec = Spec.model_validate(
+        spec = KernelSpec.model_validate(
             {"name": piece.name, "target": self.target.name, "transforms": False, "measure": measure}
         )
         return Kernel(spec, generator=Generator.of(piece.text))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-Value = int | bool | str
+Value = int | bool | float | str
 Config = Mapping[str, Value]
 Shape = Mapping[str, int]
 

@@ -17,7 +17,7 @@ class DataSet:
     """One choice of input values that a winner must pass."""
 
     description: str
-    varies: Literal["all", "floats", "integers"] | None = None  # None: it has the usual data
+    varies: Literal["all", "floats", "integers", "inputs"] | None = None  # None: it has the usual data
     guard: Guard = "usual"  # what the guard zones of the inputs hold
     fence: Fence | None = None  # the side of each buffer on which any access faults
     is_lopsided: bool = False  # whether sums over it may grow with every term, and so round worse
@@ -55,6 +55,7 @@ DATA_SETS: Mapping[str, DataSet] = {
     "int_zero": DataSet("integers that are all zero", "integers", is_lopsided=True),
     "int_first": DataSet("integers with the greatest first and the least last", "integers"),
     "int_last": DataSet("integers with the least first and the greatest last", "integers"),
+    **{f"inputs_{number}": DataSet("another draw of the `inputs` function", "inputs") for number in range(1, 5)},
     "fence_after": DataSet("the usual data with no memory after each buffer", fence="after"),
     "fence_before": DataSet("the usual data with no memory before each buffer", fence="before"),
 }

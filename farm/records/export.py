@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from farm.records.errors import FarmError
-from farm.records.kernel import DTYPE_BYTES, Arg, Geometry, Launch
+from farm.records.kernel import DTYPE_BYTES, Arg, Geometry, Launch, arguments_from_json
 
 MANIFEST = "kernel.json"
-FORMAT_VERSION = 2
-SINGLE_VERSION = 1  # version 2 only adds exports of several winners, so one winner is still written as 1
+# An export is written in the oldest version that can hold it.
+SINGLE_VERSION = 1
+BUNDLE_VERSION = 2  # adds exports of several winners
+FORMAT_VERSION = 3  # adds scratch args, null pointers, structs, 8-bit floats, clusters and cooperative launches
 
 
 class _Files(dict[str, bytes]):
@@ -40,14 +42,28 @@ def _arg(entry: dict[str, Any]) -> Arg:
         raise ValueError(f"unknown dtype {entry['dtype']!r}")
     shape = tuple(map(int, entry["shape"])) if "shape" in entry else None
     value = entry["value"] if shape is None else None
-    return Arg(entry["name"], entry["dtype"], entry["role"], shape, value, entry.get("fill"), symbol="symbol" in entry)
+    flags: dict[str, Any] = {key: key in entry for key in ("symbol", "is_null")}
+    return Arg(entry["name"], entry["dtype"], entry["role"], shape, value, entry.get("fill"), **flags)
 
 
 def _launch(entry: dict[str, Any]) -> Launch:
-    geometry = None
-    if "grid" in entry:
-        geometry = Geometry(tuple(entry["grid"]), tuple(entry["block"]), entry["shared_bytes"])
-    return Launch(entry["module"], entry["function"], tuple(entry["arguments"]), geometry)
+    geometry = Geometry.from_json(entry) if "grid" in entry else None
+    return Launch(entry["module"], entry["function"], arguments_from_json(entry["arguments"]), geometry)
+
+
+def export_of(manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> Export:
+    return Export(
+        name=manifest["kernel"],
+        target=manifest["target"],
+        shape=manifest["shape"],
+        device=manifest["device"],
+        args=tuple(map(_arg, manifest["args"])),
+        launches=tuple(map(_launch, manifest["launches"])),
+        files=_Files(files),
+        scratch=manifest["scratch"],
+        symbols=manifest["symbols"],
+        assumes=manifest["assumes"],
+    )
 
 
 def require_known_version(path: Path, version: int, newest: int) -> None:
@@ -81,22 +97,9 @@ def read_export(folder: Path, is_part: bool = False) -> list[Export]:
             raise FarmError(f"{path} is of an imported result, which has a config but no binary; tune the kernel")
         if "winners" in manifest and not is_part:
             return [read_export(part, is_part=True)[0] for part in _ranked_parts(folder, manifest["winners"])]
-        launches = tuple(map(_launch, manifest["launches"]))
         present = [name for name in manifest["files"] if (folder / name).exists()]
-        needed = dict.fromkeys([*(each.module for each in launches), *present])
-        export = Export(
-            name=manifest["kernel"],
-            target=manifest["target"],
-            shape=manifest["shape"],
-            device=manifest["device"],
-            args=tuple(map(_arg, manifest["args"])),
-            launches=launches,
-            files=_Files({name: (folder / name).read_bytes() for name in needed}),
-            scratch=manifest["scratch"],
-            symbols=manifest["symbols"],
-            assumes=manifest["assumes"],
-        )
-        return [export]
+        needed = dict.fromkeys([*(each["module"] for each in manifest["launches"]), *present])
+        return [export_of(manifest, {name: (folder / name).read_bytes() for name in needed})]
     except OSError as error:
         raise FarmError(f"cannot read {error.filename}: {error.strerror}; `farm export` writes it") from None
     except (ValueError, KeyError, TypeError, RecursionError) as error:

@@ -1,12 +1,13 @@
 """What a worker is asked to do, and the build that passes from one job to the next."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from farm.records.candidate import Value
-from farm.records.digest import FileDigests
-from farm.records.kernel import Arg, Geometry, Launch, Workload
+from farm.records.digest import FileDigests, digest
+from farm.records.kernel import Arg, Launch, Workload
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Sources:
     main: bytes
     files: Mapping[str, bytes] = field(default_factory=dict)
     flags: tuple[str, ...] = ()
+    is_cpp: bool = False  # whether its suffix or its flags say that it is C++
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,20 @@ class BuildJob:
     arch: str
     device: str  # its name: a C compiler tunes for the very CPU
     sources: Sources
-    entry: str
+    launches: tuple[Launch, ...]  # with no module yet, and each function as the source names it
     macros: Mapping[str, Value]
     args: tuple[Arg, ...]
-    geometry: Geometry | None
     timeout_s: float
     transforms: tuple[str, ...] | None = None  # None: they are not searched, so none need be offered
     counts_cycles: bool = False  # whether the runner needs a copy of the kernel that times itself
     recipe: Recipe | None = None  # with one, `sources` holds only flags
     base: "Build | None" = None  # the same config without transforms, whose PTX need not be compiled again
+    # Names that the source seems to declare, or not to use. One is defined only if the compiler then misses it.
+    withheld_macros: Mapping[str, Value] = field(default_factory=dict)
+
+    @property
+    def entry(self) -> str:
+        return self.launches[0].function
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ class Build:
     target: str
     files: Mapping[str, bytes]  # self-contained source and the binary, as `export` writes them
     command: str  # a shell command that makes the binary from the source, in their folder
-    args: tuple[Arg, ...]  # a scalar's value may depend on the config
+    args: tuple[Arg, ...]  # a scalar's value and a scratch array's shape may depend on the config
     launches: tuple[Launch, ...]
     code: str  # equal for builds that do the same thing: machine code, launches and scalars
     scratch: Mapping[str, int] = field(default_factory=dict)  # bytes by name
@@ -68,6 +75,27 @@ class Build:
     offered: tuple[str, ...] = ()  # the transforms that apply to it; worked out only when none is applied
     support: Mapping[str, bytes] = field(default_factory=dict)  # for the runner alone; never exported
     reads: FileDigests = field(default_factory=dict)  # the node's own headers and libraries that went into it
+    threads: int = 1  # the cores that it may use
+
+    @property
+    def workspaces(self) -> tuple[Arg, ...]:
+        """Its args with the role "scratch". Unlike a generated kernel's `scratch`, they have guard zones."""
+        return tuple(arg for arg in self.args if arg.role == "scratch")
+
+
+def code_digest(machine_code: Any, launches: Sequence[Launch], args: Sequence[Arg]) -> str:
+    """For `Build.code`."""
+    workspaces = [arg.shape for arg in args if arg.role == "scratch"]
+    return digest(machine_code, [each.as_json() for each in launches], [arg.value for arg in args], *workspaces)
+
+
+def with_room_for(workload: Workload, builds: Sequence[Build]) -> Workload:
+    """With each scratch array as large, and with as many threads, as any of the builds needs."""
+    by_size = sorted((arg for build in builds for arg in build.workspaces), key=lambda arg: arg.nbytes)
+    largest = {arg.name: arg for arg in by_size}
+    threads = max(workload.method.threads, *(build.threads for build in builds))
+    args = tuple(largest.get(arg.name, arg) for arg in workload.args)
+    return dataclasses.replace(workload, args=args, method=dataclasses.replace(workload.method, threads=threads))
 
 
 @dataclass(frozen=True)
@@ -94,6 +122,10 @@ class MeasureJob:
     def workloads(self) -> tuple[Workload, ...]:
         return (self.workload,)
 
+    @property
+    def threads(self) -> int:
+        return max(build.threads for build in (*self.builds, self.baseline) if build)
+
 
 @dataclass(frozen=True)
 class Check:
@@ -117,6 +149,10 @@ class CheckJob:
     @property
     def workloads(self) -> tuple[Workload, ...]:
         return (self.workload, *(each for check in self.checks for each in (check.workload, *check.jittered)))
+
+    @property
+    def threads(self) -> int:
+        return max(build.threads for build in (self.build, self.baseline) if build)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,17 @@
 """A kernel's interface at one shape: its arguments, its launches, and how it is checked and timed."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from farm.records.data_sets import USUAL
 
 DTYPE_BYTES: Mapping[str, int] = {
     "bool": 1,
     **{f"{sign}int{bits}": bits // 8 for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    "float8_e4m3fn": 1,
+    "float8_e5m2": 1,
     "bfloat16": 2,
     "float16": 2,
     "float32": 4,
@@ -17,8 +19,17 @@ DTYPE_BYTES: Mapping[str, int] = {
     "complex64": 8,
     "complex128": 16,
 }
+LARGEST: Mapping[str, float] = {  # of the floats that are narrower than Python's
+    "float8_e4m3fn": 448.0,
+    "float8_e5m2": 57344.0,
+    "float16": 65504.0,
+    "bfloat16": 3.38e38,
+    "float32": 3.4028235e38,
+    "complex64": 3.4028235e38,
+}
 
-Role = Literal["in", "out", "inout"]
+Role = Literal["in", "out", "inout", "scratch"]
+Extent = tuple[int, int, int]
 Number = int | float
 
 
@@ -28,7 +39,7 @@ def is_inexact(dtype: str) -> bool:
 
 @dataclass(frozen=True)
 class Arg:
-    """An array (`shape` is set) or a scalar (`value` is set)."""
+    """An array (`shape` is set) or a scalar (`value` is set). A field of a struct is named STRUCT.FIELD."""
 
     name: str
     dtype: str
@@ -40,6 +51,8 @@ class Arg:
     is_supplied: bool = False  # whether its data is the user's
     symbol: bool = False  # copied to the module's variable of this name, not passed
     values: tuple[Number, ...] | None = None  # what its random data is drawn from
+    is_null: bool = False  # a null pointer, which is passed as the uint64 0
+    is_tuned: bool = False  # a float scalar whose value is the config's choice, and not the caller's
 
     @property
     def nbytes(self) -> int:
@@ -52,21 +65,54 @@ class Arg:
 
     @property
     def is_output(self) -> bool:
-        return self.role != "in"
+        return self.role in ("out", "inout")
+
+    @property
+    def is_input(self) -> bool:
+        """Whether its value is a caller's to give."""
+        return self.role in ("in", "inout") and not self.is_null
 
     @property
     def has_data(self) -> bool:
-        """Whether it is an array with set contents. Any other array is an output that starts poisoned."""
-        return self.shape is not None and (self.role != "out" or self.fill is not None)
+        """Whether it is an array with set contents. Any other is scratch, or an output that starts poisoned."""
+        return self.shape is not None and (self.is_input or (self.is_output and self.fill is not None))
+
+
+@dataclass(frozen=True)
+class Struct:
+    """Args that are passed as one value. `fields` has each one's offset and name; an array's field is its address."""
+
+    name: str
+    size: int
+    align: int
+    fields: tuple[tuple[int, str], ...]
+
+
+def arguments_from_json(stored: Sequence[Any]) -> tuple[str | Struct, ...]:
+    return tuple(
+        each if isinstance(each, str) else Struct(**{**each, "fields": tuple(map(tuple, each["fields"]))})
+        for each in stored
+    )
 
 
 @dataclass(frozen=True)
 class Geometry:
     """The size of a GPU launch. `grid` counts blocks."""
 
-    grid: tuple[int, int, int]
-    block: tuple[int, int, int]
+    grid: Extent
+    block: Extent
     shared_bytes: int = 0
+    cluster: Extent | None = None  # in blocks
+    cooperative: bool = False
+
+    def as_json(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value is not None and value is not False}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Geometry":
+        cluster, cooperative = stored.get("cluster"), stored.get("cooperative", False)
+        grid, block = tuple(stored["grid"]), tuple(stored["block"])
+        return cls(grid, block, stored["shared_bytes"], cluster and tuple(cluster), cooperative)
 
 
 @dataclass(frozen=True)
@@ -75,8 +121,18 @@ class Launch:
 
     module: str
     function: str  # as the binary names it
-    arguments: tuple[str, ...]  # names of args and of scratch buffers, in call order
+    arguments: tuple[str | Struct, ...]  # in call order; a name is an arg's or a scratch buffer's
     geometry: Geometry | None = None  # None on a CPU
+
+    @property
+    def names(self) -> list[str]:
+        """Of all that it is passed, within a struct or not."""
+        groups = ([each] if isinstance(each, str) else [name for _, name in each.fields] for each in self.arguments)
+        return [name for group in groups for name in group]
+
+    def as_json(self) -> dict[str, Any]:
+        arguments = [each if isinstance(each, str) else vars(each) for each in self.arguments]
+        return vars(self) | {"arguments": arguments, "geometry": self.geometry and self.geometry.as_json()}
 
 
 @dataclass(frozen=True)
@@ -90,6 +146,7 @@ class Method:
     rtol: float | None = None
     atol: float | None = None
     objective: Literal["time", "energy"] = "time"
+    has_verify: bool = False  # whether the user's function compares the outputs, in the place of the tolerances
 
 
 @dataclass(frozen=True)

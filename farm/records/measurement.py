@@ -85,5 +85,12 @@ class CandidateError(Exception):
         return Measurement(self.status, error=self.message)
 
 
+class MisfitError(CandidateError):
+    """The device cannot launch the candidate, for the size of its block or of its shared memory."""
+
+    def measurement(self) -> Measurement:
+        return Measurement(self.status, error=self.message, conditions={"misfit": True})
+
+
 class WorkerError(Exception):
     """A failure that is not the candidate's, such as a killed process or a full disk: try the job again."""

@@ -1,15 +1,24 @@
 """A winner, as users get it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from farm.records import timing
 from farm.records.data_sets import USUAL
 from farm.records.task import revision_of, version_label
 
+if TYPE_CHECKING:
+    from farm.db.location import Location
+
 
 class Result(dict[str, Any]):
     """The object that `--json` prints for one winner. Its keys can also be read as attributes."""
+
+    location: "Location | None" = None  # of its store, for `farm.load`
+
+    def __getstate__(self) -> dict[str, Any] | None:
+        """A server's address may have a password in it, which must not get into a pickle."""
+        return vars(self) if self.location and self.location.path else None
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -4,12 +4,15 @@ import importlib
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from farm.records.errors import FarmError
-from farm.records.export import MANIFEST, read_export
+from farm.records.export import MANIFEST, Export, read_export
 from farm.runtime import model_manifest
 from farm.targets import TARGETS
+
+if TYPE_CHECKING:
+    from farm.targets.loader import Loader
 
 
 def load(folder: str | os.PathLike[str], target: str | None) -> Callable[..., Any]:
@@ -20,9 +23,14 @@ def load(folder: str | os.PathLike[str], target: str | None) -> Callable[..., An
     exports = read_export(Path(folder))
     if target is not None and target.strip().lower() != exports[0].target:
         raise FarmError(f"{folder} holds a kernel for the target {exports[0].target}, not {target}")
-    if not (known := TARGETS.get(exports[0].target)) or not known.loader_module:
-        raise FarmError(f"{folder} holds a kernel for the target {exports[0].target!r}, which this release cannot load")
     from farm.runtime.dispatch import Dispatch
 
-    loader = importlib.import_module(known.loader_module).LOADER
+    loader = loader_of(exports[0])
     return Dispatch(exports, loader) if exports[1:] else loader(exports[0])
+
+
+def loader_of(export: Export, may_emulate: bool = False) -> "type[Loader]":
+    if not (known := TARGETS.get(export.target)) or not known.loader_module:
+        raise FarmError(f"{export.name} is a kernel for the target {export.target!r}, which this release cannot load")
+    loader = cast("type[Loader]", importlib.import_module(known.loader_module).LOADER)
+    return (may_emulate and loader.emulator_for(export)) or loader

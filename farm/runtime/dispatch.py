@@ -13,7 +13,7 @@ from farm.text.options import parse_shape
 
 
 def _takes(export: Export, inputs: Sequence[Any]) -> bool:
-    args = [arg for arg in export.args if arg.role != "out"]
+    args = [arg for arg in export.args if arg.is_input]
     arrays = [arg for arg in args if arg.shape is not None]
     if len(inputs) not in (len(arrays), len(args)):
         raise TypeError(f"{export.name} takes {len(arrays)} arrays, but was given {len(inputs)}")

@@ -13,9 +13,9 @@ from farm.records.errors import FarmError
 from farm.records.kernel import DTYPE_BYTES, Arg
 from farm.runtime.model_engines import Native, Wasm, model_support
 from farm.runtime.model_manifest import MANIFEST, Port, read_model
-from farm.targets.binding import detached, require_layout, returned, shape_of
+from farm.targets.binding import require_layout, returned, shape_of
 from farm.targets.cuda import loader as cuda_loader
-from farm.workers.arrays import dtype_of
+from farm.workers.arrays import as_array, dtype_of
 
 
 def _sizes(port: Port) -> tuple[int, int, int]:
@@ -70,7 +70,7 @@ class CompiledModel:
         """Always gives a list of the outputs."""
         if any(map(cuda_loader.on_gpu, inputs)):
             return self._enqueue(inputs)
-        arrays = [np.asarray(detached(each), order="C") for each in inputs]
+        arrays = [np.asarray(as_array(each), order="C") for each in inputs]
         batch = self._batch([array.shape for array in arrays])
         for port, array in zip(self._inputs, arrays, strict=True):
             if array.dtype != dtype_of(port.dtype) or array.shape != port.shape_at(batch):

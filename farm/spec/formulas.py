@@ -1,20 +1,21 @@
 """A spec's expressions, each with the key that it stands under, and the numbers that they yield."""
 
 import math
+import re
 from collections.abc import Collection
 
 from farm.records.candidate import Config
 from farm.records.errors import FarmError
-from farm.records.kernel import DTYPE_BYTES, Number
+from farm.records.kernel import DTYPE_BYTES, LARGEST, Number
 from farm.search.expression import Expression, ExpressionError
 
-_LARGEST = {"float16": 65504.0, "bfloat16": 3.38e38, "float32": 3.4028235e38, "complex64": 3.4028235e38}
+_FLOAT_LITERAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?[fF]?")  # a parameter may hold one as a string
 
 
 def fitted(value: Number, dtype: str, key: str) -> Number:
     """`value` as a number of `dtype`, which must be able to hold it."""
     if "int" not in dtype and dtype != "bool":
-        if not abs(value) <= _LARGEST.get(dtype, 1.7976931348623157e308):
+        if not abs(value) <= LARGEST.get(dtype, 1.7976931348623157e308):
             raise FarmError(f"{key}: {value} is out of range for {dtype}")
         return float(value)
     bits = 1 if dtype == "bool" else 8 * DTYPE_BYTES[dtype]
@@ -45,6 +46,8 @@ class Formula:
             value = self.expression(names)
         except ExpressionError as error:
             raise FarmError(f"{self.key}: {error}") from None
+        if isinstance(value, str) and _FLOAT_LITERAL.fullmatch(value):
+            value = float(value.rstrip("fF"))
         if isinstance(value, str) or not abs(value) < 1e300 or math.isnan(value):
             raise FarmError(f"{self.key}: {self.expression} is {value!r}, not a number of a usable size")
         return int(value) if isinstance(value, bool) else value

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import cast
 
 from farm.files.reading import locate, read_text
 from farm.records.candidate import Config, Shape, assignments
@@ -14,10 +15,10 @@ from farm.records.job import Recipe
 from farm.records.kernel import Arg
 from farm.records.user_function import UserFunction
 from farm.spec.reference import find_reference
-from farm.spec.schema import Spec, SpecFile, suggestion
+from farm.spec.schema import KernelSpec, Spec, suggestion
 from farm.targets import TARGETS
 from farm.workers import definitions
-from farm.workers.building.generated import machine_of
+from farm.workers.building.generated import knobs_of, machine_of
 from farm.workers.sandbox.forkserver import ForkServer
 from farm.workers.sandbox.sandbox import ChildError, Sandbox
 from kernelgen.compiler import deep_recursion, source_of
@@ -37,10 +38,11 @@ DEFINITION_TIMEOUT_S = 60.0
 class Generated:
     """The operator at one shape."""
 
-    def __init__(self, spec: Spec, text: str, generator: "Generator") -> None:
+    def __init__(self, spec: KernelSpec, text: str, generator: "Generator") -> None:
         schedule, self._schedule_name = generator.schedule, generator.schedule_name
         self._is_sparse = generator.is_sparse and schedule is None
         self._spec, self._target, self.text, self._schedule = spec, TARGETS[spec.target], text, schedule
+        self._threads = int(spec.measure.threads)
         self._operator = operator = Operator.from_json(text)
         self._spaces: dict[Machine, DerivedSpace] = {}
         self.args = tuple(
@@ -61,8 +63,10 @@ class Generated:
 
     def space(self, limits: Mapping[str, int]) -> DerivedSpace:
         if self._schedule is not None:
-            return DerivedSpace({name: tuple(values) for name, values in self._spec.params.items()}, ())
-        if (machine := machine_of(self._target.language, limits, self._spec.measure.threads)) not in self._spaces:
+            return DerivedSpace(
+                {name: cast(tuple[int | str], tuple(its)) for name, its in self._spec.params.items()}, ()
+            )
+        if (machine := machine_of(self._target.language, limits, self._threads)) not in self._spaces:
             with deep_recursion():
                 own = SparseKernel.on(self._operator, machine) if self._is_sparse else None
                 self._spaces[machine] = own.space() if own else derive_space(self._operator, machine)
@@ -73,15 +77,15 @@ class Generated:
         if self._schedule is not None:
             room = {"max_threads": 1024, "shared_bytes": 1 << 20} if self._target.can("launch") else {}
             limits = {**self._target.default_limits, **room}
-            machine = machine_of(self._target.language, limits, self._spec.measure.threads)
+            machine = machine_of(self._target.language, limits, self._threads)
             try:
                 with deep_recursion():
-                    source_of(scheduled(self._operator, machine, names, self._schedule)[1], self._spec.name)
+                    source_of(scheduled(self._operator, machine, knobs_of(names), self._schedule)[1], self._spec.name)
             except ScheduleError as error:
                 raise FarmError(f"schedule: {self._schedule_name}: {error} (at {assignments(names)})") from None
 
     def recipe(self, limits: Mapping[str, int], checks_bounds: bool) -> Recipe:
-        language, threads = self._target.language or "", self._spec.measure.threads
+        language, threads = self._target.language or "", self._threads
         return Recipe(self.text, language, self._schedule, limits, threads, checks_bounds, self._is_sparse)
 
 
@@ -110,12 +114,12 @@ class Generator:
         if new := [shape for shape in shapes if digest(shape) not in self._defined]:
             self._defined.update(zip(map(digest, new), self.definitions(new), strict=True))
 
-    def at(self, spec: Spec, shape: Shape) -> Generated:
+    def at(self, spec: KernelSpec, shape: Shape) -> Generated:
         self.define([shape])
         return Generated(spec, self._defined[digest(shape)], self)
 
 
-def _define_in_sandbox(spec: SpecFile, function: UserFunction, shapes: Sequence[Shape]) -> list[str]:
+def _define_in_sandbox(spec: Spec, function: UserFunction, shapes: Sequence[Shape]) -> list[str]:
     with (
         contextlib.closing(ForkServer(["farm.workers.definitions"])) as server,
         contextlib.closing(Sandbox(server)) as sandbox,
@@ -127,7 +131,7 @@ def _define_in_sandbox(spec: SpecFile, function: UserFunction, shapes: Sequence[
             raise FarmError(f"op: {spec.op} {error}") from None
 
 
-def load_generator(spec: SpecFile, folder: Path) -> Generator:
+def load_generator(spec: Spec, folder: Path) -> Generator:
     """Of a spec file's `op`: a built-in operator, or a function in a file."""
     op, files, schedule = (spec.op or "").strip(), [], None
     define: Define

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +12,11 @@ from farm.records.errors import FarmError, blaming
 from farm.records.job import Sources
 from farm.records.kernel import Method
 from farm.records.user_function import UserFunction
+from farm.spec.arguments import Arguments
 from farm.spec.formulas import Formula
-from farm.spec.reference import pickled_function
-from farm.spec.schema import Spec
+from farm.spec.launches import LaunchFormulas
+from farm.spec.macros import Macros
+from farm.spec.schema import ArgSpec, KernelSpec
 from farm.spec.sources import split_flags
 from farm.targets import TARGETS
 from farm.workers.building.macros import mentions, unguarded_definitions
@@ -38,67 +40,104 @@ def _data_key(name: str, data: "Array | Path") -> str:
         raise FarmError(f"args.{name}.file: cannot read {data}: {error.strerror}") from None
 
 
+def _arg_key(arg: ArgSpec) -> dict[str, Any]:
+    own = arg.model_dump(exclude_defaults=True, exclude={"file", "fields"})
+    return own | ({"fields": list(map(_arg_key, arg.fields))} if arg.fields else {})
+
+
 class Kernel:
     """What the farm tunes. Making one checks all that can be checked before a shape is chosen.
 
-    It has either a `source` or a `generator`. `data` gives inputs by name, as arrays or as .npy files. A kernel that
-    was loaded from files has the `path` of its spec, and all of those `files`, so that an edit can be noticed later.
+    It has either a `source` or a `generator`. `data` gives inputs by name as .npy files. A kernel that was loaded from
+    a file has the `path` of its spec, and all the `files` that it names, so that an edit can be noticed later.
     """
 
     def __init__(
         self,
-        spec: Spec,
+        spec: KernelSpec,
         *,
-        source: str | Sources | None = None,
+        source: Sources | None = None,
         generator: "Generator | None" = None,
-        data: "Mapping[str, Array | Path] | None" = None,
-        reference: UserFunction | Callable[..., Any] | None = None,
+        data: Mapping[str, Path] | None = None,
+        reference: UserFunction | None = None,
+        inputs: UserFunction | None = None,
+        verify: UserFunction | None = None,
         path: Path | None = None,
         files: Iterable[Path] = (),
     ) -> None:
         self.spec, self.generator, self.path, self.target = spec, generator, path, TARGETS[spec.target]
         self.label = str(path or spec.name)  # for messages
-        self.data = {name: each if isinstance(each, Path) else each.copy() for name, each in (data or {}).items()}
+        self.reference, self.inputs, self.verify = reference, inputs, verify
+        self.has_reference = bool(reference or generator)  # or else the default is the judge
         self.searches_transforms = spec.transforms and self.target.can("transforms")
         self.limit_names = [f"device_{name}" for name in self.target.default_limits]
-        self.method = Method(**spec.measure.model_dump(exclude={"build_timeout_s"}))
+        measure = spec.measure.model_dump(exclude={"build_timeout_s", "threads"})  # each build has its own threads
+        self.method = Method(**measure, has_verify=verify is not None)
         self.build_timeout_s = spec.measure.build_timeout_s or max(20.0, 6 * spec.measure.timeout_s)
         self.has_derived_space = generator is not None and generator.schedule is None
         with self.blamed():
-            self._require_fit(source is not None)
+            self._written = source or Sources(b"", flags=tuple(split_flags(spec.flags)))
+            self._is_cpp = self.target.can("templates") or self._written.is_cpp
             self._parse_formulas()
-            if not isinstance(source, Sources):
-                source = Sources((source or "").encode(), flags=tuple(split_flags(spec.flags)))
-            self.sources = source
-            if not generator:
-                self._require_entry()
-            self.reference = pickled_function(reference) if callable(reference) else reference
-            self.has_reference = bool(reference or generator)  # or else the default is the judge
+            self.data: dict[str, Array | Path] = {**(data or {}), **self._arrays("data")}
+            self.expected = self._arrays("expected")
+            if self.expected and reference:
+                raise FarmError("reference: it would contradict an arg's `expected`; remove one of the two")
+            is_c = bool(source and self.target.language)
+            self.macros = Macros(spec, self._written, self._used(), is_c, self._is_cpp)
+            self.sources = self.macros.sources()
+            for launch in self.launches if source else ():
+                self._require_entry(launch)
             self.version = self._version()
         self.files = file_digests(each.resolve() for each in files)
 
     @property
     def warnings(self) -> list[str]:
         """Of parameters and shape variables that may not do what their author expects."""
-        spec, found = self.spec, []
-        for name, place in self._redefined().items():
-            found.append(f"{self.label}: {place} defines {name}; the spec's value takes the place of that")
-        formulas = [*self.values.values(), *(each for formulas in self.launch.values() for each in formulas)]
-        used = {name for formula in formulas for name in formula.expression.names}
-        own = " ".join([spec.entry, *spec.flags, *spec.macro_texts])
-        texts = [self.sources.main, *self.sources.files.values(), own.encode()]
-        for name in spec.params if not self.generator else ():
-            if name not in used and not any(mentions(text, spec.macro_prefix + name) for text in texts):
+        spec = self.spec
+        found = [
+            f"{self.label}: {place} defines {name}; the spec's value takes the place of that"
+            for name, place in (self._redefined() | dict.fromkeys(self.macros.constants, "the source")).items()
+        ]
+        texts = [self._written.main, *self._written.files.values(), " ".join([*spec.flags, *spec.macro_texts]).encode()]
+        used = self._used().union(self.macros.constants)
+        for name in (name for name in spec.params if name not in used and not self.generator):
+            if not any(mentions(text, spec.macro_prefix + name) for text in texts):
                 found.append(
                     f"{self.label}: the parameter {name} occurs in neither the source, the entry, the args nor the "
                     "launch, so it may change nothing; check its spelling"
                 )
+            elif self.macros.is_withheld(name):
+                found.append(
+                    f"{self.label}: the source declares {name} itself, so that parameter may change nothing; use it in "
+                    "the entry, the args or the launch"
+                )
         return found
+
+    def _used(self) -> set[str]:
+        """The names in the entries, and in the expressions that depend on a config."""
+        formulas = [*self.arguments.formulas(of_config=True), self.threads, *self._launch_formulas()]
+        entries = " ".join([*(each.entry for each in self.launches), *self.spec.macro_texts])
+        words = (word.removeprefix(self.spec.macro_prefix) for word in re.findall(r"\w+", entries))
+        return {*words, *(name for formula in formulas for name in formula.expression.names)}
+
+    def _launch_formulas(self) -> list[Formula]:
+        return [formula for launch in self.launches for formula in launch.formulas]
+
+    def _arrays(self, key: str) -> "dict[str, Array]":
+        """Copies, so that a later change by their owner cannot reach a run."""
+        if not (
+            given := {name: its for name, arg in self.arguments.specs.items() if (its := getattr(arg, key)) is not None}
+        ):
+            return {}
+        from farm.workers.arrays import as_array
+
+        return {name: as_array(each).copy() for name, each in given.items()}
 
     def _redefined(self) -> dict[str, str]:
         """The spec's macros that the source defines too, whether or not they are defined, each with the place."""
         names = [self.spec.macro_prefix + name for name in (*self.spec.params, *(self.spec.shapes or [{}])[0])]
-        texts = [self.sources.main, *self.sources.files.values()]
+        texts = [self._written.main, *self._written.files.values()]
         return {name: place for text in texts for name, place in unguarded_definitions(text, names).items()}
 
     def blamed(self) -> contextlib.AbstractContextManager[None]:
@@ -125,88 +164,84 @@ class Kernel:
             self._require_names(list(shapes[0]))
         return shapes
 
-    def _require_fit(self, has_source: bool) -> None:
-        if has_source == (self.generator is not None):
-            raise FarmError("a kernel needs either a source or an operator")
-        try:
-            if has_source:
-                self.spec.check_written()
-            else:
-                self.spec.check_generated(has_schedule=not self.has_derived_space)
-        except ValueError as error:
-            raise FarmError(str(error)) from None
-        takers = [
-            arg.name for arg in self.spec.args if arg.shape is not None and arg.role != "out" and arg.fill is None
-        ]
-        if stray := [name for name in self.data if name not in takers]:
-            raise FarmError(f"data: {stray[0]} is not an input array without a `fill`")
-
     def _parse_formulas(self) -> None:
         spec = self.spec
-        self.constraints = [Formula(f"constraints[{index}]", text) for index, text in enumerate(spec.constraints)]
+        self.constraints = [
+            Formula(f"constraints[{index}]", each)
+            for index, each in enumerate(spec.constraints)
+            if isinstance(each, str)
+        ]
         self.amounts = {key: Formula(key, text) for key in ("flops", "bytes") if (text := getattr(spec, key))}
-        self.dimensions = {
-            arg.name: [Formula(f"args.{arg.name}.shape", text) for text in arg.shape]
-            for arg in spec.args
-            if arg.shape is not None
-        }
-        self.values = {
-            arg.name: Formula(f"args.{arg.name}.value", arg.value) for arg in spec.args if arg.value is not None
-        }
-        self.launch: Mapping[str, list[Formula]] = {
-            key: [Formula(f"launch.{key}", text) for text in (texts if isinstance(texts, list) else [texts])]
-            for key, texts in (spec.launch or ())
-        }
+        self.threads = Formula("measure.threads", str(spec.measure.threads))
+        self.arguments = Arguments(spec.args, spec.params)
+        self.launches = [
+            LaunchFormulas(
+                f"launches[{index}]" if spec.launches else "launch", each, spec, self.arguments, self._is_cpp
+            )
+            for index, each in enumerate(spec.launch_list)
+        ]
 
     def _require_names(self, variables: list[str]) -> None:
         params = list(self.spec.params)
         for name in [*variables, *params]:
             if (name in variables and name in params) or name in self.limit_names:
                 raise FarmError(f"{name} is more than one of a parameter, a shape variable and a device limit")
-        for formula in [
-            *(() if self.has_derived_space else self.constraints),  # its parameters are known only with a device
-            *(each for formulas in self.launch.values() for each in formulas),
-        ]:
+        if self.inputs and "rng" in variables:
+            raise FarmError("inputs: it gets its generator as rng, so no shape variable can have that name")
+        # A derived space's parameters are known only with a device.
+        for formula in [*(() if self.has_derived_space else self.constraints), *self._launch_formulas()]:
             formula.require_names([*params, *variables, *self.limit_names])
-        for formula in self.values.values():
+        for formula in [*self.arguments.formulas(of_config=True), self.threads]:
             formula.require_names([*params, *variables])
-        for formula in [*self.amounts.values(), *(each for formulas in self.dimensions.values() for each in formulas)]:
+        for formula in [*self.amounts.values(), *self.arguments.formulas(of_config=False)]:
             if used := sorted(formula.expression.names.intersection(params)):
+                scratch = ', or for a workspace the role "scratch"' * formula.key.endswith(".shape")
                 raise FarmError(
                     f"{formula.key}: {formula.expression} uses the parameter {used[0]}, but all configs must "
-                    "solve the same problem; use shape variables alone"
+                    f"solve the same problem; use shape variables alone{scratch}"
                 )
             formula.require_names(variables)
 
-    def _require_entry(self) -> None:
+    def _require_entry(self, launch: LaunchFormulas) -> None:
         """Otherwise a misspelt entry would show only after every config had failed to build."""
         spec, sources = self.spec, self.sources
-        name = re.split(r"\W+", spec.entry.partition("<")[0].strip())[-1].encode()
+        if "{" in launch.entry and not spec.shapes and set(re.findall(r"\{(\w+)", launch.entry)) - spec.params.keys():
+            return  # it has a shape variable in it, and --shape gives those
+        entry = launch.function({**(spec.shapes or [{}])[0], **{name: its[0] for name, its in spec.params.items()}})
+        name = re.split(r"\W+", entry.partition("<")[0].strip())[-1].encode()
         texts = [
             sources.main,
             *sources.files.values(),
             *(text.encode() for text in (*spec.macro_texts, *sources.flags)),
         ]
         spelt = re.compile(rb"^(?!#line ).*(?<![A-Za-z0-9_])%s(?!\w)|##" % re.escape(name), re.MULTILINE)
-        if not any(spelt.search(text) for text in texts):
-            raise FarmError(f"entry: the source and its includes do not mention {spec.entry!r}; check its spelling")
+        if not any(spelt.search(text) for text in texts if name in text or b"##" in text):
+            raise FarmError(f"entry: the source and its includes do not mention {entry!r}; check its spelling")
 
     def _version(self) -> str:
         """A key of all that a result depends on, but for the shape, the device and the toolchain.
 
         The parameters' values and the constraints are left out: they only say which results are wanted.
         """
-        spec, data = self.spec, {name: _data_key(name, each) for name, each in self.data.items()}
+        spec, sources = self.spec, self._written
         # Defaults are left out, so that a key that a later release adds does not orphan stored results.
+        optional = {
+            "launches": [each.model_dump(exclude_defaults=True) for each in spec.launches or ()],
+            "expected": {name: _data_key(name, each) for name, each in self.expected.items()},
+            "inputs": self.inputs and self.inputs.key,
+            "verify": self.verify and self.verify.key,
+            "is_cpp": sources.is_cpp and not self.target.can("templates"),
+        }
         return digest(
             METHOD_VERSION,
             [spec.target, spec.entry, spec.macro_prefix],
-            [self.sources.main, self.sources.files, self.sources.flags],
-            [arg.model_dump(exclude_defaults=True, exclude={"file"}) for arg in spec.args],
-            data,
+            [sources.main, sources.files, sources.flags],
+            [_arg_key(arg) for arg in spec.args],
+            {name: _data_key(name, each) for name, each in self.data.items()},
             spec.launch and spec.launch.model_dump(exclude_defaults=True),
             spec.measure.model_dump(exclude_defaults=True, exclude={"timeout_s", "build_timeout_s"}),
             self.reference and self.reference.key,
             *([self.generator.key] if self.generator else []),
             *sorted(self._redefined()),  # the release of store format 3 built these with the source's values
+            *(pair for pair in optional.items() if pair[1]),
         )

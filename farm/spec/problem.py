@@ -3,20 +3,20 @@
 import dataclasses
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from farm.records.candidate import Candidate, Config, Shape, Value, assignments
 from farm.records.device import DeviceType
 from farm.records.errors import FarmError
 from farm.records.job import BuildJob
-from farm.records.kernel import Arg, Geometry
+from farm.records.kernel import Arg, Launch
 from farm.records.task import Task
+from farm.search.bounds import must_hold
 from farm.search.expression import Expression, ExpressionError
-from farm.search.solver import holds
+from farm.search.solver import holds, interval_of
 from farm.search.space import EmptySpaceError, Space
-from farm.spec.formulas import fitted
+from farm.spec.constraints import FunctionConstraint
 from farm.spec.kernel import Kernel
-from farm.spec.schema import ArgSpec
 from farm.text.formatting import size_text
 from farm.workers.data_source import DataSource
 from farm.workers.host_cpu import memory_bytes
@@ -29,7 +29,11 @@ class Problem:
         self.kernel, self.shape = kernel, shape
         with kernel.blamed():
             self._generated = kernel.generator.at(kernel.spec, shape) if kernel.generator else None
-        written = ({}, []) if kernel.has_derived_space else (kernel.spec.params, self._written_constraints())
+        written = (
+            ({}, [])
+            if kernel.has_derived_space
+            else (kernel.spec.params, self._written_constraints(kernel.spec.params))
+        )
         self._any_device = self._space(*written, {})
         with kernel.blamed():
             # Where a scalar depends on the config, the reference gets the default's.
@@ -38,9 +42,11 @@ class Problem:
             if self._generated:
                 self._generated.check_schedule({**shape, **self._any_device.default})
                 self._amounts = ({"flops": self._generated.flops} if self._generated.flops else {}) | self._amounts
-            launch_names = {name for each in kernel.launch.values() for part in each for name in part.expression.names}
+            launch_names = {
+                name for each in kernel.launches for part in each.formulas for name in part.expression.names
+            }
             if launch_names.isdisjoint(kernel.limit_names):
-                self._geometry({**shape, **self._any_device.default})
+                self._launches({**shape, **self._any_device.default}, {})
 
     def __str__(self) -> str:
         return f"{self.kernel.spec.name} {assignments(self.shape)}".strip()
@@ -52,7 +58,9 @@ class Problem:
 
     @property
     def data_source(self) -> DataSource:
-        return DataSource(self.kernel.data, self.kernel.reference, self.operator)
+        kernel = self.kernel
+        functions = (kernel.inputs, kernel.verify)
+        return DataSource(kernel.data, kernel.reference, self.operator, *functions, self.shape, kernel.expected)
 
     def require_room(self, available_bytes: int, where: str, with_data_only: bool = False) -> None:
         arrays = [arg for arg in self.args if arg.has_data or (arg.shape is not None and not with_data_only)]
@@ -65,14 +73,14 @@ class Problem:
 
     def space(self, device_type: DeviceType) -> Space:
         """Raises `FarmError` if the kernel cannot run on this model at this shape."""
-        device, threads = device_type.device, self.kernel.method.threads
+        device, threads = device_type.device, self.kernel.spec.measure.threads
         self.require_room(device.memory_bytes, f"the memory of {device.name}")
         if self.kernel.method.objective == "energy" and not device.measures_energy:
             raise FarmError(
                 f'{self.kernel.label}: measure.objective is "energy", but {device.name} cannot measure energy; '
                 'that needs a GPU whose NVML reports energy or power, or else use "time"'
             )
-        if threads > device.cores:
+        if isinstance(threads, int) and threads > device.cores:
             raise FarmError(
                 f"{self.kernel.label}: measure.threads is {threads}, but {device.name} has {device.cores} cores"
             )
@@ -80,48 +88,75 @@ class Problem:
             raise FarmError(
                 f"{self.kernel.label}: {wide[0]} is float64, which {device.name} does not have; use float32"
             )
-        if self._generated:
-            parameters = self._generated.space(device.limits).parameters
-            with self.kernel.blamed():
-                for constraint in self.kernel.constraints:
-                    constraint.require_names([*parameters, *self.shape, *self.kernel.limit_names])
-            return self._space(parameters, self.constraints(device_type), self._limits(device_type))
-        used = {name for constraint in self.kernel.constraints for name in constraint.expression.names}
-        if used.isdisjoint(self.kernel.limit_names):
+        parameters, constraints = self._parameters(device_type), self.constraints(device_type)
+        with self.kernel.blamed():
+            for constraint in self.kernel.constraints:
+                constraint.require_names([*parameters, *self.shape, *self.kernel.limit_names])
+        used = {name for constraint in constraints for name in constraint.names}
+        if (
+            not self._generated
+            and used.isdisjoint(self.kernel.limit_names)
+            and not self._device_constraints(device_type)
+        ):
             return self._any_device
-        return self._space(self.kernel.spec.params, self.constraints(device_type), self._limits(device_type))
+        return self._space(parameters, constraints, self._limits(device_type))
 
     def constraints(self, device_type: DeviceType) -> list[Expression]:
         derived = self._generated.space(device_type.device.limits).constraints if self._generated else ()
-        return [*self._written_constraints(), *map(Expression, derived)]
+        written = self._written_constraints(self._parameters(device_type))
+        return [*written, *map(Expression, derived), *self._device_constraints(device_type)]
+
+    def _parameters(self, device_type: DeviceType) -> Mapping[str, Sequence[Value]]:
+        return (
+            self._generated.space(device_type.device.limits).parameters if self._generated else self.kernel.spec.params
+        )
+
+    def _device_constraints(self, device_type: DeviceType) -> list[Expression]:
+        """What the device can launch, where some config may exceed that."""
+        kernel, fixed = self.kernel, {**self.shape, **self._limits(device_type)}
+        texts = [text for launch in kernel.launches for text in launch.constraints()]
+        texts.append(f"({kernel.threads.expression.text}) <= {device_type.device.cores}")
+        ranges = {name: interval_of([value]) for name, value in fixed.items()}
+        ranges |= {name: interval_of(values) for name, values in kernel.spec.params.items()}
+        return [each for each in map(Expression, texts) if not must_hold(each.tree, ranges)]
 
     def _limits(self, device_type: DeviceType) -> Config:
         limits = {**self.kernel.target.default_limits, **device_type.device.limits}
         return {f"device_{name}": value for name, value in limits.items()}
 
-    def _written_constraints(self) -> list[Expression]:
-        return [each.expression for each in self.kernel.constraints]
+    def _written_constraints(self, parameters: Collection[str]) -> list[Expression]:
+        kernel = self.kernel
+        with kernel.blamed():
+            functions = [
+                FunctionConstraint(each, [*parameters, *self.shape], kernel.limit_names)
+                for each in kernel.spec.constraints
+                if callable(each)
+            ]
+        return [*(each.expression for each in kernel.constraints), *functions]
 
     def broken_constraint(self, config: Config, device_type: DeviceType) -> Expression | None:
         """Of the spec's own. A derived one only steers the search."""
         names = {**self.shape, **self._limits(device_type), **config}
         try:
-            return next(
-                (each.expression for each in self.kernel.constraints if not holds(each.expression, names)), None
-            )
+            return next((each for each in self._written_constraints(config) if not holds(each, names)), None)
         except ExpressionError as error:
             raise FarmError(f"{self.kernel.label}: constraints: {error}") from None
 
     def task(self, device_type: DeviceType) -> Task:
         spec = self.kernel.spec
         record = spec.model_dump(exclude_none=True)
+        record["constraints"] = [each for each in spec.constraints if isinstance(each, str)]
         flops, nbytes = self._amounts.get("flops"), self._amounts.get("bytes")
         return Task(spec.name, self.kernel.version, spec.target, self.shape, device_type, record, flops, nbytes)
 
     def build_job(self, candidate: Candidate, device_type: DeviceType, debuggable: bool = False) -> BuildJob:
         """Raises `FarmError` if an expression of the launch or of a scalar has no fit value for this config."""
         kernel, names = self.kernel, {**self.shape, **candidate.config}
-        macros = {kernel.spec.macro_prefix + name: value for name, value in names.items()}
+        (macros, withheld), args = kernel.macros.of(names), self._args(candidate.config)
+        if (nbytes := sum(arg.nbytes for arg in args)) > device_type.device.memory_bytes:
+            raise FarmError(f"its arguments take {size_text(nbytes)}, which is more than the device's memory")
+        if (threads := kernel.threads.count(names)) > device_type.device.cores:
+            raise FarmError(f"measure.threads is {threads}, but the device has {device_type.device.cores} cores")
         debug_flags = kernel.target.debug_flags if debuggable else ()
         return BuildJob(
             target=kernel.spec.target,
@@ -129,14 +164,14 @@ class Problem:
             arch=device_type.device.arch,
             device=device_type.device.name,
             sources=dataclasses.replace(kernel.sources, flags=kernel.sources.flags + debug_flags),
-            entry=kernel.spec.entry or kernel.spec.name,
-            macros=macros | ({"FARM_THREADS": kernel.method.threads} if kernel.target.can("threads") else {}),
-            args=self._args(candidate.config),
-            geometry=self._geometry({**names, **self._limits(device_type)}),
+            launches=self._launches(names, self._limits(device_type)),
+            macros=macros | ({"FARM_THREADS": threads} if kernel.target.can("threads") else {}),
+            args=args,
             timeout_s=kernel.build_timeout_s,
             transforms=candidate.transforms if kernel.searches_transforms or candidate.transforms else None,
             counts_cycles=kernel.method.timer == "cycles" and not device_type.device.is_simulated,
             recipe=self._generated.recipe(device_type.device.limits, debuggable) if self._generated else None,
+            withheld_macros=withheld,
         )
 
     def _space(self, parameters: Mapping[str, Sequence[Value]], constraints: list[Expression], limits: Config) -> Space:
@@ -155,34 +190,14 @@ class Problem:
     def _args(self, config: Config) -> tuple[Arg, ...]:
         if self._generated:
             return self._generated.args
-        return tuple(self._arg(arg, config) for arg in self.kernel.spec.args)
+        return self.kernel.arguments.at({**self.shape, **config}, self.kernel.data)
 
-    def _arg(self, arg: ArgSpec, config: Config) -> Arg:
-        kernel, key = self.kernel, f"args.{arg.name}"
-        if arg.shape is None:
-            value = fitted(kernel.values[arg.name].number({**self.shape, **config}), arg.dtype, f"{key}.value")
-            return Arg(arg.name, arg.dtype, value=value, symbol=arg.symbol)
-        ends = [fitted(end, arg.dtype, f"{key}.range") for end in arg.range or ()]
-        return Arg(
-            arg.name,
-            arg.dtype,
-            arg.role,
-            shape=tuple(formula.count(self.shape) for formula in kernel.dimensions[arg.name]),
-            fill=None if arg.fill is None else fitted(arg.fill, arg.dtype, f"{key}.fill"),
-            range=(ends[0], ends[1]) if ends else None,
-            is_supplied=arg.name in kernel.data,
-            symbol=arg.symbol,
-        )
-
-    def _geometry(self, names: Config) -> Geometry | None:
-        if not (launch := self.kernel.launch):
-            return None
-
-        def extent(key: str) -> tuple[int, int, int]:
-            x, y, z = [*(formula.count(names) for formula in launch[key]), 1, 1][:3]
-            return x, y, z
-
-        return Geometry(extent("grid"), extent("block"), launch["shared_bytes"][0].count(names, least=0))
+    def _launches(self, names: Config, limits: Config) -> tuple[Launch, ...]:
+        if self._generated:
+            return (Launch("", self.kernel.spec.name, tuple(arg.name for arg in self._generated.args)),)
+        if not (launches := tuple(filter(None, (each.at(names, limits) for each in self.kernel.launches)))):
+            raise FarmError(f"launches: the `when` of none holds at {assignments(names)}")
+        return launches
 
 
 def checked_problems(kernel: Kernel, shapes: list[Shape], on_this_machine: bool) -> list[Problem]:

@@ -3,11 +3,9 @@
 import ast
 import os
 import re
-import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from farm.files.reading import locate
 from farm.records.digest import digest, file_digest
@@ -72,17 +70,3 @@ def find_reference(folder: Path, written: str, key: str = "reference") -> UserFu
             data |= dict(_named_files(tree, path.parent))
     contents = {name: file_digest(file) for name, file in data.items()}
     return UserFunction(path, function, digest(function, list(texts.values()), contents), (*texts, *data.values()))
-
-
-def pickled_function(function: Callable[..., Any]) -> UserFunction:
-    """A lambda or a closure is keyed by its code. A module's function is pickled by name: its file is then tracked
-    as one that the function reads."""
-    import cloudpickle
-
-    try:
-        pickled = cloudpickle.dumps(function)
-    except Exception as error:
-        raise FarmError(f"reference: it cannot be sent to another process: {error}") from None
-    path = Path(getattr(getattr(function, "__code__", None), "co_filename", "<function>"))
-    name, import_path = getattr(function, "__name__", "it"), tuple(map(os.path.abspath, sys.path))
-    return UserFunction(path, name, digest(pickled), pickled=pickled, import_path=import_path)

@@ -3,9 +3,11 @@
 import difflib
 import keyword
 import math
+import os
 import re
-from collections.abc import Collection, Mapping
-from typing import Annotated, Any, Literal, Self
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -14,17 +16,22 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
+    PlainSerializer,
     PlainValidator,
+    ValidationError,
     model_validator,
 )
 
 from farm.records.candidate import Value
+from farm.records.errors import FarmError
 from farm.records.kernel import DTYPE_BYTES, Number, Role, is_inexact
+from farm.spec.messages import error_lines
 from farm.targets import TARGETS, names_with
 from farm.workers.target import Capability
 
 MAX_PARAMS = 256
 MAX_VALUES = 100_000
+MAX_LAUNCHES = 64
 
 _NUMPY_ALIASES = {
     "half": "float16",
@@ -63,7 +70,7 @@ def lower(value: Any) -> Any:
 
 
 def listed(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
+    return value if isinstance(value, list) else list(value) if isinstance(value, tuple) else [value]
 
 
 def _identifier(name: str) -> str:
@@ -99,9 +106,8 @@ def _dtype(name: str) -> str:
 
 
 def _value(value: Any) -> Value:
-    if not isinstance(value, int | str):
-        hint = f'; to pass it to the source, write "{value}"' if isinstance(value, float) else ""
-        raise ValueError(f"{value!r} is not an integer, a boolean or a string{hint}")
+    if not isinstance(value, int | float | str) or (isinstance(value, float) and not math.isfinite(value)):
+        raise ValueError(f"{value!r} is not a finite number, a boolean or a string")
     # It becomes a macro's text, and must end where its line does.
     if isinstance(value, str) and (not value.isprintable() or re.search(r"/\*|(\\|\?\?/)\s*$", value)):
         raise ValueError(f"{value!r} must be one line, with no /* in it and no backslash at its end")
@@ -125,12 +131,58 @@ def _formula(value: Any) -> str:
     return value if isinstance(value, str) else repr(_number(value))
 
 
+def _or_formula(value: Any) -> Number | str:
+    return value if isinstance(value, str) else _number(value)
+
+
+def _power_of_two(align: int) -> int:
+    if align not in (1, 2, 4, 8, 16, 32, 64, 128):
+        raise ValueError(f"{align} is not a power of two up to 128")
+    return align
+
+
+def _threads(value: Any) -> int | str:
+    if not isinstance(value, str) and (type(value) is not int or value < 1):
+        raise ValueError(f"{value!r} is neither a whole number of at least 1 nor an expression")
+    return value
+
+
+def _function(value: Any) -> Any:
+    if not isinstance(value, str) and not callable(value):
+        raise ValueError(f"{value!r:.80} is neither a string nor a function")
+    return value
+
+
+def _dtype_name(value: Any) -> Any:
+    """Of a string, or of a dtype or scalar type of NumPy's or torch's."""
+    return lower(getattr(value, "__name__", str(value)).removeprefix("torch.")) if value is not None else None
+
+
+def _plain(value: Any) -> Any:
+    """With Python's tuples, ranges and paths, and NumPy's numbers, as TOML would give them."""
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(each) for each in value[: MAX_VALUES + 1]]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
+
+
 Name = Annotated[str, AfterValidator(_identifier)]
 Variable = Annotated[str, AfterValidator(_variable)]
 Line = Annotated[str, AfterValidator(_one_line)]
 Formula = Annotated[str, PlainValidator(_formula)]
 Finite = Annotated[Number, PlainValidator(_number)]
 Formulas = Annotated[list[Formula], BeforeValidator(listed)]
+Extent = Annotated[Formulas, Field(min_length=1, max_length=3)]
+Dtype = Annotated[str, BeforeValidator(_dtype_name), AfterValidator(_dtype)]
+Function = Annotated[
+    str | Callable[..., Any],
+    PlainValidator(_function),
+    PlainSerializer(lambda value: value if isinstance(value, str) else getattr(value, "__name__", "a function")),
+]
+Given = Annotated[Any, Field(exclude=True, repr=False)]  # an array
 Values = Annotated[
     list[Annotated[Value, PlainValidator(_value)]],
     Field(min_length=1, max_length=MAX_VALUES),
@@ -145,6 +197,7 @@ class Keys(BaseModel):
     """A table of a TOML file. Its keys may have any letter case, and an unknown one is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
+    AS_GIVEN: ClassVar[tuple[str, ...]] = ()  # the keys that hold arrays, or tables that may
 
     @model_validator(mode="before")
     @classmethod
@@ -153,56 +206,114 @@ class Keys(BaseModel):
             raise ValueError(f"must be a table with keys such as {', '.join(list(cls.model_fields)[:3])}")
         lowered: dict[str, Any] = {}
         for key, value in table.items():
-            name = key.lower().replace("-", "_")
+            name = str(key).lower().replace("-", "_")
             if name not in cls.model_fields:
-                misplaced = name in SpecFile.model_fields and cls in (ArgSpec, LaunchSpec, MeasureSpec)
-                hint = "move it above the first [table]" if misplaced else suggestion(key, cls.model_fields)
+                misplaced = name in Spec.model_fields and cls in (ArgSpec, LaunchSpec, MeasureSpec)
+                hint = "move it above the first [table]" if misplaced else suggestion(str(key), cls.model_fields)
                 raise ValueError(f"unknown key {key!r}; {hint}")
             if name in lowered:
                 raise ValueError(f"the key {name!r} is given twice")
             lowered[name] = value
-        return lowered
+        return {name: each if name in cls.AS_GIVEN else _plain(each) for name, each in cls._completed(lowered).items()}
+
+    @classmethod
+    def _completed(cls, table: dict[str, Any]) -> dict[str, Any]:
+        """With the keys that follow from the others."""
+        return table
 
 
 class ArgSpec(Keys):
-    """One entry of a spec's `[[args]]`."""
+    """One entry of a spec's `[[args]]`, or one field of a struct."""
+
+    AS_GIVEN = ("data", "expected", "fields")
 
     name: Name
-    dtype: Annotated[str, BeforeValidator(lower), AfterValidator(_dtype)]
+    dtype: Dtype | None = None
     shape: Annotated[Formulas, Field(max_length=32)] | None = None
     value: Formula | None = None
     role: Annotated[Role, BeforeValidator(lower)] = "in"
     fill: Finite | None = None
-    range: Annotated[list[Finite], Field(min_length=2, max_length=2)] | None = None
+    range: (
+        Annotated[list[Annotated[Number | str, PlainValidator(_or_formula)]], Field(min_length=2, max_length=2)] | None
+    ) = None
     file: Line | None = None
     symbol: bool = False
+    null: bool = False
+    fields: Annotated[list["ArgSpec"], Field(min_length=1, max_length=1024), BeforeValidator(listed)] | None = None
+    align: Annotated[int, AfterValidator(_power_of_two)] | None = None
+    data: Given = None
+    expected: Given = None
+
+    @classmethod
+    def _completed(cls, table: dict[str, Any]) -> dict[str, Any]:
+        """An array gives its dtype and shape, and a NumPy scalar its dtype and value."""
+        if table.get("data") is None:
+            return {"dtype": table["value"].dtype, **table} if hasattr(table.get("value"), "dtype") else table
+        from farm.workers.arrays import as_array
+
+        if not hasattr(given := table.pop("data"), "dtype") and "dtype" not in table:
+            raise ValueError(f"data: a {type(given).__name__} has no dtype; give a NumPy or torch value, or a `dtype`")
+        if (data := as_array(given)).size == 0:
+            raise ValueError("data: it has no elements; for a null pointer, give null=True")
+        if data.ndim == 0 and "shape" not in table:
+            return {"dtype": data.dtype.name, "value": data.item(), **table}
+        is_read = lower(table.get("role", "in")) in ("in", "inout")
+        return {"dtype": data.dtype.name, "shape": data.shape, **table, "data": data if is_read else None}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        contents = [key for key in ("fill", "range", "file") if getattr(self, key) is not None]
+        given = [key for key, field in type(self).model_fields.items() if key != "name" and _is_set(self, key, field)]
+        if self.null or self.fields:
+            kind, allowed = ("null pointer", ("null", "dtype")) if self.null else ("struct", ("fields",))
+            if stray := [key for key in given if key not in (*allowed, "align")]:
+                raise ValueError(f"a {kind} takes no `{stray[0]}`")
+            if any(each.symbol for each in self.fields or ()):
+                raise ValueError("a field cannot be a `symbol`")
+            return self
+        if self.dtype is None:
+            raise ValueError("dtype: this key is required; add it")
+        contents = [key for key in ("fill", "range", "file", "data") if key in given]
         if (self.shape is None) == (self.value is None):
             raise ValueError("give either `shape`, for an array, or `value`, for a scalar")
         if self.value is not None and (contents or self.role != "in"):
             raise ValueError(f"a scalar takes no `{[*contents, 'role'][0]}`; for an array of one, give shape = [1]")
-        if self.fill is not None and self.file is not None:
-            raise ValueError("give only one of fill and file")
-        if len(contents) > 1 and not (is_inexact(self.dtype) and (self.file or self.role == "in")):
+        if len(sources := [key for key in contents if key != "range"]) > 1:
+            raise ValueError(f"give only one of {' and '.join(sources)}")
+        if len(contents) > 1 and not (is_inexact(self.dtype) and (self.fill is None or self.role == "in")):
             raise ValueError(f"give only one of {' and '.join(contents)}")
-        if self.role == "out" and contents not in ([], ["fill"]):
-            raise ValueError(f'an output takes no `{contents[0]}`; if the kernel reads it, its role is "inout"')
+        if self.role in ("out", "scratch") and contents not in ([], ["fill"]):
+            kind = "an output" if self.role == "out" else "a scratch array"
+            raise ValueError(f'{kind} takes no `{contents[0]}`; if the kernel reads it, its role is "inout"')
+        if "expected" in given and self.role not in ("out", "inout"):
+            raise ValueError('only an array with the role "out" or "inout" takes `expected`')
         if self.symbol and self.role != "in":
             raise ValueError('a `symbol` must have the role "in"')
-        if self.range is not None and self.range[0] > self.range[1]:
-            raise ValueError(f"range {self.range} is empty; write the low end first")
         return self
 
 
-class LaunchSpec(Keys):
-    """A spec's `[launch]` table."""
+def _is_set(table: Keys, key: str, field: Any) -> bool:
+    value = getattr(table, key)
+    return value is not None if field.default is None else bool(value != field.default)
 
-    grid: Annotated[Formulas, Field(min_length=1, max_length=3)]
-    block: Annotated[Formulas, Field(min_length=1, max_length=3)]
+
+def flattened(args: Sequence[ArgSpec], prefix: str = "") -> Iterator[tuple[str, ArgSpec]]:
+    """Each arg and each field, with its full name. A struct comes before its fields."""
+    for arg in args:
+        yield prefix + arg.name, arg
+        yield from flattened(arg.fields or (), f"{prefix}{arg.name}.")
+
+
+class LaunchSpec(Keys):
+    """A spec's `[launch]` table, or one entry of its `[[launches]]`."""
+
+    grid: Extent | None = None
+    block: Extent | None = None
     shared_bytes: Formula = "0"
+    entry: Line | None = None
+    args: Annotated[list[Line], BeforeValidator(listed)] | None = None
+    when: Formula | None = None
+    cluster: Extent | None = None
+    cooperative: bool = False
 
 
 class MeasureSpec(Keys):
@@ -210,7 +321,7 @@ class MeasureSpec(Keys):
 
     timeout_s: Seconds = 10.0
     build_timeout_s: Seconds | None = None
-    threads: Annotated[int, Field(ge=1)] = 1
+    threads: Annotated[int | str, PlainValidator(_threads)] = 1
     cache: Annotated[Literal["warm", "cold"], BeforeValidator(lower)] = "warm"
     timer: Annotated[Literal["events", "graph", "cycles"], BeforeValidator(lower)] = "events"
     objective: Annotated[Literal["time", "energy"], BeforeValidator(lower)] = "time"
@@ -218,8 +329,10 @@ class MeasureSpec(Keys):
     atol: Tolerance | None = None
 
 
-class Spec(Keys):
+class KernelSpec(Keys):
     """A kernel's description: its arguments, its space and how it is measured. It names no source and no reference."""
+
+    AS_GIVEN = ("args",)
 
     name: Annotated[Line, Field(max_length=200)]
     target: Annotated[str, BeforeValidator(lower), AfterValidator(_target)]
@@ -229,11 +342,12 @@ class Spec(Keys):
     flops: Formula | None = None
     bytes: Formula | None = None
     shapes: Annotated[list[dict[Variable, int]], BeforeValidator(listed)] = []
-    constraints: Annotated[list[str], BeforeValidator(listed)] = []
+    constraints: Annotated[list[Function], BeforeValidator(listed)] = []
     transforms: bool = True
     params: Annotated[dict[Variable, Values], Field(max_length=MAX_PARAMS)] = {}
-    args: Annotated[list[ArgSpec], Field(min_length=1, max_length=256)] = []
+    args: Annotated[list[ArgSpec], Field(min_length=1, max_length=256), BeforeValidator(listed)] = []
     launch: LaunchSpec | None = None
+    launches: Annotated[list[LaunchSpec], Field(min_length=1, max_length=MAX_LAUNCHES)] | None = None
     measure: MeasureSpec = Field(default_factory=MeasureSpec)
 
     @model_validator(mode="before")
@@ -251,10 +365,18 @@ class Spec(Keys):
         for shape in self.shapes:
             if shape.keys() != self.shapes[0].keys():
                 raise ValueError(f"shapes: one has {', '.join(self.shapes[0])} and another {', '.join(shape)}")
-        target, measure = TARGETS[self.target], self.measure
+        if self.launch and self.launches:
+            raise ValueError("launches: `launch` is the short form of one of them; remove one of the two")
+        target, measure, launches = TARGETS[self.target], self.measure, self.launch_list
         needs: list[tuple[str, object, Capability]] = [
             ("launch", self.launch, "launch"),
-            ("launch.shared_bytes", self.launch and self.launch.shared_bytes != "0", "shared_bytes"),
+            ("launches", self.launches, "launches"),
+            ("launches.grid", any(each.grid or each.block for each in launches), "launch"),
+            ("launch.shared_bytes", any(each.shared_bytes != "0" for each in launches), "shared_bytes"),
+            ("launch.cluster", any(each.cluster for each in launches), "cluster"),
+            ("launch.cooperative", any(each.cooperative for each in launches), "cluster"),
+            ("fields", any(arg.fields for arg in self.args), "structs"),
+            ("null", any(arg.null for arg in self.args), "structs"),
             ("symbol", any(arg.symbol for arg in self.args), "symbol"),
             ("measure.timer", measure.timer != "events", "timer"),
             ('measure.objective = "energy"', measure.objective == "energy", "energy"),
@@ -268,13 +390,17 @@ class Spec(Keys):
         return self
 
     @property
+    def launch_list(self) -> list[LaunchSpec]:
+        return self.launches or [self.launch or LaunchSpec()]
+
+    @property
     def macro_texts(self) -> list[str]:
         """The parameters' values that are strings. Any of them may name a header, a macro or the entry."""
         return [value for values in self.params.values() for value in values if isinstance(value, str)]
 
     def check_generated(self, has_schedule: bool) -> None:
         """Raises `ValueError` unless it suits a kernel that the tensor compiler writes."""
-        if given := [key for key in ("entry", "args", "launch", "macro_prefix") if getattr(self, key)]:
+        if given := [key for key in ("entry", "args", "launch", "launches", "macro_prefix") if getattr(self, key)]:
             raise ValueError(f"{given[0]}: the compiler works that out for an `op`; remove one of the two")
         if self.params and not has_schedule:
             raise ValueError(
@@ -283,42 +409,60 @@ class Spec(Keys):
         if not TARGETS[self.target].language:
             able = ", ".join(name for name, target in TARGETS.items() if target.language)
             raise ValueError(f"target: an `op` cannot be generated as {self.target}; choose from {able}")
+        if any(isinstance(value, float) for values in self.params.values() for value in values):
+            raise ValueError("params: a schedule's parameters cannot be floats")
+        if isinstance(self.measure.threads, str):
+            raise ValueError("measure.threads: the compiler schedules an `op` for one number of threads; give that")
         if self.measure.timer == "cycles":
             raise ValueError('measure.timer: "cycles" is for one hand-written kernel; use "graph"')
 
     def check_written(self) -> None:
         """Raises `ValueError` unless it suits a kernel whose source the user wrote."""
-        if missing := [key for key in ("entry", "args") if not getattr(self, key)]:
-            raise ValueError(f"{missing[0]}: this key is required; add it")
-        names, target = [arg.name for arg in self.args], TARGETS[self.target]
-        if twice := [name for name in names if names.count(name) > 1]:
+        if not self.entry and not all(each.entry for each in self.launch_list):
+            raise ValueError("entry: this key is required; add it")
+        if not self.args:
+            raise ValueError("args: this key is required; add it")
+        every = list(flattened(self.args))
+        if twice := [name for name, count in Counter(name for name, _ in every).items() if count > 1]:
             raise ValueError(f"args: two are named {twice[0]}")
-        if all(arg.role == "in" for arg in self.args):
+        if all(arg.role in ("in", "scratch") for _, arg in every):
             raise ValueError('args: none has the role "out" or "inout", so there would be nothing to check')
-        if not re.fullmatch(r"[A-Za-z_$][\w$:<>,()*/+\- ]*" if target.can("templates") else r"[\w$]+", self.entry):
-            raise ValueError(f"entry: {self.entry!r} is not a function's name")
-        if target.can("launch") and self.launch is None:
+        if TARGETS[self.target].can("launch") and not (self.launch or self.launches):
             raise ValueError(f"launch: a {self.target} kernel needs a [launch] table with grid and block")
+        if self.measure.timer == "cycles" and self.launch_list[1:]:
+            raise ValueError('measure.timer: "cycles" is for one launch; use "graph"')
 
 
-class SpecFile(Spec):
-    """A spec in a TOML file, which also names the kernel's source or operator, and its reference."""
+class Spec(KernelSpec):
+    """A spec, with the keys of its TOML file. In Python, objects may stand for the files that it names."""
 
     source: Line = ""
+    code: Annotated[str | None, Field(exclude=True, repr=False)] = None
     op: Line | None = None
-    dtype: Annotated[str, BeforeValidator(lower), AfterValidator(_dtype)] | None = None
+    dtype: Dtype | None = None
     schedule: Line | None = None
     options: dict[Name, JsonValue] = {}
-    reference: Line | None = None
+    reference: Function | None = None
+    inputs: Function | None = None
+    verify: Function | None = None
+
+    def __init__(self, /, **keys: Any) -> None:
+        """Raises `FarmError`, which names the keys at fault."""
+        try:
+            super().__init__(**keys)
+        except ValidationError as invalid:
+            raise FarmError("\n".join(error_lines(invalid, keys))) from None
 
     @model_validator(mode="after")
     def _names_one_kernel(self) -> Self:
-        if self.op and self.source:
+        if self.op and (self.source or self.code):
             raise ValueError("source: the compiler works that out for an `op`; remove one of the two")
         if self.op:
             self.check_generated(has_schedule=bool(self.schedule))
+            if self.verify:
+                raise ValueError("verify: an `op` is compared with its own formula; set measure.rtol or measure.atol")
             return self
-        if not self.source:
+        if not self.source and self.code is None:
             raise ValueError("source: this key is required; add it" + ", or name an `op`" * (not self.entry))
         if given := [key for key in ("dtype", "schedule", "options") if getattr(self, key)]:
             raise ValueError(f"{given[0]}: only a spec with an `op` takes it")

@@ -26,6 +26,7 @@ _FILE_NAME = re.compile(rb"[\w./+-]+")
 _FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter", "--include-path")
 _FILE_FLAGS = ("-include", "-imacros", "--pre-include")
 _COMPILED, _LINKED = (".c", ".S", ".s"), (".o", ".a")
+_CPP, _CPP_FLAG = (".cpp", ".cc", ".cxx", ".c++", ".hpp", ".hh", ".hxx"), re.compile(r"(^| )-(x ?c|std=(c|gnu))\+\+")
 _RESERVED = re.compile(
     r"kernel\.(c|cu|cl|metal|ptx|cubin|so|wasm|json|i)|(timer|check)\.so|options\.txt|farm_threads\.c"
 )
@@ -97,12 +98,12 @@ class _Bundle:
         folders = [*([beside] if beside else []), *self.include_folders]
         return next((path for folder in folders if (path := locate(folder, written)).is_file()), None)
 
-    def rewritten(self, path: Path) -> bytes:
+    def rewritten(self, path: Path, code: str | None = None) -> bytes:
         def redirect(match: re.Match[bytes]) -> bytes:
             found = self.find(match[3].decode(errors="replace"), path.parent if match[2] == b'"' else None)
             return match[0] if found is None else b'%s"%s"' % (match[1], self.name_of(found).encode())
 
-        text = read_utf8(path, MAX_BYTES)
+        text = read_utf8(path, MAX_BYTES) if code is None else code.encode()
         self._bytes += len(text)
         if self._bytes > MAX_BYTES or len(self._names) > MAX_FILES:
             raise FarmError(f"with its includes it exceeds the limit of {MAX_BYTES >> 20} MiB or {MAX_FILES} files")
@@ -145,8 +146,13 @@ def _library_keys(flags: Sequence[str]) -> bytes:
     return "".join(f"/* linked with {file_digest(path)} */\n" for path in paths if path.is_file()).encode()
 
 
-def gather(folder: Path, source: str, flags: Sequence[str], macro_texts: Iterable[str]) -> tuple[Sources, list[Path]]:
-    """With the files that it has read. `macro_texts` are the parameters' strings, any of which may name a header."""
+def gather(
+    folder: Path, source: str, flags: Sequence[str], macro_texts: Iterable[str], code: str | None = None
+) -> tuple[Sources, list[Path]]:
+    """With the files that it has read. `macro_texts` are the parameters' strings, any of which may name a header.
+
+    `code` stands for the text of the file `source`, which then need not exist or be named.
+    """
     bundle, kept, forced = _Bundle(folder), [], []
     responses: list[Path] = []
     words = _expanded(folder, split_flags(flags), responses)
@@ -172,8 +178,9 @@ def gather(folder: Path, source: str, flags: Sequence[str], macro_texts: Iterabl
         found = bundle.find(written, folder)
         main += f'#include "{bundle.name_of(found) if found else written}"\n'.encode()
     try:
-        main += bundle.rewritten(locate(folder, source))
+        main += bundle.rewritten(path := locate(folder, source or "code"), code)
         bundle.complete(main, [*macro_texts, *kept])
     except (FarmError, OSError) as error:
         raise FarmError(f"source: {error}") from None
-    return Sources(main, bundle.files, tuple(kept)), [locate(folder, source), *bundle.paths, *responses]
+    is_cpp = path.suffix.lower() in _CPP or path.suffix == ".C" or bool(_CPP_FLAG.search(" ".join(kept)))
+    return Sources(main, bundle.files, tuple(kept), is_cpp), [*[path] * (code is None), *bundle.paths, *responses]

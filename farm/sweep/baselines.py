@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from farm.db.sweeps import SweepStorage
 from farm.records.candidate import Candidate
 from farm.records.device import DeviceType
-from farm.records.job import Build, BuildJob, Sources
+from farm.records.job import Build, BuildJob
 from farm.records.kernel import Arg
 from farm.records.sweep_result import SweepResult
 from farm.records.task import Winner
@@ -14,11 +14,11 @@ from farm.spec.problem import Problem
 from farm.tuning.measurer import Measurer
 from farm.workers.building.source import defines
 
-_BUILT_ALIKE = ("entry", "flags", "macro_prefix", "launch", "args")  # keys of a spec
+_BUILT_ALIKE = ("entry", "flags", "macro_prefix", "launch", "launches", "args")  # keys of a spec
 
 
 def _signature(args: Sequence[Arg]) -> list[object]:
-    return [(arg.name, arg.dtype, arg.role, arg.shape, arg.symbol) for arg in args]
+    return [(arg.name, arg.dtype, arg.role, arg.role == "scratch" or arg.shape, arg.symbol) for arg in args]
 
 
 def _old_source_job(
@@ -29,11 +29,10 @@ def _old_source_job(
     if last.toolchain != device_type.toolchain or any(last.spec.get(key) != spec.get(key) for key in _BUILT_ALIKE):
         return None
     job = problem.build_job(wanted, device_type)
-    prefix = spec["macro_prefix"]
-    header = defines({**job.macros, **{prefix + name: value for name, value in last.trial.candidate.values}})
+    header = defines({**job.macros, **problem.kernel.macros.of(last.trial.candidate.config)[0]})
     mains = [text for name, text in stored.files.items() if name.startswith("kernel.") and text.startswith(header)]
     files = {name: text.removeprefix(header) for name, text in stored.files.items() if not name.startswith("kernel.")}
-    sources = mains and Sources(mains[0].removeprefix(header), files, job.sources.flags)
+    sources = mains and dataclasses.replace(job.sources, main=mains[0].removeprefix(header), files=files)
     return dataclasses.replace(job, sources=sources) if sources else None
 
 
@@ -48,7 +47,7 @@ async def of_another_task(
     """The last winner's stored binary comes first. None at all if that cannot run on today's data."""
     method, build, stored = problem.kernel.method, winner.build, storage.build_of(last)
     # The copy of a kernel that counts its own cycles is not stored.
-    if method.timer == "cycles" or last.spec["measure"]["threads"] != method.threads:
+    if method.timer == "cycles" or last.spec["measure"]["threads"] != problem.kernel.spec.measure.threads:
         return []
     if last.spec["measure"].get("objective", "time") != method.objective:
         return []

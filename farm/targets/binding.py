@@ -1,6 +1,5 @@
 """Matches what a caller passes to an exported kernel's args. A kernel trusts its pointers, so this is strict."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,16 +7,7 @@ import numpy as np
 
 from farm.records.export import Export
 from farm.records.kernel import Arg, is_inexact
-from farm.workers.arrays import Array, dtype_of
-
-
-def is_tensor(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-
-
-def detached(value: Any) -> Any:
-    """torch gives NumPy no tensor that requires grad. A kernel has no gradient, so only the values matter."""
-    return value.detach() if is_tensor(value) else value
+from farm.workers.arrays import Array, as_array, dtype_of
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
@@ -28,8 +18,8 @@ def shape_of(value: Any) -> tuple[int, ...]:
 
 
 def bind(export: Export, given: Sequence[Any]) -> dict[str, Any]:
-    """The value of every arg but the `out` ones. The scalars may be left out, all together."""
-    inputs = [arg for arg in export.args if arg.role != "out"]
+    """The value of every scalar and input array. The scalars may be left out, all together."""
+    inputs = [arg for arg in export.args if arg.is_input]
     arrays = [arg for arg in inputs if arg.shape is not None]
     if len(given) not in (len(arrays), len(inputs)):
         names = ", ".join(arg.name for arg in arrays)
@@ -42,8 +32,8 @@ def bind(export: Export, given: Sequence[Any]) -> dict[str, Any]:
             # An integer is most likely a size, and another size would take the kernel out of its buffers.
             if not is_inexact(arg.dtype) and value != arg.value:
                 raise ValueError(f"{export.name} was tuned for {arg.name} = {arg.value}, not {value!r}")
-            values[arg.name] = np.array(detached(value), dtype_of(arg.dtype)).reshape(())
-    return values
+            values[arg.name] = as_array(value).astype(dtype_of(arg.dtype)).reshape(())
+    return values | {arg.name: np.zeros((), np.uint64) for arg in export.args if arg.is_null}
 
 
 def require_layout(arg: Arg, dtype: str, shape: Sequence[int]) -> None:
@@ -54,7 +44,7 @@ def require_layout(arg: Arg, dtype: str, shape: Sequence[int]) -> None:
 
 
 def host_array(arg: Arg, value: Any) -> Array:
-    array = np.asarray(detached(value))
+    array = as_array(value)
     require_layout(arg, str(array.dtype), array.shape)
     return array
 

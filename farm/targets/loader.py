@@ -38,6 +38,11 @@ class Loader(ABC):
     def can_run(export: Export, device: int) -> bool:
         return True
 
+    @staticmethod
+    def emulator_for(export: Export) -> "type[Loader] | None":
+        """A loader that emulates the device, if this machine has no real one that can run the export."""
+        return None
+
 
 class CopyingLoader(Loader):
     """A loader whose every call works on new copies of the arrays."""
@@ -50,7 +55,7 @@ class CopyingLoader(Loader):
     def __call__(self, *inputs: Any) -> Any:
         values = bind(self._export, inputs)
         for arg in self._export.args:
-            if arg.shape is not None and arg.role == "out":
+            if arg.shape is not None and not arg.is_input:
                 values[arg.name] = np.full(arg.shape, arg.fill or 0, dtype_of(arg.dtype))
             elif arg.shape is not None:
                 values[arg.name] = np.array(host_array(arg, values[arg.name]), order="C")

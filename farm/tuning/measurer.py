@@ -113,6 +113,7 @@ class Measurer:
     def data_sets(self) -> list[str]:
         """Those that may tell something of this kernel on this device."""
         kinds = {"floats" if is_inexact(arg.dtype) else "integers" for arg in self.problem.args if arg.has_data}
+        kinds |= {"inputs"} if self.problem.kernel.inputs else set()
         target, device = self.problem.kernel.target, self.device_type.device
         names = [
             name

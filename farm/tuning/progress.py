@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from farm.records.candidate import assignments
+from farm.records.candidate import Candidate, assignments
 from farm.records.data_sets import DATA_SETS
 from farm.records.device import Device
-from farm.records.measurement import Trial
+from farm.records.measurement import Measurement, Trial
 from farm.text.formatting import counted, gist, plain, time_text
 
 if TYPE_CHECKING:
@@ -153,12 +153,18 @@ class TaskProgress:
         measurement = trial.measurement
         self._statuses[measurement.status] += 1
         if measurement.status != "ok" and self._statuses[measurement.status] == 1:
-            self._say(f"{measurement.status:<13} {self._config(trial)}: {gist(measurement.error or '')}")
+            self._say(f"{measurement.status:<13} {self._config(trial.candidate)}: {gist(measurement.error or '')}")
         elif is_default:
             self._say_time("default", trial)
         self._note_conditions(trial)
         self._progress.tasks.pop(self, None)
         self._progress.tasks[self] = True
+
+    def left_out(self, candidate: Candidate, misfit: Measurement) -> None:
+        """The first is shown."""
+        if "misfit" not in self._noted:
+            self._noted.add("misfit")
+            self._say(f"{'left out':<13} {self._config(candidate)}, and any like it: {gist(misfit.error or '')}")
 
     def leads(self, trial: Trial, is_default: bool) -> None:
         self._best_ms = trial.measurement.time_ms
@@ -170,7 +176,7 @@ class TaskProgress:
         if (cause := f"rejected {trial.measurement.conditions.get('data_set')}") not in self._noted:
             self._noted.add(cause)
             failure = f"{trial.measurement.status}: {gist(trial.measurement.error or '')}"
-            self.warn(f"{self._config(trial) or 'the default'} is out: {failure}")
+            self.warn(f"{self._config(trial.candidate) or 'the default'} is out: {failure}")
 
     def set_aside(self, reasons: Mapping[str, str], failures: Mapping[str, str], zero_outputs: Sequence[str]) -> None:
         """Where the winner's checks were weak. `failures` are its own, on the sets that none passes."""
@@ -182,7 +188,9 @@ class TaskProgress:
             self.warn(f"{name} is expected to be all zeros on every data set, which checks little")
 
     def _say_time(self, label: str, trial: Trial) -> None:
-        self._say(f"{label:<13} {time_text(trial.measurement.time_ms):>9}{self._evidence}  {self._config(trial)}")
+        self._say(
+            f"{label:<13} {time_text(trial.measurement.time_ms):>9}{self._evidence}  {self._config(trial.candidate)}"
+        )
 
     def confirming(self, finalists: int) -> None:
         trials = f"{counted(self.trials, 'trial')}{self._failed()} in {self.spent_s:.0f} s"
@@ -193,7 +201,7 @@ class TaskProgress:
             self._note_conditions(trial)
             if (measurement := trial.measurement).status != "ok":
                 cause = f"{measurement.status}: {gist(measurement.error or '')}"
-                self.warn(f"{self._config(trial)} failed when it was timed again, and is out: {cause}")
+                self.warn(f"{self._config(trial.candidate)} failed when it was timed again, and is out: {cause}")
 
     def _note_conditions(self, trial: Trial) -> None:
         conditions = trial.measurement.conditions
@@ -222,11 +230,9 @@ class TaskProgress:
     def _failed(self) -> str:
         return f" ({failed} failed)" if (failed := self.trials - self._statuses["ok"]) else ""
 
-    def _config(self, trial: Trial) -> str:
-        config = trial.candidate.config
-        return " ".join(
-            [assignments({name: config[name] for name in self._order}), *trial.candidate.transforms]
-        ).strip()
+    def _config(self, candidate: Candidate) -> str:
+        config = candidate.config
+        return " ".join([assignments({name: config[name] for name in self._order}), *candidate.transforms]).strip()
 
     def _prefix(self) -> str:
         return f"  [{self.label}] " if self.label else "  "

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 import tempfile
 import time
@@ -39,13 +40,15 @@ _MOST_WITNESSES = 16
 
 
 def _value(name: str, text: str, listed: tuple[Value, ...]) -> Value:
-    """The listed value that `text` spells. An integer that is not listed may be tried too."""
+    """The listed value that `text` spells. A number that is not listed may be tried too."""
     for value in listed:
         if text == str(value) or (isinstance(value, bool) and text.lower() in (str(value).lower(), str(int(value)))):
             return value
     with contextlib.suppress(ValueError):
         if type(listed[0]) is int:
             return int(text)
+        if type(listed[0]) is float and math.isfinite(float(text)):
+            return float(text)
     raise FarmError(f"--config gives {name} the value {text!r}; it takes {', '.join(map(str, listed[:20]))}")
 
 

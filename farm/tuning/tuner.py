@@ -27,6 +27,7 @@ from farm.tuning.progress import TaskProgress
 from farm.tuning.promotion import Promotion
 
 _LOST_IN_A_ROW = 5
+_MOST_MISFITS = 1000  # any more count as trials, so that a budget of trials ends every search
 _CATCH_UP_S = 1.0
 
 
@@ -56,7 +57,7 @@ class Tuner:
         self._study = Study(space, options.strategy, seed, options.trials, self._joint, knowledge)
         self.costs: list[float | None] = []  # of all that the search has learned from, in order
         self._tell(known)
-        self._asked = self._lost_in_a_row = 0
+        self._asked = self._lost_in_a_row = self._misfits = 0
         if self._default not in self._history.by_candidate:
             self.ask()  # the study's first
             self._study.keep(self._default)
@@ -158,7 +159,8 @@ class Tuner:
 
     async def _finish(self, candidate: Candidate, built: Build | Measurement) -> None:
         if isinstance(built, Measurement):
-            self._record(candidate, built, None)
+            if not self._leaves_out(candidate, built):
+                self._record(candidate, built, None)
             return
         while built.code in self._measuring:
             await self._measuring[built.code][1].wait()
@@ -174,9 +176,20 @@ class Tuner:
                 (measurement,) = await self._measurer.measure([built], race.search_plan(best_ms))
             finally:
                 self._measuring.pop(built.code)[1].set()
+        if self._leaves_out(candidate, measurement):
+            return
         if candidate == self._default and measurement.status == "ok":
             await self._promotion.check_first(candidate, built, measurement)
         self._record(candidate, measurement, built)
+
+    def _leaves_out(self, candidate: Candidate, measurement: Measurement) -> bool:
+        """A config that the device cannot launch costs no trial, even where only the compiler could tell."""
+        if not measurement.conditions.get("misfit") or candidate == self._default or self._misfits == _MOST_MISFITS:
+            return False
+        self._misfits, self._asked = self._misfits + 1, self._asked - 1
+        self._study.tell(Observation(candidate, None))
+        self._progress.left_out(candidate, measurement)
+        return True
 
     def _record(self, candidate: Candidate, measurement: Measurement, build: Build | None) -> None:
         trial = self._history.trial(candidate, "search", measurement, build)

@@ -40,10 +40,10 @@ def features(counted: Mapping[str, float] | None) -> list[float]:
 
 
 def value(kernel_name: str, parameter: str, chosen: Value) -> Bag:
-    bag = {_token("value", kernel_name, parameter, chosen if isinstance(chosen, str) else int(chosen)): 1.0}
+    bag = {_token("value", kernel_name, parameter, int(chosen) if isinstance(chosen, bool) else chosen): 1.0}
     if not isinstance(chosen, str) and chosen > 0:
         bag[_token("magnitude", kernel_name, parameter)] = math.log2(chosen) / 4
-        bag[_token("not a power of two", kernel_name, parameter)] = float(chosen.bit_count() > 1)
+        bag[_token("not a power of two", kernel_name, parameter)] = float(math.frexp(chosen)[0] != 0.5)
     return bag
 
 

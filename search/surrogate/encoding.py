@@ -36,7 +36,7 @@ class Points:
 
 
 def _is_uneven(value: Value) -> bool:
-    return not isinstance(value, str) and value > 0 and value.bit_count() > 1
+    return not isinstance(value, str) and value > 0 and math.frexp(value)[0] != 0.5
 
 
 class _Columns(dict[Value, list[float]]):
@@ -44,18 +44,18 @@ class _Columns(dict[Value, list[float]]):
 
     def __init__(self, parameter: Parameter) -> None:
         values, self._parameter = parameter.values, parameter
-        self._is_size = parameter.ordered and len(values) > 2 and all(int(value) > 0 for value in values)
+        self._is_size = parameter.ordered and len(values) > 2 and all(float(value) >= 1 for value in values)
         self._flags = parameter.ordered and len(values) > 2 and len(set(map(_is_uneven, values))) == 2
         self._words = {value: number for number, value in enumerate(sorted(values, key=str))}
-        self.log_range = math.log(int(max(values)) / int(min(values))) if self._is_size else 0.0
+        self.log_range = math.log(float(max(values)) / float(min(values))) if self._is_size else 0.0
 
     def __missing__(self, value: Value) -> list[float]:
         parameter = self._parameter
         if parameter.ordered and isinstance(value, str):
             return self[parameter.values[0]]
         uneven = float(self._flags and _is_uneven(value))
-        size = math.log(max(int(value), 1)) if self._is_size else 0.0
-        inputs = [parameter.place(int(value)), *[uneven] * self._flags] if parameter.ordered else self._word(value)
+        size = math.log(max(float(value), 1)) if self._is_size else 0.0
+        inputs = [parameter.place(float(value)), *[uneven] * self._flags] if parameter.ordered else self._word(value)
         return self.setdefault(value, [size, uneven, *inputs])
 
     def _word(self, value: Value) -> list[float]:

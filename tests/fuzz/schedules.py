@@ -6,6 +6,7 @@ from typing import Any
 
 from farm.search.expression import Expression
 from farm.search.space import Space
+from farm.workers.building.generated import knobs_of
 from kernelgen.compiler import source_of
 from kernelgen.compute.operator import Operator
 from kernelgen.derive.space import derive_schedule, derive_space
@@ -26,7 +27,7 @@ def derived_schedule(generator: random.Random, operator: Operator, machine: Mach
     space = Space(derived.parameters, list(map(Expression, derived.constraints)))
     assert space.default == space.listed_default, "the default breaks a constraint"
     config = space.default if generator.random() < 0.15 else space.sample(generator)
-    return tuple(derive_schedule(operator, machine, config).steps)
+    return tuple(derive_schedule(operator, machine, knobs_of(config)).steps)
 
 
 class _Scheduler:

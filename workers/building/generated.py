@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import gc
 from collections.abc import Iterator, Mapping
+from typing import cast
 
+from farm.records.candidate import Config
 from farm.records.job import BuildJob, Recipe, Sources
 from farm.records.kernel import Geometry, Launch
 from farm.records.measurement import CandidateError
@@ -28,9 +30,16 @@ def machine_of(language: str | None, limits: Mapping[str, int], threads: int) ->
     return Gpu(limits.get("capability", 0), **sizes, language=language, has_float64=bool(limits.get("float64", True)))
 
 
+def knobs_of(config: Config) -> dict[str, int | str]:
+    """The tensor compiler has no float parameters, and a spec with an `op` can list none."""
+    return cast(dict[str, int | str], config)
+
+
 def schedule_of(job: BuildJob, recipe: Recipe) -> tuple[Schedule, State]:
     machine = machine_of(recipe.language, recipe.limits, recipe.threads)
-    return scheduled(Operator.from_json(recipe.operator), machine, job.macros, recipe.schedule, recipe.checks_bounds)
+    return scheduled(
+        Operator.from_json(recipe.operator), machine, knobs_of(job.macros), recipe.schedule, recipe.checks_bounds
+    )
 
 
 def sparse_kernel(job: BuildJob, recipe: Recipe) -> SparseKernel | None:
@@ -66,4 +75,5 @@ def generate(job: BuildJob, recipe: Recipe) -> tuple[BuildJob, Source]:
     except ScheduleError as error:
         raise CandidateError("compile_error", f"schedule: {error}") from None
     sources = Sources(source.text.encode(), flags=source.flags + job.sources.flags)
-    return dataclasses.replace(job, sources=sources, entry=source.entry, macros={}, recipe=None), source
+    launches = (dataclasses.replace(job.launches[0], function=source.entry),)
+    return dataclasses.replace(job, sources=sources, launches=launches, macros={}, recipe=None), source

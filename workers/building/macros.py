@@ -15,13 +15,22 @@ _TOKEN = re.compile(
 )
 
 
+def macro_text(value: Value) -> str:
+    return str(int(value) if isinstance(value, bool) else value)
+
+
 def definition(name: str, value: Value) -> bytes:
-    return f"#define {name} {int(value) if isinstance(value, bool) else value}".encode()
+    return f"#define {name} {macro_text(value)}".encode()
 
 
 def mentions(text: bytes, name: str) -> bool:
     code = re.sub(_COMMENT, b" ", text, flags=re.DOTALL) if name.encode() in text else b""
     return re.search(rb"(?<!\w)%s(?!\w)" % name.encode(), code) is not None
+
+
+def without_comments(text: bytes) -> bytes:
+    """Without strings too."""
+    return re.sub(b"%s|%s" % (_COMMENT, _LITERAL), b" ", text, flags=re.DOTALL)
 
 
 def _directives(text: bytes, names: Collection[str]) -> Iterator[re.Match[bytes]]:

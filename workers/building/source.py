@@ -26,7 +26,7 @@ def candidate_files(job: BuildJob, main_name: str) -> dict[str, bytes]:
 
 def written_out(job: BuildJob, module: str) -> tuple[BuildJob, tuple[Launch, ...], Mapping[str, int]]:
     """The job with its source in it, generated if need be, and its launches of `module` and their scratch buffers."""
-    own = (Launch(module, job.entry, tuple(arg.name for arg in job.args), job.geometry),)
+    own = tuple(dataclasses.replace(launch, module=module) for launch in job.launches)
     if job.recipe is None:
         return job, own, {}
     from farm.workers.building.generated import generate, launches_of

@@ -210,7 +210,7 @@ class Dispatcher:
             (state, device)
             for state, report in states
             for device, device_type in self._placement.device_types(report)
-            if device_type.key == job.request.device_type and device.cores >= work.workload.method.threads
+            if device_type.key == job.request.device_type and device.cores >= work.threads
         ]
         for state, device in _soundest(places):
             if device in state.free_devices:

@@ -7,11 +7,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from farm.export.c_templates import DRIVER_HEADER, environment_in
 from farm.records.errors import FarmError
 from farm.records.kernel import DTYPE_BYTES
 from farm.records.measurement import CandidateError, WorkerError
 from farm.targets.c import toolchain as c_toolchain
+from farm.workers.arrays import dtype_of
 from farm.workers.building.source import write_files
 from farm.workers.building.tool import run_tool
 from farm.workers.target import Target
@@ -21,14 +24,25 @@ _FLAGS = ["-O2", "-shared", "-fPIC", "-pthread", "dispatch.c", "-o", c_toolchain
 
 def _is_given(arg: Mapping[str, Any]) -> bool:
     """An integer is most likely a size, and belongs to the winner."""
-    return "shape" in arg or not re.search("int|bool", arg["dtype"])
+    if "shape" in arg:
+        return bool(arg["role"] != "scratch")
+    return not re.search("int|bool", arg["dtype"]) and "is_tuned" not in arg
+
+
+def _variable(name: str) -> str:
+    return "arg_" + name.replace(".", "__")
+
+
+def _element(arg: Mapping[str, Any]) -> bytes:
+    """A scalar's value, or an array's `fill`."""
+    return np.array(arg.get("value", arg.get("fill")), dtype_of(arg["dtype"])).tobytes()
 
 
 def _parameter(arg: Mapping[str, Any]) -> str:
     kind = c_toolchain.SCALAR_TYPES[arg["dtype"]]
     if "shape" not in arg:
-        return f"{kind} arg_{arg['name']}"
-    return f"{'const ' * (arg['role'] == 'in')}{kind.replace('_Float16', 'uint16_t')} *arg_{arg['name']}"
+        return f"{kind} {_variable(arg['name'])}"
+    return f"{'const ' * (arg['role'] == 'in')}{kind.replace('_Float16', 'uint16_t')} *{_variable(arg['name'])}"
 
 
 def _nbytes(arg: Mapping[str, Any]) -> str:
@@ -53,7 +67,7 @@ class CDispatcher:
         self.entry = re.sub(r"^(?=\d)|\W", "_", first["kernel"], flags=re.ASCII) + "_dispatch"
         assert target.dispatcher is not None
         environment = environment_in(Path(__file__).parent, target.dispatcher.parent)
-        environment.filters["nbytes"] = _nbytes
+        environment.filters |= {"nbytes": _nbytes, "variable": _variable, "element": _element}
         environment.tests["given"] = _is_given
         on_gpu = target.can("launch")
         parameters = [

@@ -32,6 +32,8 @@ def _by_value(value: Array) -> Any:
             return ctypes.c_float.from_buffer_copy(value.tobytes() + bytes(2))
         case "bfloat16":
             return ctypes.c_uint16(*struct.unpack("H", value.tobytes()))
+        case "float8_e4m3fn" | "float8_e5m2":
+            return ctypes.c_uint8(*value.tobytes())
         case "complex64":
             return _Pair32.from_buffer_copy(value.tobytes())
         case "complex128":
@@ -98,7 +100,7 @@ class CpuLoader(Loader):
 
     def _buffer(self, arg: Arg, value: Any) -> Array:
         """The caller's own array where the kernel may use it as it is, and otherwise a new one."""
-        given = None if arg.role == "out" else host_array(arg, value)
+        given = host_array(arg, value) if arg.is_input else None
         if (
             given is not None
             and arg.role == "in"

@@ -19,7 +19,7 @@ from farm.records.measurement import CandidateError, WorkerError
 from farm.targets.c import TARGET
 from farm.targets.c.toolchain import TIMER
 from farm.workers import host_cpu, locks
-from farm.workers.arrays import Array, Bytes, scalar
+from farm.workers.arrays import Array, Bytes, filled, scalar
 from farm.workers.buffers import GUARD_BYTES
 from farm.workers.runner import HostCheckedRunner, Loaded
 from farm.workers.sandbox import child
@@ -141,6 +141,7 @@ class CpuRunner(HostCheckedRunner):
             if arg.is_buffer
         }
         self._loaded = 0
+        self._fills: list[Bytes] = []  # which the timer copies from
         self._guard_pages: list[int] = []
 
     def fence(self, side: Fence) -> None:
@@ -171,8 +172,10 @@ class CpuRunner(HostCheckedRunner):
                 continue
             start = self._memory[arg.name].ctypes.data + GUARD_BYTES
             values.append(np.array(start, np.uintp))
-            original = self._data[arg.name].ctypes.data if arg.is_output and arg.has_data else None
-            buffers.append(_Buffer(start, arg.nbytes, original))
+            original = self._data[arg.name] if arg.is_output and arg.has_data else None
+            if arg.role == "scratch" and arg.fill is not None:
+                self._fills.append(original := filled(arg))
+            buffers.append(_Buffer(start, arg.nbytes, None if original is None else original.ctypes.data))
         function = _Function(timer, library[launch.function], values, buffers, self._workload.method.cache == "cold")
         return _Fenced(function, self._guard_pages) if self._guard_pages else function
 

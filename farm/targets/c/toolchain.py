@@ -12,9 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from farm.records.candidate import Config
-from farm.records.digest import digest
 from farm.records.errors import FarmError
-from farm.records.job import Build, BuildJob
+from farm.records.job import Build, BuildJob, code_digest
 from farm.records.kernel import Arg, Launch
 from farm.records.measurement import CandidateError
 from farm.workers.building import elf
@@ -35,6 +34,8 @@ _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "LIBRARY_PATH")
 SCALAR_TYPES = {
     "bool": "_Bool",
     **{f"{sign}int{bits}": f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    "float8_e4m3fn": "uint8_t",
+    "float8_e5m2": "uint8_t",
     "float16": "_Float16",
     "bfloat16": "uint16_t",
     "float32": "float",
@@ -141,7 +142,10 @@ def build(job: BuildJob, folder: Path) -> Build:
         command=shlex.join(command),
         args=job.args,
         launches=launches,
-        code=digest(elf.loaded_sections(binary), launches, [arg.value for arg in job.args]),
+        code=code_digest(
+            [elf.loaded_sections(binary), threads] if threads > 1 else elf.loaded_sections(binary), launches, job.args
+        ),
+        threads=threads,
         resources={"code_bytes": elf.code_bytes(binary)},
         support=support_for(job.args),
     )

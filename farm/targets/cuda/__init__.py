@@ -22,6 +22,9 @@ TARGET = Target(
     capabilities=frozenset(
         {
             "launch",
+            "launches",
+            "cluster",
+            "structs",
             "shared_bytes",
             "symbol",
             "templates",

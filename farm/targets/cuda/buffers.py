@@ -64,7 +64,11 @@ class DeviceBuffers(Buffers):
     @failing_as(None)
     def mismatch(self, arg: Arg, expectation: Expectation, unchecked: Array | None) -> Mismatch | None:
         master = Master(expectation.key, expectation.content)
-        if expectation.slack is not None or (source := self._masters.address(master)) is None:
+        if (
+            expectation.slack is not None
+            or arg.dtype.startswith("float8")
+            or (source := self._masters.address(master)) is None
+        ):
             return super().mismatch(arg, expectation, unchecked)
         address, width = self._addresses[arg.name] + GUARD_BYTES, DTYPE_BYTES[arg.dtype]
         tolerances = (0, 0) if arg.dtype == "bool" else (expectation.rtol, expectation.atol)

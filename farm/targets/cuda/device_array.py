@@ -4,12 +4,10 @@ import contextlib
 import weakref
 from typing import Any
 
-import numpy as np
-
 from farm.records.errors import FarmError
 from farm.records.kernel import Arg
 from farm.targets.cuda.libcuda import driver
-from farm.workers.arrays import dtype_of
+from farm.workers.arrays import ML_DTYPES, dtype_of
 
 
 def _free(device: int, address: int) -> None:
@@ -28,5 +26,6 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        layout = {"shape": self.shape, "typestr": np.dtype(self.dtype).str, "strides": None}
+        typestr = f"<V{self.dtype.itemsize}" if self.dtype.name in ML_DTYPES else self.dtype.str
+        layout = {"shape": self.shape, "typestr": typestr, "strides": None}
         return {**layout, "data": (self.address, False), "stream": self._stream or 1, "version": 3}

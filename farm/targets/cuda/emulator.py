@@ -21,7 +21,7 @@ from farm.targets.c import toolchain as c_toolchain
 from farm.targets.cuda import launch_limits
 from farm.targets.cuda.ptxas import PTX
 from farm.workers import host_cpu
-from farm.workers.arrays import Array, Bytes, as_bytes, packed, scalar
+from farm.workers.arrays import Array, Bytes, argument_values, as_bytes, packed, scalar
 from farm.workers.buffers import GUARD_BYTES
 from farm.workers.compare import same_bytes
 from farm.workers.runner import HostCheckedRunner, Loaded
@@ -56,7 +56,7 @@ class _Step:
         self.geometry, self.resources = launch.geometry, _resources_of(build, launch)
         self._kernel, self._arguments = (
             program.kernel(launch.function),
-            packed([values[name] for name in launch.arguments]),
+            packed(argument_values(launch.arguments, values)),
         )
 
     def run(self, budget: int | None, unwritten: int | None) -> Counts:
@@ -69,12 +69,12 @@ class _Emulated(Loaded):
     def __init__(self, runner: "EmulatorRunner", steps: Sequence[_Step], scratch: Sequence[Bytes]) -> None:
         self._runner, self._steps, self._scratch = runner, steps, scratch
         self._estimate_ms, self._written_earlier = math.nan, 0
-        self._outputs_before: Mapping[str, Bytes] = {}
+        self._before: Mapping[str, Bytes] = {}
         self._notes: Mapping[str, str] = {}
 
     def _launch_once(self, budget: int | None, unwritten: int | None) -> list[Counts]:
         """Only the last launch can be sampled, since it may read all that the others write."""
-        self._runner.set_outputs(self._outputs_before)
+        self._runner.restore(self._before)
         for content in self._scratch:
             content.fill(0xFF)
         with child.waiting(0) if self._steps[1:] else contextlib.nullcontext():
@@ -112,15 +112,15 @@ class _Emulated(Loaded):
 
     def call(self) -> float:
         runner = self._runner
-        self._outputs_before = runner.outputs()
+        self._before = runner.outputs() | runner.workspaces()
         is_usual = runner.workload.data_set == USUAL
         every, checked = self._run(BUDGET if is_usual else BUDGET // _OTHER_DATA_SHARE), {}
         if (last := every[-1]).blocks_run < last.blocks:
             checked = {name: marks == WRITTEN for name, marks in runner.marks.items()}
             needed = runner.poisoned_bytes - self._written_earlier
             has_sums = any(marks.max(initial=0) >= ATOMIC for marks in runner.marks.values())
-            if has_sums or not any(mask.any() for mask in checked.values()):
-                # A sum over all blocks can be checked only with all blocks. These have shown that they end.
+            if has_sums or runner.workload.method.has_verify or not any(mask.any() for mask in checked.values()):
+                # A sum over all blocks, or a `verify` function, needs all blocks. These have shown that they end.
                 with child.waiting(0):
                     every, checked = self._run(None), {}
             elif is_usual and (last.most_written_by_a_block or 0) * last.blocks < needed:
@@ -176,10 +176,13 @@ class EmulatorRunner(HostCheckedRunner):
         buffers = [arg for arg in workload.args if arg.is_buffer]
         self._buffers = {arg.name: np.empty(arg.nbytes + 2 * GUARD_BYTES, np.uint8) for arg in buffers}
         self.marks = {arg.name: np.zeros(arg.nbytes, np.uint8) for arg in buffers if arg.is_output}
-        self.poisoned_bytes = sum(arg.nbytes for arg in buffers if not arg.has_data)
+        self.poisoned_bytes = sum(arg.nbytes for arg in buffers if arg.is_output and not arg.has_data)
         self._addresses = {}
         self._variables: list[tuple[str, Bytes]] = []  # that hold an array arg
+        self._workspaces = [arg.name for arg in buffers if arg.role == "scratch"]  # each build has a size of its own
         for name, buffer in self._buffers.items():
+            if name in self._workspaces:
+                continue
             # Without its guard zones, so that the emulator itself reports a stray access, with its thread and line.
             allocation = self._memory.adopt(buffer[GUARD_BYTES:-GUARD_BYTES], name)
             allocation.marks, self._addresses[name] = self.marks.get(name), allocation.address
@@ -194,9 +197,13 @@ class EmulatorRunner(HostCheckedRunner):
     def outputs(self) -> dict[str, Bytes]:
         return {name: self._buffers[name].copy() for name in self.marks}
 
-    def set_outputs(self, contents: Mapping[str, Bytes]) -> None:
-        for name, marks in self.marks.items():
-            self.write(name, 0, contents[name])
+    def workspaces(self) -> dict[str, Bytes]:
+        return {name: self._buffers[name].copy() for name in self._workspaces}
+
+    def restore(self, contents: Mapping[str, Bytes]) -> None:
+        for name, content in contents.items():
+            self.write(name, 0, content)
+        for marks in self.marks.values():
             marks.fill(0)
 
     def load(self, build: Build) -> _Emulated:
@@ -204,6 +211,9 @@ class EmulatorRunner(HostCheckedRunner):
         values |= {name: np.array(address, np.uint64) for name, address in self._addresses.items()}
         scratch = {name: self._memory.allocate(size, name) for name, size in build.scratch.items()}
         values |= {name: np.array(allocation.address, np.uint64) for name, allocation in scratch.items()}
+        for arg in build.workspaces:
+            own = self._memory.adopt(self._buffers[arg.name][GUARD_BYTES:][: arg.nbytes], arg.name)
+            values[arg.name] = np.array(own.address, np.uint64)
         for launch in build.launches:
             resources = _resources_of(build, launch)
             launch_limits.require_fit(

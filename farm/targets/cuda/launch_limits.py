@@ -4,7 +4,7 @@ import math
 
 from farm.records.device import Device
 from farm.records.kernel import Launch
-from farm.records.measurement import CandidateError
+from farm.records.measurement import CandidateError, MisfitError
 
 
 def require_fit(launch: Launch, device: Device, static_shared_bytes: int, most_threads: int) -> None:
@@ -18,7 +18,8 @@ def require_fit(launch: Launch, device: Device, static_shared_bytes: int, most_t
         ("blocks along y or z", max(geometry.grid[1:]), 65535),
     ):
         if needed > limit:
-            raise CandidateError("launch_error", f"needs {needed} {what}; the limit for it on this GPU is {limit}")
+            kind = CandidateError if what.startswith("blocks") else MisfitError
+            raise kind("launch_error", f"needs {needed} {what}; the limit for it on this GPU is {limit}")
 
 
 def require_room(name: str, nbytes: int, variable_bytes: int) -> None:

@@ -14,6 +14,8 @@
     F(cuMemcpyHtoD_v2, uint64_t, const void *, size_t) F(cuMemcpyDtoH_v2, void *, uint64_t, size_t) \
     F(cuMemcpyHtoDAsync_v2, uint64_t, const void *, size_t, void *) \
     F(cuMemcpyDtoDAsync_v2, uint64_t, uint64_t, size_t, void *) \
+    F(cuMemsetD8Async, uint64_t, unsigned char, size_t, void *) F(cuMemsetD16Async, uint64_t, unsigned short, size_t, void *) \
+    F(cuMemsetD2D32Async, uint64_t, size_t, unsigned, size_t, size_t, void *) \
     F(cuModuleLoadData, void **, const void *) F(cuModuleUnload, void *) \
     F(cuModuleGetFunction, void **, void *, const char *) F(cuFuncSetAttribute, void *, int, int) \
     F(cuModuleGetGlobal_v2, uint64_t *, size_t *, void *, const char *) \
@@ -54,6 +56,18 @@ static inline void *driver_capturing(const struct driver *driver, void *stream) 
     int is_capturing = 0;
     void *graph = NULL;
     return !driver->cuStreamGetCaptureInfo_v2(stream, &is_capturing, NULL, &graph, NULL, NULL) && is_capturing ? graph : NULL;
+}
+
+/* With an element of 1, 2, 4, 8 or 16 bytes. A wide one is set word by word, as the columns of a matrix. */
+static inline int driver_fill(const struct driver *driver, uint64_t to, size_t bytes, const char *element, size_t width, void *stream) {
+    unsigned words[4] = {0};
+    int status = 0;
+    memcpy(words, element, width);
+    if (!memcmp(element, element + 1, width - 1)) return driver->cuMemsetD8Async(to, *element, bytes, stream);
+    if (width == 2) return driver->cuMemsetD16Async(to, *words, bytes / 2, stream);
+    for (size_t at = 0; !status && at < width / 4; at++)
+        status = driver->cuMemsetD2D32Async(to + 4 * at, width, words[at], 1, bytes / width, stream);
+    return status;
 }
 
 /* `host` may go as soon as this returns. A graph reads the host at each launch, so it gets its own copy. */

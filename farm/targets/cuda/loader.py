@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from farm.records.errors import FarmError
 from farm.records.export import Export
-from farm.records.kernel import Arg
-from farm.targets.binding import bind, host_array, is_tensor, require_layout, returned
+from farm.records.kernel import DTYPE_BYTES, Arg
+from farm.targets.binding import bind, host_array, require_layout, returned
 from farm.targets.cuda.device_array import DeviceArray
 from farm.targets.cuda.libcuda import driver
 from farm.targets.loader import Loader
-from farm.workers.arrays import dtype_of
+from farm.workers.arrays import ML_DTYPES, argument_values, dtype_of, is_tensor
 
 
 def _is_torch(value: Any) -> bool:
@@ -32,7 +33,8 @@ def address_of(arg: Arg, value: Any) -> int:
     else:
         interface = value.__cuda_array_interface__
         dtype = np.dtype(interface["typestr"])
-        require_layout(arg, "bfloat16" if dtype == "V2" else str(dtype), interface["shape"])
+        is_opaque = arg.dtype in ML_DTYPES and dtype == f"V{DTYPE_BYTES[arg.dtype]}"
+        require_layout(arg, arg.dtype if is_opaque else str(dtype), interface["shape"])
         (address, read_only), shape = interface["data"], interface["shape"]
         dense = [dtype.itemsize * int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))]
         contiguous = all(
@@ -86,6 +88,15 @@ class CudaLoader(Loader):
     def can_run(export: Export, device: int) -> bool:
         return bool(export.assumes["arch"] == f"sm_{driver().capability(device)}")
 
+    @staticmethod
+    def emulator_for(export: Export) -> type[Loader] | None:
+        with contextlib.suppress(FarmError):
+            if CudaLoader.can_run(export, 0):
+                return None
+        from farm.targets.cuda.emulated_loader import EmulatedLoader
+
+        return EmulatedLoader
+
     def __init__(self, export: Export) -> None:
         self._driver, self._export = driver(), export
         self._modules: dict[int, dict[str, Any]] = {}  # for each GPU
@@ -131,13 +142,13 @@ class CudaLoader(Loader):
     ) -> dict[str, int]:
         """Give each buffer that is not on the GPU yet a place there, which `values` or `temporaries` then holds."""
         addresses, like = dict(resident), next((values[name] for name in resident), None)
-        scratch = {name: Arg(name, "uint8", "out", (size,)) for name, size in self._export.scratch.items()}
+        scratch = {name: Arg(name, "uint8", "scratch", (size,)) for name, size in self._export.scratch.items()}
         for arg in (*self._export.args, *scratch.values()):
             if not arg.is_buffer or arg.name in resident:
                 continue
-            content = None if arg.role == "out" else host_array(arg, values[arg.name])
+            content = host_array(arg, values[arg.name]) if arg.is_input else None
             # A graph outlives this call, and so must its memory. torch's allocator sees to that by itself.
-            if resident and not _is_torch(like) and (arg.name in scratch or not arg.is_output):
+            if resident and not _is_torch(like) and not arg.is_output:
                 address = temporaries.enter_context(self._driver.borrowed(arg.nbytes, stream))
             else:
                 values[arg.name] = new_array(arg, like, device, stream)
@@ -164,15 +175,13 @@ class CudaLoader(Loader):
                 else:
                     content = values[arg.name] if arg.shape is None else host_array(arg, values[arg.name])
                     cuda.upload_on(variable, np.ascontiguousarray(content), stream)
+        passed = values | {name: np.array(address, np.uint64) for name, address in addresses.items()}
         for launch in self._export.launches:
             assert launch.geometry is not None
             function = cuda.function(modules[launch.module], launch.function)
             if launch.geometry.shared_bytes:
                 cuda.allow_shared_bytes(function, launch.geometry.shared_bytes)
-            arguments = [
-                np.array(addresses[name], np.uint64) if name in addresses else values[name] for name in launch.arguments
-            ]
-            cuda.launcher(function, launch.geometry, stream, arguments)()
+            cuda.launcher(function, launch.geometry, stream, argument_values(launch.arguments, passed))()
 
 
 LOADER = CudaLoader

@@ -36,10 +36,7 @@ def build(job: BuildJob, folder: Path) -> Build:
     run_compiler(
         c_toolchain.compiler(), ["-E", "-undef", "-nostdinc", "-w", *macros, "-x", "c", SOURCE, "-o", EXPANDED], folder
     )
-    symbols = {arg.name: arg.name for arg in job.args if arg.symbol}
-    return ptxas.assemble_one(
-        job, folder, _without_markers((folder / EXPANDED).read_bytes()), job.entry, symbols, files
-    )
+    return ptxas.assemble_written(job, folder, _without_markers((folder / EXPANDED).read_bytes()), {}, files)
 
 
 def _without_markers(expanded: bytes) -> bytes:

@@ -7,15 +7,14 @@ import struct
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from farm.records.digest import digest
-from farm.records.job import Build, BuildJob
+from farm.records.job import Build, BuildJob, code_digest
 from farm.records.kernel import Launch
-from farm.records.measurement import CandidateError
+from farm.records.measurement import CandidateError, MisfitError
 from farm.targets.cuda import nvcc_flags, toolkit
 from farm.targets.cuda.rewrite import rewrite
+from farm.targets.cuda.signature import fitted_launch
 from farm.workers.building import elf
 from farm.workers.building.tool import run_tool
-from ptxopt.parser import kernel_signatures
 
 PTX, CUBIN = "kernel.ptx", "kernel.cubin"
 
@@ -32,29 +31,6 @@ _SPECIFIC_TARGET = re.compile(rb"^[^/\n]*\.target\s+sm_\d+[af]\b", re.MULTILINE)
 
 def identify() -> str:
     return f"ptxas {toolkit.dotted(toolkit.toolkit().ptxas.version)}"
-
-
-def _check_signature(ptx: str, function: str, job: BuildJob) -> None:
-    """The driver takes the arguments as bytes, and would launch with any."""
-    try:
-        signatures = kernel_signatures(ptx)
-    except ValueError as error:
-        raise CandidateError("compile_error", f"cannot read the parameters of {function}: {error}") from None
-    if (declared := signatures.get(function)) is None:
-        names = ", ".join(signatures) or "none"
-        raise CandidateError("compile_error", f"there is no kernel {function!r}; the module has {names}")
-    passed = [arg for arg in job.args if not arg.symbol]
-    if len(declared) != len(passed):
-        raise CandidateError(
-            "launch_error", f"{job.entry} takes {len(declared)} arguments; `args` passes {len(passed)}"
-        )
-    for arg, parameter in zip(passed, declared, strict=True):
-        kind, is_float = parameter.type or "b", not arg.is_buffer and "float" in arg.dtype
-        if parameter.nbytes != (8 if arg.is_buffer else arg.nbytes) or (
-            kind[0] != "b" and (kind[0] == "f") != is_float
-        ):
-            given = "a pointer" if arg.is_buffer else arg.dtype
-            raise CandidateError("launch_error", f"{job.entry} takes {arg.name} as .{kind}; `args` passes {given}")
 
 
 def _resources(log: str, function: str) -> dict[str, int]:
@@ -91,7 +67,10 @@ def _run_ptxas(job: BuildJob, folder: Path, ptx: bytes) -> tuple[bytes, list[str
     chosen = flags.architectures(job.arch)
     arch = chosen[1] if chosen else job.arch + "a" * bool(_SPECIFIC_TARGET.search(ptx))
     arguments = [f"-arch={arch}", "-O3", *flags.ptxas, PTX, "-o", CUBIN]
-    log = run_tool([str(toolkit.tool("ptxas")), "-v", *arguments], folder)
+    try:
+        log = run_tool([str(toolkit.tool("ptxas")), "-v", *arguments], folder)
+    except CandidateError as error:
+        raise (MisfitError(error.status, error.message) if "too much shared data" in error.message else error) from None
     return (folder / CUBIN).read_bytes(), arguments, log
 
 
@@ -112,7 +91,7 @@ def assemble(
         command=shlex.join(["ptxas", *arguments]),
         args=job.args,
         launches=tuple(launches),
-        code=digest(machine_code(cubin), launches, [arg.value for arg in job.args]),
+        code=code_digest(machine_code(cubin), launches, job.args),
         resources={**most, "kernels": each} if launches[1:] else most,
         features=rewritten.features,
         offered=rewritten.offered,
@@ -126,13 +105,23 @@ def reassemble(job: BuildJob, base: Build, folder: Path) -> Build:
     return dataclasses.replace(build, scratch=base.scratch, symbols=base.symbols)
 
 
-def assemble_one(
-    job: BuildJob, folder: Path, ptx: bytes, function: str, symbols: Mapping[str, str], sources: Mapping[str, bytes]
+def assemble_written(
+    job: BuildJob, folder: Path, ptx: bytes, lowered: Mapping[str, str], sources: Mapping[str, bytes]
 ) -> Build:
-    """A hand-written kernel, which is launched once with the spec's arguments."""
-    launch = Launch(CUBIN, function, tuple(arg.name for arg in job.args if not arg.symbol), job.geometry)
-    build = assemble(job, folder, ptx, [launch], sources)
-    _check_signature(build.files[PTX].decode(errors="replace"), function, job)
+    """A hand-written kernel. `lowered` has the name in the PTX of each entry and symbol, if that is another."""
+    text, args = ptx.decode(errors="replace"), {arg.name: arg for arg in job.args}
+    named = [
+        dataclasses.replace(each, module=CUBIN, function=lowered.get(each.function, each.function))
+        for each in job.launches
+    ]
+    try:
+        launches = [
+            fitted_launch(text, each, its.function, args) for each, its in zip(named, job.launches, strict=True)
+        ]
+    except CandidateError:
+        _run_ptxas(job, folder, ptx)  # of broken PTX, it has more to say
+        raise
+    build = assemble(job, folder, ptx, launches, sources)
     if job.counts_cycles and not build.support:
         raise CandidateError("compile_error", 'its PTX cannot be parsed, so it cannot have the timer "cycles"')
-    return dataclasses.replace(build, symbols=symbols)
+    return dataclasses.replace(build, symbols={name: lowered.get(name, name) for name in args if args[name].symbol})

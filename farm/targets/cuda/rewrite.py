@@ -24,10 +24,22 @@ class Rewritten:
     timed: bytes | None = None  # the same, counting its cycles
 
 
-def _assumptions(job: BuildJob, launch: Launch) -> Assumptions:
-    scalars = {arg.name for arg in job.args if not arg.is_buffer}
-    pointers = frozenset(at for at, name in enumerate(launch.arguments) if name not in scalars)
-    return Assumptions(TARGET.alignment, True, pointers, math.prod(launch.geometry.block) if launch.geometry else None)
+def _assumptions(job: BuildJob, launches: Sequence[Launch], function: str) -> Assumptions:
+    """What holds in every launch of the function. A launch may pass one buffer twice."""
+    scalars, its = (
+        {arg.name for arg in job.args if not arg.is_buffer},
+        [each for each in launches if each.function == function],
+    )
+    pointers = [
+        frozenset(at for at, name in enumerate(each.arguments) if isinstance(name, str) and name not in scalars)
+        for each in its
+    ]
+    buffers = [[name for name in each.names if name not in scalars] for each in its]
+    no_alias = all(len(set(names)) == len(names) for names in buffers)
+    threads = {math.prod(each.geometry.block) for each in its if each.geometry}
+    return Assumptions(
+        TARGET.alignment, no_alias, frozenset.intersection(*pointers), min(threads) if len(threads) == 1 else None
+    )
 
 
 def rewrite(job: BuildJob, ptx: bytes, launches: Sequence[Launch]) -> Rewritten:
@@ -38,12 +50,13 @@ def rewrite(job: BuildJob, ptx: bytes, launches: Sequence[Launch]) -> Rewritten:
         return Rewritten(ptx)  # ptxas is the judge of it; if that takes it, it is tuned without transforms
     if any(launch.function not in module.kernels or launch.geometry is None for launch in launches):
         return Rewritten(ptx)
-    for launch in launches:
-        transformed, _ = transforms.apply(transformed, job.transforms or (), _assumptions(job, launch), launch.function)
+    assumed = {launch.function: _assumptions(job, launches, launch.function) for launch in launches}
+    for function, assumptions in assumed.items():
+        transformed, _ = transforms.apply(transformed, job.transforms or (), assumptions, function)
     main = max(launches, key=lambda launch: len(str(module.kernels[launch.function]))) if launches[1:] else launches[0]
     return Rewritten(
         str(transformed).encode() if job.transforms else ptx,
         features(module.kernels[main.function]),
-        transforms.applicable(module, main.function, _assumptions(job, main)) if job.transforms == () else (),
+        transforms.applicable(module, main.function, assumed[main.function]) if job.transforms == () else (),
         str(cycles.instrumented(transformed, main.function)).encode() if job.counts_cycles else None,
     )

@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
+
 from farm.records.device import Device
 from farm.records.job import Build
-from farm.records.kernel import Launch, Workload
+from farm.records.kernel import Arg, Launch, Workload
 from farm.records.measurement import CandidateError
 from farm.targets.cuda import gpus, launch_limits, nvml
 from farm.targets.cuda.buffers import DeviceBuffers
@@ -18,7 +20,7 @@ from farm.targets.cuda.libcuda import DeviceAttribute, DriverError, FunctionAttr
 from farm.targets.cuda.masters import masters_of
 from farm.targets.cuda.ptxas import CUBIN
 from farm.targets.cuda.timing import Enqueue, Launches, SelfTimed
-from farm.workers.arrays import Array, Bytes, as_bytes, scalar
+from farm.workers.arrays import Array, Bytes, argument_values, as_bytes, dtype_of, scalar
 from farm.workers.buffers import GUARD_BYTES, Buffers, Master, input_masters
 from farm.workers.runner import Loaded, Runner
 from ptxopt.cycles import COUNTER
@@ -119,9 +121,14 @@ class CudaRunner(Runner):
                 self._symbol_setters.append(functools.partial(self._set_symbol, module, symbol, arg_name, values))
                 self._symbol_setters[-1]()
         launchers = [self._launcher(modules[launch.module], launch, values) for launch in build.launches]
-        launches = Launches(self._context, launchers, self._resets, as_graph=self._timer == "graph")
+        fills = [self._filler(arg) for arg in build.workspaces if arg.fill is not None]
+        launches = Launches(self._context, launchers, self._resets, fills, as_graph=self._timer == "graph")
         self._held.callback(launches.close)
         return launches, modules
+
+    def _filler(self, arg: Arg) -> Enqueue:
+        element, start = np.array(arg.fill, dtype_of(arg.dtype)).tobytes(), self._addresses[arg.name] + GUARD_BYTES
+        return functools.partial(self._driver.fill, start, element, arg.nbytes // len(element), self._context.stream)
 
     def _set_symbol(self, module: Any, symbol: str, name: str, scalars: Mapping[str, Array]) -> None:
         address, size = self._driver.variable(module, symbol)
@@ -140,7 +147,7 @@ class CudaRunner(Runner):
         launch_limits.require_fit(launch, self._device, static_bytes, most_threads)
         if static_bytes + geometry.shared_bytes > USUAL_SHARED_BYTES:
             self._driver.allow_shared_bytes(function, geometry.shared_bytes)
-        arguments = [values[name] for name in launch.arguments]
+        arguments = argument_values(launch.arguments, values)
         return self._driver.launcher(function, geometry, self._context.stream, arguments)
 
 

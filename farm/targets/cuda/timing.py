@@ -17,18 +17,24 @@ _LONGEST_DELAY_NS = 200_000_000
 
 
 class Launches(Loaded):
-    """One call is all of `launches`. The `resets` come before each timed call, off the clock."""
+    """One call is all of `launches`. The `fills` of scratch arrays and the `resets` come before it, off the clock."""
 
     def __init__(
-        self, context: GpuContext, launches: Sequence[Enqueue], resets: Sequence[Enqueue] = (), as_graph: bool = False
+        self,
+        context: GpuContext,
+        launches: Sequence[Enqueue],
+        resets: Sequence[Enqueue] = (),
+        fills: Sequence[Enqueue] = (),
+        as_graph: bool = False,
     ) -> None:
         self._context, self._driver = context, context.driver
-        self._launches, self.resets, self._as_graph = list(launches), resets, as_graph
+        self._launches, self.resets, self._as_graph = list(launches), [*fills, *resets], as_graph
+        self._fills = list(fills)
         self._most_calls = max(1, _MAX_QUEUED // len(launches))
-        self._graphs: dict[int, Any] = {}  # by the number of calls
+        self._graphs: dict[tuple[int, bool], Any] = {}  # by the arguments of `enqueue`
 
-    def enqueue(self, calls: int = 1) -> None:
-        for launch in self._launches * calls:
+    def enqueue(self, calls: int = 1, with_fills: bool = False) -> None:
+        for launch in (self._fills * with_fills + self._launches) * calls:
             launch()
 
     def call(self) -> float:
@@ -46,9 +52,9 @@ class Launches(Loaded):
 
     @failing_as("crash")
     def run(self, calls: int) -> tuple[int, float]:
-        """As graphs, back to back, so that the GPU never waits for the host. Nothing is restored between calls."""
+        """As graphs, back to back, so that the GPU never waits for the host. Only scratch arrays are restored."""
         each = min(1 << (calls.bit_length() - 1), self._most_calls)
-        self._between_events(*[self._enqueuer(each, as_graph=True)] * (calls // each))
+        self._between_events(*[self._enqueuer(each, as_graph=True, with_fills=True)] * (calls // each))
         return calls // each * each, self._elapsed_ms()
 
     def close(self) -> None:
@@ -81,13 +87,13 @@ class Launches(Loaded):
     def _elapsed_ms(self) -> float:
         return max(self._driver.elapsed_ms(self._context.start, self._context.end), 1e-6)
 
-    def _enqueuer(self, calls: int, as_graph: bool) -> Enqueue:
-        enqueue = functools.partial(self.enqueue, calls)
+    def _enqueuer(self, calls: int, as_graph: bool, with_fills: bool = False) -> Enqueue:
+        enqueue = functools.partial(self.enqueue, *(key := (calls, with_fills and bool(self._fills))))
         if not as_graph:
             return enqueue
-        if calls not in self._graphs:
-            self._graphs[calls] = self._driver.capture(self._context.stream, enqueue)
-        return lambda: self._driver.launch_graph(self._graphs[calls], self._context.stream)
+        if key not in self._graphs:
+            self._graphs[key] = self._driver.capture(self._context.stream, enqueue)
+        return lambda: self._driver.launch_graph(self._graphs[key], self._context.stream)
 
 
 class SelfTimed(Loaded):

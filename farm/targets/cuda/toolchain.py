@@ -28,6 +28,7 @@ def build(job: BuildJob, folder: Path) -> Build:
         job, source = generate(job, job.recipe)
     files = candidate_files(job, SOURCE)
     write_files(files, folder)
+    entries = list(dict.fromkeys(launch.function for launch in job.launches))
     symbols = [arg.name for arg in job.args if arg.symbol]
     flags = nvcc_flags.parse(job.sources.flags)
     chosen = flags.architectures(job.arch)
@@ -36,12 +37,14 @@ def build(job: BuildJob, folder: Path) -> Build:
     options = [f"--gpu-architecture={virtual}", "--device-as-default-execution-space", "-I.", *flags.compiler]
     # Paths stay relative, so that the same source gives the same PTX in any folder.
     with contextlib.chdir(folder):
-        names = [] if source else [job.entry, *(f"&{symbol}" for symbol in symbols)]
+        names = [] if source else [*entries, *(f"&{symbol}" for symbol in symbols)]
         ptx, lowered = nvrtc.compile_to_ptx(files[SOURCE], options, names)
 
     def assemble(ptx: bytes) -> Build:
         if source is None:
-            return ptxas.assemble_one(job, folder, ptx, lowered[0], dict(zip(symbols, lowered[1:], strict=True)), files)
+            return ptxas.assemble_written(
+                job, folder, ptx, dict(zip([*entries, *symbols], lowered, strict=True)), files
+            )
         built = ptxas.assemble(job, folder, ptx, launches_of(source, ptxas.CUBIN), files)
         return dataclasses.replace(built, scratch=source.scratch)
 

@@ -10,7 +10,7 @@ TARGET = Target(
     toolchain_module="farm.targets.metal.toolchain",
     runner_module="farm.targets.metal.runner",
     loader_module="farm.targets.metal.loader",
-    capabilities=frozenset({"launch", "cold_cache"}),
+    capabilities=frozenset({"launch", "launches", "cold_cache"}),
     default_limits={
         "multiprocessors": 8,
         "max_threads": 512,

@@ -34,7 +34,7 @@ def dispatch(check: ctypes.CDLL, launches: Sequence[Launch], values: Mapping[str
     """A scalar is a buffer too, of one element."""
     for launch in launches:
         assert launch.geometry is not None
-        buffers = (ctypes.c_void_p * len(launch.arguments))(*(values[name].ctypes.data for name in launch.arguments))
+        buffers = (ctypes.c_void_p * len(launch.names))(*(values[name].ctypes.data for name in launch.names))
         grid, block = ((ctypes.c_uint * 3)(*sizes) for sizes in (launch.geometry.grid, launch.geometry.block))
         if fault := check[f"{launch.function}_check"](buffers, grid, block):
             status, message = _FAULTS[fault]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from farm.records.digest import digest
 from farm.records.errors import FarmError
-from farm.records.job import Build, BuildJob
+from farm.records.job import Build, BuildJob, code_digest
 from farm.records.measurement import CandidateError
 from farm.targets.c import toolchain as c_toolchain
 from farm.targets.metal.source import as_cpp, entry_of
@@ -97,6 +97,6 @@ def build(job: BuildJob, folder: Path) -> Build:
         command=shlex.join(apple),
         args=job.args,
         launches=launches,
-        code=digest(elf.loaded_sections(check), launches, [arg.value for arg in job.args]),
+        code=code_digest(elf.loaded_sections(check), launches, job.args),
         scratch=scratch,
     )

@@ -18,7 +18,7 @@ TARGET = Target(
     runner_module="farm.targets.opencl.runner",
     loader_module="farm.targets.opencl.loader",
     # The device may be the CPU, where a kernel can touch the process, so no sandbox is used twice.
-    capabilities=frozenset({"launch", "shared_bytes", "cold_cache", "native"}),
+    capabilities=frozenset({"launch", "launches", "structs", "shared_bytes", "cold_cache", "native"}),
     default_limits={
         "multiprocessors": 8,
         "max_threads": 256,

@@ -13,6 +13,7 @@ from farm.records.errors import FarmError
 from farm.records.extras import import_extra
 from farm.records.kernel import Geometry, Launch
 from farm.records.measurement import CandidateError, Status, WorkerError
+from farm.workers.arrays import argument_values
 from farm.workers.building.source import write_files
 from farm.workers.building.tool import compile_error
 
@@ -130,7 +131,7 @@ def bind(kernel: Any, launch: Launch, values: Mapping[str, Any]) -> None:
     """`values` are buffers, and scalars' bytes. Local memory that the launch asks for is one more argument."""
     cl = api()
     assert launch.geometry is not None
-    given = [values[name] for name in launch.arguments]
+    given = argument_values(launch.arguments, values)
     given += [cl.LocalMemory(launch.geometry.shared_bytes)] if launch.geometry.shared_bytes else []
     if kernel.num_args != len(given):
         raise CandidateError("launch_error", f"{launch.function} takes {kernel.num_args} arguments, not {len(given)}")

@@ -14,16 +14,18 @@ import numpy as np
 from farm.records.device import Device
 from farm.records.job import Build
 from farm.records.kernel import Launch, Workload
-from farm.records.measurement import CandidateError
+from farm.records.measurement import MisfitError
 from farm.targets.c import runner as c_runner
 from farm.targets.opencl import platforms
 from farm.targets.opencl.platforms import failing_as
-from farm.workers.arrays import Bytes, as_bytes, scalar
+from farm.workers.arrays import Bytes, as_bytes, filled, scalar
 from farm.workers.buffers import GUARD_BYTES
 from farm.workers.runner import HostCheckedRunner, Loaded
 from farm.workers.sandbox import child
 
 _MAX_CALLS = 256  # in one sample; each has an event
+
+Reset = Callable[[], object]  # is queued before each timed call
 
 
 def _milliseconds(events: list[Any]) -> float:
@@ -34,8 +36,10 @@ def _milliseconds(events: list[Any]) -> float:
 
 
 class _Program(Loaded):
-    def __init__(self, runner: "OpenClRunner", kernels: list[tuple[Any, Launch]], scratch: list[Any]) -> None:
-        self._runner, self._kernels, self._scratch = runner, kernels, scratch
+    def __init__(
+        self, runner: "OpenClRunner", kernels: list[tuple[Any, Launch]], scratch: list[Any], fills: list[Reset]
+    ) -> None:
+        self._runner, self._kernels, self._scratch, self._resets = runner, kernels, scratch, [*fills, *runner.resets]
 
     def call(self) -> float:
         runner, total_ms = self._runner, 0.0
@@ -56,7 +60,7 @@ class _Program(Loaded):
         calls, events = min(calls, _MAX_CALLS), []
         with failing_as("crash"):
             for _ in range(calls):
-                for reset in self._runner.resets:
+                for reset in self._resets:
                     reset()
                 events += [platforms.enqueue(self._runner.queue, *each) for each in self._kernels]
         return _milliseconds(events) / calls
@@ -80,7 +84,7 @@ class OpenClRunner(HostCheckedRunner):
         self._handle, self.is_cpu = platforms.handles()[device.index], device.uid == "cpu"
         self._whole: dict[str, Any] = {}  # with the guard zones
         self._inner: dict[str, Any] = {}
-        self.resets: list[Callable[[], object]] = []  # queued before each timed call
+        self.resets: list[Reset] = []
         with failing_as(None):
             self._context = cl.Context([self._handle])
             self.queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
@@ -123,7 +127,12 @@ class OpenClRunner(HostCheckedRunner):
             for kernel, launch in kernels:
                 platforms.bind(kernel, launch, values)
                 self._require_fit(kernel, launch)
-        return _Program(self, kernels, list(scratch.values()))
+        fills: list[Reset] = [
+            functools.partial(self._cl.enqueue_copy, self.queue, self._inner[arg.name], filled(arg))
+            for arg in build.workspaces
+            if arg.fill is not None
+        ]
+        return _Program(self, kernels, list(scratch.values()), fills)
 
     def timing(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
         return c_runner.quietly(sorted(os.sched_getaffinity(0))) if self.is_cpu else contextlib.nullcontext({})
@@ -143,7 +152,7 @@ class OpenClRunner(HostCheckedRunner):
             ("bytes of local memory", max(local_bytes, launch.geometry.shared_bytes), self._handle.local_mem_size),
         ):
             if needed > limit:
-                raise CandidateError("launch_error", f"needs {needed} {what}; the limit on this device is {limit}")
+                raise MisfitError("launch_error", f"needs {needed} {what}; the limit on this device is {limit}")
 
 
 RUNNER = OpenClRunner

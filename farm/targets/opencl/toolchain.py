@@ -3,8 +3,7 @@
 import os
 from pathlib import Path
 
-from farm.records.digest import digest
-from farm.records.job import Build, BuildJob
+from farm.records.job import Build, BuildJob, code_digest
 from farm.records.measurement import CandidateError
 from farm.targets.opencl import platforms
 from farm.targets.opencl.platforms import BINARY, OPTIONS, SOURCE
@@ -29,6 +28,8 @@ def _ask_pocl_for(blocks: set[tuple[int, int, int]], is_small: bool) -> None:
 
 def build(job: BuildJob, folder: Path) -> Build:
     job, launches, scratch = written_out(job, SOURCE)
+    if pointers := [arg.name for arg in job.args if "." in arg.name and (arg.is_buffer or arg.is_null)]:
+        raise CandidateError("launch_error", f"OpenCL takes no pointer within a struct, as {pointers[0]} is")
     files = {**candidate_files(job, SOURCE), OPTIONS: " ".join(job.sources.flags).encode()}
     program = platforms.program_from_source(platforms.context_of(job.device), files)
     names = program.get_info(platforms.api().program_info.KERNEL_NAMES).split(";")
@@ -43,7 +44,7 @@ def build(job: BuildJob, folder: Path) -> Build:
         command="",
         args=job.args,
         launches=launches,
-        code=digest(files, launches, [arg.value for arg in job.args]),
+        code=code_digest(files, launches, job.args),
         scratch=scratch,
         support={BINARY: bytes(program.get_info(platforms.api().program_info.BINARIES)[0])},
     )

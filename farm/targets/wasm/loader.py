@@ -26,7 +26,7 @@ class WasmLoader(CopyingLoader):
         for name, address in self._addresses.items():
             self._instance.view(address, values[name].nbytes)[:] = as_bytes(values[name])
         given = {**values, **{name: np.array(address, np.uint32) for name, address in self._addresses.items()}}
-        arguments = (instance.passed(given[name])[1] for name in self._launch.arguments)
+        arguments = (instance.passed(given[name])[1] for name in self._launch.names)
         self._instance.call(self._launch.function, *arguments)
         for arg in (arg for arg in self._export.args if arg.is_output):
             as_bytes(values[arg.name])[:] = self._instance.view(self._addresses[arg.name], arg.nbytes)

@@ -17,7 +17,7 @@ from farm.records.measurement import CandidateError
 from farm.targets.c import runner as c_runner
 from farm.targets.wasm.instance import Instance, api, engine, passed
 from farm.workers import host_cpu
-from farm.workers.arrays import Bytes, scalar
+from farm.workers.arrays import Bytes, filled, scalar
 from farm.workers.buffers import GUARD_BYTES
 from farm.workers.runner import HostCheckedRunner, Loaded
 from farm.workers.sandbox import child
@@ -48,9 +48,10 @@ class _Module(Loaded):
         arguments = []
         for arg in build.args:
             if arg.is_buffer:
-                size = arg.nbytes + 2 * GUARD_BYTES
+                size = runner.sizes[arg.name] + 2 * GUARD_BYTES
                 self._places[arg.name] = (start := self.instance.allocate(size), size)
             arguments.append(passed(np.array(start + GUARD_BYTES, np.uint32) if arg.is_buffer else scalar(arg)))
+        self._restored = runner.restored | {arg.name: filled(arg) for arg in build.workspaces if arg.fill is not None}
         self._values = [value for _, value in arguments]
         self._timer = _timer(self.instance, launch.function, [kind for kind, _ in arguments])
 
@@ -67,10 +68,10 @@ class _Module(Loaded):
     def time(self, calls: int) -> float:
         runner, total_ns = self._runner, 0
         runner.move_to(self)
-        if not runner.restored:
+        if not self._restored:
             return self._batch_ns(calls) / calls / 1e6
         for _ in range(calls):
-            for name, content in runner.restored.items():
+            for name, content in self._restored.items():
                 runner.write(name, GUARD_BYTES, content)
             total_ns += self._batch_ns(1)
         return total_ns / calls / 1e6
@@ -104,14 +105,14 @@ class WasmRunner(HostCheckedRunner):
         self._cpus = host_cpu.timing_cpus(1)
         os.sched_setaffinity(0, self._cpus)
         buffers = [arg for arg in workload.args if arg.is_buffer]
-        self._names = [arg.name for arg in buffers]
+        self.sizes = {arg.name: arg.nbytes for arg in buffers}
         self.restored = {arg.name: data[arg.name] for arg in buffers if arg.is_output and arg.has_data}
         self._modules: list[_Module] = []
         self._holder: _Module | None = None
 
     def move_to(self, module: _Module) -> None:
         if self._holder is not None and self._holder is not module:
-            for name in self._names:
+            for name in self.sizes:
                 module.buffer(name)[:] = self._holder.buffer(name)
         self._holder = module
 

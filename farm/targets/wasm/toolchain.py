@@ -11,7 +11,7 @@ from pathlib import Path
 
 from farm.records.digest import digest
 from farm.records.errors import FarmError
-from farm.records.job import Build, BuildJob
+from farm.records.job import Build, BuildJob, code_digest
 from farm.records.measurement import CandidateError
 from farm.workers.building.dependencies import run_compiler
 from farm.workers.building.source import candidate_files, write_files, written_out
@@ -90,6 +90,6 @@ def build(job: BuildJob, folder: Path) -> Build:
         command=command,
         args=job.args,
         launches=launches,
-        code=digest(binary, launches, [arg.value for arg in job.args]),
+        code=code_digest(binary, launches, job.args),
         resources={"code_bytes": len(binary)},
     )

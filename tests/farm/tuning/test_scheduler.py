@@ -4,17 +4,12 @@ import functools
 import re
 import sys
 
-import numpy as np
-import pytest
-
 import farm
 from farm.db import queries
 from farm.db.database import Database
 from farm.db.location import Location
 from farm.search.strategies import Candidate, Strategy
-from farm.spec.kernel import Kernel
 from farm.spec.loading import load_kernel
-from farm.spec.schema import Spec
 from farm.tuning.options import SearchOptions
 from farm.tuning.session import TuneOptions, tune
 from farm.workers.executors.messages import Fatal
@@ -106,26 +101,20 @@ class Downwards(Strategy):
         return Candidate.of({"STEP": self.left.pop()}) if self.left else None
 
 
-def in_memory(reference, **data):
+def test_a_strategy_as_an_object(project):
     args = [{"name": name, "dtype": "int32", "shape": [4], "role": role} for name, role in (("y", "out"), ("x", "in"))]
-    spec = Spec(name="step", target="c", entry="step", params={"STEP": [1, 2, 3, 4]}, args=args)
-    source = "void step(int *y, const int *x) { for (int i = 0; i < 4; i++) y[i] = x[i] + STEP; }"
-    return Kernel(spec, source=source, data=data, reference=reference)
-
-
-def test_a_kernel_and_a_strategy_as_objects(project):
-    given = np.array([5, 6, 7, 8], np.int32)
-    kernel = in_memory(lambda x: given + 3, x=given)  # right only on the data that is given
-    (result,) = farm.tune(kernel, strategy=Downwards(), trials=3, db=project.folder / "farm.db")
+    code = "void step(int *y, const int *x) { for (int i = 0; i < 4; i++) y[i] = x[i] + STEP; }"
+    spec = farm.Spec(
+        name="step",
+        target="c",
+        entry="step",
+        code=code,
+        params={"STEP": range(1, 5)},
+        args=args,
+        reference=lambda x: x + 3,
+    )
+    (result,) = farm.tune(spec, strategy=Downwards(), trials=3, db=project.folder / "farm.db")
     assert result.config == {"STEP": 3}
     assert {(each["config"]["STEP"], each["strategy"]) for each in project.searched()} == {
         (step, "Downwards") for step in (1, 4, 3)
     }
-
-
-def test_the_values_of_a_kernel_in_memory_make_its_version():
-    data = np.arange(4, dtype=np.int32)
-    kernels = [in_memory(lambda x, step=step: x + step, x=x) for step, x in ((1, data), (1, data + 1), (2, data))]
-    assert len({kernel.version for kernel in kernels}) == 3
-    with pytest.raises(farm.FarmError, match="step: data: y is not an input array"):
-        in_memory(None, y=data)
