@@ -14,7 +14,7 @@ from farm.records.kernel import Workload, is_inexact
 from farm.records.measurement import CandidateError, WorkerError
 from farm.records.user_function import UserFunction
 from farm.workers.arrays import Array, Bytes, expected_path, shaped
-from farm.workers.compare import large_size
+from farm.workers.compare import widened
 from farm.workers.user_code import place_of, unpickled
 
 FUNCTION_FILE = "verify.pickle"  # in a workload's folder, so that it travels to a node with the data
@@ -29,14 +29,18 @@ def _is_float(values: Array) -> bool:
     return is_inexact(values.dtype.name)
 
 
+def _largest(values: Array) -> float:
+    return float(np.abs(widened(values[np.isfinite(values)])).max(initial=0))
+
+
 def write_scale(workload: Workload, folder: Path, usual_folder: Path) -> bool:
     """Write by what factor a data set's outputs shrink to the usual ones' size. False if they are not finite."""
     usual, ratios = _expected(workload, usual_folder), [1.0]
     for name, values in _expected(workload, folder).items():
         if _is_float(values):
-            if np.isfinite(usual[name]).sum() == usual[name].size and not np.isfinite(values).all():
+            if np.isfinite(usual[name]).all() and not np.isfinite(values).all():
                 return False
-            if (size := large_size(values)) and (usual_size := large_size(usual[name])):
+            if (size := _largest(values)) and (usual_size := _largest(usual[name])):
                 ratios.append(usual_size / size)
     (folder / _SCALE_FILE).write_text(repr(2.0 ** math.floor(math.log2(min(ratios)))))
     return True

@@ -19,6 +19,8 @@ from farm.records.errors import FarmError
 from farm.records.user_function import UserFunction
 from farm.workers.sandbox.lifeline import PACKAGES, ROOT
 
+_PICKLED_CODE = "<dynamic-code>"  # what cloudpickle puts in the place of a function's file
+
 
 def load_function(key: str, path: Path, name: str) -> Callable[..., Any]:
     """`key` is the spec's that names it."""
@@ -101,6 +103,9 @@ def files_read() -> Iterator[dict[str, str | None]]:
 
 def place_of(error: BaseException, path: Path) -> str:
     """The last line of the user's file, or of a module beside it, that led to the error."""
-    frames = [(Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    frames = [
+        (path if frame.filename == _PICKLED_CODE else Path(frame.filename), frame.lineno)
+        for frame in traceback.extract_tb(error.__traceback__)
+    ]
     theirs = [(file, line) for file, line in frames if file == path or file.parent == path.parent]
     return f"{theirs[-1][0].name}, line {theirs[-1][1]}" if theirs else path.name

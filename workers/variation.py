@@ -83,9 +83,18 @@ def _working_dtype(arg: Arg) -> type[np.floating]:
     return np.float64 if arg.dtype in ("float64", "complex128") else np.float32
 
 
+def roundable(reals: Array, arg: Arg) -> Array:
+    """An 8-bit float has so few values that rounding to one would often leave the arg's range, or overflow."""
+    if not arg.dtype.startswith("float8"):
+        return reals
+    every = np.arange(256, dtype=np.uint8).view(dtype_of(arg.dtype)).astype(np.float32)
+    low, high = arg.range or (-LARGEST[arg.dtype], LARGEST[arg.dtype])
+    within = every[(every >= low) & (every <= high)]
+    return np.asarray(np.clip(reals, *((within.min(), within.max()) if within.size else (low, high))))
+
+
 def _stored(reals: Array, arg: Arg) -> Array:
-    if arg.dtype.startswith("float8"):
-        reals = np.clip(reals, -LARGEST[arg.dtype], LARGEST[arg.dtype])
+    reals = roundable(reals, arg)
     with np.errstate(over="ignore"):
         return reals.view(arg.dtype) if "complex" in arg.dtype else reals.astype(dtype_of(arg.dtype), copy=False)
 

@@ -50,7 +50,7 @@ def _random(arg: Arg, count: int, generator: np.random.Generator) -> Array:
         return generator.integers(int(low), int(high), count, dtype_of(arg.dtype), endpoint=True)
     if "complex" in arg.dtype:
         return generator.uniform(low, high, 2 * count).view(np.complex128)
-    return generator.uniform(low, high, count)
+    return variation.roundable(generator.uniform(low, high, count), arg)
 
 
 def _convert(values: Array, arg: Arg, origin: str) -> Array:

@@ -4,9 +4,16 @@ import json
 import tempfile
 
 from tests.support import standin
-from tests.support.project import ROOT
+from tests.support.kernel_specs import split_k_spec
+from tests.support.project import ROOT, Project
 
 START = "ray start --num-cpus 1 --object-store-memory 200000000 --disable-usage-stats"
+CHECK = """import beside
+def draw(M, K, rng):
+    return {"p": {"a": rng.random((M, K))}}
+def close(got, expected):
+    return abs(got["y"] - expected["y"]).max() < beside.TOLERANCE
+"""
 
 
 def test_from_spec_to_best(hosts):
@@ -36,3 +43,11 @@ def test_from_spec_to_best(hosts):
         ("Turing", "second"),
     }
     assert any(trial["transforms"] for trial in trials)
+
+    # These files are on the head alone, and the function `verify` runs on both nodes.
+    project = Project(head.path("/tmp/split"))
+    project.write("beside.py", "TOLERANCE = 1e-4")
+    project.write("check.py", CHECK)
+    split_k_spec(project, params={"SPLIT": [2], "FAULT": [0, 1]}, inputs="check.py:draw", verify="check.py:close")
+    results = json.loads(head.run(f"farm tune /tmp/split/spec.toml --address auto --json --db {head.db}"))
+    assert [(each["config"]["FAULT"], "inputs_4" in each["checked_on"]) for each in results] == [(0, True)] * 2

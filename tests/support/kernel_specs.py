@@ -69,3 +69,39 @@ own_spec = functools.partial(own_kernel, kernel="own.cu", target="cuda", launch=
 def mixed_spec(project, **keys):
     reference = "a['y'] + a['taps'].astype(float) * 0.5 + 304"
     return own_spec(project, MIXED, reference, args=MIXED_ARGS, launch={"grid": 1, "block": 4}, **keys)
+
+
+def split_k_spec(project, fill=0, **keys):
+    """It has several launches, a scratch array, a struct that holds a pointer and another struct, and a null pointer."""
+    size = [{"name": name, "dtype": "int32", "value": value} for name, value in (("rows", "M"), ("columns", "K"))]
+    fields = [
+        {"name": "unused", "dtype": "int8", "value": 1},
+        {"name": "a", "dtype": "float32", "shape": ["M", "K"]},
+        {"name": "size", "fields": size},
+        {"name": "gain", "dtype": "float32", "value": 1.5},
+    ]
+    args = [
+        {"name": "y", "dtype": "float32", "shape": ["M"], "role": "out"},
+        {"name": "p", "fields": fields},
+        {"name": "x", "dtype": "float32", "shape": ["K"]},
+        {"name": "bias", "null": True},
+        {"name": "parts", "dtype": "float32", "shape": ["SPLIT * (SPLIT > 1)", "M"], "role": "scratch", "fill": fill},
+    ]
+    launches = [
+        {"entry": "whole", "args": ["y", "p", "x", "bias"], "grid": 1, "block": "M", "when": "SPLIT == 1"},
+        {"entry": "split", "args": ["parts", "p", "x"], "grid": [1, "SPLIT"], "block": "M", "when": "SPLIT > 1"},
+        {
+            "entry": "merge<SPLIT>",
+            "args": ["y", "parts", "p.gain", "bias"],
+            "grid": 1,
+            "block": "M",
+            "when": "SPLIT > 1",
+        },
+    ]
+    project.write(
+        "own.py",
+        "def f(p, x, bias):\n    assert bias is None and p.size.rows == len(p['a'])\n    return p.gain * p.a @ x\n",
+    )
+    usual = {"target": "cuda", "entry": None, "reference": "own.py:f", "shapes": [{"M": 32, "K": 64}], "args": args}
+    usual |= {"params": {"SPLIT": [1, 2, 8], "FAULT": [0, 1]}, "launches": launches, "transforms": False}
+    return project.spec("split_k.cu", **usual | keys)

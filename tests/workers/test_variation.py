@@ -13,7 +13,9 @@ from farm.workers.arrays import dtype_of
 @st.composite
 def args(draw):
     dtype = draw(st.sampled_from(sorted(DTYPE_BYTES)))
-    if is_inexact(dtype):
+    if "float8" in dtype:
+        numbers = st.sampled_from([-448.0, -6.0, 0.0, 2.0**-9, 1.0, 14.0])
+    elif is_inexact(dtype):
         numbers = st.integers(-255, 255).map(float) | st.sampled_from([0.0, 2.0**-12, 2.0**14])
     else:
         limits = (0, 1) if dtype == "bool" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))

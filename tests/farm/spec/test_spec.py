@@ -56,7 +56,7 @@ BAD = [
     ({"args": [Y, X | {"shape": ["N ** 5"]}]}, "args.x takes 3637 TiB"),
     ({"args": [Y, {"name": "n", "dtype": "int32", "value": "N ** 4"}]}, "does not fit int32"),
     ({"params": {"MICROSECONDS": []}}, "params.MICROSECONDS:"),
-    ({"params": {"MICROSECONDS": [1.5]}}, 'write "1.5"'),
+    ({"params": {"MICROSECONDS": [[1]]}}, "not a finite number, a boolean or a string"),
     ({"params": {"MICROSECONDS": ["1\n#include <x>"]}}, "must be one line"),
     ({"params": {"A B": [1]}}, "is not a name"),
     ({"params": {"N": [1]}}, "N is more than one of"),
