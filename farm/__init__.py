@@ -100,7 +100,8 @@ def load(
         return runtime.load(folder, target)
     from farm.db.location import Location
     from farm.export.exporting import stored_export
+    from farm.text.formatting import note
 
     location = getattr(folder, "location", None) if db is None else None
-    export = stored_export(location or Location.parse(db), folder)
+    export = stored_export(location or Location.parse(db), folder, note)
     return runtime.loader_of(export, may_emulate=folder["evidence"] == "estimated")(export)

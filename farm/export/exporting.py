@@ -124,7 +124,7 @@ def _objection(manifest: Mapping[str, Any], earlier: Mapping[str, Any]) -> str |
     return f"has winners that this export would drop: {places}" if dropped else None
 
 
-def stored_export(location: Location, result: Mapping[str, Any]) -> Export:
+def stored_export(location: Location, result: Mapping[str, Any], note: Callable[[str], None]) -> Export:
     """The winner of the task that a `Result` is of, as `farm export` would write it."""
     if missing := [key for key in ("kernel", "shape", "device", "version", "evidence") if key not in result]:
         raise FarmError(f"this is not a result of `farm.tune` or `farm.best`: it has no {missing[0]!r}")
@@ -138,11 +138,11 @@ def stored_export(location: Location, result: Mapping[str, Any]) -> Export:
         if not rows:
             raise NoResultError(f"the store {database.location} no longer has this result of {question.kernel}")
         row, files = queries.winner_with_files(database, rows[0]["kernel"], rows[0]["id"])
-    if not files or (row["config"], row["transforms"]) != (result.get("config"), result.get("transforms")):
-        raise NoResultError(
-            f"{question.kernel} has had another winner since this result, and only that one's binary is kept; "
-            "load what `farm.best` gives"
-        )
+    if not files:
+        raise NoResultError(f"a run has just withdrawn the winner of {question.kernel}; try again")
+    if (row["config"], row["transforms"]) != (result.get("config"), result.get("transforms")):
+        winner = " ".join([assignments(row["config"]), *row["transforms"]])
+        note(f"note: {question.kernel} has a newer winner than this result, so that one is loaded: {winner}")
     return export_of(_manifest(row, files), files)
 
 

@@ -12,7 +12,9 @@ import farm
 from farm.spec.loading import load_kernel
 from tests.support.rig import Rig
 
-SOURCE = "void scale(float *y, const float *x) { for (int i = 0; i < 64; i += UNROLL) y[i] = 2 * x[i], y[i + 1] = 2 * x[i + 1]; }"
+SOURCE = """void scale(float *y, const float *x) {
+    for (int i = 0; i < 64; i += UNROLL) y[i] = 2 * x[i], y[i + 1] = 2 * x[i + 1];
+}"""
 LOCK = threading.Lock()
 X = np.linspace(-1, 1, 64, dtype=np.float32)
 
@@ -30,7 +32,7 @@ def spec_of(x=X, **keys):
     return usual | {"reference": lambda x: 2 * x} | keys
 
 
-def test_tune_and_load_with_no_file_but_the_store(project, monkeypatch):
+def test_tune_and_load_with_no_file_but_the_store(project, monkeypatch, capsys):
     monkeypatch.chdir(project.folder)
     (best,) = farm.tune(spec_of())
     assert best.config == {"UNROLL": 2}
@@ -40,8 +42,8 @@ def test_tune_and_load_with_no_file_but_the_store(project, monkeypatch):
         np.testing.assert_array_equal(function(X), 2 * X)
     as_json = json.loads(json.dumps(best))
     np.testing.assert_array_equal(farm.load(as_json, db=db)(X), 2 * X)
-    with pytest.raises(farm.NoResultError, match="has had another winner"):
-        farm.load(as_json | {"config": {"UNROLL": 4}}, db=db)
+    np.testing.assert_array_equal(farm.load(as_json | {"config": {"UNROLL": 4}}, db=db)(X), 2 * X)
+    assert "has a newer winner than this result, so that one is loaded: UNROLL=2" in capsys.readouterr().err
 
 
 def test_torch_tensors_give_dtypes_and_shapes(project):

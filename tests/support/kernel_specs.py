@@ -72,7 +72,7 @@ def mixed_spec(project, **keys):
 
 
 def split_k_spec(project, fill=0, **keys):
-    """It has several launches, a scratch array, a struct that holds a pointer and another struct, and a null pointer."""
+    """It has several launches, a scratch array, a nested struct with a pointer in it, and a null pointer."""
     size = [{"name": name, "dtype": "int32", "value": value} for name, value in (("rows", "M"), ("columns", "K"))]
     fields = [
         {"name": "unused", "dtype": "int8", "value": 1},

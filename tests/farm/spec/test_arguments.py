@@ -71,7 +71,9 @@ POINTER = {"dtype": "float32", "shape": [2], "fill": 2}
 )
 def test_a_struct_must_be_what_the_kernel_takes(project, declared, passed, error):
     source = f"""struct Job {declared};
-    __global__ void twice(float *y, const float *x, char odd, Job job) {{ y[threadIdx.x] = job.gain * x[threadIdx.x]; }}"""
+    __global__ void twice(float *y, const float *x, char odd, Job job) {{
+        y[threadIdx.x] = job.gain * x[threadIdx.x];
+    }}"""
     args = [*DOUBLE_ARGS, {"name": "odd", "dtype": "int8", "value": 1}, {"name": "job", **passed}]
     with Rig(
         own_spec(project, source, "2 * a['x']", args=args, launch={"grid": 1, "block": "N"}), emulate="sm_80"
@@ -82,14 +84,16 @@ def test_a_struct_must_be_what_the_kernel_takes(project, declared, passed, error
 
 
 def test_a_struct_that_wraps_a_pointer_takes_an_array(project):
-    source = "struct View { const float *at; }; __global__ void twice(float *y, View x) { y[threadIdx.x] = 2 * x.at[threadIdx.x]; }"
+    source = """struct View { const float *at; };
+    __global__ void twice(float *y, View x) { y[threadIdx.x] = 2 * x.at[threadIdx.x]; }"""
     with Rig(own_spec(project, source, "2 * a['x']", launch={"grid": 1, "block": "N"}), emulate="sm_80") as rig:
         assert rig.trial().status == "ok"
 
 
 FP8 = """#include <cuda_fp8.h>
 __global__ void twice(TYPE *y, const TYPE *x, TYPE gain) {
-    if (threadIdx.x < N - (FAULT == 2)) y[threadIdx.x] = TYPE((FAULT == 1 ? 2 : 1) * float(gain) * float(x[threadIdx.x]));
+    if (threadIdx.x < N - (FAULT == 2))
+        y[threadIdx.x] = TYPE((FAULT == 1 ? 2 : 1) * float(gain) * float(x[threadIdx.x]));
 }"""
 
 
@@ -117,7 +121,9 @@ def test_an_8_bit_float_may_be_off_by_one_step_but_not_by_three(dtype):
 
 
 def test_float_parameters(project, farm_here):
-    source = "void twice(float *y, const float *x, float w) { for (int i = 0; i < N; i++) y[i] = w * x[i] + (2 - W) * x[i]; }"
+    source = """void twice(float *y, const float *x, float w) {
+        for (int i = 0; i < N; i++) y[i] = w * x[i] + (2 - W) * x[i];
+    }"""
     args = [*DOUBLE_ARGS, {"name": "w", "dtype": "float32", "value": "W"}]
     keys = {"params": {"W": [0.5, 1.25, 1e-3, 2, 7.5]}, "constraints": ["W < 2.5"]}
     spec = own_kernel(project, source, "2 * a['x']", args=args, **keys)

@@ -18,9 +18,10 @@ ONE_THREAD = {"grid": 1, "block": 1}
         f"void twice(float *y, const float *x, int N) {LOOP}",
         f"void twice(float *y, const float *x, const int\n  N /* a count */) {LOOP}",
         f"void twice(float *y, const float *x, int n) {{ int M, N, K; N = n; {LOOP} }}",
-        "struct S { int N; }; void twice(float *y, const float *x, int n) { struct S s = {n}; while (s.N--) y[s.N] = 2 * x[s.N]; }",
+        """struct S { int N; };
+        void twice(float *y, const float *x, int n) { struct S s = {n}; while (s.N--) y[s.N] = 2 * x[s.N]; }""",
         # Here the declaration does not count, and the macro is needed after all.
-        f"#ifdef DYNAMIC\nvoid twice(float *y, const float *x, int N)\n#else\nvoid twice(float *y, const float *x, int n)\n#endif\n{LOOP}",
+        f"void twice(float *y, const float *x,\n#ifdef DYNAMIC\nint N)\n#else\nint n)\n#endif\n{LOOP}",
         f"#ifndef N\nconst int N = 5;\n#endif\nvoid twice(float *y, const float *x, int n) {LOOP}",
         f'const char *s = "int N;"; // int N;\nvoid twice(float *y, const float *x, int n) {LOOP}',
     ],
@@ -51,7 +52,8 @@ def test_a_string_parameter_chooses_the_entry(project):
 
 
 def test_a_parameter_replaces_the_value_of_a_constant(project):
-    source = "constexpr int GAIN = 7; __global__ void twice(float *y, const float *x) { y[threadIdx.x] = GAIN * x[threadIdx.x]; }"
+    source = """constexpr int GAIN = 7;
+    __global__ void twice(float *y, const float *x) { y[threadIdx.x] = GAIN * x[threadIdx.x]; }"""
     spec = own_spec(project, source, "2 * a['x']", params={"GAIN": [2, 3]}, launch={"grid": 1, "block": "N"})
     with Rig(spec, emulate="sm_80") as rig:
         assert [rig.trial(GAIN=gain).status for gain in (2, 3)] == ["ok", "wrong_result"]

@@ -19,8 +19,8 @@ def is_first():
 def matrix(ROWS, COUNT, rng):
     rows = np.sort(np.concatenate([np.arange(ROWS), rng.integers(0, ROWS, COUNT - ROWS)]))
     rows[rows == 3] = 3 if is_first() else 4
-    values = rng.random(COUNT)
-    return {"starts": np.searchsorted(rows, np.arange(ROWS + 1)), "columns": rng.integers(0, ROWS, COUNT), "values": values}
+    columns, values = rng.integers(0, ROWS, COUNT), rng.random(COUNT)
+    return {"starts": np.searchsorted(rows, np.arange(ROWS + 1)), "columns": columns, "values": values}
 def product(starts, columns, values, x):
     assert 0 <= values.min() and values.max() <= 1
     return np.array([values[a:b] @ x[columns[a:b]] for a, b in zip(starts, starts[1:])])
@@ -53,7 +53,10 @@ PARTS_ARGS = [
     {"name": "y", "dtype": "float32", "shape": 8, "role": "out"},
     {"name": "x", "dtype": "float32", "shape": "N"},
 ]
-SAME_SUM = "from beside import TOLERANCE\ndef same(got, expected):\n    return abs(got['y'].sum() - expected['y'].sum()) < TOLERANCE\n"
+SAME_SUM = """from beside import TOLERANCE
+def same(got, expected):
+    return abs(got["y"].sum() - expected["y"].sum()) < TOLERANCE
+"""
 
 
 @pytest.mark.parametrize("reference", [None, "a['x'].sum(dtype='f8')"])
