@@ -22,8 +22,10 @@ class Location:
     url: URL
 
     @classmethod
-    def parse(cls, given: str | os.PathLike[str] | None) -> "Location":
+    def parse(cls, given: "str | os.PathLike[str] | Location | None") -> "Location":
         """From `--db`, or else FARM_DB, or else the default. No error repeats text that may hold a password."""
+        if isinstance(given, Location):
+            return given
         text = os.fspath(given) if given is not None else os.environ.get("FARM_DB") or DEFAULT
         if not text.strip():
             raise FarmError(f"--db is empty; {_FORMS}")

@@ -16,7 +16,7 @@ from farm.records.candidate import Candidate
 from farm.records.data_sets import Coverage
 from farm.records.digest import FileDigests
 from farm.records.job import Build
-from farm.records.kernel import Arg, Geometry, Launch, arguments_from_json
+from farm.records.kernel import Arg, Fill, Geometry, Launch, arguments_from_json
 from farm.records.log import Log, Subject
 from farm.records.measurement import Measurement, Trial
 from farm.records.task import Origin, Task, Winner, revision_of, version_label
@@ -94,6 +94,7 @@ def stored_build(connection: Connection, task_id: int) -> Build | None:
             each["function"],
             arguments_from_json(each["arguments"]),
             each["geometry"] and Geometry.from_json(each["geometry"]),
+            tuple(Fill(**fill) for fill in each.get("fills", ())),
         )
         for each in row.build["launches"]
     )

@@ -4,7 +4,8 @@ The names in `__all__` are the whole Python interface; docs/python.md describes 
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from farm.records.errors import FarmError, NoResultError
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from farm.search.strategies import Strategy
     from farm.spec.schema import Spec
 
-__all__ = ["FarmError", "NoResultError", "Result", "Spec", "best", "load", "tune"]
+__all__ = ["FarmError", "NoResultError", "Result", "Spec", "autotune", "best", "load", "tune", "use"]
 
 _Path = str | os.PathLike[str]
 
@@ -105,3 +106,40 @@ def load(
     location = getattr(folder, "location", None) if db is None else None
     export = stored_export(location or Location.parse(db), folder, note)
     return runtime.loader_of(export, may_emulate=folder["evidence"] == "estimated")(export)
+
+
+def autotune(
+    configs: Sequence[Any] | None = None,
+    key: Sequence[str] = (),
+    *arguments: Any,
+    params: Mapping[str, Iterable[Any]] | None = None,
+    constraints: Sequence[str | Callable[..., bool]] = (),
+    reference: Callable[..., Any] | None = None,
+    trials: int | None = None,
+    time: float | str | None = None,
+    **keywords: Any,
+) -> Callable[[Any], Any]:
+    """As `triton.autotune`, whose arguments it takes, but the farm searches, checks and stores the configs."""
+    _prepare_triton("farm.autotune")
+    from farm.triton.decorator import autotune
+
+    own = {"reference": reference, "trials": trials, "time": time}
+    return autotune(configs, key, arguments, keywords, params, constraints, own)
+
+
+def use(folder: _Path) -> None:
+    """From now on, autotuned Triton kernels run the winners that `folder` has for them, and benchmark nothing."""
+    _prepare_triton("farm.use")
+    from farm.runtime.triton_exports import use
+
+    use(Path(folder))
+
+
+def _prepare_triton(needed_by: str) -> None:
+    from farm.records.extras import import_extra
+
+    triton = import_extra("triton", "triton", needed_by)
+    if os.environ.get("FARM_DEVICE") and not triton.knobs.runtime.interpret:
+        from farm.triton.emulation import activate_if_wanted
+
+        activate_if_wanted(os.environ["FARM_DEVICE"])

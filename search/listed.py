@@ -117,3 +117,18 @@ class ListedSpace(Space):
 
     def _config(self, row: int) -> dict[str, Value]:
         return self._in_order([dict(self._configs[row])])
+
+
+class ConfigList(ListedSpace):
+    """A user's list of configs. The first is the default, and each may take any transforms."""
+
+    has_default = True
+
+    def __init__(self, configs: Sequence[Config]) -> None:
+        super().__init__(list(configs[0]), map(Candidate.of, configs))
+        self.default = self.listed_default = dict(configs[0])
+
+    def listing(self, limit: int, joint: bool) -> list[Candidate] | None:
+        return None if joint else super().listing(limit, joint)
+
+    action_mask = Space.action_mask  # type: ignore[assignment]

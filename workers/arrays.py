@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 import numpy.typing as npt
 
-from farm.records.kernel import Arg, Struct, Workload
+from farm.records.kernel import Address, Arg, Argument, Fill, Struct, Workload
 
 Array = npt.NDArray[Any]
 Bytes = npt.NDArray[np.uint8]
@@ -58,6 +58,11 @@ def filled(arg: Arg) -> Bytes:
     return as_bytes(np.full(arg.shape or (), arg.fill, dtype_of(arg.dtype)))
 
 
+def whole_fill(arg: Arg) -> Fill:
+    element = np.array(arg.fill, dtype_of(arg.dtype))
+    return Fill(arg.name, 0, arg.nbytes // element.itemsize, element.tobytes().hex())
+
+
 def input_path(folder: Path, arg: Arg) -> Path:
     return folder / f"{arg.name}.input"
 
@@ -97,9 +102,15 @@ def struct_value(struct: Struct, values: Mapping[str, Array]) -> Array:
     return content.view(f"V{struct.align}")
 
 
-def argument_values(arguments: Sequence[str | Struct], values: Mapping[str, Any]) -> list[Any]:
-    """What a launch is passed. `values` has each scalar, and each buffer's address."""
-    return [values[each] if isinstance(each, str) else struct_value(each, values) for each in arguments]
+def argument_values(arguments: Sequence[Argument], values: Mapping[Any, Any]) -> list[Any]:
+    """What a launch is passed. `values` has each scalar, each buffer's address, and each tensor map's bytes."""
+
+    def value(argument: Argument) -> Any:
+        if isinstance(argument, Address):
+            return np.array(int(values[argument.name]) + argument.offset, np.uint64)
+        return struct_value(argument, values) if isinstance(argument, Struct) else values[argument]
+
+    return list(map(value, arguments))
 
 
 def packed(values: Sequence[Array]) -> bytes:

@@ -9,7 +9,7 @@ import numpy as np
 
 from farm.records.data_sets import Guard
 from farm.records.kernel import DTYPE_BYTES, LARGEST, Arg, Workload, is_inexact
-from farm.records.measurement import CandidateError
+from farm.records.measurement import UNTOUCHED, CandidateError
 from farm.workers.arrays import Array, Bytes, as_bytes, dtype_of, filled
 from farm.workers.buffers import GUARD_BYTES, Buffers, Master, Region, input_masters
 from farm.workers.compare import Expectation, element_name
@@ -123,7 +123,17 @@ class Checker:
                 unwritten = None if arg.has_data else poison(arg, self._second)
                 is_finite = np.isfinite(mismatch.element.view(dtype_of(arg.dtype))).all()
                 kind = MismatchError if is_finite else CandidateError
-                raise kind("wrong_result", expectation.describe(mismatch, unwritten))
+                remark = f"; {UNTOUCHED}" * self._writes_more(arg, expectation)
+                raise kind("wrong_result", expectation.describe(mismatch, unwritten) + remark)
+
+    def _writes_more(self, arg: Arg, expectation: Expectation) -> bool:
+        """Whether the output is wrong only where it was expected to keep the user's own contents."""
+        if arg.role != "out" or not arg.is_supplied:
+            return False
+        (before,) = (region.master.content for region in self._contents if region.arg is arg)
+        kept = (expectation.content == before).reshape(-1, DTYPE_BYTES[arg.dtype]).all(axis=1)
+        got = expectation.completed(self._buffers.content(arg), kept.repeat(DTYPE_BYTES[arg.dtype]))
+        return expectation.mismatch(got) is None
 
     def outputs(self) -> dict[str, Bytes]:
         """As `inspect` last found them. Valid until the next call."""

@@ -77,7 +77,7 @@ def _outline(value: Any, within: tuple[int, ...] = ()) -> Any:
     return reduced if isinstance(reduced, str) else of(*reduced[:3], *(list(each or ()) for each in reduced[3:5]))
 
 
-def pickled(function: Callable[..., Any]) -> bytes:
+def pickled(value: Any, dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> bytes:
     """With the user's own modules in it, since another node lacks them. One that cannot be pickled is only named."""
     registered = cloudpickle.list_registry_pickle_by_value()
     modules = [each for name, each in list(sys.modules.items()) if each and _is_users(each) and name not in registered]
@@ -85,8 +85,8 @@ def pickled(function: Callable[..., Any]) -> bytes:
         for module in {each.__name__: each for each in modules if each.__name__ in sys.modules}.values():
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        return bytes(cloudpickle.dumps(function))
-    return bytes(cloudpickle.dumps(function))
+        return dumps(value)
+    return dumps(value)
 
 
 def pickled_function(key: str, function: Callable[..., Any]) -> UserFunction:

@@ -9,7 +9,16 @@ from farm.records.device import Device
 from farm.records.job import Build
 from farm.records.kernel import Arg, Workload, is_inexact
 from farm.records.measurement import CandidateError
-from farm.workers.arrays import Bytes, dtype_of, expected_path, shaped, unknown_path, write_expected
+from farm.workers.arrays import (
+    Bytes,
+    dtype_of,
+    expected_path,
+    input_path,
+    map_file,
+    shaped,
+    unknown_path,
+    write_expected,
+)
 from farm.workers.check import poison
 from farm.workers.compare import element_name
 from farm.workers.runner import Runner
@@ -48,13 +57,14 @@ def record_baseline(
                     unknown.tofile(unknown_path(expected_folder, arg))
                     settled = ~unknown
                 if not workload.method.has_verify:  # which may look at only a part of it
-                    _reject_unfit_baseline(arg, first[arg.name] * settled, second[arg.name] * settled)
+                    _reject_unwritten(arg, first[arg.name] * settled, second[arg.name] * settled)
+                    _reject_nans(arg, first[arg.name] * settled, workload, data_folder)
                 write_expected(workload, arg, shaped(arg, first[arg.name]), expected_folder)
             if usual_folder and not scale_tolerances(workload, expected_folder, usual_folder):
                 raise CandidateError("wrong_result", "an output is not finite")
 
 
-def _reject_unfit_baseline(arg: Arg, first: Bytes, second: Bytes) -> None:
+def _reject_unwritten(arg: Arg, first: Bytes, second: Bytes) -> None:
     if not arg.has_data:
         width = poison(arg, False).size
         untouched = (first == poison(arg, False)[0]) & (second == poison(arg, True)[0])
@@ -65,7 +75,14 @@ def _reject_unfit_baseline(arg: Arg, first: Bytes, second: Bytes) -> None:
                 f"{element_name(arg, int(unwritten.argmax()))} was not written{also}; "
                 f'if that is meant, give {arg.name} a `fill` or the role "inout"',
             )
-    if is_inexact(arg.dtype) and (nans := np.isnan(first.view(dtype_of(arg.dtype)))).any():
+
+
+def _reject_nans(arg: Arg, content: Bytes, workload: Workload, data_folder: Path) -> None:
+    """Unless the user's own data has some, as uninitialised padding may."""
+    if not is_inexact(arg.dtype) or not (nans := np.isnan(content.view(dtype_of(arg.dtype)))).any():
+        return
+    supplied = (each for each in workload.args if each.is_supplied and is_inexact(each.dtype))
+    if not any(np.isnan(shaped(each, map_file(input_path(data_folder, each)))).any() for each in supplied):
         raise CandidateError(
             "wrong_result",
             f"{element_name(arg, int(nans.argmax()))} is NaN; if the inputs are to blame, give them a `range`",

@@ -74,6 +74,7 @@ class Target:
     default_arch: str = ""  # to emulate where there is no device
     dispatcher: Path | None = None  # the template of `dispatch.c`, for an export of several winners
     model: ModelSupport | None = None
+    takes_specs: bool = True  # or else its kernels come from a running script
     preload: tuple[str, ...] = ()  # packages that are slow to import and may be missing
     environment: Mapping[str, str] = field(default_factory=dict)  # of its sandboxes; {scratch} is the node's folder
     # Why a device cannot load what the toolchain of that name builds, with the remedy; None if it can.

@@ -65,9 +65,13 @@ def using(key: str, function: UserFunction, hint: str = "") -> Iterator[Callable
 def call(key: str, function: UserFunction, keywords: Mapping[str, Any]) -> Any:
     """With those of the keywords that it takes."""
     with using(key, function, f"; it is called with the keywords {', '.join(keywords)}") as loaded:
-        taken = inspect.signature(loaded).parameters
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in taken.values())
-        return loaded(**{name: value for name, value in keywords.items() if takes_all or name in taken})
+        return loaded(**taken_by(loaded, keywords))
+
+
+def taken_by(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    taken = inspect.signature(function).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+    return {name: value for name, value in keywords.items() if takes_all or name in taken}
 
 
 @functools.cache

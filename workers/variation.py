@@ -64,7 +64,12 @@ def is_varied(arg: Arg, data_set: str) -> bool:
     """Integers that the user supplies may be indices, and the `fill` of an output is what the kernel counts on."""
     varies, is_float = DATA_SETS[data_set].varies, is_inexact(arg.dtype)
     is_supplied = arg.is_supplied or arg.fill is not None
-    if not arg.has_data or (arg.is_output and arg.fill is not None) or (is_supplied and not is_float):
+    if (
+        not arg.has_data
+        or arg.role == "out"
+        or (arg.is_output and arg.fill is not None)
+        or (is_supplied and not is_float)
+    ):
         return False
     return varies in ("all", "floats" if is_float else "integers")
 

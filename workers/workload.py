@@ -113,7 +113,7 @@ class _Fields(dict[str, Any]):
 
 def _inputs(workload: Workload, folder: Path) -> dict[str, Any]:
     inputs: dict[str, Any] = {}
-    for arg in (arg for arg in workload.args if arg.is_input or arg.is_null):
+    for arg in (arg for arg in workload.args if arg.is_input or arg.is_null or arg.is_supplied):
         (*structs, name), fields = arg.name.split("."), inputs
         for struct in structs:
             fields = fields.setdefault(struct, _Fields())

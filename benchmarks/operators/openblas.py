@@ -72,7 +72,7 @@ def turn_s(call: Callable[[], object]) -> float:
 
 
 def compare(db: str | Path | None, shape: Shape, device: str) -> Comparison:
-    m, n, k = shape["M"], shape["N"], shape["K"]
+    m, n, k = (int(shape[name]) for name in "MNK")
     generator, folder = np.random.default_rng(0), new_folder()
     a, b, ours, theirs = (aligned(generator.uniform(-1, 1, sizes)) for sizes in ((m, k), (k, n), (m, n), (m, n)))
     threads = export(db, Question("sgemm", shape, device), folder, True, print)["assumes"]["threads"]

@@ -33,7 +33,7 @@ def _tuned(folder: Path, name: str, shape: Shape, flags: list[str], duration: st
 def _caller(binary: Path, entry: str, shape: Shape) -> Callable[[], object]:
     """Its product is checked first."""
     module, generator = Instance(binary.read_bytes()), np.random.default_rng(0)
-    a, b, c = (generator.random([shape[size] for size in sizes], np.float32) for sizes in ("MK", "KN", "MN"))
+    a, b, c = (generator.random([int(shape[size]) for size in sizes], np.float32) for sizes in ("MK", "KN", "MN"))
     addresses = [module.allocate(each.nbytes) for each in (a, b, c)]
     for address, each in zip(addresses, (a, b, c), strict=True):
         module.view(address, each.nbytes).view(np.float32)[:] = each.ravel()

@@ -1,5 +1,6 @@
 """The commands that search and learn: `tune`, `sweep` and `train`."""
 
+import contextlib
 from pathlib import Path
 from time import monotonic
 from typing import Annotated
@@ -7,14 +8,17 @@ from typing import Annotated
 from typer import Argument, Option
 
 from farm.cli import output
-from farm.cli.parameters import Address, Db, Device, Force, Json, Policy, Shape, Spec, Strategy
+from farm.cli.parameters import Address, Db, Device, Force, Json, Policy, Shape, Strategy
 from farm.records.errors import FarmError, NoResultError
 from farm.text.formatting import note
 from farm.text.options import parse_duration, parse_shape
 
 
 def tune(
-    spec: Spec,
+    spec: Annotated[
+        Path, Argument(metavar="SPEC", help="The kernel's TOML spec, or a Python script with Triton kernels.")
+    ],
+    arguments: Annotated[list[str] | None, Argument(metavar="[-- ARGS]", help="The script's own arguments.")] = None,
     shape: Shape = None,
     trials: Annotated[int | None, Option(metavar="N", help="New candidates for each shape and device model.")] = None,
     time: Annotated[str | None, Option(metavar="90s", help="Search time for each shape and device model.")] = None,
@@ -23,9 +27,10 @@ def tune(
     device: Device = None,
     address: Address = None,
     policy: Policy = None,
+    transforms: Annotated[bool, Option("--transforms", help="For a script: search PTX transforms too.")] = False,
     db: Db = None,
     as_json: Json = False,
-) -> None:
+) -> int:
     """Search for a kernel's fastest config.
 
     Every trial is stored. Without --trials or --time, a search has 200 trials; a grid search tries all configs.
@@ -36,7 +41,27 @@ def tune(
 
     search = SearchOptions.of(trials, time, strategy, seed, policy)
     options = session.TuneOptions(parse_shape(shape), device, address, db, show_progress=True)
-    outcome = session.tune(load_kernel(spec), search, options)
+    if spec.suffix.lower() == ".py":
+        from farm.triton.script import require_triton
+
+        if shape:
+            raise FarmError("--shape: a script's own calls give the shapes")
+        require_triton("tuning a script")
+        from farm.triton.tuning import ScriptOptions, tune_script
+
+        with output.stdout_to_stderr() if as_json else contextlib.nullcontext():
+            own = ScriptOptions(trials, time, strategy, seed, policy and policy.absolute(), transforms, options)
+            outcome, status = tune_script(spec, arguments or [], own)
+        if not (outcome.results or outcome.error or outcome.interrupted or status):
+            outcome.error = NoResultError(f"{spec} tuned nothing: it called no kernel that has @triton.autotune")
+    elif arguments or transforms:
+        raise FarmError(
+            "--transforms is for a script; a spec has the key `transforms`"
+            if transforms
+            else "only a script takes arguments"
+        )
+    else:
+        outcome, status = session.tune(load_kernel(spec), search, options), 0
     if outcome.interrupted:
         note("interrupted; every finished trial is stored" + "; the best so far:" * bool(outcome.results))
     if outcome.results or outcome.error is None or isinstance(outcome.error, NoResultError):
@@ -45,6 +70,7 @@ def tune(
         raise KeyboardInterrupt
     if outcome.error:
         raise outcome.error
+    return status
 
 
 def sweep(

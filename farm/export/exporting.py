@@ -33,7 +33,9 @@ def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
     build = row["build"]
     assumes = {"arch": row["arch"], "contiguous": True, "no_alias": True, "aligned": TARGETS[row["target"]].alignment}
     return {
-        "format_version": FORMAT_VERSION if _needs_newest_format(build) else SINGLE_VERSION,
+        "format_version": FORMAT_VERSION
+        if row["target"] == "triton" or _needs_newest_format(build)
+        else SINGLE_VERSION,
         **result_of(row),
         "target": row["target"],
         "entry": build["launches"][0]["function"],

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 Value = int | bool | float | str
 Config = Mapping[str, Value]
-Shape = Mapping[str, int]
+Shape = Mapping[str, int | str]  # only a Triton kernel's has strings, such as its dtypes
 
 
 @dataclass(frozen=True)
@@ -49,4 +49,10 @@ def assignments(values: Config) -> str:
 
 def shape_distance(wanted: Shape, shape: Shape) -> float:
     """Over the variables of `wanted`, in ratios: 96 is nearer to 128 than to 64."""
-    return math.hypot(*(math.log((abs(shape[name]) or 0.5) / (abs(wanted[name]) or 0.5)) for name in wanted))
+
+    def apart(a: int | str, b: int | str) -> float:
+        return (
+            float(a != b) if isinstance(a, str) or isinstance(b, str) else math.log((abs(a) or 0.5) / (abs(b) or 0.5))
+        )
+
+    return math.hypot(*(apart(shape[name], wanted[name]) for name in wanted))

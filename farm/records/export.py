@@ -13,7 +13,7 @@ MANIFEST = "kernel.json"
 # An export is written in the oldest version that can hold it.
 SINGLE_VERSION = 1
 BUNDLE_VERSION = 2  # adds exports of several winners
-FORMAT_VERSION = 3  # adds scratch args, null pointers, structs, 8-bit floats, clusters and cooperative launches
+FORMAT_VERSION = 3  # adds scratch args, null pointers, structs, 8-bit floats, clusters, cooperative launches and Triton
 
 
 class _Files(dict[str, bytes]):
@@ -35,6 +35,7 @@ class Export:
     scratch: dict[str, int]
     symbols: dict[str, str]
     assumes: dict[str, Any]
+    config: dict[str, Any]
 
 
 def _arg(entry: dict[str, Any]) -> Arg:
@@ -63,6 +64,7 @@ def export_of(manifest: Mapping[str, Any], files: Mapping[str, bytes]) -> Export
         scratch=manifest["scratch"],
         symbols=manifest["symbols"],
         assumes=manifest["assumes"],
+        config=manifest.get("config", {}),
     )
 
 

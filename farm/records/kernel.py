@@ -75,7 +75,12 @@ class Arg:
     @property
     def has_data(self) -> bool:
         """Whether it is an array with set contents. Any other is scratch, or an output that starts poisoned."""
-        return self.shape is not None and (self.is_input or (self.is_output and self.fill is not None))
+        return self.shape is not None and (self.is_input or self.is_supplied or self.is_restored)
+
+    @property
+    def is_restored(self) -> bool:
+        """Whether it is an output whose contents the kernel counts on, so that each timed call must find them."""
+        return self.role == "inout" or (self.role == "out" and self.fill is not None)
 
 
 @dataclass(frozen=True)
@@ -88,11 +93,51 @@ class Struct:
     fields: tuple[tuple[int, str], ...]
 
 
-def arguments_from_json(stored: Sequence[Any]) -> tuple[str | Struct, ...]:
-    return tuple(
-        each if isinstance(each, str) else Struct(**{**each, "fields": tuple(map(tuple, each["fields"]))})
-        for each in stored
-    )
+@dataclass(frozen=True)
+class Address:
+    """A pointer to so many bytes into an array."""
+
+    name: str
+    offset: int
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A descriptor for tensor copies, with the values of `cuTensorMapEncodeTiled`: the innermost dimension first."""
+
+    name: str
+    offset: int
+    data_type: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes, of all but the innermost dimension
+    box: tuple[int, ...]
+    swizzle: int
+    fills_with_nans: bool
+
+
+@dataclass(frozen=True)
+class Fill:
+    """Sets a part of an array to one value."""
+
+    name: str
+    offset: int
+    count: int
+    element: str  # its bytes, in hexadecimal
+
+
+Argument = str | Struct | Address | TensorMap  # a name is an arg's or a scratch buffer's
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def arguments_from_json(stored: Sequence[Any]) -> tuple[Argument, ...]:
+    def one(each: Mapping[str, Any]) -> Argument:
+        kind = Struct if "fields" in each else TensorMap if "box" in each else Address
+        return kind(**{key: _frozen(value) for key, value in each.items()})
+
+    return tuple(each if isinstance(each, str) else one(each) for each in stored)
 
 
 @dataclass(frozen=True)
@@ -121,18 +166,29 @@ class Launch:
 
     module: str
     function: str  # as the binary names it
-    arguments: tuple[str | Struct, ...]  # in call order; a name is an arg's or a scratch buffer's
+    arguments: tuple[Argument, ...]  # in call order
     geometry: Geometry | None = None  # None on a CPU
+    fills: tuple[Fill, ...] = ()  # which come before it, and are timed with it
 
     @property
     def names(self) -> list[str]:
         """Of all that it is passed, within a struct or not."""
-        groups = ([each] if isinstance(each, str) else [name for _, name in each.fields] for each in self.arguments)
-        return [name for group in groups for name in group]
+        names: list[str] = []
+        for each in self.arguments:
+            if isinstance(each, Struct):
+                names += [name for _, name in each.fields]
+            else:
+                names.append(each if isinstance(each, str) else each.name)
+        return names
 
     def as_json(self) -> dict[str, Any]:
-        arguments = [each if isinstance(each, str) else vars(each) for each in self.arguments]
-        return vars(self) | {"arguments": arguments, "geometry": self.geometry and self.geometry.as_json()}
+        return {
+            "module": self.module,
+            "function": self.function,
+            "arguments": [each if isinstance(each, str) else vars(each) for each in self.arguments],
+            "geometry": self.geometry and self.geometry.as_json(),
+            **({"fills": list(map(vars, self.fills))} if self.fills else {}),
+        }
 
 
 @dataclass(frozen=True)

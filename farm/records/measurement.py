@@ -11,6 +11,7 @@ from farm.records.candidate import Candidate
 
 Status = Literal["ok", "compile_error", "launch_error", "wrong_result", "crash", "timeout"]
 STATUSES: tuple[Status, ...] = get_args(Status)
+UNTOUCHED = "it differs only where the reference writes nothing"  # a remark in the error of a wrong result
 Purpose = Literal["search", "confirm"]
 
 

@@ -30,6 +30,10 @@ def load(folder: str | os.PathLike[str], target: str | None) -> Callable[..., An
 
 
 def loader_of(export: Export, may_emulate: bool = False) -> "type[Loader]":
+    if export.target == "triton":
+        raise FarmError(
+            f"{export.name} is a Triton kernel; call `farm.use` with its export, and then the kernel itself"
+        )
     if not (known := TARGETS.get(export.target)) or not known.loader_module:
         raise FarmError(f"{export.name} is a kernel for the target {export.target!r}, which this release cannot load")
     loader = cast("type[Loader]", importlib.import_module(known.loader_module).LOADER)

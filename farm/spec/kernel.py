@@ -148,6 +148,9 @@ class Kernel:
         """The shapes to tune: the spec's, or those of them that `wanted` picks, or `wanted` itself."""
         listed = list({digest(shape): shape for shape in self.spec.shapes}.values()) or [{}]
         shapes: list[Shape] = list(listed)
+        for name, value in (wanted or {}).items():
+            if type(value) is not int:
+                raise FarmError(f"--shape gives {name} the value {value!r}; it must be an integer below 10^18")
         if wanted is not None and self.spec.shapes:
             variables = list(listed[0])
             if unknown := [name for name in wanted if name not in variables]:

@@ -52,6 +52,11 @@ class Problem:
         return f"{self.kernel.spec.name} {assignments(self.shape)}".strip()
 
     @property
+    def _variables(self) -> Config:
+        """What constraints may use beside the parameters and the device's limits."""
+        return self.shape
+
+    @property
     def operator(self) -> str | None:
         """A generated kernel's, as JSON."""
         return self._generated.text if self._generated else None
@@ -91,7 +96,7 @@ class Problem:
         parameters, constraints = self._parameters(device_type), self.constraints(device_type)
         with self.kernel.blamed():
             for constraint in self.kernel.constraints:
-                constraint.require_names([*parameters, *self.shape, *self.kernel.limit_names])
+                constraint.require_names([*parameters, *self._variables, *self.kernel.limit_names])
         used = {name for constraint in constraints for name in constraint.names}
         if (
             not self._generated
@@ -128,7 +133,7 @@ class Problem:
         kernel = self.kernel
         with kernel.blamed():
             functions = [
-                FunctionConstraint(each, [*parameters, *self.shape], kernel.limit_names)
+                FunctionConstraint(each, [*parameters, *self._variables], kernel.limit_names)
                 for each in kernel.spec.constraints
                 if callable(each)
             ]
@@ -179,7 +184,9 @@ class Problem:
         unknown = set(self.kernel.limit_names) - limits.keys()
         try:
             return Space(
-                parameters, [each for each in constraints if unknown.isdisjoint(each.names)], {**self.shape, **limits}
+                parameters,
+                [each for each in constraints if unknown.isdisjoint(each.names)],
+                {**self._variables, **limits},
             )
         except ExpressionError as error:
             raise FarmError(f"{self.kernel.label}: constraints: {error}") from None

@@ -1,5 +1,6 @@
 """The keys of a spec and their types."""
 
+import contextlib
 import difflib
 import keyword
 import math
@@ -7,7 +8,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -28,6 +29,8 @@ from farm.records.kernel import DTYPE_BYTES, Number, Role, is_inexact
 from farm.spec.messages import error_lines
 from farm.targets import TARGETS, names_with
 from farm.workers.target import Capability
+
+T = TypeVar("T", bound="Keys")
 
 MAX_PARAMS = 256
 MAX_VALUES = 100_000
@@ -220,6 +223,19 @@ class Keys(BaseModel):
     def _completed(cls, table: dict[str, Any]) -> dict[str, Any]:
         """With the keys that follow from the others."""
         return table
+
+
+@contextlib.contextmanager
+def _as_farm_error(keys: Mapping[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as invalid:
+        raise FarmError("\n".join(error_lines(invalid, keys))) from None
+
+
+def validated(schema: type[T], keys: Mapping[str, Any]) -> T:
+    with _as_farm_error(keys):
+        return schema.model_validate(keys)
 
 
 class ArgSpec(Keys):
@@ -418,6 +434,8 @@ class KernelSpec(Keys):
 
     def check_written(self) -> None:
         """Raises `ValueError` unless it suits a kernel whose source the user wrote."""
+        if not TARGETS[self.target].takes_specs:
+            raise ValueError(f"target: a {self.target} kernel needs no spec; run `farm tune SCRIPT.py`")
         if not self.entry and not all(each.entry for each in self.launch_list):
             raise ValueError("entry: this key is required; add it")
         if not self.args:
@@ -448,10 +466,8 @@ class Spec(KernelSpec):
 
     def __init__(self, /, **keys: Any) -> None:
         """Raises `FarmError`, which names the keys at fault."""
-        try:
+        with _as_farm_error(keys):
             super().__init__(**keys)
-        except ValidationError as invalid:
-            raise FarmError("\n".join(error_lines(invalid, keys))) from None
 
     @model_validator(mode="after")
     def _names_one_kernel(self) -> Self:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from farm.workers.target import Capability, Target
 
-_FOLDERS = ["c", "cuda", "opencl", "wasm", "metal"]
+_FOLDERS = ["c", "cuda", "opencl", "wasm", "metal", "triton"]
 
 TARGETS: Mapping[str, Target] = {
     each.name: each
@@ -18,5 +18,5 @@ HOST = TARGETS["c"]  # the one whose kernels run in an ordinary process, on any 
 
 def names_with(capability: Capability) -> str:
     """The targets that have a capability, for a message."""
-    *others, last = (name for name, target in TARGETS.items() if target.can(capability))
+    *others, last = (name for name, target in TARGETS.items() if target.can(capability) and target.takes_specs)
     return f"{', '.join(others)} and {last}" if others else last

@@ -3,9 +3,9 @@
 import math
 import numbers
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from farm.records.candidate import Shape
 from farm.records.errors import FarmError
 from ptxopt import actions
 
@@ -26,14 +26,19 @@ def parse_assignments(text: str, option: str) -> dict[str, str]:
     return values
 
 
-def parse_shape(shape: Mapping[str, int] | str | None) -> dict[str, int] | None:
+def parse_shape(shape: Shape | str | None) -> dict[str, int | str] | None:
+    """A value may be a word, such as a dtype of a Triton kernel's shape."""
     if shape is None:
         return None
-    given: Mapping[str, Any] = parse_assignments(shape, "--shape") if isinstance(shape, str) else shape
-    for name, value in given.items():
-        if not re.fullmatch(r"[-+]?[0-9](_?[0-9]){0,17}", str(value)):
+    parsed: dict[str, int | str] = {}
+    for name, value in (parse_assignments(shape, "--shape") if isinstance(shape, str) else shape).items():
+        if re.fullmatch(r"[-+]?[0-9](_?[0-9]){0,17}", text := str(value)):
+            parsed[name] = int(value)
+        elif text.isidentifier() or (isinstance(value, str) and not isinstance(shape, str)):
+            parsed[name] = {"true": True, "false": False}.get(text.lower(), text)
+        else:
             raise FarmError(f"--shape gives {name} the value {value!r}; it must be an integer below 10^18")
-    return {name: int(value) for name, value in given.items()}
+    return parsed
 
 
 def parse_transforms(words: Sequence[str]) -> tuple[str, ...]:

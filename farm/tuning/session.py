@@ -31,6 +31,7 @@ from farm.workers.executors import OpenExecutor, executor_at
 # The store and the search are slow to import, so they are imported while the workers start.
 if TYPE_CHECKING:
     from farm.db.database import Database
+    from farm.db.location import Location
     from farm.db.run_storage import RunStorage
     from farm.tuning.budget import Budget
     from farm.tuning.task import TuningTask
@@ -43,7 +44,7 @@ class TuneOptions:
     shape: Shape | None = None
     device: str | None = None
     address: str | None = None
-    db: str | os.PathLike[str] | None = None
+    db: "str | os.PathLike[str] | Location | None" = None
     show_progress: bool = False
     open_executor: OpenExecutor | None = None  # in the place of the one that `address` picks
 
@@ -185,7 +186,14 @@ def tune(kernel: Kernel, search: SearchOptions, options: TuneOptions) -> TuneOut
     """Raises `FarmError` for bad input. What goes wrong later is in the outcome, with the results so far."""
     if emulated_arch(options.device, kernel.target) and kernel.method.objective == "energy":
         raise FarmError(f'{kernel.label}: measure.objective is "energy", but an emulator cannot measure energy')
-    run = _TuneRun(checked_problems(kernel, kernel.shapes(options.shape), options.address is None), search, options)
+    return tune_problems(
+        checked_problems(kernel, kernel.shapes(options.shape), options.address is None), search, options
+    )
+
+
+def tune_problems(problems: list[Problem], search: SearchOptions, options: TuneOptions) -> TuneOutcome:
+    """As `tune`, for problems of one kernel."""
+    run, kernel = _TuneRun(problems, search, options), problems[0].kernel
     for warning in filter(
         None, [*kernel.warnings, caveat(search.policy, kernel.spec.name, kernel.searches_transforms)]
     ):

@@ -6,7 +6,7 @@ from farm.records.candidate import Candidate, assignments
 from farm.records.data_sets import USUAL
 from farm.records.errors import NoResultError
 from farm.records.job import Build
-from farm.records.measurement import Trial
+from farm.records.measurement import UNTOUCHED, Trial
 from farm.tuning.history import TrialHistory
 from farm.tuning.incumbent import Incumbent
 from farm.tuning.measurer import Measurer
@@ -43,19 +43,20 @@ class WrongDefault:
             self._waiting.append(trial)
 
     async def examine(self) -> None:
-        """Raises `NoResultError` if the default ignores its inputs, and two other configs agree against it."""
+        """Raises `NoResultError` if the default ignores its inputs or skips outputs, and two others agree on that."""
         if len(self._waiting) + len(self._compared) < 2 or not (default := self._incumbent.default_trial):
             return
         while self._waiting and (build := await self._build(default.candidate)):
             constant = await self._verifier.constant_outputs(build, default.measurement.held_s)
             trial = self._waiting.pop()
             differing = [name for name in constant if f" {name}[" in f" {trial.measurement.error}"]
-            if not differing or len(self._compared) == _MOST_COMPARED:
+            is_incomplete = UNTOUCHED in (trial.measurement.error or "")
+            if not (differing or is_incomplete) or len(self._compared) == _MOST_COMPARED:
                 continue
             for other in self._compared:
                 if other.candidate.values != trial.candidate.values and await self._agree(trial, other):
                     self._incumbent.withdraw()
-                    raise self._error(differing[0], other, trial)
+                    raise self._error(differing[0] if differing else None, other, trial)
             self._compared.append(trial)
 
     async def _agree(self, trial: Trial, other: Trial) -> bool:
@@ -66,11 +67,13 @@ class WrongDefault:
         name = trial.measurement.conditions.get("data_set", USUAL)
         return (await self._measurer.verify(ours, [name], baseline=theirs))[name].status == "ok"
 
-    def _error(self, output: str, *dissenters: Trial) -> NoResultError:
+    def _error(self, output: str | None, *dissenters: Trial) -> NoResultError:
         writes = "only zeros" if output in self._verifier.zero_outputs() else "the same values"
+        fault = f"ignores the inputs: it writes {writes} to {output} whatever they are"
+        fault = fault if output else "leaves a part of its output unwritten"
         configs = " and ".join(assignments(trial.candidate.config) for trial in dissenters)
         return NoResultError(
-            f"the default config {self._history.judge} is the reference, but it ignores the inputs: it writes {writes} "
-            f"to {output} whatever they are. {configs} contradict it, and agree with each other.\n"
+            f"the default config {self._history.judge} is the reference, but it {fault}. "
+            f"{configs} contradict it, and agree with each other.\n"
             "Repair it, list other values first, or give the spec a `reference`."
         )

@@ -22,7 +22,9 @@ def _token(*parts: Value) -> str:
 
 def kernel(subject: Subject) -> Bag:
     sizes = {
-        _token("size", subject.kernel, name): math.log2(abs(size) + 1) / 4 - 2 for name, size in subject.shape.items()
+        _token("size", subject.kernel, name): math.log2(abs(size) + 1) / 4 - 2
+        for name, size in subject.shape.items()
+        if not isinstance(size, str)
     }
     return {_token("kernel", subject.kernel): 1.0, **sizes}
 

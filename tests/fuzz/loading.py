@@ -43,7 +43,7 @@ def _export(target: str, source: Source, operator: Operator, folder: Path) -> Ex
         }
     else:
         files = {platforms.SOURCE: source.text.encode(), platforms.OPTIONS: b""}
-    return Export("kernel", target, {}, "", args, launches, files, dict(source.scratch), {}, {})
+    return Export("kernel", target, {}, "", args, launches, files, dict(source.scratch), {}, {}, {})
 
 
 def run(target: str, source: Source, operator: Operator, inputs: Arrays) -> dict[str, Array]:

@@ -99,7 +99,7 @@ def _ours(result: Mapping[str, Any]) -> dict[str, Any]:
     if (ours := result.get(_OURS)) is None:
         return {}
     try:
-        shape = {str(name): int(size) for name, size in ours["shape"].items()}
+        shape = {str(name): size if isinstance(size, str) else int(size) for name, size in ours["shape"].items()}
         names = {key: str(ours[key]) for key in ("kernel", "device")} | {"version": str(ours.get("version", IMPORTED))}
         return {**names, "shape": shape, "transforms": actions.checked(list(map(str, ours["transforms"])))}
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:

@@ -15,7 +15,7 @@ from farm.records.data_sets import USUAL
 from farm.records.device import Device
 from farm.records.errors import FarmError
 from farm.records.job import Build
-from farm.records.kernel import Launch, Workload
+from farm.records.kernel import Launch, TensorMap, Workload
 from farm.records.measurement import CandidateError
 from farm.targets.c import toolchain as c_toolchain
 from farm.targets.cuda import launch_limits
@@ -53,7 +53,9 @@ class _Step:
 
     def __init__(self, build: Build, launch: Launch, program: Program, values: Mapping[str, Array]) -> None:
         assert launch.geometry is not None
-        self.geometry, self.resources = launch.geometry, _resources_of(build, launch)
+        if any(isinstance(each, TensorMap) for each in launch.arguments):
+            raise UnsupportedError("the emulator takes no tensor map; emulate sm_80, where a descriptor is a pointer")
+        self.geometry, self.resources, self.fills = launch.geometry, _resources_of(build, launch), launch.fills
         self._kernel, self._arguments = (
             program.kernel(launch.function),
             packed(argument_values(launch.arguments, values)),
@@ -75,6 +77,9 @@ class _Emulated(Loaded):
     def _launch_once(self, budget: int | None, unwritten: int | None) -> list[Counts]:
         """Only the last launch can be sampled, since it may read all that the others write."""
         self._runner.restore(self._before)
+        for fill in (fill for step in self._steps for fill in step.fills):
+            content = np.tile(np.frombuffer(bytes.fromhex(fill.element), np.uint8), fill.count)
+            self._runner.write(fill.name, GUARD_BYTES + fill.offset, content)
         for content in self._scratch:
             content.fill(0xFF)
         with child.waiting(0) if self._steps[1:] else contextlib.nullcontext():

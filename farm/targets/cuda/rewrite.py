@@ -42,8 +42,11 @@ def _assumptions(job: BuildJob, launches: Sequence[Launch], function: str) -> As
     )
 
 
-def rewrite(job: BuildJob, ptx: bytes, launches: Sequence[Launch]) -> Rewritten:
-    """Every kernel gets the sequence. The longest one gives the features, and says which transforms apply."""
+def rewrite(job: BuildJob, ptx: bytes, launches: Sequence[Launch], assumes_nothing: bool = False) -> Rewritten:
+    """Every kernel gets the sequence. The longest one gives the features, and says which transforms apply.
+
+    `assumes_nothing` is for a kernel whose callers promise neither aligned nor separate buffers.
+    """
     try:
         module = transformed = parse(ptx)
     except PtxError:
@@ -51,6 +54,7 @@ def rewrite(job: BuildJob, ptx: bytes, launches: Sequence[Launch]) -> Rewritten:
     if any(launch.function not in module.kernels or launch.geometry is None for launch in launches):
         return Rewritten(ptx)
     assumed = {launch.function: _assumptions(job, launches, launch.function) for launch in launches}
+    assumed = dict.fromkeys(assumed, Assumptions()) if assumes_nothing else assumed
     for function, assumptions in assumed.items():
         transformed, _ = transforms.apply(transformed, job.transforms or (), assumptions, function)
     main = max(launches, key=lambda launch: len(str(module.kernels[launch.function]))) if launches[1:] else launches[0]

@@ -7,11 +7,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
-
 from farm.records.device import Device
 from farm.records.job import Build
-from farm.records.kernel import Arg, Launch, Workload
+from farm.records.kernel import Fill, Launch, TensorMap, Workload
 from farm.records.measurement import CandidateError
 from farm.targets.cuda import gpus, launch_limits, nvml
 from farm.targets.cuda.buffers import DeviceBuffers
@@ -19,8 +17,9 @@ from farm.targets.cuda.context import context_of, failing_as, word
 from farm.targets.cuda.libcuda import DeviceAttribute, DriverError, FunctionAttribute
 from farm.targets.cuda.masters import masters_of
 from farm.targets.cuda.ptxas import CUBIN
+from farm.targets.cuda.tensor_maps import encoded
 from farm.targets.cuda.timing import Enqueue, Launches, SelfTimed
-from farm.workers.arrays import Array, Bytes, argument_values, as_bytes, dtype_of, scalar
+from farm.workers.arrays import Array, Bytes, argument_values, as_bytes, scalar, whole_fill
 from farm.workers.buffers import GUARD_BYTES, Buffers, Master, input_masters
 from farm.workers.runner import Loaded, Runner
 from ptxopt.cycles import COUNTER
@@ -54,7 +53,7 @@ class CudaRunner(Runner):
         self._addresses = {arg.name: self._allocate(arg.nbytes + 2 * GUARD_BYTES) for arg in self._args}
         self._resets: list[Enqueue] = []
         self._symbol_setters: list[Callable[[], None]] = []
-        for arg in filter(lambda arg: arg.is_output and arg.has_data, self._args):
+        for arg in filter(lambda arg: arg.is_restored, self._args):
             restore = (self._addresses[arg.name] + GUARD_BYTES, self._on_device(self._data[arg.name]), arg.nbytes)
             self._resets.append(functools.partial(self._driver.copy, *restore, context.stream))
         if workload.method.cache == "cold":
@@ -120,15 +119,17 @@ class CudaRunner(Runner):
             for arg_name, symbol in build.symbols.items():
                 self._symbol_setters.append(functools.partial(self._set_symbol, module, symbol, arg_name, values))
                 self._symbol_setters[-1]()
-        launchers = [self._launcher(modules[launch.module], launch, values) for launch in build.launches]
-        fills = [self._filler(arg) for arg in build.workspaces if arg.fill is not None]
+        launchers: list[Enqueue] = []
+        for launch in build.launches:
+            launchers += [*map(self._filler, launch.fills), self._launcher(modules[launch.module], launch, values)]
+        fills = [self._filler(whole_fill(arg)) for arg in build.workspaces if arg.fill is not None]
         launches = Launches(self._context, launchers, self._resets, fills, as_graph=self._timer == "graph")
         self._held.callback(launches.close)
         return launches, modules
 
-    def _filler(self, arg: Arg) -> Enqueue:
-        element, start = np.array(arg.fill, dtype_of(arg.dtype)).tobytes(), self._addresses[arg.name] + GUARD_BYTES
-        return functools.partial(self._driver.fill, start, element, arg.nbytes // len(element), self._context.stream)
+    def _filler(self, fill: Fill) -> Enqueue:
+        start, element = self._addresses[fill.name] + GUARD_BYTES + fill.offset, bytes.fromhex(fill.element)
+        return functools.partial(self._driver.fill, start, element, fill.count, self._context.stream)
 
     def _set_symbol(self, module: Any, symbol: str, name: str, scalars: Mapping[str, Array]) -> None:
         address, size = self._driver.variable(module, symbol)
@@ -147,7 +148,8 @@ class CudaRunner(Runner):
         launch_limits.require_fit(launch, self._device, static_bytes, most_threads)
         if static_bytes + geometry.shared_bytes > USUAL_SHARED_BYTES:
             self._driver.allow_shared_bytes(function, geometry.shared_bytes)
-        arguments = argument_values(launch.arguments, values)
+        maps = {each: encoded(each, int(values[each.name])) for each in launch.arguments if isinstance(each, TensorMap)}
+        arguments = argument_values(launch.arguments, {**values, **maps})
         return self._driver.launcher(function, geometry, self._context.stream, arguments)
 
 

@@ -49,6 +49,7 @@ def fitted_launch(ptx: str, launch: Launch, entry: str, args: Mapping[str, Arg])
             fits, given = each.size + -each.size % align == parameter.nbytes, f"a struct of {each.size} bytes"
             name, each = each.name, dataclasses.replace(each, size=parameter.nbytes, align=align)
         else:
+            assert isinstance(each, str)
             name, arg = each, args[each]
             fits, given = _fits(arg, parameter, ptx), "a pointer" if arg.is_buffer or arg.is_null else arg.dtype
             given += "; describe the struct with `fields`" * bool(parameter.dimensions)

@@ -1,0 +1,34 @@
+"""Has NVIDIA's driver encode a tensor map."""
+
+import ctypes
+
+import numpy as np
+
+from farm.records.kernel import TensorMap
+from farm.targets.cuda.libcuda import _call
+from farm.workers.arrays import Array
+
+_BYTES, _ALIGNMENT = 128, 64
+_NO_INTERLEAVE, _L2_PROMOTION_128 = 0, 2
+
+
+def encoded(tensor_map: TensorMap, array_address: int) -> Array:
+    """As a kernel's argument."""
+    room = np.zeros(_BYTES + _ALIGNMENT, np.uint8)
+    content, rank = room[-room.ctypes.data % _ALIGNMENT :][:_BYTES], len(tensor_map.sizes)
+    _call(
+        "cuTensorMapEncodeTiled",
+        ctypes.c_void_p(content.ctypes.data),
+        tensor_map.data_type,
+        rank,
+        ctypes.c_void_p(array_address + tensor_map.offset),
+        (ctypes.c_uint64 * rank)(*tensor_map.sizes),
+        (ctypes.c_uint64 * rank)(*tensor_map.strides),
+        (ctypes.c_uint32 * rank)(*tensor_map.box),
+        (ctypes.c_uint32 * rank)(*[1] * rank),
+        _NO_INTERLEAVE,
+        tensor_map.swizzle,
+        _L2_PROMOTION_128,
+        int(tensor_map.fills_with_nans),
+    )
+    return content.view(f"V{_ALIGNMENT}")

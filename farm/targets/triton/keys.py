@@ -1,0 +1,93 @@
+"""How a Triton kernel, one of its calls and one of its configs are named in the store and in an export."""
+
+import ast
+import contextlib
+import inspect
+import re
+import textwrap
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.runtime.jit import JITCallable, JITFunction
+
+from farm.records.candidate import Shape, Value
+from farm.records.digest import digest
+from farm.targets.triton.scope import is_library, scope_of
+
+LAUNCH_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg", "ir_override")
+_JIT_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+_LINE_INFORMATION = re.compile(rb"^\s*\.(?:loc|file)\s.*|//.*|^\$L__(?:tmp|func_\w+)\d+:", re.MULTILINE)
+
+
+def jit_options(function: JITCallable) -> dict[str, Any]:
+    return {name: getattr(function, name) for name in _JIT_OPTIONS} if isinstance(function, JITFunction) else {}
+
+
+def _outline(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """The same in every process and version of Python, and wherever in a file the functions stand."""
+
+    def of(*parts: Any) -> list[Any]:
+        return [_outline(part, (*within, id(value))) for part in parts]
+
+    if id(value) in within:
+        return None
+    match value:
+        case tl.constexpr():
+            return of(value.value)
+        case tuple() | list():
+            return of(*value)
+        case dict():
+            return of(*value.items())
+        case types.ModuleType():
+            return value.__name__
+        case JITCallable() | types.FunctionType() | type() if is_library(value):
+            return f"{value.__module__}.{value.__name__}"
+        case JITCallable():
+            return [ast.unparse(value.parse()), *of(scope_of(value), jit_options(value))]
+        case triton.runtime.Heuristics():
+            return of(value.values, value.fn)
+        case triton.runtime.KernelInterface():
+            return of(value.fn)
+        case types.FunctionType() | type():
+            with contextlib.suppress(OSError, TypeError):
+                return textwrap.dedent(inspect.getsource(value))
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
+def source_key(kernel: Any) -> str:
+    """Of its code, its heuristics, the functions that it calls, its globals, and Triton's version."""
+    return digest(triton.__version__, _outline(kernel))
+
+
+def ptx_key(ptx: bytes) -> str:
+    """Without what says where the source lies."""
+    return digest(_LINE_INFORMATION.sub(b"", re.split(rb"\.section\s+\.debug", ptx)[0]).split())
+
+
+def as_value(value: Any) -> Value:
+    """A constexpr as the store can hold it."""
+    value = value.value if isinstance(value, tl.constexpr) else value
+    value = value.item() if type(value).__module__ == "numpy" else value
+    if isinstance(value, int | str) or (isinstance(value, float) and value - value == 0):
+        return value
+    return value.__name__ if isinstance(value, JITCallable) else re.sub(r" at 0x[0-9a-f]+", "", str(value))
+
+
+def flat(config: triton.Config) -> dict[str, Value]:
+    return {name: as_value(value) for name, value in config.all_kwargs().items()}
+
+
+def shape_of(autotuner: Any, named: Mapping[str, Any]) -> Shape:
+    """The values of its `key`, and then the dtype of each tensor."""
+    key = {
+        name: as_value(named[name]) for name in autotuner.keys if name in named and not hasattr(named[name], "data_ptr")
+    }
+    dtypes = {
+        name: str(named[name].dtype).removeprefix("torch.")
+        for name in autotuner.arg_names
+        if hasattr(named.get(name), "data_ptr")
+    }
+    return {name: repr(value) if isinstance(value, float) else value for name, value in key.items()} | dtypes
