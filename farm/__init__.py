@@ -39,7 +39,7 @@ def _from_store(results: list[Result], db: _Path | None) -> list[Result]:
 def tune(
     spec: "_Path | Mapping[str, Any] | Spec",
     *,
-    shape: Mapping[str, int] | str | None = None,
+    shape: Mapping[str, int | str] | str | None = None,
     trials: int | None = None,
     time: float | str | None = None,
     strategy: "str | Strategy" = "auto",
@@ -73,7 +73,7 @@ def tune(
 def best(
     kernel: str | None = None,
     *,
-    shape: Mapping[str, int] | str | None = None,
+    shape: Mapping[str, int | str] | str | None = None,
     device: str | None = None,
     nearest: bool = False,
     version: str | None = None,

@@ -1,5 +1,6 @@
 """Tunes a generated matmul for WebAssembly from an empty store, with SIMD128 and without, and compares the two."""
 
+import math
 import os
 import statistics
 from collections.abc import Callable
@@ -59,5 +60,5 @@ def main(time: str = "60s", shape: str = "M=512,N=512,K=512") -> None:
     medians = {name: statistics.median(its) for name, its in in_turns(seconds, callers, ROUNDS).items()}
     tuned, *others = medians.values()
     for name, each in medians.items():
-        print(f"  {name}: {each * 1e3:.2f} ms, {2 * sizes['M'] * sizes['N'] * sizes['K'] / each / 1e9:.1f} GFLOP/s")
+        print(f"  {name}: {each * 1e3:.2f} ms, {2 * math.prod(map(int, sizes.values())) / each / 1e9:.1f} GFLOP/s")
     targets.at_least("ratio to the faster scalar build", min(others) / tuned, 2.5)

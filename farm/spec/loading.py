@@ -26,7 +26,8 @@ def _function(spec: Spec, key: str, folder: Path) -> UserFunction | None:
 def load_kernel(given: str | os.PathLike[str] | Mapping[str, Any] | Spec) -> Kernel:
     """From a TOML file, or from its keys. Paths among those are relative to the working directory."""
     if isinstance(given, str | os.PathLike):
-        path = Path(given)
+        if (path := Path(given)).suffix.lower() == ".py":
+            raise FarmError(f"{path} is a script, and no spec; `farm tune`, `farm check` and sweeps take scripts")
         return _loaded(read_toml(path, Spec), path.absolute().parent, path)
     if not isinstance(given, Mapping | Spec):
         raise FarmError(f"a spec is a path, a dict or a farm.Spec, not a {type(given).__name__}")

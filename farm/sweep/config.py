@@ -25,6 +25,7 @@ from farm.text.options import parse_duration
 from farm.tuning.options import check_strategy
 
 MAX_SPECS = 10_000
+_SCRIPT_SHARE = 0.5  # of a sweep's time: the most that running one script may take
 
 
 def _seconds(value: Any) -> float:
@@ -80,7 +81,23 @@ class SweepConfig:
         """What makes two sweeps the same: the file's name and kernels, wherever Ray has copied it to; or its place."""
         return digest(self.path.name, sorted(self._named)), digest(socket.gethostname(), str(self.path.resolve()))
 
-    def add(self, kernel: Kernel) -> None:
+    def add_script(self, path: Path) -> None:
+        """It is run now, for the calls of its Triton kernels."""
+        from farm.triton.script import require_triton
+
+        require_triton("a script")
+        from farm.triton.recording import recorded_problems
+
+        arch = emulated_arch(self.devices["triton"], TARGETS["triton"])
+        problems, failure = recorded_problems(path, arch, _SCRIPT_SHARE * self.time_s)
+        for problem in problems:
+            self._note(kernel := problem.kernel)
+            if self._seen.setdefault(digest(kernel.spec.name, kernel.version, problem.shape), kernel) is kernel:
+                self.problems.setdefault("triton", []).append(problem)
+        if failure:
+            raise FarmError(f"{path}: {failure}")
+
+    def _note(self, kernel: Kernel) -> None:
         with kernel.blamed():
             emulated_arch(self.devices[kernel.target.name], kernel.target)
         self.warnings += kernel.warnings
@@ -91,6 +108,9 @@ class SweepConfig:
                 "and `farm best` answers for only one of them; rename one"
             )
         self.versions.setdefault(kernel.spec.name, set()).add(kernel.version)
+
+    def add(self, kernel: Kernel) -> None:
+        self._note(kernel)
         for shape in kernel.shapes(None):
             first = self._seen.setdefault(digest(kernel.spec.name, kernel.version, shape), kernel)
             try:
@@ -137,7 +157,10 @@ def load_sweep(path: Path, on_this_machine: bool) -> SweepConfig:
     config = SweepConfig(path, on_this_machine, file.time, file.trials, devices, file.regression, strategy, policy)
     for spec in dict.fromkeys(_spec_paths(config, file.specs)):
         try:
-            config.add(load_kernel(spec))
+            if spec.suffix.lower() == ".py":
+                config.add_script(spec)
+            else:
+                config.add(load_kernel(spec))
         except FarmError as error:
             config.broken[str(spec)] = str(error)
     return config

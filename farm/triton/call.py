@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from farm.records.candidate import Config, Shape
+from farm.records.candidate import Candidate, Config, Shape
 from farm.records.errors import FarmError
 from farm.records.kernel import Arg, Extent, Fill
 from farm.runtime.autotuner import pruned_configs
@@ -41,8 +41,18 @@ class Call:
         listed = [] if hasattr(autotuner, "params") else pruned_configs(autotuner, args, kwargs)
         self.parameters = dict.fromkeys(name for each in listed for name in flat(each))
         self.listed: dict[tuple[Any, ...], Any] = {}  # Triton's configs, by their values
+        self.unfit: set[Candidate] = set()  # configs that are known not to compile or to fit
         for each in listed:
             self.listed.setdefault(tuple((dict.fromkeys(self.parameters, "None") | flat(each)).values()), each)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it cannot be checked on copies of its tensors."""
+        if self.accesses.follows_pointers:
+            return "it follows addresses that it loads, and those would not point into copies of its tensors"
+        if not any(each.numel() for name in self.accesses.written for each in tensors_in(self.named[name])):
+            return "it writes to none of its tensors, so there would be nothing to check"
+        return None
 
     @functools.cached_property
     def storages(self) -> dict[int, Storage]:
@@ -75,23 +85,8 @@ class Call:
 
     def invocation(self, flat_config: Config) -> Invocation:
         """Runs the hooks, the heuristics and the grid's function. Raises `FarmError` for what they raise."""
-        config, caught = self.config_of(flat_config), []
-        args = [mapped(each, lambda tensor: tensor) for each in self._args]
-        kwargs = {name: mapped(each, lambda tensor: tensor) for name, each in self._kwargs.items()}
-        names = {address: storage.name for address, storage in self.storages.items()}
-        self.function.run = lambda *args, **kwargs: caught.append((args, kwargs))
-        try:
-            named = dict(zip(self.autotuner.arg_names, args, strict=False)) | kwargs | config.all_kwargs()
-            fills = fills_of(self.autotuner, config, named, names)
-            self.autotuner.fn.run(*args, **kwargs, **config.all_kwargs())
-            ((args, kwargs),) = caught
-            grid = self._grid(args, kwargs)
-        except FarmError:
-            raise
-        except Exception as error:
-            raise FarmError(f"its hooks, heuristics or grid raise {type(error).__name__}: {error}") from None
-        finally:
-            del self.function.run
+        args, kwargs, grid, fills = self._resolved(flat_config)
+        names = self._names
 
         def pointer(tensor: Any) -> portable.Pointer:
             if (address := address_of(tensor)) and address not in names:
@@ -101,6 +96,33 @@ class Call:
 
         given = {name: mapped(each, pointer) for name, each in kwargs.items() if name not in ("grid", "warmup")}
         return Invocation(portable.dumps(([mapped(each, pointer) for each in args], given)), grid, fills)
+
+    def warmed_up(self, flat_config: Config) -> Any:
+        """Compiled in this process, and not launched."""
+        args, kwargs, _, _ = self._resolved(flat_config)
+        return self.function.run(*args, **kwargs | {"warmup": True})
+
+    @property
+    def _names(self) -> dict[int, str]:
+        return {address: storage.name for address, storage in self.storages.items()}
+
+    def _resolved(self, flat_config: Config) -> tuple[Any, dict[str, Any], Extent, tuple[Fill, ...]]:
+        config, caught = self.config_of(flat_config), []
+        args = [mapped(each, lambda tensor: tensor) for each in self._args]
+        kwargs = {name: mapped(each, lambda tensor: tensor) for name, each in self._kwargs.items()}
+        self.function.run = lambda *args, **kwargs: caught.append((args, kwargs))
+        try:
+            named = dict(zip(self.autotuner.arg_names, args, strict=False)) | kwargs | config.all_kwargs()
+            fills = fills_of(self.autotuner, config, named, self._names)
+            self.autotuner.fn.run(*args, **kwargs, **config.all_kwargs())
+            ((args, kwargs),) = caught
+            return args, kwargs, self._grid(args, kwargs), fills
+        except FarmError:
+            raise
+        except Exception as error:
+            raise FarmError(f"its hooks, heuristics or grid raise {type(error).__name__}: {error}") from None
+        finally:
+            del self.function.run
 
     def _grid(self, args: Any, kwargs: Mapping[str, Any]) -> Extent:
         if callable(grid := kwargs["grid"]):

@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from farm.records.candidate import Candidate, Config
+from farm.records.candidate import Candidate, Config, Value
 from farm.records.device import DeviceType
 from farm.records.digest import digest
 from farm.records.errors import FarmError
@@ -85,7 +86,7 @@ class CallProblem(Problem):
     def __init__(self, call: Call, transforms: bool) -> None:
         self._call, self.shape, self.args = call, call.shape, call.args()
         self.kernel, self._generated, self._amounts = _CallKernel(call, self.args, transforms), None, {}
-        self.unfit: defaultdict[str, set[Candidate]] = defaultdict(set)
+        self.unfit: defaultdict[str, set[Candidate]] = defaultdict(call.unfit.copy)
         self._function = portable.dumps(call.function)
         # Constraints may use any scalar that the call passes.
         self._scalars: Config = {name: each for name, each in call.named.items() if isinstance(each, int | float | str)}
@@ -99,9 +100,18 @@ class CallProblem(Problem):
     def _variables(self) -> Config:
         return {**self.shape, **self._scalars}
 
+    def configs(self) -> Iterator[dict[str, Value]]:
+        """The default first."""
+        call = self._call
+        return (
+            (dict(zip(call.parameters, values, strict=True)) for values in call.listed)
+            if call.listed
+            else iter(self._any_device)
+        )
+
     def space(self, device_type: DeviceType) -> Space:
         call, unfit = self._call, self.unfit[device_type.device.name]
-        listed = [dict(zip(call.parameters, values, strict=True)) for values in call.listed]
+        listed = list(self.configs()) if call.listed else []
         if listed:
             self.require_room(device_type.device.memory_bytes, f"the memory of {device_type.device.name}")
         space = ConfigList(listed) if listed else super().space(device_type)

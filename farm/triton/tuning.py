@@ -25,7 +25,6 @@ from farm.triton import emulation
 from farm.triton.call import Call
 from farm.triton.problem import CallProblem, space_key, version_of
 from farm.triton.script import run_script
-from farm.triton.tensors import tensors_in
 from farm.tuning import session
 from farm.tuning.options import SearchOptions
 
@@ -43,15 +42,6 @@ class ScriptOptions:
     where: session.TuneOptions = field(default_factory=session.TuneOptions)
 
 
-def obstacle(call: Call) -> str | None:
-    """Why a call cannot be checked on copies of its tensors."""
-    if call.accesses.follows_pointers:
-        return "it follows addresses that it loads, and those would not point into copies of its tensors"
-    if not any(each.numel() for name in call.accesses.written for each in tensors_in(call.named[name])):
-        return "it writes to none of its tensors, so there would be nothing to check"
-    return None
-
-
 class ScriptTuner:
     """A chooser for `farm.runtime.autotuner`. `results` has the winners so far."""
 
@@ -63,7 +53,7 @@ class ScriptTuner:
     def __call__(self, autotuner: Any, shape: Shape, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice | None:
         if (key := digest(id(autotuner), shape)) not in self._chosen:
             call = Call(autotuner, shape, args, kwargs)
-            if reason := obstacle(call):
+            if reason := call.obstacle:
                 note(f"warning: {call.function.__name__} is left to Triton's own tuning: {reason}")
                 self._chosen[key] = None
             else:

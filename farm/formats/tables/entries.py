@@ -57,7 +57,7 @@ class Entries:
 
     def __init__(self, document: Document, warn: Callable[[str], None]) -> None:
         self._document, self._warn = document, warn
-        self._rows: dict[tuple[str, str, str, tuple[tuple[str, Value], ...], tuple[str, ...]], list[Row]] = {}
+        self._rows: dict[tuple[str, str, str, tuple[tuple[str, int | str], ...], tuple[str, ...]], list[Row]] = {}
         self._latest: dict[str, str] = {}  # each kernel's version
         self._pairs: dict[tuple[str, type, Value], tuple[str, Value]] = {}  # a million rows hold few
         self.skipped: Counter[str] = Counter()

@@ -1,0 +1,25 @@
+"""A kernel under `farm.autotune`, whose first config is wrong."""
+
+import torch
+import triton
+import triton.language as tl
+
+import farm
+
+
+@farm.autotune(
+    params={"GAIN": [3, 2], "BLOCK": [64, 128, 4096], "num_warps": [1]},
+    constraints=["BLOCK <= n"],
+    key=["n"],
+    reference=lambda x: 2 * x.T,
+    trials=10,
+)
+@triton.jit
+def transposed(y, x, n, GAIN: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at % 8 * (n // 8) + at // 8, GAIN * tl.load(x + at))
+
+
+x, y = torch.rand(32, 8, dtype=torch.float16), torch.empty(8, 32, dtype=torch.float16)
+transposed[lambda meta: (triton.cdiv(256, meta["BLOCK"]),)](y, x, 256)
+print(torch.equal(y, 2 * x.T))
