@@ -35,7 +35,7 @@ def kernel_of(project, body, head=HEAD, name="k.py"):
         ("p, q = a + 1, b + 1;put(value=tl.load(q), to=shifted(p))", "b", "a"),
         ("p = a if F else b;tl.atomic_add(p, 1, mask=c < a)", "ab", "ab"),
         (
-            "p = tl.make_block_ptr(base=a, shape=(4,), strides=(1,), offsets=(0,), block_shape=(4,), order=(0,));p = tl.advance(p, (1,));tl.store(p, tl.load(b))",
+            "p = tl.make_block_ptr(a, (4,), (1,), (0,), (4,), (0,));p = tl.advance(p, (1,));tl.store(p, tl.load(b))",
             "b",
             "a",
         ),
