@@ -1,7 +1,7 @@
 """Moves, loads, stores and atomics."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ptxopt.emulator.errors import UnsupportedError
 from ptxopt.emulator.floats import format_of
@@ -38,9 +38,9 @@ def site_of(op: Operation, operand: Operand, nbytes: int, order: str, strength: 
     space, address = SPACE_NAMES.get(op.take(*SPACE_NAMES) or "", "GENERIC"), op.address(operand)
     if space == "GENERIC" and isinstance(operand, Address) and operand.base:
         address += op.symbols.window_of(operand.base)
-    is_narrow = "cta" in op.modifiers
+    is_narrow, reaches_peers = "cta" in op.modifiers, space == "GENERIC" or "shared::cluster" in op.modifiers
     op.ignore(_HINTS + _SCOPES + _ORDERS, _CACHE_LEVELS)
-    return f"t, {op.symbols.site(op.line, space, nbytes, order, strength, is_narrow)}, {address}"
+    return f"t, {op.symbols.site(op.line, space, nbytes, order, strength, is_narrow, reaches_peers)}, {address}"
 
 
 def _fence(op: Operation) -> str:
@@ -55,6 +55,16 @@ def _fenced(op: Operation, access: Callable[[str], str]) -> str:
     return f"{before} {access('ORDERED' if order else 'PLAIN')} {after}"
 
 
+def _take_lanes(op: Operation) -> int:
+    return int((op.take("v2", "v4", "v8") or "v1")[1])
+
+
+def _vector(op: Operation, operand: Operand, lanes: int) -> Sequence[Operand]:
+    if len(parts := op.symbols.components(operand)) != lanes:
+        raise UnsupportedError(f"{len(parts)} values in a vector of {lanes}")
+    return parts
+
+
 @handles("ld", "ldu", "st")
 def _load_or_store(op: Operation) -> str:
     return _fenced(op, functools.partial(_transfer, op))
@@ -63,9 +73,8 @@ def _load_or_store(op: Operation) -> str:
 def _transfer(op: Operation, order: str) -> str:
     op.expect(2, 3)  # the third is a cache policy
     address, data = op.operands[:2] if op.opcode == "st" else op.operands[1::-1]
-    lanes, element = int((op.take("v2", "v4", "v8") or "v1")[1]), c_integer(op.type)
-    if len(registers := op.symbols.components(data)) != lanes:
-        raise UnsupportedError(f"{len(registers)} values in a vector of {lanes}")
+    lanes, element = _take_lanes(op), c_integer(op.type)
+    registers = _vector(op, data, lanes)
     strength = "EXCHANGING" if order == "ORDERED" else "VOLATILE" if op.take("volatile") else "WEAK"
     site = site_of(op, address, lanes * op.width // 8, order, strength)
     if op.opcode == "st":
@@ -115,17 +124,20 @@ _UPDATES = {
 _STRENGTHS = {"exch": "EXCHANGING", **dict.fromkeys(("and", "or", "min", "max", "cas"), "IDEMPOTENT")}
 
 
-def _float_sum(op: Operation, in_shared: bool) -> str:
+def _float_update(op: Operation, operation: str, in_shared: bool) -> str:
+    if operation not in ("add", "min", "max"):
+        raise UnsupportedError(f"an atomic {operation} of floats")
     form, shifts = format_of(op.type), (0, 16) if op.type.endswith("x2") else (0,)
     # In global memory a float's atomic add flushes subnormals.
     flushed = form.flushed if op.type == "f32" and not in_shared else str
     mask = "0xffff" if form.precision < 24 else "~0ull"
-    sums = []
+    parts = []
     for shift in shifts:
         a, b = (flushed(form.decode.format(f"((u64){name} >> {shift} & {mask})")) for name in ("old", "b"))
         total = f"(long double){a} + {b}" if form.precision < 24 else f"{a} + {b}"
-        sums.append(f"(u64){form.encode.format(flushed(form.rounded(total)))} << {shift}")
-    return " | ".join(sums)
+        new = form.rounded(total) if operation == "add" else f"emu_min_max({a}, {b}, {operation == 'max':d}, 0)"
+        parts.append(f"(u64){form.encode.format(flushed(new))} << {shift}")
+    return " | ".join(parts)
 
 
 @handles("atom", "red")
@@ -138,15 +150,20 @@ def _update(op: Operation) -> str:
     op.expect(*(first + 2 + (operation == "cas") + policy for policy in (0, 1)))
     op.take("noftz")
     order, strength = "SWAPPING" if operation == "cas" else "ORDERED", _STRENGTHS.get(operation, "ACCUMULATING")
-    site = site_of(op, op.operands[first], op.width // 8, order, strength)
-    new = _UPDATES[operation]
-    if op.type in FLOATS:
-        if operation != "add":
-            raise UnsupportedError(f"an atomic {operation} of floats")
-        new = _float_sum(op, op.symbols.last_space == "SHARED")
-    b, c = (op.bits(op.operands[first + at], op.type) for at in (1, 1 + (operation == "cas")))
-    result = op.result("old") if first else ""
-    return f"{element} b = {b}, c = {c}, *cell = emu_atomic({site}), old = *cell; *cell = {new}; {result}"
+    lanes = _take_lanes(op)
+    site = site_of(op, op.operands[first], lanes * op.width // 8, order, strength)
+    new = _float_update(op, operation, op.symbols.last_space == "SHARED") if op.type in FLOATS else _UPDATES[operation]
+    given = ", ".join(op.bits(each, op.type) for each in _vector(op, op.operands[first + 1], lanes))
+    swapped = op.bits(op.operands[first + 2], op.type) if operation == "cas" else "0"
+    targets = _vector(op, op.operands[0], lanes) if first and str(op.operands[0]) != "_" else ()
+    return " ".join(
+        [
+            f"{element} given[] = {{{given}}}, c = {swapped}, *cells = emu_atomic({site}), found[{lanes}];",
+            f"for (int at = 0; at < {lanes}; at++)",
+            f"{{ {element} b = given[at], old = found[at] = cells[at]; cells[at] = {new}; }}",
+            *(op.assign(target, op.extended(f"found[{at}]", op.type)) for at, target in enumerate(targets)),
+        ]
+    )
 
 
 @handles("cvta")
@@ -162,8 +179,24 @@ def _convert_address(op: Operation) -> str:
 @handles("isspacep")
 def _test_space(op: Operation) -> str:
     op.expect(2)
-    space = SPACE_NAMES[op.require(*SPACE_NAMES)]
-    return op.result(f"{op.integer(1, 'u64')} >> WINDOW_BITS {'>=' if space == 'GLOBAL' else '=='} {space}", "pred")
+    name, address = op.require(*SPACE_NAMES), op.integer(1, "u64")
+    test = f"{address} >> WINDOW_BITS {'>=' if name == 'global' else '=='} {SPACE_NAMES[name]}"
+    is_own = f" && !((u32){address} >> RANK_SHIFT)" if name in ("shared", "shared::cta") else ""
+    return op.result(test + is_own, "pred")
+
+
+@handles("mapa")
+def _map_address(op: Operation) -> str:
+    op.expect(3)
+    op.take("shared::cluster")
+    return op.result(f"emu_map_address(t, {op.line}, {op.integer(1)}, {op.integer(2, 'u32')})")
+
+
+@handles("getctarank")
+def _rank_of_address(op: Operation) -> str:
+    op.expect(2)
+    op.take("shared::cluster")
+    return op.result(f"emu_rank_of(t, {op.integer(1)})", "u32")
 
 
 @handles("prefetch", "prefetchu", "membar", "fence")

@@ -31,7 +31,7 @@ def _branch_by_table(op: Operation) -> str:
 @handles("ret", "exit", "trap", "nanosleep")
 def _leave(op: Operation) -> str:
     op.take("uni")
-    trap = f'emu_fail(t, {op.line}, "it executed trap");'
+    trap = f"emu_trap(t, {op.line});"
     sleep = f"emu_yield(t, {op.line});"
     return {"ret": "goto leave;", "exit": "emu_exit(t);", "trap": trap, "nanosleep": sleep}[op.opcode]
 
@@ -62,6 +62,11 @@ def _exchange(op: Operation, kind: int, value: str) -> str:
 def _barrier(op: Operation) -> str:
     if op.take("warp"):
         return _exchange(op, _SYNC, "0")
+    if op.take("cluster"):
+        op.ignore(("aligned", "release", "acquire"))
+        if op.require("arrive", "wait") == "wait":
+            return f"emu_cluster_wait(t, {op.line});"
+        return f"emu_cluster_arrive(t, {op.line}, {not op.take('relaxed'):d});"
     op.take("cta")
     aligned, kind = op.take("aligned") or op.opcode == "bar", op.require("sync", "arrive", "red")
     first, last = (1, len(op.operands) - 1) if kind == "red" else (0, len(op.operands))

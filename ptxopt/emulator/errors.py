@@ -2,7 +2,7 @@
 
 
 class UnsupportedError(Exception):
-    """The PTX uses something that the emulator lacks. Nothing of the kernel was run."""
+    """The module needs something that the emulator lacks, or a thread has reached such an instruction."""
 
 
 class LaunchError(Exception):

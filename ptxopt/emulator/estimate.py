@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from ptxopt.emulator.architectures import Architecture
 from ptxopt.emulator.program import Counts
-from ptxopt.occupancy import warps_that_fit
+from ptxopt.occupancy import resident_blocks
 
 _UNITS = ("fp32", "fp64", "special", "other", "memory", "shuffle", "tensor")
 _LAUNCH_MS = 0.002
@@ -14,13 +14,6 @@ _L2_BYTES_A_CYCLE = 40  # for one multiprocessor
 # What one warp waits, on average, when it has a few independent instructions and loads to choose from.
 _CYCLES = {"instruction": 2, "first load": 400, "load": 60, "shared": 4, "barrier": 30}
 _OVERLAP = 3  # the limits combine as a p-norm: the largest rules, but none is hidden completely
-
-
-def resident_blocks(architecture: Architecture, threads: int, registers: int, shared_bytes: int) -> int:
-    warps = math.ceil(threads / 32)
-    by_registers = warps_that_fit(registers) // warps
-    by_shared = (architecture.shared_kibibytes + 1) * 1024 // (shared_bytes + 1024)
-    return max(1, min(architecture.blocks, architecture.warps // warps, by_registers, by_shared))
 
 
 def estimate_ms(

@@ -204,18 +204,37 @@ def _range(type_name: str) -> str:
     )
 
 
+def _convert_float8(op: Operation, pair: str) -> str:
+    """To or from a pair of 8-bit floats. An e5m2 is the upper byte of a half."""
+    op.require("rn")
+    limit = "RELU" if op.take("relu") else ""
+    if op.modifiers.index(pair) > op.modifiers.index(op.type):
+        op.expect(2)
+        decode = "emu_from_e4m3({})" if pair == "e4m3x2" else "emu_from_half({} << 8)"
+        values = [decode.format(f"({op.integer(1, 'b16')} >> {shift} & 255)") for shift in (0, 8)]
+        return op.result(_packed([format_of(op.type).encode.format(f"{limit}({value})") for value in values]))
+    op.require("satfinite")
+    op.expect(2 if op.type.endswith("x2") else 3)
+    low, high = (
+        f"emu_float8_bits({limit}({value}), {pair == 'e4m3x2':d})" for value in _converted(op, op.type, flush=False)
+    )
+    return op.result(f"{low} | {high} << 8", "b16")
+
+
+def _converted(op: Operation, source: str, flush: bool) -> list[str]:
+    """Of two sources, the first goes to the upper half."""
+    return [value for at in range(len(op.operands) - 1, 0, -1) for value in _lanes(op, at, source, flush)]
+
+
 @handles("cvt")
 def _convert(op: Operation) -> str:
+    if pair := op.take("e4m3x2", "e5m2x2"):
+        return _convert_float8(op, pair)
     if len(op.types) != 2:
         raise UnsupportedError("this pair of types")
     (to, source), flush = op.types, op.take("ftz") is not None
     op.expect(3 if to.endswith("x2") else 2)
-    if source in FLOATS:
-        # Of two sources, the first goes to the upper half.
-        indices = range(len(op.operands) - 1, 0, -1)
-        values = [value for at in indices for value in _lanes(op, at, source, flush and source == "f32")]
-    else:
-        values = [op.integer(1)]
+    values = _converted(op, source, flush and source == "f32") if source in FLOATS else [op.integer(1)]
     if whole := op.take(*_TO_INTEGER):
         values = [f"{_TO_INTEGER[whole]}({value})" for value in values]
     if to not in FLOATS:

@@ -1,5 +1,7 @@
 """Integer arithmetic, logic and bit fields."""
 
+from collections.abc import Callable
+
 from ptxopt.emulator.errors import UnsupportedError
 from ptxopt.emulator.operation import Operation, c_integer, handles
 from ptxopt.syntax import TYPE_BITS, Literal
@@ -18,8 +20,20 @@ _PRMT_MODES = {
 def _sources(op: Operation, count: int) -> list[str]:
     op.expect(count + 1)
     if op.type.endswith("x2"):
-        raise UnsupportedError("packed integers")
+        raise UnsupportedError("it for packed integers")
     return [op.integer(index) for index in range(1, count + 1)]
+
+
+def _lanewise(op: Operation, compute: Callable[[str, str], str]) -> str:
+    """Of two integers, or of each half of two packed pairs."""
+    if not op.type.endswith("x2"):
+        return op.result(compute(*_sources(op, 2)))
+    op.expect(3)
+    low, high = (
+        compute(*(op.extended(f"{op.integer(at, 'b32')} >> {shift}", op.type[:3]) for at in (1, 2)))
+        for shift in (0, 16)
+    )
+    return op.result(f"(u16)({low}) | (u64)({high}) << 16", "b32")
 
 
 def _with_carry(op: Operation, a: str, b: str, sign: str) -> str:
@@ -34,6 +48,8 @@ def _with_carry(op: Operation, a: str, b: str, sign: str) -> str:
 
 @handles("add", "sub", "addc", "subc", floats=False)
 def _add(op: Operation) -> str:
+    if op.opcode == "add" and op.type.endswith("x2"):
+        return _lanewise(op, "{} + {}".format)
     (a, b), sign = _sources(op, 2), "+" if op.opcode.startswith("add") else "-"
     return op.result(f"CLAMP({a} {sign} {b}, {_S32_RANGE})") if op.take("sat") else _with_carry(op, a, b, sign)
 
@@ -66,9 +82,8 @@ def _divide(op: Operation) -> str:
 
 @handles("min", "max", floats=False)
 def _extreme(op: Operation) -> str:
-    a, b = _sources(op, 2)
-    chosen = f"({a} {'<' if op.opcode == 'min' else '>'} {b} ? {a} : {b})"
-    return op.result(f"RELU({chosen})" if op.take("relu") else chosen)
+    sign, limit = "<" if op.opcode == "min" else ">", "RELU" if op.take("relu") else ""
+    return _lanewise(op, lambda a, b: f"{limit}({a} {sign} {b} ? {a} : {b})")
 
 
 _FORMULAS = {

@@ -152,6 +152,7 @@ SPACE_NAMES: Mapping[str, str] = {
     "global": "GLOBAL",
     "shared": "SHARED",
     "shared::cta": "SHARED",
+    "shared::cluster": "SHARED",
     "local": "LOCAL",
     "const": "CONSTANT",
     "param": "PARAMETER",

@@ -20,6 +20,8 @@ WINDOW_BITS = 40
 GENERIC, SHARED, LOCAL, CONSTANT, PARAMETER, FUNCTION, GLOBAL = range(7)
 WRITTEN, ATOMIC = 1, 2
 FAULTING, STALE, FRESH = range(3)
+FINISHED, FAULTED, LACKING = range(3)
+CALLBACK = ctypes.CFUNCTYPE(None)
 
 COUNTERS = (
     "load_requests load_sectors store_requests store_sectors atomic_requests atomic_sectors lines block_sectors "
@@ -54,9 +56,13 @@ class LaunchState(ctypes.Structure):
             (name, ctypes.c_uint32)
             for name in ("shared_span", "dynamic_shared", "total_shared", "sites", "basic_blocks", "unwritten")
         ),
-        *((name, ctypes.c_uint32) for name in ("racing_reads", "continues", "signals")),
+        *((name, ctypes.c_uint32) for name in ("racing_reads", "continues", "signals", "lacked")),
         ("grid", ctypes.c_uint32 * 3),
         ("block", ctypes.c_uint32 * 3),
+        ("cluster", ctypes.c_uint32 * 3),
+        ("is_explicit_cluster", ctypes.c_uint32),
+        ("grid_workspace", ctypes.c_uint64),
+        ("progress", CALLBACK),
         ("most_loops", ctypes.c_uint64),
         ("warp_visits", ctypes.c_void_p),
         ("counts", ctypes.c_uint64 * len(COUNTERS)),

@@ -1,15 +1,14 @@
 """A loaded module, whose kernels can be launched."""
 
 import collections
-import contextlib
 import ctypes
 import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import numpy as np
+import numpy.typing as npt
 
 from ptxopt.emulator import native, sampling
 from ptxopt.emulator.errors import KernelFaultError, LaunchError, UnsupportedError
@@ -18,12 +17,14 @@ from ptxopt.emulator.memory import Bytes, Memory
 from ptxopt.emulator.sampling import Extent
 from ptxopt.emulator.symbols import Translation
 from ptxopt.emulator.translate import translate
+from ptxopt.occupancy import ClusterRules
 from ptxopt.syntax import Directive, Function, Module
 
 MAX_BLOCK, MAX_GRID = (1024, 1024, 64), (2**31 - 1, 65535, 65535)
 MAX_SHARED_SPAN = 1 << 20  # as in memory.c
 # Beyond this many instructions, optimising the C takes longer than it saves.
 _OPTIMISED_INSTRUCTIONS = 2500
+_GRID_WORKSPACE_BYTES = 8  # its size and the grid's barrier, as cooperative_groups has it
 
 _one_at_a_time = threading.Lock()  # the runtime's state is global
 
@@ -39,7 +40,9 @@ class Counts:
     most_written_by_a_block: int | None  # bytes; known only where blocks were sampled
 
 
-def _check_geometry(function: Function, grid: Extent, block: Extent) -> None:
+def _check_geometry(function: Function, grid: Extent, block: Extent, cluster: Extent | None) -> None:
+    if objection := ClusterRules.of(function).objection(grid, cluster):
+        raise LaunchError(objection)
     for what, extent, limits in (("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)):
         if not all(1 <= length <= limit for length, limit in zip(extent, limits, strict=True)):
             raise LaunchError(f"the {what} {extent} exceeds the limit of {limits}")
@@ -75,20 +78,28 @@ class EmulatedKernel:
         budget: int | None = None,
         unwritten: int | None = None,
         stale: bool | None = None,
-        over_budget: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
+        *,
+        cluster: Extent | None = None,
+        cooperative: bool = False,
+        progress: Callable[[], None] | None = None,
+        sample_suffices: Callable[[], bool] = lambda: True,
     ) -> Counts:
-        """Run every block or, if that would take more than `budget` thread instructions, a sample. Blocks that signal
-        to each other are all run even then, within `over_budget`.
+        """Run every block or, if that would take more than `budget` thread instructions, a sample of whole clusters.
+        All are run even then if they signal to each other, if the launch is cooperative, or if `sample_suffices` says
+        no. While all are run whatever it takes, `progress` is called now and then, so long as blocks go on finishing.
 
         Reading shared memory that was never written is a fault, unless `unwritten` gives the byte that it holds. So
         is a read of global memory that races with a write, unless `stale` says whether it gets the old value.
         """
-        _check_geometry(self._function, grid, block)
+        _check_geometry(self._function, grid, block, cluster)
+        cluster = cluster or ClusterRules.of(self._function).declared
         if len(parameters) < self.parameter_bytes:
             raise LaunchError(f"the kernel takes {self.parameter_bytes} bytes of arguments, not {len(parameters)}")
         if self._translation.shared.dynamic_start + shared_bytes > MAX_SHARED_SPAN:
             raise LaunchError(f"needs {self.static_shared_bytes + shared_bytes} bytes of shared memory")
         arguments = np.frombuffer(parameters + bytes(1), np.uint8)[: self.parameter_bytes]
+        workspace = np.zeros(_GRID_WORKSPACE_BYTES, np.uint8)
+        grid_workspace = self._memory.adopt(workspace, "the grid's barrier").address if cooperative else 0
         windows, occupied = self._windows(arguments), self._translation.shared.occupied(shared_bytes)
         launch = native.LaunchState(
             entry=ctypes.cast(self._library.entry, ctypes.c_void_p),
@@ -104,12 +115,17 @@ class EmulatedKernel:
             racing_reads=native.FAULTING if stale is None else native.STALE if stale else native.FRESH,
             grid=tuple(grid),
             block=tuple(block),
+            cluster=tuple(cluster or (1, 1, 1)),
+            is_explicit_cluster=cluster is not None,
+            grid_workspace=grid_workspace,
         )
         with _one_at_a_time:
             try:
-                return self._run_within(budget, launch, grid, over_budget)
+                return self._run_within(budget, launch, progress, sample_suffices)
             finally:
                 native.runtime().emu_finish()
+                if cooperative:
+                    self._memory.free(grid_workspace)
 
     def _windows(self, arguments: Bytes) -> "ctypes.Array[native.MemoryWindow]":
         allocations = self._memory.windows
@@ -125,26 +141,39 @@ class EmulatedKernel:
         self,
         budget: int | None,
         launch: native.LaunchState,
-        grid: Extent,
-        over_budget: Callable[[], AbstractContextManager[object]],
+        progress: Callable[[], None] | None,
+        sample_suffices: Callable[[], bool],
     ) -> Counts:
-        total, first = math.prod(grid), self._run(launch, [0])
+        """From here on the grid counts clusters, which without any are blocks."""
+        x, y, z = (
+            1 if launch.grid_workspace else n // each for n, each in zip(launch.grid, launch.cluster, strict=True)
+        )
+        grid, total, blocks = (x, y, z), x * y * z, math.prod(launch.grid)
+        reporting = native.CALLBACK(progress) if progress else native.CALLBACK()
+        if budget is None or launch.grid_workspace:
+            launch.progress = reporting
+            return Counts(blocks, blocks, self._size, dict(+self._run(launch, range(total))), None)
+        first = self._run(launch, [0])
         # Starting a thread costs about as much as 50 instructions, and a tensor core's product as one.
-        cost = first["thread_instructions"] + 50 * math.prod(launch.block) + first["tensor_work"]
-        if budget is None or cost * total <= budget or len(sample := sampling.sampled_blocks(grid)) == total:
-            return Counts(total, total, self._size, dict(first + self._run(launch, range(1, total))), None)
+        cost = first["thread_instructions"] + 50 * math.prod(launch.block) * blocks // total + first["tensor_work"]
+        if cost * total <= budget or len(sample := sampling.sampled_blocks(grid)) == total:
+            return Counts(blocks, blocks, self._size, dict(first + self._run(launch, range(1, total))), None)
         if launch.signals:
-            # The caller's deadline may be off, and a later block may wait in vain where the first did not wait at all.
-            launch.most_loops = budget + 100 * cost + 1000 * total
-            with over_budget():
-                return Counts(total, total, self._size, dict(first + self._run(launch, range(1, total))), None)
+            # A later block may wait in vain where the first did not wait at all.
+            launch.progress, launch.most_loops = reporting, budget + 100 * cost + 1000 * total
+            return Counts(blocks, blocks, self._size, dict(first + self._run(launch, range(1, total))), None)
         each = [first, *(self._run(launch, [number]) for number in sample[1:])]
+        if not sample_suffices():
+            launch.progress = reporting
+            rest = self._run(launch, np.delete(np.arange(total), sample))
+            return Counts(blocks, blocks, self._size, dict(sum(each, rest)), None)
         weights = [sampling.weight(number, grid) for number in sample]
         totals = {
             key: sum(w * counts[key] for w, counts in zip(weights, each, strict=True)) for key in sum(each, first)
         }
         self._look_for_races(launch, grid, sample)
-        return Counts(total, len(sample), self._size, totals, max(counts["written_bytes"] for counts in each))
+        most_written = math.ceil(max(counts["written_bytes"] for counts in each) * total / blocks)
+        return Counts(blocks, len(sample) * blocks // total, self._size, totals, most_written)
 
     def _look_for_races(self, launch: native.LaunchState, grid: Extent, sample: Sequence[int]) -> None:
         """The sampled blocks lie far apart, so they may share no memory though others do."""
@@ -161,11 +190,14 @@ class EmulatedKernel:
                 break
             self._run(launch, [number])
 
-    def _run(self, launch: native.LaunchState, blocks: Sequence[int]) -> collections.Counter[str]:
+    def _run(self, launch: native.LaunchState, clusters: npt.ArrayLike) -> collections.Counter[str]:
         mixes = self._translation.basic_blocks
-        visits, numbers = np.zeros(len(mixes), np.uint64), np.fromiter(blocks, np.uint64, len(blocks))
+        visits, numbers = np.zeros(len(mixes), np.uint64), np.array(clusters, np.uint64)
         launch.warp_visits, launch.counts = visits.ctypes.data, (0,) * len(native.COUNTERS)
-        if native.runtime().emu_run(ctypes.byref(launch), numbers.ctypes, ctypes.c_uint64(len(numbers))):
+        outcome = native.runtime().emu_run(ctypes.byref(launch), numbers.ctypes, ctypes.c_uint64(len(numbers)))
+        if outcome == native.LACKING:
+            raise UnsupportedError(self._translation.lacking[launch.lacked])
+        if outcome == native.FAULTED:
             raise KernelFaultError(launch.message.decode(errors="replace"))
         launch.continues = True
         counts = collections.Counter(dict(zip(native.COUNTERS, launch.counts, strict=True)))

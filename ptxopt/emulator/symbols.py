@@ -14,6 +14,14 @@ _SPECIAL = {
         for name in ("tid", "ntid", "ctaid", "nctaid")
         for at, axis in enumerate("xyz")
     },
+    **{
+        f"%{name}.{axis}": f"t->place->{name}[{at}]"
+        for name in ("clusterid", "nclusterid", "cluster_ctaid", "cluster_nctaid")
+        for at, axis in enumerate("xyz")
+    },
+    **{f"%{name}": f"t->place->{name}" for name in ("cluster_ctarank", "cluster_nctarank", "is_explicit_cluster")},
+    "%envreg1": "(emu_grid_workspace(t) >> 32)",
+    "%envreg2": "(u32)emu_grid_workspace(t)",
     "%laneid": "t->lane",
     "%warpid": "t->warp",
     "WARP_SZ": "32",
@@ -52,6 +60,7 @@ class Translation:
     basic_blocks: list[collections.Counter[str]] = field(default_factory=list)  # instructions, by `unit_of`
     shared: SharedLayout = field(default_factory=SharedLayout)
     called: dict[str, None] = field(default_factory=dict)
+    lacking: list[str] = field(default_factory=list)  # the error for each instruction that has no translation
 
 
 @dataclass
@@ -149,13 +158,20 @@ class SymbolTable:
         return f"{register} = ({bits}) & 1;" if width == "1" else f"{register} = (u{width})({bits});"
 
     def site(
-        self, line: int, space: str, nbytes: int, order: str, strength: str = "WEAK", is_narrow: bool = False
+        self,
+        line: int,
+        space: str,
+        nbytes: int,
+        order: str,
+        strength: str = "WEAK",
+        is_narrow: bool = False,
+        reaches_peers: bool = False,
     ) -> str:
         index, self.last_space = len(self._whole.sites), space
         everything, used, self._used_bytes = 2**nbytes - 1, self._used_bytes, None
         unused = everything & ~used if used and used & everything else 0
         self._whole.sites.append(
-            f"{{{line}, {index}, {space}, {nbytes}, {order}, {unused}, {strength}, {is_narrow:d}}}"
+            f"{{{line}, {index}, {space}, {nbytes}, {order}, {unused}, {strength}, {is_narrow:d}, {reaches_peers:d}}}"
         )
         return f"sites + {index}"
 

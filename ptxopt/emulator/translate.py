@@ -3,7 +3,7 @@
 import collections
 from collections.abc import Mapping
 
-from ptxopt.emulator import accesses, control, floats, integers, matrices  # noqa: F401  (they register instructions)
+from ptxopt.emulator import accesses, control, floats, integers, matrices, video  # noqa: F401  (they add handlers)
 from ptxopt.emulator.errors import UnsupportedError
 from ptxopt.emulator.layout import Globals, aligned, offsets
 from ptxopt.emulator.operation import FLOATS, Operation
@@ -119,13 +119,16 @@ class FunctionTranslator(SymbolTable):
         self._scopes.pop()
 
     def _instruction(self, instruction: Instruction) -> None:
+        guard = ""
         try:
             op = Operation(instruction, self)
             guard = f"if ({op.bits(instruction.guard, 'pred')}) " if instruction.guard else ""
-            self._lines.append(f"{guard}{{ {op.translate()} }}")
-        except (UnsupportedError, IndexError, ValueError) as error:
+            code = op.translate()
+        except (UnsupportedError, LookupError, ValueError) as error:
             what = error if isinstance(error, UnsupportedError) else "this form of it"
-            raise UnsupportedError(f"PTX line {instruction.line}: `{instruction}`: the emulator lacks {what}") from None
+            code = f"emu_lack({len(self._whole.lacking)});"
+            self._whole.lacking.append(f"PTX line {instruction.line}: `{instruction}`: the emulator lacks {what}")
+        self._lines.append(f"{guard}{{ {code} }}")
         self._whole.basic_blocks[-1][unit_of(instruction)] += 1
         # A block's instructions are counted as it is entered, so one also ends where the clock is read.
         if instruction.opcode in ("bra", "brx", "ret", "exit", "call") or "t->clock" in str(self._lines[-1]):

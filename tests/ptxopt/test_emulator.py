@@ -10,7 +10,7 @@ import pytest
 from farm.workers.arrays import dtype_of
 from ptxopt.emulator.errors import KernelFaultError, UnsupportedError
 from tests import corpus
-from tests.support.ptx import run
+from tests.support.ptx import launcher, run
 
 
 @pytest.mark.parametrize("name", corpus.answers.ANSWERS)
@@ -209,9 +209,16 @@ def test_a_thread_that_spins_lets_the_others_run():
 @pytest.mark.parametrize(
     "instruction", ["tex.1d.v4.f32.s32 {a, b, c, d}, [t, {x}];", "add.novel.s32 %r0, %r0, 1;", "mov.u32 %r0, %pm0;"]
 )
-def test_what_it_lacks_is_an_error_even_where_it_would_not_run(instruction):
+def test_what_it_lacks_is_an_error_only_where_it_is_reached(instruction):
+    launch = launcher(
+        f""".version 8.0 .target sm_80 .address_size 64 .entry k() {{ .reg .b32 %r0; .reg .pred %q;
+        mov.u32 %r0, %tid.x; setp.eq.u32 %q, %r0, 40;
+        @%q {instruction} }}""",
+        "k",
+    )
+    assert launch(1, 40).blocks_run == 1
     with pytest.raises(UnsupportedError, match=r"PTX line 3: .*the emulator lacks"):
-        run(f"ret;\n{instruction}")
+        launch(1, 41)
 
 
 @pytest.mark.parametrize(

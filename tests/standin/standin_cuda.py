@@ -37,12 +37,14 @@ ERRORS = {
     710: "device-side assert triggered",
     716: "misaligned address",
     719: "unspecified launch failure",
+    720: "too many blocks in cooperative launch",
     801: "operation not supported",
     900: "operation not permitted when stream is capturing",
     901: "operation failed due to a previous error during capture",
     905: "dependency created on uncaptured work in another stream",
     906: "operation would make the legacy stream depend on a capturing blocking stream",
     907: "operation not permitted on an event last recorded in a capturing stream",
+    912: "a kernel launch error has occurred due to cluster misconfiguration",
     999: "unknown error",
 }
 L2_BYTES = 1 << 16

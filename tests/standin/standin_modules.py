@@ -28,15 +28,17 @@ from standin_state import (
 )
 
 from ptxopt.emulator.architectures import ARCHITECTURES
-from ptxopt.emulator.errors import KernelFaultError, LaunchError
+from ptxopt.emulator.errors import KernelFaultError, LaunchError, UnsupportedError
 from ptxopt.emulator.estimate import estimate_ms
 from ptxopt.emulator.layout import offsets
 from ptxopt.emulator.program import Program
 from ptxopt.file_cache import default_folder
-from ptxopt.occupancy import most_threads
+from ptxopt.occupancy import ClusterRules, most_threads, resident_blocks
 from ptxopt.parser import parse
 
 USUAL_SHARED_BYTES = 48 << 10
+COOPERATIVE, CLUSTER_DIMENSION = 2, 4
+COOPERATIVE_LAUNCH_TOO_LARGE, INVALID_CLUSTER_SIZE = 720, 912
 _FAULTS = {"misaligned": 716, "out of bounds": 700, "assertion": 710}
 settled = {}
 
@@ -102,7 +104,8 @@ def _resources(function):
     """For a module that was loaded as PTX, a driver chooses registers that fit."""
     usual = {"registers": 32, "spill_store_bytes": 0, "spill_load_bytes": 0}
     static = function.module.program.kernel(function.name).static_shared_bytes
-    return function.module.resources or usual | {"shared_bytes": static}
+    built = function.module.resources
+    return built.get("kernels", {}).get(function.name, built) if built else usual | {"shared_bytes": static}
 
 
 def _limits(function):
@@ -112,13 +115,67 @@ def _limits(function):
     return threads, resources["shared_bytes"]
 
 
+def _architecture():
+    return ARCHITECTURES[GPUS[state.contexts[-1] - 1][1]]
+
+
+def _rules(function):
+    return ClusterRules.of(function.module.program.module.kernels[function.name])
+
+
 def cuFuncGetAttribute(out, attribute, handle):
-    require(u32(attribute) < 2)
-    put(out, _limits(held(handle))[u32(attribute)], ctypes.c_int)
+    rules, values = _rules(held(handle)), dict(enumerate(_limits(held(handle))))
+    values |= dict(enumerate((rules.is_needed, *(rules.declared or (0, 0, 0))), start=10))
+    require(u32(attribute) in values)
+    put(out, values[u32(attribute)], ctypes.c_int)
+
+
+def _config(address):
+    """A CUlaunchConfig, as the first arguments of `_launch`."""
+    *sizes, shared, stream, attributes, count = struct.unpack("7IPPI", ctypes.string_at(address, 52))
+    given = {key: value for key, *value in struct.iter_unpack("i4x3I52x", ctypes.string_at(attributes, 72 * count))}
+    require(given.keys() <= {COOPERATIVE, CLUSTER_DIMENSION}, 801)
+    cluster = tuple(given[CLUSTER_DIMENSION]) if CLUSTER_DIMENSION in given else None
+    return tuple(sizes[:3]), tuple(sizes[3:]), shared, stream, cluster, bool(given.get(COOPERATIVE, [0])[0])
+
+
+def _resident_blocks(function, threads, shared):
+    """On one multiprocessor."""
+    resources = _resources(function)
+    if shared > _dynamic_limit(function):
+        return 0
+    return resident_blocks(_architecture(), threads, resources["registers"], resources["shared_bytes"] + shared)
+
+
+def _dynamic_limit(function):
+    return USUAL_SHARED_BYTES - _limits(function)[1] if function.dynamic_limit is None else function.dynamic_limit
+
+
+def _cluster_of(function, grid, given):
+    cluster = given or _rules(function).declared
+    require(not cluster or int(GPUS[state.contexts[-1] - 1][1][3:]) >= 90, INVALID_CLUSTER_SIZE)
+    require(not _rules(function).objection(grid, given), INVALID_CLUSTER_SIZE)
+    return cluster
+
+
+def cuOccupancyMaxActiveBlocksPerMultiprocessor(out, handle, threads, shared):
+    put(out, _resident_blocks(held(handle), u32(threads), shared), ctypes.c_int)
+
+
+def cuOccupancyMaxActiveClusters(out, handle, config):
+    grid, block, shared, _, cluster, _ = _config(config)
+    require(cluster := _cluster_of(held(handle), grid, cluster), INVALID_CLUSTER_SIZE)
+    blocks = _resident_blocks(held(handle), math.prod(block), shared) * _architecture().multiprocessors
+    put(out, blocks // math.prod(cluster), ctypes.c_int)
+
+
+def cuOccupancyMaxPotentialClusterSize(out, handle, config):
+    rules = _rules(held(handle))
+    put(out, math.prod(rules.declared) if rules.declared else rules.most_blocks, ctypes.c_int)
 
 
 def cuFuncSetAttribute(handle, attribute, value):
-    function, most = held(handle), ARCHITECTURES[GPUS[state.contexts[-1] - 1][1]].shared_kibibytes << 10
+    function, most = held(handle), _architecture().shared_kibibytes << 10
     require(u32(attribute) == 8 and u32(value) + _limits(function)[1] <= most)
     function.dynamic_limit = u32(value)
 
@@ -158,12 +215,16 @@ def _multiply(size, *addresses):
 
 
 def cuLaunchKernel(handle, gx, gy, gz, bx, by, bz, shared, stream, pointers, extra):
-    function, grid, block, shared = (
-        held(handle),
-        tuple(map(u32, (gx, gy, gz))),
-        tuple(map(u32, (bx, by, bz))),
-        u32(shared),
-    )
+    grid, block = tuple(map(u32, (gx, gy, gz))), tuple(map(u32, (bx, by, bz)))
+    _launch(grid, block, u32(shared), stream, None, False, handle, pointers, extra)
+
+
+def cuLaunchKernelEx(config, handle, pointers, extra):
+    _launch(*_config(config), handle, pointers, extra)
+
+
+def _launch(grid, block, shared, stream, cluster, cooperative, handle, pointers, extra):
+    function = held(handle)
     program = function.module.program
     arguments = _arguments(program.module.kernels[function.name], pointers, extra)
     if function.name == "kernelfarm_delay":
@@ -172,11 +233,13 @@ def cuLaunchKernel(handle, gx, gy, gz, bx, by, bz, shared, stream, pointers, ext
         return enqueue(lambda: program.kernel(function.name).launch(grid, block, 0, arguments) and 0.0, stream)
     if size := int(os.environ.get("STANDIN_GEMM", 0)):
         return enqueue(lambda: _multiply(size, *struct.unpack("3Q", arguments)), stream)
-    kernel, (threads, static), resources = program.kernel(function.name), _limits(function), _resources(function)
+    kernel, (threads, _), resources = program.kernel(function.name), _limits(function), _resources(function)
     require(min(*grid, *block) > 0 and max(grid[1:]) <= 65535 and math.prod(block) <= 1024 and block[2] <= 64)
-    require(shared <= (USUAL_SHARED_BYTES - static if function.dynamic_limit is None else function.dynamic_limit))
+    require(shared <= _dynamic_limit(function))
     require(math.prod(block) <= threads, 701)
-    architecture = ARCHITECTURES[GPUS[state.contexts[-1] - 1][1]]
+    architecture, cluster = _architecture(), _cluster_of(function, grid, cluster)
+    most = _resident_blocks(function, math.prod(block), shared) * architecture.multiprocessors
+    require(not cooperative or math.prod(grid) <= most, COOPERATIVE_LAUNCH_TOO_LARGE)
     log("launch", function.name, stream)
 
     def work():
@@ -184,11 +247,13 @@ def cuLaunchKernel(handle, gx, gy, gz, bx, by, bz, shared, stream, pointers, ext
             state.fault = error
             return 0.0
         # A timing repeats one launch many times. Once it no longer changes memory, it need not be run.
-        launch, before = (handle, grid, block, shared, arguments), _fingerprint(program)
+        launch, before = (handle, grid, block, shared, cluster, cooperative, arguments), _fingerprint(program)
         if settled.get("as") != (launch, before):
             try:
-                counts = kernel.launch(grid, block, shared, arguments, unwritten=0xFF)
-            except (KernelFaultError, LaunchError) as fault:
+                counts = kernel.launch(
+                    grid, block, shared, arguments, unwritten=0xFF, cluster=cluster, cooperative=cooperative
+                )
+            except (KernelFaultError, LaunchError, UnsupportedError) as fault:
                 state.fault = next((code for words, code in _FAULTS.items() if words in str(fault)), 719)
                 return 0.0
             settled["ms"] = estimate_ms(architecture, counts, math.prod(block), resources, shared, 0)

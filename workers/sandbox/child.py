@@ -44,6 +44,12 @@ def paused() -> contextlib.AbstractContextManager[None]:
     return waiting(PULSE.unpack(_pulse)[1])
 
 
+def renew() -> None:
+    """Start the step's deadline again, for long work that is seen to advance."""
+    began, owner = PULSE.unpack(_pulse)
+    _pulse[:] = PULSE.pack(max(began, time.monotonic()), owner)
+
+
 def serve(channel: int, line: int, pulse: int, stdout: int, stderr: int) -> None:
     """Run the calls that arrive on `channel` until it closes."""
     global _pulse

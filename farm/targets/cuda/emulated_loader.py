@@ -8,7 +8,7 @@ from farm.records.measurement import CandidateError
 from farm.targets.cuda.ptxas import PTX
 from farm.targets.loader import CopyingLoader
 from farm.workers.arrays import Array, argument_values, as_bytes, packed
-from ptxopt.emulator.errors import KernelFaultError, LaunchError
+from ptxopt.emulator.errors import KernelFaultError, LaunchError, UnsupportedError
 from ptxopt.emulator.memory import Memory
 from ptxopt.emulator.program import Program
 from ptxopt.parser import parse
@@ -34,11 +34,14 @@ class EmulatedLoader(CopyingLoader):
             assert geometry is not None
             arguments = packed(argument_values(launch.arguments, passed))
             try:
-                kernel = self._program.kernel(launch.function)
-                kernel.launch(
-                    geometry.grid, geometry.block, geometry.shared_bytes, arguments, unwritten=0xFF, stale=False
+                self._program.kernel(launch.function).launch(
+                    *(geometry.grid, geometry.block, geometry.shared_bytes, arguments),
+                    unwritten=0xFF,
+                    stale=False,
+                    cluster=geometry.cluster,
+                    cooperative=geometry.cooperative,
                 )
-            except (KernelFaultError, LaunchError) as error:
+            except (KernelFaultError, LaunchError, UnsupportedError) as error:
                 raise CandidateError("crash", str(error)) from None
         for arg in (arg for arg in self._export.args if arg.is_output):
             as_bytes(values[arg.name])[:] = self._buffers[arg.name].content

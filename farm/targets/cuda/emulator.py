@@ -1,11 +1,10 @@
 """Runs a build's PTX on the emulator. Its times are estimates."""
 
 import collections
-import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from farm.records.data_sets import USUAL
 from farm.records.device import Device
 from farm.records.errors import FarmError
 from farm.records.job import Build
-from farm.records.kernel import Launch, Workload
+from farm.records.kernel import Extent, Launch, Workload
 from farm.records.measurement import CandidateError
 from farm.targets.c import toolchain as c_toolchain
 from farm.targets.cuda import launch_limits
@@ -32,9 +31,9 @@ from ptxopt.emulator.estimate import estimate_ms
 from ptxopt.emulator.memory import Memory
 from ptxopt.emulator.native import ATOMIC, WRITTEN
 from ptxopt.emulator.program import Counts, Program
-from ptxopt.occupancy import MAX_THREADS, most_threads
+from ptxopt.occupancy import MAX_THREADS, ClusterRules, most_threads, resident_blocks
 from ptxopt.parser import parse
-from ptxopt.syntax import PtxError
+from ptxopt.syntax import Function, PtxError
 
 # Raise this when a change to the counts or the estimate makes earlier estimates incomparable with new ones.
 VERSION = 1
@@ -48,6 +47,19 @@ def _resources_of(build: Build, launch: Launch) -> Mapping[str, Any]:
     return found
 
 
+def _require_fit(build: Build, launch: Launch, device: Device, kernel: Function) -> None:
+    geometry, resources, known = launch.geometry, _resources_of(build, launch), ARCHITECTURES[device.arch]
+    assert geometry is not None
+    launch_limits.require_fit(launch, device, resources["shared_bytes"], most_threads(resources["registers"]))
+
+    def most_resident(cluster: Extent | None) -> int:
+        shared_bytes = resources["shared_bytes"] + geometry.shared_bytes
+        each = resident_blocks(known, math.prod(geometry.block), resources["registers"], shared_bytes)
+        return each * known.multiprocessors // math.prod(cluster or ()) * math.prod(cluster or ())
+
+    launch_limits.require_together(geometry, device, ClusterRules.of(kernel), most_resident)
+
+
 class _Step:
     """One launch of a build."""
 
@@ -59,10 +71,17 @@ class _Step:
             packed(argument_values(launch.arguments, values)),
         )
 
-    def run(self, budget: int | None, unwritten: int | None) -> Counts:
-        launch = self.geometry.grid, self.geometry.block, self.geometry.shared_bytes, self._arguments
-        stale = None if unwritten is None else unwritten == 0xFF
-        return self._kernel.launch(*launch, budget, unwritten, stale, over_budget=child.paused)
+    def run(self, budget: int | None, unwritten: int | None, suffices: Callable[[], bool] = lambda: True) -> Counts:
+        """The deadline is for each launch and, in one that must be run whole, for each block."""
+        geometry, stale = self.geometry, None if unwritten is None else unwritten == 0xFF
+        child.renew()
+        return self._kernel.launch(
+            *(geometry.grid, geometry.block, geometry.shared_bytes, self._arguments, budget, unwritten, stale),
+            cluster=geometry.cluster,
+            cooperative=geometry.cooperative,
+            progress=child.renew,
+            sample_suffices=suffices,
+        )
 
 
 class _Emulated(Loaded):
@@ -77,12 +96,18 @@ class _Emulated(Loaded):
         self._runner.restore(self._before)
         for content in self._scratch:
             content.fill(0xFF)
-        with child.waiting(0) if self._steps[1:] else contextlib.nullcontext():
-            earlier = [step.run(None, unwritten) for step in self._steps[:-1]]
+        earlier = [step.run(None, unwritten) for step in self._steps[:-1]]
         self._written_earlier = (
             sum(int(np.count_nonzero(marks)) for marks in self._runner.marks.values()) if earlier else 0
         )
-        return [*earlier, self._steps[-1].run(budget, unwritten)]
+        return [*earlier, self._steps[-1].run(budget, unwritten, self._sample_suffices)]
+
+    def _sample_suffices(self) -> bool:
+        """A sum over all blocks, or a `verify` function, needs all blocks."""
+        every = self._runner.marks.values()
+        if self._runner.workload.method.has_verify or any(marks.max(initial=0) >= ATOMIC for marks in every):
+            return False
+        return any(marks.any() for marks in every)
 
     def _launch_past_padding(self, budget: int | None) -> list[Counts]:
         """Threads beyond an edge often read what nobody filled or another writes, and throw the result away. Such a
@@ -95,8 +120,7 @@ class _Emulated(Loaded):
             self._launch_once(budget, 0xFF)
             with_nans = self._runner.outputs()
             for huge in (0x7B, 0xFB):  # of either sign, since a maximum or a minimum ignores a NaN
-                with child.paused():
-                    counts = self._launch_once(budget, huge)
+                counts = self._launch_once(budget, huge)
                 if not all(same_bytes(with_nans[name], content) for name, content in self._runner.outputs().items()):
                     raise
             self._notes = {"harmless_read": str(fault)}
@@ -105,7 +129,7 @@ class _Emulated(Loaded):
     def _run(self, budget: int | None) -> list[Counts]:
         try:
             return self._launch_past_padding(budget)
-        except LaunchError as error:
+        except (LaunchError, UnsupportedError) as error:
             raise CandidateError("launch_error", str(error)) from None
         except KernelFaultError as fault:
             raise CandidateError("wrong_result" if fault.silent_on_a_gpu else "crash", str(fault)) from None
@@ -118,12 +142,7 @@ class _Emulated(Loaded):
         if (last := every[-1]).blocks_run < last.blocks:
             checked = {name: marks == WRITTEN for name, marks in runner.marks.items()}
             needed = runner.poisoned_bytes - self._written_earlier
-            has_sums = any(marks.max(initial=0) >= ATOMIC for marks in runner.marks.values())
-            if has_sums or runner.workload.method.has_verify or not any(mask.any() for mask in checked.values()):
-                # A sum over all blocks, or a `verify` function, needs all blocks. These have shown that they end.
-                with child.waiting(0):
-                    every, checked = self._run(None), {}
-            elif is_usual and (last.most_written_by_a_block or 0) * last.blocks < needed:
+            if is_usual and (last.most_written_by_a_block or 0) * last.blocks < needed:
                 most = f"{last.blocks} blocks that write at most {last.most_written_by_a_block} bytes each"
                 raise CandidateError("wrong_result", f"{most} cannot fill {needed} bytes of output")
         self.unchecked = {name: ~mask for name, mask in checked.items()}
@@ -214,14 +233,11 @@ class EmulatorRunner(HostCheckedRunner):
         for arg in build.workspaces:
             own = self._memory.adopt(self._buffers[arg.name][GUARD_BYTES:][: arg.nbytes], arg.name)
             values[arg.name] = np.array(own.address, np.uint64)
-        for launch in build.launches:
-            resources = _resources_of(build, launch)
-            launch_limits.require_fit(
-                launch, self.device, resources["shared_bytes"], most_threads(resources["registers"])
-            )
         try:
             with child.waiting():  # translating is our work, not the candidate's
                 program = Program(parse(build.files[PTX]), self._memory)
+                for launch in build.launches:
+                    _require_fit(build, launch, self.device, program.module.kernels[launch.function])
                 for name, symbol in build.symbols.items():
                     content = self._data[name] if name in self._data else as_bytes(values[name])
                     launch_limits.require_room(name, content.size, (variable := program.variable(symbol)).size)

@@ -28,9 +28,14 @@
     F(cuUserObjectCreate, void **, void *, void (*)(void *), unsigned, unsigned) \
     F(cuGraphRetainUserObject, void *, void *, unsigned, unsigned)
 
+/* As CUlaunchAttribute and CUlaunchConfig. */
+struct driver_attribute { int id, padding; unsigned value[16]; };
+struct driver_launch { unsigned grid[3], block[3], shared_bytes; void *stream; struct driver_attribute *attributes; unsigned count; };
+
 struct driver {
 #define DRIVER_MEMBER(name, ...) int (*name)(__VA_ARGS__);
     DRIVER_FUNCTIONS(DRIVER_MEMBER)
+    int (*cuLaunchKernelEx)(const struct driver_launch *, void *, void **, void **); /* NULL if the driver lacks it */
 };
 
 enum {
@@ -38,6 +43,8 @@ enum {
     DRIVER_CAPABILITY_MAJOR = 75,
     DRIVER_CAPABILITY_MINOR = 76,
     DRIVER_MAX_DYNAMIC_SHARED_BYTES = 8,
+    DRIVER_COOPERATIVE = 2,
+    DRIVER_CLUSTER_DIMENSION = 4,
     /* A capture refuses calls that it cannot record, such as loading a module, unless the thread is in this mode. */
     DRIVER_RELAXED_CAPTURE = 2
 };
@@ -48,6 +55,7 @@ static inline const char *driver_open(struct driver *driver) {
     if (!library) return "NVIDIA's driver is not installed";
 #define DRIVER_FIND(name, ...) if (!(*(void **)&driver->name = dlsym(library, #name))) return "NVIDIA's driver lacks " #name;
     DRIVER_FUNCTIONS(DRIVER_FIND)
+    *(void **)&driver->cuLaunchKernelEx = dlsym(library, "cuLaunchKernelEx");
     return NULL;
 }
 

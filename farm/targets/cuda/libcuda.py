@@ -3,8 +3,9 @@
 import contextlib
 import ctypes
 import functools
+import math
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ _Handle, _Size, _Unsigned = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
 _NOT_READY = 600
 _THREAD_LOCAL_CAPTURE, _RELAXED_CAPTURE = 1, 2
 _DEVICE_ORDINAL = 9  # of a pointer
+_COOPERATIVE, _CLUSTER_DIMENSION = 2, 4  # a launch's attributes
 _MOVE = _NO_DESTRUCTOR_SYNC = 1
 
 
@@ -39,6 +41,40 @@ class FunctionAttribute(IntEnum):
     MAX_THREADS_PER_BLOCK = 0
     SHARED_SIZE_BYTES = 1
     MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+    CLUSTER_SIZE_MUST_BE_SET = 10
+    REQUIRED_CLUSTER_WIDTH = 11
+    REQUIRED_CLUSTER_HEIGHT = 12
+    REQUIRED_CLUSTER_DEPTH = 13
+
+
+class _LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", ctypes.c_int), ("padding", ctypes.c_int), ("value", _Unsigned * 16))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", _Unsigned * 3),
+        ("block", _Unsigned * 3),
+        ("shared_bytes", _Unsigned),
+        ("stream", _Handle),
+        ("attributes", ctypes.POINTER(_LaunchAttribute)),
+        ("count", _Unsigned),
+    )
+
+
+def _launch_config(geometry: Geometry, stream: int = 0) -> Any:
+    """A pointer to a `CUlaunchConfig`."""
+    wanted = {_CLUSTER_DIMENSION: geometry.cluster, _COOPERATIVE: (1,) * geometry.cooperative}
+    given = [_LaunchAttribute(key, 0, value) for key, value in wanted.items() if value]
+    attributes = (_LaunchAttribute * len(given))(*given)
+    return ctypes.pointer(
+        _LaunchConfig(geometry.grid, geometry.block, geometry.shared_bytes, stream, attributes, len(given))
+    )
+
+
+def has_attributes(geometry: Geometry) -> bool:
+    """Whether launching it takes `cuLaunchKernelEx`."""
+    return geometry.cluster is not None or geometry.cooperative
 
 
 class DriverError(FarmError):
@@ -190,6 +226,10 @@ class Driver:
             column = (_Handle(address + 4 * at), _Size(len(element)), word, _Size(1), _Size(count))
             _call("cuMemsetD2D32Async", *column, _Handle(stream))
 
+    def for_launches(self, geometries: Iterable[Geometry]) -> "Driver":
+        """The binding with which to load a module that has these launches. All share memory, streams and events."""
+        return self
+
     def load_module(self, image: bytes) -> Any:
         """A cubin, or PTX."""
         return _Handle(_get("cuModuleLoadData", image))
@@ -210,9 +250,25 @@ class Driver:
     def allow_shared_bytes(self, function: Any, nbytes: int) -> None:
         _call("cuFuncSetAttribute", function, FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes)
 
+    def largest_cluster(self, function: Any, geometry: Geometry) -> int:
+        """In blocks."""
+        return _get("cuOccupancyMaxPotentialClusterSize", function, _launch_config(geometry), kind=ctypes.c_int)
+
+    def resident_clusters(self, function: Any, geometry: Geometry) -> int:
+        """On the whole GPU."""
+        return _get("cuOccupancyMaxActiveClusters", function, _launch_config(geometry), kind=ctypes.c_int)
+
+    def resident_blocks(self, function: Any, geometry: Geometry) -> int:
+        """On one multiprocessor."""
+        sizes = math.prod(geometry.block), _Size(geometry.shared_bytes)
+        return _get("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, *sizes, kind=ctypes.c_int)
+
     def launcher(self, function: Any, geometry: Geometry, stream: int, values: "Sequence[Array]") -> Callable[[], None]:
         """What launches it with these scalars and addresses."""
         pointers = (ctypes.c_char_p * len(values))(*(value.tobytes() for value in values))
+        if has_attributes(geometry):
+            config = _launch_config(geometry, stream)
+            return functools.partial(_call, "cuLaunchKernelEx", config, function, pointers, None)
         sizes = map(_Unsigned, (*geometry.grid, *geometry.block, geometry.shared_bytes))
         return functools.partial(_call, "cuLaunchKernel", function, *sizes, _Handle(stream), pointers, None)
 

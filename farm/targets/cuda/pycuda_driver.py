@@ -1,13 +1,14 @@
 """The driver through pycuda. What that lacks, such as graphs, is inherited."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import pycuda
 import pycuda.driver as cuda
 
 from farm.records.kernel import Geometry
+from farm.targets.cuda import libcuda
 from farm.targets.cuda.libcuda import Driver, DriverError, FunctionAttribute, error_text
 from farm.workers.arrays import Array, packed
 
@@ -70,6 +71,10 @@ class PycudaDriver(Driver):
     def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
         cuda.memcpy_dtod_async(to, source, nbytes, self._streams[stream])
 
+    def for_launches(self, geometries: Iterable[Geometry]) -> Driver:
+        """pycuda has no `cuLaunchKernelEx`, and does not give out the handles of its modules and functions."""
+        return libcuda.driver() if any(map(libcuda.has_attributes, geometries)) else self
+
     @_translated
     def load_module(self, image: bytes) -> Any:
         return cuda.module_from_buffer(image)
@@ -88,7 +93,7 @@ class PycudaDriver(Driver):
 
     @_translated
     def function_attribute(self, function: Any, attribute: FunctionAttribute) -> int:
-        return int(function.get_attribute(getattr(cuda.function_attribute, attribute.name)))
+        return int(function.get_attribute(cuda.function_attribute(int(attribute))))  # it names only the older ones
 
     @_translated
     def allow_shared_bytes(self, function: Any, nbytes: int) -> None:

@@ -1,6 +1,7 @@
 """Holds a workload's buffers on an NVIDIA GPU, and loads builds there."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -11,12 +12,12 @@ import numpy as np
 
 from farm.records.device import Device
 from farm.records.job import Build
-from farm.records.kernel import Arg, Launch, Workload
+from farm.records.kernel import Arg, Extent, Geometry, Launch, Workload
 from farm.records.measurement import CandidateError
 from farm.targets.cuda import gpus, launch_limits, nvml
 from farm.targets.cuda.buffers import DeviceBuffers
 from farm.targets.cuda.context import context_of, failing_as, word
-from farm.targets.cuda.libcuda import DeviceAttribute, DriverError, FunctionAttribute
+from farm.targets.cuda.libcuda import DeviceAttribute, Driver, DriverError, FunctionAttribute, has_attributes
 from farm.targets.cuda.masters import masters_of
 from farm.targets.cuda.ptxas import CUBIN
 from farm.targets.cuda.timing import Enqueue, Launches, SelfTimed
@@ -24,9 +25,16 @@ from farm.workers.arrays import Array, Bytes, argument_values, as_bytes, dtype_o
 from farm.workers.buffers import GUARD_BYTES, Buffers, Master, input_masters
 from farm.workers.runner import Loaded, Runner
 from ptxopt.cycles import COUNTER
+from ptxopt.occupancy import MAX_CLUSTER, ClusterRules
 
 # More dynamic shared memory than this, with the static counted in, must be asked for.
 USUAL_SHARED_BYTES = 48 << 10
+_CLUSTER_ATTRIBUTES = (
+    FunctionAttribute.CLUSTER_SIZE_MUST_BE_SET,
+    FunctionAttribute.REQUIRED_CLUSTER_WIDTH,
+    FunctionAttribute.REQUIRED_CLUSTER_HEIGHT,
+    FunctionAttribute.REQUIRED_CLUSTER_DEPTH,
+)
 
 
 class CudaRunner(Runner):
@@ -75,7 +83,8 @@ class CudaRunner(Runner):
             raise CandidateError("launch_error", f'the timer "cycles" takes at most {most} blocks, not {blocks}')
         timed, modules = self._load(build, build.support)
         kilohertz = self._driver.device_attribute(self._device.index, DeviceAttribute.CLOCK_RATE)
-        return SelfTimed(self._context, plain, timed, self._driver.variable(modules[CUBIN], COUNTER)[0], kilohertz)
+        counter, _ = self._driver_for(build).variable(modules[CUBIN], COUNTER)
+        return SelfTimed(self._context, plain, timed, counter, kilohertz)
 
     @failing_as(None)
     def switch_to(self, workload: Workload, data: Mapping[str, Bytes]) -> None:
@@ -106,6 +115,9 @@ class CudaRunner(Runner):
             self._driver.upload(address := self._allocate(master.content.size), master.content)
         return address
 
+    def _driver_for(self, build: Build) -> Driver:
+        return self._driver.for_launches(launch.geometry for launch in build.launches if launch.geometry)
+
     def _load(self, build: Build, files: Mapping[str, bytes]) -> tuple[Launches, dict[str, Any]]:
         # Running out of memory is put down to the machine, but this much could never fit.
         if (needed := sum(build.scratch.values()) + sum(arg.nbytes for arg in self._args)) > self._device.memory_bytes:
@@ -113,14 +125,15 @@ class CudaRunner(Runner):
         values: dict[str, Array] = {arg.name: scalar(arg) for arg in build.args if arg.shape is None}
         values |= {name: word(address + GUARD_BYTES) for name, address in self._addresses.items()}
         values |= {name: word(self._allocate(size)) for name, size in build.scratch.items()}
-        modules = {}
+        modules, driver = {}, self._driver_for(build)
         for name in dict.fromkeys(launch.module for launch in build.launches):
-            modules[name] = module = self._driver.load_module(files[name])
-            self._held.callback(self._driver.unload_module, module)
+            modules[name] = module = driver.load_module(files[name])
+            self._held.callback(driver.unload_module, module)
             for arg_name, symbol in build.symbols.items():
-                self._symbol_setters.append(functools.partial(self._set_symbol, module, symbol, arg_name, values))
+                variable = driver.variable(module, symbol)
+                self._symbol_setters.append(functools.partial(self._set_symbol, *variable, arg_name, values))
                 self._symbol_setters[-1]()
-        launchers = [self._launcher(modules[launch.module], launch, values) for launch in build.launches]
+        launchers = [self._launcher(driver, modules[launch.module], launch, values) for launch in build.launches]
         fills = [self._filler(arg) for arg in build.workspaces if arg.fill is not None]
         launches = Launches(self._context, launchers, self._resets, fills, as_graph=self._timer == "graph")
         self._held.callback(launches.close)
@@ -130,8 +143,7 @@ class CudaRunner(Runner):
         element, start = np.array(arg.fill, dtype_of(arg.dtype)).tobytes(), self._addresses[arg.name] + GUARD_BYTES
         return functools.partial(self._driver.fill, start, element, arg.nbytes // len(element), self._context.stream)
 
-    def _set_symbol(self, module: Any, symbol: str, name: str, scalars: Mapping[str, Array]) -> None:
-        address, size = self._driver.variable(module, symbol)
+    def _set_symbol(self, address: int, size: int, name: str, scalars: Mapping[str, Array]) -> None:
         content = as_bytes(scalars[name]) if name in scalars else self._data[name].content
         launch_limits.require_room(name, content.size, size)
         if name in scalars:
@@ -139,16 +151,35 @@ class CudaRunner(Runner):
         else:
             self._driver.copy(address, self._on_device(self._data[name]), content.size, self._context.stream)
 
-    def _launcher(self, module: Any, launch: Launch, values: Mapping[str, Array]) -> Enqueue:
-        function, geometry = self._driver.function(module, launch.function), launch.geometry
+    def _launcher(self, driver: Driver, module: Any, launch: Launch, values: Mapping[str, Array]) -> Enqueue:
+        function, geometry = driver.function(module, launch.function), launch.geometry
         assert geometry is not None
-        static_bytes = self._driver.function_attribute(function, FunctionAttribute.SHARED_SIZE_BYTES)
-        most_threads = self._driver.function_attribute(function, FunctionAttribute.MAX_THREADS_PER_BLOCK)
+        static_bytes = driver.function_attribute(function, FunctionAttribute.SHARED_SIZE_BYTES)
+        most_threads = driver.function_attribute(function, FunctionAttribute.MAX_THREADS_PER_BLOCK)
         launch_limits.require_fit(launch, self._device, static_bytes, most_threads)
         if static_bytes + geometry.shared_bytes > USUAL_SHARED_BYTES:
-            self._driver.allow_shared_bytes(function, geometry.shared_bytes)
-        arguments = argument_values(launch.arguments, values)
-        return self._driver.launcher(function, geometry, self._context.stream, arguments)
+            driver.allow_shared_bytes(function, geometry.shared_bytes)
+
+        def most_resident(cluster: Extent | None) -> int:
+            if cluster is None:
+                return driver.resident_blocks(function, geometry) * self._device.limits["multiprocessors"]
+            if not has_attributes(geometry):  # pycuda cannot ask. The driver refuses the launch if there is no room
+                return math.prod(cluster)
+            clustered = dataclasses.replace(geometry, cluster=cluster, cooperative=False)
+            return driver.resident_clusters(function, clustered) * math.prod(cluster)
+
+        rules = self._cluster_rules(driver, function, geometry)
+        launch_limits.require_together(geometry, self._device, rules, most_resident)
+        return driver.launcher(function, geometry, self._context.stream, argument_values(launch.arguments, values))
+
+    def _cluster_rules(self, driver: Driver, function: Any, geometry: Geometry) -> ClusterRules:
+        if self._device.limits["capability"] < launch_limits.FIRST_WITH_CLUSTERS:
+            return ClusterRules()
+        is_needed, x, y, z = (driver.function_attribute(function, each) for each in _CLUSTER_ATTRIBUTES)
+        if x or not geometry.cluster:
+            return ClusterRules((x, y, z) if x else None, bool(is_needed))
+        plain = dataclasses.replace(geometry, cluster=None, cooperative=False)
+        return ClusterRules(None, bool(is_needed), min(MAX_CLUSTER, driver.largest_cluster(function, plain)))
 
 
 RUNNER = CudaRunner

@@ -1,7 +1,8 @@
 /* What translated PTX and the runtime share.
  *
  * Each PTX thread is a fiber that runs until it must wait for others: at a barrier, at a warp-wide
- * instruction, or now and then in a loop that may be spinning. Blocks run one after another.
+ * instruction, or now and then in a loop that may be spinning. Blocks run one after another, but those of
+ * a cluster or of a cooperative grid are resident together, and take turns.
  */
 #ifndef EMULATOR_H
 #define EMULATOR_H
@@ -21,6 +22,8 @@ typedef __int128 s128;
 #define WINDOW_BITS 40
 enum { GENERIC, SHARED, LOCAL, CONSTANT, PARAMETER, FUNCTION, GLOBAL };
 #define WINDOW(space) ((u64)(space) << WINDOW_BITS)
+/* Above these bits, a shared address has 0 for the thread's own block, or 1 more than the rank of another. */
+#define RANK_SHIFT 24
 
 enum { PLAIN, ORDERED, SWAPPING };
 /* All but WEAK are strong, as the PTX memory model says. EXCHANGING is an ordered load or store, or an exchange.
@@ -33,21 +36,32 @@ typedef struct {
     u8 space, bytes, order;
     u32 unused; /* a bit for each byte of a widened load that nothing looks at */
     u8 strength, is_narrow; /* narrow: its scope is the block */
+    u8 reaches_peers;       /* the address may be in another block's shared memory */
 } site_t;
+
+/* A block's place in its cluster. Each member is named after its special register. */
+typedef struct {
+    u32 clusterid[3], nclusterid[3], cluster_ctaid[3], cluster_nctaid[3];
+    u32 cluster_ctarank, cluster_nctarank, is_explicit_cluster;
+} place_t;
 
 typedef struct {
     u32 tid[3], ntid[3], ctaid[3], nctaid[3], lane, warp, dynamic_shared, total_shared;
+    const place_t *place;
     u64 clock;   /* instructions executed */
     u32 *visits; /* of each basic block */
     u32 stack;   /* bytes of local memory in use */
     u32 carry, loops;
     u32 commits; /* of groups of asynchronous copies */
     u32 observed; /* whether it has made an atomic or ordered access, which a fence then acquires by */
+    u32 wants_grid; /* whether it has asked for the grid's workspace */
 } thread_t;
 
 #pragma GCC visibility push(default)
 
 void emu_fail(thread_t *t, u32 line, const char *format, ...) __attribute__((noreturn, format(printf, 3, 4)));
+void emu_trap(thread_t *t, u32 line) __attribute__((noreturn));
+void emu_lack(u32 which) __attribute__((noreturn)); /* it has reached an instruction with no translation */
 
 u64 emu_load(thread_t *t, const site_t *site, u64 address);
 void emu_store(thread_t *t, const site_t *site, u64 address, u64 value);
@@ -70,6 +84,12 @@ u32 emu_barrier(thread_t *t, u32 line, u32 id, u32 expected, int waits, int alig
 /* Waits for the lanes in `mask`, and returns the value that each brought. `present` gets those that came. */
 const u64 *emu_exchange(thread_t *t, u32 line, u32 kind, u32 mask, u64 value, u32 *present);
 u32 emu_active_mask(thread_t *t, u32 line);
+u64 emu_grid_workspace(thread_t *t); /* %envreg1 and %envreg2 */
+void emu_cluster_arrive(thread_t *t, u32 line, int releases);
+void emu_cluster_wait(thread_t *t, u32 line);
+/* Of a shared address, generic or not. */
+u64 emu_map_address(thread_t *t, u32 line, u64 address, u32 rank);
+u32 emu_rank_of(thread_t *t, u64 address);
 u64 emu_shuffle(thread_t *t, u32 line, u32 mode, u32 a, u32 b, u32 c, u32 mask);
 
 enum { E_F16, E_BF16, E_TF32, E_F32, E_F64, E_S32, E_S8, E_U8, E_S4, E_U4 }; /* the types of a matrix's elements */
@@ -89,6 +109,8 @@ double emu_directed(int operation, int single, int mode, double a, double b, dou
 double emu_round(long double value, int precision, int max_exponent, int mode);
 double emu_from_half(u32 bits);
 u32 emu_half_bits(double exact);
+double emu_from_e4m3(u32 bits);
+u32 emu_float8_bits(double value, int is_e4m3); /* the nearest finite one */
 double emu_min_max(double a, double b, int maximum, int keep_nan);
 u32 emu_permute(u32 a, u32 b, u32 selector);
 u64 emu_extract(u64 a, u32 position, u32 length, u32 bits, int is_signed);

@@ -49,6 +49,23 @@ u32 emu_half_bits(double exact) {
     return sign | (isinf(size) ? 0x7c00 : (u32)((PUN(double, u64, size) >> 42) - ((1023 - 15) << 10)));
 }
 
+/* It has no infinity, and only one NaN of each sign. */
+double emu_from_e4m3(u32 bits) {
+    u32 exponent = bits >> 3 & 15, fraction = bits & 7;
+    double size = (bits & 127) == 127 ? NAN : ((exponent ? 8 + fraction : 2 * fraction) << exponent) * 0x1p-10;
+    return bits & 128 ? -size : size;
+}
+
+u32 emu_float8_bits(double value, int is_e4m3) {
+    if (value != value) return 0x7f;
+    int fraction_bits = is_e4m3 ? 3 : 2, least_exponent = is_e4m3 ? -6 : -14;
+    double size = fmin(fabs(value), is_e4m3 ? 448 : 57344);
+    int exponent = size < scalbn(1, least_exponent) ? least_exponent : ilogb(size);
+    /* The leading 1 adds itself to the exponent's field, and so does a carry. */
+    u32 units = rint(scalbn(size, fraction_bits - exponent));
+    return (signbit(value) ? 128 : 0) | (((exponent - least_exponent) << fraction_bits) + units);
+}
+
 double emu_min_max(double a, double b, int maximum, int keep_nan) {
     if (a != a || b != b) return keep_nan ? NAN : a != a ? b : a;
     int a_is_less = a < b || (a == b && signbit(a)); /* -0 is less than +0 */

@@ -4,20 +4,17 @@
 
 #include "state.h"
 
-u32 now, known_to_all, block_began;
-static u32 between_warps[MAX_WARPS][MAX_WARPS]; /* [the one who knows][of whom] */
-static u32 between_lanes[MAX_WARPS][32][32];
-static u32 released[MAX_THREADS], acquired[MAX_THREADS];
+u32 now, residents_began, turn_began;
 
 void order_reset(void) {
-    memset(released, 0, sizeof released);
-    memset(acquired, 0, sizeof acquired);
-    memset(between_warps, 0, sizeof between_warps);
-    memset(between_lanes, 0, sizeof between_lanes);
-    now = known_to_all = 1;
+    for (cta_t *each = ctas; each < ctas + cta_count; each++) {
+        memset(each->between_warps, 0, sizeof each->between_warps);
+        memset(each->between_lanes, 0, sizeof *each->between_lanes * ((threads + 31) / 32));
+    }
+    now = 1;
 }
 
-void order_block(void) { known_to_all = ++now; }
+void order_block(void) { cta->known_to_all = ++now, cta->waits_of_all = cta->most_waits; }
 
 /* All who wait learn what any who arrived did or knew. */
 static void join(u32 (*known)[32], u32 arrived, u32 waiting) {
@@ -32,24 +29,42 @@ static void join(u32 (*known)[32], u32 arrived, u32 waiting) {
         if (waiting >> to & 1) memcpy(known[to], merged, sizeof merged);
 }
 
-void order_warps(u32 arrived, u32 waiting) { join(between_warps, arrived, waiting); }
+void order_warps(u32 arrived, u32 waiting) { join(cta->between_warps, arrived, waiting); }
 
 void order_lanes(u32 warp, u32 mask) {
     if (mask == ~0u)
-        between_warps[warp][warp] = ++now;
+        cta->between_warps[warp][warp] = ++now;
     else
-        join(between_lanes[warp], mask, mask);
+        join(cta->between_lanes[warp], mask, mask);
 }
 
 /* Locks and flags. Which word the two threads met at is not followed, so this errs towards silence. */
 void emu_fence(thread_t *t, int is_wide) {
-    released[number(t)] = ++now;
-    if (t->observed) acquired[number(t)] = now;
+    /* Who waits for this block's last signal must read it before the next, or would seem to know of all that came
+     * between: no race between two of a grid's barriers would be found. */
+    if (is_wide && launch->grid_workspace) let_other_blocks_run(t);
+    knowledge_t *own = &cta->knowledge[number(t)];
+    own->released = ++now;
+    if (t->observed) own->acquired = now;
     signals_fence(is_wide);
 }
 
 int ordered_slowly(u32 earlier, u32 stamp, u32 later) {
-    if (stamp < released[earlier] && stamp < acquired[later]) return 1;
-    if (stamp < between_warps[later / 32][earlier / 32]) return 1;
-    return earlier / 32 == later / 32 && stamp < between_lanes[later / 32][later % 32][earlier % 32];
+    if (stamp < cta->knowledge[earlier].released && stamp < cta->knowledge[later].acquired) return 1;
+    if (stamp < cta->between_warps[later / 32][earlier / 32]) return 1;
+    if (earlier / 32 == later / 32 && stamp < cta->between_lanes[later / 32][later % 32][earlier % 32]) return 1;
+    return cta->most_waits && clusters_order(cta, earlier, stamp, later);
+}
+
+int ordered_across(u32 earlier, u32 stamp, u32 later) {
+    const cta_t *its = cluster_size > 1 && stamp >= residents_began ? resident_at(stamp) : NULL;
+    if (its && its->cluster == cta->cluster) {
+        if (clusters_order(its, earlier, stamp, later)) return 1;
+        /* A flag in shared memory, which one thread often reads for its block. */
+        for (u32 reader = 0; stamp < its->fenced_widely && reader < threads; reader++) {
+            u32 acquired = cta->knowledge[reader].acquired;
+            if (stamp < acquired && ordered(reader, acquired, later)) return 1;
+        }
+    }
+    return signals_order_across(stamp);
 }

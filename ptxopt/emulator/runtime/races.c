@@ -76,29 +76,34 @@ static __attribute__((cold)) void divide(past_t *past, u64 size, u32 shift) {
 static __attribute__((noreturn, cold)) void global_race(thread_t *t, const site_t *site, int kind,
                                                         const allocation_t *allocation, u64 offset, mark_t other) {
     static const char *const PAST_VERBS[] = {[LOAD] = "read", [STORE] = "wrote", [UPDATE] = "updated"};
-    char who[64];
-    describe_thread(other.thread, who);
-    u64 block = signals_block_at(other.stamp);
-    const u32 *grid = launch->grid;
-    emu_fail(t, site->line, "global-memory race: it %s byte %llu of %.200s, which %s of block (%llu,%llu,%llu) %s on line %u, %s",
-             VERBS[kind], offset, allocation->name, who, block % grid[0], block / grid[0] % grid[1],
-             block / grid[0] / grid[1], PAST_VERBS[marked_sites[other.site].kind], marked_sites[other.site].site.line,
-             other.stamp < block_began ? "with no fence and flag between; use an atomic, or another launch"
-                                       : "with no barrier between");
+    char who[64], where[80];
+    describe_thread(other.thread, who), describe_block_at(other.stamp, where);
+    emu_fail(t, site->line, "global-memory race: it %s byte %llu of %.200s, which %s of %s %s on line %u, %s",
+             VERBS[kind], offset, allocation->name, who, where, PAST_VERBS[marked_sites[other.site].kind],
+             marked_sites[other.site].site.line,
+             other.stamp < residents_began ? "with no fence and flag between; use an atomic, or another launch"
+                                           : "with no barrier between");
 }
 
 /* Within the running block, by its own thread or by a barrier. */
 INLINE int plainly_before(mark_t earlier, mark_t mine) {
-    return earlier.stamp >= block_began && ordered(earlier.thread, earlier.stamp, mine.thread);
+    return is_own(earlier.stamp) && ordered(earlier.thread, earlier.stamp, mine.thread);
 }
 
 INLINE int concurrent(mark_t earlier, mark_t mine) {
-    return earlier.stamp && !plainly_before(earlier, mine) && !signals_order(earlier.stamp, mine.thread);
+    if (!earlier.stamp) return 0;
+    if (!is_own(earlier.stamp)) return !ordered_across(earlier.thread, earlier.stamp, mine.thread);
+    return !ordered(earlier.thread, earlier.stamp, mine.thread) && !signals_order(earlier.stamp, mine.thread);
+}
+
+/* A read from before a grid's or a cluster's barrier must not hide those that follow it. */
+INLINE int superseded(mark_t read, mark_t mine) {
+    return cta_count > 1 && read.stamp >= residents_began ? !concurrent(read, mine) : plainly_before(read, mine);
 }
 
 INLINE int both_strong(mark_t earlier, const site_t *site) {
     const site_t *its = &marked_sites[earlier.site].site;
-    return its->strength && site->strength && (earlier.stamp >= block_began || !(its->is_narrow || site->is_narrow));
+    return its->strength && site->strength && (is_own(earlier.stamp) || !(its->is_narrow || site->is_narrow));
 }
 
 static int conflicts_with_update(mark_t update, const site_t *site, int kind) {
@@ -118,7 +123,7 @@ static int conflicts_with_read(mark_t read, const site_t *site) {
 INLINE mark_t rival(const past_t *past, u64 word, const site_t *site, int kind, mark_t mine) {
     if (past->is_written) {
         mark_t write = past->writes[word];
-        int is_visible = write.decisive && !(write.settled && write.stamp >= block_began);
+        int is_visible = write.decisive && !(write.settled && is_own(write.stamp));
         if ((kind != LOAD || is_visible) && concurrent(write, mine)) return write;
     }
     if (past->is_updated) {
@@ -134,21 +139,22 @@ INLINE mark_t rival(const past_t *past, u64 word, const site_t *site, int kind, 
 
 INLINE void note_read(mark_t *read, mark_t mine) {
     if (!read->stamp || (marked_sites[read->site].site.strength
-                             ? !marked_sites[mine.site].site.strength || plainly_before(*read, mine)
-                             : !marked_sites[mine.site].site.strength && plainly_before(*read, mine)))
+                             ? !marked_sites[mine.site].site.strength || superseded(*read, mine)
+                             : !marked_sites[mine.site].site.strength && superseded(*read, mine)))
         *read = mine;
 }
 
 INLINE void note_plain_write(past_t *past, allocation_t *allocation, u64 word, mark_t mine, int changes) {
     mark_t before = past->writes[word];
-    if (before.stamp < block_began) allocation->stored_bytes += 1 << past->shift, allocation->is_shared |= before.stamp != 0;
+    int was_own = is_own(before.stamp);
+    if (!was_own) allocation->stored_bytes += 1 << past->shift, allocation->is_shared |= before.stamp != 0;
     if (changes) { /* what would race with the earlier accesses now races with this one */
         if (past->reads[word].stamp) past->reads[word].stamp = 0;
         if (past->is_updated && past->updates[word].stamp) past->updates[word].stamp = past->signals[word] = 0;
     } else if (before.stamp) {
         note_read(&past->reads[word], before);
     }
-    mine.decisive = changes || before.decisive, mine.settled = !changes && before.stamp >= block_began;
+    mine.decisive = changes || before.decisive, mine.settled = !changes && was_own;
     past->writes[word] = mine, past->is_written = 1;
 }
 

@@ -144,4 +144,4 @@ void requests_flush(void) {
     }
 }
 
-void requests_end_block(void) { generation++; }
+void requests_end_turn(void) { generation++; }

@@ -1,40 +1,27 @@
-/* Runs a block's threads as fibers, and lets them meet at barriers and warp-wide instructions. */
-#include <setjmp.h>
+/* Runs the resident blocks' threads as fibers, and lets them meet at barriers and warp-wide instructions. */
 #include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <ucontext.h>
 
 #include "state.h"
 
-#define STACK_BYTES (4 << 20) /* address space: only what is used takes memory */
-#define STACK_RESERVE (64 << 10)
-#define BARRIERS 16
+/* A thread that loops keeps its block's turn for so many rounds, unless it is seen to poll. */
+#define ROUNDS_IN_A_TURN 1024
+/* A cooperative grid's blocks all finish at its end, so their first fences count as progress too. Not all: a loop
+ * around the grid's barrier may be endless. */
+#define FENCES_THAT_ARE_PROGRESS 100
+#define INSTRUCTIONS_IN_A_REPORT (1 << 20)
 
-enum { READY, AT_BARRIER, AT_EXCHANGE, AT_ACTIVE_MASK, DONE };
-
-typedef struct {
-    thread_t thread; /* first, so that a thread's pointer is its fiber's */
-    jmp_buf start, resume;
-    char *stack;
-    int state, fresh;
-    u32 line, id, mask, result; /* of what it waits at */
-    u64 value, gathered[32];
-} fiber_t;
-
-typedef struct {
-    u32 expected, predicates, arrivals;
-    u32 arrived[MAX_WARPS], line[MAX_WARPS]; /* each warp's lanes, and where the first of them arrived */
-} barrier_t;
+enum { FINISHED, FAULTED, LACKING }; /* as in native.py */
 
 launch_t *launch;
-static fiber_t fibers[MAX_THREADS], *newborn;
-static barrier_t barriers[BARRIERS];
-static u32 threads, warps, alive[MAX_WARPS], *visits;
-static u64 loops; /* of the running block, roughly */
-static jmp_buf scheduler, failure;
+cta_t *ctas, *cta;
+u32 cta_count, cluster_size, threads;
+static cluster_t *clusters;
+static fiber_t *fibers; /* of all resident blocks */
+static u32 warps, *visits;
+static int has_yielded, has_polled, is_at_fence; /* any thread, in this turn */
+static jmp_buf failure;
 
 void describe_thread(u32 index, char *text) {
     const u32 *tid = fibers[index].thread.tid;
@@ -50,65 +37,52 @@ void emu_fail(thread_t *t, u32 line, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(launch->message + used, sizeof launch->message - used, format, arguments);
     va_end(arguments);
-    _longjmp(failure, 1);
+    _longjmp(failure, FAULTED);
 }
 
-static void suspend(fiber_t *fiber, int state) {
-    fiber->state = state;
-    if (!_setjmp(fiber->resume)) _longjmp(scheduler, 1);
+u64 emu_grid_workspace(thread_t *t) {
+    t->wants_grid = 1;
+    return launch->grid_workspace;
+}
+
+void emu_trap(thread_t *t, u32 line) {
+    int wants_grid = t->wants_grid && !launch->grid_workspace;
+    emu_fail(t, line, "it executed trap%s", wants_grid ? ", as a grid's sync does unless the launch has `cooperative = true`" : "");
+}
+
+void emu_lack(u32 which) {
+    launch->lacked = which;
+    _longjmp(failure, LACKING);
 }
 
 void emu_yield(thread_t *t, u32 line) {
-    if (launch->most_loops && (loops += LOOPS_IN_A_TURN) > launch->most_loops)
+    if (launch->most_loops && (cta->loops += LOOPS_IN_A_TURN) > launch->most_loops)
         emu_fail(t, line, "deadlocked loop: it waits for what no earlier block has written");
+    has_yielded = 1;
     suspend((fiber_t *)t, READY);
+}
+
+void note_strong_read(u64 address) {
+    static u64 last;
+    has_polled |= address == last, last = address;
+}
+
+void let_other_blocks_run(thread_t *t) {
+    is_at_fence = 1;
+    suspend((fiber_t *)t, AT_FENCE);
 }
 
 void emu_exit(thread_t *t) {
     ((fiber_t *)t)->state = DONE;
-    alive[t->warp] &= ~(1u << t->lane);
-    _longjmp(scheduler, 1);
-}
-
-u32 emu_push(thread_t *t, u32 line, u32 bytes, u32 alignment) {
-    u64 start = (t->stack + alignment - 1) / alignment * alignment;
-    if (start + bytes > LOCAL_BYTES || (char *)__builtin_frame_address(0) < ((fiber_t *)t)->stack + 16 * STACK_RESERVE)
-        emu_fail(t, line, "the stack overflows");
-    t->stack = start + bytes;
-    return start;
-}
-
-/* A fiber is made once, with makecontext. After that _longjmp moves between stacks, without system calls. */
-static void fiber_main(void) {
-    fiber_t *volatile fiber = newborn;
-    if (!_setjmp(fiber->start)) _longjmp(scheduler, 1);
-    launch->entry(&fiber->thread);
-    emu_exit(&fiber->thread);
-}
-
-static void create(fiber_t *fiber) {
-    static ucontext_t context;
-    fiber->stack = mmap(NULL, STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (fiber->stack == MAP_FAILED) abort();
-    mprotect(fiber->stack, STACK_RESERVE, PROT_NONE);
-    getcontext(&context);
-    context.uc_stack.ss_sp = fiber->stack;
-    context.uc_stack.ss_size = STACK_BYTES - (fiber - fibers) % 61 * 576; /* or all would share cache sets */
-    makecontext(&context, fiber_main, 0);
-    newborn = fiber;
-    if (!_setjmp(scheduler)) setcontext(&context);
-}
-
-static __attribute__((noinline)) void run(fiber_t *fiber) {
-    int fresh = fiber->fresh;
-    fiber->fresh = 0;
-    if (!_setjmp(scheduler)) _longjmp(fresh ? fiber->start : fiber->resume, 1);
+    cta->alive[t->warp] &= ~(1u << t->lane), cta->living--;
+    clusters_exit(t);
+    stacks_leave();
 }
 
 u32 emu_barrier(thread_t *t, u32 line, u32 id, u32 expected, int waits, int aligned, int predicate) {
     fiber_t *fiber = (fiber_t *)t;
     if (id >= BARRIERS || expected % 32) emu_fail(t, line, "there is no barrier %u for %u threads", id, expected);
-    barrier_t *barrier = &barriers[id];
+    barrier_t *barrier = &cta->barriers[id];
     /* A thread that did not wait may come round again before the barrier has opened. */
     while (barrier->arrived[t->warp] >> t->lane & 1) {
         fiber->line = line, fiber->id = id;
@@ -128,8 +102,9 @@ u32 emu_barrier(thread_t *t, u32 line, u32 id, u32 expected, int waits, int alig
 
 /* As on the hardware, whole warps are counted, and threads that have exited are not waited for. */
 static int open_barrier(u32 id) {
-    barrier_t *barrier = &barriers[id];
-    u32 complete = 0, living = 0, waiting = 0;
+    barrier_t *barrier = &cta->barriers[id];
+    fiber_t *own = cta->fibers;
+    u32 complete = 0, living = 0, waiting = 0, *alive = cta->alive;
     if (!barrier->arrivals) return 0;
     for (u32 warp = 0; warp < warps; warp++) {
         living |= (u32)!!alive[warp] << warp;
@@ -137,8 +112,8 @@ static int open_barrier(u32 id) {
     }
     if (barrier->expected ? 32 * (u32)__builtin_popcount(complete) < barrier->expected : living & ~complete) return 0;
     for (u32 index = 0; index < threads; index++)
-        if (complete >> index / 32 & 1 && fibers[index].state == AT_BARRIER && fibers[index].id == id) {
-            fibers[index].state = READY, fibers[index].result = barrier->arrivals << 16 | barrier->predicates;
+        if (complete >> index / 32 & 1 && own[index].state == AT_BARRIER && own[index].id == id) {
+            own[index].state = READY, own[index].result = barrier->arrivals << 16 | barrier->predicates;
             waiting |= 1u << index / 32;
         }
     if (living & ~waiting)
@@ -187,7 +162,8 @@ u32 emu_active_mask(thread_t *t, u32 line) {
 
 /* Lets go the lanes of one warp that have all that they wait for. Returns whether there were any. */
 static int gather(u32 warp) {
-    fiber_t *lanes = fibers + 32 * warp;
+    fiber_t *lanes = cta->fibers + 32 * warp;
+    const u32 *alive = cta->alive;
     int released = 0;
     for (u32 left = alive[warp]; left; left &= left - 1) {
         fiber_t *first = &lanes[__builtin_ctz(left)];
@@ -214,84 +190,177 @@ static int gather(u32 warp) {
 }
 
 static void report_deadlock(void) {
-    fiber_t *first = fibers, *other = NULL;
+    fiber_t *first = fibers, *other = NULL, *end = fibers + (u64)cta_count * threads;
     while (first->state == DONE) first++;
-    for (fiber_t *each = first; each < fibers + threads && !other; each++)
+    for (fiber_t *each = first; each < end && !other; each++)
         if (each->state != DONE && each->line != first->line) other = each;
     if (!other) emu_fail(&first->thread, first->line, "deadlocked barrier: it waits for threads that cannot come");
-    char who[64];
-    describe_thread(other - fibers, who);
+    char who[128];
+    const u32 *id = other->thread.ctaid;
+    describe_thread(number(&other->thread), who);
+    if (other->thread.place != first->thread.place) sprintf(strchr(who, 0), " of block (%u,%u,%u)", id[0], id[1], id[2]);
     emu_fail(&first->thread, first->line, "deadlocked barrier: it waits here while %s waits on line %u", who,
              other->line);
 }
 
 /* A warp goes through a basic block as often as its busiest lane does. */
 static void count_visits(void) {
+    const fiber_t *own = cta->fibers;
     for (u32 warp = 0; warp < warps; warp++)
         for (u32 block = 0; block < launch->basic_blocks; block++) {
             u32 most = 0;
             for (u32 index = 32 * warp; index < 32 * warp + 32 && index < threads; index++)
-                if (fibers[index].thread.visits[block] > most) most = fibers[index].thread.visits[block];
+                if (own[index].thread.visits[block] > most) most = own[index].thread.visits[block];
             launch->warp_visits[block] += most;
         }
-    for (u32 index = 0; index < threads; index++) launch->counts.thread_instructions += fibers[index].thread.clock;
+    for (u32 index = 0; index < threads; index++) launch->counts.thread_instructions += own[index].thread.clock;
 }
 
-static void run_block(u64 block) {
+static void unravel(u64 number, const u32 *extent, u32 *place) {
+    place[0] = number % extent[0], place[1] = number / extent[0] % extent[1], place[2] = number / extent[0] / extent[1];
+}
+
+static void begin_block(u64 cluster, u32 rank) {
     const u32 *grid = launch->grid, *size = launch->block;
-    memset(barriers, 0, sizeof barriers);
-    memset(alive, 0, sizeof alive);
-    memset(visits, 0, sizeof *visits * threads * launch->basic_blocks);
-    memory_begin_block(block);
-    loops = 0;
+    place_t *place = &cta->place;
+    *place = (place_t){.cluster_ctarank = rank, cluster_size, launch->is_explicit_cluster};
+    for (int axis = 0; axis < 3; axis++)
+        place->cluster_nctaid[axis] = launch->cluster[axis], place->nclusterid[axis] = grid[axis] / launch->cluster[axis];
+    unravel(cluster, place->nclusterid, place->clusterid), unravel(rank, launch->cluster, place->cluster_ctaid);
+    u32 id[3], *own_visits = visits + (cta->fibers - fibers) * launch->basic_blocks;
+    for (int axis = 0; axis < 3; axis++) id[axis] = place->clusterid[axis] * launch->cluster[axis] + place->cluster_ctaid[axis];
+    memset(cta->barriers, 0, sizeof cta->barriers);
+    memset(cta->alive, 0, sizeof cta->alive);
+    memset(cta->knowledge, 0, sizeof *cta->knowledge * threads);
+    memset(own_visits, 0, sizeof *visits * threads * launch->basic_blocks);
+    cta->loops = cta->turns_at_fences = 0, cta->living = threads;
+    clusters_begin_block();
+    order_block();
+    memory_begin_block();
+    signals_begin_block(id[0] + grid[0] * (id[1] + (u64)grid[1] * id[2]));
     for (u32 index = 0; index < threads; index++) {
-        fibers[index].thread = (thread_t){
+        fiber_t *fiber = &cta->fibers[index];
+        fiber->thread = (thread_t){
             .tid = {index % size[0], index / size[0] % size[1], index / size[0] / size[1]},
             .ntid = {size[0], size[1], size[2]},
-            .ctaid = {block % grid[0], block / grid[0] % grid[1], block / grid[0] / grid[1]},
+            .ctaid = {id[0], id[1], id[2]},
             .nctaid = {grid[0], grid[1], grid[2]},
             .lane = index % 32,
             .warp = index / 32,
             .dynamic_shared = launch->dynamic_shared,
             .total_shared = launch->total_shared,
-            .visits = visits + (u64)index * launch->basic_blocks,
+            .place = place,
+            .visits = own_visits + (u64)index * launch->basic_blocks,
         };
-        fibers[index].state = READY, fibers[index].fresh = 1;
-        alive[index / 32] |= 1u << index % 32;
+        fiber->state = READY, fiber->fresh = 1;
+        cta->alive[index / 32] |= 1u << index % 32;
     }
-    for (u32 living = 1; living;) {
-        int moved = living = 0;
-        for (u32 warp = 0; warp < warps; warp++) {
-            for (u32 lanes = alive[warp]; lanes; lanes &= lanes - 1) {
-                fiber_t *fiber = &fibers[32 * warp + __builtin_ctz(lanes)];
-                if (fiber->state == READY) run(fiber), moved = 1;
-            }
-            requests_flush();
-            moved |= gather(warp);
-            living |= alive[warp];
-            for (u32 id = 0; id < BARRIERS; id++)
-                if (barriers[id].expected) moved |= open_barrier(id); /* before more arrive than it counts */
-        }
-        for (u32 id = 0; id < BARRIERS; id++) moved |= open_barrier(id);
-        if (living && !moved) report_deadlock();
-    }
-    requests_end_block();
-    count_visits();
 }
 
-/* Runs these blocks, numbered with x fastest. Returns 0, or 1 with `given->message` set. */
-__attribute__((visibility("default"))) int emu_run(launch_t *given, const u64 *blocks, u64 count) {
-    launch = given;
+/* Runs each thread of the block that can run, until it must wait. Returns whether anything happened. */
+static int run_round(void) {
+    cta_t *own = cta;
+    int moved = 0;
+    for (u32 warp = 0; warp < warps; warp++) {
+        for (u32 lanes = own->alive[warp]; lanes; lanes &= lanes - 1) {
+            fiber_t *fiber = &own->fibers[32 * warp + __builtin_ctz(lanes)];
+            if (fiber->state == READY) stacks_run(fiber), moved = 1;
+        }
+        requests_flush();
+        moved |= gather(warp);
+        for (u32 id = 0; id < BARRIERS; id++)
+            if (own->barriers[id].expected) moved |= open_barrier(id); /* before more arrive than it counts */
+    }
+    for (u32 id = 0; id < BARRIERS; id++) moved |= open_barrier(id);
+    return moved;
+}
+
+static void report_progress(u64 instructions) {
+    static u64 unreported;
+    if (launch->progress && (unreported += instructions) >= INSTRUCTIONS_IN_A_REPORT) unreported = 0, launch->progress();
+}
+
+/* Runs the block until it ends, or may be waiting for another. Returns whether anything happened. */
+static int take_turn(void) {
+    turn_began = ++now;
+    signals_begin_turn();
+    stacks_take();
+    for (u32 index = 0; launch->grid_workspace && index < threads; index++)
+        if (cta->fibers[index].state == AT_FENCE) cta->fibers[index].state = READY;
+    int moved = has_yielded = has_polled = is_at_fence = 0;
+    for (u32 rounds = 0; cta->living && run_round(); has_yielded = 0) {
+        moved = 1;
+        if (cta_count > 1 && has_yielded && (has_polled || ++rounds == ROUNDS_IN_A_TURN)) break;
+    }
+    requests_end_turn();
+    if (is_at_fence && cta->turns_at_fences++ < FENCES_THAT_ARE_PROGRESS) report_progress(INSTRUCTIONS_IN_A_REPORT);
+    if (cta->living) return moved;
+    u64 before = launch->counts.thread_instructions;
+    clusters_end_block();
+    count_visits();
+    report_progress(launch->counts.thread_instructions - before + 50 * threads);
+    return 1;
+}
+
+/* Of one cluster or, in a cooperative launch, of all. */
+static void run_residents(u64 first_cluster) {
+    if (now >= 1u << 30) {
+        order_reset();
+        races_begin_launch();
+        for (cta = ctas; cta < ctas + cta_count; cta++) memory_end_launch(cta), memory_begin_launch(cta);
+    }
+    residents_began = ++now;
+    for (cta = ctas; cta < ctas + cta_count; cta++)
+        begin_block(first_cluster + (cta - ctas) / cluster_size, (cta - ctas) % cluster_size);
+    for (u32 living = 1; living;) {
+        int moved = living = 0;
+        for (cta = ctas; cta < ctas + cta_count; cta++)
+            if (cta->living) moved |= take_turn(), living |= cta->living;
+        if (living && !moved) report_deadlock();
+    }
+}
+
+static void begin_launch(void) {
     threads = launch->block[0] * launch->block[1] * launch->block[2], warps = (threads + 31) / 32;
-    for (u32 index = 0; index < threads; index++)
-        if (!fibers[index].stack) create(&fibers[index]);
-    if (!(visits = realloc(visits, sizeof *visits * threads * launch->basic_blocks + 1))) abort();
-    memory_begin_launch();
+    cluster_size = launch->cluster[0] * launch->cluster[1] * launch->cluster[2];
+    cta_count = launch->grid_workspace ? launch->grid[0] * launch->grid[1] * launch->grid[2] : cluster_size;
+    ctas = zeroed(cta_count, sizeof *ctas), clusters = zeroed(cta_count / cluster_size, sizeof *clusters);
+    fibers = resized(NULL, sizeof *fibers * cta_count * threads);
+    visits = resized(NULL, sizeof *visits * cta_count * threads * launch->basic_blocks);
+    for (u32 index = 0; index < cta_count; index++) {
+        cta_t *each = &ctas[index];
+        each->fibers = fibers + (u64)index * threads;
+        each->cluster = &clusters[index / cluster_size], each->cluster->ctas = each - index % cluster_size;
+        each->between_lanes = zeroed(warps, sizeof *each->between_lanes);
+        each->knowledge = zeroed(threads, sizeof *each->knowledge);
+        memory_begin_launch(each);
+    }
+    now = 1;
+    stacks_begin_launch();
+    races_begin_launch();
+}
+
+/* Runs these clusters, numbered with x fastest. Without clusters each is a block, and a cooperative launch has just
+ * the number 0, for all. Returns FINISHED, FAULTED with `given->message` set, or LACKING. */
+__attribute__((visibility("default"))) int emu_run(launch_t *given, const u64 *numbers, u64 count) {
+    launch = given;
+    if (!launch->continues) begin_launch();
     requests_begin_launch();
-    if (_setjmp(failure)) return 1;
-    for (u64 index = 0; index < count; index++) run_block(blocks[index]);
-    return 0;
+    switch (_setjmp(failure)) {
+    case FAULTED:
+        return FAULTED;
+    case LACKING:
+        return LACKING;
+    }
+    for (u64 index = 0; index < count; index++) run_residents(numbers[index]);
+    return FINISHED;
 }
 
 /* After a launch's last call of `emu_run`. */
-__attribute__((visibility("default"))) void emu_finish(void) { races_end_launch(); }
+__attribute__((visibility("default"))) void emu_finish(void) {
+    races_end_launch();
+    for (cta_t *each = ctas; each < ctas + cta_count; each++)
+        memory_end_launch(each), free(each->between_lanes), free(each->knowledge), free(each->parked);
+    free(ctas), free(clusters), free(fibers), free(visits);
+    ctas = NULL, clusters = NULL, fibers = NULL, visits = NULL, cta_count = 0;
+}
