@@ -82,11 +82,11 @@ class EmulatedKernel:
         cluster: Extent | None = None,
         cooperative: bool = False,
         progress: Callable[[], None] | None = None,
-        sample_suffices: Callable[[], bool] = lambda: True,
+        sample_suffices: Callable[[], bool] | None = lambda: True,
     ) -> Counts:
         """Run every block or, if that would take more than `budget` thread instructions, a sample of whole clusters.
-        All are run even then if they signal to each other, if the launch is cooperative, or if `sample_suffices` says
-        no. While all are run whatever it takes, `progress` is called now and then, so long as blocks go on finishing.
+        All are run even then if they signal to each other, if the launch is cooperative, or if `sample_suffices` is None
+        or says no. In those cases `progress` is called now and then, so long as blocks go on finishing.
 
         Reading shared memory that was never written is a fault, unless `unwritten` gives the byte that it holds. So
         is a read of global memory that races with a write, unless `stale` says whether it gets the old value.
@@ -142,7 +142,7 @@ class EmulatedKernel:
         budget: int | None,
         launch: native.LaunchState,
         progress: Callable[[], None] | None,
-        sample_suffices: Callable[[], bool],
+        sample_suffices: Callable[[], bool] | None,
     ) -> Counts:
         """From here on the grid counts clusters, which without any are blocks."""
         x, y, z = (
@@ -150,8 +150,9 @@ class EmulatedKernel:
         )
         grid, total, blocks = (x, y, z), x * y * z, math.prod(launch.grid)
         reporting = native.CALLBACK(progress) if progress else native.CALLBACK()
-        if budget is None or launch.grid_workspace:
+        if sample_suffices is None or launch.grid_workspace:
             launch.progress = reporting
+        if budget is None or launch.grid_workspace:
             return Counts(blocks, blocks, self._size, dict(+self._run(launch, range(total))), None)
         first = self._run(launch, [0])
         # Starting a thread costs about as much as 50 instructions, and a tensor core's product as one.
@@ -163,7 +164,7 @@ class EmulatedKernel:
             launch.progress, launch.most_loops = reporting, budget + 100 * cost + 1000 * total
             return Counts(blocks, blocks, self._size, dict(first + self._run(launch, range(1, total))), None)
         each = [first, *(self._run(launch, [number]) for number in sample[1:])]
-        if not sample_suffices():
+        if sample_suffices is None or not sample_suffices():
             launch.progress = reporting
             rest = self._run(launch, np.delete(np.arange(total), sample))
             return Counts(blocks, blocks, self._size, dict(sum(each, rest)), None)

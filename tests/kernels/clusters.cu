@@ -43,7 +43,7 @@ KERNEL(own_barrier) {
 enum Fault { NONE, NO_FIRST_SYNC, READS_EARLY, RELAXED, STORES_AFTER_ARRIVING, EXITS_EARLY, OWNER_EXITS, UNWRITTEN, NO_RANK, BEYOND };
 
 // y is x rotated by one block within each cluster.
-template <Fault fault> __device__ void pass_on(int *y, const int *x) {
+template <Fault fault> __device__ void read_next(int *y, const int *x) {
     __shared__ int tile[64];
     cg::cluster_group cluster = cg::this_cluster();
     unsigned rank = cluster.block_rank(), next = (rank + 1) % cluster.num_blocks();
@@ -60,18 +60,18 @@ template <Fault fault> __device__ void pass_on(int *y, const int *x) {
     if (fault != EXITS_EARLY && fault != OWNER_EXITS) cluster.sync();
 }
 
-KERNEL(pass_on) { pass_on<NONE>(y, x); }
-KERNEL(in_fours, __cluster_dims__(4, 1, 1)) { pass_on<NONE>(y, x); }
-KERNEL(at_most_two, __launch_bounds__(64, 1, 2)) { pass_on<NONE>(y, x); }
-KERNEL(no_first_sync) { pass_on<NO_FIRST_SYNC>(y, x); }
-KERNEL(reads_early) { pass_on<READS_EARLY>(y, x); }
-KERNEL(relaxed) { pass_on<RELAXED>(y, x); }
-KERNEL(stores_after_arriving) { pass_on<STORES_AFTER_ARRIVING>(y, x); }
-KERNEL(exits_early) { pass_on<EXITS_EARLY>(y, x); }
-KERNEL(owner_exits) { pass_on<OWNER_EXITS>(y, x); }
-KERNEL(unwritten) { pass_on<UNWRITTEN>(y, x); }
-KERNEL(no_rank) { pass_on<NO_RANK>(y, x); }
-KERNEL(beyond) { pass_on<BEYOND>(y, x); }
+KERNEL(pass_on) { read_next<NONE>(y, x); }
+KERNEL(in_fours, __cluster_dims__(4, 1, 1)) { read_next<NONE>(y, x); }
+KERNEL(at_most_two, __launch_bounds__(64, 1, 2)) { read_next<NONE>(y, x); }
+KERNEL(no_first_sync) { read_next<NO_FIRST_SYNC>(y, x); }
+KERNEL(reads_early) { read_next<READS_EARLY>(y, x); }
+KERNEL(relaxed) { read_next<RELAXED>(y, x); }
+KERNEL(stores_after_arriving) { read_next<STORES_AFTER_ARRIVING>(y, x); }
+KERNEL(exits_early) { read_next<EXITS_EARLY>(y, x); }
+KERNEL(owner_exits) { read_next<OWNER_EXITS>(y, x); }
+KERNEL(unwritten) { read_next<UNWRITTEN>(y, x); }
+KERNEL(no_rank) { read_next<NO_RANK>(y, x); }
+KERNEL(beyond) { read_next<BEYOND>(y, x); }
 
 KERNEL(never_arrives) {
     if (cg::this_cluster().block_rank() == 1 && threadIdx.x < 32) __syncthreads();

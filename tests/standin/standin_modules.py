@@ -40,7 +40,7 @@ USUAL_SHARED_BYTES = 48 << 10
 COOPERATIVE, CLUSTER_DIMENSION = 2, 4
 COOPERATIVE_LAUNCH_TOO_LARGE, INVALID_CLUSTER_SIZE = 720, 912
 _FAULTS = {"misaligned": 716, "out of bounds": 700, "assertion": 710}
-settled = {}
+settled = {}  # for each launch, the memory that it last left unchanged, and its time
 
 
 def _runs_here(built):
@@ -248,7 +248,8 @@ def _launch(grid, block, shared, stream, cluster, cooperative, handle, pointers,
             return 0.0
         # A timing repeats one launch many times. Once it no longer changes memory, it need not be run.
         launch, before = (handle, grid, block, shared, cluster, cooperative, arguments), _fingerprint(program)
-        if settled.get("as") != (launch, before):
+        unchanged, ms = settled.get(launch, (None, 0.0))
+        if unchanged != before:
             try:
                 counts = kernel.launch(
                     grid, block, shared, arguments, unwritten=0xFF, cluster=cluster, cooperative=cooperative
@@ -256,10 +257,10 @@ def _launch(grid, block, shared, stream, cluster, cooperative, handle, pointers,
             except (KernelFaultError, LaunchError, UnsupportedError) as fault:
                 state.fault = next((code for words, code in _FAULTS.items() if words in str(fault)), 719)
                 return 0.0
-            settled["ms"] = estimate_ms(architecture, counts, math.prod(block), resources, shared, 0)
-            settled["as"] = (launch, before) if _fingerprint(program) == before else None
+            ms = estimate_ms(architecture, counts, math.prod(block), resources, shared, 0)
+            settled[launch] = before if _fingerprint(program) == before else None, ms
         state.watts = math.prod(block)
-        state.millijoules += state.watts * settled["ms"]
-        return settled["ms"] * (1 + state.is_shared)
+        state.millijoules += state.watts * ms
+        return ms * (1 + state.is_shared)
 
     return enqueue(work, stream)

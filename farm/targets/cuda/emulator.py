@@ -29,7 +29,7 @@ from ptxopt.emulator.architectures import ARCHITECTURES
 from ptxopt.emulator.errors import KernelFaultError, LaunchError, UnsupportedError
 from ptxopt.emulator.estimate import estimate_ms
 from ptxopt.emulator.memory import Memory
-from ptxopt.emulator.native import ATOMIC, WRITTEN
+from ptxopt.emulator.native import ATOMIC
 from ptxopt.emulator.program import Counts, Program
 from ptxopt.occupancy import MAX_THREADS, ClusterRules, most_threads, resident_blocks
 from ptxopt.parser import parse
@@ -71,7 +71,7 @@ class _Step:
             packed(argument_values(launch.arguments, values)),
         )
 
-    def run(self, budget: int | None, unwritten: int | None, suffices: Callable[[], bool] = lambda: True) -> Counts:
+    def run(self, budget: int, unwritten: int | None, suffices: Callable[[], bool] | None) -> Counts:
         """The deadline is for each launch and, in one that must be run whole, for each block."""
         geometry, stale = self.geometry, None if unwritten is None else unwritten == 0xFF
         child.renew()
@@ -87,20 +87,19 @@ class _Step:
 class _Emulated(Loaded):
     def __init__(self, runner: "EmulatorRunner", steps: Sequence[_Step], scratch: Sequence[Bytes]) -> None:
         self._runner, self._steps, self._scratch = runner, steps, scratch
-        self._estimate_ms, self._written_earlier = math.nan, 0
-        self._before: Mapping[str, Bytes] = {}
+        self._estimate_ms = math.nan
+        self._earlier_marks: Mapping[str, Bytes] = {}  # of the launches before the last
         self._notes: Mapping[str, str] = {}
 
-    def _launch_once(self, budget: int | None, unwritten: int | None) -> list[Counts]:
-        """Only the last launch can be sampled, since it may read all that the others write."""
-        self._runner.restore(self._before)
-        for content in self._scratch:
-            content.fill(0xFF)
-        earlier = [step.run(None, unwritten) for step in self._steps[:-1]]
-        self._written_earlier = (
-            sum(int(np.count_nonzero(marks)) for marks in self._runner.marks.values()) if earlier else 0
-        )
-        return [*earlier, self._steps[-1].run(budget, unwritten, self._sample_suffices)]
+    def _launch(self, step: _Step, budget: int, unwritten: int | None) -> Counts:
+        """Only the last launch can be sampled, since it may read all that the others write. Of those the sample is
+        run first, which finds a fault or an endless loop at the grid's far end early."""
+        if step is not self._steps[-1]:
+            return step.run(budget, unwritten, None)
+        self._earlier_marks = {name: marks.copy() for name, marks in self._runner.marks.items() if self._steps[1:]}
+        for marks in self._runner.marks.values():
+            marks.fill(0)
+        return step.run(budget, unwritten, self._sample_suffices)
 
     def _sample_suffices(self) -> bool:
         """A sum over all blocks, or a `verify` function, needs all blocks."""
@@ -109,24 +108,40 @@ class _Emulated(Loaded):
             return False
         return any(marks.any() for marks in every)
 
-    def _launch_past_padding(self, budget: int | None) -> list[Counts]:
+    def _launch_past_padding(self, budget: int) -> list[Counts]:
         """Threads beyond an edge often read what nobody filled or another writes, and throw the result away. Such a
         read is let pass, and noted, if very different contents of that memory give the same outputs."""
-        try:
-            return self._launch_once(budget, None)
-        except KernelFaultError as fault:
-            if not fault.is_doubtful_read:
-                raise
-            self._launch_once(budget, 0xFF)
-            with_nans = self._runner.outputs()
-            for huge in (0x7B, 0xFB):  # of either sign, since a maximum or a minimum ignores a NaN
-                counts = self._launch_once(budget, huge)
-                if not all(same_bytes(with_nans[name], content) for name, content in self._runner.outputs().items()):
+        every: list[Counts] = []
+        for step in self._steps:
+            before = [(content, content.copy()) for content in (*self._runner.writable(), *self._scratch)]
+            try:
+                every.append(self._launch(step, budget, None))
+            except KernelFaultError as fault:
+                if not fault.is_doubtful_read:
                     raise
-            self._notes = {"harmless_read": str(fault)}
-            return counts
+                rest = self._steps[len(every) :]
+                self._repeat(rest, before, budget, 0xFF)
+                with_nans = self._runner.outputs()
+                for huge in (0x7B, 0xFB):  # of either sign, since a maximum or a minimum ignores a NaN
+                    counts = self._repeat(rest, before, budget, huge)
+                    if not all(same_bytes(with_nans[name], each) for name, each in self._runner.outputs().items()):
+                        raise
+                self._notes = {"harmless_read": str(fault)}
+                return every + counts
+        return every
 
-    def _run(self, budget: int | None) -> list[Counts]:
+    def _repeat(
+        self, steps: Sequence[_Step], before: Sequence[tuple[Bytes, Bytes]], budget: int, unwritten: int
+    ) -> list[Counts]:
+        for content, saved in before:
+            content[:] = saved
+        return [self._launch(step, budget, unwritten) for step in steps]
+
+    def _run(self, budget: int) -> list[Counts]:
+        for marks in self._runner.marks.values():
+            marks.fill(0)
+        for content in self._scratch:
+            content.fill(0xFF)
         try:
             return self._launch_past_padding(budget)
         except (LaunchError, UnsupportedError) as error:
@@ -136,12 +151,15 @@ class _Emulated(Loaded):
 
     def call(self) -> float:
         runner = self._runner
-        self._before = runner.outputs() | runner.workspaces()
         is_usual = runner.workload.data_set == USUAL
         every, checked = self._run(BUDGET if is_usual else BUDGET // _OTHER_DATA_SHARE), {}
         if (last := every[-1]).blocks_run < last.blocks:
-            checked = {name: marks == WRITTEN for name, marks in runner.marks.items()}
-            needed = runner.poisoned_bytes - self._written_earlier
+            # What earlier launches left in an output is not final if the last one writes there too.
+            checked = {
+                name: (marks if marks.any() else self._earlier_marks.get(name, marks)) != 0
+                for name, marks in runner.marks.items()
+            }
+            needed = runner.poisoned_bytes - sum(map(np.count_nonzero, self._earlier_marks.values()))
             if is_usual and (last.most_written_by_a_block or 0) * last.blocks < needed:
                 most = f"{last.blocks} blocks that write at most {last.most_written_by_a_block} bytes each"
                 raise CandidateError("wrong_result", f"{most} cannot fill {needed} bytes of output")
@@ -216,14 +234,9 @@ class EmulatorRunner(HostCheckedRunner):
     def outputs(self) -> dict[str, Bytes]:
         return {name: self._buffers[name].copy() for name in self.marks}
 
-    def workspaces(self) -> dict[str, Bytes]:
-        return {name: self._buffers[name].copy() for name in self._workspaces}
-
-    def restore(self, contents: Mapping[str, Bytes]) -> None:
-        for name, content in contents.items():
-            self.write(name, 0, content)
-        for marks in self.marks.values():
-            marks.fill(0)
+    def writable(self) -> list[Bytes]:
+        """What a launch may change: outputs, their marks, and scratch args."""
+        return [*(self._buffers[name] for name in (*self.marks, *self._workspaces)), *self.marks.values()]
 
     def load(self, build: Build) -> _Emulated:
         values = {arg.name: scalar(arg) for arg in build.args if arg.shape is None}
