@@ -1,9 +1,8 @@
-"""How many threads and blocks a multiprocessor holds, and how a kernel's blocks may be clustered."""
+"""How many threads a multiprocessor's registers hold, and how a kernel's blocks may be clustered."""
 
 import math
 from dataclasses import dataclass
 
-from ptxopt.emulator.architectures import Architecture
 from ptxopt.syntax import Function
 
 # It has four register files, each of which holds whole warps and hands out registers in eights.
@@ -19,14 +18,6 @@ def warps_that_fit(registers: int) -> int:
 def most_threads(registers: int) -> int:
     """The largest block that can be launched when each thread has so many registers."""
     return min(MAX_THREADS, 32 * warps_that_fit(registers))
-
-
-def resident_blocks(architecture: Architecture, threads: int, registers: int, shared_bytes: int) -> int:
-    """On one multiprocessor."""
-    warps = math.ceil(threads / 32)
-    by_registers = warps_that_fit(registers) // warps
-    by_shared = (architecture.shared_kibibytes + 1) * 1024 // (shared_bytes + 1024)
-    return max(1, min(architecture.blocks, architecture.warps // warps, by_registers, by_shared))
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,10 @@
 """The GPUs that estimates are for."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+
+from ptxopt.occupancy import warps_that_fit
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,12 @@ class Architecture:
     fp32_lanes: int
     fp64_lanes: int
     tensor_lanes: int  # products of 16-bit elements in a cycle, summed in 32 bits by mma.sync
+
+    def resident_blocks(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """On one multiprocessor."""
+        warps = math.ceil(threads / 32)
+        by_shared = (self.shared_kibibytes + 1) * 1024 // (shared_bytes + 1024)
+        return max(1, min(self.blocks, self.warps // warps, warps_that_fit(registers) // warps, by_shared))
 
 
 ARCHITECTURES: Mapping[str, Architecture] = {

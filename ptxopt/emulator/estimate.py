@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from ptxopt.emulator.architectures import Architecture
 from ptxopt.emulator.program import Counts
-from ptxopt.occupancy import resident_blocks
 
 _UNITS = ("fp32", "fp64", "special", "other", "memory", "shuffle", "tensor")
 _LAUNCH_MS = 0.002
@@ -51,7 +50,7 @@ def estimate_ms(
     memory = 0 if in_l2 else min(moved_bytes, footprint_bytes) / architecture.gigabytes_per_s * architecture.gigahertz
 
     shared_bytes = resources["shared_bytes"] + dynamic_shared_bytes
-    resident = resident_blocks(architecture, threads, resources["registers"], shared_bytes)
+    resident = architecture.resident_blocks(threads, resources["registers"], shared_bytes)
     waits = _CYCLES["instruction"] * (issued + spills) + _CYCLES["load"] * total["load_requests"]
     waits += _CYCLES["shared"] * (total["shared_wavefronts"] + total["local_requests"] + spills)
     one_warp = waits / warps + _CYCLES["barrier"] * total["barriers"] / blocks + _CYCLES["first load"]

@@ -196,7 +196,7 @@ def _select(op: Operation) -> str:
 
 
 def _range(type_name: str) -> str:
-    bits = TYPE_BITS[type_name]
+    bits = int(type_name[1:])
     return (
         f"-((s128)1 << {bits - 1}), ((s128)1 << {bits - 1}) - 1"
         if type_name[0] == "s"
@@ -221,6 +221,16 @@ def _convert_float8(op: Operation, pair: str) -> str:
     return op.result(f"{low} | {high} << 8", "b16")
 
 
+def _pack_integers(op: Operation) -> str:
+    """Two saturated integers, below what is shifted up from a third operand."""
+    op.require("sat")
+    op.expect(3, 4)
+    kind = op.take("s4", "u4", "s2", "u2") or op.types[0]
+    bits, rest = int(kind[1:]), op.integer(3, "b32") if op.operands[3:] else "0ull"
+    high, low = (f"(CLAMP((s128){op.integer(at, 's32')}, {_range(kind)}) & {2**bits - 1})" for at in (1, 2))
+    return op.result(f"{rest} << {2 * bits} | {high} << {bits} | {low}", "b32")
+
+
 def _converted(op: Operation, source: str, flush: bool) -> list[str]:
     """Of two sources, the first goes to the upper half."""
     return [value for at in range(len(op.operands) - 1, 0, -1) for value in _lanes(op, at, source, flush)]
@@ -228,6 +238,8 @@ def _converted(op: Operation, source: str, flush: bool) -> list[str]:
 
 @handles("cvt")
 def _convert(op: Operation) -> str:
+    if op.take("pack"):
+        return _pack_integers(op)
     if pair := op.take("e4m3x2", "e5m2x2"):
         return _convert_float8(op, pair)
     if len(op.types) != 2:

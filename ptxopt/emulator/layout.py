@@ -15,6 +15,7 @@ from ptxopt.syntax import TYPE_BITS, Function, Literal, Module, Variable, intege
 
 # Between shared arrays, so that overrunning one is caught. It keeps each array on the banks that it had.
 _SHARED_GAP = 1024
+_RESERVED = (512, 512)  # the start and the size of what the driver keeps; it ends at memory.c's RESERVED_END
 _POINTER = re.compile(r"(?:(0x[0-9A-Fa-f]+)\s*\()?\s*(generic\s*\()?\s*([\w$%]+)\s*\)?\s*(?:\+\s*(-?\w+))?\s*\)?")
 
 
@@ -135,6 +136,10 @@ class SharedLayout:
             self._places[id(variable)] = (start, variable.nbytes)
             self.static_bytes, self._end = self.static_bytes + variable.nbytes, start + variable.nbytes
         return str(self._places[id(variable)][0])
+
+    def reserved(self) -> int:
+        """The address of the memory in which a group of several warps meets."""
+        return self._places.setdefault(0, _RESERVED)[0]
 
     @property
     def dynamic_start(self) -> int:

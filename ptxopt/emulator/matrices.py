@@ -96,6 +96,15 @@ def _warp_matrix(op: Operation) -> str:
     )
 
 
+@handles("movmatrix")
+def _transpose(op: Operation) -> str:
+    op.expect(2)
+    op.require("trans")
+    if _shape(op) != (8, 8) or op.type != "b16":
+        raise UnsupportedError("this shape for this type")
+    return op.assign(op.operands[0], f"emu_transpose(t, {op.line}, {op.integer(1, 'b32')})")
+
+
 @handles("ldmatrix", "stmatrix")
 def _move_matrices(op: Operation) -> str:
     op.expect(2)

@@ -85,8 +85,8 @@ class EmulatedKernel:
         sample_suffices: Callable[[], bool] | None = lambda: True,
     ) -> Counts:
         """Run every block or, if that would take more than `budget` thread instructions, a sample of whole clusters.
-        All are run even then if they signal to each other, if the launch is cooperative, or if `sample_suffices` is None
-        or says no. In those cases `progress` is called now and then, so long as blocks go on finishing.
+        All are run even then if they signal to each other, if the launch is cooperative, or if `sample_suffices` is
+        None or says no. In those cases `progress` is called now and then, so long as blocks go on finishing.
 
         Reading shared memory that was never written is a fault, unless `unwritten` gives the byte that it holds. So
         is a read of global memory that races with a write, unless `stale` says whether it gets the old value.

@@ -142,6 +142,8 @@ class SymbolTable:
         elif name in self._defined:
             self._whole.called[name] = None
             return f"{self._globals.function_addresses[name]}ull"
+        elif name == "%reserved_smem_offset_1":
+            return f"(u64){self._whole.shared.reserved()}"
         elif name in _SPECIAL:
             return f"(u64){_SPECIAL[name]}"
         raise UnsupportedError(name)

@@ -1,5 +1,6 @@
 // Blocks that are resident together, in a cooperative grid or in clusters: sound kernels, and the usual mistakes.
 #include <cooperative_groups.h>
+#include <cooperative_groups/reduce.h>
 
 namespace cg = cooperative_groups;
 #define KERNEL(name, ...) extern "C" __global__ void __VA_ARGS__ name(int *y, int *work, const int *x)
@@ -25,6 +26,11 @@ KERNEL(grid_sync) { rotate(y, work, x, [](int) { cg::this_grid().sync(); }); }
 KERNEL(grid_reads_early) { rotate(y, work, x, [](int which) { if (which != 2) cg::this_grid().sync(); }); }
 KERNEL(grid_writes_early) { rotate(y, work, x, [](int which) { if (which != 3) cg::this_grid().sync(); }); }
 KERNEL(grid_endless) { while (*(volatile int *)x) cg::this_grid().sync(); }
+
+KERNEL(sum_by_two_warps) {
+    auto tile = cg::tiled_partition<64>(cg::this_thread_block());
+    y[INDEX] = cg::reduce(tile, cg::reduce(tile, x[INDEX], cg::plus<int>()) - x[INDEX], cg::greater<int>());
+}
 
 __device__ unsigned arrivals;
 KERNEL(own_barrier) {

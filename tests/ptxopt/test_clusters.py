@@ -45,6 +45,11 @@ def test_a_missing_sync_between_two_others_is_a_race(name, blocks):
         run(name, blocks, cooperative=True)
 
 
+def test_a_group_of_several_warps():
+    x, y, _ = run("sum_by_two_warps", 3)
+    assert (y == (x.sum(1) - x.min(1))[:, None]).all()
+
+
 def test_a_sync_without_a_cooperative_launch_says_so():
     with pytest.raises(KernelFaultError, match="cooperative = true"):
         run("grid_sync", 4)

@@ -125,10 +125,18 @@ def test_scalar_video_and_dot_products():
             "vset.u32.s32.gt.add %r0, %r1, %r2, %r3": (a > sb) + c,
             "vshl.u32.u32.u32.wrap %r0, %r1, %r2": a << (b & 31),
             "vshr.s32.s32.u32.clamp %r0, %r1, %r2.b0": sa >> (b & 255).clip(0, 32),
+            "cvt.pack.sat.s16.s32 %r0, %r1, %r2": np.hstack([sb, sa]).clip(-(2**15), 2**15 - 1),
+            "cvt.pack.sat.u8.s32.b32 %r0, %r1, %r2, %r3": c << 16 | sa.clip(0, 255) << 8 | sb.clip(0, 255),
             "dp4a.u32.s32 %r0, %r1, %r2, %r3": (a8 * b8).sum(1, keepdims=True) + sc,
             "dp2a.hi.s32.s32 %r0, %r1, %r2, %r3": (a16 * b8[:, 2:]).sum(1, keepdims=True) + sc,
         }
     )
+
+
+def test_a_warp_transposes_a_matrix():
+    matrices = np.arange(128, dtype=np.uint16).reshape(2, 8, 8)
+    (found,) = computed(["movmatrix.sync.aligned.m8n8.trans.b16 %r0, %r1"], matrices.ravel().view(np.uint32))
+    assert (found.view(np.uint16).reshape(2, 8, 8) == matrices.transpose(0, 2, 1)).all()
 
 
 def test_vector_atomics():

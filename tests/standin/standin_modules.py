@@ -33,7 +33,7 @@ from ptxopt.emulator.estimate import estimate_ms
 from ptxopt.emulator.layout import offsets
 from ptxopt.emulator.program import Program
 from ptxopt.file_cache import default_folder
-from ptxopt.occupancy import ClusterRules, most_threads, resident_blocks
+from ptxopt.occupancy import ClusterRules, most_threads
 from ptxopt.parser import parse
 
 USUAL_SHARED_BYTES = 48 << 10
@@ -144,7 +144,7 @@ def _resident_blocks(function, threads, shared):
     resources = _resources(function)
     if shared > _dynamic_limit(function):
         return 0
-    return resident_blocks(_architecture(), threads, resources["registers"], resources["shared_bytes"] + shared)
+    return _architecture().resident_blocks(threads, resources["registers"], resources["shared_bytes"] + shared)
 
 
 def _dynamic_limit(function):

@@ -31,7 +31,7 @@ from ptxopt.emulator.estimate import estimate_ms
 from ptxopt.emulator.memory import Memory
 from ptxopt.emulator.native import ATOMIC
 from ptxopt.emulator.program import Counts, Program
-from ptxopt.occupancy import MAX_THREADS, ClusterRules, most_threads, resident_blocks
+from ptxopt.occupancy import MAX_THREADS, ClusterRules, most_threads
 from ptxopt.parser import parse
 from ptxopt.syntax import Function, PtxError
 
@@ -54,7 +54,7 @@ def _require_fit(build: Build, launch: Launch, device: Device, kernel: Function)
 
     def most_resident(cluster: Extent | None) -> int:
         shared_bytes = resources["shared_bytes"] + geometry.shared_bytes
-        each = resident_blocks(known, math.prod(geometry.block), resources["registers"], shared_bytes)
+        each = known.resident_blocks(math.prod(geometry.block), resources["registers"], shared_bytes)
         return each * known.multiprocessors // math.prod(cluster or ()) * math.prod(cluster or ())
 
     launch_limits.require_together(geometry, device, ClusterRules.of(kernel), most_resident)

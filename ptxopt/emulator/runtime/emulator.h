@@ -101,6 +101,7 @@ typedef struct { u16 type, slots, length, elements, is_turned, is_stored; } tile
 void emu_multiply(thread_t *t, u32 line, const product_t *product, fragments_t *own);
 void emu_load_matrices(thread_t *t, const site_t *site, u64 address, u32 count, int transposed, u32 *own);
 void emu_store_matrices(thread_t *t, const site_t *site, u64 address, u32 count, int transposed, const u32 *own);
+u32 emu_transpose(thread_t *t, u32 line, u32 own);
 void emu_move_fragment(thread_t *t, const site_t *site, u64 address, const tile_t *tile, u32 stride, u64 *registers);
 
 enum { NEAREST, TO_ZERO, DOWN, UP, AWAY };

@@ -134,6 +134,13 @@ void emu_store_matrices(thread_t *t, const site_t *site, u64 address, u32 count,
     meet(t, site->line, MOVING_MATRICES, 0);
 }
 
+/* Each lane has two neighbours of a row of an 8 by 8 matrix. */
+u32 emu_transpose(thread_t *t, u32 line, u32 own) {
+    const u64 *all = meet(t, line, MOVING_MATRICES, own);
+    u32 row = t->lane / 4, first = t->lane % 4 * 8 + row / 2, shift = row % 2 * 16;
+    return (u16)(all[first] >> shift) | (u32)(u16)(all[first + 4] >> shift) << 16;
+}
+
 /* wmma's loads and stores. Our order runs along `length` elements at a time; in memory that way has the stride `along`. */
 void emu_move_fragment(thread_t *t, const site_t *site, u64 address, const tile_t *tile, u32 stride, u64 *registers) {
     u32 along = tile->is_turned ? stride : 1, across = tile->is_turned ? 1 : stride;

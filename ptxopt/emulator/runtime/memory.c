@@ -6,6 +6,7 @@
 #include "state.h"
 
 #define MAX_SHARED_SPAN (1 << 20)
+#define RESERVED_END 1024 /* below it, cooperative groups clear their barriers' bits with atomics, whatever was there */
 /* An allocation begins in the middle of its window, so that a negative index is reported against it. */
 #define GLOBAL_START (1ull << (WINDOW_BITS - 1))
 
@@ -78,7 +79,8 @@ INLINE void check_shared(thread_t *t, const site_t *site, int kind, cta_t *owner
     history_t *past = &owner->history[offset];
     access_t mine = {now, number(t), site->order == SWAPPING, site->line};
 #define UNORDERED(access) unordered(access, mine.thread, in_cluster)
-    if (kind != STORE && past->write.stamp < residents_began && past->update.stamp < residents_began && launch->unwritten > 255)
+    if (kind != STORE && past->write.stamp < residents_began && past->update.stamp < residents_began && launch->unwritten > 255 &&
+        offset >= RESERVED_END)
         emu_fail(t, site->line, "%s shared memory that was never written, at byte %u%s", VERBS[kind], offset, whose(owner));
     /* Threads that store the same value do not race: in any order the result is the same. */
     if (changes && UNORDERED(past->write)) race(t, site, kind, owner, offset, &past->write, "wrote");

@@ -49,10 +49,27 @@ void emu_fence(thread_t *t, int is_wide) {
     signals_fence(is_wide);
 }
 
+static int ordered_in_warp(u32 earlier, u32 stamp, u32 later) {
+    u32 warp = later / 32;
+    return earlier == later || stamp < cta->between_warps[warp][warp] || stamp < cta->between_lanes[warp][later % 32][earlier % 32];
+}
+
+/* One lane often releases for its warp, and one acquires for it. */
+static __attribute__((noinline)) int ordered_by_fences(u32 earlier, u32 stamp, u32 later) {
+    const knowledge_t *of = cta->knowledge;
+    if (earlier / 32 == later / 32) return stamp < of[earlier].released && stamp < of[later].acquired;
+    int is_released = 0;
+    for (u32 lane = earlier / 32 * 32; !is_released && lane < earlier / 32 * 32 + 32 && lane < threads; lane++)
+        is_released = stamp < of[lane].released && ordered_in_warp(earlier, stamp, lane);
+    for (u32 lane = later / 32 * 32; is_released && lane < later / 32 * 32 + 32 && lane < threads; lane++)
+        if (stamp < of[lane].acquired && ordered_in_warp(lane, of[lane].acquired, later)) return 1;
+    return 0;
+}
+
 int ordered_slowly(u32 earlier, u32 stamp, u32 later) {
-    if (stamp < cta->knowledge[earlier].released && stamp < cta->knowledge[later].acquired) return 1;
     if (stamp < cta->between_warps[later / 32][earlier / 32]) return 1;
     if (earlier / 32 == later / 32 && stamp < cta->between_lanes[later / 32][later % 32][earlier % 32]) return 1;
+    if (stamp < cta->fenced && ordered_by_fences(earlier, stamp, later)) return 1;
     return cta->most_waits && clusters_order(cta, earlier, stamp, later);
 }
 
