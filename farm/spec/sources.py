@@ -14,6 +14,7 @@ from farm.files.reading import locate, read_text, read_utf8
 from farm.records.digest import file_digest
 from farm.records.errors import FarmError
 from farm.records.job import Sources
+from farm.workers.building.source import CPP_SUFFIXES
 
 MAX_BYTES = 64 << 20
 MAX_FILES = 10_000
@@ -25,10 +26,11 @@ _COMPUTED_INCLUDE = re.compile(_DIRECTIVE + rb"(?<=[ \t/])[A-Za-z_]", re.MULTILI
 _FILE_NAME = re.compile(rb"[\w./+-]+")
 _FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter", "--include-path")
 _FILE_FLAGS = ("-include", "-imacros", "--pre-include")
-_COMPILED, _LINKED = (".c", ".S", ".s"), (".o", ".a")
+_COMPILED, _LINKED = (".c", ".S", ".s", *CPP_SUFFIXES), (".o", ".a")
 _CPP, _CPP_FLAG = (".cpp", ".cc", ".cxx", ".c++", ".hpp", ".hh", ".hxx"), re.compile(r"(^| )-(x ?c|std=(c|gnu))\+\+")
 _RESERVED = re.compile(
-    r"kernel\.(c|cu|cl|metal|ptx|cubin|so|wasm|json|i)|(timer|check)\.so|options\.txt|farm_threads\.c"
+    r"kernel\.(c|cpp|cu|cl|metal|ptx|cubin|so|wasm|json|i)|(timer|check)\.so|options\.txt"
+    r"|farm_(threads\.c|entry\d*\.c(pp)?|call\.hpp|exports\.map)"
 )
 
 
@@ -183,4 +185,6 @@ def gather(
     except (FarmError, OSError) as error:
         raise FarmError(f"source: {error}") from None
     is_cpp = path.suffix.lower() in _CPP or path.suffix == ".C" or bool(_CPP_FLAG.search(" ".join(kept)))
+    if path.suffix == ".c" and any(each.endswith(CPP_SUFFIXES) for each in kept):
+        is_cpp = False  # a -std=c++ is for those files
     return Sources(main, bundle.files, tuple(kept), is_cpp), [*[path] * (code is None), *bundle.paths, *responses]

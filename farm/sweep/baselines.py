@@ -29,7 +29,8 @@ def _old_source_job(
     if last.toolchain != device_type.toolchain or any(last.spec.get(key) != spec.get(key) for key in _BUILT_ALIKE):
         return None
     job = problem.build_job(wanted, device_type)
-    header = defines({**job.macros, **problem.kernel.macros.of(last.trial.candidate.config)[0]})
+    threads = {"FARM_THREADS": stored.threads} if "FARM_THREADS" in job.macros else {}
+    header = defines({**job.macros, **problem.kernel.macros.of(last.trial.candidate.config)[0], **threads})
     mains = [text for name, text in stored.files.items() if name.startswith("kernel.") and text.startswith(header)]
     files = {name: text.removeprefix(header) for name, text in stored.files.items() if not name.startswith("kernel.")}
     sources = mains and dataclasses.replace(job.sources, main=mains[0].removeprefix(header), files=files)

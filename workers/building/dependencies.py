@@ -18,7 +18,7 @@ from farm.workers.building.tool import run_tool
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 _WORD = re.compile(r"(?:\\[ #]|[^\s])+")  # as make reads it
 _INCLUDED = re.compile(rb"include[ \t(]*[<\"]([^<>\"\n]+)")
-_TEXTS = (".c", ".h", ".inc", ".cuh", ".hpp", ".metal", ".in")
+_TEXTS = (".c", ".cpp", ".h", ".inc", ".cuh", ".hpp", ".metal", ".in")
 
 _recordings: list[tuple[Config, dict[str, str | None]]] = []  # a sandbox makes one build at a time
 

@@ -9,6 +9,8 @@ from farm.records.job import BuildJob
 from farm.records.kernel import Launch
 from farm.workers.building.macros import definition, overridden
 
+CPP_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C")
+
 
 def defines(macros: Config) -> bytes:
     return b"".join(definition(name, value) + b"\n" for name, value in sorted(macros.items()))
@@ -20,7 +22,7 @@ def candidate_files(job: BuildJob, main_name: str) -> dict[str, bytes]:
     files = {
         name: text if name.endswith((".o", ".a")) else overridden(text, job.macros) for name, text in files.items()
     }
-    compiled = {main_name, *(flag for flag in job.sources.flags if flag.endswith((".c", ".S")))}
+    compiled = {main_name, *(flag for flag in job.sources.flags if flag.endswith((".c", ".S", *CPP_SUFFIXES)))}
     return {name: defines(job.macros) + text if name in compiled else text for name, text in files.items()}
 
 

@@ -77,11 +77,12 @@ def test_openmp_gets_just_the_threads_that_the_spec_allows(project, threads):
 
 def test_an_entry_that_libc_also_has_is_the_kernels_own_or_missing(project):
     source = (
-        "#if HIDDEN\nstatic\n#endif\nvoid sync(float *y, float *x) { for (int i = 0; i < N; i++) y[i] = 2 * x[i]; }"
+        "#if HIDDEN == 1\nstatic\n#endif\n#if HIDDEN < 2\n"
+        "void sync(float *y, float *x) { for (int i = 0; i < N; i++) y[i] = 2 * x[i]; }\n#endif"
     )
-    with Rig(own_kernel(project, source, entry="sync", params={"HIDDEN": [False, True]})) as rig:
-        assert rig.trial().status == "ok"
-        assert "exports no function 'sync'" in rig.trial(HIDDEN=True).error
+    with Rig(own_kernel(project, source, entry="sync", params={"HIDDEN": [0, 1, 2]})) as rig:
+        assert rig.trial().status == rig.trial(HIDDEN=1).status == "ok"
+        assert rig.trial(HIDDEN=2).status == "compile_error"
 
 
 def test_configs_that_compile_alike_have_one_code(project):
