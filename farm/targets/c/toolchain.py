@@ -8,7 +8,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +30,7 @@ SOURCE, CPP_SOURCE, BINARY, TIMER = "kernel.c", "kernel.cpp", "kernel.so", "time
 # that shares its name with one in libc from being replaced by it.
 _LINK = ("-shared", "-fPIC", "-Wl,-z,defs,-Bsymbolic,--as-needed")
 _OPENMP = re.compile(rb"\bomp\b|\b_OPENMP\b")
+_PRAGMA = rb"(?:\#\s*pragma|_Pragma)(?:\\\n|.)*"
 _THREADS, _INNER = "farm_threads.c", "farm_inner_entry"
 _ENTRY, _LAUNCHES, _EXPORTS = "farm_entry", "farm_launches", "farm_exports.map"
 # What the entry does not reach is dropped, and with it any need for symbols that the rest of a project defines.
@@ -99,13 +100,16 @@ def identify() -> str:
     return ", ".join(filter(None, parts))
 
 
+def _is_clause(name: str, texts: Iterable[bytes]) -> bool:
+    """A macro can rename a function whose name is pasted together, but would also reach a clause like `reduction`."""
+    return any(re.search(rb"%s\b%s\b" % (_PRAGMA, re.escape(name.encode())), text) for text in texts)
+
+
 def _fix_threads(job: BuildJob, threads: int, files: dict[str, bytes]) -> list[str]:
     """Rename the entry, and add a function of its name that sets the number of threads around it. Returns the flags."""
     name, texts = re.escape(job.entry.encode()), [each for each in files if not each.endswith((".o", ".a"))]
-    pragma = rb"(?:\#\s*pragma|_Pragma)(?:\\\n|.)*"
-    # A macro reaches a name that is pasted together, but it would also reach a clause such as `reduction`.
-    if is_clause := any(re.search(rb"%s\b%s\b" % (pragma, name), files[each]) for each in texts):
-        word = re.compile(rb"(%s|\#\s*(?:line|include).*)|\b%s\b" % (pragma, name))
+    if is_clause := _is_clause(job.entry, [files[each] for each in texts]):
+        word = re.compile(rb"(%s|\#\s*(?:line|include).*)|\b%s\b" % (_PRAGMA, name))
         files |= {each: word.sub(lambda match: match[1] or _INNER.encode(), files[each]) for each in texts}
     files[_THREADS] = _threads_wrapper(job, threads, job.entry, _INNER)
     return [_THREADS, *[f"-D{job.entry}={_INNER}"] * (not is_clause)]
@@ -195,13 +199,12 @@ def _steps(job: BuildJob, compiled: Mapping[str, str], options: list[str], funct
 
 
 def _wrapped(job: BuildJob, threads: int, folder: Path, renames: bool) -> _Library | None:
-    """With a generated entry. With `renames`, the OpenMP wrapper takes the user's function's name; None if it cannot."""
+    """With a generated entry. If it `renames`, the OpenMP wrapper has the user's function's name; None if it cannot."""
     main = CPP_SOURCE if job.sources.is_cpp else SOURCE
     files, options = candidate_files(job, main), [*_optimise(), *_APART]
     uses_openmp, function = _uses_openmp(job, files), job.entry if renames else _ENTRY
     units = [main, *(each for each in _inputs(job) if each.endswith((".c", *CPP_SUFFIXES)))]
-    # The pragma has no effect on a function that is static, or that has C++ linkage.
-    prelude = f"#pragma redefine_extname {job.entry} {_INNER}" * renames
+    prelude = f"#define {job.entry} {_INNER}" * renames
     files |= entry.EntryWriter(job, SCALAR_TYPES).write(files, units, _LAUNCHES if uses_openmp else _ENTRY, prelude)
     compiled = {name: name for name in [main, *_inputs(job)]}
     compiled |= {unit: its for at, unit in enumerate(units) if (its := entry.unit_name(at, unit)) in files}
@@ -243,6 +246,7 @@ def _library(job: BuildJob, threads: int, folder: Path) -> _Library:
     texts = {**job.sources.files, "": job.sources.main}
     may_be_c = not job.sources.is_cpp or any(re.search(rb'extern\s*"C"', text) for text in texts.values())
     renames = may_be_c and _uses_openmp(job, texts) and _may_keep_its_name(job)
+    renames = renames and not _is_clause(job.entry, texts.values())
     library = (_wrapped(job, threads, folder, True) if renames else None) or _wrapped(job, threads, folder, False)
     assert library is not None
     return library

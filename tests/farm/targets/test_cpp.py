@@ -278,7 +278,7 @@ def test_a_cpp_library_sets_its_own_threads_under_the_name_that_it_exports(proje
     args = [{"name": "y", "dtype": "int32", "shape": [1], "role": "out"}]
     with Rig(cpp_spec(project, source, reference="[2]", args=args, measure={"threads": 2}), None, compiler) as rig:
         build = rig.build()
-    assert build.launches[0].function == name, build
+    assert build.launches[0].function == name
     project.write("kernel.so", build.files["kernel.so"])
     project.write("caller.c", f"void {name}(int *);\nint main(void) {{ int y; {name}(&y); return y; }}")
     command = "cc caller.c ./kernel.so -o caller && OMP_NUM_THREADS=5 ./caller"
