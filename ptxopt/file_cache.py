@@ -1,9 +1,11 @@
 """The build cache on disk. It is here, in the lowest package that needs it, for the emulator and the farm alike."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 
 LIMIT_BYTES = 2 << 30
@@ -42,6 +44,15 @@ class FileCache:
         except OSError:
             with contextlib.suppress(OSError):
                 partial.unlink()
+
+    @contextlib.contextmanager
+    def making(self, key: str) -> Iterator[None]:
+        """Wait until no other process is making this entry, and keep the others waiting."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(OSError):
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                fcntl.flock(stack.enter_context((self._folder / f"{key}.lock").open("w")), fcntl.LOCK_EX)
+            yield
 
     def prune(self, limit_bytes: int = LIMIT_BYTES) -> None:
         """Remove the builds that were used longest ago, until the rest fit."""

@@ -10,7 +10,7 @@ from ptxopt.file_cache import FileCache
 
 
 def _key(job: BuildJob) -> str:
-    return digest(code_key(), dataclasses.replace(job, timeout_s=0, base=None))
+    return digest(code_key(), dataclasses.replace(job, timeout_s=0, base=None, has_own_timeout=False, siblings=()))
 
 
 def cached_build(cache: FileCache, job: BuildJob) -> Build | None:

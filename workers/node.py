@@ -118,7 +118,8 @@ class Node:
         finally:
             self._builders.put(sandbox)
         if isinstance(built, Measurement):
-            return dataclasses.replace(built, conditions={**built.conditions, "node": self._name})
+            limit = {"build_timeout_s": job.timeout_s} if built.status == "timeout" else {}
+            return dataclasses.replace(built, conditions={**built.conditions, "node": self._name, **limit})
         keep_build(self._cache, job, built)
         return built
 

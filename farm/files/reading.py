@@ -41,7 +41,8 @@ def read_utf8(path: Path, limit_bytes: int) -> bytes:
     with reading(path):
         if path.stat().st_size > limit_bytes:
             raise FarmError(f"{path} is larger than the limit of {limit_bytes >> 20} MiB")
-        text, encoding = decode(content := path.read_bytes())
+        content = path.read_bytes()
+        text, encoding = ("", "ascii") if content.isascii() and b"\0" not in content else decode(content)
     content = (text.encode() if encoding == "utf_16" else content).rstrip(b"\0")
     if b"\0" in content:
         raise FarmError(f"{path} is binary, not a text file")

@@ -5,12 +5,14 @@ import functools
 import hashlib
 import json
 import os
+import shutil
 import stat
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 FileDigests = Mapping[str, str | None]  # by absolute path; None for a file that is not there
+ON_PATH = "$PATH/"  # before a program's name, in the place of a path: whichever file the shell would run
 
 
 def _plain(value: Any) -> Any:
@@ -42,6 +44,8 @@ def file_digest(path: str | Path) -> str:
 
 def file_digests(paths: Iterable[str | Path]) -> FileDigests:
     def short(path: str | Path) -> str | None:
+        if isinstance(path, str) and path.startswith(ON_PATH):
+            path = shutil.which(path.removeprefix(ON_PATH)) or ""
         try:
             return file_digest(path)[:16]
         except OSError:

@@ -35,7 +35,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class BuildJob:
-    """Everything that decides a build, so its digest keys the build cache. `base` only saves work."""
+    """Everything that decides a build, so its digest keys the build cache. `base` and `siblings` only save work."""
 
     target: str
     toolchain: str
@@ -52,6 +52,9 @@ class BuildJob:
     base: "Build | None" = None  # the same config without transforms, whose PTX need not be compiled again
     # Names that the source seems to declare, or not to use. One is defined only if the compiler then misses it.
     withheld_macros: Mapping[str, Value] = field(default_factory=dict)
+    has_own_timeout: bool = False  # whether the spec sets it; if not, a slow compiler may take longer
+    # The launches of some configs with other entries, and of this one. A compiler may instantiate them together.
+    siblings: tuple[tuple[Launch, ...], ...] = ()
 
     @property
     def entry(self) -> str:

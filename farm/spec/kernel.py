@@ -114,6 +114,10 @@ class Kernel:
                 )
         return found
 
+    @property
+    def entry_words(self) -> set[str]:
+        return {word for each in self.launches for word in re.findall(r"\w+", each.entry)}
+
     def _used(self) -> set[str]:
         """The names in the entries, and in the expressions that depend on a config."""
         formulas = [*self.arguments.formulas(of_config=True), self.threads, *self._launch_formulas()]
@@ -214,6 +218,9 @@ class Kernel:
             *sources.files.values(),
             *(text.encode() for text in (*spec.macro_texts, *sources.flags)),
         ]
+        library = re.compile(rb"(?m)^[ \t]*#[ \t]*include[ \t]*[<\"]%s/" % re.escape(entry.partition("::")[0].encode()))
+        if any(flag.startswith("-I") for flag in sources.flags) or any(map(library.search, texts)):
+            return  # a header that stays on the node may declare it
         spelt = re.compile(rb"^(?!#line ).*(?<![A-Za-z0-9_])%s(?!\w)|##" % re.escape(name), re.MULTILINE)
         if not any(spelt.search(text) for text in texts if name in text or b"##" in text):
             raise FarmError(f"entry: the source and its includes do not mention {entry!r}; check its spelling")

@@ -13,33 +13,14 @@ from collections.abc import Collection
 from farm.records.candidate import Config, Value
 from farm.records.job import Sources
 from farm.spec.schema import KernelSpec
-from farm.workers.building.macros import without_comments
+from farm.workers.building.macros import declares, without_comments
 
 _CONSTANT = "FARM_VALUE_"  # before a parameter's name: the macro that a constant of that name is set to
-_NO_TYPE = rb"(?!(?:return|case|else|do|sizeof|throw|goto|and|or|not|unroll|define)\b)"
-_AFTER_A_TYPE = re.compile(
-    rb"(?:\b%s[A-Za-z_]\w*|(?<![>-])>(?=\s*&))(?:\s+|(?<=>)\s*&\s*)\Z|\b(?:int|float|long)\s*&\s*\Z" % _NO_TYPE
-)
-_IN_A_LIST = re.compile(rb"\b(?:int|long|short|unsigned|float|double|\w+_t)\s+(?:\w+\s*,\s*)+\Z")
-_MEMBER = re.compile(rb"(?:\.|->|::)\s*\Z")
 _LITERAL = rb"(?:-?\.?\d[\w.']*(?:[-+]\d+[fF]?)?|true|false)"
-_CONTEXT_BYTES = 200
 
 
 def _constant(name: str) -> re.Pattern[bytes]:
     return re.compile(rb"(\bconst(?:expr)?\s[\w\s:]{0,80}?\b%s\s*=\s*)%s(?=\s*[;,])" % (name.encode(), _LITERAL))
-
-
-def _is_declared(code: bytes, name: str) -> bool:
-    for match in re.finditer(rb"%s\b\s*(==|.|$)" % name.encode(), code):
-        before, after = code[max(0, match.start() - _CONTEXT_BYTES) : match.start()], match[1]
-        if re.search(rb"\w\Z", before[-1:]):
-            continue
-        if after == b"=" or _MEMBER.search(before) or (after in b",;" and _IN_A_LIST.search(before)):
-            return True
-        if after in b",;)>[{:" and _AFTER_A_TYPE.search(before):
-            return True
-    return False
 
 
 class Macros:
@@ -68,7 +49,7 @@ class Macros:
         if not self._is_c or any(re.search(tested, code) for code in codes):
             return False
         if any(re.search(rb"\b%s\b" % macro.encode(), code) for code in codes):
-            return any(_is_declared(code, macro) for code in codes)
+            return any(declares(code, macro) for code in codes)
         # A parameter that nothing uses may be meant for a library's header.
         return self._is_cpp and (name not in self._spec.params or name in self._used_elsewhere)
 

@@ -1,6 +1,9 @@
 """A kernel at one shape: its arguments as numbers and, given a device model, its space and its build jobs."""
 
+import contextlib
 import dataclasses
+import itertools
+import math
 import shutil
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
@@ -20,6 +23,8 @@ from farm.spec.kernel import Kernel
 from farm.text.formatting import size_text
 from farm.workers.data_source import DataSource
 from farm.workers.host_cpu import memory_bytes
+
+_SIBLINGS, _MOST_DIVIDED = 16, 256
 
 
 class Problem:
@@ -172,7 +177,27 @@ class Problem:
             counts_cycles=kernel.method.timer == "cycles" and not device_type.device.is_simulated,
             recipe=self._generated.recipe(device_type.device.limits, debuggable) if self._generated else None,
             withheld_macros=withheld,
+            has_own_timeout=kernel.spec.measure.build_timeout_s is not None,
+            siblings=self._siblings(names, device_type) if kernel.target.can("templates") else (),
         )
+
+    def _siblings(self, names: Config, device_type: DeviceType) -> tuple[tuple[Launch, ...], ...]:
+        """Of the configs that differ from this one only in the entries' parameters: its group, in a fixed division."""
+        kernel, limits = self.kernel, self._limits(device_type)
+        words = {word.removeprefix(kernel.spec.macro_prefix) for word in kernel.entry_words}
+        varied = {name: values for name, values in kernel.spec.params.items() if name in words and values[1:]}
+        if not varied or math.prod(map(len, varied.values())) > _MOST_DIVIDED:
+            return ()
+        constraints, found = self.constraints(device_type), {}
+        for values in itertools.product(*varied.values()):
+            other = {**names, **dict(zip(varied, values, strict=True))}
+            with contextlib.suppress(FarmError, ExpressionError):
+                if all(holds(each, {**other, **limits}) for each in constraints):
+                    found[values] = self._launches(other, limits)
+        if (own := tuple(names[name] for name in varied)) not in found:
+            return ()
+        first = list(found).index(own) // _SIBLINGS * _SIBLINGS
+        return tuple(found.values())[first : first + _SIBLINGS]
 
     def _space(self, parameters: Mapping[str, Sequence[Value]], constraints: list[Expression], limits: Config) -> Space:
         """Under the constraints whose names are all known."""

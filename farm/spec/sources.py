@@ -3,8 +3,11 @@
 Each header gets a name of its own in one folder, and each `#include` of it is rewritten to that name. So
 no include path is needed afterwards, and moving the user's folder changes no key. Every branch of an `#if`
 is followed, since which one counts depends on the config.
+
+A large library stays where it is, with all that it includes. Only its folders, and a digest of its headers, travel.
 """
 
+import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,16 +17,15 @@ from farm.files.reading import locate, read_text, read_utf8
 from farm.records.digest import file_digest
 from farm.records.errors import FarmError
 from farm.records.job import Sources
+from farm.spec.includes import DIRECTIVE, INCLUDE, Includes
 
 MAX_BYTES = 64 << 20
 MAX_FILES = 10_000
 MAX_RESPONSE_FILES = 100
 
-_DIRECTIVE = rb"^[ \t]*\#[ \t]*include[ \t]*(?:/\*.*?\*/[ \t]*)*"
-_INCLUDE = re.compile(rb"(%s|__has_include[ \t]*\([ \t]*)([\"<])([^\"<>\n]+)[\">]" % _DIRECTIVE, re.MULTILINE)
-_COMPUTED_INCLUDE = re.compile(_DIRECTIVE + rb"(?<=[ \t/])[A-Za-z_]", re.MULTILINE)
+_COMPUTED_INCLUDE = re.compile(DIRECTIVE + rb"(?<=[ \t/])[A-Za-z_]", re.MULTILINE)
 _FILE_NAME = re.compile(rb"[\w./+-]+")
-_FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter", "--include-path")
+_FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter", "--include-path", "--system-include")
 _FILE_FLAGS = ("-include", "-imacros", "--pre-include")
 _COMPILED, _LINKED = (".c", ".S", ".s"), (".o", ".a")
 _CPP, _CPP_FLAG = (".cpp", ".cc", ".cxx", ".c++", ".hpp", ".hh", ".hxx"), re.compile(r"(^| )-(x ?c|std=(c|gnu))\+\+")
@@ -69,7 +71,7 @@ def _argument(word: str, options: Sequence[str], rest: Iterator[str]) -> str | N
 class _Bundle:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.include_folders: list[Path] = []
+        self.includes = Includes()
         self.files: dict[str, bytes] = {}
         self._names: dict[Path, str] = {}
         self._unread: list[tuple[str, Path]] = []
@@ -94,14 +96,15 @@ class _Bundle:
             self._unread.append((name, path))
         return self._names[real]
 
-    def find(self, written: str, beside: Path | None) -> Path | None:
-        folders = [*([beside] if beside else []), *self.include_folders]
-        return next((path for folder in folders if (path := locate(folder, written)).is_file()), None)
+    def spelling(self, found: Path) -> str:
+        """What includes the file in a build's folder."""
+        return str(found.resolve()) if self.includes.stays(found) else self.name_of(found)
 
     def rewritten(self, path: Path, code: str | None = None) -> bytes:
         def redirect(match: re.Match[bytes]) -> bytes:
-            found = self.find(match[3].decode(errors="replace"), path.parent if match[2] == b'"' else None)
-            return match[0] if found is None else b'%s"%s"' % (match[1], self.name_of(found).encode())
+            if (found := self.includes.target(match, path)) is None:
+                return match[0]
+            return b'%s"%s"' % (match[1].replace(b"include_next", b"include"), os.fsencode(self.spelling(found)))
 
         text = read_utf8(path, MAX_BYTES) if code is None else code.encode()
         self._bytes += len(text)
@@ -109,11 +112,13 @@ class _Bundle:
             raise FarmError(f"with its includes it exceeds the limit of {MAX_BYTES >> 20} MiB or {MAX_FILES} files")
         if _COMPUTED_INCLUDE.search(text):
             self._computed_in.append(path.parent)
+            if re.search(DIRECTIVE + b"__FILE__", text, re.MULTILINE):
+                self._add_spelt(path.name)
         if path.suffix == ".s":
             return text
         # Errors and debuggers then speak of the user's file and line.
         shown = re.sub(r'["\\\n]', "_", path.name).encode(errors="replace")
-        return b'#line 1 "%s"\n%s\n' % (shown, _INCLUDE.sub(redirect, text))
+        return b'#line 1 "%s"\n%s\n' % (shown, INCLUDE.sub(redirect, text))
 
     def complete(self, main: bytes, macro_texts: Iterable[str]) -> None:
         """Read all that is included. For `#include MACRO`, that is each file whose name is spelt anywhere."""
@@ -130,13 +135,15 @@ class _Bundle:
                 unscanned = []
 
     def _add_spelt(self, written: str) -> None:
-        found = next(filter(None, (self.find(written, beside) for beside in self._computed_in)), None)
+        found = next(filter(None, (self.includes.find(written, beside) for beside in self._computed_in)), None)
         if found is None or written in self.files or _RESERVED.fullmatch(written) or found.suffix in (".py", ".toml"):
             return
         spelt = PurePosixPath(written)
         if spelt.is_absolute() or ".." in spelt.parts:
             raise FarmError(f"an #include through a macro cannot name {written}; add its folder to `flags` with -I")
-        self.files[str(spelt)] = f'#include "{"../" * (len(spelt.parts) - 1)}{self.name_of(found)}"\n'.encode()
+        self.files[str(spelt)] = os.fsencode(
+            f'#include "{Path("../" * (len(spelt.parts) - 1), self.spelling(found))}"\n'
+        )
 
 
 def _library_keys(flags: Sequence[str]) -> bytes:
@@ -162,7 +169,7 @@ def gather(
         elif (written := _argument(word, _FOLDER_FLAGS, words)) is not None:
             if not (path := locate(folder, written)).is_dir():
                 raise FarmError(f"flags: the include folder {path} does not exist")
-            bundle.include_folders.append(path)
+            bundle.includes.folders.append(path)
         elif (written := _argument(word, ["-L"], words)) is not None:
             if not Path(written).is_absolute():
                 raise FarmError(f"flags: -L{written} would not reach the workers; name the .a or .o file itself")
@@ -173,12 +180,14 @@ def gather(
             kept.append(bundle.name_of(path, path.suffix))
         else:
             kept.append(word)
-    main = _library_keys(kept)
-    for written in forced:
-        found = bundle.find(written, folder)
-        main += f'#include "{bundle.name_of(found) if found else written}"\n'.encode()
+    path, found = locate(folder, source or "code"), [bundle.includes.find(written, folder) for written in forced]
     try:
-        main += bundle.rewritten(path := locate(folder, source or "code"), code)
+        libraries, key = bundle.includes.leave_libraries(path, code, [*filter(None, found), *bundle.paths])
+        main = _library_keys(kept) + f"/* with the headers {key} */\n".encode() * bool(libraries)
+        kept += [f"-I{library}" for library in libraries]
+        for written, header in zip(forced, found, strict=True):
+            main += f'#include "{bundle.spelling(header) if header else written}"\n'.encode()
+        main += bundle.rewritten(path, code)
         bundle.complete(main, [*macro_texts, *kept])
     except (FarmError, OSError) as error:
         raise FarmError(f"source: {error}") from None

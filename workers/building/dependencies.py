@@ -30,20 +30,20 @@ def _own_headers(compiler: tuple[str, ...]) -> str:
     return os.path.join(asked.stdout.strip() or os.devnull, "")
 
 
-def _shadows(folder: Path) -> list[str]:
+def shadows(folder: Path) -> FileDigests:
     """Where a new header would take the place of one that the sources include."""
     folders = [each for name in _SEARCH_PATHS for each in os.environ.get(name, "").split(os.pathsep)]
     texts = [path.read_bytes() for path in folder.iterdir() if path.suffix in _TEXTS]
     names = {os.fsdecode(name) for text in texts for name in _INCLUDED.findall(text)}
-    return [
+    return file_digests(
         os.path.join(each, name)
         for each in filter(os.path.isabs, [*folders, "/usr/local/include"])
         for name in sorted(names)
         if "\0" not in name and not os.path.exists(folder / name)
-    ]
+    )
 
 
-def _run_listing(command: Sequence[str], folder: Path) -> tuple[list[str], str]:
+def run_listing(command: Sequence[str], folder: Path) -> tuple[list[str], str]:
     """The words of the make rules that the compiler writes, and its log."""
     # With several sources, each would overwrite a file.
     reading, writing = os.pipe()
@@ -63,7 +63,7 @@ def _definitions(header: str, content: str | None, names: tuple[str, ...]) -> di
     return unguarded_definitions(Path(header).read_bytes(), names) if is_text else {}
 
 
-def _refuse_redefinitions(command: Sequence[str], folder: Path, reads: FileDigests, macros: Config) -> None:
+def refuse_redefinitions(command: Sequence[str], folder: Path, reads: FileDigests, macros: Config) -> None:
     """A header of the node's cannot be rewritten, as the spec's own files are."""
     found = (_definitions(path, content, tuple(macros)) for path, content in reads.items())
     places = {name: path + line for path, its in zip(reads, found, strict=True) for name, line in its.items()}
@@ -87,17 +87,23 @@ def recording(macros: Config) -> Iterator[dict[str, str | None]]:
         _recordings.pop()
 
 
+def record(reads: FileDigests) -> None:
+    """For a toolchain that finds out by itself what its compiler reads."""
+    if _recordings:
+        _recordings[-1][1].update(reads)
+
+
 def run_compiler(compiler: Sequence[str], arguments: Sequence[str], folder: Path) -> None:
     """As `run_tool`."""
     if not _recordings:
         run_tool([*compiler, *arguments], folder)
         return
     libraries = [flag[2:] for flag in arguments if flag.startswith("-l") and flag != "-lm"]
-    paths, log = _run_listing([*compiler, *arguments, *["-Wl,-t"] * bool(libraries)], folder)
+    paths, log = run_listing([*compiler, *arguments, *["-Wl,-t"] * bool(libraries)], folder)
     linked = [line for line in log.splitlines() if any(f"/lib{name}." in line for name in libraries)]
     paths += filter(os.path.isfile, [*arguments, *(re.sub(r"\(.*\)$", "", line) for line in linked)])
     skipped = (_own_headers(tuple(compiler)), f"{folder}/")
     found = file_digests(path for path in paths if os.path.isabs(path) and not path.startswith(skipped))
     macros, reads = _recordings[-1]
-    _refuse_redefinitions([*compiler, *arguments], folder, found, macros)
-    reads |= {**file_digests(_shadows(folder)), **found}
+    refuse_redefinitions([*compiler, *arguments], folder, found, macros)
+    reads |= {**shadows(folder), **found}

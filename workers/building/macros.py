@@ -13,6 +13,13 @@ _TOKEN = re.compile(
     % (_COMMENT, _LITERAL, _COMMENT, _LITERAL),
     re.MULTILINE | re.DOTALL,
 )
+_NO_TYPE = rb"(?!(?:return|case|else|do|sizeof|throw|goto|and|or|not|unroll|define)\b)"
+_AFTER_A_TYPE = re.compile(
+    rb"(?:\b%s[A-Za-z_]\w*|(?<![>-])>(?=\s*&))(?:\s+|(?<=>)\s*&\s*)\Z|\b(?:int|float|long)\s*&\s*\Z" % _NO_TYPE
+)
+_IN_A_LIST = re.compile(rb"\b(?:int|long|short|unsigned|float|double|\w+_t)\s+(?:\w+\s*,\s*)+\Z")
+_MEMBER = re.compile(rb"(?:\.|->|::)\s*\Z")
+_CONTEXT_BYTES = 200
 
 
 def macro_text(value: Value) -> str:
@@ -31,6 +38,27 @@ def mentions(text: bytes, name: str) -> bool:
 def without_comments(text: bytes) -> bytes:
     """Without strings too."""
     return re.sub(b"%s|%s" % (_COMMENT, _LITERAL), b" ", text, flags=re.DOTALL)
+
+
+def declares(code: bytes, name: str) -> bool:
+    """Whether code without comments seems to declare the name, so that a macro would break it."""
+    for match in re.finditer(rb"%s\b\s*(==|.|$)" % name.encode(), code):
+        before, after = code[max(0, match.start() - _CONTEXT_BYTES) : match.start()], match[1]
+        if re.search(rb"\w\Z", before[-1:]):
+            continue
+        if after == b"=" or _MEMBER.search(before) or (after in b",;" and _IN_A_LIST.search(before)):
+            return True
+        if after in b",;)>[{:" and _AFTER_A_TYPE.search(before):
+            return True
+    return False
+
+
+def is_tested(text: bytes, name: str) -> bool:
+    """Whether an `#if` or its like depends on the name."""
+    if name.encode() not in text:
+        return False
+    conditions = re.findall(rb"\#[ \t]*(?:if|elif)\w*((?:\\\n|[^\n])*)", text)
+    return mentions(b"\n".join(conditions), name)
 
 
 def _directives(text: bytes, names: Collection[str]) -> Iterator[re.Match[bytes]]:

@@ -1,10 +1,12 @@
 """Running a compiler, and telling the candidate's faults from the machine's."""
 
+import math
 import os
 import re
 import resource
+import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from farm.records.measurement import CandidateError, WorkerError
@@ -30,23 +32,38 @@ def compile_error(log: str) -> CandidateError:
     return CandidateError("compile_error", log)
 
 
-def run_tool(command: Sequence[str], folder: Path, pass_fds: Sequence[int] = ()) -> str:
-    """Run a compiler in `folder`, and return the start of what it printed. The sandbox keeps the deadline."""
+def run_tool(
+    command: Sequence[str],
+    folder: Path,
+    pass_fds: Sequence[int] = (),
+    environment: Mapping[str, str] | None = None,
+    timeout_s: float | None = None,
+) -> str:
+    """Run a compiler in `folder`, and return the start of what it printed.
+
+    The sandbox keeps the deadline. `timeout_s` is for a caller that has stopped that clock.
+    """
+    variables = {**without_passwords(os.environ), **(environment or {})}
     with subprocess.Popen(
         command,
         cwd=folder,
         # ccache would try to read the list of headers back from its pipe. The node has a cache of its own.
-        env={**without_passwords(os.environ), "TMPDIR": str(folder), "LC_ALL": "C", "CCACHE_DISABLE": "1"},
+        env={**variables, "TMPDIR": str(folder), "LC_ALL": "C", "CCACHE_DISABLE": "1"},
         pass_fds=[*pass_fds, *lifeline.TIES],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
     ) as process:
         assert process.stdout is not None
-        _limit_memory(process.pid)
+        # A runaway macro or template must not take the node's memory.
+        _limit(process.pid, resource.RLIMIT_AS, MEMORY_LIMIT_BYTES, MEMORY_LIMIT_BYTES)
+        if timeout_s:  # of CPU time, so that neither a pause for a timing nor a busy machine counts
+            _limit(process.pid, resource.RLIMIT_CPU, math.ceil(timeout_s), math.ceil(timeout_s) + 5)
         log = process.stdout.read(_KEPT_BYTES).decode(errors="replace")
         while process.stdout.read(_KEPT_BYTES):
             pass
+    if timeout_s and process.returncode == -signal.SIGXCPU:
+        raise CandidateError("timeout", f"the compiler did not finish within {timeout_s:g} s")
     if process.returncode == 0:
         return log
     if fault := _MACHINE_FAULT.search(log):
@@ -56,9 +73,8 @@ def run_tool(command: Sequence[str], folder: Path, pass_fds: Sequence[int] = ())
     raise compile_error(log or f"{Path(command[0]).name} ended with status {process.returncode}")
 
 
-def _limit_memory(pid: int) -> None:
-    """A runaway macro or template must not take the node's memory."""
+def _limit(pid: int, kind: int, soft: int, hard: int) -> None:
     try:
-        resource.prlimit(pid, resource.RLIMIT_AS, (MEMORY_LIMIT_BYTES, MEMORY_LIMIT_BYTES))
+        resource.prlimit(pid, kind, (soft, hard))
     except (ProcessLookupError, PermissionError, ValueError):
         return  # it has ended already, or a tighter limit is in force

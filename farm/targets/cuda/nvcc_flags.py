@@ -8,6 +8,22 @@ from typing import NamedTuple
 from farm.records.measurement import CandidateError
 
 _ARCH, _CODE, _GENCODE = ("-arch", "--gpu-architecture"), ("-code", "--gpu-code"), ("-gencode", "--generate-code")
+# These have no bearing on device code. Warnings are never shown, so none may count as an error.
+_IGNORED = re.compile(
+    r"-O\d|-[Ll](?!ineinfo$|dir\b).+|-t\d+|-c|-g|-v|-M?MD|-MP|[^-].*\.[oa]|-(-generate-dependencies-with-compile|dlto)"
+    r"|--?(compile|shared|debug|verbose|link|ptx|cubin|fatbin|keep|save-temps|res-usage|resource-usage|pthread|fPIC)"
+)
+_IGNORED_WITH_VALUE = re.compile(
+    r"-(o|x|t|l|O|MF|MT|Xlinker|Xnvlink|Xfatbin|Xarchive)|--?(threads|cudart|cudadevrt|Werror|keep-dir|compress-mode)"
+    r"|--(output-file|optimize|library|library-path|linker-options|nvlink-options|x)"
+)
+# NVRTC does not know these, and has no need of them.
+_NVCC_ONLY = re.compile(
+    r"--?(expt-relaxed-constexpr|(expt-)?extended-lambda|allow-unsupported-compiler|forward-unknown-[-\w]+|m64|W[-\w]+)"
+)
+_NVCC_ONLY_WITH_VALUE = re.compile(r"-(Xcompiler|Xcudafe|ccbin)|--(compiler-options|compiler-bindir)|--?default-stream")
+_NVRTC_ONLY = ("-default-device", "--device-as-default-execution-space", "-device-int128", "--device-int128")
+_SPELLINGS = {"-ffast-math": "--use_fast_math", "-dc": "-rdc=true", "--device-c": "-rdc=true"}
 _ARCHITECTURE = re.compile(r"(sm|compute)_(\d{2,3})([af]?)")
 
 
@@ -38,7 +54,8 @@ class Architecture(NamedTuple):
 class Flags:
     """nvcc's flags, sorted by the tool that takes them."""
 
-    compiler: list[str] = field(default_factory=list)  # for CUDA C++
+    nvrtc: list[str] = field(default_factory=list)
+    nvcc: list[str] = field(default_factory=list)
     ptxas: list[str] = field(default_factory=list)
     # What nvcc would put in its fat binary, each with the PTX that it is made from.
     codes: list[tuple[Architecture, Architecture]] = field(default_factory=list)
@@ -76,8 +93,15 @@ def parse(flags: Sequence[str]) -> Flags:
         option, _, value = word.partition("=")
         if option in ("-Xptxas", "--ptxas-options"):
             parsed.ptxas += (value or next(words, "")).split(",")
-        elif option in ("-Xcompiler", "--compiler-options"):
-            value = value or next(words, "")  # there is no host code
+        elif _NVCC_ONLY_WITH_VALUE.fullmatch(option):
+            parsed.nvcc += [option, value or next(words, "")]
+        elif _IGNORED_WITH_VALUE.fullmatch(option):
+            value = value or next(words, "")
+        elif _NVCC_ONLY.fullmatch(word):
+            parsed.nvcc += [] if word.lstrip("-").startswith("W") else [word]
+        elif option in ("-rdc", "--relocatable-device-code", "-std", "--std"):
+            parsed.nvrtc.append(joined := f"{option}={value or next(words, '')}")
+            parsed.nvcc.append(joined)
         elif option in ("-maxrregcount", "--maxrregcount"):
             parsed.ptxas.append(f"--maxrregcount={value or next(words, '')}")
         elif option in _ARCH:
@@ -91,8 +115,10 @@ def parse(flags: Sequence[str]) -> Flags:
                     "compile_error", f"flags: -gencode takes arch=compute_90,code=sm_90, not {value!r}"
                 )
             parsed.codes += _codes(pair[1], pair[2])
-        elif not re.fullmatch(r"-O\d", word):  # to nvcc, too, this is about host code
-            parsed.compiler.append("--use_fast_math" if word == "-ffast-math" else word)
+        elif not _IGNORED.fullmatch(word):
+            word = _SPELLINGS.get(word, word)
+            parsed.nvrtc.append(word)
+            parsed.nvcc += [] if word in _NVRTC_ONLY else [word]
             parsed.ptxas += ["--fmad=false"] if word in ("-fmad=false", "--fmad=false") else []
             parsed.ptxas += ["-lineinfo"] if word in ("-lineinfo", "--generate-line-info") else []
     if code and not arch:

@@ -102,7 +102,13 @@ def assemble(
 def reassemble(job: BuildJob, base: Build, folder: Path) -> Build:
     """Apply the job's transforms to the PTX of `base`, which is the same config with none."""
     build = assemble(job, folder, base.files[PTX], base.launches, base.files)
-    return dataclasses.replace(build, scratch=base.scratch, symbols=base.symbols)
+    build = dataclasses.replace(build, scratch=base.scratch, symbols=base.symbols)
+    return credited(build, base.resources.get("compiler"))
+
+
+def credited(build: Build, compiler: str | None) -> Build:
+    """With the compiler of its PTX among its resources, if the toolchain's name does not tell it."""
+    return dataclasses.replace(build, resources={**build.resources, "compiler": compiler}) if compiler else build
 
 
 def assemble_written(

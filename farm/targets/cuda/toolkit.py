@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from pathlib import Path
 from farm.records.device import Device
 from farm.records.errors import FarmError
 from farm.records.extras import install_line
+from farm.records.measurement import WorkerError
 from farm.targets.cuda.libcuda import supported_cuda
 
 REMEDY = f"install the CUDA compilers with the `cuda` extra: {install_line('cuda')}"
@@ -23,13 +25,19 @@ Version = tuple[int, ...]
 _CUDA_12_HEADERS = ("cuda_runtime", "cuda_nvcc", "cuda_cccl")
 _WHEELS = ("nvidia/cu13", "nvidia/cuda_nvcc", "nvidia/cuda_nvrtc")
 _TRITON = "triton/backends/nvidia"
+_LIBRARIES = (
+    "torch/include",
+    "torch/include/torch/csrc/api/include",
+    "cutlass_library/source/include",
+    "cutlass_library/source/tools/util/include",
+)
 # The first CUDA that compiles for each of the newer architectures.
 _FIRST_CUDA = {100: (12, 8), 101: (12, 8), 103: (12, 9), 110: (13, 0), 120: (12, 8), 121: (12, 9)}
 
 
 @dataclass(frozen=True)
 class Part:
-    """ptxas, or NVRTC's library."""
+    """ptxas, nvcc, or NVRTC's library."""
 
     path: Path
     version: Version
@@ -60,9 +68,9 @@ def _roots() -> list[Path]:
     return list(dict.fromkeys(root.resolve() for root in roots if root.is_dir()))
 
 
-def _assemblers() -> Iterator[Part]:
-    for root in _roots():
-        if os.access(path := root / "bin" / "ptxas", os.X_OK):
+def _programs(name: str, roots: list[Path]) -> Iterator[Part]:
+    for root in roots:
+        if os.access(path := root / "bin" / name, os.X_OK):
             banner = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
             if version := re.search(r"V(\d+(\.\d+)+)", banner):
                 yield Part(path, _numbers(version[1]), root)
@@ -81,7 +89,7 @@ def _compilers() -> Iterator[Part]:
 @functools.cache
 def toolkit() -> Toolkit:
     """Of equally good ones, the first that is found."""
-    assemblers, compilers = list(_assemblers()), list(_compilers())
+    assemblers, compilers = list(_programs("ptxas", _roots())), list(_compilers())
     if not assemblers:
         raise FarmError(f"ptxas was not found; {REMEDY}")
     pairs = [
@@ -102,6 +110,31 @@ def nvrtc() -> Part:
         assembler = dotted(toolkit().ptxas.version)
         raise FarmError(f"NVRTC {dotted(newer.version)} is newer than ptxas {assembler}; {REMEDY}")
     raise FarmError(f"NVRTC was not found; {REMEDY}")
+
+
+@functools.cache
+def nvcc() -> Part:
+    """One whose PTX the chosen ptxas reads. Another node may have one, so its lack is a `WorkerError`."""
+    ptxas = toolkit().ptxas
+    on_path = [Path(found).resolve().parents[1] for found in [shutil.which("nvcc")] if found]
+    for part in _programs("nvcc", [ptxas.root, *_roots(), *on_path]):
+        if part.version[:2] <= ptxas.version[:2]:
+            return part
+    remedy = REMEDY
+    if ptxas.version[0] == 12:
+        remedy = f"CUDA 12's wheels have none, so install a CUDA toolkit up to {dotted(ptxas.version[:2])}, and set CUDA_HOME"
+    raise WorkerError(f"this source needs nvcc, which was not found; {remedy}")
+
+
+@functools.cache
+def library_folders() -> list[Path]:
+    """Where nvcc looks last for a header: in the installed libraries that go with it, and Python's, for torch."""
+    major, sites = nvcc().version[0], [Path(each) for each in sys.path if os.path.isabs(each)]
+    folders = [each for site in sites for each in sorted(site.glob("nvidia/*/include"))]
+    folders = [each for each in folders if not re.fullmatch(rf"cu(?!{major})\d+", each.parent.name)]
+    folders += [part.root / "include" for part in _programs("nvcc", _roots()) if part.version[0] == major]
+    folders += [*(site / name for site in sites for name in _LIBRARIES), Path(sysconfig.get_path("include"))]
+    return list(dict.fromkeys(folder.resolve() for folder in folders if folder.is_dir()))
 
 
 @functools.cache
