@@ -11,7 +11,7 @@ from ptxopt.file_cache import FileCache
 
 
 def _key(job: BuildJob) -> str:
-    return digest(code_key(), dataclasses.replace(job, timeout_s=0, base=None))
+    return digest(code_key(), dataclasses.replace(job, timeout_s=0, base=None, has_own_timeout=False, siblings=()))
 
 
 def cached_build(cache: FileCache, job: BuildJob) -> Build | None:
