@@ -3,9 +3,8 @@
 import dataclasses
 import pickle
 
-from farm.records.digest import digest
+from farm.records.digest import digest, file_digests
 from farm.records.job import Build, BuildJob
-from farm.workers.commands import read_digests
 from farm.workers.version import code_key
 from ptxopt.file_cache import FileCache
 
@@ -17,7 +16,7 @@ def _key(job: BuildJob) -> str:
 def cached_build(cache: FileCache, job: BuildJob) -> Build | None:
     """None too if a header or a library that it read has changed."""
     build: Build | None = pickle.loads(body) if (body := cache.get(_key(job))) else None
-    return build if build and read_digests(build.reads) == build.reads else None
+    return build if build and file_digests(build.reads) == build.reads else None
 
 
 def keep_build(cache: FileCache, job: BuildJob, build: Build) -> None:

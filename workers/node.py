@@ -14,14 +14,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from farm.records.device import Device, NodeReport
-from farm.records.digest import FileDigests
+from farm.records.digest import FileDigests, file_digests
 from farm.records.errors import FarmError
 from farm.records.job import Build, BuildJob, CheckJob, DigestJob, MeasureJob
 from farm.records.kernel import Workload
 from farm.records.measurement import CandidateError, Measurement, Status, WorkerError
 from farm.workers import locks, sandboxed
 from farm.workers.cache import cached_build, keep_build
-from farm.workers.commands import read_digests
 from farm.workers.sandbox.child import NOBODY
 from farm.workers.sandbox.forkserver import ForkServer
 from farm.workers.sandbox.sandbox import ChildError, Sandbox
@@ -175,7 +174,7 @@ class Node:
         return results
 
     def digest(self, job: DigestJob) -> FileDigests:
-        return read_digests(job.paths)
+        return file_digests(job.paths)
 
     def sustain(self, job: MeasureJob, device: Device, passes: int, seconds: float) -> dict[str, Any] | Measurement:
         """Keep the device busy with the job's one build. Returns the record of that, or the build's failure."""

@@ -41,7 +41,7 @@ def build(target: Target, job: BuildJob, folder: Path) -> Build | Measurement:
     try:
         with recording({} if job.recipe else job.macros) as reads:
             built = target.toolchain().build(job, folder)
-        return dataclasses.replace(built, reads=job.base.reads if job.base else {**built.reads, **reads})
+        return dataclasses.replace(built, reads=job.base.reads if job.base else reads)
     except CandidateError as error:
         failure = error.measurement()  # returned, not raised: the sandbox is still good
     withheld, log = dict(job.withheld_macros), failure.error or ""

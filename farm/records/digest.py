@@ -5,6 +5,8 @@ import functools
 import hashlib
 import json
 import os
+import re
+import shlex
 import shutil
 import stat
 from collections.abc import Iterable, Mapping
@@ -13,6 +15,7 @@ from typing import Any
 
 FileDigests = Mapping[str, str | None]  # by absolute path; None for a file that is not there
 ON_PATH = "$PATH/"  # before a program's name, in the place of a path: whichever file the shell would run
+_CHOICE = re.compile(r"\$\{(\w+):-(.*)\}")  # in the place of a path too: the command in a variable, or a default
 
 
 def _plain(value: Any) -> Any:
@@ -42,13 +45,34 @@ def file_digest(path: str | Path) -> str:
     return _content_digest(str(path), status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
 
 
+def choice_key(variable: str, default: str) -> str:
+    """What `file_digests` takes for the compiler that `chosen_command` gives."""
+    return f"${{{variable}:-{default}}}"
+
+
+def chosen_command(variable: str, default: str) -> tuple[str, ...]:
+    return tuple(shlex.split(os.environ.get(variable, "").strip() or default))
+
+
+@functools.cache
+def _compiler_digest(command: tuple[str, ...], program_digest: str) -> str:
+    """By its version, since a wrapper such as ccache stays as it is when the compiler behind it changes."""
+    import subprocess
+
+    banner = subprocess.run([*command, "--version"], capture_output=True, stdin=subprocess.DEVNULL).stdout
+    return digest(command[1:], banner.partition(b"\n")[0])
+
+
 def file_digests(paths: Iterable[str | Path]) -> FileDigests:
     def short(path: str | Path) -> str | None:
         if isinstance(path, str) and path.startswith(ON_PATH):
             path = shutil.which(path.removeprefix(ON_PATH)) or ""
         try:
+            if isinstance(path, str) and (choice := _CHOICE.fullmatch(path)):
+                command = chosen_command(choice[1], choice[2])
+                return _compiler_digest(command, file_digest(shutil.which(command[0]) or ""))[:16]
             return file_digest(path)[:16]
-        except OSError:
+        except (OSError, ValueError):
             return None
 
     return {str(path): short(path) for path in paths}

@@ -12,7 +12,7 @@ template <int Launch_, int At_, class Found_> struct farm_misfit;
 namespace kernelfarm {
 
 enum { kWrongCount = -1, kNoOverload = -2 }; /* in the place of an arg's */
-enum Kind_ { kPointer, kInteger, kFloat, kAggregate, kBits }; /* kBits: a number that C++ has no standard type for */
+enum Kind_ { kPointer_, kInteger_, kFloat_, kAggregate_, kBits_ }; /* kBits_: a number that C++ has no standard type for */
 enum { kNatural, kNaturalArrays, kExact, kLoose, kAnything, kNothing }; /* how args are offered to overloads */
 
 template <int> struct Tag_ {};
@@ -42,20 +42,20 @@ template <class Type_> constexpr auto is_real_(int) -> decltype(static_cast<doub
 template <class Type_> constexpr bool is_real_(long) { return false; }
 
 template <class Type_, bool = size_<Type_>(0) != 0, bool = __is_class(Type_) || __is_union(Type_)> struct Facts_ {
-    static constexpr Kind_ kKind = is_integer_<Type_>(0) ? kInteger : is_real_<Type_>(0) ? kFloat : kAggregate;
+    static constexpr Kind_ kKind = is_integer_<Type_>(0) ? kInteger_ : is_real_<Type_>(0) ? kFloat_ : kAggregate_;
     static constexpr bool kIsPlain = true;
 };
 template <class Type_> struct Facts_<Type_, true, true> {
-    static constexpr Kind_ kKind = kAggregate;
+    static constexpr Kind_ kKind = kAggregate_;
     static constexpr bool kIsPlain = __is_trivially_copyable(Type_) ||
                                      (__has_trivial_destructor(Type_) && !__is_polymorphic(Type_));
 };
 template <class Type_, bool IsClass_> struct Facts_<Type_, false, IsClass_> {
-    static constexpr Kind_ kKind = kAggregate;
+    static constexpr Kind_ kKind = kAggregate_;
     static constexpr bool kIsPlain = true;
 };
 template <class Type_> struct Facts_<Type_ *, true, false> {
-    static constexpr Kind_ kKind = kPointer;
+    static constexpr Kind_ kKind = kPointer_;
     static constexpr bool kIsPlain = true;
 };
 template <class Type_> constexpr Kind_ kind_() { return Facts_<bare_<Type_>>::kKind; }
@@ -97,15 +97,15 @@ template <class Arg_, int Form_> struct Offer_ {
 /* A scalar, or a struct by value. */
 template <int At_, Kind_ Its_, class Type_> struct Value_ {
     static constexpr int kAt = At_;
-    static constexpr bool kIsNumber = Its_ != kAggregate;
+    static constexpr bool kIsNumber = Its_ != kAggregate_;
     Type_ value_;
     template <class Param_> using As_ = Copy_<bare_<Param_>>;
     template <class Param_> static constexpr bool fits_() {
         return size_<bare_<Param_>>(0) == sizeof(Type_) && Facts_<bare_<Param_>>::kIsPlain &&
-               (Its_ == kBits ? kind_<Param_>() != kPointer : kind_<Param_>() == Its_);
+               (Its_ == kBits_ ? kind_<Param_>() != kPointer_ : kind_<Param_>() == Its_);
     }
     template <class Param_> static constexpr bool is_direct_() {
-        return !Bare_<Param_>::kRefers && kind_<Param_>() == kind_<Type_>() && kind_<Type_>() != kAggregate;
+        return !Bare_<Param_>::kRefers && kind_<Param_>() == kind_<Type_>() && kind_<Type_>() != kAggregate_;
     }
     template <class Param_> static constexpr bool suits_(int) { return fits_<Param_>(); }
     template <class> static constexpr bool holds_() { return false; }
@@ -120,31 +120,31 @@ template <int At_, Kind_ Its_, class Type_, __SIZE_TYPE__ Bytes_, bool IsScratch
     static constexpr int kAt = At_;
     static constexpr bool kIsNumber = false;
     void *value_;
-    template <class Param_, bool = kind_<Param_>() == kPointer> struct Way_ { typedef Copy_<bare_<Param_>> Is_; };
+    template <class Param_, bool = kind_<Param_>() == kPointer_> struct Way_ { typedef Copy_<bare_<Param_>> Is_; };
     template <class Param_> struct Way_<Param_, false> { typedef Referent_<bare_<Param_>> Is_; };
     template <class Param_> using As_ = typename Way_<Param_>::Is_;
     template <class Param_> static constexpr bool has_its_items_() {
-        return size_<pointee_<Param_>>(0) == size_<Type_>(0) && (Its_ == kBits || kind_<pointee_<Param_>>() == Its_);
+        return size_<pointee_<Param_>>(0) == size_<Type_>(0) && (Its_ == kBits_ || kind_<pointee_<Param_>>() == Its_);
     }
     /* Kernels do read arrays as bytes, words and vectors, but not floats as doubles. */
     template <class Param_> static constexpr bool fits_() {
-        return (kind_<Param_>() == kPointer || (Bare_<Param_>::kRefers && Bytes_ && size_<bare_<Param_>>(0) <= Bytes_ &&
+        return (kind_<Param_>() == kPointer_ || (Bare_<Param_>::kRefers && Bytes_ && size_<bare_<Param_>>(0) <= Bytes_ &&
                                                 Facts_<pointee_<Param_>>::kIsPlain)) &&
-               (Its_ != kFloat || IsScratch_ || kind_<pointee_<Param_>>() != kFloat || has_its_items_<Param_>());
+               (Its_ != kFloat_ || IsScratch_ || kind_<pointee_<Param_>>() != kFloat_ || has_its_items_<Param_>());
     }
     template <class> static constexpr bool is_direct_() { return true; }
     template <class Param_> static constexpr bool suits_(int form_) {
-        return kind_<Param_>() == kPointer &&
+        return kind_<Param_>() == kPointer_ &&
                (!Bytes_ || has_its_items_<Param_>() ||
                 (form_ == kLoose &&
-                 (IsScratch_ || kind_<pointee_<Param_>>() == kAggregate || size_<pointee_<Param_>>(0) == 1)));
+                 (IsScratch_ || kind_<pointee_<Param_>>() == kAggregate_ || size_<pointee_<Param_>>(0) == 1)));
     }
     template <class Param_> static constexpr bool holds_() {
-        return kind_<Param_>() != kPointer && size_<Param_>(0) == Bytes_ && has_its_items_<Param_>();
+        return kind_<Param_>() != kPointer_ && size_<Param_>(0) == Bytes_ && has_its_items_<Param_>();
     }
     template <int Form_> Offer_<Array_, Form_> in_(Tag_<Form_>, long) const { return {*this}; }
     template <int Form_>
-    typename If_<Form_ <= kNaturalArrays && Bytes_ != 0 && Its_ != kBits, Type_ *>::Is_ in_(Tag_<Form_>, int) const {
+    typename If_<Form_ <= kNaturalArrays && Bytes_ != 0 && Its_ != kBits_, Type_ *>::Is_ in_(Tag_<Form_>, int) const {
         return (Type_ *)value_;
     }
 };
@@ -186,7 +186,7 @@ template <int Launch_, class Callee_, class Found_, class... Args_> struct Call_
                                  : takes_all_<kExact>()                       ? kExact
                                                                               : kLoose;
     static_assert(Require_<kForm != kLoose || takes_all_<kLoose>(), Launch_, kNoOverload, void>::kMet, "");
-    static constexpr bool kIsDirect = false;
+    static constexpr bool kIsDirect_ = false;
     static void with_(Args_... args_) { Callee_::farm_call(args_.in_(Tag_<kForm>(), 0)...); }
 };
 
@@ -202,8 +202,8 @@ struct Call_<Launch_, Callee_, Signature_<Result_, Params_...>, Args_...> {
                            Result_(Params_...)>::kMet, "");
     static_assert(all_(Require_<Args_::template fits_<param_<Args_>>(), Launch_, Args_::kAt, param_<Args_>>::kMet...), "");
     /* Whether a C caller with the flat args could call the function itself. */
-    static constexpr bool kIsDirect = sizeof...(Args_) == sizeof...(Params_) &&
-                                      (!size_<Result_>(0) || kind_<Result_>() != kAggregate) &&
+    static constexpr bool kIsDirect_ = sizeof...(Args_) == sizeof...(Params_) &&
+                                      (!size_<Result_>(0) || kind_<Result_>() != kAggregate_) &&
                                       all_(Args_::template is_direct_<param_<Args_>>()...);
     static void with_(Args_... args_) {
         Callee_::farm_call(

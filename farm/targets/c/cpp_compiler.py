@@ -6,9 +6,8 @@ import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 
-from farm.records.digest import FileDigests
+from farm.records.digest import FileDigests, choice_key, chosen_command, file_digests
 from farm.records.errors import FarmError
-from farm.workers import commands
 
 _DRIVERS = {"gcc": "g++", "clang": "clang++", "cc": "c++", "icx": "icpx", "icc": "icpc", "mpicc": "mpicxx"}
 _DRIVER = re.compile(rf"(?<![^/-])({'|'.join(_DRIVERS)})(?=(-[\d.]+)?$)")  # as in /opt/bin/aarch64-linux-gnu-gcc-12
@@ -25,7 +24,7 @@ def _default(c_compiler: Sequence[str]) -> str:
 def cpp_compiler(c_compiler: Sequence[str]) -> tuple[str, ...]:
     """The command in CXX, or else the driver that goes with the C compiler."""
     try:
-        command = commands.chosen("CXX", _default(c_compiler))
+        command = chosen_command("CXX", _default(c_compiler))
     except ValueError as error:
         raise FarmError(f"CXX is not a command: {error}") from None
     if shutil.which(command[0]):
@@ -37,7 +36,7 @@ def cpp_compiler(c_compiler: Sequence[str]) -> tuple[str, ...]:
 
 def cpp_compiler_key(c_compiler: Sequence[str]) -> FileDigests:
     """For `Build.reads`."""
-    return commands.read_digests([commands.choice("CXX", _default(c_compiler))])
+    return file_digests([choice_key("CXX", _default(c_compiler))])
 
 
 def _without(flags: Sequence[str], *options: str) -> Iterator[str]:

@@ -36,8 +36,8 @@ def base_name(function: str) -> str:
 def _kind(arg: Arg) -> str:
     """As call.hpp names it."""
     if arg.dtype in ("float32", "float64"):
-        return "kFloat"
-    return "kInteger" if re.search("int|bool", arg.dtype) else "kBits"
+        return "kFloat_"
+    return "kInteger_" if re.search("int|bool", arg.dtype) else "kBits_"
 
 
 class EntryWriter:
@@ -82,7 +82,7 @@ class EntryWriter:
 
     def _heading(self, name: str, is_cpp: bool, visibility: str = "hidden") -> str:
         parameters = ", ".join(f"{self._type(arg, is_cpp)} {self._variables[arg.name]}" for arg in self._job.args)
-        heading = f'__attribute__((visibility("{visibility}"))) void {name}({parameters})'
+        heading = f'__attribute__((__visibility__("{visibility}"))) void {name}({parameters})'
         # An exception then ends the process with its message, whoever the caller is.
         return f'extern "C" {heading} noexcept' if is_cpp else heading
 
@@ -102,12 +102,12 @@ class EntryWriter:
             arg = self._args[field]
             size = 8 if arg.is_buffer else DTYPE_BYTES[arg.dtype]
             align = next(1 << power for power in range(32) if end + -end % (1 << power) >= offset)
-            attribute = f" __attribute__((aligned({align})))" * (align > 1)
+            attribute = f" __attribute__((__aligned__({align})))" * (align > 1)
             fields.append(f"{self._type(arg, is_cpp)} farm_f{number}{attribute};")
             end = offset + size
         values = ", ".join(self._variables[field] for _, field in struct.fields)
         return [
-            f"    struct __attribute__((aligned({struct.align}))) {name}_t {{ {' '.join(fields)} }};",
+            f"    struct __attribute__((__aligned__({struct.align}))) {name}_t {{ {' '.join(fields)} }};",
             f"    struct {name}_t {name} = {{{values}}};",
         ]
 
@@ -140,12 +140,12 @@ class EntryWriter:
 
     def _holder(self, at: int, passed: str | Struct, own_type: str) -> str:
         if isinstance(passed, Struct):
-            return f"kernelfarm::Value_<{at}, kernelfarm::kAggregate, {own_type}>"
+            return f"kernelfarm::Value_<{at}, kernelfarm::kAggregate_, {own_type}>"
         if (arg := self._args[passed]).is_null:
-            return f"kernelfarm::Array_<{at}, kernelfarm::kBits, void, 0, false>"
+            return f"kernelfarm::Array_<{at}, kernelfarm::kBits_, void, 0, false>"
         if not arg.is_buffer:
             return f"kernelfarm::Value_<{at}, kernelfarm::{_kind(arg)}, {own_type}>"
-        item = f"kernelfarm::Bits_<{DTYPE_BYTES[arg.dtype]}>" if _kind(arg) == "kBits" else self._types[arg.dtype]
+        item = f"kernelfarm::Bits_<{DTYPE_BYTES[arg.dtype]}>" if _kind(arg) == "kBits_" else self._types[arg.dtype]
         facts = ["bool" if arg.dtype == "bool" else item, arg.nbytes, str(arg.role == "scratch").lower()]
         return f"kernelfarm::Array_<{at}, kernelfarm::{_kind(arg)}, {', '.join(map(str, facts))}>"
 
@@ -157,7 +157,7 @@ class EntryWriter:
         values = ", ".join("{nullptr}" if each in nulls else f"{{{each}}}" for each in variables)
         callee, call = f"farm_callee{number}", f"({function})(static_cast<farm_T &&>(farm_given)...)"
         caller = f"kernelfarm::farm_caller<{', '.join([str(number), callee, *holders])}>"
-        direct = f'extern "C" __attribute__((section("{DIRECT}"), visibility("default"))) const bool {DIRECT_SYMBOL}'
+        direct = f'extern "C" __attribute__((__section__("{DIRECT}"), __visibility__("default"))) const bool'
         return [
             f"namespace {{ struct {callee} {{",
             "    template <class farm_T> static auto farm_only(farm_T farm_tag)",
@@ -169,7 +169,7 @@ class EntryWriter:
             *lines,
             f"    {caller}::with_({values});",
             "}",
-            f"{direct} = {caller}::kIsDirect;" if is_flat(self._job) else "",
+            f"{direct} {DIRECT_SYMBOL} = {caller}::kIsDirect_;" if is_flat(self._job) else "",
         ]
 
 

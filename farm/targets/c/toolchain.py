@@ -20,7 +20,7 @@ from farm.records.measurement import CandidateError
 from farm.targets.c import entry, misfit
 from farm.targets.c.cpp_compiler import c_object_flags, cpp_compiler, cpp_compiler_key, cpp_flags
 from farm.workers.building import elf
-from farm.workers.building.dependencies import run_compiler
+from farm.workers.building.dependencies import record, run_compiler
 from farm.workers.building.source import CPP_SUFFIXES, candidate_files, defines, write_files
 from farm.workers.building.tool import run_tool
 
@@ -194,6 +194,7 @@ def _steps(job: BuildJob, compiled: Mapping[str, str], options: list[str], funct
             steps.append((compiler(), [*options, "-fPIC", "-c", name, "-o", f"{name}.o", *for_c * (name != _THREADS)]))
         words = ["-std=gnu++17", *cpp_flags([f"{word}.o" if word in in_c else word for word in words])]
         linker = cpp_compiler(compiler())
+        record(cpp_compiler_key(compiler()))
     link = [*_LINK, _PRUNE, *_keeping_float_modes([*linker, *flags], function)]
     return [*steps, (linker, [*options, *link, *words, "-lm"])]
 
@@ -205,9 +206,10 @@ def _wrapped(job: BuildJob, threads: int, folder: Path, renames: bool) -> _Libra
     uses_openmp, function = _uses_openmp(job, files), job.entry if renames else _ENTRY
     units = [main, *(each for each in _inputs(job) if each.endswith((".c", *CPP_SUFFIXES)))]
     prelude = f"#define {job.entry} {_INNER}" * renames
-    files |= entry.EntryWriter(job, SCALAR_TYPES).write(files, units, _LAUNCHES if uses_openmp else _ENTRY, prelude)
+    written = entry.EntryWriter(job, SCALAR_TYPES).write(files, units, _LAUNCHES if uses_openmp else _ENTRY, prelude)
     compiled = {name: name for name in [main, *_inputs(job)]}
-    compiled |= {unit: its for at, unit in enumerate(units) if (its := entry.unit_name(at, unit)) in files}
+    compiled |= {unit: its for at, unit in enumerate(units) if (its := entry.unit_name(at, unit)) in written}
+    files |= written
     if uses_openmp:
         files[_THREADS], compiled[_THREADS] = _threads_wrapper(job, threads, function, _LAUNCHES), _THREADS
         options.append("-fopenmp")
@@ -271,7 +273,6 @@ def build(job: BuildJob, folder: Path) -> Build:
         threads=threads,
         resources={"code_bytes": elf.code_bytes(library.binary)},
         support=support_for(job.args),
-        reads=cpp_compiler_key(compiler()) if _has_cpp(job) else {},
     )
 
 

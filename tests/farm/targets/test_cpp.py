@@ -101,18 +101,18 @@ def test_args_that_do_not_fit_the_signature_are_a_launch_error(project, compiler
             assert (failure.status, expected in failure.error) == ("launch_error", True), failure.error
 
 
-PROGRAM = f"""
+PROGRAM = """
 #include <stdexcept>
-struct Two {{ float value; Two() {{ static volatile float two = 2; value = two; }} ~Two() {{ value = 0; }} }} two;
+struct Two { float value; Two() { static volatile float two = 2; value = two; } ~Two() { value = 0; } } two;
 void elsewhere(float *);
 extern int table[];
-int unrelated(float *y) {{ elsewhere(y); return table[1]; }}
-extern "C" void twice(float *y, const float *x) {{
+int unrelated(float *y) { elsewhere(y); return table[1]; }
+extern "C" void twice(float *y, const float *x) {
     if (FAULT == 1) throw std::length_error("too long a row");
     if (FAULT == 2) unrelated(y);
     for (int i = 0; i < N; i++) y[i] = two.value * x[i];
-}}
-int main() {{ return unrelated(nullptr); }}
+}
+int main() { return unrelated(nullptr); }
 """
 
 
@@ -156,7 +156,8 @@ typedef struct { int n; float a; double b; } Mixed;
 typedef struct { struct { double d; char c; } inner; short s; const float *x; float *none; } Large;
 typedef struct { float a; float b __attribute__((aligned(8))); } Padded;
 static void twice(Floats f, Mixed m, Large l, Padded p, double *y) {
-    double all[] = {f.a, f.b, (double)m.n, m.a, m.b, l.inner.d, (double)l.inner.c, (double)l.s, l.x[3], l.none ? 1. : 0., p.a, p.b};
+    double all[] = {f.a, f.b, (double)m.n, m.a, m.b, l.inner.d, (double)l.inner.c, (double)l.s,
+                    l.x[3], l.none ? 1. : 0., p.a, p.b};
     for (int i = 0; i < 12; i++) y[i] = all[i];
 }
 """
@@ -234,6 +235,15 @@ int main(void) {
     }
 }
 """
+DIRECT_CALLER = """
+void farm_entry(float *y, const float *x, float gain, int n, int *marks, const float *bias, float step);
+int main(void) {
+    _Alignas(64) float x[N] = {4}, y[N];
+    _Alignas(64) int marks[2] = {7, 7};
+    farm_entry(y, x, 3, N, marks, 0, 0.1f);
+    return y[0];
+}
+"""
 needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 
 
@@ -257,8 +267,8 @@ def test_tunes_threads_and_exports_launches_with_scratch_a_struct_and_a_null_poi
     }
     project.farm("export", "twice", "--to", "out")
     x = np.arange(64, dtype=np.float32)
-    for n, folder in ((32, "out"), (64, "out")):
-        np.testing.assert_array_equal(farm.load(project.folder / folder)(x[:n]), 2 * x[:n])
+    for n in (32, 64):
+        np.testing.assert_array_equal(farm.load(project.folder / "out")(x[:n]), 2 * x[:n])
     project.write("caller.c", CALLER)
     command = "cc caller.c out/dispatch.c -o caller -pthread -ldl -lm && OMP_NUM_THREADS=5 ./caller"
     assert subprocess.check_output(command, shell=True, cwd=project.folder, text=True) == "0 93\n0 189\n"
@@ -269,6 +279,9 @@ def test_tunes_threads_and_exports_launches_with_scratch_a_struct_and_a_null_poi
     subprocess.run(manifest["build_command"], shell=True, cwd=one, check=True)
     n = manifest["shape"]["N"]
     np.testing.assert_array_equal(farm.load(one)(x[:n], 5, n, 0.1), 5 * x[:n])
+    project.write("direct.c", DIRECT_CALLER)
+    command = f"cc -DN={n} direct.c out/0/kernel.so -o direct && OMP_NUM_THREADS=5 ./direct"
+    assert subprocess.run(command, shell=True, cwd=project.folder).returncode == 12
 
 
 @needs_two_cores
