@@ -12,7 +12,7 @@ template <int Launch_, int At_, class Found_> struct farm_misfit;
 namespace kernelfarm {
 
 enum { kWrongCount = -1, kNoOverload = -2 }; /* in the place of an arg's */
-enum Kind_ { kPointer_, kInteger_, kFloat_, kAggregate_, kBits_ }; /* kBits_: a number that C++ has no standard type for */
+enum Kind_ { kPointer_, kInteger_, kFloat_, kAggregate_, kBits_ }; /* the last: a number with no standard type */
 enum { kNatural, kNaturalArrays, kExact, kLoose, kAnything, kNothing }; /* how args are offered to overloads */
 
 template <int> struct Tag_ {};
@@ -128,8 +128,9 @@ template <int At_, Kind_ Its_, class Type_, __SIZE_TYPE__ Bytes_, bool IsScratch
     }
     /* Kernels do read arrays as bytes, words and vectors, but not floats as doubles. */
     template <class Param_> static constexpr bool fits_() {
-        return (kind_<Param_>() == kPointer_ || (Bare_<Param_>::kRefers && Bytes_ && size_<bare_<Param_>>(0) <= Bytes_ &&
-                                                Facts_<pointee_<Param_>>::kIsPlain)) &&
+        return (kind_<Param_>() == kPointer_ ||
+                (Bare_<Param_>::kRefers && Bytes_ && size_<bare_<Param_>>(0) <= Bytes_ &&
+                 Facts_<pointee_<Param_>>::kIsPlain)) &&
                (Its_ != kFloat_ || IsScratch_ || kind_<pointee_<Param_>>() != kFloat_ || has_its_items_<Param_>());
     }
     template <class> static constexpr bool is_direct_() { return true; }
@@ -200,7 +201,8 @@ struct Call_<Launch_, Callee_, Signature_<Result_, Params_...>, Args_...> {
     };
     static_assert(Require_<Counted_<(sizeof...(Args_) < sizeof...(Params_))>::kIsRight, Launch_, kWrongCount,
                            Result_(Params_...)>::kMet, "");
-    static_assert(all_(Require_<Args_::template fits_<param_<Args_>>(), Launch_, Args_::kAt, param_<Args_>>::kMet...), "");
+    static_assert(all_(Require_<Args_::template fits_<param_<Args_>>(), Launch_, Args_::kAt,
+                                param_<Args_>>::kMet...), "");
     /* Whether a C caller with the flat args could call the function itself. */
     static constexpr bool kIsDirect_ = sizeof...(Args_) == sizeof...(Params_) &&
                                       (!size_<Result_>(0) || kind_<Result_>() != kAggregate_) &&

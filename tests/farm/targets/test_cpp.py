@@ -125,19 +125,20 @@ def test_a_file_of_a_larger_program_tunes_as_it_is(project, compiler):
         assert (missing.status, "elsewhere" in missing.error) == ("compile_error", True), missing.error
 
 
-def test_a_c_entry_may_be_static_or_inline_or_beside_what_does_not_link(project, compiler):
+def test_a_c_entry_may_be_static_or_inline_or_beside_what_does_not_link(project):
     source = f"void lacking(void);\nHOW void twice(float *y, float *x) {{ {LOOP} }}\n"
     source += "#if OTHER\nvoid other(void) { lacking(); }\n#endif"
     params = {"HOW": ["static", "inline", "extern"], "OTHER": [0, 1]}
-    with Rig(own_kernel(project, source, params=params), None, compiler) as rig:
+    with Rig(own_kernel(project, source, params=params)) as rig:
         for config in ({}, {"HOW": "inline"}, {"HOW": "extern", "OTHER": 1}):
             require_ok(rig, **config)
         assert sorted(rig.build(HOW="extern").files) == ["kernel.c", "kernel.so"]
 
 
 @pytest.mark.parametrize("main", ["first.c", "second.cpp"])
-def test_c_and_cpp_files_each_keep_their_language(project, compiler, main):
-    project.write("first.c", "void first(float *restrict new, void *x) { float *y = x; " + "new[0] = y[0] * N; }")
+def test_c_and_cpp_files_each_keep_their_language(project, main):
+    tools.require("clang++")  # which refuses a flag for the other language
+    project.write("first.c", "void first(float *restrict new, void *x) { float *y = x; new[0] = y[0] * N; }")
     source = "namespace { void second(float &y) { y *= 3; } }"
     project.write("second.cpp", source)
     project.write("own.py", "def f(x, **_):\n    return x[:1] * 3000\n")
@@ -146,7 +147,7 @@ def test_c_and_cpp_files_each_keep_their_language(project, compiler, main):
     spec = project.spec(
         main, entry=None, launches=launches, flags=flags, reference="own.py:f", args=[Y | {"shape": [1]}, X]
     )
-    with Rig(spec, None, compiler) as rig:
+    with Rig(spec, None, {"CC": "clang", "CXX": ""}) as rig:
         require_ok(rig)
 
 
@@ -164,7 +165,7 @@ static void twice(Floats f, Mixed m, Large l, Padded p, double *y) {
 
 
 @pytest.mark.parametrize("kernel", ["own.c", "own.cpp"])
-def test_structs_are_passed_by_value(project, compiler, kernel):
+def test_structs_are_passed_by_value(project, kernel):
     def fields(first, **dtypes):
         return [{"name": name, "dtype": dtype, "value": at} for at, (name, dtype) in enumerate(dtypes.items(), first)]
 
@@ -177,7 +178,7 @@ def test_structs_are_passed_by_value(project, compiler, kernel):
         {"name": "p", "fields": [*fields(10, a="float32"), fields(11, b="float32")[0] | {"align": 8}]},
         Y | {"dtype": "float64", "shape": [12]},
     ]
-    with Rig(own_kernel(project, STRUCTS, "[*range(1, 10), 0, 10, 11]", kernel, args=args), None, compiler) as rig:
+    with Rig(own_kernel(project, STRUCTS, "[*range(1, 10), 0, 10, 11]", kernel, args=args)) as rig:
         require_ok(rig)
 
 
