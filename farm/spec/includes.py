@@ -83,7 +83,8 @@ class Includes:
         for path, its in scanned.items():
             sizes[home[path]] += its.size
         large = {each for each in folders if files[each] > LIBRARY_FILES or sizes[each] > LIBRARY_BYTES}
-        reached = {path for path in scanned if home[path] in large} - {self._real_path(source)}
+        inside = tuple(each + "/" for each in large)
+        reached = {path for path in scanned if path.startswith(inside)} - {self._real_path(source)}
         while reached:
             self._staying |= reached
             reached = {each for path in reached for each in scanned[path].included} - self._staying

@@ -37,12 +37,16 @@ def extracted(ptx: str, wanted: Collection[str]) -> str:
     by_name: dict[str | None, list[str]] = {}
     for name, text in statements:
         by_name.setdefault(name, []).append(text)
-    kept: set[str | None] = set()
-    reached: set[str | None] = {None, *wanted}
-    while reached:
-        kept |= reached
-        texts = (_COMMENT.sub("", text) for name in reached for text in by_name.get(name, ()))
-        reached = {name for text in texts for name in _NAME.findall(text) if name in by_name and name not in kept}
+    used: set[str | None] = set()
+    unread: list[str | None] = [None, *wanted]
+    while unread:
+        code = _COMMENT.sub("", "".join(by_name.get(name := unread.pop(), ())))
+        unread += (new := (by_name.keys() & _NAME.findall(code)) - used - {name})
+        used |= new
+    # What nothing refers to needs no declaration before its definition.
+    defined = {name: by_name[name][-1] for name in wanted if name in by_name}
     return "".join(
-        _INTERNAL.sub(".visible ", text, 1) if name in wanted else text for name, text in statements if name in kept
+        _INTERNAL.sub(".visible ", text, 1) if name in defined else text
+        for name, text in statements
+        if name is None or name in used or text is defined.get(name)
     )
