@@ -85,7 +85,7 @@ def _spec_case(spec: Path) -> None:
 
 @benchmark
 def main(names: Names = None, include: Annotated[list[str] | None, typer.Option()] = None) -> None:
-    """A name is std, cub, cutlass, torch, or the path of a spec. --include adds a folder of headers to the first four."""
+    """A name is std, cub, cutlass, torch, or the path of a spec. --include adds a folder of headers."""
     for name in names or _HEADERS:
         if name in _HEADERS:
             _own_case(name, [os.path.abspath(each) for each in include or ()])

@@ -65,15 +65,14 @@ def _pickers(name: str, launch: Launch, args: Mapping[str, Arg]) -> str:
         return [arg and of(arg) for arg in passed]
 
     tried = [signature(const, with_scalars) for with_scalars in (True, False) for const in ("const ", "")]
-    lines = [
-        f"template <class... A> constexpr auto {name}(void (*f)(A...), kernelfarm_rank<5>) -> decltype(f) {{ return f; }}"
-    ]
+    ending = " -> decltype(f) { return f; }"
+    lines = [f"template <class... A> constexpr auto {name}(void (*f)(A...), kernelfarm_rank<5>){ending}"]
     for rank, types in zip(range(4, -1, -1), [*tried, [None] * len(passed)], strict=True):
         deduced = "".join(f"class A{at}, " for at, each in enumerate(types) if not each)
         parameters = ", ".join(each or f"A{at}" for at, each in enumerate(types))
         lines.append(
             f"template <{deduced}int = 0> constexpr auto {name}(void (*f)({parameters}), kernelfarm_rank<{rank}>)"
-            " -> decltype(f) { return f; }"
+            + ending
         )
     return "\n".join(lines)
 

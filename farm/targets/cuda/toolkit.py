@@ -122,7 +122,7 @@ def nvcc() -> Part:
             return part
     remedy = REMEDY
     if ptxas.version[0] == 12:
-        remedy = f"CUDA 12's wheels have none, so install a CUDA toolkit up to {dotted(ptxas.version[:2])}, and set CUDA_HOME"
+        remedy = f"CUDA 12's wheels have none, so set CUDA_HOME to a CUDA toolkit up to {dotted(ptxas.version[:2])}"
     raise WorkerError(f"this source needs nvcc, which was not found; {remedy}")
 
 

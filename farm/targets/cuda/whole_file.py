@@ -17,7 +17,7 @@ from farm.records.digest import FileDigests, digest, file_digests
 from farm.records.job import BuildJob
 from farm.records.kernel import Launch
 from farm.records.measurement import CandidateError, WorkerError
-from farm.targets.cuda import nvcc, nvcc_source, toolkit
+from farm.targets.cuda import elision, nvcc, nvcc_source, toolkit
 from farm.targets.cuda.extraction import extracted
 from farm.targets.cuda.nvrtc import SOURCE
 from farm.workers.building import dependencies
@@ -30,6 +30,8 @@ from ptxopt.file_cache import FileCache
 TIMEOUT_S = 600.0  # of one compile, unless the spec sets its own
 
 _LIGHT_BYTES = 100_000  # a kernel with less PTX costs little beside the headers
+_ERROR = re.compile(r"\): (?:catastrophic )?error.*")
+_OF_ANY_TEXT = re.compile(r"static assertion failed|is undefined")  # errors that no elision brings about
 _AMBIGUOUS = (
     "\nThe entry names no kernel, or several that `args` does not tell apart. Give all of its template arguments."
 )
@@ -69,24 +71,25 @@ class _Compiler:
             with child.paused():
                 stack.enter_context(self.cache.making(key := self._key_of(launches)))
             if not (result := self._kept(key)):
-                result = self._compile(nvcc_source.markers(launches, self._job.args))
+                result = self._compile(launches)
                 self.cache.put(key, pickle.dumps(result))
         return result
 
-    def _compile(self, markers: bytes) -> Compiled:
+    def _compile(self, launches: Sequence[Launch]) -> Compiled:
+        markers = nvcc_source.markers(launches, self._job.args)
         job, texts = self._job, [self._job.sources.main, *self._job.sources.files.values()]
         # A macro that the source does not use is meant for a header.
         hidden = [name for name in job.macros if any(mentions(text, name) for text in [*texts, markers])]
         while True:
-            result, needed = self._attempt(markers, hidden)
+            result, needed = self._attempt(launches, hidden)
             if result and not needed:
                 return result
             hidden = [name for name in hidden if name not in needed]
 
-    def _attempt(self, markers: bytes, hidden: Sequence[str]) -> tuple[Compiled | None, list[str]]:
+    def _attempt(self, launches: Sequence[Launch], hidden: Sequence[str]) -> tuple[Compiled | None, list[str]]:
         """With those of the hidden macros that a header turns out to want."""
         files = nvcc_source.shielded(self._files, hidden)
-        write_files({**files, SOURCE: files[SOURCE] + markers}, self._folder)
+        write_files({**files, SOURCE: files[SOURCE] + nvcc_source.markers(launches, self._job.args)}, self._folder)
         steps = nvcc.steps(self._options, self._folder)
         try:
             headers = steps.preprocess()
@@ -100,19 +103,25 @@ class _Compiler:
         shown = {name: value for name, value in self._job.macros.items() if name not in hidden}
         dependencies.refuse_redefinitions(steps.preprocessor, self._folder, reads := file_digests(headers), shown)
         programs = file_digests(steps.programs)
-        key = digest(self._setting, programs, steps.preprocessed.read_bytes().replace(bytes(self._folder), b""))
-        result = self._kept(key) or self._translated(steps, key)
+        whole = steps.preprocessed.read_bytes()
+        kernels = [word for each in launches for word in re.findall(r"\w+", each.function.partition("<")[0])[-1:]]
+        result = self._translated(steps, programs, elision.elided(whole, kernels))
+        if elision.MARK in result.ptx or not all(map(_OF_ANY_TEXT.search, _ERROR.findall(result.error or ""))):
+            result = self._translated(steps, programs, whole)
         result = dataclasses.replace(result, reads={**dependencies.shadows(self._folder), **reads, **programs})
         undefined = re.findall(r'(?m)^/.*identifier "(\w+)" is undefined', result.error or "")
         return result, [name for name in hidden if name in undefined]
 
-    def _translated(self, steps: nvcc.Steps, key: str) -> Compiled:
+    def _translated(self, steps: nvcc.Steps, programs: FileDigests, text: bytes) -> Compiled:
+        if kept := self._kept(key := digest(self._setting, programs, text.replace(bytes(self._folder), b""))):
+            return kept
+        steps.preprocessed.write_bytes(text)
         is_patient = not self._job.has_own_timeout
         try:
             with child.paused() if is_patient else contextlib.nullcontext():
                 ptx = steps.compile(max(TIMEOUT_S, self._job.timeout_s) if is_patient else None)
         except CandidateError as error:
-            if not re.search(r"\): (catastrophic )?error", error.message):
+            if not _ERROR.search(error.message):
                 raise  # it ran out of time or memory, which another try may not
             is_ambiguous = f'overloaded function "{nvcc_source.PICK}' in error.message
             message = error.message.partition("entry(1): error: no instance")[0] if is_ambiguous else error.message

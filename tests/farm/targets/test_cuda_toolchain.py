@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 
 from farm.records.candidate import Candidate
-from farm.records.device import Device, DeviceType
 from farm.records.measurement import CandidateError
 from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
@@ -18,15 +17,11 @@ from farm.targets.cuda import toolchain as cuda_toolchain
 from farm.tuning.measurer import Measurer
 from farm.workers.executors.messages import Done
 from tests import corpus
+from tests.support.gpu_model import gpu_model
 from tests.support.project import DOUBLE_ARGS, ROOT
 
 LAUNCH = {"grid": ["ceil_div(N, 128)"], "block": [128]}
 BODY = "(float *y, const float *x) { int i = blockIdx.x * 128 + threadIdx.x; if (i < N) y[i] = 2 * x[i]; }"
-
-
-def gpu_model(arch="sm_86"):
-    limits = {"capability": int(arch[3:]), "multiprocessors": 80, "max_threads": 1024, "shared_bytes": 65536}
-    return DeviceType(Device("cuda", "GPU", arch, "", 1 << 34, limits | {"l2_bytes": 1 << 22}), "")
 
 
 def build_spec(spec, folder, arch="sm_86", shape=None, **config):

@@ -15,7 +15,7 @@ from farm.spec.problem import Problem
 from farm.targets import TARGETS
 from farm.targets.cuda import nvcc, nvcc_flags, nvrtc, toolkit
 from farm.workers import sandboxed
-from tests.farm.targets.test_cuda_toolchain import gpu_model
+from tests.support.gpu_model import gpu_model
 from tests.support.project import DOUBLE_ARGS, KERNELS
 from tests.support.rig import Rig
 
@@ -154,6 +154,25 @@ def test_headers_that_travel_keep_the_preprocessors_rules(build, project):
     project.write("b/wrapped.h", "#ifndef AGAIN\n#define AGAIN\n#include __FILE__\n#else\nenum { one = 1 };\n#endif\n")
     built = build("#include <wrapped.h>\n" + TWICE % "F * one", params={"F": [2]}, flags=["-Ia", "-Ib"])
     assert built.code == build(TWICE % 2).code
+
+
+def test_host_code_and_other_kernels_are_not_compiled_and_lines_keep_their_numbers(build, compiles):
+    source = """#include <cstddef>
+        struct Host { int a; void (*call)(void *){nullptr}; Host() : a{1} { static_assert(sizeof(a) == 0, "}"); } };
+        struct Two { int a, b; constexpr Two() : a{'{'}, b(2) {} };
+        __global__ void other() { static_assert(UNUSED == 0); }
+        int main() { return cudaDeviceSynchronize() + R"(})"[1'0 - 1'0]; }
+        constexpr int two = Two().b;
+        """
+    builds = [build(source + TWICE % "two", {"UNUSED": each}, params={"UNUSED": [1, 2]}) for each in (1, 2)]
+    assert compiles == ["NVRTC", "nvcc"]
+    assert builds[0].code == builds[1].code == build(TWICE % 2).code
+    assert build(source + TWICE % "oops", params={"UNUSED": [1]}).error.startswith("own.cu(7): error")
+
+
+def test_a_device_function_that_looks_like_a_hosts_is_compiled_after_all(build):
+    source = "struct Two { __device__ static float get(); };\nfloat Two::get() { return 2; }\n" + HOST
+    assert build(source + TWICE % "Two::get()").code == build(TWICE % 2).code
 
 
 def test_flags_go_to_the_compiler_that_has_a_use_for_them():
