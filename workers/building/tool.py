@@ -27,7 +27,7 @@ def compile_error(log: str) -> CandidateError:
     """A compiler's log as a failure. A long one is cut so that the first error is kept."""
     log = log.strip()
     if len(log) > MESSAGE_CHARS:
-        first = re.search(r"^.*\berror\b", log, re.MULTILINE)
+        first = re.search(r"^.*\b(error|undefined reference)\b", log, re.MULTILINE)
         log = log[first.start() if first else 0 :][:MESSAGE_CHARS] + " ..."
     return CandidateError("compile_error", log)
 

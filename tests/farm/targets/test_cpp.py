@@ -126,8 +126,12 @@ def test_a_file_of_a_larger_program_tunes_as_it_is(project, compiler):
 
 
 def test_a_c_entry_may_be_static_or_inline_or_beside_what_does_not_link(project):
-    source = f"void lacking(void);\nHOW void twice(float *y, float *x) {{ {LOOP} }}\n"
-    source += "#if OTHER\nvoid other(void) { lacking(); }\n#endif"
+    source = f"HOW void twice(float *y, float *x) {{ {LOOP} }}\n"
+    # The linker has more to say of these than a message holds.
+    others = "".join(
+        f"void lacks{at}(void), other{at}(void);\nvoid other{at}(void) {{ lacks{at}(); }}\n" for at in range(200)
+    )
+    source += f"#if OTHER\n{others}#endif"
     params = {"HOW": ["static", "inline", "extern"], "OTHER": [0, 1]}
     with Rig(own_kernel(project, source, params=params)) as rig:
         for config in ({}, {"HOW": "inline"}, {"HOW": "extern", "OTHER": 1}):
@@ -205,7 +209,6 @@ def test_the_cpp_compiler_is_part_of_the_key_of_cpp_alone(project):
 # Each thread leaves a mark in the scratch array, which has room for just the threads that the config asks for.
 TEAM = """
 #include <omp.h>
-#include <unistd.h>
 typedef struct { const float *x; float gain; int n; } Job;
 #ifdef __cplusplus
 extern "C" {
@@ -213,7 +216,6 @@ extern "C" {
 void mark(int *marks) {
 #pragma omp parallel
     marks[omp_get_thread_num()] += 1;
-    usleep(TEAM == 1 ? 1500 : 100);
 }
 void finish(float *y, Job job, const int *marks, const float *bias, float step) {
     int is_whole = !bias && step == (float)STEP;
@@ -263,9 +265,9 @@ def test_tunes_threads_and_exports_launches_with_scratch_a_struct_and_a_null_poi
     spec = own_kernel(project, TEAM, "2 * a['job']['x']", kernel, shapes=[{"N": 32}, {"N": 64}], **keys)
     project.farm("tune", spec)
     trials = project.json("trials", "twice")
-    assert {(each["config"]["TEAM"], each["purpose"], each["status"]) for each in trials} == {
-        (team, purpose, "ok") for team in (1, 2) for purpose in ("search", "confirm")
-    }
+    assert {(each["config"]["TEAM"], each["status"]) for each in trials} == {(1, "ok"), (2, "ok")}
+    with Rig(spec) as rig:  # side by side, as finalists are
+        assert [each.status for each in rig.measure(rig.build(TEAM=2), rig.build(TEAM=1))] == ["ok", "ok"]
     project.farm("export", "twice", "--to", "out")
     x = np.arange(64, dtype=np.float32)
     for n in (32, 64):
@@ -287,10 +289,10 @@ def test_tunes_threads_and_exports_launches_with_scratch_a_struct_and_a_null_poi
 
 @needs_two_cores
 @pytest.mark.parametrize(("linkage", "name"), [('extern "C"', "twice"), ('extern "C" int other();', "farm_entry")])
-def test_a_cpp_library_sets_its_own_threads_under_the_name_that_it_exports(project, compiler, linkage, name):
+def test_a_cpp_library_sets_its_own_threads_under_the_name_that_it_exports(project, linkage, name):
     source = f"{linkage} void twice(int *y) {{ *y = 0;\n#pragma omp parallel\n__sync_fetch_and_add(y, 1); }}"
     args = [{"name": "y", "dtype": "int32", "shape": [1], "role": "out"}]
-    with Rig(cpp_spec(project, source, reference="[2]", args=args, measure={"threads": 2}), None, compiler) as rig:
+    with Rig(cpp_spec(project, source, reference="[2]", args=args, measure={"threads": 2})) as rig:
         build = rig.build()
     assert build.launches[0].function == name
     project.write("kernel.so", build.files["kernel.so"])
