@@ -58,7 +58,7 @@ def is_tested(text: bytes, name: str) -> bool:
     if name.encode() not in text:
         return False
     conditions = re.findall(rb"\#[ \t]*(?:if|elif)\w*((?:\\\n|[^\n])*)", text)
-    return mentions(b"\n".join(conditions), name)
+    return mentions(re.sub(rb"\bL'|\(\s*<[^>\n]*>", b" ", b"\n".join(conditions)), name)  # as in L'a' and (<a.h>)
 
 
 def _directives(text: bytes, names: Collection[str]) -> Iterator[re.Match[bytes]]:

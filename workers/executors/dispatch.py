@@ -243,6 +243,7 @@ class Dispatcher:
 
     def _retry(self, job: _Job, reason: str) -> None:
         job.holder, job.attempts = None, job.attempts + 1
-        if job.attempts >= ATTEMPTS:
+        # A build may need a compiler or a library that only one node has.
+        if job.attempts >= max(ATTEMPTS, len(self._states) * isinstance(job.request.job, BuildJob)):
             del self._jobs[job.request.ticket]
             self._deliver(Lost(job.request.ticket, reason))

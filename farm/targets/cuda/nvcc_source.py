@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from farm.records.kernel import Arg, Launch
 from farm.targets.cuda.nvrtc import SOURCE
-from farm.workers.building.macros import declares, without_comments
+from farm.workers.building.macros import declares, is_tested, without_comments
 
 _INCLUDE = re.compile(rb"(?m)^[ \t]*\#[ \t]*include[ \t]*([\"<]([^\"<>\n]+)[\">])")
 _MARKER = re.compile(r"kernelfarm_name_(\d+) = (?:generic\()?([\w$]+)")
@@ -35,6 +35,7 @@ def _hidden(text: bytes, names: Collection[str]) -> bytes:
 def shielded(files: Mapping[str, bytes], names: Sequence[str]) -> dict[str, bytes]:
     """With these macros undefined within the node's headers, and within any header that declares the name itself."""
     shields: dict[bytes, str] = {}
+    untested = [name for name in names if not any(is_tested(text, name) for text in files.values())]
 
     def redirect(match: re.Match[bytes]) -> bytes:
         if match[2].decode(errors="replace") in files:
@@ -44,7 +45,7 @@ def shielded(files: Mapping[str, bytes], names: Sequence[str]) -> dict[str, byte
     def one(file: str, text: bytes) -> bytes:
         if not names or file.endswith((".o", ".a")):
             return text
-        held = [name for name in names if file != SOURCE and name.encode() in text]
+        held = [name for name in untested if file != SOURCE and name.encode() in text]
         code = without_comments(text) if held else b""
         return _hidden(_INCLUDE.sub(redirect, text), [name for name in held if declares(code, name)])
 

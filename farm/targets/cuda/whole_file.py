@@ -105,18 +105,19 @@ class _Compiler:
         programs = file_digests(steps.programs)
         whole = steps.preprocessed.read_bytes()
         kernels = [word for each in launches for word in re.findall(r"\w+", each.function.partition("<")[0])[-1:]]
-        result = self._translated(steps, programs, elision.elided(whole, kernels))
+        # The time that other configs' entries take is not this one's fault.
+        is_patient = not self._job.has_own_timeout or len(launches) > len(self._job.launches)
+        result = self._translated(steps, programs, elision.elided(whole, kernels), is_patient)
         if elision.MARK in result.ptx or not all(map(_OF_ANY_TEXT.search, _ERROR.findall(result.error or ""))):
-            result = self._translated(steps, programs, whole)
+            result = self._translated(steps, programs, whole, is_patient)
         result = dataclasses.replace(result, reads={**dependencies.shadows(self._folder), **reads, **programs})
-        undefined = re.findall(r'(?m)^/.*identifier "(\w+)" is undefined', result.error or "")
+        undefined = re.findall(r'identifier "(\w+)" is undefined', result.error or "")
         return result, [name for name in hidden if name in undefined]
 
-    def _translated(self, steps: nvcc.Steps, programs: FileDigests, text: bytes) -> Compiled:
+    def _translated(self, steps: nvcc.Steps, programs: FileDigests, text: bytes, is_patient: bool) -> Compiled:
         if kept := self._kept(key := digest(self._setting, programs, text.replace(bytes(self._folder), b""))):
             return kept
         steps.preprocessed.write_bytes(text)
-        is_patient = not self._job.has_own_timeout
         try:
             with child.paused() if is_patient else contextlib.nullcontext():
                 ptx = steps.compile(max(TIMEOUT_S, self._job.timeout_s) if is_patient else None)

@@ -158,7 +158,7 @@ def test_headers_that_travel_keep_the_preprocessors_rules(build, project):
 
 def test_host_code_and_other_kernels_are_not_compiled_and_lines_keep_their_numbers(build, compiles):
     source = """#include <cstddef>
-        struct Host { int a; void (*call)(void *){nullptr}; Host() : a{1} { static_assert(sizeof(a) == 0, "}"); } };
+        struct Host { int a; void (*call)(void *){nullptr}; Host() : a(1) { static_assert(sizeof(a) == 0, "}"); } };
         struct Two { int a, b; constexpr Two() : a{'{'}, b(2) {} };
         __global__ void other() { static_assert(UNUSED == 0); }
         int main() { return cudaDeviceSynchronize() + R"(})"[1'0 - 1'0]; }
@@ -173,6 +173,22 @@ def test_host_code_and_other_kernels_are_not_compiled_and_lines_keep_their_numbe
 def test_a_device_function_that_looks_like_a_hosts_is_compiled_after_all(build):
     source = "struct Two { __device__ static float get(); };\nfloat Two::get() { return 2; }\n" + HOST
     assert build(source + TWICE % "Two::get()").code == build(TWICE % 2).code
+
+
+def test_cubs_umbrella_header_takes_macros_that_are_named_like_its_own_parameters(project):
+    source = """#include <cub/cub.cuh>
+        __global__ void twice(float *y, const float *x) {
+            using Load = cub::BlockLoad<float, BLOCK_THREADS, N / BLOCK_THREADS, cub::BLOCK_LOAD_TRANSPOSE>;
+            __shared__ Load::TempStorage storage;
+            float items[N / BLOCK_THREADS];
+            Load(storage).Load(x, items);
+            for (int i = 0; i < N / BLOCK_THREADS; i++) y[threadIdx.x * (N / BLOCK_THREADS) + i] = 2 * items[i];
+        }"""
+    project.write("own.cu", source)
+    keys = {"params": {"BLOCK_THREADS": [64]}, "launch": {"grid": 1, "block": "BLOCK_THREADS"}}
+    with Rig(project.spec("own.cu", **KEYS | keys), emulate="sm_80") as rig:
+        checked = rig.check(rig.build())
+    assert checked.status == "ok", checked.error
 
 
 def test_flags_go_to_the_compiler_that_has_a_use_for_them():
