@@ -68,7 +68,7 @@ def _own_case(name: str, includes: list[str]) -> None:
     ]
     *costs, macro = _costs(kernel, [*space, {"STEP": 2}])
     command = [toolkit.nvcc().path, *flags, "-w", "-DSTEP=1", "-arch=sm_80", "-c", _SOURCE, "-o", new_folder() / "k.o"]
-    plain = seconds(lambda: subprocess.run(command, check=True), _cpu_clock)
+    plain = seconds(lambda: subprocess.run(list(map(str, command)), check=True), _cpu_clock)
     print(
         f"{name}: nvcc -c {plain:.1f} s; the first config {costs[0]:.1f} s, another launch {costs[1]:.2f} s, another "
         f"macro {macro:.1f} s; {len(space)} configs of 8 instantiations {sum(costs):.1f} s"

@@ -63,12 +63,13 @@ def _pickers(name: str, launch: Launch, args: Mapping[str, Arg]) -> str:
                 return f"{const * (arg.role == 'in')}{_TYPES[arg.dtype]} *"
             return _TYPES[arg.dtype] if with_scalars and not arg.is_null else None
 
-        return [arg and of(arg) for arg in passed]
+        return [of(arg) if arg else None for arg in passed]
 
     tried = [signature(const, with_scalars) for with_scalars in (True, False) for const in ("const ", "")]
+    tried.append([None] * len(passed))
     ending = " -> decltype(f) { return f; }"
     lines = [f"template <class... A> constexpr auto {name}(void (*f)(A...), kernelfarm_rank<5>){ending}"]
-    for rank, types in zip(range(4, -1, -1), [*tried, [None] * len(passed)], strict=True):
+    for rank, types in zip(range(4, -1, -1), tried, strict=True):
         deduced = "".join(f"class A{at}, " for at, each in enumerate(types) if not each)
         parameters = ", ".join(each or f"A{at}" for at, each in enumerate(types))
         lines.append(

@@ -31,7 +31,7 @@ TIMEOUT_S = 600.0  # of one compile, unless the spec sets its own
 
 _LIGHT_BYTES = 100_000  # a kernel with less PTX costs little beside the headers
 _ERROR = re.compile(r"\): (?:catastrophic )?error.*")
-_OF_ANY_TEXT = re.compile(r"static assertion failed|is undefined")  # errors that no elision brings about
+_OF_ANY_TEXT = re.compile(r"static assertion failed|is undefined|has no member")  # errors that no elision brings about
 _AMBIGUOUS = (
     "\nThe entry names no kernel, or several that `args` does not tell apart. Give all of its template arguments."
 )
