@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from farm.records.kernel import Arg, Launch
 from farm.targets.cuda.nvrtc import SOURCE
-from farm.workers.building.macros import declares, without_comments
+from farm.workers.building.macros import declares, is_tested, without_comments
 
 _INCLUDE = re.compile(rb"(?m)^[ \t]*\#[ \t]*include[ \t]*([\"<]([^\"<>\n]+)[\">])")
 _MARKER = re.compile(r"kernelfarm_name_(\d+) = (?:generic\()?([\w$]+)")
@@ -35,6 +35,7 @@ def _hidden(text: bytes, names: Collection[str]) -> bytes:
 def shielded(files: Mapping[str, bytes], names: Sequence[str]) -> dict[str, bytes]:
     """With these macros undefined within the node's headers, and within any header that declares the name itself."""
     shields: dict[bytes, str] = {}
+    untested = [name for name in names if not any(is_tested(text, name) for text in files.values())]
 
     def redirect(match: re.Match[bytes]) -> bytes:
         if match[2].decode(errors="replace") in files:
@@ -44,7 +45,7 @@ def shielded(files: Mapping[str, bytes], names: Sequence[str]) -> dict[str, byte
     def one(file: str, text: bytes) -> bytes:
         if not names or file.endswith((".o", ".a")):
             return text
-        held = [name for name in names if file != SOURCE and name.encode() in text]
+        held = [name for name in untested if file != SOURCE and name.encode() in text]
         code = without_comments(text) if held else b""
         return _hidden(_INCLUDE.sub(redirect, text), [name for name in held if declares(code, name)])
 
@@ -62,12 +63,13 @@ def _pickers(name: str, launch: Launch, args: Mapping[str, Arg]) -> str:
                 return f"{const * (arg.role == 'in')}{_TYPES[arg.dtype]} *"
             return _TYPES[arg.dtype] if with_scalars and not arg.is_null else None
 
-        return [arg and of(arg) for arg in passed]
+        return [of(arg) if arg else None for arg in passed]
 
     tried = [signature(const, with_scalars) for with_scalars in (True, False) for const in ("const ", "")]
+    tried.append([None] * len(passed))
     ending = " -> decltype(f) { return f; }"
     lines = [f"template <class... A> constexpr auto {name}(void (*f)(A...), kernelfarm_rank<5>){ending}"]
-    for rank, types in zip(range(4, -1, -1), [*tried, [None] * len(passed)], strict=True):
+    for rank, types in zip(range(4, -1, -1), tried, strict=True):
         deduced = "".join(f"class A{at}, " for at, each in enumerate(types) if not each)
         parameters = ", ".join(each or f"A{at}" for at, each in enumerate(types))
         lines.append(
