@@ -21,6 +21,7 @@ from farm.db.tables import FORMAT_VERSION, VERSION_TABLE
 from farm.records import lock_holders
 from farm.records.errors import FarmError
 from farm.records.extras import import_extra
+from farm.records.spelling import option
 
 T = TypeVar("T")
 
@@ -164,7 +165,9 @@ class Database:
             yield
         except (DBAPIError, sqlite3.Error) as error:
             cause = self._cause(error)
-            raise StoreError(f"cannot {verb} the store {self.location}: {cause}; check --db or FARM_DB") from None
+            raise StoreError(
+                f"cannot {verb} the store {self.location}: {cause}; check {option('db')} or FARM_DB"
+            ) from None
 
     def _create_engine(self, writable: bool) -> Engine:
         path = self.location.path
@@ -182,20 +185,26 @@ class Database:
                 self.location.url, connect_args={key: value for key, value in defaults.items() if key not in given}
             )
         if path.is_dir():
-            raise FarmError(f"the store {path} is a folder; give --db a file's path")
+            raise FarmError(f"the store {path} is a folder; give {option('db')} a file's path")
         if not path.parent.is_dir():
-            raise FarmError(f"cannot open the store {path}: the folder {path.parent} does not exist; check --db")
+            raise FarmError(
+                f"cannot open the store {path}: the folder {path.parent} does not exist; check {option('db')}"
+            )
         if not path.exists():
             return _sqlite_engine(self.location.url if writable else "sqlite://", writable)
         if sqlite_files.is_writable(path):
             sqlite_files.unblock(path)
             return _sqlite_engine(self.location.url, writable)
         if writable:
-            raise StoreError(f"cannot write to the store {path}: it or its folder is read-only; check --db or FARM_DB")
+            raise StoreError(
+                f"cannot write to the store {path}: it or its folder is read-only; check {option('db')} or FARM_DB"
+            )
         try:
             return self._read_only_engine(path)
         except OSError as error:
-            raise StoreError(f"cannot read the store {path}: {error.strerror}; check --db or FARM_DB") from None
+            raise StoreError(
+                f"cannot read the store {path}: {error.strerror}; check {option('db')} or FARM_DB"
+            ) from None
 
     def _read_only_engine(self, path: Path) -> Engine:
         """On a copy, if the store must be recovered or migrated first."""

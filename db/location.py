@@ -10,6 +10,7 @@ from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
 from farm.records.errors import FarmError
+from farm.records.spelling import option
 
 DEFAULT = "farm.db"
 _FORMS = "give a file's path, sqlite:///PATH or postgresql://USER:PASSWORD@HOST/DATABASE"
@@ -26,26 +27,26 @@ class Location:
         """From `--db`, or else FARM_DB, or else the default. No error repeats text that may hold a password."""
         text = os.fspath(given) if given is not None else os.environ.get("FARM_DB") or DEFAULT
         if not text.strip():
-            raise FarmError(f"--db is empty; {_FORMS}")
+            raise FarmError(f"{option('db')} is empty; {_FORMS}")
         if "://" not in text:
             # Taken as a path, a mistyped URL would put its password into a file name.
             if re.search(r"^postgres\w*[:+]|password\s*=|:[^/]*@", text, re.IGNORECASE):
-                raise FarmError(f"--db looks like a database's address, but is not a URL; {_FORMS}")
+                raise FarmError(f"{option('db')} looks like a database's address, but is not a URL; {_FORMS}")
             return cls._of_file(text)
         scheme, _, rest = text.strip().partition("://")
         backend = scheme.lower().partition("+")[0]
         if backend not in ("sqlite", "postgres", "postgresql"):
             named = f" {scheme!r}" if scheme.replace("+", "").isalnum() else ""
-            raise FarmError(f"--db has the unsupported scheme{named}; {_FORMS}")
+            raise FarmError(f"{option('db')} has the unsupported scheme{named}; {_FORMS}")
         # A password may hold @ or / unescaped: it runs to the last @ before the query.
         if backend != "sqlite" and (login := re.match(r"([^:/@]*):(?!\d+/[^@]*\?[^@]*=)(.*)@([^@]*)$", rest)):
             rest = f"{login[1]}:{quote(unquote(login[2]), safe='')}@{login[3]}"
         try:
             url = make_url(f"{'sqlite' if backend == 'sqlite' else 'postgresql+psycopg'}://{rest}")
         except (ArgumentError, ValueError):
-            raise FarmError(f"--db is not a valid URL; {_FORMS}") from None
+            raise FarmError(f"{option('db')} is not a valid URL; {_FORMS}") from None
         if backend == "sqlite" and (url.host or not url.database):
-            raise FarmError(f"--db names no SQLite file; {_FORMS}")
+            raise FarmError(f"{option('db')} names no SQLite file; {_FORMS}")
         return cls._of_file(url.database or "") if backend == "sqlite" else cls(url)
 
     @classmethod

@@ -1,10 +1,10 @@
 """What readers ask of a store. Rows come back as plain dicts."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import Connection, Table, select
+from sqlalchemy import Connection, Table, bindparam, func, select
 
 from farm.db.database import Database
 from farm.db.tables import runs, tasks, trials, winner_files, winners
@@ -72,12 +72,19 @@ def winner_with_files(database: Database, kernel: str, task_id: int) -> tuple[Ro
         return row, dict(connection.execute(query).all())
 
 
+def _among(column: Any, ids: Collection[int]) -> Any:
+    """The numbers are written into the statement, since a database takes only so many parameters."""
+    return column.in_(bindparam(None, list(ids), expanding=True, literal_execute=True))
+
+
 def trial_log(
     database: Database,
     kernel: str | None = None,
     run: int | None = None,
     status: str | None = None,
     more: Sequence[str] = (),
+    task_ids: Collection[int] | None = None,
+    ids: Collection[int] | None = None,
 ) -> Generator[Row, None, None]:
     """Trials in the order stored, streamed. `more` names further columns."""
     if database.empty:
@@ -91,6 +98,7 @@ def trial_log(
             *(trials.c[name] for name in ("error", "spread_ms", "resources", "features", "conditions", "strategy")),
             *((trials if name in trials.c else tasks).c[name] for name in ("policy", *more)),
             runs.c.seed,
+            trials.c.task_id,
         )
         .join_from(trials, tasks)
         .join(runs, runs.c.id == trials.c.run_id)
@@ -99,19 +107,48 @@ def trial_log(
     for column, wanted in ((tasks.c.kernel, kernel), (trials.c.run_id, run), (trials.c.status, status)):
         if wanted is not None:
             query = query.where(column == wanted)
+    # The sum keeps the database from the index of tasks, after which it would sort all rows before it gave the first.
+    for key, among in ((trials.c.task_id + 0, task_ids), (trials.c.id, ids)):
+        if among is not None:
+            query = query.where(_among(key, among))
     with database.reading() as connection:
         for row in connection.execution_options(yield_per=1000).execute(query).mappings():
             yield dict(row)
 
 
-def sound_trials(database: Database, task_id: int) -> list[Row]:
-    """The latest trial of each candidate of a task that has never failed, nor has its machine code. Fastest first."""
-    names = ("config", "transforms", "evidence", "time_ms", "spread_ms", "resources", "conditions", "code", "status")
-    query = select(*(trials.c[name] for name in names)).where(trials.c.task_id == task_id).order_by(trials.c.id)
+def parameter_names(database: Database, task_ids: Collection[int], run: int | None = None) -> list[str]:
+    """Of the tasks' trials. Those of one task in one run all have the same, so only the first is read."""
+    if not task_ids:
+        return []
+    firsts = select(func.min(trials.c.id)).where(_among(trials.c.task_id, task_ids))
+    firsts = (firsts if run is None else firsts.where(trials.c.run_id == run)).group_by(
+        trials.c.task_id, trials.c.run_id
+    )
     with database.reading() as connection:
-        rows = [(digest(row["config"], row["transforms"]), dict(row)) for row in connection.execute(query).mappings()]
-    failed = {each for key, row in rows if row["status"] != "ok" for each in (key, row["code"]) if each}
-    sound = [row for key, row in dict(rows).items() if failed.isdisjoint((key, row["code"]))]
+        configs = connection.scalars(select(trials.c.config).where(trials.c.id.in_(firsts)).order_by(trials.c.id))
+        return list(dict.fromkeys(name for config in configs for name in config))
+
+
+def sound_trials(database: Database, task_id: int, run: int | None = None) -> list[Row]:
+    """The latest trial of each candidate of a task that has never failed, nor has its machine code. Fastest first.
+
+    A disturbed timing stands only where the candidate has no other. `run` narrows the timings, but not the failures.
+    """
+    names = ("config", "transforms", "evidence", "time_ms", "spread_ms", "resources", "conditions", "code", "status")
+    query = select(trials.c.id.label("trial_id"), trials.c.run_id, *(trials.c[name] for name in names))
+    query = query.where(trials.c.task_id == task_id).order_by(trials.c.id)
+    latest: dict[str, Row] = {}
+    failed: set[str] = set()
+    with database.reading() as connection:
+        for row in connection.execution_options(yield_per=1000).execute(query).mappings():
+            key = digest(row["config"], row["transforms"])
+            if row["status"] != "ok":
+                failed.update(filter(None, (key, row["code"])))
+            elif run in (None, row["run_id"]):
+                has_clean = key in latest and "disturbed" not in latest[key]["conditions"]
+                if not (has_clean and "disturbed" in row["conditions"]):
+                    latest[key] = dict(row)
+    sound = [row for key, row in latest.items() if failed.isdisjoint((key, row["code"]))]
     return sorted(sound, key=lambda row: row["time_ms"])
 
 

@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from farm.records.errors import FarmError, NoResultError
+from farm.records.spelling import keywords
 from farm.results.result import Result
 
 if TYPE_CHECKING:
     from farm.search.strategies import Strategy
     from farm.spec.schema import Spec
 
-__all__ = ["FarmError", "NoResultError", "Result", "Spec", "best", "load", "tune"]
+__all__ = ["FarmError", "NoResultError", "Result", "Spec", "best", "load", "trials", "tune"]
 
 _Path = str | os.PathLike[str]
 
@@ -35,6 +36,7 @@ def _from_store(results: list[Result], db: _Path | None) -> list[Result]:
     return results
 
 
+@keywords()
 def tune(
     spec: "_Path | Mapping[str, Any] | Spec",
     *,
@@ -55,12 +57,12 @@ def tune(
     KeyboardInterrupt is raised.
     """
     from farm.spec.loading import load_kernel
-    from farm.text.options import parse_shape
+    from farm.text.options import chosen_device, parse_shape
     from farm.tuning import session
     from farm.tuning.options import SearchOptions
 
     search = SearchOptions.of(trials, time, strategy, seed, policy)
-    options = session.TuneOptions(parse_shape(shape), device, address, db, progress)
+    options = session.TuneOptions(parse_shape(shape), chosen_device(device), address, db, progress)
     outcome = session.tune(load_kernel(spec), search, options)
     if outcome.interrupted:
         raise KeyboardInterrupt
@@ -69,6 +71,7 @@ def tune(
     return _from_store(outcome.results, db)
 
 
+@keywords()
 def best(
     kernel: str | None = None,
     *,
@@ -82,10 +85,35 @@ def best(
     from farm.results import answers
     from farm.text import formatting, options
 
-    question = answers.Question(kernel, options.parse_shape(shape), device, version, nearest)
+    question = answers.Question(kernel, options.parse_shape(shape), options.chosen_device(device), version, nearest)
     return _from_store(answers.best(db, question, formatting.note), db)
 
 
+@keywords()
+def trials(
+    kernel: str | None = None,
+    *,
+    shape: Mapping[str, int] | str | None = None,
+    device: str | None = None,
+    version: str | None = None,
+    run: int | None = None,
+    status: str | None = None,
+    top: int | None = None,
+    db: _Path | None = None,
+) -> list[dict[str, Any]]:
+    """The stored trials, with the columns of `farm trials --csv`: rows that `pandas.DataFrame` takes."""
+    from farm.db.database import Database
+    from farm.db.location import Location
+    from farm.results.trials import StoredTrials, TrialFilter
+    from farm.text import formatting, options
+
+    wanted = TrialFilter(kernel, options.parse_shape(shape), options.chosen_device(device), version, run, status, top)
+    with Database(Location.parse(db), writable=False) as database:
+        _, rows = StoredTrials(database, wanted, formatting.note).table()
+        return list(rows)
+
+
+@keywords()
 def load(
     folder: _Path | Mapping[str, Any], *, target: str | None = None, db: _Path | None = None
 ) -> Callable[..., Any]:

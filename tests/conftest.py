@@ -35,7 +35,7 @@ def pytest_collection_modifyitems(items):
 def _environment(tmp_path_factory):
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="disabled")
     os.environ["FARM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    for name in ("FARM_DB", "RAY_ADDRESS", "CC"):
+    for name in ("FARM_DB", "FARM_DEVICE", "RAY_ADDRESS", "CC"):
         os.environ.pop(name, None)
 
 

@@ -36,7 +36,7 @@ def define(
             ", ".join(key for key, its in signature.parameters.items() if its.default is its.empty and key != "dtype")
             or "none"
         )
-        has = f"the shape has {', '.join(shape)}" if shape else "give `shapes` or --shape"
+        has = f"the shape has {', '.join(shape)}" if shape else "give `shapes`, or a shape to tune at"
         raise FarmError(f"op: the shape variables of {name} are {wanted}, but {has} ({error})") from None
     try:
         with deep_recursion():

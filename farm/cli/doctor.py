@@ -12,6 +12,7 @@ from farm.db.location import Location
 from farm.records.errors import FarmError
 from farm.records.extras import install_line
 from farm.targets import HOST, TARGETS
+from farm.targets.selection import with_advice
 from farm.tuning.executor_client import ExecutorClient
 from farm.workers import sandboxed
 from farm.workers.executors import executor_at
@@ -71,7 +72,7 @@ def _devices(target: str, cluster_state: ClusterState) -> list[Diagnosis]:
         )
         detail += f"; launches through {device.binding}" * bool(device.binding)
         findings.append(Diagnosis(target, True, f"{detail}\n{limits}"))
-    return findings + [Diagnosis(target, False, problem) for problem in cluster_state.problems]
+    return findings + [Diagnosis(target, False, with_advice(problem)) for problem in cluster_state.problems]
 
 
 def _here(target: str) -> list[Diagnosis]:

@@ -10,9 +10,11 @@ from farm.cli import output
 from farm.cli.parameters import Db, Force, Json, Policy, Strategy
 from farm.records.errors import FarmError, NoResultError
 from farm.records.log import Log, Subject
+from farm.records.spelling import DeviceFromEnvironment, option
 from farm.records.table import Table
+from farm.targets.selection import device_name
 from farm.text.formatting import counted, note, plain, print_table, time_text
-from farm.text.options import check_count, check_name, parse_shape
+from farm.text.options import check_count, check_name, chosen_device, parse_shape
 from farm.tuning.options import DEFAULT_TRIALS, check_strategy
 from farm.tuning.progress import Progress
 
@@ -27,6 +29,8 @@ Columns = Annotated[str | None, Option(metavar="A,B", help="The columns of a CSV
 def _read(path: Path, kernel: str | None, device: str | None, shape: str | None, parameters: str | None) -> list[Table]:
     from farm.formats.tables.reading import read_tables
 
+    if isinstance(device := device_name(chosen_device(device)), DeviceFromEnvironment):
+        note(f"note: {option('device', device)} names the device of {path}")
     names = check_name("--kernel", kernel), check_name("--device", device)
     columns = None if parameters is None else [name.strip() for name in parameters.split(",")]
     return read_tables(path, *names, parse_shape(shape), Progress(shown=True).warn, columns)
@@ -96,8 +100,8 @@ def replay(
     from farm.search.strategies import Knowledge
 
     strategy = check_strategy(strategy, policy is not None)
-    for option, count in (("--trials", trials), ("--seeds", seeds), ("--in-flight", in_flight)):
-        check_count(option, count)
+    for flag, count in (("--trials", trials), ("--seeds", seeds), ("--in-flight", in_flight)):
+        check_count(flag, count)
     if not 0 <= noise <= 1:
         raise FarmError(f"--noise {noise} is not a share from 0 to 1; 3% is 0.03")
     recorded, *others = _read(table, kernel, device, shape, parameters)

@@ -1,20 +1,17 @@
 """What the commands print on stdout."""
 
 import contextlib
-import csv
 import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from farm.records.candidate import assignments
 from farm.results.result import Result, weak_checks
 from farm.sweep.summary import change_text
-from farm.text.formatting import counted, gist, plain, print_table, time_text
-
-TRIAL_COLUMNS = "id run kernel shape device config transforms purpose status time_ms evidence error".split()
+from farm.text.formatting import counted, plain, print_table, time_text
 
 
 def print_json(value: Any) -> None:
@@ -108,50 +105,3 @@ def print_training(record: Mapping[str, Any]) -> None:
         scores = f"{record['score']:.3f}; untrained: {record['untrained_score']:.3f}"
         print(f"score on the held-out {record['held_out_by']}: {scores}")
         print("(the score is the speed of a candidate that the policy proposes, as a share of the fastest one's)")
-
-
-def print_trials_json(rows: Iterable[Mapping[str, Any]]) -> None:
-    """Row by row, since a store may hold millions."""
-    opening = "[\n"
-    for row in rows:
-        sys.stdout.write(opening + json.dumps(row))
-        opening = ",\n"
-    print("[]" if opening == "[\n" else "\n]")
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, dict | list):
-        return json.dumps(value)
-    # A spreadsheet would run such text as a formula.
-    if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
-        return f"'{value}"
-    return value
-
-
-def print_trials_csv(rows: Iterable[Mapping[str, Any]]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(TRIAL_COLUMNS)
-    writer.writerows([_cell(row[column]) for column in TRIAL_COLUMNS] for row in rows)
-
-
-def print_trials_table(rows: Iterable[Mapping[str, Any]]) -> None:
-    """In blocks, each under the kernel, shape and device that its trials share."""
-    block: list[list[str]] = []
-    title = ""
-
-    def flush() -> None:
-        if block:
-            print(plain(title))
-            print_table(("id", "run", "purpose", "status", "time", "config", ""), block)
-            print()
-            block.clear()
-
-    for row in rows:
-        its_title = f"{row['kernel']} {assignments(row['shape'])} on {row['device']} ({row['evidence']})"
-        if its_title != title or len(block) == 1000:
-            flush()
-            title = its_title
-        cells = [str(row[key]) for key in ("id", "run", "purpose", "status")]
-        candidate = " ".join([assignments(row["config"]), *row["transforms"]])
-        block.append([*cells, time_text(row["time_ms"]), candidate, gist(row["error"] or "")])
-    flush()

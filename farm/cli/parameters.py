@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from farm.text.options import chosen_device
+
 Spec = Annotated[Path, Argument(metavar="SPEC", help="The kernel's TOML spec.")]
 KernelName = Annotated[str, Argument(metavar="KERNEL", help="The kernel's name in the store.")]
 AnyKernel = Annotated[str | None, Argument(metavar="[KERNEL]", help="The kernel's name in the store.")]
@@ -14,7 +16,14 @@ Db = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
 Shape = Annotated[str | None, Option(metavar="M=64,N=64", help="A shape, or enough of its variables to pick one.")]
-Device = Annotated[str | None, Option(metavar="NAME", help="cpu, cuda, emulator:sm_90, or words of a device's name.")]
+Device = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        callback=chosen_device,
+        help="cpu, cuda, emulator:sm_90, or words of a device's name. Default: $FARM_DEVICE.",
+    ),
+]
 Version = Annotated[str | None, Option(metavar="V", help="A version of the kernel, or its first characters.")]
 Config = Annotated[str | None, Option(metavar="TILE=8,UNROLL=2", help="The values that differ from the default.")]
 Strategy = Annotated[str, Option(metavar="NAME", help="A search strategy, such as auto, random or grid.")]

@@ -11,8 +11,9 @@ from farm.cli.parameters import Db, Json, Policy, Shape
 from farm.files.reading import read_utf8
 from farm.records.errors import FarmError
 from farm.records.log import Subject
+from farm.targets.selection import device_name
 from farm.text.formatting import note, print_table
-from farm.text.options import parse_shape, parse_transforms
+from farm.text.options import chosen_device, parse_shape, parse_transforms
 from ptxopt.actions import ACTIONS, STOP
 from ptxopt.features import features as count_features
 from ptxopt.parser import MAX_BYTES, parse
@@ -68,7 +69,7 @@ def predict(
 
     _, module = _read(file)
     entry = _entry(file, module, entry)
-    subject = Subject(kernel or entry, parse_shape(shape) or {}, device or "")
+    subject = Subject(kernel or entry, parse_shape(shape) or {}, device_name(chosen_device(device)) or "")
     loaded = load_policy(policy)
     assert loaded is not None
     from farm.search.policy.agent import predict

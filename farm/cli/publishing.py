@@ -52,7 +52,7 @@ def evidence(
     from farm.evidence.gathering import Effort, write_evidence
     from farm.results.answers import Question
 
-    effort = Effort(passes, parse_duration(duration, "--duration"), blocks, threads, iterations)
+    effort = Effort(passes, parse_duration(duration, "duration"), blocks, threads, iterations)
     question = Question(kernel, parse_shape(shape), device, version)
     record = write_evidence(db, question, effort, to, force, note)
     for text in record["notes"]:

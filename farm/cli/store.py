@@ -10,7 +10,6 @@ from farm.cli import output
 from farm.cli.parameters import AnyKernel, Db, Device, Json, KernelName, Shape, Version
 from farm.records.candidate import assignments
 from farm.records.errors import FarmError, NoResultError
-from farm.records.measurement import STATUSES
 from farm.text.formatting import counted, note
 from farm.text.options import parse_shape
 
@@ -54,31 +53,33 @@ def best(
 
 def trials(
     kernel: AnyKernel = None,
+    shape: Shape = None,
+    device: Device = None,
+    version: Version = None,
     run: RunId = None,
     status: Annotated[str | None, Option(metavar="S", help="Only trials with this status, such as ok.")] = None,
-    csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
+    top: Annotated[int | None, Option(metavar="N", help="The N fastest candidates of each shape and device.")] = None,
+    csv: Annotated[bool, Option("--csv", help="Print CSV, with a column for each parameter.")] = False,
     t4: Annotated[bool, Option("--t4", help="Print JSON in the T4 results format.")] = False,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
     """List the stored trials."""
-    from farm.db import queries
+    from farm.cli import trial_output
     from farm.formats.tables.t4 import COLUMNS, print_t4
+    from farm.results.trials import StoredTrials, TrialFilter
 
     if csv and (as_json or t4):
         raise FarmError("choose one of --csv, --json and --t4")
-    if status is not None and (status := status.lower()) not in STATUSES:
-        raise FarmError(f"--status {status!r} is unknown; choose from {', '.join(STATUSES)}")
-    if run is not None and not 0 <= run < 2**31:
-        raise FarmError(f"--run {run} is not a run's id")
+    wanted = TrialFilter(kernel, parse_shape(shape), device, version, run, status, top)
     with _open(db) as database:
-        known = queries.kernels(database)
-        if not known or kernel not in (None, *known):
-            note(f"note: the store {database.location} has no trials" + f" of {kernel!r}" * bool(known))
-        show = output.print_trials_csv if csv else output.print_trials_table
-        show, more = (print_t4, COLUMNS) if t4 else (output.print_trials_json if as_json else show, ())
-        with contextlib.closing(queries.trial_log(database, kernel, run, status, more)) as rows:
-            show(rows)
+        stored = StoredTrials(database, wanted, note)
+        columns, rows = stored.table() if csv else ([], stored.rows(COLUMNS if t4 else ()))
+        with contextlib.closing(rows):
+            if csv:
+                trial_output.print_csv(columns, rows)
+            else:
+                (print_t4 if t4 else trial_output.print_json if as_json else trial_output.print_blocks)(rows)
 
 
 def _selection(

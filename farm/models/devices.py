@@ -9,6 +9,7 @@ from farm.db.location import Location
 from farm.models.options import CompileOptions
 from farm.records.device import Device
 from farm.records.errors import FarmError
+from farm.records.spelling import option
 from farm.targets import HOST, TARGETS
 from farm.targets.selection import emulated_arch, matches
 from farm.tuning.single_config import local_device_type
@@ -30,7 +31,9 @@ def local_device(options: CompileOptions, target: Target) -> Device | None:
         return target.runner(arch).devices(arch)[0]
     if target is HOST:
         if not matches(wanted, target.device_kind, (cpu := host_cpu.describe()).name):
-            raise FarmError(f"--device {wanted!r} is not this machine's {cpu.name}; compile for a CPU on that CPU")
+            raise FarmError(
+                f"{option('device', wanted, True)} is not this machine's {cpu.name}; compile for a CPU on that CPU"
+            )
         return cpu
     if target.model and target.model.has_cpu_check:
         return None
@@ -53,7 +56,7 @@ def absent_device(options: CompileOptions, target: str, note: Callable[[str], No
         note(f"note: there is no device for {target} here, so its code is for the store's {row['device']}")
         return Device(kind, row["device"], row["arch"], row["driver"], 0, row["limits"])
     if wanted is not None and wanted.strip().lower() != kind:
-        raise FarmError(f"--device {wanted!r} matches no device for {target}, here or in the store")
+        raise FarmError(f"{option('device', wanted, True)} matches no device for {target}, here or in the store")
     if arch := TARGETS[target].default_arch:
         note(f"note: there is no GPU here, so this is for {arch}; choose another with --device emulator:ARCH")
     return Device(kind, f"any {arch or target} device", arch, "", 0, TARGETS[target].default_limits)

@@ -11,6 +11,7 @@ from farm.db.location import Location
 from farm.db.queries import Row
 from farm.records.candidate import Shape, assignments
 from farm.records.errors import FarmError, NoResultError
+from farm.records.spelling import DEVICE_VARIABLE, DeviceFromEnvironment, command, either, option
 from farm.results import versions
 from farm.results.result import Result, result_of
 from farm.targets.selection import matches
@@ -49,21 +50,23 @@ def _strongest_of_any_shape(rows: Sequence[Row]) -> list[Row]:
 def _no_winner(database: Database, kernel: str | None, has_tasks: bool) -> NoResultError:
     if has_tasks:
         subject = kernel or "the store"
-        return NoResultError(f"{subject} has no candidate that has passed its checks; `farm trials` shows why")
+        return NoResultError(f"{subject} has no candidate that has passed its checks; {command('trials')} shows why")
     if not (names := queries.kernels(database)):
-        return NoResultError(f"the store {database.location} has no results; run `farm tune`, or check --db")
+        return NoResultError(
+            f"the store {database.location} has no results; run {command('tune')}, or check {option('db')}"
+        )
     close = difflib.get_close_matches(kernel or "", names, 1)
     hint = f"did you mean {close[0]}?" if close else f"it has {first_few(names)}"
     return NoResultError(f"the store {database.location} has no kernel {kernel!r}; {hint}")
 
 
-def _on_device(rows: Sequence[Row], device: str | None) -> list[Row]:
+def on_device(rows: Sequence[Row], device: str | None) -> list[Row]:
     # One device's whole name may be a part of another's.
     exact = [row for row in rows if device is not None and row["device"].casefold() == device.casefold()]
     return exact or [row for row in rows if matches(device, row["device_kind"], row["device"])]
 
 
-def _at_shape(rows: Sequence[Row], shape: Shape | None) -> list[Row]:
+def at_shape(rows: Sequence[Row], shape: Shape | None) -> list[Row]:
     return [row for row in rows if (shape or {}).items() <= row["shape"].items()]
 
 
@@ -80,35 +83,36 @@ def _nearest(database: Database, rows: Sequence[Row], shape: Shape) -> list[Row]
 
 def _answers(database: Database, rows: Sequence[Row], question: Question) -> list[Row]:
     subject, shape = question.kernel or "the store", question.shape
-    if not (on_device := _on_device(rows, question.device)):
+    if not (there := on_device(rows, question.device)):
         devices = first_few([row["device"] for row in rows])
-        raise NoResultError(f"{subject} has no result on {question.device!r}, only on {devices}")
+        origin = f", which {DEVICE_VARIABLE} names" * isinstance(question.device, DeviceFromEnvironment)
+        raise NoResultError(f"{subject} has no result on {question.device!r}{origin}, only on {devices}")
     if shape is None:
-        return _strongest_of_any_shape(on_device)
-    tuned = first_few([assignments(row["shape"]) or "no shape" for row in on_device])
-    if not (comparable := [row for row in on_device if shape.keys() <= row["shape"].keys()]):
-        raise FarmError(f"--shape {assignments(shape)} names a variable that {subject} lacks; it has {tuned}")
+        return _strongest_of_any_shape(there)
+    tuned = first_few([assignments(row["shape"]) or "no shape" for row in there])
+    if not (comparable := [row for row in there if shape.keys() <= row["shape"].keys()]):
+        raise FarmError(f"{option('shape', assignments(shape))} names a variable that {subject} lacks; it has {tuned}")
     if question.nearest:
         return _nearest(database, comparable, shape)
-    if found := _at_shape(comparable, shape):
+    if found := at_shape(comparable, shape):
         return _strongest(found, lambda row: (row["kernel"], frozenset(row["shape"].items())))
     raise NoResultError(
         f"{subject} has no result at {assignments(shape)}, only at {tuned}; "
-        "tune that shape, or ask `farm best` for the --nearest"
+        f"tune that shape, or ask {either('`farm best` for the --nearest', '`farm.best` with nearest=True')}"
     )
 
 
 def select(database: Database, question: Question, note: Callable[[str], None]) -> list[Row]:
     """The winners' rows; never none."""
     if question.nearest and question.shape is None:
-        raise FarmError("--nearest needs a --shape to be near to")
+        raise FarmError(f"{option('nearest')} needs a {option('shape')} to be near to")
     every = queries.tasks_with_winners(database, question.kernel)
     is_chosen = bool(every) and question.version is not None
     tasks = versions.of_version(every, question.version or "") if is_chosen else versions.current(every)
     if not (rows := [row for row in tasks if row["time_ms"] is not None]):
         raise _no_winner(database, question.kernel, bool(tasks))
     earlier = (
-        [] if is_chosen else _at_shape(versions.only_earlier(_on_device(every, question.device), rows), question.shape)
+        [] if is_chosen else at_shape(versions.only_earlier(on_device(every, question.device), rows), question.shape)
     )
     texts = [
         versions.earlier_text([row for row in earlier if row["kernel"] == kernel])

@@ -11,6 +11,7 @@ from farm.db.tables import IMPORTED
 from farm.records.candidate import assignments
 from farm.records.digest import differing, file_digests
 from farm.records.errors import NoResultError
+from farm.records.spelling import option
 from farm.results.result import version_of
 from farm.text.formatting import first_few
 
@@ -70,7 +71,7 @@ def tasks_of(rows: Sequence[Row], wanted: str) -> list[Row]:
     ]
     if len({row["version"] for row in found}) != 1:
         cause = "begins several versions" if found else "is not a version in the store"
-        raise NoResultError(f"--version {wanted!r} {cause}; there are {listing(rows) or 'none'}")
+        raise NoResultError(f"{option('version', wanted, True)} {cause}; there are {listing(rows) or 'none'}")
     return found
 
 
@@ -92,7 +93,7 @@ def only_earlier(rows: Sequence[Row], answering: Sequence[Row]) -> list[Row]:
 
 
 def earlier_text(earlier: Sequence[Row]) -> str:
-    places = [f"{assignments(row['shape']) or row['device']} (--version {version_of(row)})" for row in earlier]
+    places = [f"{assignments(row['shape']) or row['device']} ({option('version', version_of(row))})" for row in earlier]
     return f"only an earlier version of {earlier[0]['kernel']} has a winner at {first_few(places)}"
 
 
@@ -123,4 +124,4 @@ def caveats(rows: Sequence[Row], answers: Sequence[Row], is_chosen: bool) -> Ite
         }
         for path, row in namesakes.items():
             if spec and path != spec and row["version"] != ours[0]["version"] and os.path.exists(path):
-                yield f"this is {kernel} of {spec}; {path} has that name too, as --version {version_of(row)}"
+                yield f"this is {kernel} of {spec}; {path} has that name too, as {option('version', version_of(row))}"

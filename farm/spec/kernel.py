@@ -11,6 +11,7 @@ from farm.records.digest import digest, file_digest, file_digests
 from farm.records.errors import FarmError, blaming
 from farm.records.job import Sources
 from farm.records.kernel import Method
+from farm.records.spelling import option
 from farm.records.user_function import UserFunction
 from farm.spec.arguments import Arguments
 from farm.spec.formulas import Formula
@@ -152,11 +153,13 @@ class Kernel:
             variables = list(listed[0])
             if unknown := [name for name in wanted if name not in variables]:
                 raise FarmError(
-                    f"--shape names {unknown[0]}, but the shapes of {self.label} have {', '.join(variables)}"
+                    f"{option('shape')} names {unknown[0]}, but the shapes of {self.label} have {', '.join(variables)}"
                 )
             shapes = [shape for shape in listed if wanted.items() <= shape.items()]
             if not shapes and (missing := [name for name in variables if name not in wanted]):
-                raise FarmError(f"--shape {assignments(wanted)} lacks {', '.join(missing)}, which {self.label} needs")
+                raise FarmError(
+                    f"{option('shape', assignments(wanted))} lacks {', '.join(missing)}, which {self.label} needs"
+                )
             shapes = shapes or [{name: wanted[name] for name in variables}]
         elif wanted is not None:
             shapes = [wanted]

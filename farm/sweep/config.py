@@ -21,7 +21,7 @@ from farm.spec.reading import read_toml
 from farm.spec.schema import Keys, Line, listed
 from farm.targets import TARGETS
 from farm.targets.selection import emulated_arch
-from farm.text.options import parse_duration
+from farm.text.options import chosen_device, parse_duration
 from farm.tuning.options import check_strategy
 
 MAX_SPECS = 10_000
@@ -29,9 +29,9 @@ MAX_SPECS = 10_000
 
 def _seconds(value: Any) -> float:
     try:
-        return parse_duration(value, "")
+        return parse_duration(value)
     except FarmError as error:
-        raise ValueError(str(error).strip()) from None
+        raise ValueError(str(error).removeprefix("--time ")) from None
 
 
 def _share(value: Any) -> Any:
@@ -132,8 +132,9 @@ def load_sweep(path: Path, on_this_machine: bool) -> SweepConfig:
                 raise FarmError(f"policy: {policy.parent} is not a folder that can be written to")
     except FarmError as error:
         raise FarmError(f"{path}: {str(error).replace('--', '')}") from None
-    emulates = (file.device or "").strip().lower().startswith("emulator")  # which only some targets can
-    devices = {name: None if emulates and not each.emulator_module else file.device for name, each in TARGETS.items()}
+    device = chosen_device(file.device)
+    emulates = (device or "").strip().lower().startswith("emulator")  # which only some targets can
+    devices = {name: None if emulates and not each.emulator_module else device for name, each in TARGETS.items()}
     config = SweepConfig(path, on_this_machine, file.time, file.trials, devices, file.regression, strategy, policy)
     for spec in dict.fromkeys(_spec_paths(config, file.specs)):
         try:

@@ -4,6 +4,7 @@ import re
 from typing import TYPE_CHECKING
 
 from farm.records.errors import FarmError
+from farm.records.spelling import DeviceFromEnvironment, option
 from farm.targets import TARGETS
 from farm.workers.target import Target
 from ptxopt.emulator.architectures import ARCHITECTURES
@@ -23,6 +24,12 @@ def matches(wanted: str | None, kind: str, name: str) -> bool:
     return wanted == kind if wanted in _KINDS else _words(wanted) != " " and _words(wanted) in _words(name)
 
 
+def device_name(wanted: str | None) -> str | None:
+    """For a command that takes a device's own name. A kind of device, which FARM_DEVICE may hold, is none."""
+    is_kind = isinstance(wanted, DeviceFromEnvironment) and wanted.partition(":")[0].casefold() in _KINDS
+    return None if is_kind else wanted
+
+
 def _words(text: str) -> str:
     """With a space before and after each."""
     return "".join(f" {word}" for word in re.findall(r"[^\W_]+", text.casefold())) + " "
@@ -32,16 +39,32 @@ def emulated_arch(wanted: str | None, target: Target) -> str | None:
     """The architecture that `wanted` asks to emulate, if it does. Raises if it cannot run the target."""
     wanted_kind, _, arch = (wanted or "").strip().lower().partition(":")
     if wanted_kind in _KINDS - {target.device_kind, "emulator" if target.emulator_module else None}:
-        raise FarmError(f"--device {wanted} cannot run the target {target.name!r}; use --device {target.device_kind}")
+        raise FarmError(
+            f"{option('device', wanted)} cannot run the target {target.name!r}; "
+            f"use {option('device', target.device_kind)}"
+        )
     if wanted_kind != "emulator":
         return None
     if arch not in ARCHITECTURES:
-        raise FarmError(f"--device {wanted} is unknown; write emulator:ARCH, with one of {', '.join(ARCHITECTURES)}")
+        raise FarmError(
+            f"{option('device', wanted)} is unknown; write emulator:ARCH, with one of {', '.join(ARCHITECTURES)}"
+        )
     return arch
+
+
+def with_advice(problem: str) -> str:
+    """A node's problem, and the options that get around it: a node does not know how its user spells them."""
+    if "no GPU: NVIDIA's driver" not in problem:
+        return problem
+    return f"{problem}; use {option('address')} for a GPU cluster, or {option('device', 'emulator:sm_90')}"
 
 
 def no_device(target: str, wanted: str | None, cluster_state: "ClusterState") -> FarmError:
     if names := sorted({pool.device_type.device.name for pool in cluster_state.pools.values()}):
-        return FarmError(f"--device {wanted!r} matches none of the devices for {target}: {'; '.join(names)}")
-    causes = "".join(f"\n  {problem}" for problem in cluster_state.problems) or "\n  no node offers Ray a CPU or a GPU"
-    return FarmError(f"cannot build and run {target} kernels:{causes}\n`farm doctor` shows what is installed.")
+        return FarmError(
+            f"{option('device', wanted, True)} matches none of the devices for {target}: {'; '.join(names)}"
+        )
+    causes = "".join(f"\n  {with_advice(problem)}" for problem in cluster_state.problems)
+    causes = causes or "\n  no node offers Ray a CPU or a GPU"
+    asked = f" for {option('device', wanted)}" * isinstance(wanted, DeviceFromEnvironment)
+    return FarmError(f"cannot build and run {target} kernels{asked}:{causes}\n`farm doctor` shows what is installed.")

@@ -2,11 +2,13 @@
 
 import math
 import numbers
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from farm.records.errors import FarmError
+from farm.records.spelling import DEVICE_VARIABLE, DeviceFromEnvironment, option
 from ptxopt import actions
 
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -29,11 +31,22 @@ def parse_assignments(text: str, option: str) -> dict[str, str]:
 def parse_shape(shape: Mapping[str, int] | str | None) -> dict[str, int] | None:
     if shape is None:
         return None
-    given: Mapping[str, Any] = parse_assignments(shape, "--shape") if isinstance(shape, str) else shape
+    given: Mapping[str, Any] = parse_assignments(shape, option("shape")) if isinstance(shape, str) else shape
+    if not isinstance(given, Mapping):
+        raise FarmError(f'{option("shape", shape)} does not name its variables; write it like {{"M": 64, "N": 64}}')
     for name, value in given.items():
         if not re.fullmatch(r"[-+]?[0-9](_?[0-9]){0,17}", str(value)):
-            raise FarmError(f"--shape gives {name} the value {value!r}; it must be an integer below 10^18")
+            raise FarmError(f"{option('shape')} gives {name} the value {value!r}; it must be an integer below 10^18")
     return {name: int(value) for name, value in given.items()}
+
+
+def chosen_device(given: str | None) -> str | None:
+    """The device that the user gave, or else FARM_DEVICE's."""
+    if given is not None and not isinstance(given, str):
+        raise FarmError(f"{option('device', given)} is not text; give a kind of device, or words of a device's name")
+    if given is None and (named := os.environ.get(DEVICE_VARIABLE, "").strip()):
+        return DeviceFromEnvironment(named)
+    return given
 
 
 def parse_transforms(words: Sequence[str]) -> tuple[str, ...]:
@@ -43,7 +56,7 @@ def parse_transforms(words: Sequence[str]) -> tuple[str, ...]:
         raise FarmError(str(error)) from None
 
 
-def parse_duration(duration: float | str, option: str = "--time") -> float:
+def parse_duration(duration: float | str, name: str = "time") -> float:
     text = str(duration).lower()
     try:
         if re.fullmatch(f"(?:{_DURATION_PART})+", text):
@@ -53,7 +66,7 @@ def parse_duration(duration: float | str, option: str = "--time") -> float:
     except ValueError:
         seconds = math.nan
     if not 0 < seconds < math.inf:
-        raise FarmError(f"{option} {duration!r} is not a duration; write it like 90s, 5m or 1h30m")
+        raise FarmError(f"{option(name, duration, True)} is not a duration; write it like 90s, 5m or 1h30m")
     return seconds
 
 

@@ -6,6 +6,7 @@ already, as in a notebook.
 
 import asyncio
 import contextlib
+import contextvars
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -37,7 +38,8 @@ class Interruptible:
             finally:
                 over.set()
 
-        threading.Thread(target=serve, name="coordinator", daemon=True).start()
+        # The caller's context says how messages name options, and in a notebook, which cell gets the output.
+        threading.Thread(target=contextvars.copy_context().run, args=[serve], name="coordinator", daemon=True).start()
         try:
             over.wait()
         except KeyboardInterrupt:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from farm.records.errors import FarmError
+from farm.records.spelling import option
 from farm.search.policy import require_torch
 from farm.search.policy.loading import load_policy
 from farm.search.strategies import NAMES, WITH_POLICY, Strategy, strategy_name
@@ -20,11 +21,11 @@ DEFAULT_TRIALS = 200
 
 def check_strategy(strategy: str, has_policy: bool) -> str:
     if (strategy := strategy.lower()) not in NAMES:
-        raise FarmError(f"--strategy {strategy!r} is unknown; choose from {', '.join(NAMES)}")
+        raise FarmError(f"{option('strategy', strategy, True)} is unknown; choose from {', '.join(NAMES)}")
     if has_policy and strategy not in WITH_POLICY:
-        raise FarmError(f"--strategy {strategy} uses no --policy; choose {' or '.join(WITH_POLICY)}")
+        raise FarmError(f"{option('strategy', strategy)} uses no {option('policy')}; choose {' or '.join(WITH_POLICY)}")
     if strategy == "rl":
-        require_torch("--strategy rl")
+        require_torch(option("strategy", "rl"))
     return strategy
 
 
@@ -59,9 +60,9 @@ class SearchOptions:
         if isinstance(strategy, str):
             strategy = check_strategy(strategy, policy is not None)
         strategy_name(strategy)  # refuses any other object
-        check_count("--trials", trials)
+        check_count(option("trials"), trials)
         if seed is not None and (not isinstance(seed, numbers.Integral) or abs(seed) >= 2**63):
-            raise FarmError(f"--seed must be a whole number below 2^63, not {seed!r}")
+            raise FarmError(f"{option('seed')} must be a whole number below 2^63, not {seed!r}")
         if trials is None and time is None and strategy != "grid":
             trials = DEFAULT_TRIALS
         seed, time_s = random_seed() if seed is None else int(seed), None if time is None else parse_duration(time)

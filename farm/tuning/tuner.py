@@ -12,6 +12,7 @@ from farm.records.candidate import Candidate, Observation, assignments
 from farm.records.errors import NoResultError
 from farm.records.job import Build
 from farm.records.measurement import Measurement, Trial
+from farm.records.spelling import option
 from farm.records.task import Task
 from farm.search.space import Space
 from farm.search.strategies import Knowledge
@@ -72,7 +73,7 @@ class Tuner:
         if (namesake := storage.namesake(task)) is not None:
             progress.warn(
                 f"{namesake[0]} has the name {task.kernel!r} too. From now on `farm best` and `farm export` answer for "
-                f"this spec, and for that one with --version {namesake[1]}; rename one of them"
+                f"this spec, and for that one with {option('version', namesake[1])}; rename one of them"
             )
         if displaced := self._incumbent.displaced:
             config = assignments(displaced.candidate.config)

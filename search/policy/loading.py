@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from farm.records.spelling import option
 from farm.search.policy import require_torch
 
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 def load_policy(path: str | os.PathLike[str] | None) -> "Policy | None":
     if path is None:
         return None
-    require_torch("--policy")
+    require_torch(option("policy"))
     from farm.search.policy import file
 
     return file.load(Path(path))

@@ -17,8 +17,6 @@ def _binding() -> tuple[Driver, str]:
         plain = libcuda.driver()
     except DriverError as error:
         raise FarmError(f"no GPU: {error}; check nvidia-smi and CUDA_VISIBLE_DEVICES") from None
-    except FarmError as error:
-        raise FarmError(f"{error}; use --address for a GPU cluster, or --device emulator:sm_90") from None
     try:
         from farm.targets.cuda.pycuda_driver import PycudaDriver
 

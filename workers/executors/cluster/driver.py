@@ -16,14 +16,14 @@ _REACH_TIMEOUT_S = 5
 
 
 def _join(address: str, head: tuple[str, int] | None) -> None:
-    ray = import_extra("ray", "cluster", "--address")
+    ray = import_extra("ray", "cluster", "tuning on a cluster")
     try:
         if head is not None:  # Ray itself would go on trying for minutes
             socket.create_connection(head, _REACH_TIMEOUT_S).close()
     except OSError as error:
         raise FarmError(
             f"cannot reach the Ray cluster at {address} ({error.strerror or error}); "
-            "check --address, or leave it out to tune on this machine"
+            "check the address, or leave it out to tune on this machine"
         ) from None
     try:
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)

@@ -13,6 +13,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from farm.records.errors import FarmError
+from farm.records.spelling import option
 from farm.workers.executors.messages import Event, Fatal, Request, Start
 from farm.workers.executors.service import Service, worker_environment
 from farm.workers.sandbox.lifeline import ROOT
@@ -29,7 +30,9 @@ def _head_of(address: str) -> tuple[str, int] | None:
         parts = urlsplit(address if "://" in address else f"//{address}")
         if parts.hostname and parts.port and parts.scheme in ("", "ray"):
             return parts.hostname, parts.port
-    raise FarmError(f"--address {address!r} is not a Ray cluster's address; give HOST:PORT of its head, or auto")
+    raise FarmError(
+        f"{option('address', address, True)} is not a Ray cluster's address; give HOST:PORT of its head, or auto"
+    )
 
 
 def _environment() -> dict[str, str]:
