@@ -48,21 +48,24 @@ def tune(
     device: str | None = None,
     address: str | None = None,
     db: _Path | None = None,
-    progress: bool = False,
+    progress: bool | None = None,
     policy: _Path | None = None,
 ) -> list[Result]:
     """Search a spec's space, as `farm tune` does, and return the winner for each shape and device model.
 
-    `time` is in seconds, or text such as "90s". On Ctrl-C all results so far are in the store, and
-    KeyboardInterrupt is raised.
+    `time` is in seconds, or text such as "90s". Progress is shown in a notebook, unless `progress` says otherwise.
+    On Ctrl-C all results so far are in the store, and KeyboardInterrupt is raised.
     """
+    from farm.report.summary import summary
     from farm.spec.loading import load_kernel
     from farm.text.options import chosen_device, parse_shape
     from farm.tuning import session
+    from farm.tuning.notebook import in_notebook
     from farm.tuning.options import SearchOptions
 
     search = SearchOptions.of(trials, time, strategy, seed, policy)
-    options = session.TuneOptions(parse_shape(shape), chosen_device(device), address, db, progress)
+    shown = in_notebook() if progress is None else progress
+    options = session.TuneOptions(parse_shape(shape), chosen_device(device), address, db, shown, summary=summary)
     outcome = session.tune(load_kernel(spec), search, options)
     if outcome.interrupted:
         raise KeyboardInterrupt

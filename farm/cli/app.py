@@ -15,6 +15,7 @@ from typer.core import TyperCommand
 from farm.cli.parameters import Db, Json
 from farm.records.errors import FarmError, NoResultError
 from farm.records.passwords import hidden
+from farm.text.configs import continues_config
 from farm.text.formatting import note
 
 # Each module's commands. A command is the function of its name, whose docstring is its help.
@@ -22,7 +23,7 @@ _COMMANDS = {
     "tuning": ("tune", "sweep", "train"),
     "store": ("best", "trials", "forget", "accept"),
     "publishing": ("export", "evidence", "report"),
-    "debugging": ("run", "show", "doctor"),
+    "debugging": ("run", "compare", "show", "doctor"),
     "models": ("compile_",),
     "importing": ("import_", "replay", "convert"),
     "ptx": ("features", "predict", "apply"),
@@ -80,10 +81,23 @@ def _application(first_word: str) -> typer.Typer:
     return app
 
 
+def _with_whole_configs(words: Sequence[str]) -> list[str]:
+    """A shell splits a pasted config at its spaces, as in `--config A=1 vec_ld`. This joins it again."""
+    has_spec = len(words) > 1 and not any(word.startswith("-") for word in words[:2])  # so no later word is that
+    joined: list[str] = []
+    for word in words:
+        in_config = joined[-2:-1] == ["--config"] or (bool(joined) and joined[-1].startswith("--config="))
+        if in_config and not word.startswith("-") and (has_spec or continues_config(word)):
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined
+
+
 def main(arguments: Sequence[str]) -> int:
     """Run one command, and return its exit status."""
     # Typer has no option whose value may be left out, as that of `--ir [PASS]` may.
-    pairs = itertools.pairwise([*arguments, "-"])
+    pairs = itertools.pairwise([*_with_whole_configs(arguments), "-"])
     words = ["--ir=" if word == "--ir" and following.startswith("-") else word for word, following in pairs]
     command = typer.main.get_command(_application(words[0] if words else ""))
     try:

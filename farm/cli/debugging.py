@@ -1,4 +1,4 @@
-"""The commands that look at one config or at this machine: `run`, `show` and `doctor`."""
+"""The commands that look at configs or at this machine: `run`, `compare`, `show` and `doctor`."""
 
 import dataclasses
 import json
@@ -10,8 +10,9 @@ from farm.cli import output
 from farm.cli.parameters import Address, Config, Db, Device, Json, Shape, Spec
 from farm.records.candidate import assignments
 from farm.records.errors import FarmError, NoResultError
+from farm.text.configs import config_text, parse_config
 from farm.text.formatting import note, plain, time_text
-from farm.text.options import parse_assignments, parse_shape, parse_transforms
+from farm.text.options import parse_shape
 
 
 def run(
@@ -27,15 +28,13 @@ def run(
     """Build one config, call it once, and check it as a winner would be."""
     from farm.tuning.single_config import run_once
 
-    values = parse_assignments(config, "--config") if config else {}
-    sequence = parse_transforms([transforms or ""])
+    given = parse_config(config, transforms or "")
     with output.stdout_to_stderr():
-        trial = run_once(spec, values, sequence, parse_shape(shape), device, debug, note)
-    if read := trial["conditions"].get("harmless_read"):
-        note(f"warning: {read}; the outputs do not depend on it")
+        trial = run_once(spec, given, parse_shape(shape), device, debug, note)
     if as_json:
         output.print_json(trial)
-    subject = " ".join(filter(None, (trial["kernel"], assignments(trial["shape"]), assignments(trial["config"]))))
+    candidate = config_text(trial["config"], trial["transforms"])
+    subject = " ".join(filter(None, (trial["kernel"], assignments(trial["shape"]), candidate)))
     if trial["status"] != "ok":
         raise NoResultError(f"{subject}: {trial['status']}: {trial['error']}")
     if not as_json:
@@ -44,6 +43,34 @@ def run(
         verdict += " in the sampled blocks" * bool(trial["conditions"].get("sampled"))
         timed = "estimated at" if trial["evidence"] == "estimated" else "one cold call took"
         print(plain(f"{subject} on {trial['device']}: ok, {verdict}; {timed} {time_text(trial['time_ms'])}"))
+
+
+def compare(
+    spec: Spec,
+    config: Annotated[
+        list[str] | None, Option(metavar="TILE=8", help="A config as `farm trials` prints it, or default. Repeat it.")
+    ] = None,
+    shape: Shape = None,
+    device: Device = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Time configs side by side, and say whether their differences are real."""
+    from farm.cli.comparison_output import print_comparison
+    from farm.tuning.side_by_side import compare
+
+    if config is None or len(config) < 2:
+        raise FarmError("give --config at least twice; `--config default` stands for the default")
+    with output.stdout_to_stderr():
+        found = compare(spec, [parse_config(each) for each in config], parse_shape(shape), device, note)
+    (output.print_json if as_json else print_comparison)(found)
+    failures = [
+        f"{config_text(each['config'], each['transforms']) or 'the default'}: {each['status']}: {each['error']}"
+        for each in found["configs"]
+        if each["status"] != "ok"
+    ]
+    if failures:
+        raise NoResultError("\n".join(failures))
 
 
 def show(
@@ -61,8 +88,7 @@ def show(
     """Print a config's schedule and source, or the parts asked for."""
     from farm.cli.show import show
 
-    chosen = parse_assignments(config, "--config") if config else {}
-    shown = show(spec, chosen, parse_shape(shape), device, ir, note)
+    shown = show(spec, parse_config(config), parse_shape(shape), device, ir, note)
     if as_json:
         output.print_json(shown)
         return

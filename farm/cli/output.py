@@ -11,6 +11,7 @@ from typing import Any
 from farm.records.candidate import assignments
 from farm.results.result import Result, weak_checks
 from farm.sweep.summary import change_text
+from farm.text.configs import config_text
 from farm.text.formatting import counted, plain, print_table, time_text
 
 
@@ -38,8 +39,8 @@ def stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def title_of(result: Result) -> str:
-    return " ".join(filter(None, (result.kernel, assignments(result.shape), "on", result.device)))
+def title_of(task: Mapping[str, Any]) -> str:
+    return " ".join(filter(None, (task["kernel"], assignments(task["shape"]), "on", task["device"])))
 
 
 def _describe(result: Result) -> str:
@@ -47,7 +48,7 @@ def _describe(result: Result) -> str:
     rates = [f"{rate:.4g} {unit}" for rate, unit in ((result.gflops, "GFLOP/s"), (result.gbytes_per_s, "GB/s")) if rate]
     label = result.evidence + ("" if result.confirmed or result.evidence == "imported" else ", not yet confirmed")
     rows = {
-        "config": assignments(result.config) or "(no parameters)",
+        "config": config_text(result.config) or "(no parameters)",
         "transforms": " ".join(result.transforms),
         "time": f"{', '.join([time_text(result.time_ms) + spread, *rates])} ({label})",
         "energy": result.energy_j

@@ -25,7 +25,9 @@ Device = Annotated[
     ),
 ]
 Version = Annotated[str | None, Option(metavar="V", help="A version of the kernel, or its first characters.")]
-Config = Annotated[str | None, Option(metavar="TILE=8,UNROLL=2", help="The values that differ from the default.")]
+Config = Annotated[
+    str | None, Option(metavar="TILE=8,UNROLL=2", help="The values that differ from the default, then any transforms.")
+]
 Strategy = Annotated[str, Option(metavar="NAME", help="A search strategy, such as auto, random or grid.")]
 Policy = Annotated[Path | None, Option(metavar="FILE", help="A policy from `farm train`, or a Chronos checkpoint.")]
 Address = Annotated[str | None, Option(metavar="RAY", help="A running Ray cluster, HOST:PORT or auto. Default: local.")]

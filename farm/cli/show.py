@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ from farm.spec.problem import Problem
 from farm.spec.schema import suggestion
 from farm.targets import HOST
 from farm.targets.selection import emulated_arch, matches
-from farm.tuning.single_config import chosen_config, local_device_type
+from farm.text.configs import GivenConfig
+from farm.tuning.single_config import check_transforms, chosen_config, local_device_type
 from farm.workers import host_cpu
 from farm.workers.building.generated import schedule_of, sparse_kernel
 from farm.workers.building.source import defines
@@ -59,14 +60,16 @@ def _generated(job: BuildJob, after: str | None) -> dict[str, str | None]:
 
 def show(
     path: Path,
-    given: Mapping[str, str],
+    given: GivenConfig,
     shape: Shape | None,
     device: str | None,
     after: str | None,
     note: Callable[[str], None],
 ) -> dict[str, Any]:
     """At the first shape that `shape` picks. A hand-written kernel has neither a schedule nor IR."""
-    kernel = load_kernel(path)
+    check_transforms(kernel := load_kernel(path), given)
+    if given.transforms:
+        note("note: transforms change the PTX that is made from this source, so they do not show here")
     problem = Problem(kernel, kernel.shapes(shape)[0])
     space = problem.space(device_type := _device_type(kernel.target, device, note))
     config = chosen_config(problem, device_type, space, given)

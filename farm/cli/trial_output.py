@@ -7,10 +7,10 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from farm.records.candidate import assignments
+from farm.cli.output import title_of
 from farm.results.trials import usage
 from farm.text.configs import config_text
-from farm.text.formatting import gist, plain, print_table, time_text
+from farm.text.formatting import gist, plain, table, time_text
 
 _BLOCK_ROWS = 1000
 
@@ -38,26 +38,37 @@ def print_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None
 
 def _title(row: Mapping[str, Any]) -> str:
     version = f", version {row['version']}" * (row["evidence"] != "imported")
-    return f"{row['kernel']} {assignments(row['shape'])} on {row['device']} ({row['evidence']}){version}"
+    return f"{title_of(row)} ({row['evidence']}){version}"
+
+
+def usage_cells(used: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "registers": used["registers"],
+        "spills": None if used["spill_bytes"] is None else f"{used['spill_bytes']} B",
+    }
+
+
+def print_rows(rows: Sequence[Mapping[str, Any]]) -> None:
+    """Without the columns that are None in every row. No line is folded, so that a config can be copied from it."""
+    header = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    print(table(header, [["-" if row[name] is None else str(row[name]) for name in header] for row in rows]))
 
 
 def _cells(row: Mapping[str, Any]) -> dict[str, Any]:
-    used = usage(row["resources"])
     return {
         **{key: row[key] for key in ("id", "run", "purpose", "status")},
         "time": time_text(row["time_ms"]),
-        "registers": used["registers"],
-        "spills": None if used["spill_bytes"] is None else f"{used['spill_bytes']} B",
+        **usage_cells(usage(row["resources"])),
         "config": config_text(row["config"], row["transforms"]),
         "": gist(row["error"] or ""),
     }
 
 
 def print_blocks(rows: Iterable[Mapping[str, Any]]) -> None:
-    """Tables, each under what its trials share, and without the columns that none of them has."""
+    """Tables, each under the kernel, shape, device and version that its trials share."""
     for title, shared in itertools.groupby(rows, _title):
-        while block := [_cells(row) for row in itertools.islice(shared, _BLOCK_ROWS)]:
-            header = [name for name in block[0] if any(cells[name] is not None for cells in block)]
+        lines = map(_cells, shared)
+        while block := list(itertools.islice(lines, _BLOCK_ROWS)):
             print(plain(title))
-            print_table(header, [["-" if row[name] is None else str(row[name]) for name in header] for row in block])
+            print_rows(block)
             print()

@@ -30,12 +30,13 @@ def tune(
 
     Every trial is stored. Without --trials or --time, a search has 200 trials; a grid search tries all configs.
     """
+    from farm.report.summary import summary
     from farm.spec.loading import load_kernel
     from farm.tuning import session
     from farm.tuning.options import SearchOptions
 
     search = SearchOptions.of(trials, time, strategy, seed, policy)
-    options = session.TuneOptions(parse_shape(shape), device, address, db, show_progress=True)
+    options = session.TuneOptions(parse_shape(shape), device, address, db, show_progress=True, summary=summary)
     outcome = session.tune(load_kernel(spec), search, options)
     if outcome.interrupted:
         note("interrupted; every finished trial is stored" + "; the best so far:" * bool(outcome.results))

@@ -35,6 +35,14 @@ def standard_error(samples: Sequence[float]) -> float:
     return math.sqrt(squares / (len(middle) * (len(middle) - 1)))
 
 
+def margin(samples: Sequence[float], risk: float) -> float:
+    """How far `typical` may be off, either way, except with the probability `risk`. The samples must be independent."""
+    from scipy.special import stdtrit
+
+    freedom = len(samples) - 2 * _trimmed(len(samples)) - 1
+    return float(stdtrit(freedom, 1 - risk / 2)) * standard_error(samples)
+
+
 def spread(samples: Sequence[float]) -> float | None:
     """Half the distance between the quartiles, or None for a single sample."""
     if len(samples) < 2:

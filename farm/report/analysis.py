@@ -3,22 +3,22 @@
 import math
 import random
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from farm.records.candidate import assignments
+from farm.text.configs import config_text
 from farm.text.formatting import gist
 
 _SAMPLE = 2000  # trials, for the regression
-_FEWEST = 8
+_FEWEST = 3
 _STEPS = 60
 _LEVELS, _PARAMETERS = 16, 24  # of a parameter; and parameters that are shown
 _CAUSES, _MESSAGE_CHARS = 12, 1200
-_OTHER = "other causes"
+_OTHER, _TRANSFORMS = "other causes", "(transforms)"
 
 
 @dataclass
@@ -40,6 +40,10 @@ class Analysis:
     failed: int = 0
     steps: list[tuple[int, float]] = field(default_factory=list)  # each trial that was the fastest so far, and its time
     importance: dict[str, float] = field(default_factory=dict)  # the share of the variance of log time
+    spans: dict[str, float] = field(default_factory=dict)  # a parameter's worst value over its best, in time
+    is_rough: bool = False  # whether the model has more unknowns than there are trials
+    # For each value of a parameter, or range of them: its text, and the least time, the quartiles and the most.
+    by_value: dict[str, list[tuple[str, list[float]]]] = field(default_factory=dict)
     effects: dict[str, float] = field(default_factory=dict)  # a transform's factor on the time
     failures: list[Failure] = field(default_factory=list)
 
@@ -48,6 +52,7 @@ def analyse(rows: Iterable[Any]) -> Analysis:
     """From `farm.db.queries.outcomes`."""
     found, generator, sample, worked = Analysis(), random.Random(0), list[Any](), 0
     failures: dict[tuple[str, str], Failure] = {}
+    fastest = None
     for row in rows:
         found.trials += row.purpose == "search"
         if row.status != "ok":
@@ -55,7 +60,7 @@ def analyse(rows: Iterable[Any]) -> Analysis:
             _count(row, failures)
         elif row.purpose == "search":
             if not found.steps or row.time_ms < found.steps[-1][1]:
-                found.steps.append((found.trials, row.time_ms))
+                found.steps.append((found.trials, (fastest := row).time_ms))
                 if len(found.steps) > 2 * _STEPS:
                     del found.steps[1:-1:2]
             worked += 1
@@ -65,7 +70,10 @@ def analyse(rows: Iterable[Any]) -> Analysis:
                 sample[at] = row
     found.failures = sorted(failures.values(), key=lambda failure: -failure.count)
     if len(sample) >= _FEWEST:
-        found.importance, found.effects = _regress(sample)
+        _regress(sample, found)
+    names = [name for name in found.importance if name != _TRANSFORMS] or list(fastest.config if fastest else ())
+    drawn = sample if worked <= _SAMPLE else [*sample, fastest]
+    found.by_value = {name: its for name in names[:_PARAMETERS] if len(its := _by_value(drawn, name)) > 1}
     return found
 
 
@@ -75,7 +83,7 @@ def _count(row: Any, failures: dict[tuple[str, str], Failure]) -> None:
     if (key := (row.status, re.sub(r"-?(0x[0-9a-f]+|\d[\d.]*(e[-+]?\d+)?)", "N", cause))) not in failures:
         if len(failures) >= _CAUSES:
             key = (row.status, cause := _OTHER)
-        candidate = " ".join([assignments(row.config), *row.transforms])[:300]
+        candidate = config_text(row.config, row.transforms)[:1000]
         failures.setdefault(key, Failure(row.status, cause, 0, (row.error or "")[:_MESSAGE_CHARS], candidate))
     failures[key].count += 1
 
@@ -83,7 +91,7 @@ def _count(row: Any, failures: dict[tuple[str, str], Failure]) -> None:
 def _levels(values: Sequence[Any]) -> list[int]:
     """Each value's level: many numbers are cut into ranges, and rare strings are taken together."""
     distinct = Counter(values)
-    if all(isinstance(value, int) for value in distinct):
+    if all(isinstance(value, int | float) for value in distinct):
         level = {
             value: rank * min(_LEVELS, len(distinct)) // len(distinct) for rank, value in enumerate(sorted(distinct))
         }
@@ -92,7 +100,22 @@ def _levels(values: Sequence[Any]) -> list[int]:
     return [level[value] for value in values]
 
 
-def _regress(sample: Sequence[Any]) -> tuple[dict[str, float], dict[str, float]]:
+def _by_value(sample: Sequence[Any], name: str) -> list[tuple[str, list[float]]]:
+    rows, groups = [row for row in sample if name in row.config], defaultdict(list)
+    for level, row in zip(_levels([row.config[name] for row in rows]), rows, strict=True):
+        groups[level].append(row)
+    found = []
+    for _, its in sorted(groups.items()):
+        values = {row.config[name] for row in its}
+        if len(values) > 1:
+            text = "others" if str in map(type, values) else f"{min(values)} to {max(values)}"
+        else:
+            text = str(value).lower() if isinstance(value := values.pop(), bool) else str(value)
+        found.append((text, np.quantile([row.time_ms for row in its], (0, 0.25, 0.5, 0.75, 1)).tolist()))
+    return found
+
+
+def _regress(sample: Sequence[Any], found: Analysis) -> None:
     """One additive model of log time, so that none gets credit for what a search happened to try it with."""
     times = np.log([row.time_ms for row in sample])
     blocks = {}
@@ -102,18 +125,21 @@ def _regress(sample: Sequence[Any]) -> tuple[dict[str, float], dict[str, float]]
     used = Counter(name for row in sample for name in row.transforms)
     transforms = [name for name, count in sorted(used.items()) if 2 <= count <= len(sample) - 2]
     if transforms:
-        blocks["(transforms)"] = np.array([[name in row.transforms for name in transforms] for row in sample], float)
+        blocks[_TRANSFORMS] = np.array([[name in row.transforms for name in transforms] for row in sample], float)
     if not blocks or times.var() < 1e-12:
-        return {}, {}
+        return
     inputs = np.hstack(list(blocks.values()))
     inputs -= inputs.mean(0)
-    weights = np.linalg.solve(inputs.T @ inputs + 0.5 * np.eye(inputs.shape[1]), inputs.T @ (times - times.mean()))
+    found.is_rough = len(sample) <= inputs.shape[1] - len(blocks)
+    ridge = 0.5 if found.is_rough else 0.05
+    weights = np.linalg.solve(inputs.T @ inputs + ridge * np.eye(inputs.shape[1]), inputs.T @ (times - times.mean()))
     noise = float(np.var(times - inputs @ weights)) / max(len(sample) - inputs.shape[1], len(sample) / 4)
     shares, at = {}, 0
     for name, block in blocks.items():
         part = slice(at, at := at + block.shape[1])
         # Each level explains a little by chance alone.
-        explained = float(np.var(inputs[:, part] @ weights[part])) - noise * (block.shape[1] - 1)
+        explained = float(np.var(own := inputs[:, part] @ weights[part])) - noise * (block.shape[1] - 1)
         shares[name] = min(max(explained / float(times.var()), 0), 1)
-    importance = dict(sorted(shares.items(), key=lambda pair: -pair[1])[:_PARAMETERS])
-    return importance, dict(zip(transforms, map(math.exp, weights[len(weights) - len(transforms) :]), strict=True))
+        found.spans[name] = math.exp(np.ptp(own))
+    found.importance = dict(sorted(shares.items(), key=lambda pair: -pair[1])[:_PARAMETERS])
+    found.effects = dict(zip(transforms, map(math.exp, weights[len(weights) - len(transforms) :]), strict=True))

@@ -32,6 +32,10 @@ def _charts(analysis: Analysis, recent: Sequence[Any], dates: Mapping[int, str])
     return {
         "steps": [(trial, _round(time_ms)) for trial, time_ms in steps],
         "importance": [(name[:60], _round(share)) for name, share in analysis.importance.items()],
+        "parameters": [
+            (name[:60], [(text[:40], *map(_round, times)) for text, times in values])
+            for name, values in analysis.by_value.items()
+        ],
         "effects": [(name, _round(factor - 1)) for name, factor in analysis.effects.items()],
         "history": [
             (sweep.sweep_id, _round(sweep.time_ms), sweep.verdict) for sweep in recent if sweep.sweep_id in dates

@@ -16,6 +16,7 @@ from farm.records.candidate import assignments
 from farm.records.errors import FarmError
 from farm.report.contents import gather
 from farm.sweep.summary import what_changed
+from farm.text.configs import config_text
 from farm.text.formatting import plain, time_text
 
 MAX_BYTES = 9_500_000
@@ -33,6 +34,7 @@ def _render(contents: dict[str, Any], rows: int) -> bytes:
         finalize=lambda value: plain(value[:4000]) if type(value) is str else value,
     )
     environment.filters |= {"time": time_text, "assignments": assignments, "what_changed": what_changed}
+    environment.globals["config_text"] = config_text
     tasks = contents["tasks"][:rows]
     failures = [(task, failure) for task in contents["tasks"] for failure in task["failures"]]
     failures.sort(key=lambda pair: -pair[1].count)

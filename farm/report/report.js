@@ -30,12 +30,13 @@ const column = (points, index) => points.map(point => point[index]);
 
 function draw(id, points, trace, xaxis, yaxis) {
     const holder = document.getElementById(id);
+    if (!holder) return () => {};
     holder.parentNode.hidden = !points.length;
     const layout = {
         margin: {l: 10, r: 10, t: 10, b: 10}, font: {size: 11}, showlegend: false,
         xaxis: {automargin: true, ...xaxis}, yaxis: {automargin: true, ...yaxis},
     };
-    return () => points.length && Plotly.newPlot(holder, [trace], layout, {displayModeBar: false, responsive: true});
+    return () => points.length && Plotly.newPlot(holder, [trace].flat(), layout, {displayModeBar: false, responsive: true});
 }
 
 function bars(id, points, colour, xaxis) {
@@ -43,9 +44,35 @@ function bars(id, points, colour, xaxis) {
     return draw(id, points, trace, xaxis, {type: "category", autorange: "reversed", dtick: 1, ticksuffix: " "});
 }
 
+// A figure for each parameter, all on one scale of time.
+function byValue(parameters, unit, size) {
+    const grid = document.getElementById("parameters");
+    if (!grid) return [];
+    for (const holder of grid.querySelectorAll("figure > div")) Plotly.purge(holder);
+    grid.replaceChildren();
+    grid.parentNode.hidden = !parameters.length;
+    const every = parameters.flatMap(([, values]) => values);
+    const least = Math.min(...column(every, 1)) / size, most = Math.max(...column(every, 5)) / size;
+    const scale = most > 10 * least ? {type: "log", range: [Math.log10(least / 1.2), Math.log10(most * 1.2)]} : {range: [0, most * 1.05]};
+    return parameters.map(([name, values], number) => {
+        const [figure, caption, holder] = ["figure", "figcaption", "div"].map(tag => document.createElement(tag));
+        caption.textContent = name;
+        holder.id = `parameter-${number}`;
+        figure.append(caption, holder);
+        grid.append(figure);
+        const x = values.map((_, at) => at);
+        const [lowerfence, q1, median, q3, upperfence] = [1, 2, 3, 4, 5].map(at => column(values, at).map(time => time / size));
+        const traces = [
+            {type: "box", x, lowerfence, q1, median, q3, upperfence, line: {color: BLUE, width: 1}},
+            {x, y: lowerfence, name: "fastest", mode: "markers", marker: {color: COLOURS.gain, size: 7}},
+        ];
+        return draw(holder.id, values, traces, {tickvals: x, ticktext: column(values, 0).map(asText), zeroline: false}, {title: {text: unit}, ...scale});
+    });
+}
+
 function show() {
-    const {steps = [], importance = [], effects = [], history: results = []} = charts[picker.value] ?? {};
-    for (const row of document.querySelectorAll("tr[data-task]")) row.classList.toggle("chosen", row.dataset.task === picker.value);
+    const {steps = [], importance = [], effects = [], parameters = [], history: results = []} = charts[picker?.value] ?? {};
+    for (const row of document.querySelectorAll("tr[data-task]")) row.classList.toggle("chosen", row.dataset.task === picker?.value);
     effects.sort((a, b) => a[1] - b[1]);
     const least = Math.min(...column(steps, 1)), [unit, size] = least < 1 ? ["us", 1e-3] : least < 1e3 ? ["ms", 1] : ["s", 1e3];
     const times = points => column(points, 1).map(time => time / size);
@@ -61,6 +88,7 @@ function show() {
         bars("importance", importance, BLUE, {tickformat: ".0%", range: [0, 1]}),
         bars("effects", effects, effects.map(effect => COLOURS[effect[1] > 0 ? "regression" : "gain"]), {tickformat: "+.1%"}),
         draw("winner-times", results, history, {type: "date", nticks: 4}, {title: {text: unit}, rangemode: "tozero"}),
+        ...byValue(parameters, unit, size),
     ].forEach(plot => plot());
 }
 
@@ -74,5 +102,5 @@ for (const row of document.querySelectorAll("tr[data-task]")) {
         picker.closest("section").scrollIntoView({block: "nearest"});
     });
 }
-picker.addEventListener("change", show);
+picker?.addEventListener("change", show);
 show();

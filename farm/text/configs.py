@@ -1,21 +1,37 @@
 """A candidate as text: what `farm trials` prints, and `--config` reads back."""
 
+import ast
 import json
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from farm.records.candidate import Config, Value, assignments
 from farm.records.errors import FarmError
 from farm.text.options import parse_transforms
-from ptxopt.actions import ACTIONS
+from ptxopt.actions import TRANSFORMS
 
 _NEXT_NAME = re.compile(r"[,;\s]+(?=\w+\s*=(?!=))")
 _QUOTED = r"""'(?:[^']|'"'"')*'|"(?:[^"\\]|\\.)*\""""
 # A quoted value is taken whole. Any other runs up to the next `NAME=`, so it may hold commas and spaces.
 _ASSIGNMENT = re.compile(rf"(\w+)\s*=\s*(?:({_QUOTED})(?=[,;\s]|$)|(.*?))(?:{_NEXT_NAME.pattern}|[,;\s]*$)", re.DOTALL)
 _FORM = "NAME=VALUE,NAME=VALUE, then any transforms"
+_TRANSFORMS = {name.lower() for name in TRANSFORMS}
+
+
+@dataclass(frozen=True)
+class GivenConfig:
+    """What a user wrote. A quoted value has two readings, since the quotes may be its own, as a C string's are."""
+
+    readings: Mapping[str, Sequence[str]]  # by parameter, the likelier first
+    transforms: tuple[str, ...] = ()
+
+
+def continues_config(word: str) -> bool:
+    """Whether a word of a command line can only be more of the config that stands before it."""
+    return word.lower() in _TRANSFORMS or re.match(r"\w+=", word) is not None
 
 
 def _spelled(value: Value) -> Value:
@@ -24,7 +40,8 @@ def _spelled(value: Value) -> Value:
         return value
     if not value.isprintable():
         return json.dumps(value)
-    return f"'{value}'" if shlex.quote(value) == value and _NEXT_NAME.search(value) else shlex.quote(value)
+    is_ambiguous = shlex.quote(value) == value and ("," in value or value.lower() in _TRANSFORMS)
+    return f"'{value}'" if is_ambiguous else shlex.quote(value)
 
 
 def config_text(config: Config, transforms: Sequence[str] = ()) -> str:
@@ -45,8 +62,11 @@ def _from_json(text: str) -> tuple[dict[str, list[str]], list[str]]:
         text = text.replace('""', "\0").replace('"', "").replace("\0", '"')
     try:
         found, end = json.JSONDecoder().raw_decode(text)
-    except ValueError as error:
-        raise FarmError(f"--config {text!r} is not JSON: {error}; put it between single quotes") from None
+    except (ValueError, RecursionError) as error:
+        try:
+            found, end = ast.literal_eval(text), len(text)  # as Python prints a result's config
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            raise FarmError(f"--config {text[:200]!r} is not JSON: {error}; put it between single quotes") from None
     transforms: Any = re.findall(r"\w+", text[end:])
     if isinstance(found, list) and len(found) == 1:
         (found,) = found
@@ -54,13 +74,13 @@ def _from_json(text: str) -> tuple[dict[str, list[str]], list[str]]:
         found, transforms = found["config"], found.get("transforms") or transforms
     if not isinstance(found, dict) or not isinstance(transforms, list):
         raise FarmError(f"--config {text[:200]!r} is JSON, but not one config, trial or result")
-    values = {name: [value if isinstance(value, str) else json.dumps(value)] for name, value in found.items()}
+    values = {str(name): [str(value)] for name, value in found.items()}
     return values, list(map(str, transforms))
 
 
 def _from_assignments(text: str) -> tuple[dict[str, list[str]], list[str]]:
     rest, transforms = text, list[str]()
-    while (last := re.search(r"(?:^|(?<![=\s])\s+|,\s*)(\w+)$", rest)) and last[1] in ACTIONS:
+    while (last := re.search(r"(?:^|(?<!\s=)(?<!\s)\s+|,)(\w+)$", rest)) and last[1].lower() in _TRANSFORMS:
         rest, transforms = rest[: last.start()], [last[1], *transforms]
     values: dict[str, list[str]] = {}
     at = 0
@@ -74,13 +94,8 @@ def _from_assignments(text: str) -> tuple[dict[str, list[str]], list[str]]:
     return values, transforms
 
 
-def parse_config(text: str) -> tuple[dict[str, list[str]], tuple[str, ...]]:
-    """Each parameter's value, and the transforms.
-
-    A value has two readings if it is quoted, the likelier first: the quotes may be its own, as in a C string.
-    """
-    text = text.strip()
-    if text.lower() == "default":
-        return {}, ()
-    values, transforms = (_from_json if text.startswith(("{", "[", '"{')) else _from_assignments)(text)
-    return values, parse_transforms(transforms)
+def parse_config(text: str | None, more_transforms: str = "") -> GivenConfig:
+    text = (text or "").strip()
+    read = _from_json if text.startswith(("{", "[", '"{')) else _from_assignments
+    values, transforms = read("" if text.lower() == "default" else text)
+    return GivenConfig(values, parse_transforms([*transforms, more_transforms]))

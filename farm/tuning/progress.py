@@ -1,4 +1,7 @@
-"""What a run shows on stderr: lines for what happens and, on a terminal, a bar for each task."""
+"""What a run shows on stderr: lines for what happens and, on a terminal, a bar for each task.
+
+In a notebook, all but the warnings is one output of the cell.
+"""
 
 import contextlib
 import sys
@@ -11,7 +14,9 @@ from farm.records.candidate import Candidate, assignments
 from farm.records.data_sets import DATA_SETS
 from farm.records.device import Device
 from farm.records.measurement import Measurement, Trial
+from farm.text.configs import config_text
 from farm.text.formatting import counted, gist, plain, time_text
+from farm.tuning.notebook import CellOutput, in_notebook
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -34,21 +39,25 @@ class Progress:
     """A command's messages and status. Warnings are always shown; the rest only if `shown`."""
 
     def __init__(self, shown: bool) -> None:
-        self._shown, self._is_terminal = shown, shown and sys.stderr.isatty()
+        self.is_shown, self._cell = shown, CellOutput() if shown and in_notebook() else None
+        self._redraws = shown and (self._cell is not None or sys.stderr.isatty())
         self._live: Live | None = None
         self._status, self._drawn_at = "", time.monotonic()
         self.tasks: dict[TaskProgress, bool] = {}  # those under way, with whether each has news; the latest last
         self.titles, self.devices = set[str](), set[str]()
 
     def say(self, text: str) -> None:
-        if self._shown:
+        if self._cell is not None:
+            self._cell.lines.append(plain(text))
+            self._draw()
+        elif self.is_shown:
             self._write(text)
 
     def warn(self, text: str) -> None:
         self._write(f"warning: {text}")
 
     def status_is_due(self) -> bool:
-        return self._shown and time.monotonic() - self._drawn_at >= (_REDRAW_S if self._is_terminal else _LOG_S)
+        return self.is_shown and time.monotonic() - self._drawn_at >= (_REDRAW_S if self._redraws else _LOG_S)
 
     def status(self, text: str) -> None:
         """Set the line that stands for the whole command."""
@@ -59,7 +68,7 @@ class Progress:
         if not self.status_is_due():
             return
         self._drawn_at = time.monotonic()
-        if self._is_terminal:
+        if self._redraws:
             with contextlib.suppress(OSError):
                 self._draw()
             return
@@ -69,12 +78,20 @@ class Progress:
             self._write(line)
 
     def close(self) -> None:
+        if self._cell is not None:
+            self._cell.draw([])
         if self._live is not None:
             with contextlib.suppress(OSError):
                 self._live.stop()
             self._live = None
 
     def _draw(self) -> None:
+        tasks = sorted(list(self.tasks)[-_MOST_BARS:], key=lambda task: task.began)
+        if self._cell is not None:
+            self._cell.draw(
+                [(task.share_done(), plain(f"{task.label or task.title}: {task.tally()}")) for task in tasks]
+            )
+            return
         from rich.console import Console, Group
         from rich.live import Live
         from rich.progress_bar import ProgressBar
@@ -86,7 +103,7 @@ class Progress:
             self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
             self._live.start()
         bars = Table.grid(*(Column(no_wrap=True) for _ in range(3)), padding=(0, 1))
-        for task in sorted(list(self.tasks)[-_MOST_BARS:], key=lambda task: task.began):
+        for task in tasks:
             share = task.share_done()
             bar = ProgressBar(None if share is None else 1, share or 0, width=16)
             bars.add_row(Text(plain(task.label or task.title)), bar, Text(task.tally()))
@@ -187,6 +204,10 @@ class TaskProgress:
         for name in zero_outputs:
             self.warn(f"{name} is expected to be all zeros on every data set, which checks little")
 
+    def summarize(self, lines: Sequence[str]) -> None:
+        for line in lines:
+            self._say(line)
+
     def _say_time(self, label: str, trial: Trial) -> None:
         self._say(
             f"{label:<13} {time_text(trial.measurement.time_ms):>9}{self._evidence}  {self._config(trial.candidate)}"
@@ -232,7 +253,7 @@ class TaskProgress:
 
     def _config(self, candidate: Candidate) -> str:
         config = candidate.config
-        return " ".join([assignments({name: config[name] for name in self._order}), *candidate.transforms]).strip()
+        return config_text({name: config[name] for name in self._order}, candidate.transforms)
 
     def _prefix(self) -> str:
         return f"  [{self.label}] " if self.label else "  "

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -46,6 +46,7 @@ class TuneOptions:
     db: str | os.PathLike[str] | None = None
     show_progress: bool = False
     open_executor: OpenExecutor | None = None  # in the place of the one that `address` picks
+    summary: "Callable[[Database, int], list[str]] | None" = None  # the lines that end a task's progress, by its id
 
 
 @dataclass
@@ -179,6 +180,10 @@ class _TuneRun(Run):
             ids = (task.winning_task_id for task in self._tasks.values())
             self.outcome.results = [results[task_id] for task_id in ids if task_id in results]
             self._storage.end(outcome)
+            if self._options.summary and self.progress.is_shown and outcome in ("done", "no result"):
+                for task in self._tasks.values():
+                    if task.task_id is not None:
+                        task.progress.summarize(self._options.summary(self._database, task.task_id))
 
 
 def tune(kernel: Kernel, search: SearchOptions, options: TuneOptions) -> TuneOutcome:

@@ -1,30 +1,34 @@
-"""`farm run`: one config, called once on this machine and then checked, with no executor and no store."""
+"""Configs that a user names: called once on this machine and then checked, with no executor and no store."""
 
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import os
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from farm.records.candidate import Candidate, Shape, Value, assignments
+from farm.records.candidate import Candidate, Shape, Value
 from farm.records.data_sets import USUAL
 from farm.records.device import DeviceType
 from farm.records.errors import FarmError
-from farm.records.job import Build, BuildJob, CheckJob, Job, MeasureJob
+from farm.records.job import Build, BuildJob, CheckJob, Job, MeasureJob, SamplingPlan
 from farm.records.measurement import CandidateError, Measurement, WorkerError
 from farm.records.passwords import without_passwords
 from farm.search.space import Space
+from farm.spec.kernel import Kernel
 from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem, checked_problems
 from farm.spec.schema import suggestion
 from farm.targets import names_with
 from farm.targets.selection import emulated_arch, matches, no_device
+from farm.text.configs import GivenConfig, config_text
 from farm.tuning.measurer import Measurer
 from farm.tuning.progress import set_aside_text
 from farm.tuning.verification import Verifier
@@ -39,31 +43,38 @@ from farm.workers.target import Target
 _MOST_WITNESSES = 16
 
 
-def _value(name: str, text: str, listed: tuple[Value, ...]) -> Value:
-    """The listed value that `text` spells. A number that is not listed may be tried too."""
-    for value in listed:
+def _value(name: str, readings: Sequence[str], listed: tuple[Value, ...]) -> Value:
+    """The listed value that a reading spells. A number that is not listed may be tried too."""
+    for text, value in itertools.product(readings, listed):
         if text == str(value) or (isinstance(value, bool) and text.lower() in (str(value).lower(), str(int(value)))):
             return value
+    kinds, text = set(map(type, listed)), readings[0]
     with contextlib.suppress(ValueError):
-        if type(listed[0]) is int:
+        if float in kinds and math.isfinite(number := float(text)):
+            return next((value for value in listed if value == number), number)
+        if int in kinds:
             return int(text)
-        if type(listed[0]) is float and math.isfinite(float(text)):
-            return float(text)
     raise FarmError(f"--config gives {name} the value {text!r}; it takes {', '.join(map(str, listed[:20]))}")
 
 
-def chosen_config(
-    problem: Problem, device_type: DeviceType, space: Space, given: Mapping[str, str]
-) -> dict[str, Value]:
+def chosen_config(problem: Problem, device_type: DeviceType, space: Space, given: GivenConfig) -> dict[str, Value]:
     config = dict(space.default)
-    for name, text in given.items():
+    for name, readings in given.readings.items():
         if name not in config:
             hint = suggestion(name, config) if config else "it has none"
             raise FarmError(f"--config names {name}, which is not a parameter of {problem.kernel.label}; {hint}")
-        config[name] = _value(name, text, space.parameters[name].values)
+        config[name] = _value(name, readings, space.parameters[name].values)
     if broken := problem.broken_constraint(config, device_type):
-        raise FarmError(f"{problem.kernel.label}: the config {assignments(config)} breaks the constraint {broken}")
+        raise FarmError(f"{problem.kernel.label}: the config {config_text(config)} breaks the constraint {broken}")
     return config
+
+
+def check_transforms(kernel: Kernel, given: GivenConfig) -> None:
+    if given.transforms and not kernel.target.can("transforms"):
+        takers = names_with("transforms")
+        raise FarmError(
+            f"--transforms: only {takers} kernels take them, and {kernel.label} is for {kernel.target.name}"
+        )
 
 
 def local_device_type(node: Node, target: Target, device: str | None) -> DeviceType:
@@ -101,45 +112,85 @@ def _in_this_process(
             return error.measurement()
 
 
-class _Run:
+@dataclass
+class Checked:
+    """A config after one call and a winner's checks."""
+
+    config: dict[str, Value]
+    transforms: tuple[str, ...]
+    measurement: Measurement
+    build: Build | None = None
+    checked_on: list[str] = field(default_factory=lambda: [USUAL])
+
+
+class LocalRun:
+    """Builds, checks and times configs of one problem, on one device of this machine."""
+
     def __init__(
         self, node: Node, problem: Problem, device_type: DeviceType, folder: Path, note: Callable[[str], None]
     ) -> None:
-        self._node, self._problem, self._device_type, self._folder, self._note = (
-            node,
-            problem,
-            device_type,
-            folder,
-            note,
-        )
+        self._node, self.problem, self._device_type, self._folder = node, problem, device_type, folder
+        self._note, self.device = functools.cache(note), device_type.device  # several configs may have the same to say
+        self.subject = {"kernel": problem.kernel.spec.name, "shape": problem.shape, "device": self.device.name}
         self.space, self._workloads = problem.space(device_type), Workloads(folder, node.forget)
         self._measurer = Measurer(InProcessWorker(node, device_type), problem, device_type, self._workloads)
-        self.checked_on = [USUAL]
+        self._baseline: Build | None = None
+        # Not `asyncio.run`, which would put off Ctrl-C until the node's call returns.
+        self._loop = asyncio.new_event_loop()
 
-    async def judge(self, candidate: Candidate, debug: bool) -> Measurement:
-        kernel, default = self._problem.kernel, Candidate.of(self.space.default)
-        with contextlib.closing(self._workloads):
-            async with self._workloads.use(self._problem) as usual:
-                with kernel.blamed():
-                    built = self._node.build(self._problem.build_job(candidate, self._device_type, debuggable=debug))
-                if isinstance(built, Measurement):
-                    return built
-                job = MeasureJob(usual.workload, (built,), None)
-                if debug:
-                    return _in_this_process(
-                        kernel.target, job, self._device_type, self._folder / usual.workload.key, kernel.has_reference
-                    )
-                if not kernel.has_reference:
-                    if isinstance(baseline := await self._measurer.build(default), Measurement):
-                        raise WorkerError(f"the default, which is the reference, does not build: {baseline.error}")
-                    self._measurer.judge_by(default, baseline)
-                    job = dataclasses.replace(job, baseline=built if candidate == default else baseline)
-                began, (result,) = time.monotonic(), self._node.measure(job, self._device_type.device)
-                if result.status != "ok":
-                    return self._measurer.judged(result, built)
-                return await self._rejection(candidate, built, time.monotonic() - began) or result
+    def close(self) -> None:
+        with contextlib.closing(self._loop):
+            self._workloads.close()
 
-    async def _rejection(self, candidate: Candidate, build: Build, trial_s: float) -> Measurement | None:
+    def config(self, given: GivenConfig) -> dict[str, Value]:
+        return chosen_config(self.problem, self._device_type, self.space, given)
+
+    def check(self, config: dict[str, Value], transforms: tuple[str, ...], debug: bool = False) -> Checked:
+        checked = self._loop.run_until_complete(self._check(config, transforms, debug))
+        if read := checked.measurement.conditions.get("harmless_read"):
+            self._note(f"warning: {read}; the outputs do not depend on it")
+        return checked
+
+    def time(self, builds: Sequence[Build], plan: SamplingPlan) -> list[Measurement]:
+        """Of builds that were checked, interleaved. Energy is not measured, even where it is the objective."""
+
+        async def measure() -> list[Measurement]:
+            async with self._workloads.use(self.problem) as usual:
+                method = dataclasses.replace(usual.workload.method, objective="time")
+                workload = dataclasses.replace(usual.workload, method=method)
+                return self._node.measure(MeasureJob(workload, tuple(builds), plan, self._baseline), self.device)
+
+        return self._loop.run_until_complete(measure())
+
+    async def _check(self, config: dict[str, Value], transforms: tuple[str, ...], debug: bool) -> Checked:
+        kernel, default = self.problem.kernel, Candidate.of(self.space.default)
+        candidate, checked = Candidate.of(config, transforms), functools.partial(Checked, config, transforms)
+        async with self._workloads.use(self.problem) as usual:
+            with kernel.blamed():
+                built = self._node.build(self.problem.build_job(candidate, self._device_type, debuggable=debug))
+            if isinstance(built, Measurement):
+                return checked(built)
+            job = MeasureJob(usual.workload, (built,), None)
+            if debug:
+                data = self._folder / usual.workload.key
+                return checked(_in_this_process(kernel.target, job, self._device_type, data, kernel.has_reference))
+            if not kernel.has_reference:
+                if isinstance(baseline := await self._measurer.build(default), Measurement):
+                    raise WorkerError(f"the default, which is the reference, does not build: {baseline.error}")
+                self._measurer.judge_by(default, baseline)
+                self._baseline = baseline
+                job = dataclasses.replace(job, baseline=built if candidate == default else baseline)
+            began, (result,) = time.monotonic(), self._node.measure(job, self.device)
+            if result.status != "ok":
+                return checked(self._measurer.judged(result, built), built)
+            verifier = await self._verified(candidate, built, time.monotonic() - began)
+        if rejection := verifier.rejection(built.code):
+            return checked(rejection, built)
+        for name, failure in verifier.failures(built.code).items():
+            self._note(f"warning: {set_aside_text(name, failure)}")
+        return checked(result, built, list(verifier.coverage(built.code).passed))
+
+    async def _verified(self, candidate: Candidate, build: Build, trial_s: float) -> Verifier:
         """As in a search. What this config and the default both fail, the default's neighbours may yet pass."""
         await (verifier := Verifier(self._measurer, self._default)).check(candidate, build, trial_s)
         usual = self.space.default
@@ -153,60 +204,58 @@ class _Run:
                 break
             if isinstance(other := await self._measurer.build(Candidate.of(config)), Build):
                 await verifier.check(Candidate.of(config), other, trial_s)
-        if (rejection := verifier.rejection(build.code)) is None:
-            self.checked_on = list(verifier.coverage(build.code).passed)
-            for name, failure in verifier.failures(build.code).items():
-                self._note(f"warning: {set_aside_text(name, failure)}")
-        return rejection
+        return verifier
 
     async def _default(self) -> tuple[Candidate, Build] | None:
         built = await self._measurer.build(default := Candidate.of(self.space.default))
         return (default, built) if isinstance(built, Build) else None
 
 
-def run_once(
+@contextlib.contextmanager
+def local_run(
     path: Path,
-    given: Mapping[str, str],
-    sequence: tuple[str, ...],
+    given: Sequence[GivenConfig],
     shape: Shape | None,
     device: str | None,
-    debug: bool,
     note: Callable[[str], None],
-) -> dict[str, Any]:
-    """Runs at the first shape that `shape` picks. With `debug`, only once, in this process and with no deadline."""
+    show_output: bool,
+) -> Iterator[LocalRun]:
+    """At the first shape that `shape` picks."""
     kernel = load_kernel(path)
     target = kernel.target
     emulate = emulated_arch(device, target)
-    if sequence and not target.can("transforms"):
-        raise FarmError(
-            f"--transforms: only {names_with('transforms')} kernels take them, and {path} is for {target.name}"
-        )
+    for each in given:
+        check_transforms(kernel, each)
     problem = checked_problems(kernel, kernel.shapes(shape)[:1], on_this_machine=True)[0]
     for warning in kernel.warnings:
         note(f"warning: {warning}")
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(contextlib.closing(Scratch())).path
-        node = stack.enter_context(contextlib.closing(Node(target, folder, show_output=True, emulate=emulate)))
+        node = stack.enter_context(contextlib.closing(Node(target, folder, show_output=show_output, emulate=emulate)))
         stack.enter_context(telling_of_waits(note))
         try:
-            run = _Run(node, problem, device_type := local_device_type(node, target, device), folder, note)
-            config = chosen_config(problem, device_type, run.space, given)
-            # Not `asyncio.run`, which would put off Ctrl-C until the node's call returns.
-            with contextlib.closing(asyncio.new_event_loop()) as loop:
-                result = loop.run_until_complete(run.judge(Candidate.of(config, sequence), debug))
+            run = LocalRun(node, problem, local_device_type(node, target, device), folder, note)
+            yield stack.enter_context(contextlib.closing(run))
         except WorkerError as error:
             raise FarmError(f"cannot run {problem}: {error}") from None
+
+
+def run_once(
+    path: Path, given: GivenConfig, shape: Shape | None, device: str | None, debug: bool, note: Callable[[str], None]
+) -> dict[str, Any]:
+    """With `debug`, the config is called only once, in this process and with no deadline."""
+    with local_run(path, [given], shape, device, note, show_output=True) as run:
+        checked = run.check(run.config(given), given.transforms, debug)
+    result, is_default = checked.measurement, checked.config == run.space.default and not given.transforms
     return {
-        "kernel": kernel.spec.name,
-        "shape": problem.shape,
-        "device": device_type.device.name,
-        "config": config,
-        "transforms": list(sequence),
+        **run.subject,
+        "config": checked.config,
+        "transforms": list(given.transforms),
         "status": result.status,
         "time_ms": result.time_ms,
-        "evidence": device_type.device.evidence,
+        "evidence": run.device.evidence,
         "error": result.error,
-        "compared": kernel.has_reference or (not debug and (config != run.space.default or bool(sequence))),
-        "checked_on": run.checked_on,
+        "compared": run.problem.kernel.has_reference or not (debug or is_default),
+        "checked_on": checked.checked_on,
         "conditions": result.conditions,
     }

@@ -42,6 +42,11 @@ class TuningTask:
         return self._tuner
 
     @property
+    def task_id(self) -> int | None:
+        """Its id in the store, once it has started."""
+        return self._tuner.task_id if self._tuner else self.stored_id
+
+    @property
     def winning_task_id(self) -> int | None:
         """Its id in the store, if it has a winner under today's spec."""
         if self._tuner is None:
