@@ -57,11 +57,11 @@ class Parameter:
     def nearest(self, value: Value) -> Value:
         """For a value from another version of the spec. A string that is no longer listed becomes the default."""
         if self.ordered and isinstance(value, str):
-            with contextlib.suppress(ValueError):  # imported tables, and earlier specs, have their floats as strings
+            with contextlib.suppress(ValueError):  # earlier imports and specs have their floats as strings
                 value = float(value) if math.isfinite(float(value)) else value
         if self.ordered and not isinstance(value, str):
             return list(self._rank)[round(self.place(value) * (len(self._rank) - 1))]
-        return value if value in self else self.values[0]
+        return next((each for each in (value, str(value)) if each in self), self.values[0])
 
     def distance(self, a: Value, b: Value) -> int:
         """How many steps apart two values are. Strings have no order: any two are neighbours."""

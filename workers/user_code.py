@@ -74,6 +74,7 @@ def call(key: str, function: UserFunction, keywords: Mapping[str, Any]) -> Any:
 def installed_folders() -> tuple[str, ...]:
     """Of Python's own modules, installed packages and the farm, each with a slash at its end."""
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    installed += [path for path in sys.path if path.endswith("-packages")]  # another environment's, through a .pth file
     return tuple(f"{folder}/" for folder in (*installed, *(ROOT / name for name in PACKAGES)))
 
 

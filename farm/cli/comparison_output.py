@@ -24,7 +24,8 @@ def _sentence(comparison: Mapping[str, Any], confidence: float) -> str:
     if comparison["verdict"] == "estimated":
         return f"{second} is estimated at {share}; only a GPU can tell whether that holds"
     low, high = comparison["interval"]
-    return f"{second} takes {share} ({confidence:.0%} interval {low:.3f} to {high:.3f}): {_VERDICTS[comparison['verdict']]}"
+    interval = f"{confidence:.0%} interval {low:.3f} to {high:.3f}"
+    return f"{second} takes {share} ({interval}): {_VERDICTS[comparison['verdict']]}"
 
 
 def _cells(number: int, config: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ UNSOUND = ("wrong_result", "crash")
 
 _WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]{0,17}))(?:\.0+)?")
 _SIX_PLACES = re.compile(r"-?[0-9]{1,12}\.[0-9]{6}")  # as C++'s `to_string` writes a double
+_FRACTION = re.compile(r"-?[0-9]+(\.[0-9]+)?(e[-+][0-9]+)?")
 
 
 def typed(value: Value) -> Value:
@@ -21,8 +22,8 @@ def typed(value: Value) -> Value:
         return value
     if whole := _WHOLE.fullmatch(value):
         return int(whole[1])
-    if _SIX_PLACES.fullmatch(value):
-        return repr(float(value))
+    if _SIX_PLACES.fullmatch(value) or (_FRACTION.fullmatch(value) and repr(float(value)) == value):
+        return int(number) if (number := float(value)).is_integer() and abs(number) < 2**63 else number
     return {"true": True, "false": False}.get(value.lower(), value)
 
 

@@ -53,7 +53,7 @@ function byValue(parameters, unit, size) {
     grid.parentNode.hidden = !parameters.length;
     const every = parameters.flatMap(([, values]) => values);
     const least = Math.min(...column(every, 1)) / size, most = Math.max(...column(every, 5)) / size;
-    const scale = most > 10 * least ? {type: "log", range: [Math.log10(least / 1.2), Math.log10(most * 1.2)]} : {range: [0, most * 1.05]};
+    const scale = most > 10 * least ? {type: "log", dtick: most > 1e3 * least ? 1 : "D2", minorloglabels: "complete", range: [Math.log10(least / 1.2), Math.log10(most * 1.2)]} : {range: [0, most * 1.05]};
     return parameters.map(([name, values], number) => {
         const [figure, caption, holder] = ["figure", "figcaption", "div"].map(tag => document.createElement(tag));
         caption.textContent = name;

@@ -121,7 +121,7 @@ class _Conversion:
             raise ExpressionError(f"the Values of {name}: {error}") from None
         if parameter.get("Type", "string") != "string":
             values = [value for value in values if not _is_empty(value)]
-        if parameter.get("Type") in ("int", "uint", "bool"):
+        if parameter.get("Type") in ("int", "uint", "bool", "float"):
             values = list(map(typed, values))
         if not (values := list(dict.fromkeys(values))):
             raise ExpressionError(f"{name} has no Values")
@@ -133,10 +133,9 @@ class _Conversion:
         if parameter.get("Type") != "float" and all(isinstance(each, float) and each.is_integer() for each in values):
             return list(map(int, values))
         if any(isinstance(value, float) for value in values):
-            self.notes.append(
-                f"{name}: its floats are now strings, which reach the source alike but take no arithmetic"
-            )
-            return list(map(str, values))
+            # In C, 2 and 2.0 divide differently, so all values of a parameter have one type.
+            has_text = any(isinstance(value, str) for value in values)
+            return list(map(str if has_text else float, values))
         return values
 
     def _condition(self, condition: Mapping[str, Any]) -> str | None:

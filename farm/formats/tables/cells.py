@@ -96,7 +96,7 @@ def times(texts: Sequence[str]) -> dict[str, float]:
 
 
 def values(texts: Sequence[str], decimal_mark: str | None, separator: str) -> dict[str, Value]:
-    """A parameter's values: booleans, integers or, as in a spec, strings for all else."""
+    """A parameter's values: booleans, numbers or, as in a spec, strings for all else."""
     distinct = list(dict.fromkeys(texts))
     if "" in distinct:
         raise CellError("", "is empty; if the column is no parameter, name those that are with --parameters")
@@ -123,9 +123,9 @@ def values(texts: Sequence[str], decimal_mark: str | None, separator: str) -> di
     # "32,8" beside times with a decimal point is no number, and "11.10" beside "11.1" is a version.
     is_text = words or any(_shown_mark(text) not in (None, decimal_mark or _shown_mark(text)) for text in others)
     numbers = {} if is_text else _numbers(others, decimal_mark)
-    if len(set(numbers.values())) < len(others):
+    if len(set(filter(math.isfinite, numbers.values()))) < len(others):
         return wholes | {text: text for text in others}
-    return wholes | {text: int(number) if number.is_integer() else repr(number) for text, number in numbers.items()}
+    return wholes | {text: int(number) if number.is_integer() else number for text, number in numbers.items()}
 
 
 def decimal_mark(texts: Sequence[str]) -> str | None:

@@ -41,9 +41,9 @@ def checked_time(value: Any) -> float:
 
 
 def _value(value: Any) -> Value:
-    """As in a spec, what is no integer or boolean is a string."""
-    if isinstance(value, float) and math.isfinite(value) and value.is_integer():
-        value = int(value)
+    """As in a spec, what is no number or boolean is a string."""
+    if isinstance(value, float) and math.isfinite(value):
+        return int(value) if value.is_integer() and abs(value) < 2**63 else value
     if isinstance(value, int) and abs(value) < 2**63:
         return value
     text = value if isinstance(value, str) else json.dumps(value)

@@ -59,7 +59,7 @@ def test_a_cache(project, sort_keys):
     (table,) = read_tables(project.write("c.json", json.dumps(cache, sort_keys=sort_keys)))
     assert (table.kernel, table.device, table.shape) == ("add", "GPU", {"problem_size_x": 64})
     assert [(row.status, row.time_ms) for row in table.rows] == [outcome[1:] for outcome in OUTCOMES]
-    assert table.rows[4].candidate.config == {"x": 4, "rate": "0.5"}
+    assert table.rows[4].candidate.config == {"x": 4, "rate": 0.5}
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -128,7 +128,7 @@ def test_t4_as_ktt_writes_it(project):
     results = [each | {"configuration": config} for each in (timed(500), objective, energy, {"correctness": "0"})]
     (table,) = read_tables(project.write("t.json", t4(results, metadata={"device": "GPU 7", "timeunit": "us"})))
     assert table.device == "GPU 7"
-    assert table.rows[0].candidate.config == config | {"B": 64, "RATE": "0.5", "ON": True, "SHIFT": -2}
+    assert table.rows[0].candidate.config == config | {"B": 64, "RATE": 0.5, "ON": True, "SHIFT": -2}
     assert [row.time_ms or row.status for row in table.rows] == [0.5, 5000, 0.004, "wrong_result"]
 
 
