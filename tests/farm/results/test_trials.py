@@ -69,7 +69,7 @@ def test_floats_stay_floats_through_an_import(project, farm_here, capsys):
     fill("other.db")
     app.main(["trials", "--t4", "--db", "other.db", "--version", "aaa", "--shape", "N=1"])
     project.write("t4.json", capsys.readouterr().out)
-    project.write("table.csv", "RATE,time_ms\n-0.5,3\n1e-05,4\n")
+    project.write("table.csv", "RATE,time_ms,status\n-0.5,3,ok\n1e-05,4,ok\n")
     farm_here("import", "t4.json", "table.csv")
     assert {row["RATE"] for row in farm.trials()} == {0.25, 0.5, 1.5, 2.5, -0.5, 1e-05}
 
@@ -86,7 +86,7 @@ def test_a_summary_names_causes_and_the_parameter_that_matters(tmp_path):
 
 
 def test_a_report_leaves_out_what_the_store_lacks(project, farm_here):
-    project.write("table.csv", "RATE,time_ms\n0.5,3\n1.5,4\n0.25,5\n")
+    project.write("table.csv", "RATE,time_ms,status\n0.5,3,ok\n1.5,4,ok\n0.25,5,ok\n")
     farm_here("import", "table.csv")
     farm_here("report", "--to", "r.html")
     page, _, rest = (project.folder / "r.html").read_text().partition('<script type="application/json" id="data">')
@@ -109,7 +109,7 @@ def test_farm_device(project, farm_here, monkeypatch):
         farm.FarmError, match="FARM_DEVICE='emulator:sm_90' cannot run the target 'c'; use device='cpu'"
     ):
         farm.tune("spec.toml")
-    table = project.write("L4.csv", "A,time_ms\n1,3\n")
+    table = project.write("L4.csv", "A,time_ms,status\n1,3,ok\n")
     assert farm_here("import", table)[0]["device"] == "L4"
     monkeypatch.setenv("FARM_DEVICE", "RTX 4090")
     assert farm_here("import", table)[0]["device"] == "RTX 4090"
