@@ -89,7 +89,8 @@ def test_the_page(project, farm_here, browser):
     assert texts("#failure-table tr:first-child td")[3:] == ["compile_error", "3", f"k.cu:0: error: {MARKUP}"]
     assert texts("#device-table tr:first-child td")[-1] == "93%"
     assert {text.strip() for text in texts("#importance .ytick")} == {MARKUP[:60].strip(), "B", "(transforms)"}
-    assert (len(texts("#winner-times .point")), len(texts("figure"))) == (2, 4)
+    assert (len(texts("#winner-times .point")), len(texts("figure"))) == (2, 6)
+    assert (texts("#parameters figcaption"), texts("#parameter-0 .xtick")) == ([MARKUP[:60].strip(), "B"], list("0123"))
     for _ in range(2):
         browser.find_element(By.CSS_SELECTOR, "#best-table th:nth-child(4)").click()
     assert texts("#best-table td:nth-child(4)") == ["5 ms", "2.5 ms", "1 ms", "500 us", "250 us", "100 us", "50 us"]
