@@ -271,3 +271,19 @@ def test_a_t1_file_becomes_a_spec_that_runs(project, farm_here):
     assert (spec["params"], spec["constraints"]) == ({"bx": [64, 16, 32, 128]}, ["bx <= problem_size_x"])
     assert project.json("run", "s.toml", "--config", "bx=32", "--device", "emulator:sm_80")["compared"]
     assert "exists and is not" in farm_here("convert", "t1.json", "--to", "k.cu", status=2)
+
+
+def test_a_t1_float_parameter_takes_arithmetic(project, farm_here):
+    project.write("k.cu", "__global__ void f(float *y) { *y = rate; }")
+    parameters = [{"Name": "rate", "Type": "float", "Values": "[0.5, 1, 2.5]", "Default": "2.5"}]
+    space = {"TuningParameters": parameters, "Conditions": [{"Expression": "rate * 2 > 1"}]}
+    kernel = {"Language": "CUDA", "KernelName": "f", "KernelFile": "k.cu", "LocalSize": {"X": "1"}}
+    kernel |= {
+        "GlobalSize": {"X": "1"},
+        "Arguments": [{"Name": "y", "Type": "float", "MemoryType": "Vector", "Size": 1}],
+    }
+    project.write("t1.json", json.dumps({"ConfigurationSpace": space, "KernelSpecification": kernel}))
+    farm_here("convert", "t1.json", "--to", "s.toml")
+    show = ("show", "s.toml", "--device", "emulator:sm_80", "--config")
+    assert repr(farm_here(*show, "rate=1")["params"]) == "{'rate': [2.5, 0.5, 1.0]}"
+    assert "breaks the constraint" in farm_here(*show, "rate=0.5", status=2)
