@@ -280,7 +280,7 @@ def test_a_t1_float_parameter_takes_arithmetic(project, farm_here):
     kernel = {"Language": "CUDA", "KernelName": "f", "KernelFile": "k.cu", "LocalSize": {"X": "1"}}
     kernel |= {
         "GlobalSize": {"X": "1"},
-        "Arguments": [{"Name": "y", "Type": "float", "MemoryType": "Vector", "Size": 1}],
+        "Arguments": [{"Name": "y", "Type": "float", "MemoryType": "Vector", "AccessType": "WriteOnly", "Size": 1}],
     }
     project.write("t1.json", json.dumps({"ConfigurationSpace": space, "KernelSpecification": kernel}))
     farm_here("convert", "t1.json", "--to", "s.toml")

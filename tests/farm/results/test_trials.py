@@ -92,7 +92,9 @@ def test_a_report_leaves_out_what_the_store_lacks(project, farm_here):
     page, _, rest = (project.folder / "r.html").read_text().partition('<script type="application/json" id="data">')
     page = page.partition("<body>")[2].lower()
     assert [
-        word for word in ("sweep", "regression", "gains", "fail", "shape", "transforms", "speed-up") if word in page
+        word
+        for word in ("sweep", "regression", ">gain", " gain", "fail", "shape", "transforms", "speed-up")
+        if word in page
     ] == []
     ((name, values),) = json.loads(rest.partition("</script>")[0])["charts"]["1"]["parameters"]
     assert (name, [each[:2] for each in values]) == ("RATE", [["0.25", 5], ["0.5", 3], ["1.5", 4]])
