@@ -231,5 +231,8 @@ class Program:
         """A global or constant variable's bytes, to read or to write. Raises KeyError if there is none."""
         return self._globals.contents[name]
 
+    def variables(self) -> list[Bytes]:
+        return list(self._globals.contents.values())
+
     def unload(self) -> None:
         self._globals.free()

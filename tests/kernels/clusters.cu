@@ -33,17 +33,18 @@ KERNEL(sum_by_two_warps) {
 }
 
 __device__ unsigned arrivals;
-KERNEL(own_barrier) {
-    rotate(y, work, x, [](int) {
-        __syncthreads();
-        if (threadIdx.x == 0) {
-            __threadfence();
-            unsigned goal = (atomicAdd(&arrivals, 1) / gridDim.x + 1) * gridDim.x;
-            while (*(volatile unsigned *)&arrivals < goal) {}
-        }
-        __syncthreads();
-    });
+__device__ void meet() {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        __threadfence();
+        unsigned goal = (atomicAdd(&arrivals, 1) / gridDim.x + 1) * gridDim.x;
+        while (*(volatile unsigned *)&arrivals < goal) {}
+    }
+    __syncthreads();
 }
+
+KERNEL(own_barrier) { rotate(y, work, x, [](int) { meet(); }); }
+KERNEL(own_reads_early) { rotate(y, work, x, [](int which) { if (which != 2) meet(); }); }
 
 #if __CUDA_ARCH__ >= 900
 enum Fault { NONE, NO_FIRST_SYNC, READS_EARLY, RELAXED, STORES_AFTER_ARRIVING, EXITS_EARLY, OWNER_EXITS, UNWRITTEN, NO_RANK, BEYOND };

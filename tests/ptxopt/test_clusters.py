@@ -38,7 +38,7 @@ def test_a_grid_meets_at_its_barrier_and_is_never_sampled(name, blocks, cluster)
     assert counts.blocks_run == blocks
 
 
-@pytest.mark.parametrize("name", ["grid_reads_early", "grid_writes_early"])
+@pytest.mark.parametrize("name", ["grid_reads_early", "grid_writes_early", "own_reads_early"])
 @pytest.mark.parametrize("blocks", [2, 7])
 def test_a_missing_sync_between_two_others_is_a_race(name, blocks):
     with pytest.raises(KernelFaultError, match=r"global-memory race.*no barrier between"):

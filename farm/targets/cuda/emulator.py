@@ -85,8 +85,11 @@ class _Step:
 
 
 class _Emulated(Loaded):
-    def __init__(self, runner: "EmulatorRunner", steps: Sequence[_Step], scratch: Sequence[Bytes]) -> None:
+    def __init__(
+        self, runner: "EmulatorRunner", steps: Sequence[_Step], scratch: Sequence[Bytes], variables: Sequence[Bytes]
+    ) -> None:
         self._runner, self._steps, self._scratch = runner, steps, scratch
+        self._writable = [*runner.writable(), *scratch, *variables]
         self._estimate_ms = math.nan
         self._earlier_marks: Mapping[str, Bytes] = {}  # of the launches before the last
         self._notes: Mapping[str, str] = {}
@@ -113,7 +116,7 @@ class _Emulated(Loaded):
         read is let pass, and noted, if very different contents of that memory give the same outputs."""
         every: list[Counts] = []
         for step in self._steps:
-            before = [(content, content.copy()) for content in (*self._runner.writable(), *self._scratch)]
+            before = [(content, content.copy()) for content in self._writable]
             try:
                 every.append(self._launch(step, budget, None))
             except KernelFaultError as fault:
@@ -257,7 +260,7 @@ class EmulatorRunner(HostCheckedRunner):
                     variable[: content.size] = content
                     self._variables += [(name, variable[: content.size])] * (name in self._data)
                 steps = [_Step(build, launch, program, values) for launch in build.launches]
-                return _Emulated(self, steps, [allocation.content for allocation in scratch.values()])
+                return _Emulated(self, steps, [each.content for each in scratch.values()], program.variables())
         except KeyError as error:
             raise CandidateError("launch_error", f"the module has no variable {error}") from None
         except (UnsupportedError, PtxError) as error:
