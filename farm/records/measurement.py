@@ -86,7 +86,7 @@ class CandidateError(Exception):
 
 
 class MisfitError(CandidateError):
-    """The device cannot launch the candidate, for the size of its block or of its shared memory."""
+    """The device cannot launch the candidate, for the size of its block, shared memory, cluster or cooperative grid."""
 
     def measurement(self) -> Measurement:
         return Measurement(self.status, error=self.message, conditions={"misfit": True})

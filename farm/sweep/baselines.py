@@ -1,6 +1,7 @@
 """The binaries that stand for the last sweep, when a winner is timed side by side with it."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 
 from farm.db.sweeps import SweepStorage
@@ -14,6 +15,7 @@ from farm.spec.problem import Problem
 from farm.tuning.measurer import Measurer
 from farm.workers.building.source import defines
 
+_MAIN = re.compile(r"kernel\.(c|cpp|cu|cl|metal|ptx\.in)")
 _BUILT_ALIKE = ("entry", "flags", "macro_prefix", "launch", "launches", "args")  # keys of a spec
 
 
@@ -31,7 +33,7 @@ def _old_source_job(
     job = problem.build_job(wanted, device_type)
     threads = {"FARM_THREADS": stored.threads} if "FARM_THREADS" in job.macros else {}
     header = defines({**job.macros, **problem.kernel.macros.of(last.trial.candidate.config)[0], **threads})
-    mains = [text for name, text in stored.files.items() if name.startswith("kernel.") and text.startswith(header)]
+    mains = [text for name, text in stored.files.items() if _MAIN.fullmatch(name) and text.startswith(header)]
     files = {name: text.removeprefix(header) for name, text in stored.files.items() if not name.startswith("kernel.")}
     sources = mains and dataclasses.replace(job.sources, main=mains[0].removeprefix(header), files=files)
     return dataclasses.replace(job, sources=sources) if sources else None

@@ -172,7 +172,7 @@ def test_load_takes_inputs_and_returns_outputs(tuned, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 3}, "newer release"),
+        ({"format_version": 4}, "newer release"),
         ({"args": [{}]}, "damaged"),
         ({"assumes": {"arch": "x86_64 avx9000"}}, "avx9000, which this one lacks"),
     ],
