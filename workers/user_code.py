@@ -78,6 +78,7 @@ def taken_by(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[
 def installed_folders() -> tuple[str, ...]:
     """Of Python's own modules, installed packages and the farm, each with a slash at its end."""
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    installed += [path for path in sys.path if path.endswith("-packages")]  # another environment's, through a .pth file
     return tuple(f"{folder}/" for folder in (*installed, *(ROOT / name for name in PACKAGES)))
 
 
