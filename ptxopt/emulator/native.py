@@ -41,6 +41,8 @@ class MemoryWindow(ctypes.Structure):
         ("is_input", ctypes.c_uint32),
         ("is_shared", ctypes.c_uint32),
         ("stored_bytes", ctypes.c_uint64),
+        ("watch", ctypes.c_void_p),
+        ("is_mapped", ctypes.c_uint64),
     )
 
 

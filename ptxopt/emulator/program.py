@@ -81,6 +81,7 @@ class EmulatedKernel:
         *,
         cluster: Extent | None = None,
         cooperative: bool = False,
+        most_loops: int = 0,
         progress: Callable[[], None] | None = None,
         sample_suffices: Callable[[], bool] | None = lambda: True,
     ) -> Counts:
@@ -89,7 +90,8 @@ class EmulatedKernel:
         None or says no. In those cases `progress` is called now and then, so long as blocks go on finishing.
 
         Reading shared memory that was never written is a fault, unless `unwritten` gives the byte that it holds. So
-        is a read of global memory that races with a write, unless `stale` says whether it gets the old value.
+        is a read of global memory that races with a write, unless `stale` says whether it gets the old value. So is
+        a block whose threads go round loops more than `most_loops` times in all, unless that is 0.
         """
         _check_geometry(self._function, grid, block, cluster)
         cluster = cluster or ClusterRules.of(self._function).declared
@@ -118,6 +120,7 @@ class EmulatedKernel:
             cluster=tuple(cluster or (1, 1, 1)),
             is_explicit_cluster=cluster is not None,
             grid_workspace=grid_workspace,
+            most_loops=most_loops,
         )
         with _one_at_a_time:
             try:
@@ -134,7 +137,8 @@ class EmulatedKernel:
         windows[native.CONSTANT] = _window(self._globals.constant_bank, "constant memory")
         for number, allocation in allocations.items():
             windows[number] = _window(allocation.content, allocation.name, allocation.marks)
-            windows[number].is_input = allocation.is_input
+            windows[number].is_input, windows[number].is_mapped = allocation.is_input, allocation.is_mapped
+            windows[number].watch = allocation.watch.address if allocation.watch else None
         return windows
 
     def _run_within(

@@ -47,8 +47,8 @@ def _resources_of(build: Build, launch: Launch) -> Mapping[str, Any]:
     return found
 
 
-def _require_fit(build: Build, launch: Launch, device: Device, kernel: Function) -> None:
-    geometry, resources, known = launch.geometry, _resources_of(build, launch), ARCHITECTURES[device.arch]
+def require_fit(resources: Mapping[str, Any], launch: Launch, device: Device, kernel: Function) -> None:
+    geometry, known = launch.geometry, ARCHITECTURES[device.arch]
     assert geometry is not None
     launch_limits.require_fit(launch, device, resources["shared_bytes"], most_threads(resources["registers"]))
 
@@ -255,7 +255,8 @@ class EmulatorRunner(HostCheckedRunner):
             with child.waiting():  # translating is our work, not the candidate's
                 program = Program(parse(build.files[PTX]), self._memory)
                 for launch in build.launches:
-                    _require_fit(build, launch, self.device, program.module.kernels[launch.function])
+                    function = program.module.kernels[launch.function]
+                    require_fit(_resources_of(build, launch), launch, self.device, function)
                 for name, symbol in build.symbols.items():
                     content = self._data[name] if name in self._data else as_bytes(values[name])
                     launch_limits.require_room(name, content.size, (variable := program.variable(symbol)).size)

@@ -134,7 +134,10 @@ class CudaRunner(Runner):
                 self._symbol_setters[-1]()
         launchers: list[Enqueue] = []
         for launch in build.launches:
-            launchers += [*map(self._filler, launch.fills), self._launcher(driver, modules[launch.module], launch, values)]
+            launchers += [
+                *map(self._filler, launch.fills),
+                self._launcher(driver, modules[launch.module], launch, values),
+            ]
         fills = [self._filler(whole_fill(arg)) for arg in build.workspaces if arg.fill is not None]
         launches = Launches(self._context, launchers, self._resets, fills, as_graph=self._timer == "graph")
         self._held.callback(launches.close)

@@ -134,10 +134,34 @@ static __attribute__((noinline)) u8 *locate_in_cluster(thread_t *t, const site_t
     return locate_shared(t, site, kind, cta, offset, stored, 1);
 }
 
+static __attribute__((noinline)) void note_watched(watch_t *watch, const site_t *site, int kind, u64 offset) {
+    u8 found = 0, *flags = watch->flags + offset;
+    for (u32 at = 0; at < site->bytes; at++) {
+        if (site->unused >> at & 1) continue;
+        found |= flags[at] & (flags[at] & STORED ? FOREIGN : FOREIGN | UNSET);
+        flags[at] |= kind == LOAD ? LOADED : kind == STORE ? STORED : LOADED | STORED;
+    }
+#define NOTE(line_of, condition) if (!watch->line_of && (condition)) watch->line_of = site->line
+    NOTE(load_line, kind != STORE);
+    NOTE(store_line, kind != LOAD);
+    NOTE(unset_line, kind != STORE && found & UNSET);
+    NOTE(foreign_load_line, kind == LOAD && found & FOREIGN);
+    NOTE(foreign_store_line, kind != LOAD && found & FOREIGN);
+#undef NOTE
+}
+
+/* The window of the mapped allocation that holds one of the host's addresses or, failing that, ends just before it. */
+static __attribute__((noinline)) u64 mapped_window(thread_t *t, const site_t *site, int kind, u64 address) {
+    for (u64 slack = 0; slack <= 64; slack += 64)
+        for (u64 window = GLOBAL; window < launch->window_count; window++) {
+            const allocation_t *each = &launch->windows[window];
+            if (each->is_mapped && address - (u64)each->bytes < each->size + slack) return window;
+        }
+    emu_fail(t, site->line, "%s %u bytes out of bounds, at an address in no allocation", VERBS[kind], site->bytes);
+}
+
 INLINE u8 *locate_in_window(thread_t *t, const site_t *site, int kind, u64 window, s64 offset, const u8 *stored) {
-    allocation_t *allocation = window < launch->window_count ? &launch->windows[window] : NULL;
-    if (!allocation || !allocation->bytes)
-        emu_fail(t, site->line, "%s %u bytes out of bounds, at an address in no allocation", VERBS[kind], site->bytes);
+    allocation_t *allocation = &launch->windows[window];
     if (offset < 0 || offset + extent(site) > (s64)allocation->size)
         emu_fail(t, site->line, "%s %u bytes out of bounds, at offset %lld of %s, which has %llu bytes", VERBS[kind],
                  site->bytes, offset, allocation->name, allocation->size);
@@ -145,6 +169,7 @@ INLINE u8 *locate_in_window(thread_t *t, const site_t *site, int kind, u64 windo
     if (kind != LOAD) launch->counts.written_bytes += site->bytes;
     if (kind != LOAD && allocation->marks)
         for (u32 at = 0; at < site->bytes; at++) allocation->marks[offset + at] |= kind == UPDATE ? ATOMIC : WRITTEN;
+    if (allocation->watch) note_watched(allocation->watch, site, kind, offset);
     return window < GLOBAL ? allocation->bytes + offset : races_check(t, site, kind, window, offset, stored);
 }
 
@@ -172,8 +197,12 @@ INLINE u8 *locate(thread_t *t, const site_t *site, int kind, u64 address, const 
             emu_fail(t, site->line, "%s %u bytes out of bounds, beyond its local memory", VERBS[kind], site->bytes);
         return cta->local + (u64)number(t) * LOCAL_BYTES + offset;
     case GLOBAL:
-        return locate_in_window(t, site, kind, window < GLOBAL ? GENERIC : window,
-                                address - WINDOW(window) - GLOBAL_START, stored);
+        offset = address - WINDOW(window) - GLOBAL_START;
+        if (window < GLOBAL || window >= launch->window_count || !launch->windows[window].bytes) {
+            window = mapped_window(t, site, kind, address);
+            offset = address - (u64)launch->windows[window].bytes;
+        }
+        return locate_in_window(t, site, kind, window, offset, stored);
     default:
         return locate_in_window(t, site, kind, space, offset, NULL);
     }

@@ -13,6 +13,13 @@
 #define MAX_CLUSTER 16
 #define LOCAL_BYTES (512 << 10)
 
+/* Mirrored in memory.py. Each line is that of the first such access, or 0. */
+typedef struct {
+    u32 load_line, store_line, unset_line, foreign_load_line, foreign_store_line;
+    u8 flags[]; /* for each byte */
+} watch_t;
+enum { LOADED = 1, STORED = 2, UNSET = 4, FOREIGN = 8 };
+
 /* The structures down to `launch_t` are mirrored in native.py. */
 typedef struct {
     u8 *bytes;
@@ -22,6 +29,8 @@ typedef struct {
     u32 is_input;     /* reads of it are not remembered until it is written */
     u32 is_shared;    /* result: two blocks made plain stores to one byte */
     u64 stored_bytes; /* result: by plain stores, counting each byte once for each block */
+    watch_t *watch;   /* optional */
+    u64 is_mapped;    /* the host's address of `bytes` reaches it too */
 } allocation_t;
 enum { WRITTEN = 1, ATOMIC = 2 };
 
