@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from farm.records.candidate import Candidate, Config, Value
 from farm.records.device import DeviceType
 from farm.records.digest import digest
-from farm.records.errors import FarmError
+from farm.records.errors import FarmError, NoResultError
 from farm.records.job import BuildJob, Sources
 from farm.records.kernel import Arg, Geometry, Launch, is_inexact
 from farm.records.task import Task
@@ -27,6 +28,7 @@ from farm.workers.compare import RTOL
 from farm.workers.data_source import DataSource
 from farm.workers.pickling import pickled_function
 
+_MOST_UNFIT = 256
 _BUILD_TIMEOUT_S = 300.0  # a large tile that spills can keep the compiler busy for minutes
 
 
@@ -108,6 +110,18 @@ class CallProblem(Problem):
             if call.listed
             else iter(self._any_device)
         )
+
+    def settle_default(self) -> Config:
+        """The first config that compiles and fits the script's own device. Triton, too, passes over the others."""
+        failure = None
+        for config in itertools.islice(self.configs(), _MOST_UNFIT):
+            try:
+                _ = self._call.warmed_up(config).run  # which loads it
+                return config
+            except Exception as error:
+                failure = failure or error
+                self._call.unfit.add(Candidate.of(config))
+        raise NoResultError(f"{self}: no config that was tried compiles and fits; the first: {failure}")
 
     def space(self, device_type: DeviceType) -> Space:
         call, unfit = self._call, self.unfit[device_type.device.name]

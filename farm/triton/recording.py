@@ -1,7 +1,6 @@
 """Runs a script in a process of its own, and keeps the calls of its autotuned kernels for a sweep to tune."""
 
 import contextlib
-import itertools
 import pickle
 import subprocess
 import sys
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from farm.records.candidate import Candidate, Shape
+from farm.records.candidate import Shape
 from farm.records.digest import digest
 from farm.records.errors import FarmError
 from farm.runtime.autotuner import Choice, add_chooser
@@ -22,8 +21,6 @@ from farm.triton.problem import CallProblem
 from farm.triton.script import run_script
 from farm.workers.sandbox import lifeline
 
-_MOST_TRIED = 64  # for a config with which the script can go on
-
 
 class _Recorder:
     def __init__(self, folder: Path) -> None:
@@ -32,22 +29,13 @@ class _Recorder:
     def __call__(self, autotuner: Any, shape: Shape, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice | None:
         if (key := digest(id(autotuner), shape)) not in self._chosen:
             call = Call(autotuner, shape, args, kwargs)
-            self._chosen[key] = None if call.obstacle else self._record(call, args, kwargs)
+            self._chosen[key] = None if call.obstacle else self._record(call)
         return self._chosen[key]
 
-    def _record(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice:
-        """The script goes on with the first config that compiles and fits."""
-        failure, problem = None, CallProblem(call, transforms=False)
-        for config in itertools.islice(problem.configs(), _MOST_TRIED):
-            try:
-                _ = call.warmed_up(config).run  # which loads it
-            except Exception as error:
-                failure = failure or error
-                call.unfit.add(Candidate.of(config))
-                continue
-            (self._folder / f"{len(self._chosen):08}").write_bytes(call.dumps())
-            return Choice(call.config_of(config))
-        raise FarmError(f"no config of {call.function.__name__} compiles and fits; the first: {failure}")
+    def _record(self, call: Call) -> Choice:
+        config = CallProblem(call, transforms=False).settle_default()
+        (self._folder / f"{len(self._chosen):08}").write_bytes(call.dumps())
+        return Choice(call.config_of(config))
 
 
 def main() -> None:

@@ -96,10 +96,11 @@ class ScriptTuner:
         )
         search = SearchOptions.of(trials, time, options.strategy, options.seed, options.policy)
         problem, where = CallProblem(call, options.transforms), dataclasses.replace(options.where, db=self._location)
+        problem.settle_default()
         self._learn_unfit(call, problem)
         while True:
             outcome = session.tune_problems([problem], search, where)
-            # Triton passes over a config that does not compile or fit, so the next takes its place as the reference.
+            # The default may not suit another device of a cluster. There the next config becomes the reference.
             if (
                 outcome.interrupted
                 or not isinstance(outcome.error, NoResultError)

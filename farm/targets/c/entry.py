@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from farm.records.job import BuildJob
-from farm.records.kernel import DTYPE_BYTES, Arg, Launch, Struct
+from farm.records.kernel import DTYPE_BYTES, Arg, Argument, Launch, Struct
 from farm.workers.building.macros import mentions
 from farm.workers.building.source import CPP_SUFFIXES
 
@@ -117,8 +117,10 @@ class EntryWriter:
         for at, each in enumerate(launch.arguments):
             if isinstance(each, Struct):
                 lines += self._struct(each, f"farm_s{at}", is_cpp)
-            types.append(f"struct farm_s{at}_t" if isinstance(each, Struct) else self._type(self._args[each], is_cpp))
-            variables.append(f"farm_s{at}" if isinstance(each, Struct) else self._variables[each])
+            types.append(
+                f"struct farm_s{at}_t" if isinstance(each, Struct) else self._type(self._args[str(each)], is_cpp)
+            )
+            variables.append(f"farm_s{at}" if isinstance(each, Struct) else self._variables[str(each)])
         return lines, types, variables
 
     def _c_call(self, number: int, files: Mapping[str, bytes]) -> list[str]:
@@ -138,10 +140,10 @@ class EntryWriter:
             "}",
         ]
 
-    def _holder(self, at: int, passed: str | Struct, own_type: str) -> str:
+    def _holder(self, at: int, passed: Argument, own_type: str) -> str:
         if isinstance(passed, Struct):
             return f"kernelfarm::Value_<{at}, kernelfarm::kAggregate_, {own_type}>"
-        if (arg := self._args[passed]).is_null:
+        if (arg := self._args[str(passed)]).is_null:
             return f"kernelfarm::Array_<{at}, kernelfarm::kBits_, void, 0, false>"
         if not arg.is_buffer:
             return f"kernelfarm::Value_<{at}, kernelfarm::{_kind(arg)}, {own_type}>"

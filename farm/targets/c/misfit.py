@@ -3,7 +3,7 @@
 import re
 
 from farm.records.job import BuildJob
-from farm.records.kernel import DTYPE_BYTES, Arg, Struct
+from farm.records.kernel import DTYPE_BYTES, Arg, Argument, Struct
 from farm.records.measurement import CandidateError
 
 _WRONG_COUNT, _NO_OVERLOAD = -1, -2
@@ -11,10 +11,10 @@ _FIRST_ERROR = re.compile(r"\berror: .*")
 _MISFIT = re.compile(r"'(?:struct )?farm_misfit<(\d+), (-?\d+), (.*?) ?>'")
 
 
-def _described(passed: str | Struct, args: dict[str, Arg]) -> str:
+def _described(passed: Argument, args: dict[str, Arg]) -> str:
     if isinstance(passed, Struct):
         return f"{passed.name} is a struct of {passed.size} bytes"
-    if (arg := args[passed]).is_null:
+    if (arg := args[str(passed)]).is_null:
         return f"{arg.name} is a null pointer"
     if arg.shape is None:
         return f"{arg.name} is a scalar of {arg.dtype}"

@@ -17,6 +17,10 @@ from farm.targets.triton.keys import jit_options
 from farm.targets.triton.scope import UsedPart, is_library, scope_of
 from farm.workers.pickling import pickled
 
+PLACES: dict[
+    str, tuple[str, int]
+] = {}  # the file and the first line of each function that was unpickled, by its source
+
 
 @dataclass(frozen=True)
 class Pointer:
@@ -54,6 +58,7 @@ def _rebuilt(
         setattr(function, key, value)
     rebuilt: JITCallable = kind(function, **options)
     del linecache.cache[file]
+    PLACES[source] = (file, line)
     scope.setdefault(name, rebuilt)
     return rebuilt
 

@@ -52,13 +52,18 @@ def _driver(arch: str) -> Any:
 
 
 def _log(error: BaseException | None) -> str:
-    """The cause first. Triton's errors quote the source, and those of the functions that it calls are their causes."""
-    parts = []
+    """The place and the cause first. The errors within the functions that a kernel calls are the causes of its own."""
+    from farm.targets.triton.portable import PLACES
+
+    parts, place, cause = [], "", ""
     while error is not None:
         parts.append(f"{type(error).__name__}: {error}".strip())
-        cause = getattr(error, "error_message", None) or parts[-1]
+        if known := PLACES.get(getattr(error, "src", "")):
+            place = f"{Path(known[0]).name}:{known[1] + getattr(vars(error).get('node'), 'lineno', 1) - 1}: "
+        is_quoting = hasattr(error, "error_message")
+        cause = (vars(error)["error_message"] or type(error).__name__) if is_quoting else parts[-1]
         error = error.__cause__
-    return "\n".join([f"error: {str(cause).strip().splitlines()[0]}", *parts])
+    return "\n".join([f"{place}error: {' '.join(cause.split())[:300]}", *parts])
 
 
 def _compiled(job: BuildJob) -> tuple[Any, list[Parameter]]:

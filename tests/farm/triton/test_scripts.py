@@ -72,6 +72,8 @@ def test_hooks_heuristics_pruning_and_descriptors(project):
         (8, 1, "fp32"): "ok",
         (8, 4, "fp32"): "ok",
     }
+    line = 1 + (KERNELS / "triton/hooks.py").read_text().split("tl.static_assert")[0].count("\n")
+    assert [each["error"].split(" ")[0] for each in project.searched() if each["error"]] == [f"hooks.py:{line}:"]
 
 
 def test_a_space_with_a_reference_needs_no_command(project):
