@@ -198,6 +198,12 @@ class Node:
         for folder in self._scratch.path.glob(f"{workload_key}*"):
             shutil.rmtree(folder, ignore_errors=True)
 
+    def release(self) -> None:
+        """End the processes that hold the devices' memory. The next job starts another."""
+        for (uid, _), sandbox in list(self._measurers.items()):
+            with locks.device_lock(uid):
+                sandbox.discard()
+
     def close(self) -> None:
         self._server.close()
         while not self._builders.empty():

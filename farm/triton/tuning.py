@@ -1,5 +1,6 @@
 """Tunes each new call of an autotuned kernel while its script waits, and gives the script the winner."""
 
+import atexit
 import dataclasses
 import functools
 import os
@@ -27,6 +28,8 @@ from farm.triton.problem import CallProblem, space_key, version_of
 from farm.triton.script import run_script
 from farm.tuning import session
 from farm.tuning.options import SearchOptions
+from farm.workers.executors import executor_at
+from farm.workers.executors.kept import KeptExecutor
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class ScriptTuner:
         self._options, self.results = options, list[Result]()
         self._location = Location.parse(options.where.db)  # the script may change its folder
         self._chosen: dict[str, Choice | None] = {}
+        self._executor = KeptExecutor(executor_at(options.where.address))
+        atexit.register(self._executor.shut_down)
 
     def __call__(self, autotuner: Any, shape: Shape, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice | None:
         if (key := digest(id(autotuner), shape)) not in self._chosen:
@@ -95,7 +100,10 @@ class ScriptTuner:
             (options.trials, options.time) if has_budget else (getattr(own, "trials", None), getattr(own, "time", None))
         )
         search = SearchOptions.of(trials, time, options.strategy, options.seed, options.policy)
-        problem, where = CallProblem(call, options.transforms), dataclasses.replace(options.where, db=self._location)
+        problem, where = (
+            CallProblem(call, options.transforms),
+            dataclasses.replace(options.where, db=self._location, open_executor=self._executor),
+        )
         problem.settle_default()
         self._learn_unfit(call, problem)
         while True:

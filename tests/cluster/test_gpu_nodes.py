@@ -5,7 +5,7 @@ import tempfile
 
 from tests.support import standin
 from tests.support.kernel_specs import split_k_spec
-from tests.support.project import ROOT, Project
+from tests.support.project import KERNELS, ROOT, Project
 
 START = "ray start --num-cpus 1 --object-store-memory 200000000 --disable-usage-stats"
 CHECK = """import beside
@@ -51,3 +51,11 @@ def test_from_spec_to_best(hosts):
     split_k_spec(project, params={"SPLIT": [2], "FAULT": [0, 1]}, inputs="check.py:draw", verify="check.py:close")
     results = json.loads(head.run(f"farm tune /tmp/split/spec.toml --address auto --json --db {head.db}"))
     assert [(each["config"]["FAULT"], "inputs_4" in each["checked_on"]) for each in results] == [(0, True)] * 2
+
+    # So is this script. It runs on the emulator, and its workers last from one key to the next.
+    project.write("in_place.py", (KERNELS / "triton/in_place.py").read_text())
+    tune = f"farm tune /tmp/split/in_place.py --device emulator:sm_80 --address auto --json --db {head.db} -- 1000 300"
+    assert [(each["shape"]["n"], each["config"]["MASKED"]) for each in json.loads(head.run(tune))] == [
+        (1000, True),
+        (300, True),
+    ]

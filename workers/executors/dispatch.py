@@ -12,7 +12,18 @@ from typing import Any
 
 from farm.records.device import Device
 from farm.records.job import BuildJob, DigestJob, MeasureJob
-from farm.workers.executors.messages import Cancel, ClusterState, Done, Event, Forget, Lost, Notice, Request, Submit
+from farm.workers.executors.messages import (
+    Cancel,
+    ClusterState,
+    Done,
+    Event,
+    Forget,
+    Lost,
+    Notice,
+    Release,
+    Request,
+    Submit,
+)
 from farm.workers.executors.placement import Placement
 from farm.workers.executors.worker import Worker, WorkerDiedError, WorkerStartError, WorkerState
 from farm.workers.target import Target
@@ -108,6 +119,9 @@ class Dispatcher:
             case Forget():
                 for state in self._states.values():
                     state.worker.call("forget", request.workload)
+            case Release():
+                for state in self._states.values():
+                    state.worker.call("release")
 
     def _on_survey(self, nodes: Nodes) -> None:
         for state in list(self._states.values()):

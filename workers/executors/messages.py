@@ -43,6 +43,11 @@ class Forget:
 
 
 @dataclass(frozen=True)
+class Release:
+    """No job will come for a while, so free the devices' memory."""
+
+
+@dataclass(frozen=True)
 class Pool:
     """The devices of one model, and the cores that can build for them."""
 
@@ -97,5 +102,5 @@ class Fatal:
     text: str
 
 
-Request = Submit | Cancel | Forget
+Request = Submit | Cancel | Forget | Release
 Event = ClusterState | Done | Lost | Notice | Fatal

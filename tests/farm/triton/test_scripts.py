@@ -57,8 +57,8 @@ def test_from_a_script_to_production(project):
 
 def test_a_winner_for_other_source_or_another_gpu_is_not_used(project):
     sound = ('CONFIGS.append(triton.Config({"BLOCK": 256, "MASKED": False}, num_warps=1))', "")
-    project.farm("tune", path := script(project, "in_place.py", sound), *EMULATOR)
-    project.farm("export", "add", "--to", "out")
+    project.farm("tune", path := script(project, "in_place.py", sound), *EMULATOR, "--", 1000, 300)
+    assert len(project.json("export", "add", "--to", "out")["winners"]) == 2
     assert python(project, path, device="emulator:sm_86", WINNERS="out").split()[-1] == "True"
     script(project, "in_place.py", sound, ("tl.constexpr(2)", "tl.constexpr(2.0)"))
     assert python(project, path, WINNERS="out").split()[1::2] == ["True", "True"]
