@@ -172,6 +172,14 @@ class Node:
                     break
         return results
 
+    def record(self, job: MeasureJob, device: Device) -> Path | Measurement:
+        """The folder with the outputs of the job's baseline, or its failure."""
+        with locks.device_lock(device.uid):
+            try:
+                return self._expected_folder(self._sandbox(device, self._show_output), job, device, job.workload)
+            except _Failed as failed:
+                return failed.measurement
+
     def digest(self, job: DigestJob) -> FileDigests:
         return file_digests(job.paths)
 

@@ -77,6 +77,11 @@ def _outline(value: Any, within: tuple[int, ...] = ()) -> Any:
     return reduced if isinstance(reduced, str) else of(*reduced[:3], *(list(each or ()) for each in reduced[3:5]))
 
 
+def behaviour_key(value: Any) -> str:
+    """Of any value. A function is keyed by its code, and by the values that it reads from outside."""
+    return digest(_outline(value))
+
+
 def pickled(function: Callable[..., Any]) -> bytes:
     """With the user's own modules in it, since another node lacks them. One that cannot be pickled is only named."""
     registered = cloudpickle.list_registry_pickle_by_value()
@@ -90,9 +95,9 @@ def pickled(function: Callable[..., Any]) -> bytes:
 
 
 def pickled_function(key: str, function: Callable[..., Any]) -> UserFunction:
-    """`key` is the spec's that names it. It is keyed by its code, and by the values that it reads from outside."""
+    """`key` is the spec's that names it."""
     try:
-        content, version = pickled(function), digest(_outline(function))
+        content, version = pickled(function), behaviour_key(function)
     except Exception as error:
         raise FarmError(f"{key}: it cannot be sent to another process: {error}") from None
     path = Path(getattr(getattr(function, "__code__", None), "co_filename", "<function>"))

@@ -47,7 +47,7 @@ def record_baseline(
                 if (unknown := kernel.unchecked.get(arg.name)) is not None:
                     unknown.tofile(unknown_path(expected_folder, arg))
                     settled = ~unknown
-                if not workload.method.has_verify:  # which may look at only a part of it
+                if arg in workload.compared and not workload.method.has_verify:  # which may look at only a part of it
                     _reject_unfit_baseline(arg, first[arg.name] * settled, second[arg.name] * settled)
                 write_expected(workload, arg, shaped(arg, first[arg.name]), expected_folder)
             if usual_folder and not scale_tolerances(workload, expected_folder, usual_folder):

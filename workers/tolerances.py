@@ -32,7 +32,7 @@ def _values(folder: Path, arg: Arg) -> Array:
 
 def _method_for(arg: Arg, workload: Workload) -> Method:
     """Beside floats, an integer output is an index or a count, and a tolerance is not meant for it."""
-    if not is_inexact(arg.dtype) and any(other.is_output and is_inexact(other.dtype) for other in workload.args):
+    if not is_inexact(arg.dtype) and any(is_inexact(other.dtype) for other in workload.compared):
         return dataclasses.replace(workload.method, rtol=None, atol=None)
     return workload.method
 
@@ -61,7 +61,7 @@ def scale_tolerances(workload: Workload, folder: Path, usual_folder: Path) -> bo
     """Write the `atol` of each output of a data set. False if the set has no finite answer where the usual one has."""
     if workload.method.has_verify:
         return write_scale(workload, folder, usual_folder)
-    for arg in (arg for arg in workload.args if arg.is_output):
+    for arg in workload.compared:
         atol = usual_atol = _atol(arg, _method_for(arg, workload), usual_folder)
         if is_inexact(arg.dtype):
             values, usual = _values(folder, arg), _values(usual_folder, arg)
@@ -111,4 +111,4 @@ def expectations(workload: Workload, folder: Path, jittered: Sequence[Path] = ()
         slack = _slack(arg, workload, folder, jittered)
         return Expectation(arg, map_file(expected), method, unknown, expected, slack)
 
-    return {arg.name: of(arg) for arg in workload.args if arg.is_output}
+    return {arg.name: of(arg) for arg in workload.compared}

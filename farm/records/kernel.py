@@ -147,6 +147,8 @@ class Method:
     atol: float | None = None
     objective: Literal["time", "energy"] = "time"
     has_verify: bool = False  # whether the user's function compares the outputs, in the place of the tolerances
+    uncompared: tuple[str, ...] = ()  # outputs that are restored before each call, and may then hold anything
+    samples: int | None = None  # of each candidate's first trial, if the search is not to choose
 
 
 @dataclass(frozen=True)
@@ -158,3 +160,7 @@ class Workload:
     method: Method
     data_set: str = USUAL
     jitter: int = 0  # from 1: its floats are those of the data set, moved by the tolerance in this one of several ways
+
+    @property
+    def compared(self) -> list[Arg]:
+        return [arg for arg in self.args if arg.is_output and arg.name not in self.method.uncompared]

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from farm.records.candidate import Shape, assignments
+from farm.records.candidate import Config, Shape, assignments
 from farm.records.digest import digest, file_digest, file_digests
 from farm.records.errors import FarmError, blaming
-from farm.records.job import Sources
+from farm.records.job import BuildJob, Sources
 from farm.records.kernel import Method
 from farm.records.spelling import option
 from farm.records.user_function import UserFunction
@@ -140,6 +140,10 @@ class Kernel:
         names = [self.spec.macro_prefix + name for name in (*self.spec.params, *(self.spec.shapes or [{}])[0])]
         texts = [self._written.main, *self._written.files.values()]
         return {name: place for text in texts for name, place in unguarded_definitions(text, names).items()}
+
+    def completed(self, job: BuildJob, config: Config) -> BuildJob:
+        """A subclass adds what no expression can say of a config's build, and has the key of that in its version."""
+        return job
 
     def blamed(self) -> contextlib.AbstractContextManager[None]:
         """Put the kernel's label before the message of any error."""

@@ -158,7 +158,7 @@ class Problem:
         if (threads := kernel.threads.count(names)) > device_type.device.cores:
             raise FarmError(f"measure.threads is {threads}, but the device has {device_type.device.cores} cores")
         debug_flags = kernel.target.debug_flags if debuggable else ()
-        return BuildJob(
+        job = BuildJob(
             target=kernel.spec.target,
             toolchain=device_type.toolchain,
             arch=device_type.device.arch,
@@ -173,6 +173,7 @@ class Problem:
             recipe=self._generated.recipe(device_type.device.limits, debuggable) if self._generated else None,
             withheld_macros=withheld,
         )
+        return kernel.completed(job, candidate.config)
 
     def _space(self, parameters: Mapping[str, Sequence[Value]], constraints: list[Expression], limits: Config) -> Space:
         """Under the constraints whose names are all known."""

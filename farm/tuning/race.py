@@ -30,8 +30,10 @@ _SLOW_SPELL_PAUSE_S = 0.3
 _SLOW_SPELL_RETRY_S = 3.0  # for a whole race
 
 
-def search_plan(best_ms: float | None) -> SamplingPlan:
-    """For a candidate's first trial: enough to tell whether it is a finalist."""
+def search_plan(best_ms: float | None, samples: int | None = None) -> SamplingPlan:
+    """For a candidate's first trial: so many samples, or else enough to tell whether it is a finalist."""
+    if samples:
+        return SamplingPlan(min_samples=samples, max_samples=samples, budget_ms=150, precision=0)
     return SamplingPlan(min_samples=3, max_samples=6, budget_ms=150, precision=0.01, best_ms=best_ms)
 
 

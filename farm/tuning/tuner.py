@@ -174,7 +174,8 @@ class Tuner:
                 leader = self._history.leader
                 # The default is never cut short: every speed-up is figured from it.
                 best_ms = leader.measurement.time_ms if leader and candidate != self._default else None
-                (measurement,) = await self._measurer.measure([built], race.search_plan(best_ms))
+                plan = race.search_plan(best_ms, self._measurer.problem.kernel.method.samples)
+                (measurement,) = await self._measurer.measure([built], plan)
             finally:
                 self._measuring.pop(built.code)[1].set()
         if self._leaves_out(candidate, measurement):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import mmap
 import os
 import resource
@@ -98,6 +99,21 @@ class _Function(Loaded):
         return max(int(total_ns), 1) / calls / 1e6
 
 
+class _SelfTimed(Loaded):
+    """A function that adds the time of each call, by a clock of its own, to a variable of its library."""
+
+    def __init__(self, function: Loaded, total_ms: ctypes.c_double) -> None:
+        self._function, self._total_ms = function, total_ms
+
+    def call(self) -> float:
+        return self._function.call()
+
+    def time(self, calls: int) -> float:
+        self._total_ms.value = 0
+        outer_ms = self._function.time(calls)
+        return self._total_ms.value / calls if 0 < self._total_ms.value < math.inf else outer_ms
+
+
 class _Fenced(Loaded):
     """A function whose checked calls cannot touch some pages."""
 
@@ -176,7 +192,10 @@ class CpuRunner(HostCheckedRunner):
             if arg.role == "scratch" and arg.fill is not None:
                 self._fills.append(original := filled(arg))
             buffers.append(_Buffer(start, arg.nbytes, None if original is None else original.ctypes.data))
-        function = _Function(timer, library[launch.function], values, buffers, self._workload.method.cache == "cold")
+        is_cold = self._workload.method.cache == "cold"
+        function: Loaded = _Function(timer, library[launch.function], values, buffers, is_cold)
+        if self._workload.method.timer == "own":
+            function = _SelfTimed(function, ctypes.c_double.in_dll(library, "farm_own_ms"))
         return _Fenced(function, self._guard_pages) if self._guard_pages else function
 
     def timing(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
