@@ -8,7 +8,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from farm.records.measurement import CandidateError
 from farm.targets.c import entry, misfit
 from farm.targets.c.cpp_compiler import c_object_flags, cpp_compiler, cpp_compiler_key, cpp_flags
 from farm.workers.building import elf
-from farm.workers.building.dependencies import run_compiler
+from farm.workers.building.dependencies import record, run_compiler
 from farm.workers.building.source import CPP_SUFFIXES, candidate_files, defines, write_files
 from farm.workers.building.tool import run_tool
 
@@ -30,6 +30,7 @@ SOURCE, CPP_SOURCE, BINARY, TIMER = "kernel.c", "kernel.cpp", "kernel.so", "time
 # that shares its name with one in libc from being replaced by it.
 _LINK = ("-shared", "-fPIC", "-Wl,-z,defs,-Bsymbolic,--as-needed")
 _OPENMP = re.compile(rb"\bomp\b|\b_OPENMP\b")
+_PRAGMA = rb"(?:\#\s*pragma|_Pragma)(?:\\\n|.)*"
 _THREADS, _INNER = "farm_threads.c", "farm_inner_entry"
 _ENTRY, _LAUNCHES, _EXPORTS = "farm_entry", "farm_launches", "farm_exports.map"
 # What the entry does not reach is dropped, and with it any need for symbols that the rest of a project defines.
@@ -99,13 +100,16 @@ def identify() -> str:
     return ", ".join(filter(None, parts))
 
 
+def _is_clause(name: str, texts: Iterable[bytes]) -> bool:
+    """A macro can rename a function whose name is pasted together, but would also reach a clause like `reduction`."""
+    return any(re.search(rb"%s\b%s\b" % (_PRAGMA, re.escape(name.encode())), text) for text in texts)
+
+
 def _fix_threads(job: BuildJob, threads: int, files: dict[str, bytes]) -> list[str]:
     """Rename the entry, and add a function of its name that sets the number of threads around it. Returns the flags."""
     name, texts = re.escape(job.entry.encode()), [each for each in files if not each.endswith((".o", ".a"))]
-    pragma = rb"(?:\#\s*pragma|_Pragma)(?:\\\n|.)*"
-    # A macro reaches a name that is pasted together, but it would also reach a clause such as `reduction`.
-    if is_clause := any(re.search(rb"%s\b%s\b" % (pragma, name), files[each]) for each in texts):
-        word = re.compile(rb"(%s|\#\s*(?:line|include).*)|\b%s\b" % (pragma, name))
+    if is_clause := _is_clause(job.entry, [files[each] for each in texts]):
+        word = re.compile(rb"(%s|\#\s*(?:line|include).*)|\b%s\b" % (_PRAGMA, name))
         files |= {each: word.sub(lambda match: match[1] or _INNER.encode(), files[each]) for each in texts}
     files[_THREADS] = _threads_wrapper(job, threads, job.entry, _INNER)
     return [_THREADS, *[f"-D{job.entry}={_INNER}"] * (not is_clause)]
@@ -190,21 +194,22 @@ def _steps(job: BuildJob, compiled: Mapping[str, str], options: list[str], funct
             steps.append((compiler(), [*options, "-fPIC", "-c", name, "-o", f"{name}.o", *for_c * (name != _THREADS)]))
         words = ["-std=gnu++17", *cpp_flags([f"{word}.o" if word in in_c else word for word in words])]
         linker = cpp_compiler(compiler())
+        record(cpp_compiler_key(compiler()))
     link = [*_LINK, _PRUNE, *_keeping_float_modes([*linker, *flags], function)]
     return [*steps, (linker, [*options, *link, *words, "-lm"])]
 
 
 def _wrapped(job: BuildJob, threads: int, folder: Path, renames: bool) -> _Library | None:
-    """With a generated entry. With `renames`, the OpenMP wrapper takes the user's function's name; None if it cannot."""
+    """With a generated entry. If it `renames`, the OpenMP wrapper has the user's function's name; None if it cannot."""
     main = CPP_SOURCE if job.sources.is_cpp else SOURCE
     files, options = candidate_files(job, main), [*_optimise(), *_APART]
     uses_openmp, function = _uses_openmp(job, files), job.entry if renames else _ENTRY
     units = [main, *(each for each in _inputs(job) if each.endswith((".c", *CPP_SUFFIXES)))]
-    # The pragma has no effect on a function that is static, or that has C++ linkage.
-    prelude = f"#pragma redefine_extname {job.entry} {_INNER}" * renames
-    files |= entry.EntryWriter(job, SCALAR_TYPES).write(files, units, _LAUNCHES if uses_openmp else _ENTRY, prelude)
+    prelude = f"#define {job.entry} {_INNER}" * renames
+    written = entry.EntryWriter(job, SCALAR_TYPES).write(files, units, _LAUNCHES if uses_openmp else _ENTRY, prelude)
     compiled = {name: name for name in [main, *_inputs(job)]}
-    compiled |= {unit: its for at, unit in enumerate(units) if (its := entry.unit_name(at, unit)) in files}
+    compiled |= {unit: its for at, unit in enumerate(units) if (its := entry.unit_name(at, unit)) in written}
+    files |= written
     if uses_openmp:
         files[_THREADS], compiled[_THREADS] = _threads_wrapper(job, threads, function, _LAUNCHES), _THREADS
         options.append("-fopenmp")
@@ -243,6 +248,7 @@ def _library(job: BuildJob, threads: int, folder: Path) -> _Library:
     texts = {**job.sources.files, "": job.sources.main}
     may_be_c = not job.sources.is_cpp or any(re.search(rb'extern\s*"C"', text) for text in texts.values())
     renames = may_be_c and _uses_openmp(job, texts) and _may_keep_its_name(job)
+    renames = renames and not _is_clause(job.entry, texts.values())
     library = (_wrapped(job, threads, folder, True) if renames else None) or _wrapped(job, threads, folder, False)
     assert library is not None
     return library
@@ -267,7 +273,6 @@ def build(job: BuildJob, folder: Path) -> Build:
         threads=threads,
         resources={"code_bytes": elf.code_bytes(library.binary)},
         support=support_for(job.args),
-        reads=cpp_compiler_key(compiler()) if _has_cpp(job) else {},
     )
 
 

@@ -101,18 +101,18 @@ def test_args_that_do_not_fit_the_signature_are_a_launch_error(project, compiler
             assert (failure.status, expected in failure.error) == ("launch_error", True), failure.error
 
 
-PROGRAM = f"""
+PROGRAM = """
 #include <stdexcept>
-struct Two {{ float value; Two() {{ static volatile float two = 2; value = two; }} ~Two() {{ value = 0; }} }} two;
+struct Two { float value; Two() { static volatile float two = 2; value = two; } ~Two() { value = 0; } } two;
 void elsewhere(float *);
 extern int table[];
-int unrelated(float *y) {{ elsewhere(y); return table[1]; }}
-extern "C" void twice(float *y, const float *x) {{
+int unrelated(float *y) { elsewhere(y); return table[1]; }
+extern "C" void twice(float *y, const float *x) {
     if (FAULT == 1) throw std::length_error("too long a row");
     if (FAULT == 2) unrelated(y);
     for (int i = 0; i < N; i++) y[i] = two.value * x[i];
-}}
-int main() {{ return unrelated(nullptr); }}
+}
+int main() { return unrelated(nullptr); }
 """
 
 
@@ -125,19 +125,20 @@ def test_a_file_of_a_larger_program_tunes_as_it_is(project, compiler):
         assert (missing.status, "elsewhere" in missing.error) == ("compile_error", True), missing.error
 
 
-def test_a_c_entry_may_be_static_or_inline_or_beside_what_does_not_link(project, compiler):
+def test_a_c_entry_may_be_static_or_inline_or_beside_what_does_not_link(project):
     source = f"void lacking(void);\nHOW void twice(float *y, float *x) {{ {LOOP} }}\n"
     source += "#if OTHER\nvoid other(void) { lacking(); }\n#endif"
     params = {"HOW": ["static", "inline", "extern"], "OTHER": [0, 1]}
-    with Rig(own_kernel(project, source, params=params), None, compiler) as rig:
+    with Rig(own_kernel(project, source, params=params)) as rig:
         for config in ({}, {"HOW": "inline"}, {"HOW": "extern", "OTHER": 1}):
             require_ok(rig, **config)
         assert sorted(rig.build(HOW="extern").files) == ["kernel.c", "kernel.so"]
 
 
 @pytest.mark.parametrize("main", ["first.c", "second.cpp"])
-def test_c_and_cpp_files_each_keep_their_language(project, compiler, main):
-    project.write("first.c", "void first(float *restrict new, void *x) { float *y = x; " + "new[0] = y[0] * N; }")
+def test_c_and_cpp_files_each_keep_their_language(project, main):
+    tools.require("clang++")  # which refuses a flag for the other language
+    project.write("first.c", "void first(float *restrict new, void *x) { float *y = x; new[0] = y[0] * N; }")
     source = "namespace { void second(float &y) { y *= 3; } }"
     project.write("second.cpp", source)
     project.write("own.py", "def f(x, **_):\n    return x[:1] * 3000\n")
@@ -146,7 +147,7 @@ def test_c_and_cpp_files_each_keep_their_language(project, compiler, main):
     spec = project.spec(
         main, entry=None, launches=launches, flags=flags, reference="own.py:f", args=[Y | {"shape": [1]}, X]
     )
-    with Rig(spec, None, compiler) as rig:
+    with Rig(spec, None, {"CC": "clang", "CXX": ""}) as rig:
         require_ok(rig)
 
 
@@ -156,14 +157,15 @@ typedef struct { int n; float a; double b; } Mixed;
 typedef struct { struct { double d; char c; } inner; short s; const float *x; float *none; } Large;
 typedef struct { float a; float b __attribute__((aligned(8))); } Padded;
 static void twice(Floats f, Mixed m, Large l, Padded p, double *y) {
-    double all[] = {f.a, f.b, (double)m.n, m.a, m.b, l.inner.d, (double)l.inner.c, (double)l.s, l.x[3], l.none ? 1. : 0., p.a, p.b};
+    double all[] = {f.a, f.b, (double)m.n, m.a, m.b, l.inner.d, (double)l.inner.c, (double)l.s,
+                    l.x[3], l.none ? 1. : 0., p.a, p.b};
     for (int i = 0; i < 12; i++) y[i] = all[i];
 }
 """
 
 
 @pytest.mark.parametrize("kernel", ["own.c", "own.cpp"])
-def test_structs_are_passed_by_value(project, compiler, kernel):
+def test_structs_are_passed_by_value(project, kernel):
     def fields(first, **dtypes):
         return [{"name": name, "dtype": dtype, "value": at} for at, (name, dtype) in enumerate(dtypes.items(), first)]
 
@@ -176,7 +178,7 @@ def test_structs_are_passed_by_value(project, compiler, kernel):
         {"name": "p", "fields": [*fields(10, a="float32"), fields(11, b="float32")[0] | {"align": 8}]},
         Y | {"dtype": "float64", "shape": [12]},
     ]
-    with Rig(own_kernel(project, STRUCTS, "[*range(1, 10), 0, 10, 11]", kernel, args=args), None, compiler) as rig:
+    with Rig(own_kernel(project, STRUCTS, "[*range(1, 10), 0, 10, 11]", kernel, args=args)) as rig:
         require_ok(rig)
 
 
@@ -234,6 +236,15 @@ int main(void) {
     }
 }
 """
+DIRECT_CALLER = """
+void farm_entry(float *y, const float *x, float gain, int n, int *marks, const float *bias, float step);
+int main(void) {
+    _Alignas(64) float x[N] = {4}, y[N];
+    _Alignas(64) int marks[2] = {7, 7};
+    farm_entry(y, x, 3, N, marks, 0, 0.1f);
+    return y[0];
+}
+"""
 needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 
 
@@ -257,8 +268,8 @@ def test_tunes_threads_and_exports_launches_with_scratch_a_struct_and_a_null_poi
     }
     project.farm("export", "twice", "--to", "out")
     x = np.arange(64, dtype=np.float32)
-    for n, folder in ((32, "out"), (64, "out")):
-        np.testing.assert_array_equal(farm.load(project.folder / folder)(x[:n]), 2 * x[:n])
+    for n in (32, 64):
+        np.testing.assert_array_equal(farm.load(project.folder / "out")(x[:n]), 2 * x[:n])
     project.write("caller.c", CALLER)
     command = "cc caller.c out/dispatch.c -o caller -pthread -ldl -lm && OMP_NUM_THREADS=5 ./caller"
     assert subprocess.check_output(command, shell=True, cwd=project.folder, text=True) == "0 93\n0 189\n"
@@ -269,6 +280,9 @@ def test_tunes_threads_and_exports_launches_with_scratch_a_struct_and_a_null_poi
     subprocess.run(manifest["build_command"], shell=True, cwd=one, check=True)
     n = manifest["shape"]["N"]
     np.testing.assert_array_equal(farm.load(one)(x[:n], 5, n, 0.1), 5 * x[:n])
+    project.write("direct.c", DIRECT_CALLER)
+    command = f"cc -DN={n} direct.c out/0/kernel.so -o direct && OMP_NUM_THREADS=5 ./direct"
+    assert subprocess.run(command, shell=True, cwd=project.folder).returncode == 12
 
 
 @needs_two_cores
@@ -278,7 +292,7 @@ def test_a_cpp_library_sets_its_own_threads_under_the_name_that_it_exports(proje
     args = [{"name": "y", "dtype": "int32", "shape": [1], "role": "out"}]
     with Rig(cpp_spec(project, source, reference="[2]", args=args, measure={"threads": 2}), None, compiler) as rig:
         build = rig.build()
-    assert build.launches[0].function == name, build
+    assert build.launches[0].function == name
     project.write("kernel.so", build.files["kernel.so"])
     project.write("caller.c", f"void {name}(int *);\nint main(void) {{ int y; {name}(&y); return y; }}")
     command = "cc caller.c ./kernel.so -o caller && OMP_NUM_THREADS=5 ./caller"
