@@ -1,11 +1,10 @@
 """Runs a build's PTX on the emulator. Its times are estimates."""
 
 import collections
-import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from farm.records.data_sets import USUAL
 from farm.records.device import Device
 from farm.records.errors import FarmError
 from farm.records.job import Build
-from farm.records.kernel import Launch, Workload
+from farm.records.kernel import Extent, Launch, Workload
 from farm.records.measurement import CandidateError
 from farm.targets.c import toolchain as c_toolchain
 from farm.targets.cuda import launch_limits
@@ -30,11 +29,11 @@ from ptxopt.emulator.architectures import ARCHITECTURES
 from ptxopt.emulator.errors import KernelFaultError, LaunchError, UnsupportedError
 from ptxopt.emulator.estimate import estimate_ms
 from ptxopt.emulator.memory import Memory
-from ptxopt.emulator.native import ATOMIC, WRITTEN
+from ptxopt.emulator.native import ATOMIC
 from ptxopt.emulator.program import Counts, Program
-from ptxopt.occupancy import MAX_THREADS, most_threads
+from ptxopt.occupancy import MAX_THREADS, ClusterRules, most_threads
 from ptxopt.parser import parse
-from ptxopt.syntax import PtxError
+from ptxopt.syntax import Function, PtxError
 
 # Raise this when a change to the counts or the estimate makes earlier estimates incomparable with new ones.
 VERSION = 1
@@ -48,6 +47,19 @@ def _resources_of(build: Build, launch: Launch) -> Mapping[str, Any]:
     return found
 
 
+def _require_fit(build: Build, launch: Launch, device: Device, kernel: Function) -> None:
+    geometry, resources, known = launch.geometry, _resources_of(build, launch), ARCHITECTURES[device.arch]
+    assert geometry is not None
+    launch_limits.require_fit(launch, device, resources["shared_bytes"], most_threads(resources["registers"]))
+
+    def most_resident(cluster: Extent | None) -> int:
+        shared_bytes = resources["shared_bytes"] + geometry.shared_bytes
+        each = known.resident_blocks(math.prod(geometry.block), resources["registers"], shared_bytes)
+        return each * known.multiprocessors // math.prod(cluster or ()) * math.prod(cluster or ())
+
+    launch_limits.require_together(geometry, device, ClusterRules.of(kernel), most_resident)
+
+
 class _Step:
     """One launch of a build."""
 
@@ -59,71 +71,96 @@ class _Step:
             packed(argument_values(launch.arguments, values)),
         )
 
-    def run(self, budget: int | None, unwritten: int | None) -> Counts:
-        launch = self.geometry.grid, self.geometry.block, self.geometry.shared_bytes, self._arguments
-        stale = None if unwritten is None else unwritten == 0xFF
-        return self._kernel.launch(*launch, budget, unwritten, stale, over_budget=child.paused)
+    def run(self, budget: int, unwritten: int | None, suffices: Callable[[], bool] | None) -> Counts:
+        """The deadline is for each launch and, in one that must be run whole, for each block."""
+        geometry, stale = self.geometry, None if unwritten is None else unwritten == 0xFF
+        child.renew()
+        return self._kernel.launch(
+            *(geometry.grid, geometry.block, geometry.shared_bytes, self._arguments, budget, unwritten, stale),
+            cluster=geometry.cluster,
+            cooperative=geometry.cooperative,
+            progress=child.renew,
+            sample_suffices=suffices,
+        )
 
 
 class _Emulated(Loaded):
     def __init__(self, runner: "EmulatorRunner", steps: Sequence[_Step], scratch: Sequence[Bytes]) -> None:
         self._runner, self._steps, self._scratch = runner, steps, scratch
-        self._estimate_ms, self._written_earlier = math.nan, 0
-        self._before: Mapping[str, Bytes] = {}
+        self._estimate_ms = math.nan
+        self._earlier_marks: Mapping[str, Bytes] = {}  # of the launches before the last
         self._notes: Mapping[str, str] = {}
 
-    def _launch_once(self, budget: int | None, unwritten: int | None) -> list[Counts]:
-        """Only the last launch can be sampled, since it may read all that the others write."""
-        self._runner.restore(self._before)
-        for content in self._scratch:
-            content.fill(0xFF)
-        with child.waiting(0) if self._steps[1:] else contextlib.nullcontext():
-            earlier = [step.run(None, unwritten) for step in self._steps[:-1]]
-        self._written_earlier = (
-            sum(int(np.count_nonzero(marks)) for marks in self._runner.marks.values()) if earlier else 0
-        )
-        return [*earlier, self._steps[-1].run(budget, unwritten)]
+    def _launch(self, step: _Step, budget: int, unwritten: int | None) -> Counts:
+        """Only the last launch can be sampled, since it may read all that the others write. Of those the sample is
+        run first, which finds a fault or an endless loop at the grid's far end early."""
+        if step is not self._steps[-1]:
+            return step.run(budget, unwritten, None)
+        self._earlier_marks = {name: marks.copy() for name, marks in self._runner.marks.items() if self._steps[1:]}
+        for marks in self._runner.marks.values():
+            marks.fill(0)
+        return step.run(budget, unwritten, self._sample_suffices)
 
-    def _launch_past_padding(self, budget: int | None) -> list[Counts]:
+    def _sample_suffices(self) -> bool:
+        """A sum over all blocks, or a `verify` function, needs all blocks."""
+        every = self._runner.marks.values()
+        if self._runner.workload.method.has_verify or any(marks.max(initial=0) >= ATOMIC for marks in every):
+            return False
+        return any(marks.any() for marks in every)
+
+    def _launch_past_padding(self, budget: int) -> list[Counts]:
         """Threads beyond an edge often read what nobody filled or another writes, and throw the result away. Such a
         read is let pass, and noted, if very different contents of that memory give the same outputs."""
-        try:
-            return self._launch_once(budget, None)
-        except KernelFaultError as fault:
-            if not fault.is_doubtful_read:
-                raise
-            self._launch_once(budget, 0xFF)
-            with_nans = self._runner.outputs()
-            for huge in (0x7B, 0xFB):  # of either sign, since a maximum or a minimum ignores a NaN
-                with child.paused():
-                    counts = self._launch_once(budget, huge)
-                if not all(same_bytes(with_nans[name], content) for name, content in self._runner.outputs().items()):
+        every: list[Counts] = []
+        for step in self._steps:
+            before = [(content, content.copy()) for content in (*self._runner.writable(), *self._scratch)]
+            try:
+                every.append(self._launch(step, budget, None))
+            except KernelFaultError as fault:
+                if not fault.is_doubtful_read:
                     raise
-            self._notes = {"harmless_read": str(fault)}
-            return counts
+                rest = self._steps[len(every) :]
+                self._repeat(rest, before, budget, 0xFF)
+                with_nans = self._runner.outputs()
+                for huge in (0x7B, 0xFB):  # of either sign, since a maximum or a minimum ignores a NaN
+                    counts = self._repeat(rest, before, budget, huge)
+                    if not all(same_bytes(with_nans[name], each) for name, each in self._runner.outputs().items()):
+                        raise
+                self._notes = {"harmless_read": str(fault)}
+                return every + counts
+        return every
 
-    def _run(self, budget: int | None) -> list[Counts]:
+    def _repeat(
+        self, steps: Sequence[_Step], before: Sequence[tuple[Bytes, Bytes]], budget: int, unwritten: int
+    ) -> list[Counts]:
+        for content, saved in before:
+            content[:] = saved
+        return [self._launch(step, budget, unwritten) for step in steps]
+
+    def _run(self, budget: int) -> list[Counts]:
+        for marks in self._runner.marks.values():
+            marks.fill(0)
+        for content in self._scratch:
+            content.fill(0xFF)
         try:
             return self._launch_past_padding(budget)
-        except LaunchError as error:
+        except (LaunchError, UnsupportedError) as error:
             raise CandidateError("launch_error", str(error)) from None
         except KernelFaultError as fault:
             raise CandidateError("wrong_result" if fault.silent_on_a_gpu else "crash", str(fault)) from None
 
     def call(self) -> float:
         runner = self._runner
-        self._before = runner.outputs() | runner.workspaces()
         is_usual = runner.workload.data_set == USUAL
         every, checked = self._run(BUDGET if is_usual else BUDGET // _OTHER_DATA_SHARE), {}
         if (last := every[-1]).blocks_run < last.blocks:
-            checked = {name: marks == WRITTEN for name, marks in runner.marks.items()}
-            needed = runner.poisoned_bytes - self._written_earlier
-            has_sums = any(marks.max(initial=0) >= ATOMIC for marks in runner.marks.values())
-            if has_sums or runner.workload.method.has_verify or not any(mask.any() for mask in checked.values()):
-                # A sum over all blocks, or a `verify` function, needs all blocks. These have shown that they end.
-                with child.waiting(0):
-                    every, checked = self._run(None), {}
-            elif is_usual and (last.most_written_by_a_block or 0) * last.blocks < needed:
+            # What earlier launches left in an output is not final if the last one writes there too.
+            checked = {
+                name: (marks if marks.any() else self._earlier_marks.get(name, marks)) != 0
+                for name, marks in runner.marks.items()
+            }
+            needed = runner.poisoned_bytes - sum(map(np.count_nonzero, self._earlier_marks.values()))
+            if is_usual and (last.most_written_by_a_block or 0) * last.blocks < needed:
                 most = f"{last.blocks} blocks that write at most {last.most_written_by_a_block} bytes each"
                 raise CandidateError("wrong_result", f"{most} cannot fill {needed} bytes of output")
         self.unchecked = {name: ~mask for name, mask in checked.items()}
@@ -197,14 +234,9 @@ class EmulatorRunner(HostCheckedRunner):
     def outputs(self) -> dict[str, Bytes]:
         return {name: self._buffers[name].copy() for name in self.marks}
 
-    def workspaces(self) -> dict[str, Bytes]:
-        return {name: self._buffers[name].copy() for name in self._workspaces}
-
-    def restore(self, contents: Mapping[str, Bytes]) -> None:
-        for name, content in contents.items():
-            self.write(name, 0, content)
-        for marks in self.marks.values():
-            marks.fill(0)
+    def writable(self) -> list[Bytes]:
+        """What a launch may change: outputs, their marks, and scratch args."""
+        return [*(self._buffers[name] for name in (*self.marks, *self._workspaces)), *self.marks.values()]
 
     def load(self, build: Build) -> _Emulated:
         values = {arg.name: scalar(arg) for arg in build.args if arg.shape is None}
@@ -214,14 +246,11 @@ class EmulatorRunner(HostCheckedRunner):
         for arg in build.workspaces:
             own = self._memory.adopt(self._buffers[arg.name][GUARD_BYTES:][: arg.nbytes], arg.name)
             values[arg.name] = np.array(own.address, np.uint64)
-        for launch in build.launches:
-            resources = _resources_of(build, launch)
-            launch_limits.require_fit(
-                launch, self.device, resources["shared_bytes"], most_threads(resources["registers"])
-            )
         try:
             with child.waiting():  # translating is our work, not the candidate's
                 program = Program(parse(build.files[PTX]), self._memory)
+                for launch in build.launches:
+                    _require_fit(build, launch, self.device, program.module.kernels[launch.function])
                 for name, symbol in build.symbols.items():
                     content = self._data[name] if name in self._data else as_bytes(values[name])
                     launch_limits.require_room(name, content.size, (variable := program.variable(symbol)).size)
