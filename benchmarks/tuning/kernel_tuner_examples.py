@@ -1,7 +1,7 @@
 """Runs Kernel Tuner's own example scripts with their import changed, CUDA ones on the emulator.
 
 The examples are not in its package: clone github.com/KernelTuner/kernel_tuner and name its folder `examples`. They are
-copied, and made smaller by substitution.
+copied, and their sizes and long lists of values are made smaller by substitution.
 """
 
 import os
@@ -24,10 +24,12 @@ _IMPORTS = {
 _SIZES = {
     r"\b[18]0000000\b": "40000",
     r"72\*1024\*1024": "72*1024",
-    r"\b4096\b": "256",
-    r"\b2048\b": "128",
+    r"\b4096\b": "128",
+    r"\b2048\b": "64",
 }
-_VALUES = r"(?m)^(\s*tune_params\[\S+\] *= *\[.* for .*\]|\s*tune_params\[\S+\] *= *\[(\d+, *){3,}\d+\])(?=\s*(#.*)?$)"
+_LIST = r"(?m)^(\s*tune_params\[.%s.\] *= *\[(?:.* for .*|(?:\d+, *){3,}\d+)\])(?=\s*(#.*)?$)"
+# A filter's size changes the right output, so configs with another than the default's would count as wrong.
+_SPACES = {_LIST % r"(?:filter_\w+|tile_size_x)": r"\1[:1]", _LIST % r"(?!filter_|tile_size_x)\w+": r"\1[:3:2]"}
 _TIMEOUT_S = 900
 
 
@@ -56,12 +58,12 @@ def _stopped_by(script: Path) -> str | None:
 
 
 @benchmark
-def main(examples: Path, names: Names = None, values: int = 2) -> None:
-    """NAMES picks scripts, such as cuda/matmul.py. A long list of a parameter's values is cut to its first VALUES."""
+def main(examples: Path, names: Names = None) -> None:
+    """NAMES picks scripts, such as cuda/matmul.py."""
     folder = shutil.copytree(examples, new_folder() / "examples")
     for path in folder.rglob("*"):
         if path.suffix in (".py", ".cu", ".cl"):
-            own = {**_IMPORTS, _VALUES: rf"\1[:{values}]"} if path.suffix == ".py" else {}
+            own = _IMPORTS | _SPACES if path.suffix == ".py" else {}
             path.write_text(_substituted(path.read_text(), _SIZES | own))
     scripts = [path for path in sorted(folder.rglob("*.py")) if "farm.kernel_tuner" in path.read_text()]
     scripts = [path for path in scripts if not names or str(path.relative_to(folder)) in names]

@@ -15,7 +15,7 @@ from farm.records.errors import blaming
 from farm.records.job import Sources
 from farm.records.kernel import Arg, Geometry
 from farm.spec.sources import MAX_BYTES, gather
-from farm.targets.c.toolchain import SCALAR_TYPES
+from farm.targets.c.toolchain import OWN_TIME, SCALAR_TYPES
 from farm.workers.building.macros import without_comments
 
 TIMED_ENTRY = "farm_timed_entry"
@@ -110,7 +110,7 @@ def timed_entry(function: str, args: Sequence[Arg]) -> bytes:
     parameters = ", ".join(map(" ".join, zip(types, names, strict=True)))
     # Through a volatile pointer, since the types are the arguments' and not the function's own.
     return (
-        f'\nextern "C" {{ double farm_own_ms; void {TIMED_ENTRY}({parameters}) {{\n'
+        f'\nextern "C" {{ double {OWN_TIME}; void {TIMED_ENTRY}({parameters}) {{\n'
         f"    static auto *volatile farm_function = (float (*)({', '.join(types)}))(void (*)())&{function};\n"
-        f"    farm_own_ms += farm_function({', '.join(names)});\n}} }}\n"
+        f"    {OWN_TIME} += farm_function({', '.join(names)});\n}} }}\n"
     ).encode()

@@ -18,7 +18,7 @@ from farm.records.job import Build
 from farm.records.kernel import Workload
 from farm.records.measurement import CandidateError, WorkerError
 from farm.targets.c import TARGET
-from farm.targets.c.toolchain import TIMER
+from farm.targets.c.toolchain import OWN_TIME, TIMER
 from farm.workers import host_cpu, locks
 from farm.workers.arrays import Array, Bytes, filled, scalar
 from farm.workers.buffers import GUARD_BYTES
@@ -195,7 +195,7 @@ class CpuRunner(HostCheckedRunner):
         is_cold = self._workload.method.cache == "cold"
         function: Loaded = _Function(timer, library[launch.function], values, buffers, is_cold)
         if self._workload.method.timer == "own":
-            function = _SelfTimed(function, ctypes.c_double.in_dll(library, "farm_own_ms"))
+            function = _SelfTimed(function, ctypes.c_double.in_dll(library, OWN_TIME))
         return _Fenced(function, self._guard_pages) if self._guard_pages else function
 
     def timing(self) -> contextlib.AbstractContextManager[dict[str, Any]]:

@@ -32,6 +32,7 @@ _LINK = ("-shared", "-fPIC", "-Wl,-z,defs,-Bsymbolic,--as-needed")
 _OPENMP = re.compile(rb"\bomp\b|\b_OPENMP\b")
 _PRAGMA = rb"(?:\#\s*pragma|_Pragma)(?:\\\n|.)*"
 _THREADS, _INNER = "farm_threads.c", "farm_inner_entry"
+OWN_TIME = "farm_own_ms"  # a double, to which a function that times itself adds each call
 _ENTRY, _LAUNCHES, _EXPORTS = "farm_entry", "farm_launches", "farm_exports.map"
 # What the entry does not reach is dropped, and with it any need for symbols that the rest of a project defines.
 _APART = ("-ffunction-sections", "-fdata-sections", "-fno-semantic-interposition")
@@ -216,6 +217,7 @@ def _wrapped(job: BuildJob, threads: int, folder: Path, renames: bool) -> _Libra
     # All else is local, or the statics of templates would be shared by all the builds that one process has loaded.
     # As patterns, since a linker may refuse a plain name that nothing defines.
     names = {_ENTRY, _INNER, entry.DIRECT_SYMBOL, *filter(entry.is_plain, (each.function for each in job.launches))}
+    names.add(OWN_TIME)
     files[_EXPORTS] = f"{{ global: {' '.join(f'{n[:-1]}[{n[-1]}];' for n in sorted(names))} local: *; }};\n".encode()
     steps = _steps(job, compiled, options, function)
     try:
