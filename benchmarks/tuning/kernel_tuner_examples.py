@@ -40,7 +40,7 @@ def _substituted(text: str, substitutions: dict[str, str]) -> str:
 
 
 def _stopped_by(script: Path) -> str | None:
-    """A script that only defines tests is given to pytest."""
+    """A script that only defines tests is given to pytest. One that has a config rejected does not count."""
     is_test = "\ndef test_" in script.read_text() and "__main__" not in script.read_text()
     command = [sys.executable, *(["-m", "pytest", "-qrs", "--tb=line"] if is_test else []), script.name]
     device = "emulator:sm_80" if script.parent.name.startswith("cuda") else ""
@@ -51,10 +51,11 @@ def _stopped_by(script: Path) -> str | None:
         )
     except subprocess.TimeoutExpired:
         return f"it takes over {_TIMEOUT_S} s"
-    reasons = re.findall(r"(?m)^(?:SKIPPED .*|\S*Error\b.*|E .*)", done.stdout + done.stderr)
+    reasons: list[str] = re.findall(r"(?m)^(?:SKIPPED .*|\S*Error\b.*|E .*)", done.stdout + done.stderr)
     if done.returncode or (is_test and reasons):
         return (reasons or [f"exit status {done.returncode}"])[-1][:300]
-    return None
+    wrong = re.search(r"\d+ configs? gave wrong results.{,200}", done.stderr)
+    return wrong[0] if wrong else None
 
 
 @benchmark

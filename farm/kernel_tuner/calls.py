@@ -33,7 +33,9 @@ from farm.workers.workload import write_data
 
 Outputs = dict[str, Array]
 
-_TIMEOUT_S = 120.0
+BUILD_TIMEOUT_S = 600.0
+_FIRST_TIMEOUT_S = 120.0
+_LEAST_TIMEOUT_S, _TIMEOUT = 10.0, 50  # the second in multiples of the slowest call so far
 
 
 class Caller:
@@ -46,11 +48,16 @@ class Caller:
         buffers = script.arguments.buffers
         self.writable = [each for each in buffers if not each.is_const] or buffers
         args = {each.name: {"role": "inout"} for each in self.writable}
-        spec = script.spec(args, script.first, measure={"timeout_s": _TIMEOUT_S, "threads": self.threads})
+        spec = script.spec(args, script.first, measure={"build_timeout_s": BUILD_TIMEOUT_S, "threads": self.threads})
         # As for a `verify` function, the outputs are taken whole, whatever they hold.
         kernel = ScriptKernel(script, spec, script.first, has_verify=True)
         (self._problem,) = checked_problems(kernel, [{}], on_this_machine=True)
         self.space = self._problem.space(device_type)
+
+    @property
+    def timeout_s(self) -> float:
+        """A script sets none, and other contents may make a kernel wait for ever."""
+        return min(max(_LEAST_TIMEOUT_S, _TIMEOUT * self.slowest_s), 3600) if self.slowest_s else _FIRST_TIMEOUT_S
 
     def call(self, config: Config, replaced: Mapping[str, Array] | None = None) -> Outputs | Measurement:
         """Or the failure. `replaced` has other contents for some arrays."""
@@ -59,7 +66,8 @@ class Caller:
             built := self._node.build(problem.build_job(Candidate.of(config), self.device_type)), Measurement
         ):
             return built
-        workload, source = Workload(uuid.uuid4().hex, problem.args, problem.kernel.method), problem.data_source
+        method = dataclasses.replace(problem.kernel.method, timeout_s=self.timeout_s)
+        workload, source = Workload(uuid.uuid4().hex, problem.args, method), problem.data_source
         write_data(
             workload, source._replace(supplied={**source.supplied, **(replaced or {})}), self._folder / workload.key
         )
@@ -101,12 +109,12 @@ class Caller:
 
 
 @contextlib.contextmanager
-def open_caller(script: Script, show_output: bool = False) -> Iterator[Caller]:
+def open_caller(script: Script) -> Iterator[Caller]:
     target, device = TARGETS[script.source.target], script.given["device"]
     wanted = chosen_device(device if isinstance(device, str) else None)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(contextlib.closing(Scratch())).path
-        node = Node(target, folder, show_output=show_output, emulate=emulated_arch(wanted, target))
+        node = Node(target, folder, emulate=emulated_arch(wanted, target))
         stack.enter_context(contextlib.closing(node))
         try:
             device_type = local_device_type(node, target, wanted)

@@ -99,4 +99,4 @@ def line_of(result: Row, keys: list[str]) -> str:
     ]
     if "error" in result and "__error__" in result:
         return f"skipping config {', '.join(shown)}, reason: {result['error'].splitlines()[0]}"
-    return ", ".join(shown) + " (estimated)" * (result["evidence"] == "estimated")
+    return ", ".join(shown) + (" (estimated)" if result["evidence"] == "estimated" else "")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from farm.kernel_tuner.arguments import Buffer
-from farm.kernel_tuner.calls import Caller, Outputs
+from farm.kernel_tuner.calls import BUILD_TIMEOUT_S, Caller, Outputs
 from farm.kernel_tuner.comparison import ANSWER_RTOL, Answer, Comparison, Rule, agree, are_close, fingerprint
 from farm.kernel_tuner.errors import KernelError
 from farm.kernel_tuner.script import Script, ScriptKernel
@@ -22,7 +22,6 @@ from farm.workers.compare import same_bytes
 from farm.workers.pickling import behaviour_key
 
 _MOST_DEFAULTS, _MOST_NEIGHBOURS = 24, 12
-_LEAST_TIMEOUT_S, _TIMEOUT = 10.0, 50  # the second in multiples of the slowest call so far
 _FOLDS: tuple[Rule, ...] = ("sum", "max", "min")
 
 
@@ -83,12 +82,14 @@ class Roles:
     def _use(self, buffer: Buffer, written: list[Buffer]) -> str:
         """Of an array that the default left as it was."""
         contents = _other_contents(buffer.data)
+        # Integers that are all 0 may be locks or counters, which a kernel takes and gives back.
+        if_read = "none" if buffer.fill == 0 and not is_inexact(buffer.data.dtype.name) else "read"
         if isinstance(outputs := self._caller.call(self.default, {buffer.name: contents}), Measurement):
-            return "read"
+            return if_read
         if not _are_same(outputs[buffer.name], contents):
             return "written"
         is_same = all(agree(each, "elements", outputs[each.name], self._outputs[each.name]) for each in written)
-        return "none" if is_same else "read"
+        return "none" if is_same else if_read
 
     def _neighbours(self, config: Config) -> Iterator[Config]:
         """With each parameter's last value, and then with its second."""
@@ -161,8 +162,8 @@ class Roles:
             args[each.name] = {"role": "inout"} if fill is None else {"role": "out", "fill": fill}
         compared = [each for each in self._writable if each.name in self._rules]
         has_structs = any(each.dtype.names and each.data.dtype == np.uint8 for each in compared)
-        timeout_s = min(max(_LEAST_TIMEOUT_S, _TIMEOUT * self._caller.slowest_s), 3600)
-        measure = {"timeout_s": timeout_s, "build_timeout_s": 600.0, "threads": self._caller.threads}
+        caller = self._caller
+        measure = {"timeout_s": caller.timeout_s, "build_timeout_s": BUILD_TIMEOUT_S, "threads": caller.threads}
         keys: dict[str, Any] = {"measure": measure}
         if answer.verify or has_structs or set(self._rules.values()) != {"elements"}:
             usual = {name: self._outputs[name] for name in args} if answer.checked else {}

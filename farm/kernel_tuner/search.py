@@ -50,10 +50,10 @@ class ScriptSearch:
     def evaluations(self, space: Space) -> int | None:
         """How many configs are wanted, with those of earlier runs."""
         if most := self._options.get("max_fevals"):
-            return math.ceil(most)
+            return math.ceil(float(most))
         if self._strategy == "random":
             size = space.size(_MOST_COUNTED) or _MOST_COUNTED
-            return math.ceil(size * self._options.get("fraction", _USUAL_FRACTION))
+            return math.ceil(size * float(self._options.get("fraction", _USUAL_FRACTION)))
         return None if self._strategy == "grid" or self._options.get("time_limit") else _USUAL_EVALUATIONS
 
     def options(self, trials: int | None) -> SearchOptions:

@@ -59,6 +59,7 @@ class _Tuning:
         self._iterations, self._device = int(script.given["iterations"]), caller.device_type.device
         atol = None if answer.atol == USUAL_ATOL else answer.atol
         self._kernel = Roles(script, caller, answer).kernel(self._iterations, atol, not self._given["cache"])
+        self._has_answer = bool(answer.checked)
         self._trials: dict[Candidate, Row] = {}
         self._wanted: int | None = None
         self._checked: list[Candidate] = []
@@ -86,8 +87,10 @@ class _Tuning:
             self._trials = {each: self._trials.get(each, misfit) for each in map(Candidate.of, configs)}
 
     def _result(self, candidate: Candidate) -> Row:
-        params = self._script.parameters.of(candidate.config)
-        return result_of(self._trials[candidate], params, self._iterations, self._given["metrics"] or {})
+        params, trial = self._script.parameters.of(candidate.config), self._trials[candidate]
+        if self._has_answer and trial["error"] and "data_set" not in trial["conditions"]:  # the answer was the judge
+            trial = {**trial, "error": trial["error"].removesuffix("; the default config is the reference")}
+        return result_of(trial, params, self._iterations, self._given["metrics"] or {})
 
     def results(self) -> tuple[list[Row], Row]:
         """With the best of them that passes every data set."""
@@ -127,7 +130,7 @@ def _warn_of_wrong(results: list[Row], answer: Answer, warn: Callable[[str], Non
     """Kernel Tuner would have raised, or with no answer would not have noticed."""
     if wrong := [each["error"] for each in results if "__error__" in each and each["error"].startswith("wrong_result")]:
         hint = "" if answer.checked else " If configs are meant to differ, give `verify` to say what is right."
-        warn(f"warning: {counted(len(wrong), 'config')} gave wrong results and have no time; {wrong[0]}.{hint}")
+        warn(f"warning: {counted(len(wrong), 'config')} gave wrong results, and cannot win; {wrong[0]}.{hint}")
 
 
 def tune(given: Mapping[str, Any]) -> tuple[list[Row], dict[str, Any]]:
