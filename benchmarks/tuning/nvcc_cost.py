@@ -25,7 +25,7 @@ from farm.workers import sandboxed
 
 _SOURCE = KERNELS / "whole_file.cu"
 _HEADERS = {"std": "iostream", "cub": "cub/cub.cuh", "cutlass": "cutlass/gemm/device/gemm.h", "torch": "torch/all.h"}
-_PARAMS = {"PER_THREAD": [4, 8, 12, 16, 20, 24, 28, 32], "BLOCK": [128, 64, 256, 512], "STEP": [1, 2]}
+_PARAMS = {"PER_THREAD": [4, 8, 12, 16, 20, 24, 28, 32], "BLOCK": [128, 64, 256, 512], "INNER_STEP": [1, 2]}
 
 
 def _cpu_clock() -> float:
@@ -66,8 +66,18 @@ def _own_case(name: str, includes: list[str]) -> None:
     space: list[Config] = [
         {"PER_THREAD": each, "BLOCK": block} for each in _PARAMS["PER_THREAD"] for block in _PARAMS["BLOCK"]
     ]
-    *costs, macro = _costs(kernel, [*space, {"STEP": 2}])
-    command = [toolkit.nvcc().path, *flags, "-w", "-DSTEP=1", "-arch=sm_80", "-c", _SOURCE, "-o", new_folder() / "k.o"]
+    *costs, macro = _costs(kernel, [*space, {"INNER_STEP": 2}])
+    command = [
+        toolkit.nvcc().path,
+        *flags,
+        "-w",
+        "-DINNER_STEP=1",
+        "-arch=sm_80",
+        "-c",
+        _SOURCE,
+        "-o",
+        new_folder() / "k.o",
+    ]
     plain = seconds(lambda: subprocess.run(list(map(str, command)), check=True), _cpu_clock)
     print(
         f"{name}: nvcc -c {plain:.1f} s; the first config {costs[0]:.1f} s, another launch {costs[1]:.2f} s, another "

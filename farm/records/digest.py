@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 FileDigests = Mapping[str, str | None]  # by absolute path; None for a file that is not there
-ON_PATH = "$PATH/"  # before a program's name, in the place of a path: whichever file the shell would run
+ON_PATH = "$PATH/"  # before a program's name or a $VARIABLE: whichever file the shell would run for that
 
 
 def _plain(value: Any) -> Any:
@@ -45,7 +45,7 @@ def file_digest(path: str | Path) -> str:
 def file_digests(paths: Iterable[str | Path]) -> FileDigests:
     def short(path: str | Path) -> str | None:
         if isinstance(path, str) and path.startswith(ON_PATH):
-            path = shutil.which(path.removeprefix(ON_PATH)) or ""
+            path = shutil.which(os.path.expandvars(path.removeprefix(ON_PATH))) or ""
         try:
             return file_digest(path)[:16]
         except OSError:

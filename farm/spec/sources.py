@@ -139,6 +139,8 @@ class _Bundle:
         if found is None or written in self.files or _RESERVED.fullmatch(written) or found.suffix in (".py", ".toml"):
             return
         spelt = PurePosixPath(written)
+        if self.includes.stays(found) and found == self.includes.find(written, None):
+            return  # the compiler finds it by itself
         if spelt.is_absolute() or ".." in spelt.parts:
             raise FarmError(f"an #include through a macro cannot name {written}; add its folder to `flags` with -I")
         self.files[str(spelt)] = os.fsencode(

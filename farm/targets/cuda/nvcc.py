@@ -74,8 +74,8 @@ class Steps:
 
     @property
     def programs(self) -> list[str]:
-        host = self.preprocessor[0]
-        return [str(toolkit.nvcc().path), os.path.realpath(self.compiler[0]), host if "/" in host else ON_PATH + host]
+        hosts = [each if os.path.isabs(each) else ON_PATH + each for each in (self.preprocessor[0], "$NVCC_CCBIN")]
+        return [str(toolkit.nvcc().path), os.path.realpath(self.compiler[0]), *hosts]
 
     @property
     def preprocessed(self) -> Path:

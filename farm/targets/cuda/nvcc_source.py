@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from farm.records.kernel import Arg, Launch
 from farm.targets.cuda.nvrtc import SOURCE
-from farm.workers.building.macros import declares, is_tested, without_comments
+from farm.workers.building.macros import declares, is_tested, mentions, without_comments
 
-_INCLUDE = re.compile(rb"(?m)^[ \t]*\#[ \t]*include[ \t]*([\"<]([^\"<>\n]+)[\">])")
+_INCLUDE = re.compile(rb"(?m)^[ \t]*\#[ \t]*include[ \t]*([\"<]([^\"<>\n]+)[\">]|(?<=[ \t])\w+(?:\(.*\))?)")
 _MARKER = re.compile(r"kernelfarm_name_(\d+) = (?:generic\()?([\w$]+)")
 _TYPES = {
     "bool": "bool",
@@ -38,7 +38,7 @@ def shielded(files: Mapping[str, bytes], names: Sequence[str]) -> dict[str, byte
     untested = [name for name in names if not any(is_tested(text, name) for text in files.values())]
 
     def redirect(match: re.Match[bytes]) -> bytes:
-        if match[2].decode(errors="replace") in files:
+        if match[1] == b"__FILE__" or (match[2] and match[2].decode(errors="replace") in files):
             return match[0]
         return b'#include "%s"' % shields.setdefault(match[1], f"shield{len(shields)}.h").encode()
 
@@ -50,7 +50,13 @@ def shielded(files: Mapping[str, bytes], names: Sequence[str]) -> dict[str, byte
         return _hidden(_INCLUDE.sub(redirect, text), [name for name in held if declares(code, name)])
 
     own = {file: one(file, text) for file, text in files.items()}
-    return own | {file: _hidden(b"#include " + header, names) for header, file in shields.items()}
+    # A macro may name one of the source's own headers, and be made of other macros.
+    others = [text for file, text in files.items() if file != SOURCE]
+    others += [*shields, *re.findall(rb"(?m)^[ \t]*#[ \t]*define[ \t]+\w+(.*)", files[SOURCE])]
+    idle = [name for name in names if not any(mentions(text, name) for text in others)]
+    return own | {
+        file: _hidden(b"#include " + header, names if header[:1] in b'"<' else idle) for header, file in shields.items()
+    }
 
 
 def _pickers(name: str, launch: Launch, args: Mapping[str, Arg]) -> str:

@@ -139,7 +139,8 @@ def test_a_large_library_stays_in_place_and_sees_only_the_macros_that_it_tests(b
     project.write("lib/big/more.h", "#ifndef MODE\n#define MODE 0\n#endif\nconstexpr int mode = MODE;\n")
     small = project.write("other/small.h", "#pragma once\nconstexpr int one = 1;\n")
     project.write("own.h", "#include <small.h>\n")
-    source = '#include <big/all.h>\n#include "own.h"\nstatic_assert(mode == MODE && mode == 7);\n' + TWICE % "F * one"
+    source = '#define BIG <big/all.h>\n#include BIG\n#include <big/all.h>\n#include "own.h"\n'
+    source += "static_assert(mode == MODE && mode == 7);\n" + TWICE % "F * one"
     keys = {"params": {"F": [2], "MODE": [7]}, "flags": ["-Ilib", "-isystem other"]}
     built = build(source, **keys)
     assert {name for name in built.files if name.endswith(".h")} == {"_own.h"}
