@@ -14,7 +14,7 @@ _TOKEN = re.compile(
     rb"""[{};]|\#[^\n]*|"(?:(?<=R")(\w*)\((?s:.*?)\)\1|(?:\\.|[^"\\\n])*)"|'(?:\\[^\n][0-9a-fA-F]*|[^'\\\n])'"""
 )
 _DIRECTIVE = re.compile(rb"\#[^\n]*")
-_LINES = re.compile(rb"\n(?:\#[^\n]*)?")
+_LINES = re.compile(rb"\n(?:\#(?: \d|pragma\s+pack)[^\n]*)?")  # with the directives that reach beyond a body
 _ENDS_A_SIGNATURE = re.compile(rb"\)(?:\s|const|noexcept|override|final|&)*\Z")
 _SCOPE = re.compile(rb'\b(?:namespace|struct|class|union)\b|extern\s*"C(?:\+\+)?"\s*\Z')
 _TEMPLATE_PARAMETER = re.compile(rb"[<,(>]\s*(?:const\s+)?(?:class|struct)\b(?=[\s\w.:*&]*[,>=)])")
