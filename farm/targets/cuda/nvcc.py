@@ -74,7 +74,8 @@ class Steps:
 
     @property
     def programs(self) -> list[str]:
-        hosts = [each if os.path.isabs(each) else ON_PATH + each for each in (self.preprocessor[0], "$NVCC_CCBIN")]
+        host = self.preprocessor[0]
+        hosts = [host if os.path.isabs(host) else ON_PATH + host, "${NVCC_CCBIN:-gcc}"]
         return [str(toolkit.nvcc().path), os.path.realpath(self.compiler[0]), *hosts]
 
     @property
