@@ -2,14 +2,14 @@
 
 import pickle
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import numpy.typing as npt
 
-from farm.records.kernel import Address, Arg, Argument, Fill, Struct, Workload
+from farm.records.kernel import Address, Arg, Argument, Fill, Struct, TensorMap, Workload
 
 Array = npt.NDArray[Any]
 Bytes = npt.NDArray[np.uint8]
@@ -94,16 +94,24 @@ def map_file(path: Path) -> Bytes:
     return np.asarray(np.memmap(path, np.uint8, "r"))
 
 
-def struct_value(struct: Struct, values: Mapping[str, Array]) -> Array:
+def struct_value(struct: Struct, values: Mapping[Any, Array]) -> Array:
     """Its bytes, in elements as large as its alignment."""
     content = np.zeros(struct.size, np.uint8)
     for offset, name in struct.fields:
         content[offset : offset + values[name].nbytes] = as_bytes(values[name])
+    for offset, tensor_map in struct.maps:
+        content[offset : offset + values[tensor_map].nbytes] = as_bytes(values[tensor_map])
     return content.view(f"V{struct.align}")
 
 
-def argument_values(arguments: Sequence[Argument], values: Mapping[Any, Any]) -> list[Any]:
-    """What a launch is passed. `values` has each scalar, each buffer's address, and each tensor map's bytes."""
+def argument_values(
+    arguments: Sequence[Argument], values: Mapping[Any, Any], encode: Callable[[TensorMap, int], Array] | None = None
+) -> list[Any]:
+    """What a launch is passed. `values` has each scalar and each buffer's address; `encode` makes a tensor map."""
+    if encode:
+        every = [*arguments, *(its for each in arguments if isinstance(each, Struct) for _, its in each.maps)]
+        maps = {each: encode(each, int(values[each.name])) for each in every if isinstance(each, TensorMap)}
+        values = {**values, **{each: as_bytes(content).view(f"V{each.align}") for each, content in maps.items()}}
 
     def value(argument: Argument) -> Any:
         if isinstance(argument, Address):

@@ -17,6 +17,7 @@ Capability = Literal[
     "launches",  # a spec may list several calls
     "cluster",  # a launch may have a `cluster`, or be `cooperative`
     "structs",  # an argument may be a struct or a null pointer
+    "tensor_map",  # an argument may be a descriptor for tensor copies
     "shared_bytes",  # launch.shared_bytes
     "symbol",  # an argument may be copied to a variable of the module
     "templates",  # the source is always C++, so the entry may be a C++ name

@@ -24,7 +24,11 @@ def _needs_newest_format(build: Mapping[str, Any]) -> bool:
     return any(
         arg["role"] == "scratch" or arg.get("is_null") or "." in arg["name"] or "float8" in arg["dtype"]
         for arg in build["args"]
-    ) or any((launch["geometry"] or {}).keys() & {"cluster", "cooperative"} for launch in build["launches"])
+    ) or any(
+        (launch["geometry"] or {}).keys() & {"cluster", "cooperative"}
+        or not all(isinstance(each, str) for each in launch["arguments"])
+        for launch in build["launches"]
+    )
 
 
 def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:

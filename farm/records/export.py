@@ -13,7 +13,8 @@ MANIFEST = "kernel.json"
 # An export is written in the oldest version that can hold it.
 SINGLE_VERSION = 1
 BUNDLE_VERSION = 2  # adds exports of several winners
-FORMAT_VERSION = 3  # adds scratch args, null pointers, structs, 8-bit floats, clusters, cooperative launches and Triton
+# Adds scratch args, null pointers, structs, tensor maps, 8-bit floats, clusters, cooperative launches and Triton.
+FORMAT_VERSION = 3
 
 
 class _Files(dict[str, bytes]):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from farm.records.data_sets import USUAL
@@ -91,6 +91,7 @@ class Struct:
     size: int
     align: int
     fields: tuple[tuple[int, str], ...]
+    maps: tuple[tuple[int, "TensorMap"], ...] = ()  # the fields that are tensor maps
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,14 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: int
     fills_with_nans: bool
+    steps: tuple[int, ...] = ()  # from one element that is copied to the next; none stands for ones
+    align: int = 64  # of the kernel's parameter
+
+    @property
+    def layout(self) -> tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[int, ...], int, bool]:
+        """What `ptxopt.tensor_maps.Tiling` takes after an address."""
+        steps = self.steps or (1,) * len(self.sizes)
+        return self.data_type, self.sizes, self.strides, self.box, steps, self.swizzle, self.fills_with_nans
 
 
 @dataclass(frozen=True)
@@ -129,15 +138,14 @@ Argument = str | Struct | Address | TensorMap  # a name is an arg's or a scratch
 
 
 def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+    if isinstance(value, Mapping):
+        kind = Struct if "fields" in value else TensorMap if "box" in value else Address
+        return kind(**{key: _frozen(each) for key, each in value.items()})
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
 def arguments_from_json(stored: Sequence[Any]) -> tuple[Argument, ...]:
-    def one(each: Mapping[str, Any]) -> Argument:
-        kind = Struct if "fields" in each else TensorMap if "box" in each else Address
-        return kind(**{key: _frozen(value) for key, value in each.items()})
-
-    return tuple(each if isinstance(each, str) else one(each) for each in stored)
+    return tuple(map(_frozen, stored))
 
 
 @dataclass(frozen=True)
@@ -176,7 +184,7 @@ class Launch:
         names: list[str] = []
         for each in self.arguments:
             if isinstance(each, Struct):
-                names += [name for _, name in each.fields]
+                names += [name for _, name in each.fields] + [its.name for _, its in each.maps]
             else:
                 names.append(each if isinstance(each, str) else each.name)
         return names
@@ -185,7 +193,7 @@ class Launch:
         return {
             "module": self.module,
             "function": self.function,
-            "arguments": [each if isinstance(each, str) else vars(each) for each in self.arguments],
+            "arguments": [each if isinstance(each, str) else asdict(each) for each in self.arguments],
             "geometry": self.geometry and self.geometry.as_json(),
             **({"fills": list(map(vars, self.fills))} if self.fills else {}),
         }

@@ -32,7 +32,7 @@ class LaunchFormulas:
 
     def __init__(self, key: str, launch: LaunchSpec, spec: KernelSpec, arguments: Arguments, is_cpp: bool) -> None:
         self.entry, self._cooperative = launch.entry or spec.entry, launch.cooperative
-        self._prefix = spec.macro_prefix
+        self._prefix, self._args = spec.macro_prefix, arguments
         self._pattern, self._is_cuda = _CPP_NAME if is_cpp else _C_NAME, TARGETS[spec.target].can("cluster")
         if self.entry and TARGETS[spec.target].can("launch") and not (launch.grid and launch.block):
             raise FarmError(f"{key}.{'block' if launch.grid else 'grid'}: this key is required; add it")
@@ -68,7 +68,8 @@ class LaunchFormulas:
         shared_bytes = self._parts["shared_bytes"][0].count(known, least=0)
         cluster = extent("cluster") if extent("cluster") != (1, 1, 1) else None
         geometry = Geometry(extent("grid"), extent("block"), shared_bytes, cluster, self._cooperative)
-        return Launch("", self.function(names), self._arguments, geometry if self._parts["grid"] else None)
+        arguments = tuple(self._args.passed(each, names) for each in self._arguments)
+        return Launch("", self.function(names), arguments, geometry if self._parts["grid"] else None)
 
     def constraints(self) -> Iterator[str]:
         """That a config must meet for the device to launch it."""
@@ -80,6 +81,8 @@ class LaunchFormulas:
             f"{texts['shared_bytes'][0]} <= device_shared_bytes",
         ]
         needs += [f"{depth} <= {_MOST_ALONG_Z}" for depth in texts["block"][2:] if self._is_cuda]
+        passed = Launch("", "", self._arguments).names
+        needs += [need for name, each in self._args.maps.items() if name in passed for need in each.constraints()]
         if size := " * ".join(texts["cluster"]):
             needs.append(f"{size} <= ({_MOST_IN_A_CLUSTER} if device_capability >= {_FIRST_WITH_CLUSTERS} else 1)")
             needs += [

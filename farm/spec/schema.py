@@ -238,6 +238,20 @@ def validated(schema: type[T], keys: Mapping[str, Any]) -> T:
         return schema.model_validate(keys)
 
 
+class TensorMapSpec(Keys):
+    """An arg's `tensor_map`: a descriptor of an array, for tensor copies."""
+
+    of: Line
+    box: Annotated[Formulas, Field(min_length=1, max_length=5)]
+    swizzle: Formula = "0"
+    shape: Annotated[Formulas, Field(min_length=1)] | None = None
+    strides: Formulas | None = None
+    offset: Formula = "0"
+    steps: Formulas | None = None
+    dtype: Annotated[str, BeforeValidator(_dtype_name)] | None = None
+    padding: Annotated[Literal["zero", "nan"], BeforeValidator(lower)] = "zero"
+
+
 class ArgSpec(Keys):
     """One entry of a spec's `[[args]]`, or one field of a struct."""
 
@@ -256,6 +270,7 @@ class ArgSpec(Keys):
     symbol: bool = False
     null: bool = False
     fields: Annotated[list["ArgSpec"], Field(min_length=1, max_length=1024), BeforeValidator(listed)] | None = None
+    tensor_map: TensorMapSpec | None = None
     align: Annotated[int, AfterValidator(_power_of_two)] | None = None
     data: Given = None
     expected: Given = None
@@ -279,8 +294,9 @@ class ArgSpec(Keys):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         given = [key for key, field in type(self).model_fields.items() if key != "name" and _is_set(self, key, field)]
-        if self.null or self.fields:
-            kind, allowed = ("null pointer", ("null", "dtype")) if self.null else ("struct", ("fields",))
+        if self.null or self.fields or self.tensor_map:
+            kind, allowed = ("null pointer", ["null", "dtype"]) if self.null else ("struct", ["fields"])
+            kind, allowed = ("tensor map", ["tensor_map"]) if self.tensor_map else (kind, allowed)
             if stray := [key for key in given if key not in (*allowed, "align")]:
                 raise ValueError(f"a {kind} takes no `{stray[0]}`")
             if any(each.symbol for each in self.fields or ()):
@@ -393,6 +409,7 @@ class KernelSpec(Keys):
             ("launch.cooperative", any(each.cooperative for each in launches), "cluster"),
             ("fields", any(arg.fields for arg in self.args), "structs"),
             ("null", any(arg.null for arg in self.args), "structs"),
+            ("tensor_map", any(arg.tensor_map for _, arg in flattened(self.args)), "tensor_map"),
             ("symbol", any(arg.symbol for arg in self.args), "symbol"),
             ("measure.timer", measure.timer != "events", "timer"),
             ('measure.objective = "energy"', measure.objective == "energy", "energy"),

@@ -25,6 +25,7 @@ TARGET = Target(
             "launches",
             "cluster",
             "structs",
+            "tensor_map",
             "shared_bytes",
             "symbol",
             "templates",

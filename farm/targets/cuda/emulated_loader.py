@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from farm.records.measurement import CandidateError
+from farm.targets.cuda.emulator import emulated_map
 from farm.targets.cuda.ptxas import PTX
 from farm.targets.loader import CopyingLoader
 from farm.workers.arrays import Array, argument_values, as_bytes, packed
@@ -32,7 +33,7 @@ class EmulatedLoader(CopyingLoader):
         for launch in self._export.launches:
             geometry = launch.geometry
             assert geometry is not None
-            arguments = packed(argument_values(launch.arguments, passed))
+            arguments = packed(argument_values(launch.arguments, passed, emulated_map))
             try:
                 self._program.kernel(launch.function).launch(
                     *(geometry.grid, geometry.block, geometry.shared_bytes, arguments),

@@ -34,6 +34,7 @@ from ptxopt.emulator.program import Counts, Program
 from ptxopt.occupancy import MAX_THREADS, ClusterRules, most_threads
 from ptxopt.parser import parse
 from ptxopt.syntax import Function, PtxError
+from ptxopt.tensor_maps import Tiling
 
 # Raise this when a change to the counts or the estimate makes earlier estimates incomparable with new ones.
 VERSION = 1
@@ -60,17 +61,22 @@ def require_fit(resources: Mapping[str, Any], launch: Launch, device: Device, ke
     launch_limits.require_together(geometry, device, ClusterRules.of(kernel), most_resident)
 
 
+def emulated_map(tensor_map: TensorMap, array_address: int) -> Array:
+    tiling = Tiling(array_address + tensor_map.offset, *tensor_map.layout)
+    for objection in tiling.objections():
+        raise CandidateError("launch_error", f"the tensor map of {tensor_map.name}: {objection}")
+    return np.frombuffer(tiling.emulated(), np.uint8)
+
+
 class _Step:
     """One launch of a build."""
 
     def __init__(self, build: Build, launch: Launch, program: Program, values: Mapping[str, Array]) -> None:
         assert launch.geometry is not None
-        if any(isinstance(each, TensorMap) for each in launch.arguments):
-            raise UnsupportedError("the emulator takes no tensor map; emulate sm_80, where a descriptor is a pointer")
         self.geometry, self.resources, self.fills = launch.geometry, _resources_of(build, launch), launch.fills
         self._kernel, self._arguments = (
             program.kernel(launch.function),
-            packed(argument_values(launch.arguments, values)),
+            packed(argument_values(launch.arguments, values, emulated_map)),
         )
 
     def run(self, budget: int, unwritten: int | None, suffices: Callable[[], bool] | None) -> Counts:

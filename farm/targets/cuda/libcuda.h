@@ -36,6 +36,9 @@ struct driver {
 #define DRIVER_MEMBER(name, ...) int (*name)(__VA_ARGS__);
     DRIVER_FUNCTIONS(DRIVER_MEMBER)
     int (*cuLaunchKernelEx)(const struct driver_launch *, void *, void **, void **); /* NULL if the driver lacks it */
+    int (*cuTensorMapEncodeTiled)(void *, int, unsigned, uint64_t, const uint64_t *, const uint64_t *, const unsigned *,
+                                  const unsigned *, int, int, int, int); /* likewise */
+    int (*cuDriverGetVersion)(int *);
 };
 
 enum {
@@ -56,7 +59,27 @@ static inline const char *driver_open(struct driver *driver) {
 #define DRIVER_FIND(name, ...) if (!(*(void **)&driver->name = dlsym(library, #name))) return "NVIDIA's driver lacks " #name;
     DRIVER_FUNCTIONS(DRIVER_FIND)
     *(void **)&driver->cuLaunchKernelEx = dlsym(library, "cuLaunchKernelEx");
+    *(void **)&driver->cuTensorMapEncodeTiled = dlsym(library, "cuTensorMapEncodeTiled");
+    *(void **)&driver->cuDriverGetVersion = dlsym(library, "cuDriverGetVersion");
     return NULL;
+}
+
+/* The values of cuTensorMapEncodeTiled: the innermost dimension first, which has no stride. */
+struct driver_tiling { int data_type, rank, swizzle, fills_with_nans; uint64_t sizes[5], strides[5]; unsigned box[5], steps[5]; };
+
+/* Writes a tensor map's 128 bytes to `to`, which is aligned to 64. */
+static inline int driver_tensor_map(const struct driver *driver, void *to, uint64_t address, const struct driver_tiling *its) {
+    enum { NO_INTERLEAVE = 0, L2_PROMOTION_128 = 2, NOT_SUPPORTED = 801, LAST_FAULTY_CUDA = 13010, SMALL_BYTES = 128 << 10 };
+    static const unsigned char element_bytes[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4, 1, 1, 1};
+    int version = 0, status;
+    if (!driver->cuTensorMapEncodeTiled || !driver->cuDriverGetVersion || driver->cuDriverGetVersion(&version)) return NOT_SUPPORTED;
+    status = driver->cuTensorMapEncodeTiled(to, its->data_type, its->rank, address, its->sizes, its->strides, its->box, its->steps,
+                                            NO_INTERLEAVE, its->swizzle, L2_PROMOTION_128, its->fills_with_nans);
+    uint64_t last = (its->sizes[0] - 1) * element_bytes[its->data_type];
+    for (int i = 1; i < its->rank; i++) last += (its->sizes[i] - 1) * its->strides[i - 1];
+    /* Such drivers set bit 21 of the second word, which is wrong for a small tensor. */
+    if (version <= LAST_FAULTY_CUDA && last + 1 < SMALL_BYTES) ((unsigned char *)to)[10] &= ~(1 << 5);
+    return status;
 }
 
 /* The graph that the stream is being captured into, or NULL. */

@@ -13,6 +13,7 @@ from farm.records.kernel import DTYPE_BYTES, Arg
 from farm.targets.binding import bind, host_array, require_layout, returned
 from farm.targets.cuda.device_array import DeviceArray
 from farm.targets.cuda.libcuda import driver
+from farm.targets.cuda.tensor_maps import encoded
 from farm.targets.loader import Loader
 from farm.workers.arrays import ML_DTYPES, argument_values, dtype_of, is_tensor
 
@@ -181,7 +182,7 @@ class CudaLoader(Loader):
             function = cuda.function(modules[launch.module], launch.function)
             if launch.geometry.shared_bytes:
                 cuda.allow_shared_bytes(function, launch.geometry.shared_bytes)
-            cuda.launcher(function, launch.geometry, stream, argument_values(launch.arguments, passed))()
+            cuda.launcher(function, launch.geometry, stream, argument_values(launch.arguments, passed, encoded))()
 
 
 LOADER = CudaLoader

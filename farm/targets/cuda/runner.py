@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from farm.records.device import Device
 from farm.records.job import Build
-from farm.records.kernel import Extent, Fill, Geometry, Launch, TensorMap, Workload
+from farm.records.kernel import Extent, Fill, Geometry, Launch, Workload
 from farm.records.measurement import CandidateError
 from farm.targets.cuda import gpus, launch_limits, nvml
 from farm.targets.cuda.buffers import DeviceBuffers
@@ -174,8 +174,7 @@ class CudaRunner(Runner):
 
         rules = self._cluster_rules(driver, function, geometry)
         launch_limits.require_together(geometry, self._device, rules, most_resident)
-        maps = {each: encoded(each, int(values[each.name])) for each in launch.arguments if isinstance(each, TensorMap)}
-        arguments = argument_values(launch.arguments, {**values, **maps})
+        arguments = argument_values(launch.arguments, values, encoded)
         return driver.launcher(function, geometry, self._context.stream, arguments)
 
     def _cluster_rules(self, driver: Driver, function: Any, geometry: Geometry) -> ClusterRules:

@@ -4,8 +4,9 @@ import dataclasses
 import re
 from collections.abc import Mapping
 
-from farm.records.kernel import Arg, Launch, Struct
+from farm.records.kernel import Arg, Argument, Launch, Struct, TensorMap
 from farm.records.measurement import CandidateError
+from ptxopt import tensor_maps
 from ptxopt.parser import kernel_signatures
 from ptxopt.syntax import Variable
 
@@ -31,7 +32,7 @@ def _fits(arg: Arg, parameter: Variable, ptx: str) -> bool:
 
 
 def fitted_launch(ptx: str, launch: Launch, entry: str, args: Mapping[str, Arg]) -> Launch:
-    """With each struct aligned as the kernel declares it. `entry` is the function's name for messages."""
+    """With structs and tensor maps aligned as the kernel declares them. `entry` names the function in messages."""
     try:
         signatures = kernel_signatures(ptx)
     except ValueError as error:
@@ -42,12 +43,16 @@ def fitted_launch(ptx: str, launch: Launch, entry: str, args: Mapping[str, Arg])
     if len(declared) != len(launch.arguments):
         passed = len(launch.arguments)
         raise CandidateError("launch_error", f"{entry} takes {len(declared)} arguments; `args` passes {passed}")
-    arguments: list[str | Struct] = []
+    arguments: list[Argument] = []
     for each, parameter in zip(launch.arguments, declared, strict=True):
         if isinstance(each, Struct):
             align = _alignment(parameter)
             fits, given = each.size + -each.size % align == parameter.nbytes, f"a struct of {each.size} bytes"
             name, each = each.name, dataclasses.replace(each, size=parameter.nbytes, align=align)
+        elif isinstance(each, TensorMap):
+            fits = parameter.nbytes == tensor_maps.BYTES and _alignment(parameter) >= each.align
+            given = "a tensor map, which a kernel takes as `const __grid_constant__ CUtensorMap`"
+            name, each = f"the map of {each.name}", dataclasses.replace(each, align=_alignment(parameter))
         else:
             assert isinstance(each, str)
             name, arg = each, args[each]

@@ -25,7 +25,7 @@ def encoded(tensor_map: TensorMap, array_address: int) -> Array:
         (ctypes.c_uint64 * rank)(*tensor_map.sizes),
         (ctypes.c_uint64 * rank)(*tensor_map.strides),
         (ctypes.c_uint32 * rank)(*tensor_map.box),
-        (ctypes.c_uint32 * rank)(*[1] * rank),
+        (ctypes.c_uint32 * rank)(*tensor_map.steps or [1] * rank),
         _NO_INTERLEAVE,
         tensor_map.swizzle,
         _L2_PROMOTION_128,
