@@ -28,16 +28,6 @@ _FIRST_FLOAT = 6
 
 
 @dataclass(frozen=True)
-class Im2col:
-    """What `cuTensorMapEncodeIm2col` takes in the place of a box: the corners of the spatial dimensions, and a size."""
-
-    lower: Sequence[int]
-    upper: Sequence[int]
-    channels: int
-    pixels: int
-
-
-@dataclass(frozen=True)
 class Tiling:
     """The values of `cuTensorMapEncodeTiled`, the innermost dimension first. `strides`, in bytes, lacks that one."""
 
@@ -45,7 +35,7 @@ class Tiling:
     data_type: int
     sizes: Sequence[int]
     strides: Sequence[int]
-    box: Sequence[int] | Im2col
+    box: Sequence[int]
     steps: Sequence[int] = ()
     swizzle: int = 0
     fills_with_nans: bool = False
@@ -58,8 +48,7 @@ class Tiling:
         if not 1 <= len(self.sizes) <= MOST_RANK:
             yield f"it has {len(self.sizes)} dimensions, and may have 1 to {MOST_RANK}"
             return
-        box = [self.box.channels] if isinstance(self.box, Im2col) else self.box
-        row_bytes, span = box[0] * ELEMENT_BYTES[self.data_type], SWIZZLE_BYTES[self.swizzle]
+        row_bytes, span = self.box[0] * ELEMENT_BYTES[self.data_type], SWIZZLE_BYTES[self.swizzle]
         if self.address % GRANULE:
             yield f"it must start at a multiple of {GRANULE} bytes"
         if not all(0 < size <= 2**32 for size in self.sizes):
@@ -67,7 +56,7 @@ class Tiling:
         for stride in self.strides:
             if stride % GRANULE or not 0 <= stride < 2**40:
                 yield f"a stride is {stride} bytes, and must be a multiple of {GRANULE} below 2^40"
-        if not all(0 < size <= MOST_BOX for size in box):
+        if not all(0 < size <= MOST_BOX for size in self.box):
             yield f"each side of the box must be from 1 to {MOST_BOX}"
         if not all(0 < step <= MOST_STEP for step in self.steps):
             yield f"each step must be from 1 to {MOST_STEP}"
@@ -85,21 +74,17 @@ class Tiling:
         return element + sum(map(math.prod, zip((n - 1 for n in self.sizes), (element, *self.strides), strict=True)))
 
     def emulated(self) -> bytes:
-        """As `tensor_map_t` in the emulator's tensors.c. Its second word is free, since launchers edit a bit there."""
+        """As `tensor_map_t` in the emulator's state.h. Its second word is free, since launchers edit a bit there."""
 
         def padded(values: Sequence[int], count: int, value: int = 0) -> list[int]:
             return [*values, *[value] * (count - len(values))]
 
-        window = self.box if isinstance(self.box, Im2col) else Im2col((), (), 0, 0)
-        box = [window.channels, window.pixels] if isinstance(self.box, Im2col) else self.box
         return struct.pack(
-            "<Q8x4Q5I5H6h5B6B",
+            "<Q8x4Q5I5H5B5B",
             self.address,
             *padded(self.strides, MOST_RANK - 1),
             *padded([size % 2**32 for size in self.sizes], MOST_RANK),
-            *padded(box, MOST_RANK),
-            *padded(window.lower, 3),
-            *padded(window.upper, 3),
+            *padded(self.box, MOST_RANK),
             *padded(self.steps, MOST_RANK, 1),
-            *(len(self.sizes), self.data_type, 0, self.swizzle, self.fills_with_nans, isinstance(self.box, Im2col)),
+            *(len(self.sizes), self.data_type, 0, self.swizzle, self.fills_with_nans),
         ).ljust(BYTES, b"\0")

@@ -24,6 +24,8 @@ def _move(op: Operation) -> str:
         values = ", ".join(f"v{at} = {op.bits(source, op.type)}" for at, source in enumerate(sources))
         return f"u64 {values}; " + " ".join(op.assign(target, f"v{at}") for at, target in enumerate(targets))
     if len(targets) == len(sources) == 1:
+        if copy := op.symbols.tagged_copy(str(targets[0]), str(sources[0])):
+            return copy
         return op.result(op.bits(sources[0], op.type))
     width = op.width // max(len(targets), len(sources))
     if len(sources) > 1:
@@ -88,9 +90,8 @@ def _transfer(op: Operation, order: str) -> str:
     return f"{element} v[{lanes}]; emu_load_wide({site}, v); {' '.join(results)}"
 
 
-@handles("cp")
+@handles("cp.async")
 def _copy_asynchronously(op: Operation) -> str:
-    op.require("async")
     if op.take("commit_group"):
         return "emu_commit(t);"
     if op.take("wait_all"):
@@ -170,7 +171,9 @@ def _update(op: Operation) -> str:
 def _convert_address(op: Operation) -> str:
     op.expect(2)
     inward, space, address = op.take("to"), SPACE_NAMES[op.require(*SPACE_NAMES)], op.integer(1, "u64")
-    if space in ("GLOBAL", "PARAMETER"):
+    if space == "PARAMETER":  # whose address has lost its window if it went through 32 bits
+        return op.result(f"{address} >> WINDOW_BITS ? {address} : WINDOW(PARAMETER) + {address}")
+    if space == "GLOBAL":
         return op.result(address)
     # Signed, since a pointer may be moved before its array's start and then back.
     return op.result(f"{address} - WINDOW({space})" if inward else f"WINDOW({space}) + (s32){address}")
@@ -202,8 +205,17 @@ def _rank_of_address(op: Operation) -> str:
 @handles("prefetch", "prefetchu", "membar", "fence")
 def _prefetch_or_fence(op: Operation) -> str:
     """A prefetch never faults. With one thread running at a time, a fence matters only to the race check."""
-    op.ignore((*SPACE_NAMES, *_SCOPES, *_ORDERS, "gl", "sc"), _CACHE_LEVELS)
+    op.ignore(
+        (*SPACE_NAMES, *_SCOPES, *_ORDERS, "gl", "sc", "tensormap", "mbarrier_init"), (*_CACHE_LEVELS, "sync_restrict")
+    )
     return "" if op.opcode.startswith("prefetch") else _fence(op)
+
+
+@handles("griddepcontrol", "applypriority", "pmevent")
+def _hint(op: Operation) -> str:
+    """Launches never overlap here, so there is no earlier one to wait for."""
+    op.ignore(op.modifiers)
+    return ""
 
 
 @handles("createpolicy")

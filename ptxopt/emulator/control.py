@@ -8,6 +8,7 @@ from ptxopt.syntax import Group, Name, Operand
 _SHUFFLES = ("up", "down", "bfly", "idx")
 # Lanes meet only at the same kind of instruction. The shuffles' kinds are their places in _SHUFFLES.
 _SYNC, _VOTE, _MATCH, _REDUCE = range(4, 8)
+_ELECT = 13  # after the runtime's own
 _EACH_LANE = "for (int lane = 0; lane < 32; lane++) if (present >> lane & 1)"
 
 
@@ -119,6 +120,13 @@ def _reduce(op: Operation) -> str:
     }
     fold = f"if (lane != t->lane) {{ s64 b = all[lane]; a = {joins[op.require(*joins)]}; }}"
     return f"{_exchange(op, _REDUCE, op.integer(1))} s64 a = all[t->lane]; {_EACH_LANE} {fold} {op.result('a')}"
+
+
+@handles("elect")
+def _elect(op: Operation) -> str:
+    op.expect(2)
+    results = map(op.assign, items(op.operands[0]), ("__builtin_ctz(present)", "t->lane == __builtin_ctz(present)"))
+    return f"{_exchange(op, _ELECT, '0')} {' '.join(results)}"
 
 
 @handles("activemask")

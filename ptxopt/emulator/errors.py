@@ -20,4 +20,6 @@ class KernelFaultError(Exception):
     @property
     def silent_on_a_gpu(self) -> bool:
         """Whether a GPU would have gone on, with a result that cannot be relied on."""
-        return self.is_doubtful_read or "-memory race" in str(self)
+        return self.is_doubtful_read or any(
+            words in str(self) for words in ("-memory race", "register race", "missing fence")
+        )

@@ -9,25 +9,26 @@ from ptxopt.emulator.operation import Operation, handles
 from ptxopt.emulator.symbols import items
 from ptxopt.syntax import Operand
 
-_BITS = {"f16": 16, "bf16": 16, "tf32": 32, "f32": 32, "f64": 64, "s32": 32, "s8": 8, "u8": 8, "s4": 4, "u4": 4}
+ELEMENT_BITS = {"f16": 16, "bf16": 16, "tf32": 32, "f32": 32, "f64": 64, "s32": 32, "s8": 8, "u8": 8, "s4": 4, "u4": 4}
+ELEMENT_BITS |= {"e4m3": 8, "e5m2": 8}
 _MOST_REGISTERS = 8  # of one fragment, as in fragments_t
 
 
-def _shape(op: Operation) -> tuple[int, ...]:
+def shape_of(op: Operation) -> tuple[int, ...]:
     op.ignore(("sync", "aligned"))
     word = op.require(*(each for each in op.modifiers if re.fullmatch(r"m\d+n\d+(k\d+)?", each)), "m16n8k16")
     return tuple(map(int, re.findall(r"\d+", word)))
 
 
-def _types(op: Operation) -> list[str]:
-    op.ignore(_BITS)
-    return [word for word in op.modifiers if word in _BITS]
+def element_types(op: Operation) -> list[str]:
+    op.ignore(ELEMENT_BITS)
+    return [word for word in op.modifiers if word in ELEMENT_BITS]
 
 
 def _slots(operand: Operand, type_name: str) -> int:
     if len(items(operand)) > _MOST_REGISTERS:
         raise UnsupportedError("so large a fragment")
-    return len(items(operand)) * max(1, 32 // _BITS[type_name])
+    return len(items(operand)) * max(1, 32 // ELEMENT_BITS[type_name])
 
 
 def _values(op: Operation, operand: Operand, type_name: str) -> str:
@@ -40,7 +41,7 @@ def _assigned(op: Operation, operand: Operand, array: str) -> str:
 
 
 def _product(op: Operation, types: Sequence[str], sparsity: str, is_opaque: bool) -> str:
-    (m, n, k), (d, a, b, c) = _shape(op), types
+    (m, n, k), (d, a, b, c) = shape_of(op), types
     op.take("rn")
     saturates, slots = (
         int(bool(op.take("satfinite"))),
@@ -69,27 +70,33 @@ def _product(op: Operation, types: Sequence[str], sparsity: str, is_opaque: bool
 def _multiply(op: Operation) -> str:
     sparsity = {None: "DENSE", "sp": "ANY_METADATA"}.get(op.take("sp", "sp::ordered_metadata"), "ORDERED_METADATA")
     op.expect(4 if sparsity == "DENSE" else 6)
+    op.take("kind::f8f6f4")  # whose narrower types are left over, and so refused
     op.require("row")
     op.require("col")
-    return _product(op, _types(op), sparsity, is_opaque=False)
+    return _product(op, element_types(op), sparsity, is_opaque=False)
 
 
 @handles("wmma")
 def _warp_matrix(op: Operation) -> str:
-    action, types = op.require("mma", "load", "store"), _types(op)
+    action, types = op.require("mma", "load", "store"), element_types(op)
     if action == "mma":
         op.expect(4)
         op.ignore(("row", "col"))
         return _product(op, [types[0], "f16", "f16", types[1]] if len(types) == 2 else types, "DENSE", is_opaque=True)
     op.expect(2, 3)
-    which, is_by_rows, (m, n, k), (kind,) = (op.require(*"abcd"), op.require("row", "col") == "row", _shape(op), types)
+    which, is_by_rows, (m, n, k), (kind,) = (
+        op.require(*"abcd"),
+        op.require("row", "col") == "row",
+        shape_of(op),
+        types,
+    )
     count, length = {"a": (m, k), "b": (n, k)}.get(which, (m, n))
     is_turned = is_by_rows == (which == "b")
     fragment, address = op.operands[:2] if action == "load" else op.operands[1::-1]
     stride = op.integer(2, "u32") if op.operands[2:] else count if is_turned else length
     sizes = [_slots(fragment, kind), length, count * length, int(is_turned), int(action == "store")]
     given = _values(op, fragment, kind) if action == "store" else "{0}"
-    site = site_of(op, address, max(1, _BITS[kind] // 8), "PLAIN")
+    site = site_of(op, address, max(1, ELEMENT_BITS[kind] // 8), "PLAIN")
     return (
         f"static const tile_t tile = {{E_{kind.upper()}, {str(sizes)[1:-1]}}}; u64 own[8] = {given}; "
         f"emu_move_fragment({site}, &tile, {stride}, own); {_assigned(op, fragment, 'own') * (action == 'load')}"
@@ -100,7 +107,7 @@ def _warp_matrix(op: Operation) -> str:
 def _transpose(op: Operation) -> str:
     op.expect(2)
     op.require("trans")
-    if _shape(op) != (8, 8) or op.type != "b16":
+    if shape_of(op) != (8, 8) or op.type != "b16":
         raise UnsupportedError("this shape for this type")
     return op.assign(op.operands[0], f"emu_transpose(t, {op.line}, {op.integer(1, 'b32')})")
 
@@ -110,7 +117,7 @@ def _move_matrices(op: Operation) -> str:
     op.expect(2)
     fragment, address = op.operands if op.opcode == "ldmatrix" else op.operands[::-1]
     count, is_transposed = int(op.require("x1", "x2", "x4")[1]), int(bool(op.take("trans")))
-    if _shape(op) != (8, 8) or op.type != "b16" or len(items(fragment)) != count:
+    if shape_of(op) != (8, 8) or op.type != "b16" or len(items(fragment)) != count:
         raise UnsupportedError("any form but .m8n8 of .b16")
     given = f"{site_of(op, address, 16, 'PLAIN')}, {count}, {is_transposed}, own"
     if op.opcode == "stmatrix":

@@ -26,7 +26,8 @@ CALLBACK = ctypes.CFUNCTYPE(None)
 COUNTERS = (
     "load_requests load_sectors store_requests store_sectors atomic_requests atomic_sectors lines block_sectors "
     "shared_requests shared_wavefronts bank_conflicts local_requests constant_requests barriers "
-    "thread_instructions written_bytes tensor_work"
+    "thread_instructions written_bytes tensor_work warpgroup_work bulk_load_bytes bulk_store_bytes "
+    "bulk_shared_bytes mbarrier_phases"
 ).split()
 
 
@@ -59,6 +60,7 @@ class LaunchState(ctypes.Structure):
             for name in ("shared_span", "dynamic_shared", "total_shared", "sites", "basic_blocks", "unwritten")
         ),
         *((name, ctypes.c_uint32) for name in ("racing_reads", "continues", "signals", "lacked")),
+        *((name, ctypes.c_uint32) for name in ("is_asynchronous", "registers")),
         ("grid", ctypes.c_uint32 * 3),
         ("block", ctypes.c_uint32 * 3),
         ("cluster", ctypes.c_uint32 * 3),

@@ -13,14 +13,18 @@ from ptxopt.syntax import TYPE_BITS, Address, Group, Instruction, Literal, Name,
 FLOATS = ("f16", "bf16", "f16x2", "bf16x2", "tf32", "f32", "f64")
 Handler = Callable[["Operation"], str]
 
-# For each opcode, its translation for integer and untyped forms, and that for floating-point ones.
+# For each opcode, its translation for integer and untyped forms, and that for floating-point ones. An opcode may be
+# followed by its first modifiers, where those make another instruction of it.
 HANDLERS: dict[tuple[str, bool], Handler] = {}
+_FAMILIES: set[str] = set()  # the opcodes that have such
+_MOST_NAMING_MODIFIERS = 3
 
 
 def handles(*opcodes: str, floats: bool | None = None) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
         kinds = (False, True) if floats is None else (floats,)
         HANDLERS.update({(opcode, kind): handler for opcode in opcodes for kind in kinds})
+        _FAMILIES.update(opcode.partition(".")[0] for opcode in opcodes if "." in opcode)
         return handler
 
     return register
@@ -40,7 +44,11 @@ class Operation:
         self._left = [word for word in instruction.modifiers if word not in TYPE_BITS]
 
     def translate(self) -> str:
-        handler = HANDLERS.get((self.opcode, bool(self.types) and self.types[-1] in FLOATS))
+        is_float = bool(self.types) and self.types[-1] in FLOATS
+        for count in range(_MOST_NAMING_MODIFIERS if self.opcode in _FAMILIES else 0, -1, -1):
+            if handler := HANDLERS.get((".".join([self.opcode, *self._left[:count]]), is_float)):
+                del self._left[:count]
+                break
         if handler is None or "b128" in self.types:
             raise UnsupportedError("this instruction")
         code = handler(self)

@@ -17,6 +17,7 @@ from ptxopt.emulator.memory import Bytes, Memory
 from ptxopt.emulator.sampling import Extent
 from ptxopt.emulator.symbols import Translation
 from ptxopt.emulator.translate import translate
+from ptxopt.emulator.warpgroups import registers_at_entry
 from ptxopt.occupancy import ClusterRules
 from ptxopt.syntax import Directive, Function, Module
 
@@ -115,6 +116,8 @@ class EmulatedKernel:
             basic_blocks=len(self._translation.basic_blocks),
             unwritten=256 if unwritten is None else unwritten,
             racing_reads=native.FAULTING if stale is None else native.STALE if stale else native.FRESH,
+            is_asynchronous=self._translation.is_asynchronous,
+            registers=registers_at_entry(self._function),
             grid=tuple(grid),
             block=tuple(block),
             cluster=tuple(cluster or (1, 1, 1)),
@@ -161,6 +164,7 @@ class EmulatedKernel:
         first = self._run(launch, [0])
         # Starting a thread costs about as much as 50 instructions, and a tensor core's product as one.
         cost = first["thread_instructions"] + 50 * math.prod(launch.block) * blocks // total + first["tensor_work"]
+        cost += first["warpgroup_work"] // 16 + first["bulk_shared_bytes"] // 4  # which the runtime does in bulk
         if cost * total <= budget or len(sample := sampling.sampled_blocks(grid)) == total:
             return Counts(blocks, blocks, self._size, dict(first + self._run(launch, range(1, total))), None)
         if launch.signals:

@@ -1,7 +1,7 @@
 """What the names in a PTX function stand for in C: registers, variables, labels and callees."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from ptxopt.emulator.errors import UnsupportedError
@@ -61,6 +61,7 @@ class Translation:
     shared: SharedLayout = field(default_factory=SharedLayout)
     called: dict[str, None] = field(default_factory=dict)
     lacking: list[str] = field(default_factory=list)  # the error for each instruction that has no translation
+    is_asynchronous: bool = False  # whether it has mbarriers, bulk copies or wgmma
 
 
 @dataclass
@@ -84,6 +85,9 @@ class SymbolTable:
         self._labels: dict[tuple[int, str], str] = {}
         self._passed: set[str] = set()
         self._used_bytes: int | None = None  # of the next load
+        self._tagged_names: Collection[str] = ()  # of the registers that can be in use by a wgmma
+        self._tagged: dict[str, int] = {}  # each one's place in the C array of them, by its C variable
+        self._line = 0
         self.last_space = ""
 
     def _find(self, name: str) -> tuple[ScopeNames, Variable] | None:
@@ -106,7 +110,25 @@ class SymbolTable:
         if (component in _COMPONENTS) != (variable.lanes > 1) or (bits := TYPE_BITS.get(variable.type or "", 128)) > 64:
             raise UnsupportedError(f"this use of the register {name}")
         key = (names.number, f"{base}.{_COMPONENTS.get(component, '')}")
-        return self._registers.setdefault(key, f"r{len(self._registers)}_{bits}")
+        register = self._registers.setdefault(key, f"r{len(self._registers)}_{bits}")
+        if bits == 32 and name in self._tagged_names:
+            self._tagged.setdefault(register, len(self._tagged))
+        return register
+
+    def tagged_place(self, name: str) -> int:
+        return self._tagged[self._register(name) or name]
+
+    def tagged_copy(self, target: str, source: str) -> str | None:
+        """The C of a `mov` that passes on a tag, if this is one."""
+        if (
+            source not in self._tagged_names
+            or not {self._register(target), self._register(source)} <= self._tagged.keys()
+        ):
+            return None
+        return f"emu_move_tagged(t, {self._line}, tagged + {self.tagged_place(target)}, tagged[{self.tagged_place(source)}]);"
+
+    def use_asynchrony(self) -> None:
+        self._whole.is_asynchronous = True
 
     def _label(self, name: str) -> str:
         for names in reversed(self._scopes):
@@ -130,6 +152,8 @@ class SymbolTable:
     def value(self, name: str) -> str:
         """A register's contents, or a variable's or a function's address, as a `u64`."""
         if register := self._register(name):
+            if register in self._tagged:
+                return f"emu_read_tagged(t, {self._line}, tagged[{self._tagged[register]}])"
             return register
         if found := self._find(name):
             names, variable = found
@@ -156,6 +180,8 @@ class SymbolTable:
     def assignment(self, name: str, bits: str) -> str:
         if not (register := self._register(name)):
             raise UnsupportedError(f"a register named {name}")
+        if register in self._tagged:
+            return f"emu_write_tagged(t, {self._line}, tagged + {self._tagged[register]}, {bits});"
         width = register.partition("_")[2]
         return f"{register} = ({bits}) & 1;" if width == "1" else f"{register} = (u{width})({bits});"
 
@@ -168,13 +194,13 @@ class SymbolTable:
         strength: str = "WEAK",
         is_narrow: bool = False,
         reaches_peers: bool = False,
+        is_bulk: bool = False,
     ) -> str:
         index, self.last_space = len(self._whole.sites), space
         everything, used, self._used_bytes = 2**nbytes - 1, self._used_bytes, None
         unused = everything & ~used if used and used & everything else 0
-        self._whole.sites.append(
-            f"{{{line}, {index}, {space}, {nbytes}, {order}, {unused}, {strength}, {is_narrow:d}, {reaches_peers:d}}}"
-        )
+        flags = f"{is_narrow:d}, {reaches_peers:d}, {is_bulk:d}"
+        self._whole.sites.append(f"{{{line}, {index}, {space}, {nbytes}, {order}, {unused}, {strength}, {flags}}}")
         return f"sites + {index}"
 
     def jump(self, name: str, line: int) -> str:

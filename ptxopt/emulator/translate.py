@@ -3,11 +3,13 @@
 import collections
 from collections.abc import Mapping
 
-from ptxopt.emulator import accesses, control, floats, integers, matrices, video  # noqa: F401  (they add handlers)
+# Importing these adds their handlers.
+from ptxopt.emulator import accesses, bulk, control, floats, integers, matrices, mbarriers, video  # noqa: F401
 from ptxopt.emulator.errors import UnsupportedError
 from ptxopt.emulator.layout import Globals, aligned, offsets
 from ptxopt.emulator.operation import FLOATS, Operation
 from ptxopt.emulator.symbols import ScopeNames, SymbolTable, Translation, c_function
+from ptxopt.emulator.warpgroups import tagged_registers
 from ptxopt.syntax import Directive, Function, Instruction, Label, Module, Scope, Variable
 
 _SPECIAL_FUNCTIONS = ("sin", "cos", "ex2", "lg2", "tanh", "rcp", "rsqrt", "sqrt", "div", "rem")
@@ -20,9 +22,22 @@ def unit_of(instruction: Instruction) -> str:
     opcode, last = instruction.opcode, instruction.modifiers[-1] if instruction.modifiers else ""
     if instruction.mnemonic.startswith(_FOLDED):
         return "folded"
-    if opcode == "mma" or instruction.mnemonic.startswith("wmma.mma"):
+    if opcode == "mma" or instruction.mnemonic.startswith(("wmma.mma", "wgmma.mma")):
         return "tensor"
-    if opcode in ("ld", "ldu", "st", "atom", "red", "prefetch", "cp", "ldmatrix", "stmatrix", "wmma", "shfl"):
+    if opcode in (
+        "ld",
+        "ldu",
+        "st",
+        "atom",
+        "red",
+        "prefetch",
+        "cp",
+        "ldmatrix",
+        "stmatrix",
+        "wmma",
+        "mbarrier",
+        "shfl",
+    ):
         return "shuffle" if opcode == "shfl" else "memory"
     if opcode in _SPECIAL_FUNCTIONS or (opcode == "cvt" and not set(FLOATS).isdisjoint(instruction.modifiers)):
         return "special"
@@ -36,6 +51,7 @@ class FunctionTranslator(SymbolTable):
         super().__init__(module, module_globals, whole)
         self._function, self._frame_alignment = function, 16
         self._scope_count = self._frame_bytes = 0
+        self._tagged_names = tagged_registers(function)
         self._lines: list[str | int] = []  # a number stands for the start of that basic block
 
     def translate(self) -> str:
@@ -80,7 +96,9 @@ class FunctionTranslator(SymbolTable):
         )
 
     def _registers_declared(self) -> list[str]:
-        return [f"u64 {name} = {_UNSET % 2 ** int(name.partition('_')[2])}ull;" for name in self._registers.values()]
+        plain = (name for name in self._registers.values() if name not in self._tagged)
+        tagged = [f"u64 tagged[] = {{[0 ... {len(self._tagged) - 1}] = {_UNSET % 2**32}}};"] if self._tagged else []
+        return [*(f"u64 {name} = {_UNSET % 2 ** int(name.partition('_')[2])}ull;" for name in plain), *tagged]
 
     def _declare(self, variable: Variable) -> None:
         names = self._scopes[-1]
@@ -119,7 +137,7 @@ class FunctionTranslator(SymbolTable):
         self._scopes.pop()
 
     def _instruction(self, instruction: Instruction) -> None:
-        guard = ""
+        guard, self._line = "", instruction.line
         try:
             op = Operation(instruction, self)
             guard = f"if ({op.bits(instruction.guard, 'pred')}) " if instruction.guard else ""

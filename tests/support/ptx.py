@@ -1,18 +1,36 @@
 """Runs a kernel, or a few lines of PTX, on the emulator."""
 
+import dataclasses
+
 import numpy as np
 
 from farm.workers.arrays import as_bytes, packed
 from ptxopt.emulator.memory import Memory
 from ptxopt.emulator.program import Program
 from ptxopt.parser import parse
+from ptxopt.tensor_maps import Tiling
 from tests import corpus
+
+
+@dataclasses.dataclass
+class Mapped:
+    """Stands for a tensor map of the array. The tiling's address counts from the array's start."""
+
+    array: np.ndarray
+    tiling: Tiling
 
 
 def launcher(ptx, name, *values):
     """A function that launches the kernel on the emulator. Arrays are passed by address, and NumPy scalars by value."""
     memory, module = Memory(), parse(ptx)
-    given = [np.uint64(memory.adopt(as_bytes(each), "y").address) if each.ndim else each for each in values]
+
+    def passed(value):
+        if isinstance(value, Mapped):
+            tiling = dataclasses.replace(value.tiling, address=int(passed(value.array)) + value.tiling.address)
+            return np.frombuffer(tiling.emulated(), "V64")
+        return np.uint64(memory.adopt(as_bytes(value), "y").address) if value.ndim else value
+
+    given = list(map(passed, values))
     kernel, arguments = (
         Program(module, memory).kernel(name or next(iter(module.kernels))),
         packed(list(map(np.asarray, given))),

@@ -37,6 +37,7 @@ typedef struct {
     u32 unused; /* a bit for each byte of a widened load that nothing looks at */
     u8 strength, is_narrow; /* narrow: its scope is the block */
     u8 reaches_peers;       /* the address may be in another block's shared memory */
+    u8 is_bulk;             /* it is a bulk copy's, in global memory */
 } site_t;
 
 /* A block's place in its cluster. Each member is named after its special register. */
@@ -55,6 +56,9 @@ typedef struct {
     u32 commits; /* of groups of asynchronous copies */
     u32 observed; /* whether it has made an atomic or ordered access, which a fence then acquires by */
     u32 wants_grid; /* whether it has asked for the grid's workspace */
+    u32 bulk_commits;
+    u32 products_committed, products_done; /* groups of wgmma */
+    u32 product_fences, is_group_fenced;   /* how many there were, and whether one came after the last commit */
 } thread_t;
 
 #pragma GCC visibility push(default)
@@ -92,7 +96,7 @@ u64 emu_map_address(thread_t *t, u32 line, u64 address, u32 rank);
 u32 emu_rank_of(thread_t *t, u64 address);
 u64 emu_shuffle(thread_t *t, u32 line, u32 mode, u32 a, u32 b, u32 c, u32 mask);
 
-enum { E_F16, E_BF16, E_TF32, E_F32, E_F64, E_S32, E_S8, E_U8, E_S4, E_U4 }; /* the types of a matrix's elements */
+enum { E_F16, E_BF16, E_TF32, E_F32, E_F64, E_S32, E_S8, E_U8, E_S4, E_U4, E_E4M3, E_E5M2 }; /* the types of a matrix's elements */
 enum { DENSE, ANY_METADATA, ORDERED_METADATA };
 /* D = A B + C. A slot is one element in one lane. */
 typedef struct { u16 m, n, k, a, b, c, d, a_slots, b_slots, sparsity, saturates, is_opaque; } product_t;
@@ -103,6 +107,41 @@ void emu_load_matrices(thread_t *t, const site_t *site, u64 address, u32 count, 
 void emu_store_matrices(thread_t *t, const site_t *site, u64 address, u32 count, int transposed, const u32 *own);
 u32 emu_transpose(thread_t *t, u32 line, u32 own);
 void emu_move_fragment(thread_t *t, const site_t *site, u64 address, const tile_t *tile, u32 stride, u64 *registers);
+
+/* D = A B + D, by a warpgroup. The registers are places in the thread's array of tagged ones; without any, A is in memory. */
+typedef struct { u8 type, is_transposed; s8 scale; } operand_t;
+typedef struct { u16 columns, depth, d, saturates; operand_t a, b; const u16 *d_registers, *a_registers; } wide_product_t;
+typedef struct { u64 *registers, a, b; u32 keeps; } share_t; /* a thread's operands: `a` and `b` are descriptors */
+void emu_multiply_async(thread_t *t, u32 line, const wide_product_t *product, const share_t *share);
+void emu_products_commit(thread_t *t);
+void emu_products_wait(thread_t *t, u32 line, u32 groups_left);
+u64 emu_read_tagged(thread_t *t, u32 line, u64 tagged);
+void emu_write_tagged(thread_t *t, u32 line, u64 *to, u32 bits);
+void emu_move_tagged(thread_t *t, u32 line, u64 *to, u64 from);
+void emu_set_registers(thread_t *t, u32 line, u32 count, int increases);
+
+enum { RELAXED = 1, DROPS = 2, CANNOT_COMPLETE = 4 };
+void emu_mbarrier_set(thread_t *t, u32 line, u64 address, int is_valid, u32 count);
+/* Returns the state before: the phase in its upper half, and the pending arrivals in its lower. */
+u64 emu_mbarrier_arrive(thread_t *t, u32 line, u64 address, u32 count, u32 announced, u32 copied, u32 options);
+u32 emu_mbarrier_test(thread_t *t, u32 line, u64 address, u64 state, int is_parity);
+void emu_mbarrier_track_copies(thread_t *t, u32 line, u64 address, int arrives);
+void emu_proxy_fence(thread_t *t, int of_shared, int of_global);
+
+/* As CUtensorMapDataType. */
+enum { MAP_U8, MAP_U16, MAP_U32, MAP_S32, MAP_U64, MAP_S64, MAP_F16, MAP_F32, MAP_F64, MAP_BF16, MAP_F32_FLUSHED, MAP_TF32,
+       MAP_TF32_FLUSHED, MAP_TYPES };
+enum { R_NONE, R_ADD, R_MIN, R_MAX, R_INC, R_DEC, R_AND, R_OR, R_XOR };
+/* `shared` is the destination, or the source if it `is_store`. `site` is for the other end. `targets` has a bit for each rank. */
+typedef struct { const site_t *site; u64 shared, mbarrier; u16 is_store, operation, is_multicast, targets; } transfer_t;
+void emu_bulk_copy(thread_t *t, const transfer_t *given, u64 address, u32 size, u32 type);
+void emu_tensor_copy(thread_t *t, const transfer_t *given, const site_t *map_site, u64 map_address, u32 rank, const s32 *corner);
+void emu_store_async(thread_t *t, const transfer_t *given, const void *from, u32 type);
+void emu_bulk_wait(thread_t *t, u32 groups_left, int only_for_reads);
+enum { GLOBAL_ADDRESS, RANK, BOX_DIM, GLOBAL_DIM, GLOBAL_STRIDE, ELEMENT_STRIDE, ELEMTYPE, INTERLEAVE_LAYOUT, SWIZZLE_MODE, FILL_MODE };
+void emu_map_replace(thread_t *t, const site_t *site, u64 address, u32 field, u32 axis, u64 value);
+void emu_map_copy(thread_t *t, const site_t *to_site, u64 to, const site_t *from_site, u64 from);
+void emu_map_fence(thread_t *t, int acquires, u64 address);
 
 enum { NEAREST, TO_ZERO, DOWN, UP, AWAY };
 enum { ADD, SUB, MUL, DIV, FMA, SQRT, RCP };

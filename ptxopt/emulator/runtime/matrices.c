@@ -9,7 +9,8 @@
 enum { MULTIPLYING = 8, MOVING_MATRICES }; /* kinds of exchange, after those in control.py */
 
 static const u8 BITS[] = {[E_F16] = 16, [E_BF16] = 16, [E_TF32] = 32, [E_F32] = 32, [E_F64] = 64,
-                          [E_S32] = 32, [E_S8] = 8,    [E_U8] = 8,    [E_S4] = 4,   [E_U4] = 4};
+                          [E_S32] = 32, [E_S8] = 8,    [E_U8] = 8,    [E_S4] = 4,   [E_U4] = 4,
+                          [E_E4M3] = 8, [E_E5M2] = 8};
 
 static inline u32 per_register(int type) { return BITS[type] < 32 ? 32 / BITS[type] : 1; }
 
@@ -24,25 +25,29 @@ static inline void put_raw(u64 *registers, int type, u32 slot, u64 bits) {
     registers[slot / count] |= bits << slot % count * BITS[type];
 }
 
-static inline double element(const u64 *registers, int type, u32 slot) {
-    u64 bits = raw(registers, type, slot);
+inline __attribute__((always_inline)) double matrices_value(int type, u64 bits) {
     switch (type) {
     case E_F16: return emu_from_half(bits);
     case E_BF16: return F32(bits << 16);
     case E_TF32: return F32(bits & ~0x1fffu);
     case E_F32: return F32(bits);
     case E_F64: return F64(bits);
+    case E_E4M3: return emu_from_e4m3(bits);
+    case E_E5M2: return emu_from_half(bits << 8);
     case E_U8: case E_U4: return bits;
     default: return (s64)(bits << (64 - BITS[type])) >> (64 - BITS[type]);
     }
 }
 
-static u64 result_bits(const product_t *product, double sum) {
-    switch (product->d) {
+static inline double element(const u64 *registers, int type, u32 slot) { return matrices_value(type, raw(registers, type, slot)); }
+
+u64 matrices_bits(int type, int saturates, double sum) {
+    switch (type) {
+    case E_BF16: return BITS32(emu_round(sum, 8, 127, NEAREST)) >> 16;
     case E_F16: return emu_half_bits(emu_round(sum, 11, 15, NEAREST));
     case E_F32: return BITS32(sum);
     case E_F64: return BITS64(sum);
-    default: return (u32)(s64)(product->saturates ? CLAMP(sum, -2147483648.0, 2147483647.0) : sum);
+    default: return (u32)(s64)(saturates ? CLAMP(sum, -2147483648.0, 2147483647.0) : sum);
     }
 }
 
@@ -97,7 +102,7 @@ static void multiply(thread_t *t, u32 line, const product_t *product, fragments_
             if (product->is_opaque) row = (lane * slots + slot) / n, column = (lane * slots + slot) % n;
             double sum = element(lanes[lane]->c, product->c, slot);
             for (u32 depth = 0; depth < k; depth++) sum += a[row][depth] * b[column][depth];
-            put_raw(lanes[lane]->d, product->d, slot, result_bits(product, sum));
+            put_raw(lanes[lane]->d, product->d, slot, matrices_bits(product->d, product->saturates, sum));
         }
         lanes[lane]->is_done = 1;
     }

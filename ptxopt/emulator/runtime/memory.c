@@ -23,12 +23,13 @@ typedef struct history {
 typedef struct {
     const site_t *site;
     u32 offset, group;
+    u32 agent, phase; /* of the mbarrier that it was delivered through */
     u8 bytes[16];
 } copy_t;
 
 typedef struct queue {
     copy_t *copies; /* oldest first */
-    u32 count, room;
+    u32 count, room, delivered; /* the first few, which are no longer in flight */
 } queue_t;
 
 void memory_begin_launch(cta_t *each) {
@@ -46,13 +47,15 @@ void memory_end_launch(cta_t *each) {
 
 /* Stamps go on rising from block to block, so the history needs no clearing. */
 void memory_begin_block(void) {
-    for (queue_t *queue = cta->queues; cta->copies_in_flight; queue++)
-        for (; queue->count; cta->copies_in_flight--) memset(&cta->in_flight[queue->copies[--queue->count].offset / 4], 0, 16);
+    for (queue_t *queue = cta->queues; (cta->copies_in_flight || launch->is_asynchronous) && queue < cta->queues + threads; queue++) {
+        for (; queue->count > queue->delivered; cta->copies_in_flight--) memset(&cta->in_flight[queue->copies[--queue->count].offset / 4], 0, 16);
+        queue->count = queue->delivered = 0;
+    }
     memset(cta->shared, launch->unwritten, launch->shared_span);
 }
 
 /* Names the block whose shared memory it is, unless that is the thread's own. */
-static const char *whose(const cta_t *owner) {
+const char *memory_whose(const cta_t *owner) {
     static char text[64];
     const u32 *id = owner->fibers->thread.ctaid;
     sprintf(text, " of block (%u,%u,%u)", id[0], id[1], id[2]);
@@ -65,7 +68,7 @@ static __attribute__((noreturn, cold)) void race(thread_t *t, const site_t *site
     describe_thread(other->thread, who);
     if (!is_own(other->stamp)) describe_block_at(other->stamp, strchr(strcat(who, " of "), 0));
     emu_fail(t, site->line, "shared-memory race: it %s byte %u%s, which %s %s on line %u, with no barrier between",
-             VERBS[kind], offset, whose(owner), who, what, other->line);
+             VERBS[kind], offset, memory_whose(owner), who, what, other->line);
 }
 
 /* `in_cluster` is a constant, so that a launch without clusters pays nothing for them. */
@@ -75,13 +78,29 @@ INLINE int unordered(access_t earlier, u32 later, int in_cluster) {
     return !ordered(earlier.thread, earlier.stamp, later);
 }
 
+INLINE void require_written(thread_t *t, u32 line, int kind, const cta_t *owner, u32 offset, const history_t *past) {
+    if (past->write.stamp < residents_began && past->update.stamp < residents_began && launch->unwritten > 255 && offset >= RESERVED_END &&
+        !tiles_is_filled(owner, offset))
+        emu_fail(t, line, "%s shared memory that was never written, at byte %u%s", VERBS[kind], offset, memory_whose(owner));
+}
+
+inline __attribute__((always_inline)) void memory_require_shared(thread_t *t, u32 line, int kind, const cta_t *owner, u32 offset, u32 bytes) {
+    if ((u64)offset + bytes > launch->shared_span || !launch->shared_layout[offset] || !launch->shared_layout[offset + bytes - 1])
+        emu_fail(t, line, "%s %u bytes out of bounds, outside every shared array%s", VERBS[kind], bytes, memory_whose(owner));
+}
+
+INLINE void require_landed(thread_t *t, u32 line, int kind, const cta_t *owner, u32 offset, u32 bytes) {
+    for (u32 word = offset / 4; owner->copies_in_flight && word <= (offset + bytes - 1) / 4; word++)
+        if (owner->in_flight[word])
+            emu_fail(t, line, "shared-memory race: it %s byte %u%s, but the asynchronous copy to it on line %u was not waited for",
+                     VERBS[kind], word * 4, memory_whose(owner), owner->in_flight[word]);
+}
+
 INLINE void check_shared(thread_t *t, const site_t *site, int kind, cta_t *owner, u32 offset, int changes, int in_cluster) {
     history_t *past = &owner->history[offset];
     access_t mine = {now, number(t), site->order == SWAPPING, site->line};
 #define UNORDERED(access) unordered(access, mine.thread, in_cluster)
-    if (kind != STORE && past->write.stamp < residents_began && past->update.stamp < residents_began && launch->unwritten > 255 &&
-        offset >= RESERVED_END)
-        emu_fail(t, site->line, "%s shared memory that was never written, at byte %u%s", VERBS[kind], offset, whose(owner));
+    if (kind != STORE) require_written(t, site->line, kind, owner, offset, past);
     /* Threads that store the same value do not race: in any order the result is the same. */
     if (changes && UNORDERED(past->write)) race(t, site, kind, owner, offset, &past->write, "wrote");
     /* A compare-and-swap loop begins with a plain read, and does not mind if that is stale. */
@@ -102,13 +121,9 @@ INLINE void check_shared(thread_t *t, const site_t *site, int kind, cta_t *owner
 INLINE u8 *locate_shared(thread_t *t, const site_t *site, int kind, cta_t *owner, u32 offset, const u8 *stored, int in_cluster) {
     u32 bytes = extent(site);
     u8 *shared = owner->shared, *in_parts = owner->in_parts;
-    if ((u64)offset + bytes > launch->shared_span || !launch->shared_layout[offset] ||
-        !launch->shared_layout[offset + bytes - 1])
-        emu_fail(t, site->line, "%s %u bytes out of bounds, outside every shared array%s", VERBS[kind], bytes, whose(owner));
-    for (u32 word = offset / 4; owner->copies_in_flight && word <= (offset + bytes - 1) / 4; word++)
-        if (owner->in_flight[word])
-            emu_fail(t, site->line, "shared-memory race: it %s byte %u%s, but the asynchronous copy to it on line %u was not waited for",
-                     VERBS[kind], word * 4, whose(owner), owner->in_flight[word]);
+    memory_require_shared(t, site->line, kind, owner, offset, bytes);
+    require_landed(t, site->line, kind, owner, offset, bytes);
+    if (owner->chunks) tiles_check_ordinary(t, site, kind, owner, offset, bytes);
     if (bytes == 4 && !site->unused && !in_parts[offset / 4]) {
         check_shared(t, site, kind, owner, offset, !stored || *(u32 *)(shared + offset) != *(const u32 *)stored, in_cluster);
         return shared + offset;
@@ -123,6 +138,43 @@ INLINE u8 *locate_shared(thread_t *t, const site_t *site, int kind, cta_t *owner
         check_shared(t, site, kind, owner, at, !stored || memcmp(shared + at, stored + (at - offset), step), in_cluster);
     }
     return shared + offset;
+}
+
+u8 *memory_in_shared(thread_t *t, const site_t *site, int kind, cta_t *owner, u32 offset) {
+    return locate_shared(t, site, kind, owner, offset, NULL, cluster_size > 1);
+}
+
+void memory_lacks_fence(thread_t *t, u32 line, int kind, const cta_t *owner, u32 offset, u32 written_on) {
+    emu_fail(t, line, "missing fence: it %s byte %u%s of shared memory, which line %u wrote, with no fence.proxy.async between",
+             VERBS[kind], offset, memory_whose(owner), written_on);
+}
+
+/* Only a write needs a proxy fence. The ISA asks for one after a read too, but CUTLASS's and Triton's pipelines have none. */
+void memory_check_asynchronous(const issue_t *issue, int kind, cta_t *owner, u32 offset, u32 bytes) {
+    const site_t site = {issue->access.line};
+    thread_t *first = &cta->fibers[issue->first].thread;
+    access_t cleared = {0};
+    require_landed(first, site.line, kind, owner, offset, bytes);
+    for (u32 at = offset; at < offset + bytes; at += owner->in_parts[at / 4] ? 1 : 4) {
+        const history_t *past = &owner->history[at];
+        if (kind != STORE) require_written(first, site.line, kind, owner, at, past);
+        for (const access_t *other = &past->write; other < (kind == LOAD ? past->reads : past->reads + 2); other++) {
+            if (other->stamp < residents_began || !memcmp(other, &cleared, sizeof cleared)) continue;
+            int is_write = other < past->reads;
+            for (u32 thread = issue->first; thread < issue->first + 32 * issue->warps; thread += 32) {
+                thread_t *t = &cta->fibers[thread].thread;
+                if (unordered(*other, thread, cluster_size > 1)) race(t, &site, kind, owner, at, other, is_write ? "wrote" : "read");
+                if (is_write && issue->access.activity != SMALL_COPY &&
+                    !clocks_is_fenced(is_own(other->stamp) ? cta : resident_at(other->stamp), other->thread, other->stamp, thread))
+                    memory_lacks_fence(t, site.line, kind, owner, at, other->line);
+            }
+            if (is_write) cleared = *other;
+        }
+    }
+}
+
+void memory_forget(cta_t *owner, u32 offset, u32 bytes) {
+    for (u32 at = offset; at < offset + bytes; at += 4) owner->history[at] = (history_t){0}, owner->in_parts[at / 4] = 0;
 }
 
 static __attribute__((noinline)) u8 *locate_in_cluster(thread_t *t, const site_t *site, int kind, u32 offset, const u8 *stored) {
@@ -173,7 +225,7 @@ INLINE u8 *locate_in_window(thread_t *t, const site_t *site, int kind, u64 windo
     return window < GLOBAL ? allocation->bytes + offset : races_check(t, site, kind, window, offset, stored);
 }
 
-INLINE u8 *locate(thread_t *t, const site_t *site, int kind, u64 address, const void *stored) {
+INLINE u8 *locate_any(thread_t *t, const site_t *site, int kind, u64 address, const void *stored, int is_request) {
     u64 window = address >> WINDOW_BITS;
     int space = site->space;
     s64 offset = (u32)address; /* an address within a named space has 32 bits */
@@ -185,9 +237,9 @@ INLINE u8 *locate(thread_t *t, const site_t *site, int kind, u64 address, const 
     if (address & (site->bytes - 1))
         emu_fail(t, site->line, "%s %u bytes at a misaligned address, %u past a multiple of %u", VERBS[kind],
                  site->bytes, (u32)(address & (site->bytes - 1)), site->bytes);
-    t->observed |= site->order;
-    if (kind != STORE && site->strength) note_strong_read(address);
-    if (site->space != PARAMETER) requests_note(t, site, space, kind, space == GLOBAL ? address : (u64)offset);
+    if (is_request) t->observed |= site->order;
+    if (is_request && kind != STORE && site->strength) note_strong_read(address);
+    if (is_request && site->space != PARAMETER) requests_note(t, site, space, kind, space == GLOBAL ? address : (u64)offset);
     switch (space) {
     case SHARED:
         if (cluster_size > 1) return locate_in_cluster(t, site, kind, offset, stored);
@@ -206,6 +258,14 @@ INLINE u8 *locate(thread_t *t, const site_t *site, int kind, u64 address, const 
     default:
         return locate_in_window(t, site, kind, space, offset, NULL);
     }
+}
+
+INLINE u8 *locate(thread_t *t, const site_t *site, int kind, u64 address, const void *stored) {
+    return locate_any(t, site, kind, address, stored, 1);
+}
+
+u8 *memory_uncounted(thread_t *t, const site_t *site, int kind, u64 address, const void *stored) {
+    return locate_any(t, site, kind, address, stored, 0);
 }
 
 u64 emu_load(thread_t *t, const site_t *site, u64 address) {
@@ -246,11 +306,24 @@ void emu_wait(thread_t *t, u32 groups_left) {
     u32 done = 0;
     for (; done < queue->count && (u64)queue->copies[done].group + groups_left < t->commits; done++) {
         const copy_t *copy = &queue->copies[done];
-        memset(&cta->in_flight[copy->offset / 4], 0, copy->site->bytes);
-        memcpy(locate_shared(t, copy->site, STORE, cta, copy->offset, NULL, cluster_size > 1), copy->bytes, copy->site->bytes);
+        if (done < queue->delivered) {
+            tiles_waited_for(copy->offset, copy->site->bytes, copy->agent, copy->phase);
+            continue;
+        }
+        memset(&cta->in_flight[copy->offset / 4], 0, copy->site->bytes), cta->copies_in_flight--;
+        memcpy(memory_in_shared(t, copy->site, STORE, cta, copy->offset), copy->bytes, copy->site->bytes);
     }
-    cta->copies_in_flight -= done, queue->count -= done;
+    queue->count -= done, queue->delivered -= MIN(done, queue->delivered);
     memmove(queue->copies, queue->copies + done, sizeof(copy_t) * queue->count);
+}
+
+void memory_deliver_copies(thread_t *t, async_t access) {
+    for (queue_t *queue = &cta->queues[number(t)]; queue->delivered < queue->count; queue->delivered++) {
+        copy_t *copy = &queue->copies[queue->delivered];
+        copy->agent = access.agent, copy->phase = access.count, access.line = copy->site->line;
+        memset(&cta->in_flight[copy->offset / 4], 0, copy->site->bytes), cta->copies_in_flight--;
+        memcpy(tiles_access(&(issue_t){number(t), 1, access}, STORE, cta, copy->offset, copy->site->bytes), copy->bytes, copy->site->bytes);
+    }
 }
 
 void emu_copy_local(thread_t *t, u64 to, u64 from, u32 bytes) {

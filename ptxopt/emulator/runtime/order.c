@@ -32,6 +32,7 @@ static void join(u32 (*known)[32], u32 arrived, u32 waiting) {
 void order_warps(u32 arrived, u32 waiting) { join(cta->between_warps, arrived, waiting); }
 
 void order_lanes(u32 warp, u32 mask) {
+    if (launch->is_asynchronous) clocks_join_lanes(warp, mask);
     if (mask == ~0u)
         cta->between_warps[warp][warp] = ++now;
     else
@@ -47,6 +48,9 @@ void emu_fence(thread_t *t, int is_wide) {
     own->released = ++now;
     if (t->observed) own->acquired = now;
     signals_fence(is_wide);
+    if (!launch->is_asynchronous) return;
+    clocks_pass_on(&cta->cluster->at_fences, number(t));
+    if (t->observed) clocks_learn(number(t), cta->cluster->at_fences.sum);
 }
 
 static int ordered_in_warp(u32 earlier, u32 stamp, u32 later) {
@@ -66,9 +70,14 @@ static __attribute__((noinline)) int ordered_by_fences(u32 earlier, u32 stamp, u
     return 0;
 }
 
+static int ordered_by_clocks(const cta_t *its, u32 earlier, u32 stamp, u32 later) {
+    return launch->is_asynchronous && stamp < clocks_entry(cta->knowledge[later].vector, index_in_cluster(its, earlier)).known;
+}
+
 int ordered_slowly(u32 earlier, u32 stamp, u32 later) {
     if (stamp < cta->between_warps[later / 32][earlier / 32]) return 1;
     if (earlier / 32 == later / 32 && stamp < cta->between_lanes[later / 32][later % 32][earlier % 32]) return 1;
+    if (ordered_by_clocks(cta, earlier, stamp, later)) return 1;
     if (stamp < cta->fenced && ordered_by_fences(earlier, stamp, later)) return 1;
     return cta->most_waits && clusters_order(cta, earlier, stamp, later);
 }
@@ -76,7 +85,7 @@ int ordered_slowly(u32 earlier, u32 stamp, u32 later) {
 int ordered_across(u32 earlier, u32 stamp, u32 later) {
     const cta_t *its = cluster_size > 1 && stamp >= residents_began ? resident_at(stamp) : NULL;
     if (its && its->cluster == cta->cluster) {
-        if (clusters_order(its, earlier, stamp, later)) return 1;
+        if (clusters_order(its, earlier, stamp, later) || ordered_by_clocks(its, earlier, stamp, later)) return 1;
         /* A flag in shared memory, which one thread often reads for its block. */
         for (u32 reader = 0; stamp < its->fenced_widely && reader < threads; reader++) {
             u32 acquired = cta->knowledge[reader].acquired;

@@ -50,7 +50,7 @@ void races_begin_launch(void) {
     past_count = launch->window_count;
     pasts = memset(resized(pasts, sizeof *pasts * past_count), 0, sizeof *pasts * past_count);
     marked_sites = resized(marked_sites, sizeof *marked_sites * launch->sites);
-    signals_begin_launch();
+    signals_begin_launch(), bulk_begin_launch();
 }
 
 /* Makes the history, or one of smaller words. */
@@ -73,11 +73,18 @@ static __attribute__((cold)) void divide(past_t *past, u64 size, u32 shift) {
     *past = finer;
 }
 
+INLINE int is_bulk_store(mark_t mark) {
+    return launch->is_asynchronous && marked_sites[mark.site].site.is_bulk && marked_sites[mark.site].kind != LOAD;
+}
+
 static __attribute__((noreturn, cold)) void global_race(thread_t *t, const site_t *site, int kind,
                                                         const allocation_t *allocation, u64 offset, mark_t other) {
     static const char *const PAST_VERBS[] = {[LOAD] = "read", [STORE] = "wrote", [UPDATE] = "updated"};
     char who[64], where[80];
     describe_thread(other.thread, who), describe_block_at(other.stamp, where);
+    if (is_bulk_store(other) && !bulk_completion(other.stamp))
+        emu_fail(t, site->line, "global-memory race: it %s byte %llu of %.200s, but the bulk copy to it by %s on line %u was not waited for",
+                 VERBS[kind], offset, allocation->name, where, marked_sites[other.site].site.line);
     emu_fail(t, site->line, "global-memory race: it %s byte %llu of %.200s, which %s of %s %s on line %u, %s",
              VERBS[kind], offset, allocation->name, who, where, PAST_VERBS[marked_sites[other.site].kind],
              marked_sites[other.site].site.line,
@@ -92,6 +99,7 @@ INLINE int plainly_before(mark_t earlier, mark_t mine) {
 
 INLINE int concurrent(mark_t earlier, mark_t mine) {
     if (!earlier.stamp) return 0;
+    if (is_bulk_store(earlier) && !(earlier.stamp = bulk_completion(earlier.stamp))) return 1;
     if (!is_own(earlier.stamp)) return !ordered_across(earlier.thread, earlier.stamp, mine.thread);
     return !ordered(earlier.thread, earlier.stamp, mine.thread) && !signals_order(earlier.stamp, mine.thread);
 }
@@ -170,6 +178,13 @@ static void note_strong(thread_t *t, past_t *past, u64 word, const site_t *site,
     launch->signals |= !site->is_narrow && (past->signals[word] || site->strength <= EXCHANGING);
 }
 
+static __attribute__((noinline)) void require_proxy_fence(thread_t *t, const site_t *site, int kind, const allocation_t *allocation,
+                                                          u64 offset, mark_t write) {
+    if (write.stamp && write.decisive && !is_bulk_store(write) && !signals_is_proxy_fenced(write.stamp))
+        emu_fail(t, site->line, "missing fence: it %s byte %llu of %.200s, which line %u wrote, with no fence.proxy.async between", VERBS[kind],
+                 offset, allocation->name, marked_sites[write.site].site.line);
+}
+
 inline __attribute__((always_inline)) u8 *races_check(thread_t *t, const site_t *site, int kind, u64 window, u64 offset,
                                                       const u8 *stored) {
     static _Alignas(32) u8 stale[32];
@@ -189,6 +204,7 @@ inline __attribute__((always_inline)) u8 *races_check(thread_t *t, const site_t 
         mark_t other = changes ? rival(past, word, site, kind, mine) : (mark_t){0};
         if (other.stamp && (kind != LOAD || launch->racing_reads == FAULTING))
             global_race(t, site, kind, allocation, offset + at, other);
+        if (site->is_bulk && past->is_written && !other.stamp) require_proxy_fence(t, site, kind, allocation, offset + at, past->writes[word]);
         if (launch->racing_reads == STALE) {
             if (other.stamp && found != stale) found = memcpy(stale, found, extent(site));
             if (other.stamp) memcpy(stale + at, past->first + offset + at, step);

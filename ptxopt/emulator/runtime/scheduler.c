@@ -11,6 +11,10 @@
  * around the grid's barrier may be endless. */
 #define FENCES_THAT_ARE_PROGRESS 100
 #define INSTRUCTIONS_IN_A_REPORT (1 << 20)
+/* A wait at an mbarrier ends in vain when no thread can go on, and now and then while some loop: its thread may have
+ * something else to do. After so many times with nothing else happening, it is taken to wait for ever. */
+#define MOST_TIME_OUTS 1000
+#define YIELDS_IN_A_TIME_OUT (1 << 14)
 
 enum { FINISHED, FAULTED, LACKING }; /* as in native.py */
 
@@ -58,6 +62,8 @@ void emu_lack(u32 which) {
 void emu_yield(thread_t *t, u32 line) {
     if (launch->most_loops && (cta->loops += LOOPS_IN_A_TURN) > launch->most_loops)
         emu_fail(t, line, "deadlocked loop: it waits for what no earlier block has written");
+    static u32 yields;
+    if (launch->is_asynchronous && ++yields % YIELDS_IN_A_TIME_OUT == 0) mbarriers_time_out();
     has_yielded = 1;
     suspend((fiber_t *)t, READY);
 }
@@ -94,6 +100,7 @@ u32 emu_barrier(thread_t *t, u32 line, u32 id, u32 expected, int waits, int alig
                  barrier->line[t->warp]);
     barrier->arrived[t->warp] |= 1u << t->lane;
     barrier->expected = expected, barrier->predicates += !!predicate, barrier->arrivals++;
+    if (launch->is_asynchronous) clocks_release(&barrier->pool, number(t), ++now);
     if (!waits) return 0;
     fiber->line = line, fiber->id = id;
     suspend(fiber, AT_BARRIER);
@@ -115,6 +122,7 @@ static int open_barrier(u32 id) {
         if (complete >> index / 32 & 1 && own[index].state == AT_BARRIER && own[index].id == id) {
             own[index].state = READY, own[index].result = barrier->arrivals << 16 | barrier->predicates;
             waiting |= 1u << index / 32;
+            if (launch->is_asynchronous) clocks_learn(index, barrier->pool.sum);
         }
     if (living & ~waiting)
         order_warps(complete, waiting);
@@ -125,6 +133,7 @@ static int open_barrier(u32 id) {
         if (complete >> warp & 1) barrier->arrived[warp] = 0;
         barrier->arrivals += __builtin_popcount(barrier->arrived[warp]);
     }
+    if (!barrier->arrivals) clocks_empty(&barrier->pool);
     launch->counts.barriers++;
     return 1;
 }
@@ -191,6 +200,7 @@ static int gather(u32 warp) {
 
 static void report_deadlock(void) {
     fiber_t *first = fibers, *other = NULL, *end = fibers + (u64)cta_count * threads;
+    warpgroups_report_deadlock(), mbarriers_report_deadlock();
     while (first->state == DONE) first++;
     for (fiber_t *each = first; each < end && !other; each++)
         if (each->state != DONE && each->line != first->line) other = each;
@@ -220,6 +230,10 @@ static void unravel(u64 number, const u32 *extent, u32 *place) {
     place[0] = number % extent[0], place[1] = number / extent[0] % extent[1], place[2] = number / extent[0] / extent[1];
 }
 
+static void forget_asynchronous(cta_t *each) {
+    clocks_forget(each), mbarriers_forget(each), tensor_maps_forget(each), warpgroups_forget(each);
+}
+
 static void begin_block(u64 cluster, u32 rank) {
     const u32 *grid = launch->grid, *size = launch->block;
     place_t *place = &cta->place;
@@ -229,6 +243,7 @@ static void begin_block(u64 cluster, u32 rank) {
     unravel(cluster, place->nclusterid, place->clusterid), unravel(rank, launch->cluster, place->cluster_ctaid);
     u32 id[3], *own_visits = visits + (cta->fibers - fibers) * launch->basic_blocks;
     for (int axis = 0; axis < 3; axis++) id[axis] = place->clusterid[axis] * launch->cluster[axis] + place->cluster_ctaid[axis];
+    if (launch->is_asynchronous) forget_asynchronous(cta);
     memset(cta->barriers, 0, sizeof cta->barriers);
     memset(cta->alive, 0, sizeof cta->alive);
     memset(cta->knowledge, 0, sizeof *cta->knowledge * threads);
@@ -237,6 +252,7 @@ static void begin_block(u64 cluster, u32 rank) {
     clusters_begin_block();
     order_block();
     memory_begin_block();
+    if (launch->is_asynchronous) clocks_begin_block(), tiles_begin_block();
     signals_begin_block(id[0] + grid[0] * (id[1] + (u64)grid[1] * id[2]));
     for (u32 index = 0; index < threads; index++) {
         fiber_t *fiber = &cta->fibers[index];
@@ -297,6 +313,7 @@ static int take_turn(void) {
     if (cta->living) return moved;
     u64 before = launch->counts.thread_instructions;
     clusters_end_block();
+    if (launch->is_asynchronous) tiles_end_block(), mbarriers_end_block();
     count_visits();
     report_progress(launch->counts.thread_instructions - before + 50 * threads);
     return 1;
@@ -312,11 +329,14 @@ static void run_residents(u64 first_cluster) {
     residents_began = ++now;
     for (cta = ctas; cta < ctas + cta_count; cta++)
         begin_block(first_cluster + (cta - ctas) / cluster_size, (cta - ctas) % cluster_size);
-    for (u32 living = 1; living;) {
+    u64 events = mbarrier_events;
+    for (u32 living = 1, time_outs = 0; living;) {
         int moved = living = 0;
         for (cta = ctas; cta < ctas + cta_count; cta++)
             if (cta->living) moved |= take_turn(), living |= cta->living;
-        if (living && !moved) report_deadlock();
+        if (!living || moved) continue;
+        time_outs = events == mbarrier_events ? time_outs + 1 : 0, events = mbarrier_events;
+        if (time_outs == MOST_TIME_OUTS || !mbarriers_time_out()) report_deadlock();
     }
 }
 
@@ -333,6 +353,7 @@ static void begin_launch(void) {
         each->cluster = &clusters[index / cluster_size], each->cluster->ctas = each - index % cluster_size;
         each->between_lanes = zeroed(warps, sizeof *each->between_lanes);
         each->knowledge = zeroed(threads, sizeof *each->knowledge);
+        if (launch->is_asynchronous) each->mbarrier_at = zeroed(launch->shared_span / 8, sizeof *each->mbarrier_at);
         memory_begin_launch(each);
     }
     now = 1;
@@ -359,8 +380,10 @@ __attribute__((visibility("default"))) int emu_run(launch_t *given, const u64 *n
 /* After a launch's last call of `emu_run`. */
 __attribute__((visibility("default"))) void emu_finish(void) {
     races_end_launch();
-    for (cta_t *each = ctas; each < ctas + cta_count; each++)
+    for (cta_t *each = ctas; each < ctas + cta_count; each++) {
+        if (each->mbarrier_at) forget_asynchronous(each), free(each->mbarrier_at), free(each->chunks);
         memory_end_launch(each), free(each->between_lanes), free(each->knowledge), free(each->parked);
+    }
     free(ctas), free(clusters), free(fibers), free(visits);
     ctas = NULL, clusters = NULL, fibers = NULL, visits = NULL, cta_count = 0;
 }

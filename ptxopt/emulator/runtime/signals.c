@@ -14,6 +14,7 @@
 typedef struct {
     u64 number;
     u32 known_below, known_in; /* in the turn `known_in`, the running block knows of this one's accesses below that stamp */
+    u32 proxy_fenced;          /* the stamp of its last proxy fence for global memory */
 } sender_t;
 
 /* The stamps from `began` up to the next turn's are one block's. */
@@ -32,9 +33,6 @@ static turn_t *turns;
 static signal_t *signals;
 static u32 *unread; /* the signals that this block knows and has not looked into: a heap, the latest first */
 static u32 sender_count, sender_room, turn_count, turn_room, signal_count, signal_room, unread_count, unread_room;
-
-#define APPEND(array, count, room) \
-    (count == room ? array = resized(array, sizeof *array * (room = 2 * room + 64)) : array)[count++]
 
 void signals_begin_launch(void) {
     sender_count = turn_count = signal_count = 0;
@@ -95,6 +93,7 @@ static void learn(u32 signal) {
 void signals_receive(thread_t *t, u32 signal) {
     cta->knowledge[number(t)].heard = cta->signalled;
     learn(signal);
+    if (launch->is_asynchronous && cta->signalled) clocks_learn(number(t), cta->cluster->at_fences.sum);
 }
 
 int signals_send(u32 *signal) {
@@ -126,6 +125,10 @@ static u32 sender_at(u32 stamp) {
     for (u32 high = turn_count; high - low > 1;) *(turns[(low + high) / 2].began <= stamp ? &low : &high) = (low + high) / 2;
     return turns[low].sender;
 }
+
+void signals_proxy_fence(void) { senders[cta->sender].proxy_fenced = now; }
+
+int signals_is_proxy_fenced(u32 stamp) { return stamp < MAX(senders[sender_at(stamp)].proxy_fenced, senders[cta->sender].proxy_fenced); }
 
 cta_t *resident_at(u32 stamp) { return &ctas[sender_at(stamp) - ctas->sender]; }
 

@@ -12,6 +12,12 @@
 #define MAX_WARPS (MAX_THREADS / 32)
 #define MAX_CLUSTER 16
 #define LOCAL_BYTES (512 << 10)
+#define WARPGROUP 128
+#define CHUNK 16 /* bytes: the unit of bulk copies and of wgmma's operands */
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define APPEND(array, count, room) \
+    *(array = count == room ? resized(array, sizeof *array * (room = 2 * room + 64)) : array, &array[count++])
 
 /* Mirrored in memory.py. Each line is that of the first such access, or 0. */
 typedef struct {
@@ -45,6 +51,10 @@ typedef struct {
     u64 shared_requests, shared_wavefronts, bank_conflicts;
     u64 local_requests, constant_requests, barriers, thread_instructions, written_bytes;
     u64 tensor_work;     /* in dense products of 16-bit elements that would take as long */
+    u64 warpgroup_work;  /* the same, of wgmma */
+    u64 bulk_load_bytes, bulk_store_bytes; /* of global memory */
+    u64 bulk_shared_bytes;                 /* that bulk copies and wgmma move to and from shared memory */
+    u64 mbarrier_phases;
 } counts_t;
 
 typedef struct {
@@ -58,6 +68,8 @@ typedef struct {
     u32 continues; /* these are further blocks of the previous call's launch */
     u32 signals;   /* result: a block wrote what another might wait for */
     u32 lacked;    /* result: the argument of `emu_lack` */
+    u32 is_asynchronous; /* the kernel has mbarriers, bulk copies or wgmma, and so needs vector clocks */
+    u32 registers;       /* of each thread at first; 0: setmaxnreg has no effect */
     u32 grid[3], block[3], cluster[3], is_explicit_cluster;
     u64 grid_workspace;     /* where cooperative groups keep the grid's barrier; 0: the launch is not cooperative */
     void (*progress)(void); /* optional: called now and then, while blocks go on finishing */
@@ -89,7 +101,7 @@ INLINE u32 extent(const site_t *site) {
 #define PHASES 4 /* of a cluster's barrier that are remembered: no thread is further behind another */
 
 /* AT_FENCE lasts until the block's next turn. */
-enum { READY, AT_BARRIER, AT_EXCHANGE, AT_ACTIVE_MASK, AT_CLUSTER_BARRIER, AT_FENCE, DONE };
+enum { READY, AT_BARRIER, AT_EXCHANGE, AT_ACTIVE_MASK, AT_CLUSTER_BARRIER, AT_FENCE, AT_MBARRIER, AT_WARPGROUP, AT_REGISTER_POOL, DONE };
 
 typedef struct {
     thread_t thread; /* first, so that a thread's pointer is its fiber's */
@@ -100,9 +112,51 @@ typedef struct {
     u64 value, gathered[32];
 } fiber_t;
 
+/* What lies below `known` has happened, and what lies below `fenced` came before a proxy fence. See clocks.c. */
+typedef struct { u32 known, fenced; } entry_t;
+typedef struct { u32 references, count; entry_t of[]; } vector_t;
+/* What has been released to one place. `last` is the latest vector that went in. */
+typedef struct { vector_t *sum, *last; } pool_t;
+
+/* An asynchronous access to a chunk of shared memory. It is complete when its agent's entry exceeds `count`. */
+enum { BULK_COPY, PRODUCT, SMALL_COPY }; /* the last, `cp.async` or `st.async`, is in the generic proxy */
+typedef struct {
+    u32 agent, count, line;
+    u16 bytes; /* a bit for each */
+    u8 activity, is_reduction;
+} async_t;
+
+/* An instruction that makes such accesses. Its threads are `first` and the same lane of the next warps. */
+typedef struct {
+    u32 first, warps;
+    async_t access, cleared; /* the latter is the last that they were found to know of */
+} issue_t;
+
+#define GROUPS_KEPT 16 /* more than can be pending */
+typedef struct {
+    u32 agent, arrivals, line, commits;
+    pool_t issued;
+    vector_t *committed[GROUPS_KEPT]; /* what a wait for each group tells */
+    u32 lines[GROUPS_KEPT];           /* of each one's last wgmma */
+} warpgroup_t;
+
+/* Mirrored in ptxopt/tensor_maps.py. The innermost dimension comes first, and has no stride. */
+#define MOST_RANK 5
+typedef struct {
+    u64 address, unused, strides[MOST_RANK - 1];
+    u32 sizes[MOST_RANK];
+    u16 box[MOST_RANK];
+    u8 steps[MOST_RANK], rank, type, interleave, swizzle, fills_with_nans, padding[8];
+} tensor_map_t;
+static const u8 MAP_ELEMENT_BYTES[MAP_TYPES] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4};
+
+/* Where a chunk lies under a swizzle of `span` bytes, whose pattern starts `base` rows of 128 bytes past a boundary. */
+INLINE u32 swizzled(u32 offset, u32 span, u32 base) { return offset ^ (((offset >> 7) - base) & (span / CHUNK - 1)) << 4; }
+
 typedef struct {
     u32 expected, predicates, arrivals;
     u32 arrived[MAX_WARPS], line[MAX_WARPS]; /* each warp's lanes, and where the first of them arrived */
+    pool_t pool;
 } barrier_t;
 
 /* What one thread has made known, and has learned. */
@@ -110,6 +164,9 @@ typedef struct {
     u32 released, acquired, heard; /* stamps: of its last fence, of its last acquiring one, and see signals.c */
     u32 arrivals, waits;           /* at its cluster's barrier */
     u32 published[PHASES];         /* each of those arrivals released its accesses below this stamp */
+    u32 proxy_fenced;              /* a stamp */
+    u32 bulk_agent, last_store;    /* see bulk.c */
+    vector_t *vector;
 } knowledge_t;
 
 /* An access to another block's shared memory, before the thread's arrival for this phase of the cluster's barrier. */
@@ -119,11 +176,15 @@ typedef struct {
 } visit_t;
 
 typedef struct cta cta_t;
+typedef struct mbarrier mbarrier_t;
 
 typedef struct {
     cta_t *ctas;
     u32 phase;           /* how often its barrier has opened */
     u32 living, missing; /* threads: that have not exited, and those of them that have not arrived */
+    u32 agents;
+    pool_t arrived, at_fences;
+    vector_t *opened; /* what had arrived when the barrier last opened */
 } cluster_t;
 
 /* A resident block. Each group of members belongs to the file that is named. */
@@ -161,6 +222,19 @@ struct cta {
     u32 sender;                           /* its index among them */
     u32 learned, vouched, sent_last;      /* signals. It passes on `vouched`, which is its cluster's accesses */
     u32 fenced, fenced_widely, signalled; /* stamps */
+
+    /* clocks.c */
+    pool_t at_exit;
+    u32 warps_proxy_fenced[MAX_WARPS]; /* a stamp, below which one lane has fenced the accesses of all */
+
+    /* tiles.c, mbarriers.c and tensor_maps.c */
+    struct chunk *chunks;
+    mbarrier_t *mbarriers, **mbarrier_at; /* a list, and an entry for each eight bytes */
+    struct edit *edits;
+
+    /* warpgroups.c */
+    warpgroup_t warpgroups[MAX_WARPS / 4];
+    u32 registers[MAX_WARPS], spare_registers; /* for one thread of a warp */
 };
 
 /* scheduler.c */
@@ -186,6 +260,10 @@ void stacks_leave(void) __attribute__((noreturn));
 void clusters_begin_block(void);
 void clusters_exit(thread_t *t);
 void clusters_end_block(void);
+cta_t *clusters_reach(thread_t *t, u32 line, int kind, u32 rank);
+/* The block that a shared address, generic or not, lies in. */
+cta_t *clusters_owner(thread_t *t, u32 line, u64 address, u32 *offset);
+void clusters_require_waited_for(const visit_t *visit); /* as the running block ends */
 cta_t *clusters_visit(thread_t *t, const site_t *site, int kind, u32 rank);
 /* Whether the cluster's barrier has told the running block's thread `later` of this access by a thread of `its`. */
 int clusters_order(const cta_t *its, u32 earlier, u32 stamp, u32 later);
@@ -208,6 +286,68 @@ int ordered_across(u32 earlier, u32 stamp, u32 later);
 void memory_begin_launch(cta_t *each);
 void memory_end_launch(cta_t *each);
 void memory_begin_block(void);
+const char *memory_whose(const cta_t *owner);
+void memory_require_shared(thread_t *t, u32 line, int kind, const cta_t *owner, u32 offset, u32 bytes);
+/* These two check an ordinary access and return where its bytes are, but count no request. */
+u8 *memory_uncounted(thread_t *t, const site_t *site, int kind, u64 address, const void *stored);
+u8 *memory_in_shared(thread_t *t, const site_t *site, int kind, cta_t *owner, u32 offset);
+/* Holds an asynchronous access to the history of the ordinary ones. */
+void memory_check_asynchronous(const issue_t *issue, int kind, cta_t *owner, u32 offset, u32 bytes);
+void memory_lacks_fence(thread_t *t, u32 line, int kind, const cta_t *owner, u32 offset, u32 written_on);
+void memory_forget(cta_t *owner, u32 offset, u32 bytes);
+void memory_deliver_copies(thread_t *t, async_t access); /* an mbarrier takes the thread's `cp.async` over */
+
+/* clocks.c. Threads are the running block's. */
+INLINE u32 index_in_cluster(const cta_t *its, u32 thread) { return its->place.cluster_ctarank * threads + thread; }
+INLINE entry_t clocks_entry(const vector_t *vector, u32 index) { return index < vector->count ? vector->of[index] : (entry_t){0}; }
+void clocks_begin_block(void);
+void clocks_forget(cta_t *each);
+u32 clocks_new_agent(void);
+void clocks_assign(vector_t **holder, vector_t *vector);
+void clocks_raise(vector_t **holder, u32 index, u32 known, u32 fenced);
+void clocks_learn(u32 thread, vector_t *other);
+void clocks_join_lanes(u32 warp, u32 mask);
+/* Each adds more to a pool: what the thread has learned; its own accesses below a stamp; those of its warp that it knows of. */
+void clocks_pass_on(pool_t *pool, u32 thread);
+void clocks_release(pool_t *pool, u32 thread, u32 below);
+void clocks_release_with_warp(pool_t *pool, u32 thread, u32 below);
+void clocks_empty(pool_t *pool);
+/* Whether a proxy fence lies between a write and the thread `later`, which knows of the write. */
+int clocks_is_fenced(const cta_t *its, u32 writer, u32 stamp, u32 later);
+
+/* tiles.c */
+void tiles_begin_block(void);
+void tiles_end_block(void);
+void tiles_check_ordinary(thread_t *t, const site_t *site, int kind, cta_t *owner, u32 offset, u32 bytes);
+u8 *tiles_access(issue_t *issue, int kind, cta_t *owner, u32 offset, u32 bytes); /* within one chunk */
+int tiles_is_filled(const cta_t *owner, u32 offset);
+void tiles_waited_for(u32 offset, u32 bytes, u32 agent, u32 count); /* in another way than through that agent */
+
+/* mbarriers.c */
+extern u64 mbarrier_events;
+void mbarriers_forget(cta_t *each);
+void mbarriers_end_block(void);
+mbarrier_t *mbarriers_find(thread_t *t, u32 line, cta_t *owner, u32 offset);
+async_t mbarriers_begin_copy(thread_t *t, u32 line, mbarrier_t *barrier, int activity);
+void mbarriers_end_copy(thread_t *t, u32 line, mbarrier_t *barrier, u32 bytes);
+int mbarriers_time_out(void);        /* ends every wait, and returns whether there was any */
+void mbarriers_report_deadlock(void); /* returns if no thread waits at one */
+
+/* bulk.c */
+void bulk_begin_launch(void);
+u32 bulk_completion(u32 issued); /* the stamp at which its thread had waited for a store, or 0 */
+
+/* tensor_maps.c */
+void tensor_maps_forget(cta_t *each);
+void tensor_maps_read(thread_t *t, const site_t *site, u64 address, u32 rank, tensor_map_t *map);
+
+/* warpgroups.c */
+void warpgroups_forget(cta_t *each);
+void warpgroups_report_deadlock(void); /* returns if no thread waits for registers */
+
+/* matrices.c */
+double matrices_value(int type, u64 bits);
+u64 matrices_bits(int type, int saturates, double value);
 
 /* races.c */
 void races_begin_launch(void);
@@ -221,6 +361,8 @@ void signals_begin_block(u64 number);
 void signals_begin_turn(void);
 void signals_pool(cluster_t *cluster); /* its barrier has opened */
 void signals_fence(int is_wide);
+void signals_proxy_fence(void);
+int signals_is_proxy_fenced(u32 stamp); /* by the block that made this access, or by the running one */
 /* For a strong write to the word that has this signal, or NULL if it is narrow. Returns whether a fence came first. */
 int signals_send(u32 *signal);
 void signals_receive(thread_t *t, u32 signal);
