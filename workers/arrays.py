@@ -32,6 +32,8 @@ def is_tensor(value: Any) -> bool:
 
 def as_array(value: Any) -> Array:
     """As `np.asarray`, but it also takes a torch tensor that requires grad, lies on a GPU, or has one of ML_DTYPES."""
+    if "cupy" in sys.modules and isinstance(value, sys.modules["cupy"].ndarray):
+        return np.asarray(value.get())
     if not is_tensor(value):
         return np.asarray(value)
     if (name := str(value.dtype).removeprefix("torch.")) not in ML_DTYPES:

@@ -32,6 +32,8 @@ def measure(
         for owner, build in enumerate(job.builds):
             kernels.append(session.load(owner, build))
             first_ms.append(session.checked_call(owner, kernels[owner], second=False))
+            if kernels[owner].compiles_at_first:
+                first_ms[owner] = session.checked_call(owner, kernels[owner], second=True)
         if job.plan is None or device.evidence == "estimated":  # an estimate is the same every time
             return [
                 Measurement("ok", (time_ms,), conditions=dict(kernel.conditions))
@@ -55,7 +57,10 @@ def measure(
             runs = [functools.partial(_run, owner, kernel) for owner, kernel in enumerate(kernels)]
             for (_, its), joules in zip(results, energy.joules_per_call(runs, sensors, plan.min_samples), strict=True):
                 its["joules"] = joules
-    return [Measurement("ok", tuple(samples), conditions={**conditions, **its}) for samples, its in results]
+    return [
+        Measurement("ok", tuple(samples), conditions={**conditions, **kernel.conditions, **its})
+        for kernel, (samples, its) in zip(kernels, results, strict=True)
+    ]
 
 
 def _run(owner: int, kernel: Loaded, calls: int) -> tuple[int, float]:

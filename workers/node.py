@@ -244,7 +244,7 @@ class Node:
                 raise WorkerError(f"the runner {error}") from None
             failed = _Failed(error.owner, Measurement(error.status, error=str(error)))
         finally:
-            if not self._target.can("reuse_sandbox"):
+            if not self._target.can("reuse_sandbox") or device.kind == "cpu":
                 sandbox.discard()
         # A GPU that falls off the bus in the middle of a kernel looks like a crash or a hang of that kernel.
         if device.is_gpu and failed.measurement.status not in _HARMLESS:

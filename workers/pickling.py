@@ -18,6 +18,8 @@ from farm.records.user_function import UserFunction
 from farm.workers.arrays import as_array, as_bytes, is_tensor
 from farm.workers.user_code import installed_folders
 
+Special = Callable[[Any], Any]  # sees each value that a function reads, and may give a key for it
+
 _PROTOCOL = 4
 _NOT_BEHAVIOUR = ("__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl")
 
@@ -35,14 +37,16 @@ def _globals_read(code: types.CodeType) -> Iterator[str]:
         yield from _globals_read(constant) if isinstance(constant, types.CodeType) else ()
 
 
-def _outline(value: Any, within: tuple[int, ...] = ()) -> Any:
+def _outline(value: Any, special: Special | None, within: tuple[int, ...] = ()) -> Any:
     """What decides how a value behaves, for `digest`: no file names, line numbers or addresses, as a pickle has."""
 
     def of(*parts: Any) -> list[Any]:
-        return [_outline(part, (*within, id(value))) for part in parts]
+        return [_outline(part, special, (*within, id(value))) for part in parts]
 
     if id(value) in within:
         return within.index(id(value))
+    if special and (own := special(value)) is not None:
+        return own
     match value:
         case None | bool() | int() | float() | str() | bytes() if type(value).__module__ == "builtins":
             return value
@@ -89,10 +93,12 @@ def pickled(value: Any, dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> by
     return dumps(value)
 
 
-def pickled_function(key: str, function: Callable[..., Any]) -> UserFunction:
+def pickled_function(
+    key: str, function: Callable[..., Any], dumps: Callable[[Any], bytes] = pickled, special: Special | None = None
+) -> UserFunction:
     """`key` is the spec's that names it. It is keyed by its code, and by the values that it reads from outside."""
     try:
-        content, version = pickled(function), digest(_outline(function))
+        content, version = dumps(function), digest(_outline(function, special))
     except Exception as error:
         raise FarmError(f"{key}: it cannot be sent to another process: {error}") from None
     path = Path(getattr(getattr(function, "__code__", None), "co_filename", "<function>"))

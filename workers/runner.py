@@ -35,6 +35,7 @@ class Loaded(ABC):
     # About the last call. If it ran only a part of the launch: for each output, the bytes that it did not settle.
     unchecked: Mapping[str, Array] = MappingProxyType({})
     conditions: Mapping[str, Any] = MappingProxyType({})
+    compiles_at_first = False  # so that its first call is checked, but tells nothing of its speed
 
     @abstractmethod
     def call(self) -> float:

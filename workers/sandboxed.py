@@ -20,7 +20,7 @@ DeviceFunction = Literal["measure", "verify", "record_baseline", "sustain"]
 
 
 def find_devices(target: Target, emulate: str | None) -> list[Device]:
-    return target.runner(emulate).devices(emulate)
+    return [each for each in target.runner(emulate).devices(emulate) if not target.can_use or target.can_use(each)]
 
 
 def require_health(target: Target, device: Device) -> None:
@@ -28,7 +28,9 @@ def require_health(target: Target, device: Device) -> None:
 
 
 def identify_toolchain(target: Target) -> str:
-    return target.toolchain().identify()
+    from farm.workers.libraries import versions
+
+    return ", ".join([target.toolchain().identify(), *versions(target.libraries)])
 
 
 def version_of_extra(module: str, extra: str, needed_by: str) -> str:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 Capability = Literal[
     "launch",  # kernels run as a grid of blocks, so a spec has a [launch] table
+    "keywords",  # the kernel is a Python function, which takes the config as keywords
     "launches",  # a spec may list several calls
     "cluster",  # a launch may have a `cluster`, or be `cooperative`
     "structs",  # an argument may be a struct or a null pointer
@@ -27,7 +28,7 @@ Capability = Literal[
     "cold_cache",  # measure.cache = "cold"
     "fence",  # the runner has `fence`
     "native",  # only a node that has the device can build for it
-    "reuse_sandbox",  # a kernel cannot touch the process, so one process serves candidates until one fails
+    "reuse_sandbox",  # a kernel cannot touch the process, so off the CPU one serves candidates until one fails
 ]
 
 
@@ -77,8 +78,16 @@ class Target:
     takes_specs: bool = True  # or else its kernels come from a running script
     preload: tuple[str, ...] = ()  # packages that are slow to import and may be missing
     environment: Mapping[str, str] = field(default_factory=dict)  # of its sandboxes; {scratch} is the node's folder
+    libraries: tuple[str, ...] = ()  # the packages that its kernels import, whose versions are part of the toolchain
+    fallback_kind: str | None = None  # of the devices that it runs on when asked to, or where there are no others
+    can_use: Callable[[Device], bool] | None = None  # asked in a sandbox on the device's node
     # Why a device cannot load what the toolchain of that name builds, with the remedy; None if it can.
     objection: Callable[[str, Device], str | None] | None = None
+
+    @property
+    def key(self) -> str:
+        """Kernels whose targets have the same one can share workers."""
+        return " ".join([self.name, self.runner_module, *self.libraries]) if self.libraries else self.name
 
     def can(self, capability: Capability) -> bool:
         return capability in self.capabilities

@@ -125,6 +125,6 @@ def examine(db: str | None, address: str | None) -> list[Diagnosis]:
             findings.append(Diagnosis("ray", True, f"{address}: workers on {cluster_state.nodes} nodes", needed=True))
     except FarmError as error:
         return [*findings, Diagnosis("ray" if address else "workers", False, str(error), needed=True)]
-    if not any(finding.ok and finding.subject in TARGETS for finding in findings):
-        findings.append(Diagnosis("targets", False, "no kernel of any target can be tuned", needed=True))
+    if not any(finding.ok and finding.subject in TARGETS.keys() - {"python"} for finding in findings):
+        findings.append(Diagnosis("targets", False, "only Python functions can be tuned, and no kernel", needed=True))
     return findings

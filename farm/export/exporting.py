@@ -34,7 +34,7 @@ def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
     assumes = {"arch": row["arch"], "contiguous": True, "no_alias": True, "aligned": TARGETS[row["target"]].alignment}
     return {
         "format_version": FORMAT_VERSION
-        if row["target"] == "triton" or _needs_newest_format(build)
+        if row["target"] in ("triton", "python") or _needs_newest_format(build)
         else SINGLE_VERSION,
         **result_of(row),
         "target": row["target"],

@@ -203,6 +203,7 @@ class Method:
     atol: float | None = None
     objective: Literal["time", "energy"] = "time"
     has_verify: bool = False  # whether the user's function compares the outputs, in the place of the tolerances
+    build_timeout_s: float = 60.0  # which a kernel that compiles in its first call has for that
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,8 @@ class Dispatch:
     def __call__(self, *inputs: Any, shape: Shape | str | None = None) -> Any:
         """`shape` settles it where the inputs fit several."""
         name, wanted = self._exports[0].name, parse_shape(shape) or {}
-        fitting = [each for each in self._exports if wanted.items() <= each.shape.items() and _takes(each, inputs)]
+        fitting = [each for each in self._exports if wanted.items() <= each.shape.items()]
+        fitting = [each for each in fitting if _takes(each, self._loader.inputs_among(each, inputs))]
         if not fitting:
             given = ", ".join(str(shape_of(value) or value) for value in inputs)
             given += f" at {assignments(wanted)}" if wanted else ""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from farm.records.candidate import Shape, assignments
+from farm.records.device import Device
 from farm.records.digest import digest, file_digest, file_digests
 from farm.records.errors import FarmError, blaming
 from farm.records.job import Sources
@@ -72,8 +73,8 @@ class Kernel:
         self.searches_transforms = spec.transforms and self.target.can("transforms")
         self.limit_names = [f"device_{name}" for name in self.target.default_limits]
         measure = spec.measure.model_dump(exclude={"build_timeout_s", "threads"})  # each build has its own threads
-        self.method = Method(**measure, has_verify=verify is not None)
         self.build_timeout_s = spec.measure.build_timeout_s or max(20.0, 6 * spec.measure.timeout_s)
+        self.method = Method(**measure, has_verify=verify is not None, build_timeout_s=self.build_timeout_s)
         self.has_derived_space = generator is not None and generator.schedule is None
         with self.blamed():
             self._written = source or Sources(b"", flags=tuple(split_flags(spec.flags)))
@@ -139,6 +140,9 @@ class Kernel:
         names = [self.spec.macro_prefix + name for name in (*self.spec.params, *(self.spec.shapes or [{}])[0])]
         texts = [self._written.main, *self._written.files.values()]
         return {name: place for text in texts for name, place in unguarded_definitions(text, names).items()}
+
+    def require_device(self, device: Device) -> None:
+        """Raises `FarmError` if it cannot be measured there, for a reason that only this kind of kernel has."""
 
     def blamed(self) -> contextlib.AbstractContextManager[None]:
         """Put the kernel's label before the message of any error."""

@@ -13,6 +13,7 @@ from farm.spec.reading import read_toml
 from farm.spec.reference import find_reference
 from farm.spec.schema import Spec, flattened
 from farm.spec.sources import gather
+from farm.targets import TARGETS
 
 
 def _function(spec: Spec, key: str, folder: Path) -> UserFunction | None:
@@ -35,15 +36,21 @@ def load_kernel(given: str | os.PathLike[str] | Mapping[str, Any] | Spec) -> Ker
 
 
 def _loaded(spec: Spec, folder: Path, path: Path | None) -> Kernel:
-    source = generator = None
+    source = generator = packed = None
     with blaming(path or spec.name):
         if spec.op:
             from farm.spec.generator import load_generator  # a hand-written kernel need not load the compiler
 
             files = list((generator := load_generator(spec, folder)).files)
+        elif TARGETS[spec.target].can("keywords"):
+            from farm.spec.function import FunctionKernel, pack
+
+            files = list((packed := pack(spec, folder)).paths)
         else:
             source, files = gather(folder, spec.source, spec.flags, spec.macro_texts, spec.code)
         functions = {key: found for key in ("reference", "inputs", "verify") if (found := _function(spec, key, folder))}
     data = {name: locate(folder, arg.file) for name, arg in flattened(spec.args) if arg.file}
     files += [*filter(None, [path]), *data.values(), *(file for each in functions.values() for file in each.files)]
+    if packed:
+        return FunctionKernel(spec, packed, data=data, **functions, path=path, files=files)
     return Kernel(spec, source=source, generator=generator, data=data, **functions, path=path, files=files)

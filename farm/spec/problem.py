@@ -80,6 +80,7 @@ class Problem:
         """Raises `FarmError` if the kernel cannot run on this model at this shape."""
         device, threads = device_type.device, self.kernel.spec.measure.threads
         self.require_room(device.memory_bytes, f"the memory of {device.name}")
+        self.kernel.require_device(device)
         if self.kernel.method.objective == "energy" and not device.measures_energy:
             raise FarmError(
                 f'{self.kernel.label}: measure.objective is "energy", but {device.name} cannot measure energy; '
@@ -157,7 +158,8 @@ class Problem:
     def build_job(self, candidate: Candidate, device_type: DeviceType, debuggable: bool = False) -> BuildJob:
         """Raises `FarmError` if an expression of the launch or of a scalar has no fit value for this config."""
         kernel, names = self.kernel, {**self.shape, **candidate.config}
-        (macros, withheld), args = kernel.macros.of(names), self._args(candidate.config)
+        macros, withheld = (candidate.config, {}) if kernel.target.can("keywords") else kernel.macros.of(names)
+        args = self._args(candidate.config)
         if (nbytes := sum(arg.nbytes for arg in args)) > device_type.device.memory_bytes:
             raise FarmError(f"its arguments take {size_text(nbytes)}, which is more than the device's memory")
         if (threads := kernel.threads.count(names)) > device_type.device.cores:

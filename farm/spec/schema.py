@@ -28,6 +28,7 @@ from farm.records.errors import FarmError
 from farm.records.kernel import DTYPE_BYTES, Number, Role, is_inexact
 from farm.spec.messages import error_lines
 from farm.targets import TARGETS, names_with
+from farm.targets.python import ArrayKind
 from farm.workers.target import Capability
 
 T = TypeVar("T", bound="Keys")
@@ -436,7 +437,7 @@ class KernelSpec(Keys):
         """Raises `ValueError` unless it suits a kernel whose source the user wrote."""
         if not TARGETS[self.target].takes_specs:
             raise ValueError(f"target: a {self.target} kernel needs no spec; run `farm tune SCRIPT.py`")
-        if not self.entry and not all(each.entry for each in self.launch_list):
+        if not self.entry and getattr(self, "function", None) is None and not all(each.entry for each in self.launch_list):
             raise ValueError("entry: this key is required; add it")
         if not self.args:
             raise ValueError("args: this key is required; add it")
@@ -456,6 +457,8 @@ class Spec(KernelSpec):
 
     source: Line = ""
     code: Annotated[str | None, Field(exclude=True, repr=False)] = None
+    function: Function | None = None
+    arrays: Annotated[ArrayKind | None, BeforeValidator(lower)] = None
     op: Line | None = None
     dtype: Dtype | None = None
     schedule: Line | None = None
@@ -469,8 +472,34 @@ class Spec(KernelSpec):
         with _as_farm_error(keys):
             super().__init__(**keys)
 
+    @classmethod
+    def _completed(cls, table: dict[str, Any]) -> dict[str, Any]:
+        """A function takes the kind of array that its `data` was."""
+        if lower(table.get("target")) != "python":
+            return table
+        given = [arg.get("data") for arg in listed(table.get("args")) if isinstance(arg, Mapping)]
+        packages = {kind.__module__.partition(".")[0] for each in given for kind in type(each).__mro__}
+        return {"arrays": next((name for name in ("torch", "cupy") if name in packages), None), **table}
+
+    def _check_function(self) -> None:
+        if not TARGETS[self.target].can("keywords"):
+            if given := [key for key in ("function", "arrays") if getattr(self, key) is not None]:
+                raise ValueError(f"{given[0]}: only {names_with('keywords')} kernels take it, not {self.target} ones")
+            return
+        if given := [key for key in ("flags", "macro_prefix") if getattr(self, key)]:
+            raise ValueError(f"{given[0]}: a Python function takes none; it gets its config as keywords")
+        if isinstance(self.function, str):
+            raise ValueError("function: it takes the function itself; name one in a file with `source` and `entry`")
+        if self.function is None and not self.source and self.code is None and not self.op:
+            raise ValueError("function: give it, or name a file's function with `source` and `entry`")
+        if self.function is not None and (self.source or self.entry or self.code is not None):
+            raise ValueError("function: it takes the place of `source`, `code` and `entry`; remove one of the two")
+        if self.measure.timer == "cycles":
+            raise ValueError('measure.timer: "cycles" is for one CUDA kernel; use "graph"')
+
     @model_validator(mode="after")
     def _names_one_kernel(self) -> Self:
+        self._check_function()
         if self.op and (self.source or self.code):
             raise ValueError("source: the compiler works that out for an `op`; remove one of the two")
         if self.op:
@@ -478,7 +507,7 @@ class Spec(KernelSpec):
             if self.verify:
                 raise ValueError("verify: an `op` is compared with its own formula; set measure.rtol or measure.atol")
             return self
-        if not self.source and self.code is None:
+        if not self.source and self.code is None and self.function is None:
             raise ValueError("source: this key is required; add it" + ", or name an `op`" * (not self.entry))
         if given := [key for key in ("dtype", "schedule", "options") if getattr(self, key)]:
             raise ValueError(f"{given[0]}: only a spec with an `op` takes it")

@@ -28,6 +28,10 @@ MAX_SPECS = 10_000
 _SCRIPT_SHARE = 0.5  # of a sweep's time: the most that running one script may take
 
 
+def _emulates(device: str | None) -> bool:
+    return (device or "").strip().lower().startswith("emulator")
+
+
 def _seconds(value: Any) -> float:
     try:
         return parse_duration(value, "")
@@ -69,7 +73,7 @@ class SweepConfig:
     policy_path: Path | None = None
     # Only where the kernels are parts of one whole, and their sum counts: how much each one's time weighs in it.
     weights: dict[Kernel, float] = field(default_factory=dict)
-    problems: dict[str, list[Problem]] = field(default_factory=dict)  # by target
+    problems: dict[str, list[Problem]] = field(default_factory=dict)  # by their target's key
     broken: dict[str, str] = field(default_factory=dict)  # by spec, what is wrong with it
     warnings: list[str] = field(default_factory=list)
     versions: dict[str, set[str]] = field(default_factory=dict)  # by the kernel's name
@@ -80,6 +84,11 @@ class SweepConfig:
     def keys(self) -> tuple[str, str]:
         """What makes two sweeps the same: the file's name and kernels, wherever Ray has copied it to; or its place."""
         return digest(self.path.name, sorted(self._named)), digest(socket.gethostname(), str(self.path.resolve()))
+
+    def device_for(self, kernel: Kernel) -> str | None:
+        """A kernel that no emulator can run goes to its own devices."""
+        wanted = self.devices[kernel.target.name]
+        return None if _emulates(wanted) and not kernel.target.emulator_module else wanted
 
     def add_script(self, path: Path) -> None:
         """It is run now, for the calls of its Triton kernels."""
@@ -99,7 +108,7 @@ class SweepConfig:
 
     def _note(self, kernel: Kernel) -> None:
         with kernel.blamed():
-            emulated_arch(self.devices[kernel.target.name], kernel.target)
+            emulated_arch(self.device_for(kernel), kernel.target)
         self.warnings += kernel.warnings
         namesake = self._named.setdefault(kernel.spec.name, kernel)
         if namesake.version != kernel.version:
@@ -116,7 +125,7 @@ class SweepConfig:
             try:
                 if first is kernel:
                     found = checked_problems(kernel, [shape], self.on_this_machine)
-                    self.problems.setdefault(kernel.target.name, []).extend(found)
+                    self.problems.setdefault(kernel.target.key, []).extend(found)
                 elif (first.spec.params, first.spec.constraints) != (kernel.spec.params, kernel.spec.constraints):
                     raise FarmError(
                         f"{kernel.label}: {first.label} has its kernel and shape, with another space; merge them"
@@ -152,8 +161,7 @@ def load_sweep(path: Path, on_this_machine: bool) -> SweepConfig:
                 raise FarmError(f"policy: {policy.parent} is not a folder that can be written to")
     except FarmError as error:
         raise FarmError(f"{path}: {str(error).replace('--', '')}") from None
-    emulates = (file.device or "").strip().lower().startswith("emulator")  # which only some targets can
-    devices = {name: None if emulates and not each.emulator_module else file.device for name, each in TARGETS.items()}
+    devices = dict.fromkeys(TARGETS, file.device)
     config = SweepConfig(path, on_this_machine, file.time, file.trials, devices, file.regression, strategy, policy)
     for spec in dict.fromkeys(_spec_paths(config, file.specs)):
         try:

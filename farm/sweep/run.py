@@ -31,7 +31,7 @@ class SweepRun(Run):
         self._context, self.deadline = context, context.deadline
 
     def wanted_device(self, kernel: Kernel) -> str | None:
-        return self._context.config.devices[kernel.target.name]
+        return self._context.config.device_for(kernel)
 
     def task(
         self, client: ExecutorClient, workloads: Workloads, problem: Problem, device_type: DeviceType, space: Space

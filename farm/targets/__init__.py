@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from farm.workers.target import Capability, Target
 
-_FOLDERS = ["c", "cuda", "opencl", "wasm", "metal", "triton"]
+_FOLDERS = ["c", "cuda", "opencl", "wasm", "metal", "triton", "python"]
 
 TARGETS: Mapping[str, Target] = {
     each.name: each

@@ -25,6 +25,11 @@ class Loader(ABC):
     def __call__(self, *inputs: Any) -> Any: ...
 
     @staticmethod
+    def inputs_among(export: Export, given: Sequence[Any]) -> Sequence[Any]:
+        """For a loader whose caller may pass more than the inputs."""
+        return given
+
+    @staticmethod
     def device_of(inputs: Sequence[Any]) -> int:
         """The number of the device on which a call with these inputs would run."""
         return 0

@@ -1,8 +1,10 @@
 """What `--device` picks."""
 
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from farm.records.device import Device
 from farm.records.errors import FarmError
 from farm.targets import TARGETS
 from farm.workers.target import Target
@@ -23,6 +25,12 @@ def matches(wanted: str | None, kind: str, name: str) -> bool:
     return wanted == kind if wanted in _KINDS else _words(wanted) != " " and _words(wanted) in _words(name)
 
 
+def picked(wanted: str | None, target: Target, devices: Sequence[Device]) -> list[Device]:
+    """Those that `wanted` matches. Unless it is given, the target's fallback is picked only for lack of others."""
+    found = [each for each in devices if matches(wanted, each.kind, each.name)]
+    return [each for each in found if wanted or each.kind != target.fallback_kind] or found
+
+
 def _words(text: str) -> str:
     """With a space before and after each."""
     return "".join(f" {word}" for word in re.findall(r"[^\W_]+", text.casefold())) + " "
@@ -31,7 +39,7 @@ def _words(text: str) -> str:
 def emulated_arch(wanted: str | None, target: Target) -> str | None:
     """The architecture that `wanted` asks to emulate, if it does. Raises if it cannot run the target."""
     wanted_kind, _, arch = (wanted or "").strip().lower().partition(":")
-    if wanted_kind in _KINDS - {target.device_kind, "emulator" if target.emulator_module else None}:
+    if wanted_kind in _KINDS - {target.device_kind, target.fallback_kind, "emulator" if target.emulator_module else None}:
         raise FarmError(f"--device {wanted} cannot run the target {target.name!r}; use --device {target.device_kind}")
     if wanted_kind != "emulator":
         return None

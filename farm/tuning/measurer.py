@@ -119,10 +119,8 @@ class Measurer:
             name
             for name, each in DATA_SETS.items()
             if (each.varies in kinds or (each.varies in (None, "all") and kinds))
-            and (
-                each.guard == "usual" or device.kind == target.device_kind
-            )  # an emulator sees each stray access by itself
-            and (each.fence is None or target.can("fence"))
+            and (each.guard == "usual" or device.kind != "emulator")  # which sees each stray access by itself
+            and (each.fence is None or (target.can("fence") and device.kind == "cpu"))
         ]
         # Every config may be meant to keep the user's weights from its first call. They then fail only `fresh` and its
         # like, which are set aside, and not the usual data.

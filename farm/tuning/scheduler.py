@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from farm.records.errors import FarmError
 from farm.spec.problem import Problem
-from farm.targets.selection import emulated_arch, matches, no_device
+from farm.targets.selection import emulated_arch, no_device, picked
 from farm.tuning.executor_client import ExecutorClient
 from farm.tuning.run import Run
 from farm.tuning.workloads import Workloads
@@ -126,11 +126,8 @@ class Scheduler:
                 queue.close(is_final)
 
     def _fitting(self, state: ClusterState) -> dict[str, Pool]:
-        pools = {
-            key: pool
-            for key, pool in state.pools.items()
-            if matches(self._wanted, pool.device_type.device.kind, pool.device_type.device.name)
-        }
+        devices = picked(self._wanted, self._target, [pool.device_type.device for pool in state.pools.values()])
+        pools = {key: pool for key, pool in state.pools.items() if pool.device_type.device in devices}
         for problem in state.problems if pools else ():
             self._warn(problem)
         return pools

@@ -44,6 +44,12 @@ def paused() -> contextlib.AbstractContextManager[None]:
     return waiting(PULSE.unpack(_pulse)[1])
 
 
+def postpone(seconds: float) -> None:
+    """Give the present step that much longer."""
+    began, owner = PULSE.unpack(_pulse)
+    _pulse[:] = PULSE.pack(began + seconds, owner)
+
+
 def serve(channel: int, line: int, pulse: int, stdout: int, stderr: int) -> None:
     """Run the calls that arrive on `channel` until it closes."""
     global _pulse

@@ -160,6 +160,10 @@ class CpuRunner(HostCheckedRunner):
         return self._memory[name]
 
     def load(self, build: Build) -> Loaded:
+        function = self._function(build)
+        return _Fenced(function, self._guard_pages) if self._guard_pages else function
+
+    def _function(self, build: Build) -> Loaded:
         (launch,) = build.launches  # in C the entry makes any further calls, and owns its scratch memory
         self._loaded += 1
         timer = open_library(build.support[TIMER], self._folder / f"{self._loaded}-{TIMER}")
@@ -176,8 +180,7 @@ class CpuRunner(HostCheckedRunner):
             if arg.role == "scratch" and arg.fill is not None:
                 self._fills.append(original := filled(arg))
             buffers.append(_Buffer(start, arg.nbytes, None if original is None else original.ctypes.data))
-        function = _Function(timer, library[launch.function], values, buffers, self._workload.method.cache == "cold")
-        return _Fenced(function, self._guard_pages) if self._guard_pages else function
+        return _Function(timer, library[launch.function], values, buffers, self._workload.method.cache == "cold")
 
     def timing(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
         return quietly(self._cpus)

@@ -19,13 +19,26 @@ class DeviceArray:
     """Other libraries take it through `__cuda_array_interface__`."""
 
     def __init__(self, arg: Arg, device: int, stream: int) -> None:
-        self.shape, self.dtype, self._stream = arg.shape or (), dtype_of(arg.dtype), stream
+        self.shape, self.dtype = arg.shape or (), dtype_of(arg.dtype)
+        self.stream: int | None = stream
         with driver().visiting(device):
             self.address = driver().allocate(max(arg.nbytes, 1))
         weakref.finalize(self, _free, device, self.address).atexit = False
+
+    @classmethod
+    def at(cls, address: int, arg: Arg, stream: int | None) -> "DeviceArray":
+        """A view of memory that is another's. With no `stream`, whoever takes it need not wait for one."""
+        view = cls.__new__(cls)
+        view.shape, view.dtype, view.stream, view.address = arg.shape or (), dtype_of(arg.dtype), stream, address
+        return view
+
+    def data_ptr(self) -> int:
+        """As a tensor's, so that Triton takes it."""
+        return self.address
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         typestr = f"<V{self.dtype.itemsize}" if self.dtype.name in ML_DTYPES else self.dtype.str
         layout = {"shape": self.shape, "typestr": typestr, "strides": None}
-        return {**layout, "data": (self.address, False), "stream": self._stream or 1, "version": 3}
+        stream = 1 if self.stream == 0 else self.stream  # the interface's name for the default one
+        return {**layout, "data": (self.address, False), "stream": stream, "version": 3}

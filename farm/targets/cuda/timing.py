@@ -12,7 +12,7 @@ from farm.workers.runner import Loaded
 Enqueue = Callable[[], None]  # puts work on the context's stream
 
 _MAX_QUEUED = 512  # launches; the driver blocks at about twice that
-_DELAY_NS = (50_000, 15_000)  # to begin with: in all, and for each launch
+_DELAY_NS, _LAUNCH_NS = 50_000, 15_000  # to begin with: in all, and for each launch
 _LONGEST_DELAY_NS = 200_000_000
 
 
@@ -30,7 +30,7 @@ class Launches(Loaded):
         self._context, self._driver = context, context.driver
         self._launches, self.resets, self._as_graph = list(launches), [*fills, *resets], as_graph
         self._fills = list(fills)
-        self._most_calls = max(1, _MAX_QUEUED // len(launches))
+        self._most_calls, self._launch_ns = max(1, _MAX_QUEUED // len(launches)), _LAUNCH_NS
         self._graphs: dict[tuple[int, bool], Any] = {}  # by the arguments of `enqueue`
 
     def enqueue(self, calls: int = 1, with_fills: bool = False) -> None:
@@ -64,7 +64,7 @@ class Launches(Loaded):
     def _batch(self, calls: int) -> float:
         """Python launches more slowly than a short kernel runs. So the launches queue up behind a delay, and
         the events then see the GPU's time alone."""
-        delay_ns = _DELAY_NS[0] + _DELAY_NS[1] * calls * len(self._launches)
+        delay_ns = _DELAY_NS + self._launch_ns * calls * len(self._launches)
         enqueue = self._enqueuer(calls, self._as_graph)
         while True:
             for reset in self.resets:

@@ -62,6 +62,17 @@ def source_key(kernel: Any) -> str:
     return digest(triton.__version__, _outline(kernel))
 
 
+def kernel_key(value: Any) -> str | None:
+    """For a kernel among what a Python function reads, whose configs count too. None for any other value."""
+    if not isinstance(value, JITCallable | triton.runtime.KernelInterface):
+        return None
+    configs, layer = [], value
+    while not isinstance(layer, JITCallable):
+        configs += [flat(each) for each in getattr(layer, "configs", ())]
+        layer = layer.fn
+    return digest(_outline(value), configs)
+
+
 def ptx_key(ptx: bytes) -> str:
     """Without what says where the source lies."""
     return digest(_LINE_INFORMATION.sub(b"", re.split(rb"\.section\s+\.debug", ptx)[0]).split())
