@@ -1,6 +1,7 @@
 """The commands that search and learn: `tune`, `sweep` and `train`."""
 
 import contextlib
+import re
 from pathlib import Path
 from time import monotonic
 from typing import Annotated
@@ -35,12 +36,13 @@ def tune(
 
     Every trial is stored. Without --trials or --time, a search has 200 trials; a grid search tries all configs.
     """
+    from farm.report.summary import summary
     from farm.spec.loading import load_kernel
     from farm.tuning import session
     from farm.tuning.options import SearchOptions
 
     search = SearchOptions.of(trials, time, strategy, seed, policy)
-    options = session.TuneOptions(parse_shape(shape), device, address, db, show_progress=True)
+    options = session.TuneOptions(parse_shape(shape), device, address, db, show_progress=True, summary=summary)
     if spec.suffix.lower() == ".py":
         from farm.triton.script import require_triton
 
@@ -54,12 +56,10 @@ def tune(
             outcome, status = tune_script(spec, arguments or [], own)
         if not (outcome.results or outcome.error or outcome.interrupted or status):
             outcome.error = NoResultError(f"{spec} tuned nothing: it called no kernel that has @triton.autotune")
-    elif arguments or transforms:
-        raise FarmError(
-            "--transforms is for a script; a spec has the key `transforms`"
-            if transforms
-            else "only a script takes arguments"
-        )
+    elif arguments:
+        raise FarmError(f"unrecognized argument: {re.split('=|://', arguments[0])[0]}; only a script takes any")
+    elif transforms:
+        raise FarmError("--transforms is for a script; a spec has the key `transforms`")
     else:
         outcome, status = session.tune(load_kernel(spec), search, options), 0
     if outcome.interrupted:

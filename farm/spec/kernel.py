@@ -12,6 +12,7 @@ from farm.records.digest import digest, file_digest, file_digests
 from farm.records.errors import FarmError, blaming
 from farm.records.job import Sources
 from farm.records.kernel import Method
+from farm.records.spelling import option
 from farm.records.user_function import UserFunction
 from farm.spec.arguments import Arguments
 from farm.spec.formulas import Formula
@@ -115,6 +116,10 @@ class Kernel:
                 )
         return found
 
+    @property
+    def entry_words(self) -> set[str]:
+        return {word for each in self.launches for word in re.findall(r"\w+", each.entry)}
+
     def _used(self) -> set[str]:
         """The names in the entries, and in the expressions that depend on a config."""
         formulas = [*self.arguments.formulas(of_config=True), self.threads, *self._launch_formulas()]
@@ -154,16 +159,20 @@ class Kernel:
         shapes: list[Shape] = list(listed)
         for name, value in (wanted or {}).items():
             if type(value) is not int:
-                raise FarmError(f"--shape gives {name} the value {value!r}; it must be an integer below 10^18")
+                raise FarmError(
+                    f"{option('shape')} gives {name} the value {value!r}; it must be an integer below 10^18"
+                )
         if wanted is not None and self.spec.shapes:
             variables = list(listed[0])
             if unknown := [name for name in wanted if name not in variables]:
                 raise FarmError(
-                    f"--shape names {unknown[0]}, but the shapes of {self.label} have {', '.join(variables)}"
+                    f"{option('shape')} names {unknown[0]}, but the shapes of {self.label} have {', '.join(variables)}"
                 )
             shapes = [shape for shape in listed if wanted.items() <= shape.items()]
             if not shapes and (missing := [name for name in variables if name not in wanted]):
-                raise FarmError(f"--shape {assignments(wanted)} lacks {', '.join(missing)}, which {self.label} needs")
+                raise FarmError(
+                    f"{option('shape', assignments(wanted))} lacks {', '.join(missing)}, which {self.label} needs"
+                )
             shapes = shapes or [{name: wanted[name] for name in variables}]
         elif wanted is not None:
             shapes = [wanted]
@@ -221,6 +230,9 @@ class Kernel:
             *sources.files.values(),
             *(text.encode() for text in (*spec.macro_texts, *sources.flags)),
         ]
+        library = re.compile(rb"(?m)^[ \t]*#[ \t]*include[ \t]*[<\"]%s/" % re.escape(entry.partition("::")[0].encode()))
+        if any(flag.startswith("-I") for flag in sources.flags) or any(map(library.search, texts)):
+            return  # a header that stays on the node may declare it
         spelt = re.compile(rb"^(?!#line ).*(?<![A-Za-z0-9_])%s(?!\w)|##" % re.escape(name), re.MULTILINE)
         if not any(spelt.search(text) for text in texts if name in text or b"##" in text):
             raise FarmError(f"entry: the source and its includes do not mention {entry!r}; check its spelling")

@@ -21,7 +21,7 @@ from farm.spec.reading import read_toml
 from farm.spec.schema import Keys, Line, listed
 from farm.targets import TARGETS
 from farm.targets.selection import emulated_arch
-from farm.text.options import parse_duration
+from farm.text.options import chosen_device, parse_duration
 from farm.tuning.options import check_strategy
 
 MAX_SPECS = 10_000
@@ -34,9 +34,9 @@ def _emulates(device: str | None) -> bool:
 
 def _seconds(value: Any) -> float:
     try:
-        return parse_duration(value, "")
+        return parse_duration(value)
     except FarmError as error:
-        raise ValueError(str(error).strip()) from None
+        raise ValueError(str(error).removeprefix("--time ")) from None
 
 
 def _share(value: Any) -> Any:
@@ -161,7 +161,7 @@ def load_sweep(path: Path, on_this_machine: bool) -> SweepConfig:
                 raise FarmError(f"policy: {policy.parent} is not a folder that can be written to")
     except FarmError as error:
         raise FarmError(f"{path}: {str(error).replace('--', '')}") from None
-    devices = dict.fromkeys(TARGETS, file.device)
+    devices = dict.fromkeys(TARGETS, chosen_device(file.device))
     config = SweepConfig(path, on_this_machine, file.time, file.trials, devices, file.regression, strategy, policy)
     for spec in dict.fromkeys(_spec_paths(config, file.specs)):
         try:

@@ -50,6 +50,12 @@ def postpone(seconds: float) -> None:
     _pulse[:] = PULSE.pack(began + seconds, owner)
 
 
+def renew() -> None:
+    """Start the step's deadline again, for long work that is seen to advance."""
+    began, owner = PULSE.unpack(_pulse)
+    _pulse[:] = PULSE.pack(max(began, time.monotonic()), owner)
+
+
 def serve(channel: int, line: int, pulse: int, stdout: int, stderr: int) -> None:
     """Run the calls that arrive on `channel` until it closes."""
     global _pulse

@@ -17,7 +17,7 @@ TARGET = Target(
     toolchain_module="farm.targets.python.toolchain",
     runner_module="farm.targets.python.runner",
     loader_module="farm.targets.python.loader",
-    emulator_module="farm.targets.python.emulator",
+    emulator_module="farm.triton.function_runner",
     capabilities=frozenset(
         {"keywords", "timer", "energy", "threads", "cold_cache", "fence", "native", "reuse_sandbox"}
     ),

@@ -1,6 +1,7 @@
 """Gives an exported function with its winner's config bound."""
 
 import contextlib
+import importlib
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from farm.records.kernel import Arg
 from farm.records.measurement import CandidateError
 from farm.targets.binding import bind, require_layout, returned, shape_of
 from farm.targets.cuda.libcuda import driver
+from farm.targets.python import TARGET
 from farm.targets.python.arrays import Arrays, address_of, arrays_of, dtype_name, is_array, to_host
 from farm.targets.python.calling import Bound, scalar_value
 from farm.targets.python.function import DESCRIPTION, Description, imported, unpacked
@@ -147,9 +149,7 @@ class _EmulatedLoader(FunctionLoader):
     _needs_a_gpu = False
 
     def __init__(self, export: Export) -> None:
-        from farm.targets.python.emulator import activate
-
-        activate(export.assumes["arch"])
+        importlib.import_module(str(TARGET.emulator_module)).activate(export.assumes["arch"])
         super().__init__(export)
 
 

@@ -59,7 +59,7 @@ def test_a_cache(project, sort_keys):
     (table,) = read_tables(project.write("c.json", json.dumps(cache, sort_keys=sort_keys)))
     assert (table.kernel, table.device, table.shape) == ("add", "GPU", {"problem_size_x": 64})
     assert [(row.status, row.time_ms) for row in table.rows] == [outcome[1:] for outcome in OUTCOMES]
-    assert table.rows[4].candidate.config == {"x": 4, "rate": "0.5"}
+    assert table.rows[4].candidate.config == {"x": 4, "rate": 0.5}
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -128,7 +128,7 @@ def test_t4_as_ktt_writes_it(project):
     results = [each | {"configuration": config} for each in (timed(500), objective, energy, {"correctness": "0"})]
     (table,) = read_tables(project.write("t.json", t4(results, metadata={"device": "GPU 7", "timeunit": "us"})))
     assert table.device == "GPU 7"
-    assert table.rows[0].candidate.config == config | {"B": 64, "RATE": "0.5", "ON": True, "SHIFT": -2}
+    assert table.rows[0].candidate.config == config | {"B": 64, "RATE": 0.5, "ON": True, "SHIFT": -2}
     assert [row.time_ms or row.status for row in table.rows] == [0.5, 5000, 0.004, "wrong_result"]
 
 
@@ -271,3 +271,19 @@ def test_a_t1_file_becomes_a_spec_that_runs(project, farm_here):
     assert (spec["params"], spec["constraints"]) == ({"bx": [64, 16, 32, 128]}, ["bx <= problem_size_x"])
     assert project.json("run", "s.toml", "--config", "bx=32", "--device", "emulator:sm_80")["compared"]
     assert "exists and is not" in farm_here("convert", "t1.json", "--to", "k.cu", status=2)
+
+
+def test_a_t1_float_parameter_takes_arithmetic(project, farm_here):
+    project.write("k.cu", "__global__ void f(float *y) { *y = rate; }")
+    parameters = [{"Name": "rate", "Type": "float", "Values": "[0.5, 1, 2.5]", "Default": "2.5"}]
+    space = {"TuningParameters": parameters, "Conditions": [{"Expression": "rate * 2 > 1"}]}
+    kernel = {"Language": "CUDA", "KernelName": "f", "KernelFile": "k.cu", "LocalSize": {"X": "1"}}
+    kernel |= {
+        "GlobalSize": {"X": "1"},
+        "Arguments": [{"Name": "y", "Type": "float", "MemoryType": "Vector", "AccessType": "WriteOnly", "Size": 1}],
+    }
+    project.write("t1.json", json.dumps({"ConfigurationSpace": space, "KernelSpecification": kernel}))
+    farm_here("convert", "t1.json", "--to", "s.toml")
+    show = ("show", "s.toml", "--device", "emulator:sm_80", "--config")
+    assert repr(farm_here(*show, "rate=1")["params"]) == "{'rate': [2.5, 0.5, 1.0]}"
+    assert "breaks the constraint" in farm_here(*show, "rate=0.5", status=2)
