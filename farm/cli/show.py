@@ -78,7 +78,9 @@ def show(
         written = {
             "schedule": None,
             "ir": None,
-            "source": (defines(job.macros) + job.sources.main).decode(errors="replace"),
+            "source": (defines({} if kernel.target.can("keywords") else job.macros) + job.sources.main).decode(
+                errors="replace"
+            ),
         }
         try:
             texts = _generated(job, after) if job.recipe else written

@@ -59,7 +59,7 @@ def _packages(names: Iterable[str]) -> set[str]:
 
 def _imports(tree: ast.AST) -> dict[str, str]:
     """The packages, by the names that they are bound to."""
-    found = {}
+    found: dict[str, str] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             found |= {each.asname or _top(each.name): _top(each.name) for each in node.names}
@@ -105,7 +105,9 @@ def _from_source(spec: Spec, folder: Path) -> PackedFunction:
         main, paths, key = found.path.name, list(found.files), found.key
         names = {os.path.relpath(path, found.path.parent): path for path in paths}
         if outside := [name for name in names if name.startswith("../")]:
-            raise FarmError(f"source: {main} names {outside[0]}, and only what is in its own folder reaches the workers")
+            raise FarmError(
+                f"source: {main} names {outside[0]}, and only what is in its own folder reaches the workers"
+            )
         texts = {name: path.read_bytes() for name, path in names.items()}
     trees = {name: _parsed(name, text) for name, text in texts.items() if name.endswith(".py")}
     definitions = [each for each in trees[main].body if getattr(each, "name", None) == spec.entry]
@@ -203,7 +205,9 @@ class FunctionKernel(Kernel):
         # The launch only needs a name that no parameter takes the place of.
         super().__init__(spec.model_copy(update={"entry": "$function"}), **rest)
         self.spec, self.target = spec, target_for(self._arrays_kind, function.imports)
-        description = Description(function.key, function.module, function.entry, self._arrays_kind, **function.described)
+        description = Description(
+            function.key, function.module, function.entry, self._arrays_kind, **function.described
+        )
         shown = b"" if function.module == PICKLE else function.files[function.module]
         self.sources = Sources(shown, {**function.files, DESCRIPTION: description.dumps()})
         try:

@@ -437,7 +437,11 @@ class KernelSpec(Keys):
         """Raises `ValueError` unless it suits a kernel whose source the user wrote."""
         if not TARGETS[self.target].takes_specs:
             raise ValueError(f"target: a {self.target} kernel needs no spec; run `farm tune SCRIPT.py`")
-        if not self.entry and getattr(self, "function", None) is None and not all(each.entry for each in self.launch_list):
+        if (
+            not self.entry
+            and getattr(self, "function", None) is None
+            and not all(each.entry for each in self.launch_list)
+        ):
             raise ValueError("entry: this key is required; add it")
         if not self.args:
             raise ValueError("args: this key is required; add it")

@@ -99,7 +99,7 @@ class _Torch(Arrays):
         if isinstance(memory, int):
             flat = self._torch.as_tensor(_bytes_at(memory, arg.nbytes), device=self._device)
         else:
-            flat = self._torch.from_numpy(memory)
+            flat = self._torch.frombuffer(memory, dtype=self._torch.uint8)
         return flat.view(getattr(self._torch, arg.dtype)).reshape(arg.shape or ())
 
     def owns(self, value: Any) -> bool:

@@ -16,11 +16,11 @@ from farm.records.kernel import Arg
 from farm.records.measurement import CandidateError
 from farm.targets.binding import bind, require_layout, returned, shape_of
 from farm.targets.cuda.libcuda import driver
+from farm.targets.loader import Loader
 from farm.targets.python import TARGET
 from farm.targets.python.arrays import Arrays, address_of, arrays_of, dtype_name, is_array, to_host
 from farm.targets.python.calling import Bound, scalar_value
 from farm.targets.python.function import DESCRIPTION, Description, imported, unpacked
-from farm.targets.loader import Loader
 from farm.workers import host_cpu
 from farm.workers.arrays import filled, is_tensor, shaped
 
@@ -61,7 +61,9 @@ class FunctionLoader(Loader):
         export, bound = self._export, self._bound
         is_whole = len(given) == len(bound.passed) and any(not arg.is_input for arg in bound.passed)
         whole = {arg.name: each for arg, each in zip(bound.passed, given, strict=True)} if is_whole else {}
-        given_values = whole | bind(export, [whole[arg.name] for arg in export.args if arg.is_input] if whole else given)
+        given_values = whole | bind(
+            export, [whole[arg.name] for arg in export.args if arg.is_input] if whole else given
+        )
         arrays = self._arrays(given)
         with self._on(arrays.gpu):
             values = {arg.name: self._value(arg, given_values.get(arg.name), arrays, is_whole) for arg in bound.passed}
@@ -85,17 +87,16 @@ class FunctionLoader(Loader):
         if self._kind == "numpy":
             return arrays_of("numpy", None)
         gpu = next((each for each in map(_gpu_of, given) if each is not None), None)
-        return arrays_of(self._kind, 0 if gpu is None and self._needs_a_gpu else gpu)
+        return arrays_of(self._kind, 0 if gpu is None and self._needs_a_gpu(given) else gpu)
 
-    @property
-    def _needs_a_gpu(self) -> bool:
+    def _needs_a_gpu(self, given: Sequence[Any]) -> bool:
         return _is_for_gpus(self._export)
 
     def _on(self, gpu: int | None) -> contextlib.AbstractContextManager[Any]:
         if gpu is None:
             return contextlib.nullcontext()
-        if not _gpus():
-            raise FarmError(f"{self._export.name} was tuned for {self._export.device}, and there is no GPU here")
+        if not (sys.modules["torch"].cuda.is_available() if self._kind == "torch" else _gpus()):
+            raise FarmError(f"{self._export.name} was tuned for {self._export.device}, and can use no GPU here")
         if self._kind == "cuda":
             return driver().visiting(gpu)
         cuda = sys.modules[self._kind].cuda
@@ -146,11 +147,12 @@ class FunctionLoader(Loader):
 
 
 class _EmulatedLoader(FunctionLoader):
-    _needs_a_gpu = False
-
     def __init__(self, export: Export) -> None:
         importlib.import_module(str(TARGET.emulator_module)).activate(export.assumes["arch"])
         super().__init__(export)
+
+    def _needs_a_gpu(self, given: Sequence[Any]) -> bool:
+        return not any(map(is_tensor, given))  # the emulator takes the host's tensors as they are
 
 
 LOADER = FunctionLoader
