@@ -17,8 +17,8 @@ static long long forward(const char *name, const word *a) {
     PyObject *type, *value, *trace;
     PyErr_Fetch(&type, &value, &trace); /* a destructor may call us while an exception is on its way */
     PyObject *module = PyImport_ImportModule(MODULE);
-    PyObject *result = module ? PyObject_CallMethod(module, "dispatch", "s(KKKKKKKKKKK)", name, a[0], a[1], a[2],
-                                                    a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10])
+    PyObject *result = module ? PyObject_CallMethod(module, "dispatch", "s(KKKKKKKKKKKK)", name, a[0], a[1], a[2],
+                                                    a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11])
                               : NULL;
     if (!result) {
         PyErr_Print();
@@ -32,7 +32,7 @@ static long long forward(const char *name, const word *a) {
     return status;
 }
 
-#define FORWARD(name)                                                                                      \
-    long long name(word a, word b, word c, word d, word e, word f, word g, word h, word i, word j, word k) { \
-        return forward(#name, (word[]){a, b, c, d, e, f, g, h, i, j, k});                                  \
+#define FORWARD(name)                                                                                                \
+    long long name(word a, word b, word c, word d, word e, word f, word g, word h, word i, word j, word k, word l) { \
+        return forward(#name, (word[]){a, b, c, d, e, f, g, h, i, j, k, l});                                         \
     }

@@ -4,8 +4,8 @@ the emulator.
 STANDIN_GPUS lists the GPUs, as `NAME:sm_86,NAME:sm_80`; those with " MIG " in their names are slices of one card.
 STANDIN_CUDA is the driver's version, STANDIN_MEMORY a GPU's bytes, STANDIN_LOG a file for a line on each event, and
 STANDIN_FAULTS a file of errors to give. With STANDIN_GEMM, NumPy does each launch as a product of square float32
-matrices of that size. A cubin's PTX is looked up in the build cache. Time is simulated: a launch costs the host a few
-microseconds, and the GPU the emulator's estimate.
+matrices of that size. A cubin's PTX is looked up in the build cache and in Triton's. Time is simulated: a launch costs
+the host a few microseconds, and the GPU the emulator's estimate, or half that if the PTX matches STANDIN_FAVOURS.
 """
 
 import ctypes
@@ -14,6 +14,7 @@ import os
 import standin_memory
 import standin_modules
 import standin_streams
+import standin_tensor_maps
 from standin_state import GPUS, DriverError, gpu, injected, put, put_text, require, state, u32, uuid_of
 
 from ptxopt.emulator.architectures import ARCHITECTURES
@@ -49,7 +50,8 @@ ERRORS = {
 }
 L2_BYTES = 1 << 16
 _NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuGetError", "cuDevice", "cuCtxPush", "cuPointer", "cuThread")
-_PARTS = (globals(), *map(vars, (standin_memory, standin_modules, standin_streams)))
+_NEED_NO_CONTEXT += ("cuCtxGetCurrent", "cuCtxSetCurrent")
+_PARTS = (globals(), *map(vars, (standin_memory, standin_modules, standin_streams, standin_tensor_maps)))
 _texts = {code: ctypes.create_string_buffer(text.encode()) for code, text in ERRORS.items()}
 
 
@@ -111,7 +113,8 @@ def cuDeviceComputeCapability(major, minor, device):
 def cuDeviceGetAttribute(out, attribute, device):
     known = ARCHITECTURES[gpu(device)[1]]
     values = {1: 1024, 13: int(known.gigahertz * 1e6), 16: known.multiprocessors, 38: L2_BYTES}
-    values |= {97: known.shared_kibibytes << 10}
+    values |= {10: 32, 12: 65536, 36: int(known.gigabytes_per_s * 1e6 / 1024), 37: 4096}
+    values |= {81: (known.shared_kibibytes + 1) << 10, 97: known.shared_kibibytes << 10}
     values[75], values[76] = divmod(int(gpu(device)[1][3:]), 10)
     require(u32(attribute) in values)
     put(out, values[u32(attribute)], ctypes.c_int)
@@ -124,6 +127,23 @@ def cuDevicePrimaryCtxRetain(out, device):
 def cuCtxPushCurrent_v2(context):
     require(0 < context <= len(GPUS), 201)
     state.contexts.append(context)
+
+
+def cuCtxGetCurrent(out):
+    put(out, state.contexts[-1] if state.contexts else 0)
+
+
+def cuCtxSetCurrent(context):
+    require(context <= len(GPUS), 201)
+    state.contexts[-1:] = [context] if context else []
+
+
+def cuCtxGetLimit(out, limit):
+    put(out, state.limits.get(u32(limit), 0))
+
+
+def cuCtxSetLimit(limit, value):
+    state.limits[u32(limit)] = value
 
 
 def cuCtxPopCurrent_v2(out):

@@ -23,7 +23,9 @@ from standin_state import (
 
 MEMORY_BYTES = int(os.environ.get("STANDIN_MEMORY", 1 << 30))
 SLOW_MS = 1.0  # for a copy or a fill, so that counting it in a kernel's time would show
+DEVICE_POINTER = 3
 owners = {}
+map_host = None  # gives the device's address of memory on the host, if kernels may use that
 
 
 def _free_bytes():
@@ -68,7 +70,15 @@ def cuMemFreeAsync(address, stream):
         memory.free(address)
 
 
+def device_address(address):
+    return (map_host and map_host(address)) or address
+
+
 def cuPointerGetAttribute(out, attribute, address):
+    if u32(attribute) == DEVICE_POINTER:
+        device_bytes(address := device_address(address), 1)
+        put(out, address)
+        return
     require(u32(attribute) == 9 and address >> 40 in owners)
     put(out, owners[address >> 40], ctypes.c_int)
 

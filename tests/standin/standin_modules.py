@@ -7,6 +7,7 @@ import pickle
 import re
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 from standin_state import (
@@ -27,6 +28,7 @@ from standin_state import (
     unsafe,
 )
 
+from farm.targets.triton.toolchain import resources_of
 from ptxopt.emulator.architectures import ARCHITECTURES
 from ptxopt.emulator.errors import KernelFaultError, LaunchError, UnsupportedError
 from ptxopt.emulator.estimate import estimate_ms
@@ -37,7 +39,7 @@ from ptxopt.occupancy import ClusterRules, most_threads
 from ptxopt.parser import parse
 
 USUAL_SHARED_BYTES = 48 << 10
-COOPERATIVE, CLUSTER_DIMENSION = 2, 4
+COOPERATIVE, CLUSTER_DIMENSION, CLUSTER_SCHEDULING, EARLY_START = 2, 4, 5, 6
 COOPERATIVE_LAUNCH_TOO_LARGE, INVALID_CLUSTER_SIZE = 720, 912
 _FAULTS = {"misaligned": 716, "out of bounds": 700, "assertion": 710}
 settled = {}  # for each launch, the memory that it last left unchanged, and its time
@@ -49,17 +51,26 @@ def _runs_here(built):
     return here == its or (not built.endswith("a") and here > its and here // 10 == its // 10)
 
 
-def _source_of(image):
-    """The PTX and the resources of the cached build that has this cubin."""
-    section_table, program_table = (struct.unpack_from("<Q", ctypes.string_at(image, 64), at)[0] for at in (40, 32))
-    start = ctypes.string_at(image, max(section_table, program_table))
+def _cubins():
+    """Each with its PTX, its resources and what it was built for: those of the farm's builds, and then Triton's own."""
     for path in (default_folder() / "builds").glob("[0-9a-f]" * 32):
         build = pickle.loads(path.read_bytes()[32:])
-        for files in (build.files, build.support):
-            if files.get("kernel.cubin", b"").startswith(start):
-                require(_runs_here(re.search(r"-arch=sm_(\w+)", build.command)[1]), 209)
-                log("moved", len(files["kernel.cubin"]))
-                return files["kernel.ptx"], build.resources
+        for files in (each for each in (build.files, build.support) if "kernel.cubin" in each):
+            yield files["kernel.cubin"], files["kernel.ptx"], build.resources, build.command
+    for path in Path(os.environ.get("TRITON_CACHE_DIR") or Path.home() / ".triton/cache").glob("*/*.cubin"):
+        yield path.read_bytes(), path.with_suffix(".ptx").read_bytes(), None, ""
+
+
+def _source_of(image):
+    """The PTX and the resources of this cubin."""
+    section_table, program_table = (struct.unpack_from("<Q", ctypes.string_at(image, 64), at)[0] for at in (40, 32))
+    start = ctypes.string_at(image, max(section_table, program_table))
+    for cubin, ptx, resources, command in _cubins():
+        if cubin.startswith(start):
+            require(_runs_here(re.search(r"(?:-arch=|\.target )sm_(\w+)", command + ptx.decode())[1]), 209)
+            log("moved", len(cubin))
+            log("module", zlib.crc32(cubin))
+            return ptx, resources or resources_of(cubin)
     raise DriverError(209)
 
 
@@ -67,7 +78,8 @@ def cuModuleLoadData(out, image):
     unsafe()
     is_cubin = ctypes.string_at(image, 4) == b"\x7fELF"
     ptx, resources = _source_of(image) if is_cubin else (ctypes.string_at(image), None)
-    new(out, program=Program(parse(ptx), memory), resources=resources, functions={}, variables={})
+    speed = 2 if re.search(os.environ.get("STANDIN_FAVOURS", "(?!)").encode(), ptx) else 1
+    new(out, program=Program(parse(ptx), memory), resources=resources, functions={}, variables={}, speed=speed)
 
 
 def cuModuleLoadDataEx(out, image, count, options, values):
@@ -125,6 +137,7 @@ def _rules(function):
 
 def cuFuncGetAttribute(out, attribute, handle):
     rules, values = _rules(held(handle)), dict(enumerate(_limits(held(handle))))
+    values |= {3: _resources(held(handle)).get("stack_bytes", 0), 4: _resources(held(handle))["registers"]}
     values |= dict(enumerate((rules.is_needed, *(rules.declared or (0, 0, 0))), start=10))
     require(u32(attribute) in values)
     put(out, values[u32(attribute)], ctypes.c_int)
@@ -134,7 +147,7 @@ def _config(address):
     """A CUlaunchConfig, as the first arguments of `_launch`."""
     *sizes, shared, stream, attributes, count = struct.unpack("7IPPI", ctypes.string_at(address, 52))
     given = {key: value for key, *value in struct.iter_unpack("i4x3I52x", ctypes.string_at(attributes, 72 * count))}
-    require(given.keys() <= {COOPERATIVE, CLUSTER_DIMENSION}, 801)
+    require(given.keys() <= {COOPERATIVE, CLUSTER_DIMENSION, CLUSTER_SCHEDULING, EARLY_START}, 801)
     cluster = tuple(given[CLUSTER_DIMENSION]) if CLUSTER_DIMENSION in given else None
     return tuple(sizes[:3]), tuple(sizes[3:]), shared, stream, cluster, bool(given.get(COOPERATIVE, [0])[0])
 
@@ -178,6 +191,10 @@ def cuFuncSetAttribute(handle, attribute, value):
     function, most = held(handle), _architecture().shared_kibibytes << 10
     require(u32(attribute) == 8 and u32(value) + _limits(function)[1] <= most)
     function.dynamic_limit = u32(value)
+
+
+def cuFuncSetCacheConfig(handle, preference):
+    require(held(handle) and u32(preference) <= 3)
 
 
 def cuFuncSetBlockShape(handle):
@@ -257,7 +274,7 @@ def _launch(grid, block, shared, stream, cluster, cooperative, handle, pointers,
             except (KernelFaultError, LaunchError, UnsupportedError) as fault:
                 state.fault = next((code for words, code in _FAULTS.items() if words in str(fault)), 719)
                 return 0.0
-            ms = estimate_ms(architecture, counts, math.prod(block), resources, shared, 0)
+            ms = estimate_ms(architecture, counts, math.prod(block), resources, shared, 0) / function.module.speed
             settled[launch] = before if _fingerprint(program) == before else None, ms
         state.watts = math.prod(block)
         state.millijoules += state.watts * ms

@@ -20,6 +20,7 @@ HOST_LAUNCH_MS = 0.008
 GPUS = [each.split(":") for each in os.environ.get("STANDIN_GPUS", "").split(",") if each]
 state = SimpleNamespace(pid=None, contexts=[], fault=0, fault_seen=False, host_ms=0.0, gpu_ms=0.0)
 state.capture, state.capture_mode = None, 0
+state.limits = {}
 state.watts = state.millijoules = 0
 state.is_shared = False  # whether a neighbour takes half of the GPU's time
 memory, handles, numbers = Memory(), {}, itertools.count(0x1000, 16)

@@ -110,6 +110,10 @@ def cuStreamGetCaptureInfo_v2(stream, status, number, graph):
     put(graph, is_captured(stream) and state.capture.graph)
 
 
+def cuStreamIsCapturing(stream, status):
+    cuStreamGetCaptureInfo_v2(stream, status, 0, 0)
+
+
 def cuStreamEndCapture(stream, out):
     require(is_captured(stream), ILLEGAL_STATE)
     capture, state.capture = state.capture, None

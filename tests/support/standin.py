@@ -2,12 +2,19 @@
 
 import os
 import sys
+import sysconfig
 from pathlib import Path
 
 from tests.support import tools
 from tests.support.project import ROOT
 
 BUILT = Path(sys.prefix) / "standin"
+
+
+def require_tritons_launcher():
+    """Triton compiles it on first use."""
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        tools.lacking("Triton's launcher needs Python's headers")
 
 
 def environment(gpus="Stand-in 3090:sm_86", binding="ctypes", **more):
