@@ -5,11 +5,14 @@ import ctypes
 import numpy as np
 
 from farm.records.kernel import TensorMap
-from farm.targets.cuda.libcuda import _call
+from farm.targets.cuda.libcuda import _call, supported_cuda
 from farm.workers.arrays import Array
 
 _BYTES, _ALIGNMENT = 128, 64
 _NO_INTERLEAVE, _L2_PROMOTION_128 = 0, 2
+_ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4, 1, 1, 1)  # by CUtensorMapDataType
+# Drivers up to this version set a bit that is wrong for a smaller tensor than this. Triton's launcher clears it too.
+_LAST_FAULTY_CUDA, _SMALL_BYTES, _FAULTY_BIT = 13010, 128 << 10, np.uint64(1 << 21)
 
 
 def encoded(tensor_map: TensorMap, array_address: int) -> Array:
@@ -31,4 +34,8 @@ def encoded(tensor_map: TensorMap, array_address: int) -> Array:
         _L2_PROMOTION_128,
         int(tensor_map.fills_with_nans),
     )
+    strides = (_ELEMENT_BYTES[tensor_map.data_type], *tensor_map.strides)
+    last = sum((size - 1) * stride for size, stride in zip(tensor_map.sizes, strides, strict=True))
+    if supported_cuda() <= _LAST_FAULTY_CUDA and last + 1 < _SMALL_BYTES:
+        content.view(np.uint64)[1] &= ~_FAULTY_BIT
     return content.view(f"V{_ALIGNMENT}")
