@@ -81,6 +81,11 @@ def _outline(value: Any, special: Special | None, within: tuple[int, ...] = ()) 
     return reduced if isinstance(reduced, str) else of(*reduced[:3], *(list(each or ()) for each in reduced[3:5]))
 
 
+def behaviour_key(value: Any, special: Special | None = None) -> str:
+    """Of any value. A function is keyed by its code, and by the values that it reads from outside."""
+    return digest(_outline(value, special))
+
+
 def pickled(value: Any, dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> bytes:
     """With the user's own modules in it, since another node lacks them. One that cannot be pickled is only named."""
     registered = cloudpickle.list_registry_pickle_by_value()
@@ -96,9 +101,9 @@ def pickled(value: Any, dumps: Callable[[Any], bytes] = cloudpickle.dumps) -> by
 def pickled_function(
     key: str, function: Callable[..., Any], dumps: Callable[[Any], bytes] = pickled, special: Special | None = None
 ) -> UserFunction:
-    """`key` is the spec's that names it. It is keyed by its code, and by the values that it reads from outside."""
+    """`key` is the spec's that names it."""
     try:
-        content, version = dumps(function), digest(_outline(function, special))
+        content, version = dumps(function), behaviour_key(function, special)
     except Exception as error:
         raise FarmError(f"{key}: it cannot be sent to another process: {error}") from None
     path = Path(getattr(getattr(function, "__code__", None), "co_filename", "<function>"))

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from farm.records.candidate import Shape, assignments
+from farm.records.candidate import Config, Shape, assignments
 from farm.records.device import Device
 from farm.records.digest import digest, file_digest, file_digests
 from farm.records.errors import FarmError, blaming
-from farm.records.job import Sources
+from farm.records.job import BuildJob, Sources
 from farm.records.kernel import Method
 from farm.records.spelling import option
 from farm.records.user_function import UserFunction
@@ -148,6 +148,10 @@ class Kernel:
 
     def require_device(self, device: Device) -> None:
         """Raises `FarmError` if it cannot be measured there, for a reason that only this kind of kernel has."""
+
+    def completed(self, job: BuildJob, config: Config) -> BuildJob:
+        """A subclass adds what no expression can say of a config's build, and has the key of that in its version."""
+        return job
 
     def blamed(self) -> contextlib.AbstractContextManager[None]:
         """Put the kernel's label before the message of any error."""

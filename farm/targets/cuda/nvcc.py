@@ -75,7 +75,8 @@ class Steps:
     @property
     def programs(self) -> list[str]:
         host = self.preprocessor[0]
-        return [str(toolkit.nvcc().path), os.path.realpath(self.compiler[0]), host if "/" in host else ON_PATH + host]
+        hosts = [host if os.path.isabs(host) else ON_PATH + host, "${NVCC_CCBIN:-gcc}"]
+        return [str(toolkit.nvcc().path), os.path.realpath(self.compiler[0]), *hosts]
 
     @property
     def preprocessed(self) -> Path:
