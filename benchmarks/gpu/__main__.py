@@ -1,7 +1,7 @@
 """Runs the tests and the benchmarks that need a GPU, the most valuable first. It needs only Python and a driver.
 
 Each part ends within eight minutes. Results go to summary.json and trials.csv as they come, and a part that is run
-again replaces its own.
+again replaces its own. Only triton_tables goes on where it stopped.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from benchmarks import ROOT
 from benchmarks.gpu import packages
 from benchmarks.gpu.summary import Summary
 
-PARTS = ("tests", "sgemm", "do_bench", "gemms", "transforms", "int6", "ray")
+PARTS = ("tests", "sgemm", "do_bench", "gemms", "transforms", "int6", "triton_tables", "triton_race", "ray")
 _LIMIT_S = 470
 
 

@@ -12,11 +12,16 @@ from xml.etree import ElementTree
 
 from benchmarks.gpu import peers
 from benchmarks.gpu.summary import Summary
+from benchmarks.gpu.triton_parts import triton_race, triton_tables  # noqa: F401
 from benchmarks.gpu.tuning import Tuning
 from farm.records.candidate import Shape
 from farm.targets.cuda.runner import CudaRunner
 from tests.support.cluster import lone_cluster
 
+_GPU_TESTS = [
+    f"tests/farm/{name}.py"
+    for name in ("targets/test_gpu_runners", "targets/test_python_on_gpus", "triton/test_launcher")
+]
 _ODD = {"M": 67, "N": 130, "K": 35}
 _SMALL_STENCIL = {"H": 16, "W": 64}
 
@@ -26,7 +31,7 @@ def tests(tuning: Tuning) -> None:
     # The neighbours' tests need a GPU that the others have left.
     for name, selection in (("all", ["-n", workers, "-k", "not neighbour"]), ("neighbours", ["-k", "neighbour"])):
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu", f"--junitxml={report}", *selection]
-        status = subprocess.run([*command, "tests/gpu", "tests/farm/targets/test_gpu_runners.py"]).returncode
+        status = subprocess.run([*command, "tests/gpu", *_GPU_TESTS]).returncode
         cases = list(ElementTree.parse(report).iter("testcase"))
         others = {
             case.attrib["name"]: f"{mark.tag}: {mark.attrib.get('message', '')[-600:]}"

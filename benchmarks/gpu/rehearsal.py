@@ -14,6 +14,7 @@ from pathlib import Path
 from benchmarks import ROOT
 from benchmarks.gpu import bundle
 from benchmarks.gpu.packages import project
+from benchmarks.gpu.summary import Summary
 
 HOST = ROOT / "build" / "gpu-host"
 
@@ -63,7 +64,14 @@ def main() -> int:
             "STANDIN_GPUS": "Stand-in H100:sm_90",
         }
         command = ["make", "gpu", f"GPU_OPTIONS=--small --to '{results}'"]
-        return subprocess.run(command, cwd=checkout, env=environment).returncode
+        status = subprocess.run(command, cwd=checkout, env=environment).returncode
+        # That Python lacks torch and Triton, which are slow to install. This one has them after `make install`.
+        environment |= {"PATH": os.environ["PATH"], "PYTHONPATH": f"{checkout}:{environment['PYTHONPATH']}"}
+        for part in ("triton_tables", "triton_race"):
+            Summary(results, part).begin()
+            command = [sys.executable, "-m", "benchmarks.gpu.parts", part, str(results), "--small"]
+            status |= subprocess.run(command, cwd=checkout, env=environment).returncode
+        return status
 
 
 if __name__ == "__main__":

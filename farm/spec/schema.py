@@ -498,8 +498,8 @@ class Spec(KernelSpec):
             raise ValueError("function: give it, or name a file's function with `source` and `entry`")
         if self.function is not None and (self.source or self.entry or self.code is not None):
             raise ValueError("function: it takes the place of `source`, `code` and `entry`; remove one of the two")
-        if self.measure.timer == "cycles":
-            raise ValueError('measure.timer: "cycles" is for one CUDA kernel; use "graph"')
+        if self.measure.timer not in ("events", "graph"):
+            raise ValueError('measure.timer: a Python function is timed by "events" or by a "graph"')
 
     @model_validator(mode="after")
     def _names_one_kernel(self) -> Self:

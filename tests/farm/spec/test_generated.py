@@ -66,7 +66,7 @@ def spec(project, **keys):
         ({"params": {"A": [1]}}, "params: the compiler derives those"),
         ({"target": "ptx"}, "cannot be generated as ptx"),
         ({"op": "softmax", "schedule": "ops.py"}, "schedule: ops.py: line"),
-        ({"op": "softmax", "measure": {"objective": "energy"}}, "only cuda and ptx kernels take it"),
+        ({"op": "softmax", "measure": {"objective": "energy"}}, "only cuda, ptx and python kernels take it"),
     ],
 )
 def test_bad_input_is_refused_before_any_search(project, farm_here, keys, cause):

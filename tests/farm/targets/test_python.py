@@ -188,7 +188,7 @@ def test_the_kind_of_array_and_the_version(project):
         ({"function": None, "code": "def f(:", "entry": "f"}, "cannot read code.py"),
         ({"flags": "-O2"}, "flags: a Python function takes none"),
         ({"target": "c"}, "function: only python kernels take it"),
-        ({"measure": {"timer": "cycles"}}, "is for one CUDA kernel"),
+        ({"measure": {"timer": "cycles"}}, "a Python function is timed by"),
     ],
 )
 def test_a_bad_spec_is_refused(keys, words):

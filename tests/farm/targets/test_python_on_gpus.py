@@ -1,8 +1,8 @@
 """Python functions that launch kernels: on the emulator, on the stand-in driver and, under `make gpu`, on a GPU."""
 
 import importlib.util
+import re
 import runpy
-import shutil
 import sys
 import time
 
@@ -29,7 +29,7 @@ def test_a_notebooks_triton_kernels_run_on_the_emulator(project):
     notebook = f"""{SOURCE.read_text()}
 import farm, numpy
 keys = {dict(KEYS, params=PARAMS, constraints=["BLOCK == 32 or FAULT == 'none'"])}
-(result,) = farm.tune(dict(keys, function=run, reference=lambda x: 2 * x + 1), device="emulator:sm_80")
+(result,) = farm.tune(dict(keys, function=run, reference=lambda x: 2 * x + 1), device="emulator:sm_80", progress=True)
 print(result.evidence, result.device, farm.load(result)(numpy.ones(1000, "float32")).sum())
 """
     done = project.farm(project.write("notebook.py", notebook), program=[sys.executable])
@@ -40,11 +40,11 @@ print(result.evidence, result.device, farm.load(result)(numpy.ones(1000, "float3
         (128, "none"): "ok",
         (100, "none"): "compile_error",
         (32, "unmasked"): "crash",
-        (32, "too large"): "launch_error",
     }
-    assert "notebook.py:11: affine" in trials[32, "unmasked"]["error"]
+    assert re.search(r"notebook.py:\d+: affine: .* out of bounds, at offset 4000 of x", trials[32, "unmasked"]["error"])
     assert "power of 2" in trials[100, "none"]["error"].splitlines()[0]
-    assert (trials[32, "too large"]["conditions"]["misfit"], trials[32, "none"]["conditions"]["launches"]) == (True, 2)
+    assert trials[32, "none"]["conditions"]["launches"] == 2
+    assert re.search("left out +BLOCK=32,FAULT=too large.*OutOfResources", done.stderr)
 
 
 def test_a_kernel_that_a_function_launches_is_in_its_version(project):
@@ -93,23 +93,22 @@ def test_the_hosts_time_does_not_count(gpu, timer):
         assert (waits.conditions["synchronizes"], "synchronizes" in dawdles.conditions) == (True, False)
 
 
-def test_tritons_launcher_in_a_sweep_that_has_a_function_for_the_cpu_too(project, gpu):
-    pytest.importorskip("triton")
-    standin.require_tritons_launcher()
-    shutil.copy(SOURCE, project.folder)
-    project.write("plain.py", "def run(y, x, between):\n    y[:] = 2 * x + 1\ndef reference(x):\n    return 2 * x + 1")
-    keys = {**KEYS, "entry": "run", "reference": "plain.py:reference"}
-    project.write("cpu.toml", toml({**keys, "name": "plain", "source": "plain.py"}))
-    # With the stand-in there is no CUDA build of torch, and Triton must not ask one for the stream.
-    source = f"import standin_torch\n{SOURCE.read_text()}" if "STANDIN_GPUS" in gpu or IS_REHEARSAL else None
-    project.write("two_kernels.py", source or SOURCE.read_text())
-    own = {"source": "two_kernels.py", "params": {"BLOCK": [32, 128]}, "arrays": "cuda" if source else None}
-    project.write("gpu.toml", toml({**keys, **own}))
-    project.write("all.toml", toml({"specs": ["cpu.toml", "gpu.toml"], "time": "4m"}))
-    project.farm("sweep", "all.toml", env=gpu)
-    assert [each["status"] for each in project.searched("affine")] == ["ok", "ok"]
-    devices = {each["kernel"]: each["device"] for each in project.json("best")}
-    assert devices["affine"] != devices["plain"]
+def test_a_sweep_gives_each_function_its_own_device(project):
+    project.write(
+        "copies.py",
+        """def on_host(y, x):
+    y[:] = x
+def on_gpu(y, x):
+    from farm.targets.cuda.libcuda import driver
+    driver().copy(y.data_ptr(), x.data_ptr(), 4000, 0)
+""",
+    )
+    for entry, arrays in (("on_host", None), ("on_gpu", "cuda")):
+        keys = {"name": entry, "source": "copies.py", "entry": entry, "arrays": arrays, "args": DOUBLE_ARGS}
+        project.write(f"{entry}.toml", toml(KEYS | keys))
+    project.write("all.toml", toml({"specs": ["on_*.toml"], "time": "4m"}))
+    results = project.json("sweep", "all.toml", env=standin.environment())
+    assert {each["kernel"]: "Stand-in" in each["device"] for each in results} == {"on_host": False, "on_gpu": True}
 
 
 def _needs(library):
@@ -148,4 +147,4 @@ x = torch.rand(1000, device="cuda")
 print(result.device == torch.cuda.get_device_name(), torch.allclose(farm.load(result)(x), 2 * x + 1))
 """
     assert project.farm(project.write("notebook.py", notebook), program=[sys.executable]).stdout == "True True\n"
-    assert {each["status"] for each in project.searched()} == {"ok", "compile_error", "launch_error"}
+    assert {each["status"] for each in project.searched()} == {"ok", "compile_error"}

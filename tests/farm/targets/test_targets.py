@@ -180,9 +180,9 @@ def test_the_space_follows_a_small_device(name):
 @pytest.mark.parametrize(
     ("target", "keys", "cause"),
     [
-        ("wasm", {"measure": {"cache": "cold"}}, "only c, cuda, ptx, opencl and metal kernels take it"),
-        ("wasm", {"measure": {"threads": 2}}, "only c kernels take it"),
-        ("opencl", {"measure": {"timer": "graph"}}, "only cuda and ptx"),
+        ("wasm", {"measure": {"cache": "cold"}}, "only c, cuda, ptx, opencl, metal and python kernels take it"),
+        ("wasm", {"measure": {"threads": 2}}, "only c and python kernels take it"),
+        ("opencl", {"measure": {"timer": "graph"}}, "only cuda, ptx and python"),
         ("opencl", {"launch": None}, r"needs a \[launch\]"),
         ("metal", {"launch": {"grid": 1, "block": 1, "shared_bytes": 4}}, "declare an array of shared memory"),
     ],

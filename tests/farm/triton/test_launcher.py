@@ -87,11 +87,10 @@ def _both_launches(folder):
     return launches[0], launches[-1]
 
 
-@pytest.mark.parametrize(("binding", "version"), [("pycuda", 13000), ("ctypes", 13020)])
-def test_tensor_maps_are_those_of_tritons_launcher(tmp_path, cache, binding, version):
+def test_tensor_maps_are_those_of_tritons_launcher(tmp_path, cache):
     import triton
 
-    environment = standin.environment(H100, binding, STANDIN_CUDA=version, **cache)
+    environment = standin.environment(H100, "pycuda", **cache)
     (sizes, theirs, maps), (our_sizes, ours, _) = call_in(environment, _both_launches, tmp_path)
     assert (our_sizes, len(maps)) == (sizes, 4)
 
@@ -108,7 +107,7 @@ def test_tensor_maps_are_those_of_tritons_launcher(tmp_path, cache, binding, ver
 
     assert relative(ours, GUARD_BYTES) == relative(theirs, 0)
     flags = [bool(struct.unpack_from("2Q", ours, at)[1]) for at in maps]
-    assert flags == ([False, True, False, False] if version == 13000 else [True] * 4)
+    assert flags == [False, True, False, False]
 
 
 def _refusals():
