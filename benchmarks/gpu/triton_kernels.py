@@ -89,9 +89,8 @@ class Case:
             )
             for each in configs
         ]
-        (autotuner := triton.autotune(listed, key=list(self.shape), **options)(self.kernel))[self._grid](
-            *self.arguments
-        )
+        autotuner = triton.autotune(listed, key=list(self.shape), **options)(self.kernel)
+        autotuner[self._grid](*self.arguments)
         return autotuner
 
     def is_right(self, config: Config, expected: torch.Tensor) -> bool:

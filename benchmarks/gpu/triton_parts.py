@@ -30,7 +30,8 @@ def _tables(tuning: Tuning) -> list[Table]:
 
 def _their_winner(table: Table) -> dict[str, Any]:
     """The autotuner checks nothing, so it may be a wrong one."""
-    return min((row for row in table.rows if row["time_ms"] is not None), key=lambda row: row["time_ms"])
+    timed = [row for row in table.rows if row["time_ms"] is not None]
+    return min(timed, key=lambda row: float(row["time_ms"]))
 
 
 def triton_tables(tuning: Tuning) -> None:

@@ -1,7 +1,7 @@
 """Runs `triton.autotune` on a kernel's whole list of configs, and keeps each config's time and what it cost.
 
-One process would compile for longer than a job may last. But the autotuner takes configs one by one, so its wall time is
-the sum of theirs. So several processes each compile a few, and then take turns to autotune those on the GPU.
+One process would compile for longer than a job may last. But the autotuner takes configs one by one, so its wall time
+is the sum of theirs. So several processes each compile a few, and then take turns to autotune those on the GPU.
 """
 
 import concurrent.futures
@@ -36,7 +36,7 @@ def _start(lock: Any, cache: Path) -> None:
 
 @functools.cache
 def _prepared(kernel: str, is_small: bool) -> tuple[Any, Any]:
-    """What any first launch costs, such as building Triton's launcher, is left out of the wall time."""
+    """What any first launch costs, such as starting Triton's driver, is left out of the wall time."""
     import torch
 
     from benchmarks.gpu.triton_kernels import case_of
@@ -91,7 +91,7 @@ class Table:
         source = Path(__file__).with_name("triton_kernels.py").read_bytes()
         key = digest(device, importlib.metadata.version("triton"), source, self.configs)[:8]
         self._log, self.path = folder / f"triton_{kernel}.{key}.json", folder / f"triton_{kernel}.csv"
-        self.rows = json.loads(self._log.read_text()) if self._log.exists() else []
+        self.rows: list[dict[str, Any]] = json.loads(self._log.read_text()) if self._log.exists() else []
 
     @property
     def left(self) -> list[Config]:

@@ -1,7 +1,7 @@
 """Importing this makes a CPU build of torch show the stand-in's first GPU, so that Triton's own launcher runs there.
 
-Tensors stay on the host, as under the emulator. Triton asks the driver for each pointer's address on the device, and the
-stand-in then maps that tensor's storage.
+Tensors stay on the host, as under the emulator. Triton asks the driver for each pointer's address on the device, and
+the stand-in then maps that tensor's storage.
 """
 
 import ctypes
