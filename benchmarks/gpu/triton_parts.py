@@ -88,11 +88,8 @@ def triton_race(tuning: Tuning) -> None:
             tuning.summary.add_trials(trials := tuning.farm(place, "trials"))
             ours, theirs = {key: winner["config"][key] for key in table.configs[0]}, _their_winner(table)["config"]
             ours_ms, theirs_ms = _side_by_side(table, ours, theirs)
-        searched, gap, share = (
-            sum(each["purpose"] == "search" for each in trials),
-            ours_ms / theirs_ms,
-            ours_s / theirs_s,
-        )
+        searched = sum(each["purpose"] == "search" for each in trials)
+        gap, share = ours_ms / theirs_ms, ours_s / theirs_s
         figures = {
             "farm": {"configs": searched, "wall_s": ours_s, "winner": ours, "side_by_side_ms": ours_ms},
             "autotune": {

@@ -43,16 +43,8 @@ class Tuning:
         self.environment = {name: value for name, value in os.environ.items() if name != "FARM_DB"}
 
     def farm(self, spec: Path, *arguments: object) -> Any:
-        command = [
-            *self.prefix,
-            sys.executable,
-            "-P",
-            "-m",
-            "farm",
-            str(arguments[0]),
-            "--json",
-            *map(str, arguments[1:]),
-        ]
+        name, *rest = map(str, arguments)  # the rest may end in a script's own arguments
+        command = [*self.prefix, sys.executable, "-P", "-m", "farm", name, "--json", *rest]
         done = subprocess.run(command, cwd=spec.parent, env=self.environment, capture_output=True, text=True)
         if done.returncode:
             self.summary.note(f"farm {arguments[0]} {spec.name}", done.stderr[-2000:])

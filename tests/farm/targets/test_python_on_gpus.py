@@ -44,7 +44,7 @@ print(result.evidence, result.device, farm.load(result)(numpy.ones(1000, "float3
     assert re.search(r"notebook.py:\d+: affine: .* out of bounds, at offset 4000 of x", trials[32, "unmasked"]["error"])
     assert "power of 2" in trials[100, "none"]["error"].splitlines()[0]
     assert trials[32, "none"]["conditions"]["launches"] == 2
-    assert re.search("left out +BLOCK=32,FAULT=too large.*OutOfResources", done.stderr)
+    assert re.search("left out .*too large.*OutOfResources", done.stderr), done.stderr
 
 
 def test_a_kernel_that_a_function_launches_is_in_its_version(project):

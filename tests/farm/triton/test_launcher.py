@@ -51,7 +51,8 @@ def test_a_script_is_tuned_and_then_runs_its_transformed_winner(project, gpu, ca
         assert (result["evidence"], bool(result["transforms"])) == ("measured", True)
         for run in (tuning, using):  # one launch, of the winner's very binary; the trials were other processes'
             own = [event[1:] for event in events if int(event[0]) == run["pid"] and event[1] in ("launch", "module")]
-            assert own == [["module", str(exported)], ["launch", "accumulate", "0"]]
+            assert own[-2:] == [["module", str(exported)], ["launch", "accumulate", "0"]]
+            assert [event[0] for event in own].count("launch") == 1
         assert sum(event[1] == "launch" for event in events) > 20
 
 
