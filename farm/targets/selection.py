@@ -48,10 +48,8 @@ def emulated_arch(wanted: str | None, target: Target) -> str | None:
     wanted_kind, _, arch = (wanted or "").strip().lower().partition(":")
     able = {target.device_kind, target.fallback_kind, "emulator" if target.emulator_module else None}
     if wanted_kind in _KINDS - able:
-        raise FarmError(
-            f"{option('device', wanted)} cannot run the target {target.name!r}; "
-            f"use {option('device', target.device_kind)}"
-        )
+        what = "a function with this kind of `arrays`" if target.can("keywords") else f"the target {target.name!r}"
+        raise FarmError(f"{option('device', wanted)} cannot run {what}; use {option('device', target.device_kind)}")
     if wanted_kind != "emulator":
         return None
     if arch not in ARCHITECTURES:
