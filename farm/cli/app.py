@@ -24,6 +24,7 @@ _COMMANDS = {
     "store": ("best", "trials", "forget", "accept"),
     "publishing": ("export", "evidence", "report"),
     "debugging": ("run", "compare", "show", "doctor"),
+    "checking": ("check",),
     "models": ("compile_",),
     "importing": ("import_", "replay", "convert"),
     "ptx": ("features", "predict", "apply"),

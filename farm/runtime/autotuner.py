@@ -46,6 +46,11 @@ def add_chooser(chooser: Chooser, rank: int) -> None:
     Autotuner.run = _run
 
 
+def forget_choices() -> None:
+    """The choosers are asked again at each kernel's next call."""
+    _choices.clear()
+
+
 def pruned_configs(autotuner: Autotuner, args: tuple[Any, ...], kwargs: Kwargs) -> list[triton.Config]:
     autotuner.nargs = dict(zip(autotuner.arg_names, args, strict=False))
     try:

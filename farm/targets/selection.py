@@ -59,6 +59,23 @@ def with_advice(problem: str) -> str:
     return f"{problem}; use {option('address')} for a GPU cluster, or {option('device', 'emulator:sm_90')}"
 
 
+def arch_to_check(wanted: str | None) -> str:
+    """For `farm check`, which emulates. Unless an emulator is named, that of this machine's GPU, or else sm_80."""
+    if arch := emulated_arch(
+        wanted if (wanted or "").strip().lower().startswith("emulator") else None, TARGETS["cuda"]
+    ):
+        return arch
+    if wanted is not None and not isinstance(wanted, DeviceFromEnvironment):
+        raise FarmError(
+            f"--device {wanted}: a script is checked on the emulator; write emulator:ARCH, as in emulator:sm_80"
+        )
+    try:
+        gpus = TARGETS["cuda"].runner(None).devices(None)
+    except FarmError:
+        gpus = []
+    return next((each.arch for each in gpus if each.arch in ARCHITECTURES), "sm_80")
+
+
 def no_device(target: str, wanted: str | None, cluster_state: "ClusterState") -> FarmError:
     if names := sorted({pool.device_type.device.name for pool in cluster_state.pools.values()}):
         return FarmError(

@@ -14,6 +14,8 @@ from ptxopt import actions
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"\s*(\d+\.?\d*|\.\d+)\s*(ms|sec|s|min|m|h|d)\s*"
 
+CHECKED_CONFIGS = 32  # of a space, unless `farm check --configs` says otherwise
+
 
 def parse_assignments(text: str, option: str) -> dict[str, str]:
     """`A=1,B=x` as a dict. A comma that no `NAME=` follows is part of a value."""

@@ -1,8 +1,10 @@
 """One launch of a compiled Triton kernel on the emulator, in place on the storages of its tensors."""
 
 import ctypes
+import dataclasses
 import functools
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,17 +12,19 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 from triton.runtime import _allocation
 
 from farm.records.device import Device
 from farm.records.errors import FarmError
 from farm.records.kernel import Extent, Geometry, Launch
 from farm.records.measurement import CandidateError
+from farm.results.source_lines import Place, SourceLines
+from farm.results.verdicts import Finding, kind_of
 from farm.targets.cuda.emulator import require_fit
 from farm.targets.triton.parameters import Parameter, parameters_of
 from farm.targets.triton.toolchain import resources_of
 from farm.triton import torch_cuda
-from farm.triton.source_lines import Place, SourceLines
 from farm.triton.tensors import tensors_in
 from farm.workers.arrays import Array, Bytes, dtype_of, packed
 from ptxopt.emulator.architectures import ARCHITECTURES
@@ -31,28 +35,27 @@ from ptxopt.emulator.program import EmulatedKernel, Program
 from ptxopt.parser import parse
 from ptxopt.syntax import PtxError
 
-_MOST_LOOPS = 200_000_000  # of all the threads of one block
+_MOST_LOOPS = 500_000_000  # of all the threads of one block
+_MOST_WAITS = 5_000_000  # likewise, in a kernel whose loops may be waiting for another block
+_WAITING = re.compile(r"\batom\S*\.(cas|exch)|\bld\S*\.(volatile|acquire)")
 _LOWEST = 1 << 20  # of the addresses that a tensor can have
-_KINDS = {"out of bounds": "bounds", "misaligned": "alignment", "-memory race": "race", "never written": "race"}
-_KINDS |= {"assertion": "assertion", "deadlocked": "deadlock"}
 
 
-class LaunchFaultError(FarmError):
-    """What a kernel did that it must not. `places` has the line of Python, and then the calls that led there."""
-
-    def __init__(self, kind: str, reason: str, places: Sequence[Place]) -> None:
-        super().__init__(kind, reason, places)
-        self.kind, self.reason, self.places = kind, reason, list(places)
-
-    def __str__(self) -> str:
-        return f"{', called from '.join(map(str, self.places))}: {self.reason}"
+class _FindingError(FarmError):
+    def __init__(self, kernel: str, finding: Finding) -> None:
+        super().__init__(str(dataclasses.replace(finding, reason=f"{kernel}: {finding.reason}")))
+        self.finding = finding
 
     def __reduce__(self) -> Any:
-        return FarmError, (str(self),)
+        return FarmError, self.args
 
 
-class NotEmulatedError(FarmError):
-    """The kernel needs something that the emulator lacks, which says nothing against the kernel."""
+class LaunchFaultError(_FindingError):
+    """A kernel did what it must not."""
+
+
+class NotEmulatedError(_FindingError):
+    """A kernel needs something that the emulator lacks, which says nothing against the kernel."""
 
 
 def definition_of(function: Any) -> Place:
@@ -66,6 +69,7 @@ class Binary:
 
     def __init__(self, name: str, ptx: str, cubin: bytes) -> None:
         self.name, self.ptx, self.resources, self.memory = name, ptx, resources_of(cubin), Memory()
+        self.most_loops = _MOST_WAITS if _WAITING.search(ptx) else _MOST_LOOPS
         self._translated: tuple[Program, EmulatedKernel] | None = None
 
     def translated(self) -> tuple[Program, EmulatedKernel]:
@@ -90,6 +94,14 @@ class Region:
         size = self.storage.nbytes()
         memory = (ctypes.c_uint8 * size).from_address(self.storage.data_ptr()) if size else bytearray(1)
         return np.frombuffer(memory, np.uint8)[:size]
+
+    @property
+    def address(self) -> int:
+        return self.storage.data_ptr()
+
+    def restore(self, content: Bytes) -> None:
+        if not np.array_equal(self.content, content):  # an input may be mapped read-only
+            self.content[:] = content
 
 
 def regions_of(named: Sequence[tuple[str, Any]]) -> list[Region]:
@@ -142,18 +154,20 @@ class EmulatedLaunch:
 
     @functools.cached_property
     def _lines(self) -> SourceLines:
-        return SourceLines(self.binary.ptx, definition_of(self.function))
+        library = os.path.dirname(triton.__file__) + os.sep
+        return SourceLines(
+            self.binary.ptx, lambda path: None if path.startswith(library) else path, definition_of(self.function)
+        )
 
     def fault(self, kind: str, reason: str, ptx_line: int = 0) -> LaunchFaultError:
-        return LaunchFaultError(kind, f"{self.function.__name__}: {reason}", self._lines.places(ptx_line))
+        return LaunchFaultError(self.function.__name__, Finding("fault", kind, reason, self._lines.places(ptx_line)))
 
     def snapshot(self) -> list[Bytes]:
         return [region.content.copy() for region in self.regions]
 
     def restore(self, snapshot: Sequence[Bytes]) -> None:
         for region, content in zip(self.regions, snapshot, strict=True):
-            if not np.array_equal(region.content, content):  # an input may be mapped read-only
-                region.content[:] = content
+            region.restore(content)
 
     def run(self) -> None:
         """Raises `LaunchFaultError` or `NotEmulatedError`.
@@ -183,17 +197,14 @@ class EmulatedLaunch:
             raise self.fault("launch", str(error)) from None
         except (UnsupportedError, PtxError) as error:
             self.restore(before)
-            line = re.match(r"PTX line (\d+): ", reason := str(error))
-            reason = re.sub(r"^PTX line \d+: `(?:@\S+ )?(\w+)\S*.*`: ", r"it uses `\1`: ", reason, flags=re.DOTALL)
-            raise NotEmulatedError(str(self.fault("", reason, int(line[1]) if line else 0))) from None
+            reason, places = self._lines.located(str(error))
+            reason = re.sub(r"^`(?:@\S+ )?(\w+).*`: the emulator lacks", r"it uses `\1`; the emulator lacks", reason)
+            raise NotEmulatedError(self.function.__name__, Finding("unchecked", None, reason, places)) from None
 
     def _located(self, message: str) -> LaunchFaultError:
-        """With lines of Python in the place of those of PTX."""
-        line, who, what = re.findall(r"PTX line (\d+), (.*?): (.*)", message, re.DOTALL)[0]
-        what = re.sub(r"on line (\d+)", lambda match: f"at {self._lines.places(int(match[1]))[0]}", what)
-        kind = next((kind for words, kind in _KINDS.items() if words in what), "crash")
-        hint = "; is a `tl.multiple_of` or `tl.max_contiguous` false?" if kind == "alignment" else ""
-        return self.fault(kind, f"{who}: {what}{hint}", int(line))
+        (reason, places), kind = self._lines.located(message), kind_of(message) or "crash"
+        reason += "; is a `tl.multiple_of` or `tl.max_contiguous` false?" if kind == "alignment" else ""
+        return LaunchFaultError(self.function.__name__, Finding("fault", kind, reason, places))
 
     def _run_once(self, unwritten: int | None) -> None:
         if any(each.kind == "tensor_map" for each in self.parameters):
@@ -204,7 +215,7 @@ class EmulatedLaunch:
         allocations = {}
         try:
             for region in self.regions:
-                allocations[region.storage.data_ptr()] = allocation = memory.adopt(region.content, region.name)
+                allocations[region.address] = allocation = memory.adopt(region.content, region.name)
                 allocation.is_mapped, allocation.watch = True, region.watch
                 if region.watch:
                     region.watch.flags &= Watch.UNSET | Watch.FOREIGN
@@ -219,7 +230,7 @@ class EmulatedLaunch:
                 stale=None if unwritten is None else unwritten == 0xFF,
                 cluster=geometry.cluster,
                 cooperative=geometry.cooperative,
-                most_loops=_MOST_LOOPS,
+                most_loops=self.binary.most_loops,
             )
         finally:
             for allocation in allocations.values():

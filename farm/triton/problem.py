@@ -45,7 +45,7 @@ def space_key(call: Call, transforms: bool) -> str:
     return digest(list(call.listed), params, constraints, own[2:], transforms)
 
 
-def _rtol(call: Call, args: tuple[Arg, ...]) -> float | None:
+def rtol_of(call: Call, args: tuple[Arg, ...]) -> float | None:
     """That of the least precise type that the kernel computes with: configs round at other places."""
     if not any(arg.is_output and is_inexact(arg.dtype) for arg in args):
         return None
@@ -60,7 +60,7 @@ class _CallKernel(Kernel):
     def __init__(self, call: Call, args: tuple[Arg, ...], transforms: bool) -> None:
         self._call, autotuner, path = call, call.autotuner, Path(call.function.fn.__code__.co_filename)
         keys = {"name": call.function.__name__, "target": "triton", "transforms": transforms}
-        keys["measure"] = {"rtol": _rtol(call, args), "build_timeout_s": _BUILD_TIMEOUT_S}
+        keys["measure"] = {"rtol": rtol_of(call, args), "build_timeout_s": _BUILD_TIMEOUT_S}
         if hasattr(autotuner, "params"):
             keys["params"] = {name: list(map(as_value, values)) for name, values in autotuner.params.items()}
             keys["constraints"] = autotuner.constraints
@@ -99,6 +99,11 @@ class CallProblem(Problem):
     @property
     def _variables(self) -> Config:
         return {**self.shape, **self._scalars}
+
+    @property
+    def whole_space(self) -> Space:
+        """Of a kernel with `params`."""
+        return self._any_device
 
     def configs(self) -> Iterator[dict[str, Value]]:
         """The default first."""

@@ -57,7 +57,7 @@ def suspended() -> contextlib.AbstractContextManager[Any]:
     return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
 
 
-def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     try:
         return tensor.untyped_storage() if tensor.is_cpu else None
     except RuntimeError:  # a sparse tensor, or a wrapper
@@ -85,12 +85,12 @@ class _Mode(TorchFunctionMode):
         self._is_used = False  # from then on, what autograd makes in compiled code is taken to be on the device
 
     def _is_on_device(self, tensor: torch.Tensor) -> bool:
-        return (storage := _storage_of(tensor)) is not None and _on_device.get(storage, self._is_used)
+        return (storage := storage_of(tensor)) is not None and _on_device.get(storage, self._is_used)
 
     def place(self, result: Any, is_on_device: bool) -> Any:
         self._is_used |= is_on_device
         for tensor in _tensors(result):
-            if (storage := _storage_of(tensor)) is not None:
+            if (storage := storage_of(tensor)) is not None:
                 _on_device.setdefault(storage, is_on_device)
         return result
 
@@ -100,7 +100,7 @@ class _Mode(TorchFunctionMode):
             is_located = function in _LOCATED and self._is_on_device(args[0])
             result = _LOCATED[function] if is_located else function(*args, **kwargs)
             return self.place(result, self._is_on_device(args[0])) if isinstance(result, torch.Tensor) else result
-        if name == "data_ptr" and (storage := _storage_of(args[0])) is not None:
+        if name == "data_ptr" and (storage := storage_of(args[0])) is not None:
             _exposed.add(storage)
         if name in ("record_stream", "pin_memory", "is_pinned"):
             return {"record_stream": None, "pin_memory": args[0], "is_pinned": True}[name]
@@ -119,7 +119,7 @@ class _Mode(TorchFunctionMode):
         result = function(*args, **kwargs)
         if name in ("as_tensor", "asarray") and is_on_device and not any(map(self._is_on_device, inputs)):
             result = result.clone()  # it may share the memory of an array
-        if name in _EMPTY and isinstance(result, torch.Tensor) and _storage_of(result) is not None:
+        if name in _EMPTY and isinstance(result, torch.Tensor) and storage_of(result) is not None:
             self._gpu.on_empty(result)
         return self.place(result, is_on_device)
 
@@ -290,7 +290,9 @@ def install(gpu: Gpu) -> None:
 
     def register_within(library: Any, op_name: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
         is_ours = "CUDA" in (*args, *kwargs.values(), library.dispatch_key)
-        is_torchs = library.ns in ("aten", "prims") or fn is torch.library.fallthrough_kernel
+        is_torchs = (
+            library.ns in ("aten", "prims") or library.ns.startswith("_") or fn is torch.library.fallthrough_kernel
+        )
         if is_torchs:
             return register.__wrapped__(library, op_name, fn, *args, **kwargs)  # type: ignore[attr-defined]
         if is_ours and not (args[:1] and args[0]) and "dispatch_key" not in kwargs:

@@ -145,8 +145,15 @@ class LocalRun:
     def config(self, given: GivenConfig) -> dict[str, Value]:
         return chosen_config(self.problem, self._device_type, self.space, given)
 
-    def check(self, config: dict[str, Value], transforms: tuple[str, ...], debug: bool = False) -> Checked:
-        checked = self._loop.run_until_complete(self._check(config, transforms, debug))
+    def build(self, config: dict[str, Value]) -> None:
+        """Into the cache. Several threads may call it."""
+        with contextlib.suppress(FarmError):  # `check` will say so
+            self._node.build(self.problem.build_job(Candidate.of(config), self._device_type))
+
+    def check(
+        self, config: dict[str, Value], transforms: tuple[str, ...], debug: bool = False, with_lines: bool = False
+    ) -> Checked:
+        checked = self._loop.run_until_complete(self._check(config, transforms, debug, debug or with_lines))
         if read := checked.measurement.conditions.get("harmless_read"):
             self._note(f"warning: {read}; the outputs do not depend on it")
         return checked
@@ -162,12 +169,14 @@ class LocalRun:
 
         return self._loop.run_until_complete(measure())
 
-    async def _check(self, config: dict[str, Value], transforms: tuple[str, ...], debug: bool) -> Checked:
+    async def _check(
+        self, config: dict[str, Value], transforms: tuple[str, ...], debug: bool, with_lines: bool
+    ) -> Checked:
         kernel, default = self.problem.kernel, Candidate.of(self.space.default)
         candidate, checked = Candidate.of(config, transforms), functools.partial(Checked, config, transforms)
         async with self._workloads.use(self.problem) as usual:
             with kernel.blamed():
-                built = self._node.build(self.problem.build_job(candidate, self._device_type, debuggable=debug))
+                built = self._node.build(self.problem.build_job(candidate, self._device_type, debuggable=with_lines))
             if isinstance(built, Measurement):
                 return checked(built)
             job = MeasureJob(usual.workload, (built,), None)
