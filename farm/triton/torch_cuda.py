@@ -290,10 +290,8 @@ def install(gpu: Gpu) -> None:
 
     def register_within(library: Any, op_name: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
         is_ours = "CUDA" in (*args, *kwargs.values(), library.dispatch_key)
-        is_torchs = (
-            library.ns in ("aten", "prims") or library.ns.startswith("_") or fn is torch.library.fallthrough_kernel
-        )
-        if is_torchs:
+        module = getattr(fn, "__module__", None) or "torch"
+        if library.ns == "aten" or (module.partition(".")[0] == "torch" and not module.endswith(".custom_ops")):
             return register.__wrapped__(library, op_name, fn, *args, **kwargs)  # type: ignore[attr-defined]
         if is_ours and not (args[:1] and args[0]) and "dispatch_key" not in kwargs:
             args = ("CPU", *args[1:])
