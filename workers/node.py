@@ -173,6 +173,14 @@ class Node:
                     break
         return results
 
+    def record(self, job: MeasureJob, device: Device) -> Path | Measurement:
+        """The folder with the outputs of the job's baseline, or its failure."""
+        with locks.device_lock(device.uid):
+            try:
+                return self._expected_folder(self._sandbox(device, self._show_output), job, device, job.workload)
+            except _Failed as failed:
+                return failed.measurement
+
     def digest(self, job: DigestJob) -> FileDigests:
         return file_digests(job.paths)
 
@@ -197,6 +205,12 @@ class Node:
     def forget(self, workload_key: str) -> None:
         for folder in self._scratch.path.glob(f"{workload_key}*"):
             shutil.rmtree(folder, ignore_errors=True)
+
+    def release(self) -> None:
+        """End the processes that hold the devices' memory. The next job starts another."""
+        for (uid, _), sandbox in list(self._measurers.items()):
+            with locks.device_lock(uid):
+                sandbox.discard()
 
     def close(self) -> None:
         self._server.close()

@@ -56,7 +56,7 @@ def record_baseline(
                 if (unknown := kernel.unchecked.get(arg.name)) is not None:
                     unknown.tofile(unknown_path(expected_folder, arg))
                     settled = ~unknown
-                if not workload.method.has_verify:  # which may look at only a part of it
+                if arg in workload.compared and not workload.method.has_verify:  # which may look at only a part of it
                     _reject_unwritten(arg, first[arg.name] * settled, second[arg.name] * settled)
                     _reject_nans(arg, first[arg.name] * settled, workload, data_folder)
                 write_expected(workload, arg, shaped(arg, first[arg.name]), expected_folder)

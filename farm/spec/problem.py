@@ -168,7 +168,7 @@ class Problem:
         if (threads := kernel.threads.count(names)) > device_type.device.cores:
             raise FarmError(f"measure.threads is {threads}, but the device has {device_type.device.cores} cores")
         debug_flags = kernel.target.debug_flags if debuggable else ()
-        return BuildJob(
+        job = BuildJob(
             target=kernel.spec.target,
             toolchain=device_type.toolchain,
             arch=device_type.device.arch,
@@ -185,6 +185,7 @@ class Problem:
             has_own_timeout=kernel.spec.measure.build_timeout_s is not None,
             siblings=self._siblings(names, device_type) if kernel.target.can("templates") else (),
         )
+        return kernel.completed(job, candidate.config)
 
     def _siblings(self, names: Config, device_type: DeviceType) -> tuple[tuple[Launch, ...], ...]:
         """Of the configs that differ from this one only in the entries' parameters: its group, in a fixed division."""
