@@ -174,9 +174,8 @@ class ConfigTrials:
         assert trial.launch and other.launch
         arg, sums = self._described[address], []
         values = [self._content(each.outputs, address).view(dtype_of(arg.dtype)) for each in (trial, other)]
-        if re.search(r"\batom\.", trial.launch.binary.ptx) and np.array_equal(
-            *(np.sort(widened(each)) for each in values)
-        ):
+        ordered = (np.sort(widened(each)).tobytes() for each in values)
+        if re.search(r"\batom\.", trial.launch.binary.ptx) and len(set(ordered)) == 1:
             return True
         for each, its in zip((trial, other), values, strict=True):
             if (stored := each.stored(address)) is None or each.remainders:

@@ -230,6 +230,7 @@ class EmulatedLaunch:
                 stale=None if unwritten is None else unwritten == 0xFF,
                 cluster=geometry.cluster,
                 cooperative=geometry.cooperative,
+                has_replicas=True,
                 most_loops=self.binary.most_loops,
             )
         finally:

@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -22,6 +23,8 @@ WRITTEN, ATOMIC = 1, 2
 FAULTING, STALE, FRESH = range(3)
 FINISHED, FAULTED, LACKING = range(3)
 CALLBACK = ctypes.CFUNCTYPE(None)
+
+_loading = threading.Lock()
 
 COUNTERS = (
     "load_requests load_sectors store_requests store_sectors atomic_requests atomic_sectors lines block_sectors "
@@ -58,7 +61,7 @@ class LaunchState(ctypes.Structure):
             (name, ctypes.c_uint32)
             for name in ("shared_span", "dynamic_shared", "total_shared", "sites", "basic_blocks", "unwritten")
         ),
-        *((name, ctypes.c_uint32) for name in ("racing_reads", "continues", "signals", "lacked")),
+        *((name, ctypes.c_uint32) for name in ("racing_reads", "continues", "signals", "lacked", "has_replicas")),
         ("grid", ctypes.c_uint32 * 3),
         ("block", ctypes.c_uint32 * 3),
         ("cluster", ctypes.c_uint32 * 3),
@@ -123,7 +126,8 @@ def runtime() -> ctypes.CDLL:
 
 
 def load(text: str, optimise: bool) -> ctypes.CDLL:
-    runtime()
+    with _loading:  # threads must not each load a runtime of their own
+        runtime()
     with tempfile.TemporaryDirectory() as folder:
         _run([*_command("-O1" if optimise else "-O0", "-fno-plt"), "-o", library := f"{folder}/emulated.so"], text)
         return ctypes.CDLL(library, ctypes.RTLD_LOCAL)

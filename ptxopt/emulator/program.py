@@ -82,6 +82,7 @@ class EmulatedKernel:
         cluster: Extent | None = None,
         cooperative: bool = False,
         most_loops: int = 0,
+        has_replicas: bool = False,
         progress: Callable[[], None] | None = None,
         sample_suffices: Callable[[], bool] | None = lambda: True,
     ) -> Counts:
@@ -92,6 +93,9 @@ class EmulatedKernel:
         Reading shared memory that was never written is a fault, unless `unwritten` gives the byte that it holds. So
         is a read of global memory that races with a write, unless `stale` says whether it gets the old value. So is
         a block whose threads go round loops more than `most_loops` times in all, unless that is 0.
+
+        With `has_replicas`, threads may store to one word of shared memory on one line. Triton has every lane store
+        its copy of a sum, and the copies are rounded differently.
         """
         _check_geometry(self._function, grid, block, cluster)
         cluster = cluster or ClusterRules.of(self._function).declared
@@ -121,6 +125,7 @@ class EmulatedKernel:
             is_explicit_cluster=cluster is not None,
             grid_workspace=grid_workspace,
             most_loops=most_loops,
+            has_replicas=has_replicas,
         )
         with _one_at_a_time:
             try:

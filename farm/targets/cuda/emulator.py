@@ -68,6 +68,7 @@ class _Step:
         if any(isinstance(each, TensorMap) for each in launch.arguments):
             raise UnsupportedError("the emulator takes no tensor map; emulate sm_80, where a descriptor is a pointer")
         self.geometry, self.resources, self.fills = launch.geometry, _resources_of(build, launch), launch.fills
+        self._has_replicas = build.target == "triton"
         self._kernel, self._arguments = (
             program.kernel(launch.function),
             packed(argument_values(launch.arguments, values)),
@@ -83,6 +84,7 @@ class _Step:
             cooperative=geometry.cooperative,
             progress=child.renew,
             sample_suffices=suffices,
+            has_replicas=self._has_replicas,
         )
 
 

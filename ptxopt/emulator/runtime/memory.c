@@ -83,7 +83,8 @@ INLINE void check_shared(thread_t *t, const site_t *site, int kind, cta_t *owner
         offset >= RESERVED_END)
         emu_fail(t, site->line, "%s shared memory that was never written, at byte %u%s", VERBS[kind], offset, whose(owner));
     /* Threads that store the same value do not race: in any order the result is the same. */
-    if (changes && UNORDERED(past->write)) race(t, site, kind, owner, offset, &past->write, "wrote");
+    if (changes && UNORDERED(past->write) && !(launch->has_replicas && kind == STORE && past->write.line == site->line))
+        race(t, site, kind, owner, offset, &past->write, "wrote");
     /* A compare-and-swap loop begins with a plain read, and does not mind if that is stale. */
     if (!site->order && changes && !(kind == LOAD && past->update.swapping) && UNORDERED(past->update))
         race(t, site, kind, owner, offset, &past->update, "updated");

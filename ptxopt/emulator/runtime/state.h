@@ -58,6 +58,7 @@ typedef struct {
     u32 continues; /* these are further blocks of the previous call's launch */
     u32 signals;   /* result: a block wrote what another might wait for */
     u32 lacked;    /* result: the argument of `emu_lack` */
+    u32 has_replicas; /* threads that store to one shared word on one line hold one value, but for rounding */
     u32 grid[3], block[3], cluster[3], is_explicit_cluster;
     u64 grid_workspace;     /* where cooperative groups keep the grid's barrier; 0: the launch is not cooperative */
     void (*progress)(void); /* optional: called now and then, while blocks go on finishing */
