@@ -241,14 +241,13 @@ class Checker:
         regions = {each.address: each for each in launch.regions}
 
         def is_done(its: Remainder) -> bool:
-            region = regions.get(its.region.address)
-            return (
-                region is not None and not its.is_output and bool(its.of(watch_of(region).having(Watch.LOADED)).any())
-            )
+            """Whether this launch is for the remainder alone."""
+            if (region := regions.get(its.region.address)) is None:
+                return False
+            touched = watch_of(region).having(Watch.STORED if its.is_output else Watch.LOADED)
+            return bool(its.of(touched).any()) and not elements_of(touched, its.view).flat[0]
 
-        self._suspicions = [
-            each for each in self._suspicions if each.verdict is verdict or not any(map(is_done, each.remainders))
-        ]
+        self._suspicions = [each for each in self._suspicions if not is_done(each.remainders[0])]
         if remainders and sum(each.verdict is verdict for each in self._suspicions) < _MOST_CALLS:
             first = remainders[0]
             line = watch_of(first.region).line_of("store" if first.is_output else "load")

@@ -198,7 +198,9 @@ class EmulatedLaunch:
         except (UnsupportedError, PtxError) as error:
             self.restore(before)
             reason, places = self._lines.located(str(error))
-            reason = re.sub(r"^`(?:@\S+ )?(\w+).*`: the emulator lacks", r"it uses `\1`; the emulator lacks", reason)
+            reason = re.sub(r"^`(?:@\S+ )?([\w.:]+).*", r"it uses `\1`, which the emulator lacks", reason)
+            if product := re.search(r"\b(wgmma|tcgen05)\.", self.binary.ptx):  # the fences before it would say little
+                reason = f"it uses `{product[1]}`, which the emulator lacks"
             raise NotEmulatedError(self.function.__name__, Finding("unchecked", None, reason, places)) from None
 
     def _located(self, message: str) -> LaunchFaultError:

@@ -15,7 +15,8 @@ def refusal(error: BaseException, function: Any) -> Finding:
     while cause := causes[-1].__cause__:
         causes.append(cause)
     if isinstance(error, OutOfResources):
-        return Finding("does_not_fit", reason=f"it needs {error.required} of {error.name}; the limit is {error.limit}")
+        what = {"shared memory": "bytes of", "tensor memory": "columns of"}.get(error.name, "") + f" {error.name}"
+        return Finding("does_not_fit", reason=f"it needs {error.required} {what.strip()}; the limit is {error.limit}")
     if isinstance(error, CompilationError):
         place = place._replace(line=place.line + getattr(error.node, "lineno", 1) - 1)
     text = str(getattr(causes[-1], "error_message", None) or causes[-1]).strip()

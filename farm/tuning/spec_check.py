@@ -46,7 +46,7 @@ def _finding(run: LocalRun, checked: Checked) -> Finding:
     if _LACKING.search(error):
         return Finding("unchecked", reason=error)
     kind, places = kind_of(error) or _KINDS.get(result.status, result.status), list[Place]()
-    own = {each.name: str(each) for each in run.problem.kernel.files}
+    own = {Path(each).name: str(each) for each in run.problem.kernel.files}
     if result.status == "compile_error":
         named = _COMPILERS_PLACE.findall(error := gist(error))
         places = [Place(own[Path(file).name], int(line)) for file, line in named if Path(file).name in own]

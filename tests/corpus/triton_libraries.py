@@ -1,6 +1,7 @@
 """Calls other people's Triton kernels at small sizes, and compares with torch: `farm check THIS -- FOLDER OUT NAME...`.
 
 It writes to OUT, as JSON, each case's error: the largest, over its outputs and gradients, as a share of its tolerance.
+For a case that raises an error, it writes the error.
 """
 
 import ast
@@ -127,13 +128,18 @@ def vllm_fused_moe():
         owners += [expert] * triton.cdiv(len(its), rows)
 
     def theirs(a, b):
-        c, (sorted_ids, ids, count) = a.new_empty(tokens, top, n), (torch.tensor(each).int().cuda() for each in (slots, owners, [len(slots)]))
+        c, (sorted_ids, ids, count) = (
+            a.new_empty(tokens, top, n),
+            (torch.tensor(each).int().cuda() for each in (slots, owners, [len(slots)])),
+        )
         given = dict(a_ptr=a, b_ptr=b, c_ptr=c, topk_weights_ptr=weights, sorted_token_ids_ptr=sorted_ids)
         given |= dict(expert_ids_ptr=ids, num_tokens_post_padded_ptr=count, num_valid_tokens=tokens * top)
         given |= dict(N=n, K=k, EM=len(slots), stride_am=k, stride_ak=1, stride_cm=n, stride_cn=1)
         given |= dict(stride_be=n * k, stride_bn=k, stride_bk=1, top_k=top, compute_type=tl.bfloat16)
         given |= dict(BLOCK_SIZE_M=rows, BLOCK_SIZE_N=32, BLOCK_SIZE_K=32, GROUP_SIZE_M=2, MUL_ROUTED_WEIGHT=True)
-        unused = {name: None if name.endswith(("_ptr", "_desc")) else int(name == "SPLIT_K") for name in kernel.arg_names}
+        unused = {
+            name: None if name.endswith(("_ptr", "_desc")) else int(name == "SPLIT_K") for name in kernel.arg_names
+        }
         kernel[(len(owners) * triton.cdiv(n, 32),)](**unused | given)
         return c
 
@@ -184,7 +190,9 @@ def liger_swiglu():
 
 @case
 def liger_geglu():
-    return error(liger("geglu", "GELUMul"), lambda a, b: F.gelu(a, approximate="tanh") * b, random(6, 100), random(6, 100))
+    return error(
+        liger("geglu", "GELUMul"), lambda a, b: F.gelu(a, approximate="tanh") * b, random(6, 100), random(6, 100)
+    )
 
 
 @case
@@ -322,7 +330,7 @@ if __name__ == "__main__":
         torch.manual_seed(0)
         try:
             errors[name] = CASES[name]()
-        except Exception:
+        except Exception as failure:
             traceback.print_exc()
-            errors[name] = None
+            errors[name] = f"{type(failure).__name__}: {str(failure).strip().splitlines()[-1:]}"
         Path(sys.argv[2]).write_text(json.dumps(errors))
