@@ -52,7 +52,8 @@ def check(
         else:
             from farm.tuning.spec_check import check_spec, devices_for
 
-            for each in devices_for(spec, device or list(filter(None, [chosen_device(None)]))):
+            named = chosen_device(None)
+            for each in devices_for(spec, device or ([named] if named else [])):
                 report.add(check_spec(spec, parse_shape(shape), each, configs, note))
     if as_json:
         output.print_json(report.as_json())

@@ -54,12 +54,18 @@ class Verdict:
     launched_at: Place | None = None
 
     def as_json(self) -> dict[str, Any]:
-        finding, (first, *callers) = self.finding, self.finding.places or [None]
+        finding, first, callers = self.finding, next(iter(self.finding.places), None), self.finding.places[1:]
         return {
-            **{"kernel": self.kernel, "shape": dict(self.shape), "device": self.device, "config": self.config},
-            **{"status": finding.status, "kind": finding.kind, "reason": finding.reason},
-            **{"file": first and first.file, "line": first and first.line},
-            "called_from": [each._asdict() for each in callers if each],
+            "kernel": self.kernel,
+            "shape": dict(self.shape),
+            "device": self.device,
+            "config": self.config,
+            "status": finding.status,
+            "kind": finding.kind,
+            "reason": finding.reason,
+            "file": first and first.file,
+            "line": first and first.line,
+            "called_from": [each._asdict() for each in callers],
             "launched_at": self.launched_at and self.launched_at._asdict(),
         }
 

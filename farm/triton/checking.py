@@ -18,7 +18,6 @@ import triton
 from triton.errors import TritonError
 from triton.runtime import JITFunction
 
-import farm
 from farm.records.candidate import Config, Shape
 from farm.results.source_lines import Place
 from farm.results.verdicts import CheckReport, Finding, Verdict, none_fits
@@ -38,7 +37,9 @@ from farm.triton.tensors import mapped
 from farm.tuning.spec_check import sample_of
 from ptxopt.emulator.memory import Watch
 
-_LIBRARIES = tuple(os.path.dirname(each.__file__ or "") + os.sep for each in (farm, torch, triton))
+_LIBRARIES = tuple(
+    os.path.dirname(each) + os.sep for each in (os.path.dirname(__file__), torch.__file__, triton.__file__)
+)
 _MOST_CALLS = 8  # with one key, but other sizes or scalars, for which all configs are tried
 # Operations of torch whose result depends on every element. Others may be picking out those that were written.
 _USES_ALL = frozenset("allclose isclose equal sum mean amax amin argmax argmin norm matmul mm bmm item tolist".split())

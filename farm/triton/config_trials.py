@@ -170,7 +170,7 @@ class ConfigTrials:
         return None
 
     def _is_free(self, trial: Trial, other: Trial, address: int, method: Method) -> bool:
-        """Whether they differ only as sound configs may: in a partial sum for each block, or in the order of atomics."""
+        """Whether they differ only as sound configs may: in each block's partial sum, or in the order of atomics."""
         assert trial.launch and other.launch
         arg, sums = self._described[address], []
         values = [self._content(each.outputs, address).view(dtype_of(arg.dtype)) for each in (trial, other)]
@@ -212,7 +212,7 @@ class ConfigTrials:
             """Configs that drop a remainder lose however many they are, and a tie goes to those that touch more."""
             regions = group[0].launch.regions if group[0].launch else ()
             touched = sum(np.count_nonzero(watch_of(each).having(Watch.LOADED | Watch.STORED)) for each in regions)
-            return touched > 0, not group[0].remainders, len(group), int(touched)
+            return bool(touched), not group[0].remainders, len(group), int(touched)
 
         judges = max(groups, key=standing, default=[])
         for trial in (trial for group in groups if group is not judges for trial in group):

@@ -83,7 +83,8 @@ def overrun(region: Region, access: int, sizes: Sizes) -> str | None:
                     ]
                     filling, beyond = ends[0][foreign[ends[0]]], np.setdiff1d(ends[1], ends[0])
                     if filling.size and strays[filling].all() and not (beyond.size and strays[beyond].all()):
-                        return f"the end of the view {name}, of shape {tuple(view.shape)}: {rounded} elements where it has {size}"
+                        edge = f"the end of the view {name}, of shape {tuple(view.shape)}"
+                        return f"{edge}: {rounded} elements where it has {size}"
     return None
 
 
@@ -118,7 +119,7 @@ def _prefixes(touched: Array, view: torch.Tensor) -> Iterator[tuple[torch.Tensor
     for each in [view] + [view.view(-1)] * (view.ndim > 1) if view.is_contiguous() else [view]:
         elements = elements_of(touched, each)
         for axis in range(each.ndim):
-            along = elements.any(tuple(other for other in range(each.ndim) if other != axis))
+            along = np.asarray(elements.any(tuple(other for other in range(each.ndim) if other != axis)))
             if 0 < (covered := int(along.sum())) < along.size and along[:covered].all():
                 yield each, axis, covered
 

@@ -14,8 +14,10 @@ _FILLS = (0x00, 0xFF, 0x7B, 0xFB)  # zero, a NaN, and a huge number of each sign
 
 
 def unset_in(region: Region) -> Array:
-    dtypes = {view.dtype for view in region.views.values()}
-    return np.any([unset_bytes(region.content, each) for each in dtypes] or [np.zeros(region.content.size, bool)], 0)
+    unset = np.zeros(region.content.size, bool)
+    for dtype in {view.dtype for view in region.views.values()}:
+        unset |= unset_bytes(region.content, dtype)
+    return unset
 
 
 def watch_of(region: Region) -> Watch:

@@ -92,7 +92,7 @@ class Region:
     def content(self) -> Bytes:
         """In place. Unlike `Tensor.numpy`, this leaves the storage resizable."""
         size = self.storage.nbytes()
-        memory = (ctypes.c_uint8 * size).from_address(self.storage.data_ptr()) if size else bytearray(1)
+        memory: Any = (ctypes.c_uint8 * size).from_address(self.storage.data_ptr()) if size else bytearray(1)
         return np.frombuffer(memory, np.uint8)[:size]
 
     @property
@@ -176,7 +176,7 @@ class EmulatedLaunch:
         let pass if very different contents of that memory give the same outputs.
         """
         if not math.prod(self.grid):
-            return
+            return None
         before = self.snapshot()
         try:
             try:

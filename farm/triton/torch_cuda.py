@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.utils._device
+import torch.utils.checkpoint
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from farm.records.device import Device
@@ -25,7 +26,7 @@ DEVICE = torch.device("cuda", 0)
 _LEAST_MS = 0.002  # between two events: torch's own operations are not timed, and scripts divide by times
 _EMPTY = frozenset(("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"))
 _LOCATED: dict[Any, Any] = {
-    torch.Tensor.device.__get__: DEVICE,  # type: ignore[attr-defined]
+    torch.Tensor.device.__get__: DEVICE,
     torch.Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
     torch.Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
     torch.Tensor.get_device: 0,
@@ -54,7 +55,7 @@ def exposed_storages() -> list[torch.UntypedStorage]:
 
 def suspended() -> contextlib.AbstractContextManager[Any]:
     """Within it, this thread sees tensors as they are."""
-    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
+    return torch._C.DisableTorchFunction()
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
@@ -179,6 +180,7 @@ def _queries(gpu: Gpu) -> dict[str, Any]:
 
     class Stream(_Scope):
         synchronize = wait_event = wait_stream = _ignored
+        is_capturing = _constant(False)
         query, device, device_index, cuda_stream, priority = _constant(True), DEVICE, 0, 0, 0
 
         def record_event(self, event: Event | None = None) -> Event:
@@ -274,10 +276,29 @@ def _patch_generator() -> None:
     torch.Generator = Meta("Generator", (real,), {})  # type: ignore[misc]
 
 
+def _patch_others() -> None:
+    vars(torch.cuda.nvtx).update({name: _constant(0) for name in ("range_push", "range_pop", "mark")})
+    answers = {"current_accelerator": torch.device("cuda"), "is_available": True, "device_count": 1}
+    answers |= {"current_device_index": 0, "current_stream": torch.cuda.current_stream()}
+    answers |= dict.fromkeys(("synchronize", "empty_cache", "set_device_index", "set_stream"))
+    vars(torch.accelerator).update({name: _constant(value) for name, value in answers.items()}, device_index=_Scope)
+    # A checkpoint compares devices that it saw within an operation, where the mode is off, with those seen outside.
+    checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
+    checks["default"] = lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype}
+    torch.serialization.register_package(0, _constant(None), _restored)
+
+
+def _restored(storage: Any, location: str) -> Any:
+    """For `torch.load`."""
+    _on_device[storage] = _type_of(location) == "cuda"
+    return storage if _type_of(location) in ("cpu", "cuda") else None
+
+
 def install(gpu: Gpu) -> None:
     """For good, in this thread and those that are started later. A real GPU is hidden from torch."""
     mode = _Mode(gpu)
     vars(torch.cuda).update(_queries(gpu))
+    _patch_others()
     torch.version.cuda = torch.version.cuda or "12.8"  # libraries tell NVIDIA's GPUs from others by it
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # `torch.compile` would generate code for the device that it is shown
     _patch_autocast()

@@ -28,7 +28,7 @@ class Watch:
 
     def having(self, flags: int) -> npt.NDArray[np.bool_]:
         """For each byte, whether it has any of them."""
-        return np.not_equal(self.flags & flags, 0)
+        return (self.flags & flags).astype(np.bool_)
 
     def line_of(self, access: str) -> int:
         """The PTX line of the first access of this kind, or 0."""

@@ -132,11 +132,17 @@ def vllm_fused_moe():
             a.new_empty(tokens, top, n),
             (torch.tensor(each).int().cuda() for each in (slots, owners, [len(slots)])),
         )
-        given = dict(a_ptr=a, b_ptr=b, c_ptr=c, topk_weights_ptr=weights, sorted_token_ids_ptr=sorted_ids)
-        given |= dict(expert_ids_ptr=ids, num_tokens_post_padded_ptr=count, num_valid_tokens=tokens * top)
-        given |= dict(N=n, K=k, EM=len(slots), stride_am=k, stride_ak=1, stride_cm=n, stride_cn=1)
-        given |= dict(stride_be=n * k, stride_bn=k, stride_bk=1, top_k=top, compute_type=tl.bfloat16)
-        given |= dict(BLOCK_SIZE_M=rows, BLOCK_SIZE_N=32, BLOCK_SIZE_K=32, GROUP_SIZE_M=2, MUL_ROUTED_WEIGHT=True)
+        given = {"a_ptr": a, "b_ptr": b, "c_ptr": c, "topk_weights_ptr": weights, "sorted_token_ids_ptr": sorted_ids}
+        given |= {"expert_ids_ptr": ids, "num_tokens_post_padded_ptr": count, "num_valid_tokens": tokens * top}
+        given |= {"N": n, "K": k, "EM": len(slots), "stride_am": k, "stride_ak": 1, "stride_cm": n, "stride_cn": 1}
+        given |= {"stride_be": n * k, "stride_bn": k, "stride_bk": 1, "top_k": top, "compute_type": tl.bfloat16}
+        given |= {
+            "BLOCK_SIZE_M": rows,
+            "BLOCK_SIZE_N": 32,
+            "BLOCK_SIZE_K": 32,
+            "GROUP_SIZE_M": 2,
+            "MUL_ROUTED_WEIGHT": True,
+        }
         unused = {
             name: None if name.endswith(("_ptr", "_desc")) else int(name == "SPLIT_K") for name in kernel.arg_names
         }

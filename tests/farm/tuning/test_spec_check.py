@@ -8,13 +8,13 @@ def statuses(report):
 
 
 def test_each_config_of_a_cuda_kernel_is_judged_on_the_emulator(project):
-    spec = project.spec("checked.cu", **LAUNCH, params={"MODE": [0, 1, 3], "THREADS": [64, 2048]})
+    spec = project.spec("checked.cu", **LAUNCH, params={"MODE": [0, 1, 3, 4], "THREADS": [64]})
     report = project.json("check", spec, status=1)
     assert statuses(report) == {
         (0, 64): ("ok", None),
         (1, 64): ("fault", "bounds"),
-        **dict.fromkeys([(0, 2048), (1, 2048)], ("does_not_fit", None)),
-        **dict.fromkeys([(3, 64), (3, 2048)], ("excluded", None)),
+        (3, 64): ("excluded", None),
+        (4, 64): ("does_not_fit", None),
     }
     (fault,) = (each for each in report["checks"] if each["status"] == "fault")
     assert (fault["device"], fault["file"], fault["line"]) == ("emulator:sm_80", str(project.folder / "checked.cu"), 6)

@@ -1,11 +1,13 @@
 """What scripts do around their kernels. Every assertion also holds with a real GPU."""
 
+import io
 import threading
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+from torch.utils.checkpoint import checkpoint
 
 DEVICE = triton.runtime.driver.active.get_active_torch_device()
 
@@ -76,6 +78,9 @@ with torch.autocast("cuda"):
 loss.backward()
 assert layer.bias.grad.is_cuda and (layer.bias.grad == 2).all()
 optimizer.step()
+checkpoint(layer, torch.ones(1, 4, device="cuda"), use_reentrant=False).sum().backward()
+torch.save(layer.bias.detach(), saved := io.BytesIO())
+assert torch.load(io.BytesIO(saved.getvalue()), map_location="cuda").is_cuda
 
 with torch.device("cuda"):
     rows = [torch.full((5,), float(at)) for at in range(3)]
