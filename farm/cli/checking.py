@@ -69,7 +69,7 @@ def _check_script(path: Path, arguments: list[str], devices: list[str], configs:
     from farm.targets.selection import arch_to_check
     from farm.triton.script import require_triton
 
-    first, *others = dict.fromkeys(map(arch_to_check, devices or [chosen_device(None)]))
+    first, *others = dict.fromkeys([arch_to_check(each) for each in devices] or [arch_to_check(chosen_device(None))])
     if not others:
         require_triton("checking a script")
         from farm.triton.checking import check_script

@@ -9,6 +9,7 @@ from typing import NamedTuple
 _FILE = re.compile(r'^\s*\.file\s+(\d+)\s+"([^"]*)"', re.MULTILINE)
 _LOC = re.compile(r"\s*\.loc\s+(\d+)\s+(\d+)(.*)")
 _INLINED = re.compile(r"inlined_at\s+(\d+)\s+(\d+)|@\[\s*(\S+?):(\d+)")
+_ASSEMBLY = re.compile(r"// begin inline asm.*?// end inline asm", re.DOTALL)
 _FAULT = re.compile(r"PTX line (\d+)[,:] (.*)", re.DOTALL)
 
 
@@ -28,7 +29,10 @@ class SourceLines:
 
     def __init__(self, ptx: str, own: Callable[[str], str | None], fallback: Place | None = None) -> None:
         self._files = {number: own(path) for number, path in _FILE.findall(ptx)}
+        self._by_name = {os.path.basename(path): own(path) for _, path in _FILE.findall(ptx)}
         self._fallback = [fallback] if fallback else []
+        # Within inline assembly, LLVM counts on from the statement's line as if the assembly stood there in the source.
+        ptx = _ASSEMBLY.sub(lambda match: "\n" * match[0].count("\n"), ptx)
         matches = ((number, _LOC.match(text)) for number, text in enumerate(ptx.split("\n"), 1))
         self._directives = [(number, match) for number, match in matches if match and match[2] != "0"]
 
@@ -38,11 +42,9 @@ class SourceLines:
             return self._fallback
         file, line, rest = self._directives[at - 1][1].groups()
         # LLVM's comment has the whole chain of calls, by the files' names alone.
-        paths = [*filter(None, self._files.values()), *(each.file for each in self._fallback)]
-        by_name = {os.path.basename(path): path for path in paths}
         chain = [(self._files.get(file), line)]
         for number, its_line, name, named_line in _INLINED.findall(rest):
-            chain.append((self._files.get(number) or by_name.get(os.path.basename(name)), its_line or named_line))
+            chain.append((self._files.get(number) or self._by_name.get(os.path.basename(name)), its_line or named_line))
         return [Place(path, int(line)) for path, line in dict.fromkeys(chain) if path] or self._fallback
 
     def located(self, message: str) -> tuple[str, list[Place]]:

@@ -154,9 +154,11 @@ class EmulatedLaunch:
 
     @functools.cached_property
     def _lines(self) -> SourceLines:
-        library = os.path.dirname(triton.__file__) + os.sep
+        library, definition = os.path.dirname(triton.__file__) + os.sep, definition_of(self.function)
+        # Triton's cache may give the PTX of the same source in another file.
+        own = dict.fromkeys(re.findall(r'\.file\s+1\s+"([^"]*)"', self.binary.ptx), definition.file)
         return SourceLines(
-            self.binary.ptx, lambda path: None if path.startswith(library) else path, definition_of(self.function)
+            self.binary.ptx, lambda path: own.get(path, None if path.startswith(library) else path), definition
         )
 
     def fault(self, kind: str, reason: str, ptx_line: int = 0) -> LaunchFaultError:

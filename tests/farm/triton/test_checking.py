@@ -22,6 +22,7 @@ def statuses(report, *names):
 def test_one_planted_bug_of_each_kind_is_found_and_the_twins_of_the_rest_pass(project):
     names = random.Random(0).sample(sorted(KINDS), len(KINDS))
     faulty = list({KINDS[name]: name for name in names if KINDS[name] != "deadlock"}.values())
+    faulty += {"load_without_mask"} - set(faulty)  # its line is in an inlined function
     sound = [name for name in names if name not in faulty][:4]
     done = project.farm("check", SCRIPT, "--json", "--", *faulty, *(f"{name}:sound" for name in sound), status=1)
     report = json.loads(done.stdout)
