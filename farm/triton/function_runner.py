@@ -44,7 +44,7 @@ class _Estimated(Loaded):
         try:
             self._driver.run(launch)
         except LaunchFaultError as fault:
-            raise CandidateError(_STATUSES.get(fault.kind, "crash"), str(fault)) from None
+            raise CandidateError(_STATUSES.get(fault.finding.kind, "crash"), str(fault)) from None
         except NotEmulatedError as error:
             raise CandidateError("launch_error", str(error)) from None
         finally:

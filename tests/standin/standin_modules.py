@@ -28,6 +28,7 @@ from standin_state import (
     unsafe,
 )
 
+from farm.records.job import Build
 from farm.targets.triton.toolchain import resources_of
 from ptxopt.emulator.architectures import ARCHITECTURES
 from ptxopt.emulator.errors import KernelFaultError, LaunchError, UnsupportedError
@@ -54,7 +55,10 @@ def _runs_here(built):
 def _cubins():
     """Each with its PTX, its resources and what it was built for: those of the farm's builds, and then Triton's own."""
     for path in (default_folder() / "builds").glob("[0-9a-f]" * 32):
-        build = pickle.loads(path.read_bytes()[32:])
+        body = path.read_bytes()[32:]
+        # The compilers keep other things there too.
+        if not body.startswith(pickle.PROTO) or not isinstance(build := pickle.loads(body), Build):
+            continue
         for files in (each for each in (build.files, build.support) if "kernel.cubin" in each):
             yield files["kernel.cubin"], files["kernel.ptx"], build.resources, build.command
     for path in Path(os.environ.get("TRITON_CACHE_DIR") or Path.home() / ".triton/cache").glob("*/*.cubin"):
