@@ -21,7 +21,12 @@ from farm.workers.buffers import GUARD_BYTES
 from farm.workers.runner import HostCheckedRunner, Loaded
 from farm.workers.sandbox import child
 
-_STATUSES: Mapping[str, Status] = {"race": "wrong_result", "launch": "launch_error"}  # by the kind of a fault
+# By the kind of a fault. Any other is a crash.
+_STATUSES: Mapping[str | None, Status] = {
+    "race": "wrong_result",
+    "uninitialised": "wrong_result",
+    "launch": "launch_error",
+}
 _LONGEST_LAUNCH_S = 600.0
 
 
