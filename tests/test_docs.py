@@ -19,7 +19,7 @@ def name_of(page):
 
 def outline(line):
     """Without what varies between machines and runs: the device's name, the config, and the numbers."""
-    line = re.sub(r" on (?!\d).*?(?=: |$)", " on DEVICE", line.strip())
+    line = re.sub(r" on (?!\d).*?(?=: |$)", " on DEVICE", line.strip()).replace("finalists", "finalist")
     return " ".join(re.sub(r"\S+=\S+|-?\d[\d,.]*(e-?\d+)?( [num]?s\b)?", "#", line).split())
 
 
