@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from kernelgen.derive.structure import is_dense_along, names
+from kernelgen.derive.structure import aligned_run, is_dense_along, names
 from kernelgen.expr.dtypes import size_of
-from kernelgen.expr.nodes import Var
+from kernelgen.expr.nodes import Expr, Var
 from kernelgen.schedule.loops import bind, fuse, reorder, split, unroll, vectorize
 from kernelgen.schedule.steps import Recorder
 from kernelgen.schedule.storage import compute_at, layout
@@ -13,6 +13,12 @@ from kernelgen.schedule.storage import compute_at, layout
 def is_dense_in_depth(do: Recorder, packed: str, depth: Sequence[Var]) -> bool:
     formula = do.state[packed].formula
     return depth[-1] in formula.axes and is_dense_along(formula.body, depth[-1:])
+
+
+def lies_along_depth(operand: Expr, across: Sequence[Var], depth: Sequence[Var]) -> bool:
+    """Whether it is better copied in runs along the depth than across it."""
+    along, other = aligned_run(operand, depth), aligned_run(operand, across)
+    return along > other or (along == other and (along > 1 or is_dense_along(operand, depth)))
 
 
 def fetch(
@@ -24,11 +30,11 @@ def fetch(
     others = names(axis for axis in formula.axes if axis not in tile)
     do(reorder, packed, *others, *names(tile))
     do(layout, packed)
-    is_dense = is_dense_along(formula.body, tile[-1:])
-    if not is_dense and is_dense_along(formula.body, tile[:1]):
+    is_dense, run = is_dense_along(formula.body, tile[-1:]), aligned_run(formula.body, tile[-1:])
+    if not is_dense and run == 1 and is_dense_along(formula.body, tile[:1]):
         tile.reverse()
         do(reorder, packed, *names(tile))
-    lanes = 16 // size_of(formula.buffer.dtype) if is_dense else 1
+    lanes = 16 // size_of(formula.buffer.dtype) if is_dense and run == 1 else run
     while lanes > 1 and (tile[-1].extent % lanes or across.extent * depth.extent < threads * lanes):
         lanes //= 2
     turn, within = do(split, packed, do(fuse, packed, *others, *names(tile)), threads * lanes)

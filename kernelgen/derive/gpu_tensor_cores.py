@@ -7,7 +7,7 @@ epilogue's results then go through shared memory, so that they can be stored in 
 from dataclasses import dataclass
 
 from kernelgen.compute.operator import Formula
-from kernelgen.derive.gpu_fetch import fetch, is_dense_in_depth
+from kernelgen.derive.gpu_fetch import fetch, lies_along_depth
 from kernelgen.derive.knobs import Knobs, up_to
 from kernelgen.derive.placement import Loops, fused_loops
 from kernelgen.derive.structure import moving, names, tiling_of, volume
@@ -62,6 +62,7 @@ class _Sizes:
     warp_columns: int
     depth: int
     stages: int
+    interleaved: tuple[bool, bool] = (False, False)  # the rows, and the columns: see `kernelgen.lower.tensor_cores`
 
     @property
     def rows(self) -> int:
@@ -80,6 +81,17 @@ def _power_of_two(number: int, least: int, most: int) -> int:
     return max(least, min(most, 1 << (number - 1).bit_length()))
 
 
+def _transposed(formula: Formula) -> tuple[bool, bool]:
+    """For the rows and for the columns, whether their operand's tile is kept with the depth first."""
+    rows, columns = (
+        not lies_along_depth(narrowed(part) or part, side, formula.reduce_axes)
+        for side in tiling_of(formula)
+        for part in operands(formula)
+        if not part.variables.isdisjoint(side)
+    )
+    return rows, columns
+
+
 def _sizes(knobs: Knobs, gpu: Gpu, formula: Formula, size: int, result_size: int) -> _Sizes:
     def choose(name: str, usual: int, enough: float, values: tuple[int, ...]) -> int:
         return _power_of_two(knobs.choose(name, usual, up_to(enough, values)), values[0], values[-1])
@@ -87,16 +99,19 @@ def _sizes(knobs: Knobs, gpu: Gpu, formula: Formula, size: int, result_size: int
     height, width = map(volume, tiling_of(formula))
     side = 64 if volume(formula.axes) >= 128 * 128 * gpu.multiprocessors else 32
     total, step = volume(formula.reduce_axes), DEPTH_BYTES // size
+    interleaved = _transposed(formula) if size == 1 else (False, False)
+    widths = (16, 32, 64) if interleaved[1] else (8, 16, 32, 64)
     sizes = _Sizes(
         choose("ROW_WARPS", 1 + (height > 16), height / 16, (1, 2, 4)),
         choose("COLUMN_WARPS", 1 + (width > 16), width / 8, (1, 2, 4)),
         choose("WARP_ROWS", _power_of_two(-(-height // 2), 16, side), height, (16, 32, 64)),
-        choose("WARP_COLUMNS", _power_of_two(-(-width // 2), 8, side), width, (8, 16, 32, 64)),
+        choose("WARP_COLUMNS", _power_of_two(-(-width // 2), widths[0], side), width, widths),
         choose("DEPTH", step * (1 + (total > step)), total, (step, 2 * step, 4 * step)),
         max(
             1,
             min(5, knobs.choose("STAGES", 3, (2, 3, 4, 5)) if gpu.capability >= 80 else knobs.choose("STAGES", 2, [1])),
         ),
+        interleaved,
     )
     knobs.require("$ROW_WARPS * $COLUMN_WARPS * ($WARP_ROWS * $WARP_COLUMNS + 32 * 96) <= 65536")
     knobs.require(
@@ -124,13 +139,15 @@ def _blocks(do: Recorder, stage: str, loops: Loops, sizes: _Sizes) -> tuple[list
 def _by_lanes(do: Recorder, stage: str, rows: str, columns: str, sizes: _Sizes) -> tuple[list[str], list[str]]:
     """As the instruction shares a tile out: the loops that pick a thread, and those over its elements."""
     sides = []
-    for loop, factors in ((rows, (sizes.warp_rows, 16, 8)), (columns, (sizes.warp_columns, 8, 2))):
+    of_rows, of_columns = (16, 2) if sizes.interleaved[0] else (16, 8), (16, 4) if sizes.interleaved[1] else (8, 2)
+    for loop, factors in ((rows, (sizes.warp_rows, *of_rows)), (columns, (sizes.warp_columns, *of_columns))):
         parts = []
         for factor in factors:
             outer, loop = do(split, stage, loop, factor)
             parts.append(outer)
         sides.append([*parts, loop])
     (row_warp, row_tile, half, group), (column_warp, column_tile, pair, column) = sides
+    half, group = (group, half) if sizes.interleaved[0] else (half, group)
     threads, elements = [row_warp, column_warp, group, pair], [row_tile, column_tile, half, column]
     do(reorder, stage, *threads, *elements)
     return threads, elements
@@ -175,16 +192,14 @@ def schedule_tensor_cores(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, tile:
     for loop in elements[:-1]:
         do(unroll, result, loop)
     do(vectorize, result, elements[-1])
-    do(
-        pad_rows,
-        result,
-        16
-        // result_size
-        * (2 if result_size >= 4 and sizes.rows * (sizes.columns * result_size + 32) <= gpu.shared_bytes else 1),
-    )
+    # Each group of four lanes starts in the bank after the last of the group before.
+    gap = min(64, 8 * result_size << sizes.interleaved[1]) >> sizes.interleaved[0]
+    fits = sizes.rows * (sizes.columns * result_size + gap) <= gpu.shared_bytes
+    do(pad_rows, result, max(16, gap * fits) // result_size)
     do(keep_whole, result)
     do(compute_at, result, head, block)
 
+    transposed = _transposed(formula)
     blocks, rows, columns = _blocks(do, tile, fused_loops(do, tile, places), sizes)
     turn, depth = do(split, tile, do(fuse, tile, *names(formula.reduce_axes)), sizes.depth)
     do(layout, tile)
@@ -193,11 +208,13 @@ def schedule_tensor_cores(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, tile:
     for at, part in enumerate(operands(formula)):
         (across,) = (axis for axis in formula.axes[-2:] if axis in part.variables)
         packed = do(pack, tile, at, "shared", True)
-        # Only 16-bit elements can be transposed as they are loaded from shared memory.
-        is_depth_last = size_of(dtype) == 1 or is_dense_in_depth(do, packed, formula.reduce_axes)
+        is_depth_last = not transposed[across is formula.axes[-1]]
         fetch(do, packed, across, formula.reduce_axes[-1], is_depth_last, sizes.threads, (tile, turn))
         do(swizzle, packed)
     threads, elements = _by_lanes(do, tile, rows, columns, sizes)
+    if sizes.interleaved[1]:
+        column, parity = do(split, tile, elements[-1], 2)
+        elements[-2:] = parity, elements[-2], column
     do(layout, tile)
     step, depth = do(split, tile, depth, instruction)
     do(reorder, tile, *blocks, *threads, turn, step, *elements, depth)

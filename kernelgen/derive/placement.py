@@ -35,7 +35,7 @@ def _reads_of(state: State, name: str) -> list[Load]:
 
 
 def can_inline(state: State, name: str) -> bool:
-    if (formula := state[name].formula).reducer or name in state.arguments:
+    if (formula := state[name].formula).reducer or name in state.arguments or state[name].scope == "global":
         return False
     around = len(list(walk(*(reader.formula.body for reader in state.readers(name)))))
     return len(_reads_of(state, name)) * len(list(walk(formula.body))) + around <= _LARGEST_BODY

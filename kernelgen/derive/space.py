@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from kernelgen.compute.operator import Formula, Operator
 from kernelgen.derive import cpu_contraction, cpu_rows, gpu_contraction, gpu_rows
+from kernelgen.derive.gpu_alignment import align_operands
 from kernelgen.derive.knobs import Knobs, Value
 from kernelgen.derive.placement import inline_producers, share_out_reductions
 from kernelgen.derive.recomputation import often_repeated
@@ -56,10 +57,12 @@ def _on_a_cpu(do: Recorder, knobs: Knobs, cpu: Cpu, apart: set[str]) -> None:
 def _on_a_gpu(do: Recorder, knobs: Knobs, gpu: Gpu, apart: set[str], may_tile: bool) -> None:
     state, units = do.state, gpu.multiprocessors
     apart |= inline_producers(do, knobs) | share_out_reductions(do, knobs, (4 * units, 8192), (512 * units, 64))
-    for name in [name for name, stage in state.stages.items() if is_contraction(stage.formula)]:
-        its = knobs if name == list(state.stages)[-1] else knobs.of(name)
-        apart |= {gpu_contraction.split_depth(do, its, gpu, name) or ""}
     done: set[str] = set()
+    contractions = [name for name, stage in state.stages.items() if is_contraction(stage.formula)]
+    for name in contractions:
+        its = knobs if name == list(state.stages)[-1] else knobs.of(name)
+        done |= align_operands(do, knobs if name == contractions[-1] else its, gpu, name)
+        apart |= {gpu_contraction.split_depth(do, its, gpu, name) or "", *done}
     is_first = True
     while head := _next_head(state, done):
         if anchor := _anchor(state, head, is_contraction):

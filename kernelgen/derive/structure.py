@@ -1,14 +1,14 @@
 """What the rules want to know of a formula: its reuse, its cost, and which way its reads run through memory."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kernelgen.compute.operator import Formula
 from kernelgen.expr.division import floordiv, mod, recombined
 from kernelgen.expr.dtypes import BOOL, INDEX, size_of
 from kernelgen.expr.facts import NO_FACTS
-from kernelgen.expr.nodes import ZERO, Expr, Load, Op, Var, loads_in, stride_of, walk, weighted
+from kernelgen.expr.nodes import ZERO, Expr, Load, Op, Var, is_multiple, loads_in, stride_of, walk, weighted
 from kernelgen.expr.simplify import substitute
 from kernelgen.schedule.state import State
 from kernelgen.schedule.storage import operands
@@ -42,12 +42,36 @@ def widest(*bodies: Expr) -> int:
     return max((size_of(node.dtype) for node in walk(*bodies) if node.dtype not in (INDEX, BOOL)), default=4)
 
 
+def _unfused(axes: Sequence[Var], fused: Expr) -> dict[Var, Expr]:
+    return {axis: mod(floordiv(fused, volume(axes[at + 1 :])), axis.extent) for at, axis in enumerate(axes)}
+
+
+def _offset(element: Load, values: Mapping[Var, Expr]) -> Expr:
+    offset = weighted((at, math.prod(element.buffer.shape[axis + 1 :])) for axis, at in enumerate(element.indices))
+    return recombined(substitute(offset, values), NO_FACTS)
+
+
 def stride_along(element: Load, axes: Sequence[Var]) -> int | None:
     """In elements, for one step of these axes fused into one. None if it varies."""
-    shape, fused = element.buffer.shape, Var("fused:", volume(axes))
-    offset = weighted((at, math.prod(shape[axis + 1 :])) for axis, at in enumerate(element.indices))
-    values = {axis: mod(floordiv(fused, volume(axes[at + 1 :])), axis.extent) for at, axis in enumerate(axes)}
-    return stride_of(recombined(substitute(offset, values), NO_FACTS), fused)
+    fused = Var("fused:", volume(axes))
+    return stride_of(_offset(element, _unfused(axes, fused)), fused)
+
+
+def aligned_run(expr: Expr, axes: Sequence[Var]) -> int:
+    """How many steps of these axes, fused into one, each load can take as one aligned access under one condition."""
+    tests = [node.args[0] for node in walk(expr) if isinstance(node, Op) and node.name == "select"]
+    loads = [each for each in loads_in(expr) if not each.variables.isdisjoint(axes)]
+    run = math.gcd(volume(axes), 16 // max(size_of(each.dtype) for each in (expr, *loads)))
+    while run > 1:
+        lane = Var("lane:", run)
+        values = _unfused(axes, Var("run:", volume(axes) // run) * run + lane)
+        offsets = [offset for each in loads if lane in (offset := _offset(each, values)).variables]
+        if all(stride_of(at, lane) == 1 and is_multiple(at - lane, run) for at in offsets) and all(
+            test.buffers or lane not in substitute(test, values).variables for test in tests
+        ):
+            break
+        run //= 2
+    return run
 
 
 def is_dense_along(expr: Expr, axes: Sequence[Var]) -> bool:

@@ -93,7 +93,7 @@ def _block_threads(state: State, stage: Stage) -> set[str]:
 def _nest(state: State, stage: Stage, nests: Mapping[str, Nest], readers: Sequence[Nest]) -> Nest:
     formula, scope = stage.formula, legality.scope_of(state, stage)
     outer = _outer_levels(stage, nests, readers)
-    if stage.name in state.arguments:
+    if stage.name in state.arguments or (stage.is_whole and not outer):
         needed = [(Window(ZERO, size), Interval(0, size - 1)) for size in formula.buffer.shape]
     else:
         needed = _needed(stage, outer, scope, readers)

@@ -3,8 +3,13 @@
 In the instruction, lane 4 g + t holds the results of rows g and g + 8, in columns 2 t and 2 t + 1. So the stage's three
 innermost loops must be those two rows, those two columns, and the depth. One operand may then depend on g and the row,
 and the other on t and the column. Any loops between these and the tensorized loop run over such tiles.
+
+ldmatrix transposes only pairs of bytes, so from an 8-bit operand that is contiguous across the depth a lane gets two
+neighbouring rows or columns. Those must be interleaved: the instruction's rows g and g + 8 are rows 2 g and 2 g + 1,
+and of two tiles, one has the even columns of 16 and the other the odd ones.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 from kernelgen.errors import ScheduleError
@@ -77,7 +82,7 @@ class _Tile:
         return ScheduleError(f"{self._name} cannot be tensorized: {reason}")
 
     def _is_transposed(self, operand: Load, across: Mapping[Var, int]) -> bool:
-        """ldmatrix reads runs of 16 bytes: along the depth or, for 16-bit elements, across it."""
+        """ldmatrix reads runs of 16 bytes: along the depth, or across it with these strides."""
         run, (*outer, last) = 16 // size_of(operand.dtype), operand.indices
         for is_transposed, strides in ((False, {self._depth: 1}), (True, across)):
             start = substitute(last, dict.fromkeys(strides, ZERO))
@@ -89,7 +94,7 @@ class _Tile:
                 is_dense
                 and is_multiple(start, run)
                 and operand.buffer.shape[-1] % run == 0
-                and (run == 8 or not is_transposed)
+                and (not is_transposed or math.prod(var.extent for var in across) == run)
             ):
                 return is_transposed
         raise self._refusal(f"{operand.buffer.name} is not read in aligned runs of 16 bytes")
@@ -99,20 +104,35 @@ class _Tile:
         buffer = Buffer(f"{self._name}.{side}", "uint32", (*(var.extent for var in tiles), registers), "local")
         return tiles, load(buffer, [*tiles, 0])
 
+    def _load_bytes(self, operand: Load, across: Mapping[Var, int], first: Load, side: str) -> Stmt:
+        """Lane 4 g + t needs depths 4 t to 4 t + 3, and gets two of them from each of two matrices.
+
+        Where t is 2 or 3 the matrices change roles, so that the eight lines of each lie in different banks.
+        """
+        line, matrix = mod(self._thread, 8), mod(floordiv(self._thread, 8), 4)
+        depth = floordiv(matrix, 2) * 16 + floordiv(line, 2) * 4 + mod(matrix + floordiv(line, 4), 2) * 2 + mod(line, 2)
+        place = {**dict.fromkeys(across, ZERO), self._warp: floordiv(self._thread, WARP), self._depth: depth}
+        return Call(f"load_bytes {side}", (_address(operand, place), mod(floordiv(self._thread, 2), 2)), (first,))
+
     def statements(self) -> tuple[list[Buffer], list[Stmt]]:
         """The fragments, and three statements: they load those of the rows and of the columns, and multiply them."""
-        lane, half = mod(self._thread, WARP), self._depth.extent // 2
+        lane, half, has_bytes = mod(self._thread, WARP), self._depth.extent // 2, size_of(self._a.dtype) == 1
         line, matrix, warp = mod(lane, 8), floordiv(lane, 8), {self._warp: floordiv(self._thread, WARP)}
         tiles, rows = self._fragments(self._a, "rows", 4)
-        turned = self._is_transposed(self._a, {_GROUP: 1})
+        strides = {self._row: 1, _GROUP: 2} if has_bytes else {_GROUP: 1}
+        turned = self._is_transposed(self._a, strides)
         depth = floordiv(matrix, 2) * half + (line if turned else 0)
         place = {**warp, _GROUP: ZERO if turned else line, self._row: mod(matrix, 2), self._depth: depth}
         load_rows = _unrolled(
-            tiles, Call("load_matrices", (_address(self._a, place), const(4), const(turned)), (rows,))
+            tiles,
+            self._load_bytes(self._a, strides, rows, "rows")
+            if turned and has_bytes
+            else Call("load_matrices", (_address(self._a, place), const(4), const(turned)), (rows,)),
         )
 
         tiles, columns = self._fragments(self._b, "columns", 2)
-        turned, across = self._is_transposed(self._b, {_PAIR: 2, self._column: 1}), line
+        strides = {_PAIR: 4, self._column: 2, tiles[-1]: 1} if has_bytes and tiles else {_PAIR: 2, self._column: 1}
+        turned, across = self._is_transposed(self._b, strides), line
         depth, across = mod(matrix, 2) * half + (line if turned else 0), ZERO if turned else line
         place = {**warp, _PAIR: floordiv(across, 2), self._column: mod(across, 2), self._depth: depth}
         first, count = columns, 2
@@ -121,7 +141,10 @@ class _Tile:
             place[last] = tiles[-1] * 2 + floordiv(matrix, 2)
             first = load(columns.buffer, [*tiles[:-1], tiles[-1] * 2, 0])
         load_columns = _unrolled(
-            tiles, Call("load_matrices", (_address(self._b, place), const(count), const(turned)), (first,))
+            tiles,
+            self._load_bytes(self._b, strides, first, "columns")
+            if turned and has_bytes
+            else Call("load_matrices", (_address(self._b, place), const(count), const(turned)), (first,)),
         )
 
         corners = ({self._row: const(at // 2), self._column: const(at % 2)} for at in range(4))

@@ -19,7 +19,7 @@ from kernelgen.expr.nodes import (
     load,
     stride_of,
 )
-from kernelgen.expr.simplify import replaced, substitute
+from kernelgen.expr.simplify import replace_loads, replaced, select, substitute
 from kernelgen.expr.windows import always
 from kernelgen.ir.statements import Attr, Call, For, If, Program, Stmt, Store, allocating, guarded, seq, when
 from kernelgen.ir.walk import map_children, reads_of, writes_of
@@ -29,11 +29,11 @@ ALIGNMENT = 16  # of every buffer, in bytes
 
 def _is_wide(element: Load, var: Var) -> bool:
     index, nbytes = element.indices[0], var.extent * size_of(element.dtype)
-    is_aligned = stride_of(index, var) == 1 and is_multiple(index - var, var.extent) and not index.buffers
+    is_aligned = stride_of(index, var) == 1 and is_multiple(index - var, var.extent)
     return is_aligned and nbytes in (4, 8, ALIGNMENT) and element.buffer.scope != "local"
 
 
-def _as_copy(value: Expr) -> Load | None:
+def as_copy(value: Expr) -> Load | None:
     """The value as one masked load."""
     match value:
         case Load():
@@ -46,7 +46,9 @@ def _as_copy(value: Expr) -> Load | None:
 def _copy(target: Load, source: Load, is_asynchronous: bool) -> Stmt:
     scopes = (target.buffer.scope, source.buffer.scope)
     if is_asynchronous and scopes == ("shared", "global") and target.lanes * size_of(target.dtype) in (4, 8, ALIGNMENT):
-        return Call("copy_asynchronously", (source,), (target,))
+        # The address is worked out even where the mask is false, so a gather's own loads need the mask too.
+        index = replace_loads(source.indices[0], lambda each: select(source.mask, each, const(0, each.dtype)))
+        return Call("copy_asynchronously", (Load(source.buffer, (index,), source.mask),), (target,))
     return Store(target, source)
 
 
@@ -83,7 +85,7 @@ def _widened(loop: For, store: Store, is_asynchronous: bool) -> Stmt:
     def wide(element: Load, mask: Expr = TRUE) -> Load:
         return Load(element.buffer, (substitute(element.indices[0], lanes),), mask)
 
-    source = _as_copy(store.value)
+    source = as_copy(store.value)
     if source and _is_wide(target, var) and _is_wide(source, var) and var not in source.mask.variables:
         return _copy(wide(target), wide(source, source.mask), is_asynchronous)
     loads = _wide_loads(store.value, var)
@@ -108,7 +110,7 @@ def _widened(loop: For, store: Store, is_asynchronous: bool) -> Stmt:
 
 
 def _scalar(store: Store, is_asynchronous: bool) -> Stmt:
-    source = _as_copy(store.value) if is_asynchronous else None
+    source = as_copy(store.value) if is_asynchronous else None
     return copy if source and isinstance(copy := _copy(store.target, source, True), Call) else store
 
 
@@ -117,7 +119,7 @@ def _vector_loop(loop: For, is_asynchronous: bool) -> Stmt:
     one_by_one = dataclasses.replace(loop, kind="unrolled", body=_visit(loop.body, is_asynchronous))
     if not isinstance(body, Store) or loop.start is not ZERO:
         return one_by_one
-    source = _as_copy(body.value)
+    source = as_copy(body.value)
     if (
         is_asynchronous
         and source

@@ -83,6 +83,11 @@ class _CudaWriter(GpuWriter):
                     call.name, f"kg_load_{count}_matrices{'_transposed' * turned}", count, turned
                 )
                 self.line(f"{helper}({self.address(target)}, {self._stepped_address(row)});")
+            case Call("load_bytes rows" | "load_bytes columns", (Op("address", (Load() as row,)), swaps), (target,)):
+                side = call.name.split()[1]
+                loader = self.prelude.need("load_matrices", "kg_load_4_matrices_transposed", 4, 1)
+                helper = self.prelude.need("load_bytes", f"kg_load_{side}_of_bytes", loader, side)
+                self.line(f"{helper}({self.address(target)}, {self._stepped_address(row)}, {self.value(swaps)});")
             case Call(name, (Op("address", (Load() as a,)), Op("address", (Load() as b,)), *_)) if name.startswith(
                 "mma"
             ):

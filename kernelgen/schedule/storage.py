@@ -125,6 +125,20 @@ def _zero_unless(condition: Expr, value: Expr) -> Expr:
     return select(condition, value, const(0, value.dtype))
 
 
+def _is_zero_unless(state: State, condition: Expr, value: Expr) -> bool:
+    """Whether it reads a stage's own padding wherever the condition fails."""
+    match value:
+        case Op("cast", (inner,)):
+            return _is_zero_unless(state, condition, inner)
+        case Op("select", (_, inner, other)) if other is const(0, value.dtype):
+            return _is_zero_unless(state, condition, inner)
+        case Load(buffer, indices) if buffer.name in state.stages and not (its := state[buffer.name].formula).reducer:
+            match substitute(its.body, dict(zip(its.axes, indices, strict=True))):
+                case Op("select", (test, _, other)):
+                    return test is condition and other is const(0, value.dtype)
+    return False
+
+
 def layout_reduction(state: State, stage: str) -> None:
     """Make its reduction loops its reduction axes, for `pack` to use. In a sum of products the padding is zeros."""
     old, formula = state[stage], state[stage].formula
@@ -135,7 +149,11 @@ def layout_reduction(state: State, stage: str) -> None:
     match body := select(unfolded.reduce_guard, body, identity):
         case Op("select", (valid, Op("mul", (a, b)), other)) if other is identity and formula.reducer == "add":
             if not valid.buffers and valid.variables.intersection(formula.axes) <= a.variables & b.variables:
-                body = make("mul", _zero_unless(valid, a), _zero_unless(valid, b))
+                a, b = (
+                    kept_in_bounds(each) if _is_zero_unless(state, valid, each) else _zero_unless(valid, each)
+                    for each in (a, b)
+                )
+                body = make("mul", a, b)
     axes = tuple(unfolded.loops[loop.name] for loop in old.loops if loop.reduces)
     new = dataclasses.replace(formula, body=body, reduce_axes=axes)
     state.change(stage, formula=new, relations=old.relations_of(reduces=False))
