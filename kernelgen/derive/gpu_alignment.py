@@ -94,7 +94,7 @@ def _repacking(formula: Formula, parts: Sequence[_Operand], depth: list[Var]) ->
 
 
 def _is_worth_it(plan: _Plan, direct: _Plan) -> bool:
-    """Where copies are asynchronous anyway it is not. Single elements cost most in a window, with its index arithmetic."""
+    """Only if it spares copies of single elements. Those of a window cost most, for their index arithmetic."""
     saved = 0.0
     for part in plan.repacked:
         if part.run(direct.depth) * size_of(part.value.dtype) < 4:
