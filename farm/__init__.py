@@ -119,24 +119,29 @@ def trials(
 
 @keywords()
 def load(
-    folder: _Path | Mapping[str, Any], *, target: str | None = None, db: _Path | None = None
-) -> Callable[..., Any]:
+    folder: _Path | Mapping[str, Any],
+    *,
+    target: str | None = None,
+    db: _Path | None = None,
+    allocator: Callable[..., Any] | None = None,
+) -> Any:
     """An exported kernel, a compiled model or a `Result` as a function: inputs in order, and back the output(s).
 
     A model runs on the best device present, unless `target` names one of its targets. A result is looked up in the
-    store that it came from, unless `db` names one.
+    store that it came from, unless `db` names one. `allocator(shape, dtype)` gives a CUDA kernel its device arrays,
+    where the caller's are neither torch's nor CuPy's.
     """
     from farm import runtime
 
     if not isinstance(folder, Mapping):
-        return runtime.load(folder, target)
+        return runtime.load(folder, target, allocator)
     from farm.db.location import Location
     from farm.export.exporting import stored_export
     from farm.text.formatting import note
 
     location = getattr(folder, "location", None) if db is None else None
     export = stored_export(location or Location.parse(db), folder, note)
-    return runtime.loader_of(export, may_emulate=folder["evidence"] == "estimated")(export)
+    return runtime.kernel_of([export], allocator, may_emulate=folder["evidence"] == "estimated")
 
 
 def autotune(

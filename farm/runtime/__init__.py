@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -12,24 +12,33 @@ from farm.runtime import model_manifest
 from farm.targets import TARGETS
 
 if TYPE_CHECKING:
-    from farm.targets.loader import Loader
+    from farm.runtime.kernel import LoadedKernel
+    from farm.targets.loader import Allocator, Loader
 
 
-def load(folder: str | os.PathLike[str], target: str | None) -> Callable[..., Any]:
+def load(folder: str | os.PathLike[str], target: str | None, allocator: "Allocator | None" = None) -> Any:
     if os.path.exists(Path(folder, model_manifest.MANIFEST)) and not os.path.exists(Path(folder, MANIFEST)):
         from farm.runtime.model import CompiledModel
 
+        if allocator is not None:
+            raise FarmError(f"{folder} holds a model, and only a kernel takes an allocator")
         return CompiledModel(Path(folder), target)
     exports = read_export(Path(folder))
     if target is not None and target.strip().lower() != exports[0].target:
         raise FarmError(f"{folder} holds a kernel for the target {exports[0].target}, not {target}")
+    return kernel_of(exports, allocator)
+
+
+def kernel_of(
+    ranked: Sequence[Export], allocator: "Allocator | None" = None, may_emulate: bool = False
+) -> "LoadedKernel":
     from farm.runtime.dispatch import Dispatch
+    from farm.runtime.kernel import LoadedKernel
 
-    loader = loader_of(exports[0])
-    return Dispatch(exports, loader) if exports[1:] else loader(exports[0])
+    return LoadedKernel(Dispatch(ranked, _loader_of(ranked[0], may_emulate)), allocator)
 
 
-def loader_of(export: Export, may_emulate: bool = False) -> "type[Loader]":
+def _loader_of(export: Export, may_emulate: bool) -> "type[Loader]":
     if export.target == "triton":
         raise FarmError(
             f"{export.name} is a Triton kernel; call `farm.use` with its export, and then the kernel itself"

@@ -11,10 +11,10 @@ import numpy as np
 
 from farm.records.errors import FarmError
 from farm.records.kernel import DTYPE_BYTES, Arg
+from farm.runtime import model_arrays
 from farm.runtime.model_engines import Native, Wasm, model_support
 from farm.runtime.model_manifest import MANIFEST, Port, read_model
 from farm.targets.binding import require_layout, returned, shape_of
-from farm.targets.cuda import loader as cuda_loader
 from farm.workers.arrays import as_array, dtype_of
 
 
@@ -68,7 +68,7 @@ class CompiledModel:
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """Always gives a list of the outputs."""
-        if any(map(cuda_loader.on_gpu, inputs)):
+        if any(map(model_arrays.on_gpu, inputs)):
             return self._enqueue(inputs)
         arrays = [np.asarray(as_array(each), order="C") for each in inputs]
         batch = self._batch([array.shape for array in arrays])
@@ -128,17 +128,17 @@ class CompiledModel:
 
     def _enqueue(self, inputs: Sequence[Any]) -> list[Any]:
         is_able = (support := model_support(self.target)) and support.takes_device_arrays
-        if not isinstance(self._engine, Native) or not is_able or not all(map(cuda_loader.on_gpu, inputs)):
+        if not isinstance(self._engine, Native) or not is_able or not all(map(model_arrays.on_gpu, inputs)):
             raise TypeError(f"the model runs on {self.target}; only on cuda may its inputs be on the GPU, and then all")
         batch = self._batch([shape_of(each) for each in inputs])
         addresses = [
-            cuda_loader.address_of(self._arg(port, batch), each)
+            model_arrays.address_of(self._arg(port, batch), each)
             for port, each in zip(self._inputs, inputs, strict=True)
         ]
-        with cuda_loader.on_their_device(inputs, addresses) as (device, stream), self._lock:
+        with model_arrays.on_their_device(inputs) as (device, stream), self._lock:
             if device != self._engine.gpu:
                 raise ValueError(f'the arrays lie on GPU {device}; load the model with target="cuda:{device}"')
             args = [self._arg(port, batch) for port in self._outputs]
-            outputs = [cuda_loader.new_array(arg, inputs[0], device, stream) for arg in args]
-            self._engine.enqueue(batch, [*addresses, *map(cuda_loader.address_of, args, outputs)], stream)
+            outputs = [model_arrays.new_array(arg, inputs[0], device, stream) for arg in args]
+            self._engine.enqueue(batch, [*addresses, *map(model_arrays.address_of, args, outputs)], stream)
         return outputs

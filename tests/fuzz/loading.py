@@ -1,6 +1,5 @@
 """Runs source for OpenCL, WebAssembly or the Metal check as `farm.load` runs an export, in a child process."""
 
-import importlib
 import os
 import tempfile
 from functools import partial
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from farm.records.export import Export
 from farm.records.kernel import Arg, Launch
-from farm.targets import TARGETS
+from farm.runtime import kernel_of
 from farm.targets.metal import toolchain as metal_toolchain
 from farm.targets.opencl import platforms
 from farm.targets.wasm import toolchain as wasm_toolchain
@@ -51,8 +50,7 @@ def run(target: str, source: Source, operator: Operator, inputs: Arrays) -> dict
 
     def call(export: Export) -> None:
         os.environ.update(POCL_CACHE_DIR=folder, PYOPENCL_NO_CACHE="1")
-        loader = importlib.import_module(str(TARGETS[target].loader_module)).LOADER
-        found, outputs = loader(export)(*inputs.values()), [arg.name for arg in export.args if arg.is_output]
+        found, outputs = kernel_of([export])(*inputs.values()), [arg.name for arg in export.args if arg.is_output]
         for name, value in zip(outputs, found if outputs[1:] else [found], strict=True):
             arrays[name][...] = value
 

@@ -1,44 +1,18 @@
-"""Calls an exported C kernel."""
+"""Loads an exported C kernel."""
 
 import ctypes
-import struct
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from farm.records.errors import FarmError
 from farm.records.export import Export
-from farm.records.kernel import Arg
-from farm.targets.binding import bind, host_array, returned
-from farm.targets.loader import Loader
+from farm.targets.binding import Call
+from farm.targets.c.planner import CpuPlanner, argument_types
+from farm.targets.loader import Allocator, Loader
+from farm.targets.plan import Plan
 from farm.workers import host_cpu
-from farm.workers.arrays import Array, dtype_of
-
-
-class _Pair32(ctypes.Structure):
-    _fields_ = (("real", ctypes.c_float), ("imag", ctypes.c_float))
-
-
-class _Pair64(ctypes.Structure):
-    _fields_ = (("real", ctypes.c_double), ("imag", ctypes.c_double))
-
-
-def _by_value(value: Array) -> Any:
-    """A scalar as a ctypes value that the ABI puts where the kernel looks for it."""
-    match str(value.dtype):
-        case "float16":  # in the low bits of a vector register, as a float is
-            return ctypes.c_float.from_buffer_copy(value.tobytes() + bytes(2))
-        case "bfloat16":
-            return ctypes.c_uint16(*struct.unpack("H", value.tobytes()))
-        case "float8_e4m3fn" | "float8_e5m2":
-            return ctypes.c_uint8(*value.tobytes())
-        case "complex64":
-            return _Pair32.from_buffer_copy(value.tobytes())
-        case "complex128":
-            return _Pair64.from_buffer_copy(value.tobytes())
-    return np.ctypeslib.as_ctypes_type(value.dtype)(value.item())
 
 
 def open_library(content: bytes) -> ctypes.CDLL:
@@ -56,15 +30,30 @@ def open_library(content: bytes) -> ctypes.CDLL:
             libm.fesetenv(environment)
 
 
+def _on_threads(entry: Callable[..., None], library: ctypes.CDLL, threads: int) -> Callable[..., None]:
+    get_threads, set_threads = library.omp_get_max_threads, library.omp_set_num_threads
+
+    def call(*arguments: Any) -> None:
+        if (before := get_threads()) == threads:
+            return entry(*arguments)
+        set_threads(threads)
+        try:
+            return entry(*arguments)
+        finally:
+            set_threads(before)
+
+    return call
+
+
 class CpuLoader(Loader):
-    """Calls an exported C kernel, on the caller's own arrays where it may."""
+    """A kernel's library, in this process."""
 
     @staticmethod
-    def device_names(device: int) -> list[str]:
+    def device_names(gpu: int | None) -> list[str]:
         return [host_cpu.describe().name]
 
     @staticmethod
-    def can_run(export: Export, device: int) -> bool:
+    def can_run(export: Export, gpu: int | None) -> bool:
         return not host_cpu.lacking(export.assumes["arch"])
 
     def __init__(self, export: Export) -> None:
@@ -74,46 +63,14 @@ class CpuLoader(Loader):
                 "tune it here, or run the build_command in kernel.json"
             )
         (launch,) = export.launches
-        self._export, self._alignment = export, export.assumes["aligned"]
-        self._library = open_library(export.files[launch.module])
-        self._entry = self._library[launch.function]
-        self._entry.restype = None
-        self._has_openmp = hasattr(self._library, "omp_set_num_threads")
+        library = open_library(export.files[launch.module])
+        entry = library[launch.function]
+        entry.restype, entry.argtypes = None, argument_types(export.args)
+        has_openmp = hasattr(library, "omp_set_num_threads")
+        self._entry = _on_threads(entry, library, export.assumes["threads"]) if has_openmp else entry
 
-    def __call__(self, *inputs: Any) -> Any:
-        values, arguments, outputs = bind(self._export, inputs), [], []
-        for arg in self._export.args:
-            if arg.shape is None:
-                arguments.append(_by_value(values[arg.name]))
-                continue
-            values[arg.name] = array = self._buffer(arg, values.get(arg.name))
-            arguments.append(ctypes.c_void_p(array.ctypes.data))
-            outputs += [array] if arg.is_output else []
-        if self._has_openmp:
-            before = self._library.omp_get_max_threads()
-            self._library.omp_set_num_threads(self._export.assumes["threads"])
-            self._entry(*arguments)
-            self._library.omp_set_num_threads(before)
-        else:
-            self._entry(*arguments)
-        return returned(outputs)
-
-    def _buffer(self, arg: Arg, value: Any) -> Array:
-        """The caller's own array where the kernel may use it as it is, and otherwise a new one."""
-        given = host_array(arg, value) if arg.is_input else None
-        if (
-            given is not None
-            and arg.role == "in"
-            and given.flags.c_contiguous
-            and given.ctypes.data % self._alignment == 0
-        ):
-            return given
-        memory = np.empty(arg.nbytes + self._alignment, np.uint8)
-        start = -memory.ctypes.data % self._alignment
-        array = memory[start : start + arg.nbytes].view(dtype_of(arg.dtype)).reshape(arg.shape or ())
-        if given is not None or arg.fill is not None:
-            array[...] = arg.fill if given is None else given
-        return array
+    def plan(self, call: Call, allocator: Allocator | None) -> Plan:
+        return CpuPlanner(call).calling(self._entry)
 
 
 LOADER = CpuLoader

@@ -1,13 +1,21 @@
 """Memory on a GPU, for a caller who has no library that allocates it."""
 
 import contextlib
+import sys
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from farm.records.errors import FarmError
 from farm.records.kernel import Arg
 from farm.targets.cuda.libcuda import driver
 from farm.workers.arrays import ML_DTYPES, dtype_of
+
+
+def torch_stream() -> Callable[[int], int]:
+    """What gives torch's current stream on a GPU. The public way makes an object, which takes microseconds."""
+    torch = sys.modules["torch"]
+    return getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
 
 
 def _free(device: int, address: int) -> None:

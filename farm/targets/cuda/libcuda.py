@@ -3,7 +3,10 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import math
+import struct
+import threading
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
@@ -62,13 +65,13 @@ class _LaunchConfig(ctypes.Structure):
     )
 
 
-def _launch_config(geometry: Geometry, stream: int = 0) -> Any:
+def _launch_config(geometry: Geometry) -> Any:
     """A pointer to a `CUlaunchConfig`."""
     wanted = {_CLUSTER_DIMENSION: geometry.cluster, _COOPERATIVE: (1,) * geometry.cooperative}
     given = [_LaunchAttribute(key, 0, value) for key, value in wanted.items() if value]
     attributes = (_LaunchAttribute * len(given))(*given)
     return ctypes.pointer(
-        _LaunchConfig(geometry.grid, geometry.block, geometry.shared_bytes, stream, attributes, len(given))
+        _LaunchConfig(geometry.grid, geometry.block, geometry.shared_bytes, None, attributes, len(given))
     )
 
 
@@ -106,15 +109,53 @@ def error_text(code: int) -> str | None:
     return text.value.decode() if text.value else None
 
 
+def _failure(name: str, code: int) -> DriverError:
+    return DriverError(f"{name} failed: {error_text(code) or code}", code)
+
+
 def _call(name: str, *arguments: Any) -> None:
     if code := getattr(_library(), name)(*arguments):
-        raise DriverError(f"{name} failed: {error_text(code) or code}", code)
+        raise _failure(name, code)
 
 
 def _get(name: str, *arguments: Any, kind: Any = _Handle) -> int:
     """Call a function whose first argument receives the result."""
     _call(name, ctypes.byref(result := kind()), *arguments)
     return int(result.value or 0)
+
+
+def _launcher(function: Any, geometry: Geometry, pointers: Any) -> Callable[[int], None]:
+    """What launches it on a stream, with the values that `pointers` then point to. It serves one thread."""
+    stream = _Handle()
+    if has_attributes(geometry):
+        config = _launch_config(geometry)
+        stream = _Handle.from_buffer(config.contents, _LaunchConfig.stream.offset)
+        name, arguments = "cuLaunchKernelEx", [config, function, pointers, None]
+    else:
+        sizes = (*geometry.grid, *geometry.block, geometry.shared_bytes)
+        name, arguments = "cuLaunchKernel", [function, *sizes, stream, pointers, None]
+    call = functools.partial(getattr(_library(), name), *arguments)
+
+    def launch(on: int) -> None:
+        stream.value = on
+        if code := call():
+            raise _failure(name, code)
+
+    return launch
+
+
+class ParameterBlock(threading.local):
+    """Memory for the arguments of a launch that is made again and again. Each thread has its own.
+
+    `formats` has each argument's for `struct`. `pack` takes the values of all, and `launch` a stream.
+    """
+
+    def __init__(self, function: Any, geometry: Geometry, formats: Sequence[str]) -> None:
+        *offsets, size = itertools.accumulate((struct.calcsize("=" + each) for each in formats), initial=0)
+        memory = ctypes.create_string_buffer(size + 1)
+        pointers = (_Handle * len(offsets))(*(ctypes.addressof(memory) + offset for offset in offsets))
+        self.pack = functools.partial(struct.Struct("=" + "".join(formats)).pack_into, memory, 0)
+        self.launch = _launcher(function, geometry, pointers)
 
 
 class Driver:
@@ -153,9 +194,17 @@ class Driver:
 
     def use_device(self, device: int) -> None:
         """Make its primary context current, which is the one that torch, CuPy and the CUDA runtime use."""
+        _call("cuCtxPushCurrent_v2", self._primary_context(device))
+
+    def _primary_context(self, device: int) -> Any:
         if device not in self._contexts:
             self._contexts[device] = _Handle(_get("cuDevicePrimaryCtxRetain", device))
-        _call("cuCtxPushCurrent_v2", self._contexts[device])
+        return self._contexts[device]
+
+    def switches(self, device: int) -> tuple[Callable[[], None], Callable[[], int]]:
+        """What makes the device current, and what undoes that: a quick `visiting`, for calls that only enqueue."""
+        push = functools.partial(_call, "cuCtxPushCurrent_v2", self._primary_context(device))
+        return push, functools.partial(_library().cuCtxPopCurrent_v2, ctypes.byref(_Handle()))
 
     @contextlib.contextmanager
     def visiting(self, device: int) -> Iterator[None]:
@@ -197,11 +246,16 @@ class Driver:
     def download(self, array: "Array", address: int) -> None:
         _call("cuMemcpyDtoH_v2", _Handle(array.ctypes.data), _Handle(address), _Size(array.nbytes))
 
+    def capturing(self, stream: int) -> Any:
+        """The graph that the stream is being captured into, or None."""
+        graph, status = _Handle(), ctypes.c_int()
+        _call("cuStreamGetCaptureInfo_v2", _Handle(stream), ctypes.byref(status), None, ctypes.byref(graph), None, None)
+        return graph if status.value and graph else None
+
     def upload_on(self, address: int, array: "Array", stream: int) -> None:
         """The array may go as soon as this returns. A graph reads the host at each launch, so it gets its own copy."""
-        source, graph, status = _Handle(array.ctypes.data), _Handle(), ctypes.c_int()
-        _call("cuStreamGetCaptureInfo_v2", _Handle(stream), ctypes.byref(status), None, ctypes.byref(graph), None, None)
-        if status.value and graph:
+        source = _Handle(array.ctypes.data)
+        if graph := self.capturing(stream):
             libc = ctypes.CDLL(None)
             libc.malloc.restype = _Handle
             if not (copy := _Handle(libc.malloc(_Size(array.nbytes)))):
@@ -266,11 +320,7 @@ class Driver:
     def launcher(self, function: Any, geometry: Geometry, stream: int, values: "Sequence[Array]") -> Callable[[], None]:
         """What launches it with these scalars and addresses."""
         pointers = (ctypes.c_char_p * len(values))(*(value.tobytes() for value in values))
-        if has_attributes(geometry):
-            config = _launch_config(geometry, stream)
-            return functools.partial(_call, "cuLaunchKernelEx", config, function, pointers, None)
-        sizes = map(_Unsigned, (*geometry.grid, *geometry.block, geometry.shared_bytes))
-        return functools.partial(_call, "cuLaunchKernel", function, *sizes, _Handle(stream), pointers, None)
+        return functools.partial(_launcher(function, geometry, pointers), stream)
 
     def create_stream(self) -> int:
         return _get("cuStreamCreate", 0)

@@ -8,14 +8,14 @@ from farm.records.kernel import TensorMap
 from farm.targets.cuda.libcuda import _call
 from farm.workers.arrays import Array
 
-_BYTES, _ALIGNMENT = 128, 64
+BYTES, _ALIGNMENT = 128, 64
 _NO_INTERLEAVE, _L2_PROMOTION_128 = 0, 2
 
 
 def encoded(tensor_map: TensorMap, array_address: int) -> Array:
     """As a kernel's argument."""
-    room = np.zeros(_BYTES + _ALIGNMENT, np.uint8)
-    content, rank = room[-room.ctypes.data % _ALIGNMENT :][:_BYTES], len(tensor_map.sizes)
+    room = np.zeros(BYTES + _ALIGNMENT, np.uint8)
+    content, rank = room[-room.ctypes.data % _ALIGNMENT :][:BYTES], len(tensor_map.sizes)
     _call(
         "cuTensorMapEncodeTiled",
         ctypes.c_void_p(content.ctypes.data),

@@ -12,7 +12,7 @@ class OpenClLoader(CopyingLoader):
     """Builds an exported OpenCL kernel from its source, and calls it."""
 
     @staticmethod
-    def device_names(device: int) -> list[str]:
+    def device_names(gpu: int | None) -> list[str]:
         return list(map(platforms.name_of, platforms.handles()))
 
     @contextlib.contextmanager

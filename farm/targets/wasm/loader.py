@@ -14,7 +14,7 @@ class WasmLoader(CopyingLoader):
     """Calls an exported WebAssembly kernel on wasmtime."""
 
     @staticmethod
-    def device_names(device: int) -> list[str]:
+    def device_names(gpu: int | None) -> list[str]:
         return [each.name for each in wasm_runner.WasmRunner.devices(None)]
 
     def _open(self) -> None:

@@ -1,0 +1,160 @@
+"""Plans the calls of a C kernel, on the caller's own arrays where it may."""
+
+import ctypes
+import struct
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from farm.records.kernel import Arg, is_inexact
+from farm.targets.binding import Call
+from farm.targets.c import TARGET
+from farm.targets.layouts import host_address
+from farm.targets.plan import Plan, Planner, Step, picker, torch_dtype
+from farm.workers.arrays import Array, as_array, dtype_of
+
+_ALIGNMENT = TARGET.alignment  # of the arrays that a call makes: the kernel was timed on such
+_BYTE = np.dtype(np.uint8)
+
+
+class _Pair32(ctypes.Structure):
+    _fields_ = (("real", ctypes.c_float), ("imag", ctypes.c_float))
+
+
+class _Pair64(ctypes.Structure):
+    _fields_ = (("real", ctypes.c_double), ("imag", ctypes.c_double))
+
+
+def by_value(arg: Arg, number: Any) -> Any:
+    """A scalar as a ctypes value that the ABI puts where the kernel looks for it."""
+    value = np.array(0 if arg.is_null else number, dtype_of(arg.dtype))
+    match arg.dtype:
+        case "float16":  # in the low bits of a vector register, as a float is
+            return ctypes.c_float.from_buffer_copy(value.tobytes() + bytes(2))
+        case "bfloat16":
+            return ctypes.c_uint16(*struct.unpack("H", value.tobytes()))
+        case "float8_e4m3fn" | "float8_e5m2":
+            return ctypes.c_uint8(*value.tobytes())
+        case "complex64":
+            return _Pair32.from_buffer_copy(value.tobytes())
+        case "complex128":
+            return _Pair64.from_buffer_copy(value.tobytes())
+    return np.ctypeslib.as_ctypes_type(value.dtype)(value.item())
+
+
+def _new_array(arg: Arg, slot: int) -> Step:
+    empty, ndarray, room, shape, dtype = np.empty, np.ndarray, arg.nbytes + _ALIGNMENT, arg.shape, dtype_of(arg.dtype)
+
+    def new(values: list[Any], words: list[Any]) -> None:
+        address = host_address(memory := empty(room, _BYTE))
+        start = -address % _ALIGNMENT
+        values[slot], words[slot] = ndarray(shape or (), dtype, memory, start), address + start
+
+    return new
+
+
+def _new_tensor(arg: Arg, slot: int) -> Step:
+    """torch aligns its memory as the farm does."""
+    torch = sys.modules["torch"]
+    # `empty_like` has the least to parse, and a broadcast element is a pattern that holds no memory.
+    pattern, empty_like = torch.empty((), dtype=torch_dtype(arg), device="cpu").expand(arg.shape), torch.empty_like
+
+    def new(values: list[Any], words: list[Any]) -> None:
+        values[slot] = tensor = empty_like(pattern)
+        words[slot] = tensor.data_ptr()
+
+    return new
+
+
+def _as_arrays(is_tensor: bool) -> Callable[[Any], Array]:
+    return as_array if is_tensor else np.asarray
+
+
+class CpuPlanner(Planner):
+    """Arrays that the kernel cannot use where they lie go through aligned copies."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        for name, given in call.arrays:
+            if given.layout.gpu is not None:
+                raise ValueError(f"{name} lies on {given.layout.place}, but {self.export.name} runs on the CPU")
+        self._alignment: int = self.export.assumes["aligned"]
+        self._read: list[tuple[int, Step]] = []  # the inputs that are used in place if aligned, and how to copy each
+        self._afterwards: list[Step] = []
+
+    def calling(self, entry: Callable[..., None]) -> Plan:
+        self.guard(self.call.outs)
+        slots = {arg.name: self._scalar(arg) if arg.shape is None else self._array(arg) for arg in self.export.args}
+        pick, read, alignment = picker(list(slots.values())), self._read, self._alignment
+
+        def run(values: list[Any], words: list[Any]) -> None:
+            for slot, copy in read:
+                if words[slot] % alignment:
+                    copy(values, words)
+            entry(*pick(words))
+
+        self.steps += [run, *self._afterwards]
+        return self.plan(slots | {name: given.slot for name, given in self.call.outs.items()})
+
+    def _scalar(self, arg: Arg) -> int:
+        if arg.name not in self.call.inputs or not is_inexact(arg.dtype):
+            return self.slot(by_value(arg, arg.value))
+        slot = self.call.inputs[arg.name].slot
+        if arg.dtype not in ("float32", "float64"):  # which ctypes converts
+            self.steps.append(lambda values, words: words.__setitem__(slot, by_value(arg, words[slot])))
+        return slot
+
+    def _array(self, arg: Arg) -> int:
+        given, out = self.call.inputs.get(arg.name), self.call.outs.get(arg.name)
+        if given and not arg.is_output:
+            copy = self._copier(arg, given.slot, given.layout.kind == "torch")
+            if given.layout.is_dense:
+                self._read.append((given.slot, copy))
+            else:
+                self.steps.append(copy)
+            return given.slot
+        slot, is_tensor = self.slot(), arg.is_output and (out.layout.kind == "torch" if out else bool(self.call.tensor))
+        new = (_new_tensor if is_tensor else _new_array)(arg, slot)
+        self.steps.append(self._borrower(arg, slot, out.slot, new) if out else new)
+        view, fill = _as_arrays(is_tensor), arg.fill
+        if given:
+            source, source_view = given.slot, _as_arrays(given.layout.kind == "torch")
+            self.steps.append(lambda values, words: np.copyto(view(values[slot]), source_view(values[source])))
+        elif fill is not None:
+            element = np.array(fill, dtype_of(arg.dtype))
+            self.steps.append(lambda values, words: view(values[slot]).fill(element))
+        return slot
+
+    @staticmethod
+    def _copier(arg: Arg, slot: int, is_tensor: bool) -> Step:
+        new = _new_array(arg, slot)
+
+        def copy(values: list[Any], words: list[Any]) -> None:
+            original = as_array(values[slot]) if is_tensor else values[slot]
+            new(values, words)
+            values[slot][...] = original
+
+        return copy
+
+    def _borrower(self, arg: Arg, slot: int, out: int, new: Step) -> Step:
+        """The kernel writes to `out` itself if that is aligned, and otherwise to a new array that is then copied."""
+        alignment, nbytes = self._alignment, arg.nbytes
+
+        def borrow(values: list[Any], words: list[Any]) -> None:
+            if words[out] % alignment:
+                new(values, words)
+            else:
+                values[slot], words[slot] = values[out], words[out]
+
+        def give_back(values: list[Any], words: list[Any]) -> None:
+            if words[slot] != words[out]:
+                ctypes.memmove(words[out], words[slot], nbytes)
+
+        self._afterwards.append(give_back)
+        return borrow
+
+
+def argument_types(args: Sequence[Arg]) -> list[Any]:
+    return [type(by_value(arg, 0)) if arg.shape is None else ctypes.c_void_p for arg in args]

@@ -1,0 +1,130 @@
+"""Reads a caller's values. Each gives a layout, on which a call's checks depend, and a word: its address or number.
+
+Every call of a loaded kernel runs these, so a reader does no more than fetch attributes into a plain tuple.
+"""
+
+import ctypes
+import functools
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from farm.workers.arrays import Array
+
+Kind = Literal["numpy", "torch", "cupy", "cuda", "integer", "real", "complex", "none", "other"]
+Reading = tuple[tuple[Any, ...], Any]
+
+_pointer_at = ctypes.c_size_t.from_address
+_DATA_OFFSET = object.__basicsize__  # where NumPy's ABI has an array's address
+_LEGACY_STREAM = 1  # the array interface's name for the stream 0
+
+
+class Layout(NamedTuple):
+    """All that a plan may depend on. The kind `cuda` is any other object with `__cuda_array_interface__`."""
+
+    kind: Kind
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+    is_dense: bool = True  # whether its memory holds just its values, in C order
+    is_writable: bool = True
+    gpu: int | None = None
+    stream: int | None = None  # that its interface names
+    value: int | None = None  # of an integer
+
+    @property
+    def is_array(self) -> bool:
+        return self.kind in ("numpy", "torch", "cupy", "cuda")
+
+    @property
+    def place(self) -> str:
+        return "the host" if self.gpu is None else f"GPU {self.gpu}"
+
+
+def host_address(array: Array) -> int:
+    """As `array.ctypes.data`, which takes longer than a small kernel."""
+    return _pointer_at(id(array) + _DATA_OFFSET).value
+
+
+def _ndarray(value: Array) -> Reading:
+    flags, address = value.flags, _pointer_at(id(value) + _DATA_OFFSET).value
+    return ("numpy", value.dtype, value.shape, flags.c_contiguous, flags.writeable), address
+
+
+def _tensor(value: Any) -> Reading:
+    is_dense = value.is_contiguous() and not value.is_conj()
+    return ("torch", value.dtype, value.shape, is_dense, value.requires_grad, value.device), value.data_ptr()
+
+
+@functools.cache
+def _gpu_finder() -> Callable[[int], int]:
+    from farm.targets.cuda.libcuda import driver
+
+    return driver().device_of if driver().device_count() > 1 else lambda address: 0
+
+
+def _device_array(kind: Kind, interface: dict[str, Any]) -> Reading:
+    (address, is_read_only), strides = interface["data"], interface.get("strides")
+    gpu = _gpu_finder()(address) if address else 0
+    layout = interface["typestr"], tuple(interface["shape"]), strides and tuple(strides), is_read_only
+    return (kind, *layout, gpu, interface.get("stream")), address
+
+
+def _foreign(value: Any) -> Reading:
+    interface = getattr(value, "__cuda_array_interface__", None)
+    return _device_array("cuda", interface) if interface else (("other",), None)
+
+
+def _without_memory(value: Any) -> Reading:
+    raise TypeError(f"a {type(value).__name__} has no memory to pass; to trace a kernel, call its `torch_op`")
+
+
+def _reader_of(kind: type) -> Callable[[Any], Reading]:
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and issubclass(kind, torch.Tensor):
+        return _tensor if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else _without_memory  # type: ignore[attr-defined]
+    if cupy and issubclass(kind, cupy.ndarray):
+        return lambda value: _device_array("cupy", value.__cuda_array_interface__)
+    if issubclass(kind, np.ndarray):
+        return _ndarray
+    if issubclass(kind, int | np.integer | np.bool_):
+        return lambda value: (("integer", value), value)
+    if issubclass(kind, float | np.floating):
+        return lambda value: (("real",), value)
+    if issubclass(kind, complex | np.complexfloating):
+        return lambda value: (("complex",), value)
+    return (lambda value: (("none",), None)) if kind is type(None) else _foreign
+
+
+class _Readers(dict[type, Callable[[Any], Reading]]):
+    def __missing__(self, kind: type) -> Callable[[Any], Reading]:
+        return self.setdefault(kind, _reader_of(kind))
+
+
+READERS = _Readers()  # by a value's type
+
+
+def layout_of(value: Any) -> Layout:
+    """What its reader found, in terms that are the same for all kinds."""
+    match READERS[type(value)](value)[0]:
+        case ("numpy", dtype, shape, is_dense, is_writable):
+            return Layout("numpy", _name_of(dtype), shape, is_dense, is_writable)
+        case ("torch", dtype, shape, is_dense, requires_grad, device):
+            if device.type not in ("cpu", "cuda"):
+                raise ValueError(f"a kernel takes tensors on the CPU or on an NVIDIA GPU, not on {device}")
+            name, gpu = str(dtype).removeprefix("torch."), device.index if device.type == "cuda" else None
+            return Layout("torch", name, tuple(shape), is_dense, not requires_grad, gpu)
+        case (kind, typestr, shape, strides, is_read_only, gpu, stream):
+            dtype, stream = np.dtype(typestr), 0 if stream == _LEGACY_STREAM else stream
+            dense = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+            is_dense = all(size == 1 or a == b for size, a, b in zip(shape, strides or dense, dense, strict=True))
+            return Layout(kind, _name_of(dtype), shape, is_dense, not is_read_only, gpu, stream)
+        case ("integer", number):
+            return Layout("integer", value=int(number))
+        case other:
+            return Layout(other[0])
+
+
+_name_of = functools.lru_cache(64)(str)  # NumPy takes microseconds to name a dtype
