@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from farm.records.export import Export
-from farm.records.kernel import Arg, Launch, Struct, TensorMap, is_inexact
+from farm.records.kernel import Arg, Argument, Launch, Struct, TensorMap, is_inexact
 from farm.targets.binding import Call, Given
 from farm.targets.cuda import tensor_maps
 from farm.targets.cuda.device_array import DeviceArray, torch_stream
@@ -204,22 +204,19 @@ class CudaPlanner(Planner):
         slot, self._only_enqueues = self._slots[arg.name], False
         return lambda values, words: cuda.upload_on(variable, np.frombuffer(words[slot], np.uint8), words[stream])
 
-    def _fields(self, launch: Launch) -> list[tuple[str, list[int]]]:
-        """For each argument, its format for `struct` and the slots that fill it."""
-        fields = []
-        for argument in launch.arguments:
-            if isinstance(argument, Struct):
-                code, members = "", sorted(argument.fields)
-                for offset, name in members:
-                    code += f"{offset - struct.calcsize('=' + code)}x{self._codes[name]}"
-                code += f"{argument.size - struct.calcsize('=' + code)}x"
-                fields.append((code, [self._slots[name] for _, name in members]))
-            elif isinstance(argument, TensorMap):
-                fields.append((f"{tensor_maps.BYTES}s", [self._tensor_map(argument)]))
-            else:
-                assert isinstance(argument, str)
-                fields.append((self._codes[argument], [self._slots[argument]]))
-        return fields
+    def _field(self, member: Argument) -> tuple[str, list[int]]:
+        """Its format for `struct`, and the slots that fill it."""
+        if isinstance(member, TensorMap):
+            return f"{tensor_maps.BYTES}s", [self._tensor_map(member)]
+        if not isinstance(member, Struct):
+            assert isinstance(member, str)
+            return self._codes[member], [self._slots[member]]
+        code, slots = "", []
+        within: dict[int, Argument] = dict(member.fields) | dict(member.maps)
+        for offset in sorted(within):
+            its_code, its_slots = self._field(within[offset])
+            code, slots = f"{code}{offset - struct.calcsize('=' + code)}x{its_code}", slots + its_slots
+        return f"{code}{member.size - struct.calcsize('=' + code)}x", slots
 
     def _tensor_map(self, tensor_map: TensorMap) -> int:
         slot, array = self.slot(), self._slots[tensor_map.name]
@@ -229,7 +226,7 @@ class CudaPlanner(Planner):
 
     def _launch(self, launch: Launch, modules: Modules) -> Step:
         assert launch.geometry is not None
-        function, fields = modules.function(launch, launch.geometry.shared_bytes), self._fields(launch)
+        function, fields = modules.function(launch, launch.geometry.shared_bytes), [*map(self._field, launch.arguments)]
         block = ParameterBlock(function, launch.geometry, [code for code, _ in fields])
         pick, stream = picker([slot for _, slots in fields for slot in slots]), self._stream
 
