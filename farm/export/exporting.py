@@ -17,7 +17,7 @@ from farm.records.errors import FarmError, NoResultError
 from farm.records.export import BUNDLE_VERSION, FORMAT_VERSION, MANIFEST, SINGLE_VERSION, Export, export_of, rank_key
 from farm.results import answers
 from farm.results.result import result_of, weak_checks
-from farm.targets import TARGETS
+from farm.targets import HOST, TARGETS
 
 
 def _needs_newest_format(build: Mapping[str, Any]) -> bool:
@@ -36,6 +36,11 @@ def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
         return {"format_version": SINGLE_VERSION, **result_of(row), "files": []}
     build = row["build"]
     assumes = {"arch": row["arch"], "contiguous": True, "no_alias": True, "aligned": TARGETS[row["target"]].alignment}
+    if TARGETS[row["target"]] is HOST:
+        from farm.targets.c.alignment import may_need_alignment
+
+        # kernelgen writes only accesses that need none.
+        assumes["needs_alignment"] = not row["spec"].get("operator") and may_need_alignment(files, build["command"])
     return {
         "format_version": FORMAT_VERSION
         if row["target"] == "triton" or _needs_newest_format(build)
@@ -84,10 +89,33 @@ def _json(manifest: Mapping[str, Any]) -> bytes:
     return json.dumps(manifest, indent=2).encode() + b"\n"
 
 
+def _variables(row: Row) -> list[str]:
+    """Their order is that of the dispatcher's parameters, so it must not hang on what was tuned."""
+    listed = (row["spec"].get("shapes") or [{}])[0]
+    return list(listed if listed.keys() == row["shape"].keys() else sorted(row["shape"]))
+
+
+def _single(row: Row, files: dict[str, bytes]) -> tuple[dict[str, Any], dict[str, bytes]]:
+    """With the same header as an export of several winners, so that a caller need not change as more are tuned."""
+    from farm.export import description
+    from farm.export.dispatcher import SOURCES, CDispatcher
+
+    manifest = _manifest(row, files)
+    if row["evidence"] == "imported":
+        return manifest, files
+    if (target := TARGETS[row["target"]]).dispatcher is None:
+        added = description.header({".": manifest})
+    else:
+        prefix = "farm_" * any(name in files for name in SOURCES)  # the kernel's own headers keep their names
+        added = CDispatcher(target, _variables(row), [manifest], [files], prefix).sources
+    return manifest | {"files": sorted(files | added)}, files | added
+
+
 def _bundle(
     winners: Sequence[tuple[Row, dict[str, bytes]]], note: Callable[[str], None]
 ) -> tuple[dict[str, Any], dict[str, bytes]]:
     """Each winner as an export in a folder of its own, and the dispatcher where the binaries can be linked into one."""
+    from farm.export import description
     from farm.export.dispatcher import CDispatcher
 
     files: dict[str, bytes] = {}
@@ -106,10 +134,9 @@ def _bundle(
         ],
     }
     if (target := TARGETS[bundle["target"]]).dispatcher is None:
+        files |= description.header({str(number): manifests[number] for number in ranked})
         return bundle | {"files": sorted(files)}, files
-    # The order of the shape's variables is that of the function's parameters, so it must not hang on what was tuned.
-    listed = (max(winners, key=lambda winner: winner[0]["last_run_id"])[0]["spec"].get("shapes") or [{}])[0]
-    variables = list(listed if listed.keys() == manifests[0]["shape"].keys() else sorted(manifests[0]["shape"]))
+    variables = _variables(max((row for row, _ in winners), key=lambda row: row["last_run_id"]))
     dispatcher = CDispatcher(target, variables, [manifests[at] for at in ranked], [winners[at][1] for at in ranked])
     files |= dispatcher.sources
     try:
@@ -168,7 +195,7 @@ def export(
     for row, _ in winners:
         if weakness := weak_checks(result_of(row)):
             note(f"note: the winner{' at ' * bool(row['shape'])}{assignments(row['shape'])} was checked on {weakness}")
-    manifest, files = _bundle(winners, note) if winners[1:] else (_manifest(*winners[0]), winners[0][1])
+    manifest, files = _bundle(winners, note) if winners[1:] else _single(*winners[0])
     try:
         return overwriting.write_folder(
             folder, MANIFEST, manifest, files, functools.partial(_objection, manifest), force

@@ -7,18 +7,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from farm.export.c_templates import DRIVER_HEADER, environment_in
+from farm.export.c_templates import DRIVER_HEADER, environment_in, identifier
 from farm.records.errors import FarmError
-from farm.records.kernel import DTYPE_BYTES
 from farm.records.measurement import CandidateError, WorkerError
 from farm.targets.c import toolchain as c_toolchain
-from farm.workers.arrays import dtype_of
 from farm.workers.building.source import write_files
 from farm.workers.building.tool import run_tool
 from farm.workers.target import Target
 
+SOURCES = ("dispatch.h", "dispatch.c", "binaries.inc")
 _FLAGS = ["-O2", "-shared", "-fPIC", "-pthread", "dispatch.c", "-o", c_toolchain.BINARY, "-ldl", "-lm"]
 
 
@@ -33,11 +30,6 @@ def _variable(name: str) -> str:
     return "arg_" + name.replace(".", "__")
 
 
-def _element(arg: Mapping[str, Any]) -> bytes:
-    """A scalar's value, or an array's `fill`."""
-    return np.array(arg.get("value", arg.get("fill")), dtype_of(arg["dtype"])).tobytes()
-
-
 def _parameter(arg: Mapping[str, Any]) -> str:
     kind = c_toolchain.SCALAR_TYPES[arg["dtype"]]
     if "shape" not in arg:
@@ -45,12 +37,11 @@ def _parameter(arg: Mapping[str, Any]) -> str:
     return f"{'const ' * (arg['role'] == 'in')}{kind.replace('_Float16', 'uint16_t')} *{_variable(arg['name'])}"
 
 
-def _nbytes(arg: Mapping[str, Any]) -> str:
-    return " * ".join([f"(size_t){DTYPE_BYTES[arg['dtype']]}", *map(str, arg.get("shape", ()))])
-
-
 class CDispatcher:
-    """The sources of an export's C dispatcher. `manifests` are those of the winners' own exports, by rank."""
+    """The sources of an export's C dispatcher. `manifests` are those of the winners' own exports, by rank.
+
+    `prefix` begins the files' names.
+    """
 
     command = shlex.join(["cc", *_FLAGS])
 
@@ -60,14 +51,15 @@ class CDispatcher:
         variables: Sequence[str],
         manifests: Sequence[Mapping[str, Any]],
         files: Sequence[Mapping[str, bytes]],
+        prefix: str = "",
     ) -> None:
         first = manifests[0]
         if any(manifest["shape"].keys() != first["shape"].keys() for manifest in manifests):
             raise FarmError(f"the winners of {first['kernel']} have different shape variables; choose one with --shape")
-        self.entry = re.sub(r"^(?=\d)|\W", "_", first["kernel"], flags=re.ASCII) + "_dispatch"
+        self.entry = identifier(first["kernel"]) + "_dispatch"
         assert target.dispatcher is not None
         environment = environment_in(Path(__file__).parent, target.dispatcher.parent)
-        environment.filters |= {"nbytes": _nbytes, "variable": _variable, "element": _element}
+        environment.filters |= {"variable": _variable}
         environment.tests["given"] = _is_given
         on_gpu = target.can("launch")
         parameters = [
@@ -77,6 +69,7 @@ class CDispatcher:
         winners = [{**manifest, "contents": its} for manifest, its in zip(manifests, files, strict=True)]
         facts = {
             "entry": self.entry,
+            "prefix": prefix,
             "parameters": ", ".join([*parameters, *["void *stream"] * on_gpu]),
             "variables": variables,
             "args": first["args"],
@@ -86,8 +79,7 @@ class CDispatcher:
             "driver_header": DRIVER_HEADER.read_text(),
         }
         self.sources = {
-            name: environment.get_template(f"{name}.jinja").render(facts).encode()
-            for name in ("dispatch.h", "dispatch.c", "binaries.inc")
+            prefix + name: environment.get_template(f"{name}.jinja").render(facts).encode() for name in SOURCES
         }
 
     def build(self) -> dict[str, bytes]:

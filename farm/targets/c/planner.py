@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from farm.records.kernel import Arg, is_inexact
-from farm.targets.binding import Call
+from farm.records.kernel import DTYPE_BYTES, Arg, is_inexact
+from farm.targets.binding import Call, Given
 from farm.targets.c import TARGET
 from farm.targets.layouts import host_address
 from farm.targets.plan import Plan, Planner, Step, picker, torch_dtype
 from farm.workers.arrays import Array, as_array, dtype_of
 
 _ALIGNMENT = TARGET.alignment  # of the arrays that a call makes: the kernel was timed on such
+_PAGE = 4096  # the smallest
 _BYTE = np.dtype(np.uint8)
 
 
@@ -80,19 +81,18 @@ class CpuPlanner(Planner):
         for name, given in call.arrays:
             if given.layout.gpu is not None:
                 raise ValueError(f"{name} lies on {given.layout.place}, but {self.export.name} runs on the CPU")
-        self._alignment: int = self.export.assumes["aligned"]
-        self._read: list[tuple[int, Step]] = []  # the inputs that are used in place if aligned, and how to copy each
+        self._read: list[tuple[int, Step]] = []  # the inputs that may be used in place, each with what sees to that
         self._afterwards: list[Step] = []
 
     def calling(self, entry: Callable[..., None]) -> Plan:
         self.guard(self.call.outs)
         slots = {arg.name: self._scalar(arg) if arg.shape is None else self._array(arg) for arg in self.export.args}
-        pick, read, alignment = picker(list(slots.values())), self._read, self._alignment
+        pick, read = picker(list(slots.values())), self._read
 
         def run(values: list[Any], words: list[Any]) -> None:
-            for slot, copy in read:
-                if words[slot] % alignment:
-                    copy(values, words)
+            for slot, make_usable in read:
+                if words[slot] % _ALIGNMENT:
+                    make_usable(values, words)
             entry(*pick(words))
 
         self.steps += [run, *self._afterwards]
@@ -109,7 +109,7 @@ class CpuPlanner(Planner):
     def _array(self, arg: Arg) -> int:
         given, out = self.call.inputs.get(arg.name), self.call.outs.get(arg.name)
         if given and not arg.is_output:
-            copy = self._copier(arg, given.slot, given.layout.kind == "torch")
+            copy = self._copier(arg, given)
             if given.layout.is_dense:
                 self._read.append((given.slot, copy))
             else:
@@ -127,26 +127,34 @@ class CpuPlanner(Planner):
             self.steps.append(lambda values, words: view(values[slot]).fill(element))
         return slot
 
-    @staticmethod
-    def _copier(arg: Arg, slot: int, is_tensor: bool) -> Step:
-        new = _new_array(arg, slot)
+    def _usable(self, arg: Arg) -> Callable[[int], bool]:
+        """Whether the kernel can use an address. It may read on to a multiple of the alignment, within the page."""
+        assumes, last = self.export.assumes, arg.nbytes - 1
+        least = assumes["aligned"] if assumes.get("needs_alignment", True) else DTYPE_BYTES[arg.dtype]
+        room = _PAGE - -arg.nbytes % assumes["aligned"]
+        return lambda address: not address % least and (address + last) % _PAGE < room
+
+    def _copier(self, arg: Arg, given: Given) -> Step:
+        slot, is_tensor, is_dense = given.slot, given.layout.kind == "torch", given.layout.is_dense
+        new, is_usable = _new_array(arg, slot), self._usable(arg)
 
         def copy(values: list[Any], words: list[Any]) -> None:
-            original = as_array(values[slot]) if is_tensor else values[slot]
-            new(values, words)
-            values[slot][...] = original
+            if not (is_dense and is_usable(words[slot])):
+                original = as_array(values[slot]) if is_tensor else values[slot]
+                new(values, words)
+                values[slot][...] = original
 
         return copy
 
     def _borrower(self, arg: Arg, slot: int, out: int, new: Step) -> Step:
-        """The kernel writes to `out` itself if that is aligned, and otherwise to a new array that is then copied."""
-        alignment, nbytes = self._alignment, arg.nbytes
+        """The kernel writes to `out` itself if it can, and otherwise to a new array that is then copied."""
+        is_usable, nbytes = self._usable(arg), arg.nbytes
 
         def borrow(values: list[Any], words: list[Any]) -> None:
-            if words[out] % alignment:
-                new(values, words)
-            else:
+            if is_usable(words[out]):
                 values[slot], words[slot] = values[out], words[out]
+            else:
+                new(values, words)
 
         def give_back(values: list[Any], words: list[Any]) -> None:
             if words[slot] != words[out]:

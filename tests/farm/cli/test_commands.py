@@ -116,7 +116,7 @@ CALLER = """
 int main(void) {
     static _Alignas(64) float x[129], y[128];
     x[63] = 3, x[127] = 5;
-    if (twice_dispatch(96, y, x) != FARM_NO_SHAPE || twice_dispatch(64, y, x + 1) != FARM_MISALIGNED || y[63]) return 1;
+    if (twice_dispatch(96, y, x) != FARM_NO_SHAPE || y[63]) return 1;
     if (twice_dispatch(64, y, x) || y[63] != 6 || y[127]) return 2;
     return twice_dispatch(128, y, x) || y[127] != 10;
 }
@@ -138,7 +138,9 @@ def test_several_winners_are_exported_with_a_dispatcher(tuned, tmp_path):
     with pytest.raises(ValueError, match=r"not tuned for the inputs \(96,\), only for N=64; N=128"):
         kernel(np.zeros(96, np.float32))
     tuned.farm("export", "twice", "--shape", "N=64", "--to", out, "--force")
-    assert sorted(path.name for path in out.iterdir()) == ["_factor.h", "kernel.c", "kernel.json", "kernel.so"]
+    assert sorted(path.name for path in out.iterdir()) == [
+        *("_factor.h", "binaries.inc", "dispatch.c", "dispatch.h", "kernel.c", "kernel.json", "kernel.so")
+    ]
 
 
 def test_an_export_replaces_an_export_and_nothing_else(tuned, tmp_path):
