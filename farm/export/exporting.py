@@ -40,7 +40,7 @@ def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
         from farm.targets.c.alignment import may_need_alignment
 
         # kernelgen writes only accesses that need none.
-        assumes["needs_alignment"] = not row["spec"].get("operator") and may_need_alignment(files, build["command"])
+        assumes["needs_alignment"] = not row["spec"].get("op") and may_need_alignment(files, build["command"])
     return {
         "format_version": FORMAT_VERSION
         if row["target"] == "triton" or _needs_newest_format(build)
