@@ -6,6 +6,7 @@ beside a warm launch of the same kernel in Triton, and `farm.use` is beside `tri
 
 import ctypes
 import importlib.util
+import os
 import re
 import subprocess
 from collections.abc import Callable
@@ -104,8 +105,8 @@ def _on_a_null_driver(folder: Path) -> None:
         _build_null_driver(folder)
     variables = dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), str(folder))
     variables |= {"NULL_DRIVER_NAME": read_export(triton)[0].device}
-    program = f"import runpy, sys; sys.path.append({str(ROOT)!r}); runpy.run_module('benchmarks.calls.null_gpu', run_name='__main__')"
-    _, found = run_python(folder, "-c", program, cuda, triton, **variables)
+    variables |= {"PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])}
+    _, found = run_python(folder, "-m", "benchmarks.calls.null_gpu", cuda, triton, **variables)
     for ours, theirs in _PAIRS.items():
         what = f"{ours} {found[ours]:.1f} us over {theirs} {found[theirs]:.1f} us"
         targets.at_most(what, found[ours] / found[theirs], 1)

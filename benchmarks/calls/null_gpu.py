@@ -20,7 +20,7 @@ from benchmarks.calls.triton_kernels import SIZE, add, autotuned
 
 class _OnGpu(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    device = torch.device("cuda", 0)
+    is_cpu, device = False, torch.device("cuda", 0)
 
 
 def main(cuda_export: str, triton_export: str) -> dict[str, float]:

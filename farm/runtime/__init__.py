@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -12,7 +12,6 @@ from farm.runtime import model_manifest
 from farm.targets import TARGETS
 
 if TYPE_CHECKING:
-    from farm.runtime.kernel import LoadedKernel
     from farm.targets.loader import Allocator, Loader
 
 
@@ -31,11 +30,11 @@ def load(folder: str | os.PathLike[str], target: str | None, allocator: "Allocat
 
 def kernel_of(
     ranked: Sequence[Export], allocator: "Allocator | None" = None, may_emulate: bool = False
-) -> "LoadedKernel":
+) -> Callable[..., Any]:
     from farm.runtime.dispatch import Dispatch
-    from farm.runtime.kernel import LoadedKernel
+    from farm.runtime.kernel import loaded_kernel
 
-    return LoadedKernel(Dispatch(ranked, _loader_of(ranked[0], may_emulate)), allocator)
+    return loaded_kernel(Dispatch(ranked, _loader_of(ranked[0], may_emulate)), allocator)
 
 
 def _loader_of(export: Export, may_emulate: bool) -> "type[Loader]":

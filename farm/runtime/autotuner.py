@@ -1,6 +1,8 @@
 """Lets the farm choose the configs of `triton.autotune`, which has no hook for that, by wrapping `Autotuner.run`."""
 
+import itertools
 import json
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +28,7 @@ class Choice:
 
     config: triton.Config
     transformed: Mapping[str, bytes] | None = None
+    tritons_key: tuple[Any, ...] | None = None  # in its cache, if the choice is Triton's own
     kwargs: Kwargs = field(init=False)
 
     def __post_init__(self) -> None:
@@ -33,15 +36,26 @@ class Choice:
 
 
 Chooser = Callable[[Autotuner, Shape, tuple[Any, ...], Kwargs], Choice | None]
+# Where a call has the values of a kernel's `key`: what picks those that are given in order, and the others' names.
+KeyPlaces = tuple[Callable[[tuple[Any, ...]], Any], tuple[str, ...]]
 
 _choosers: dict[int, Chooser] = {}
-_choices: dict[Any, Choice | None] = {}  # by the autotuner and a call's key; None leaves the call to Triton
+_minding_all: set[int] = set()  # the ranks of those that want kernels with one config too
+_choices: dict[Any, Choice] = {}  # by the autotuner and a call's key
+_places: dict[tuple[Autotuner, int], KeyPlaces] = {}  # by how many arguments are given in order
+_DTYPE, _NONE = itertools.repeat("dtype"), itertools.repeat(None)
+_NO_CONFIG = triton.Config({})  # never Triton's, so that each such call is left to it
 _tritons_run = Autotuner.run
 
 
-def add_chooser(chooser: Chooser, rank: int) -> None:
-    """Each new key of a kernel is put to the choosers, the lowest rank first, until one has a config for it."""
+def add_chooser(chooser: Chooser, rank: int, needs_a_choice: bool = False) -> None:
+    """Each new key of a kernel is put to the choosers, the lowest rank first, until one has a config for it.
+
+    While every chooser `needs_a_choice`, a kernel with one config just runs that.
+    """
     _choosers[rank] = chooser
+    if not needs_a_choice:
+        _minding_all.add(rank)
     _choices.clear()
     Autotuner.run = _run
 
@@ -55,20 +69,59 @@ def pruned_configs(autotuner: Autotuner, args: tuple[Any, ...], kwargs: Kwargs) 
 
 
 def _run(self: Autotuner, *args: Any, **kwargs: Any) -> Any:
-    named = dict(zip(self.arg_names, args, strict=False), **kwargs)
-    key = (self, *map(named.get, self.keys), *[getattr(each, "dtype", None) for each in named.values()])
-    try:
-        choice, is_new = _choices[key], False
-    except KeyError:
-        choice, is_new = _choices.setdefault(key, _choose(self, named, args, kwargs)), True
-    if choice is None:
-        return _tritons_run(self, *args, **kwargs)
+    """Every launch comes through here, so the key is made without a loop in Python."""
+    if not _minding_all and len(self.configs) == 1 and (config := self.configs[0]).pre_hook is None:
+        self.best_config = config
+        return self.fn.run(*args, **kwargs, **config.all_kwargs())
+    pick, names = _places.get((self, len(args))) or _key_places(self, len(args))
+    dtypes = map(getattr, (*args, *kwargs.values()), _DTYPE, _NONE)
+    key = (self, pick(args), names and (*map(kwargs.get, names),), *dtypes)
+    choice = _choices.get(key)
+    if choice is None or (
+        choice.tritons_key is not None and _tritons_config(self, choice.tritons_key) is not choice.config
+    ):
+        named = dict(zip(self.arg_names, args, strict=False), **kwargs)
+        if choice is not None or (choice := _choose(self, named, args, kwargs)) is None:
+            return _leave_to_triton(self, key, named, args, kwargs)
+        return _first_run(self, _choices.setdefault(key, choice), named, args, kwargs)
     self.best_config = config = choice.config
     if config.pre_hook is not None:
-        config.pre_hook(named | choice.kwargs)
-    if is_new and choice.transformed:
-        _replace_binary(self.fn.run(*args, **kwargs | choice.kwargs | {"warmup": True}), choice.transformed)
+        config.pre_hook(dict(zip(self.arg_names, args, strict=False), **kwargs) | choice.kwargs)
     return self.fn.run(*args, **kwargs, **choice.kwargs)
+
+
+def _key_places(autotuner: Autotuner, count: int) -> KeyPlaces:
+    in_order = autotuner.arg_names[:count]
+    places = [in_order.index(name) for name in autotuner.keys if name in in_order]
+    found = operator.itemgetter(slice(0), *places), tuple(name for name in autotuner.keys if name not in in_order)
+    return _places.setdefault((autotuner, count), found)
+
+
+def _first_run(autotuner: Autotuner, choice: Choice, named: Kwargs, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    autotuner.best_config = choice.config
+    if choice.config.pre_hook is not None:
+        choice.config.pre_hook(named | choice.kwargs)
+    if choice.transformed:
+        _replace_binary(autotuner.fn.run(*args, **kwargs | choice.kwargs | {"warmup": True}), choice.transformed)
+    return autotuner.fn.run(*args, **kwargs, **choice.kwargs)
+
+
+def _leave_to_triton(autotuner: Autotuner, key: Any, named: Kwargs, args: tuple[Any, ...], kwargs: Kwargs) -> Any:
+    """Its choice is kept, so that later calls do not pay for both its key and ours."""
+    result, its_key = _tritons_run(autotuner, *args, **kwargs), _tritons_key(autotuner, named)
+    _choices[key] = Choice(_tritons_config(autotuner, its_key) or _NO_CONFIG, tritons_key=its_key)
+    return result
+
+
+def _tritons_key(autotuner: Autotuner, named: Kwargs) -> tuple[Any, ...]:
+    passed = {name: value for name, value in named.items() if name in autotuner.arg_names}
+    dtypes = [str(value.dtype) for value in passed.values() if hasattr(value, "dtype")]
+    return (*(passed[name] for name in autotuner.keys if name in passed), *dtypes)
+
+
+def _tritons_config(autotuner: Autotuner, key: tuple[Any, ...]) -> triton.Config | None:
+    """What Triton would run now. A script may have cleared its cache, or replaced its configs."""
+    return autotuner.cache.get(key) if len(autotuner.configs) > 1 else autotuner.configs[0]
 
 
 def _choose(autotuner: Autotuner, named: Kwargs, args: tuple[Any, ...], kwargs: Kwargs) -> Choice | None:
@@ -76,9 +129,7 @@ def _choose(autotuner: Autotuner, named: Kwargs, args: tuple[Any, ...], kwargs: 
     answers = (_choosers[rank](autotuner, shape, args, kwargs) for rank in sorted(_choosers))
     if (choice := next(filter(None, answers), None)) is None:
         return None
-    passed = {name: value for name, value in named.items() if name in autotuner.arg_names}
-    dtypes = [str(value.dtype) for value in passed.values() if hasattr(value, "dtype")]
-    key = (*(passed[name] for name in autotuner.keys if name in passed), *dtypes)
+    key = _tritons_key(autotuner, named)
     # Triton resets `reset_to_zero` after it has tuned, and a script may count on that.
     if key not in autotuner.cache and (autotuner.configs[1:] or hasattr(autotuner, "params")):
         autotuner.pre_hook(named | choice.kwargs, reset_only=True)

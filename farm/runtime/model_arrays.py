@@ -8,7 +8,7 @@ from farm.records.kernel import Arg
 from farm.targets.binding import require_layout
 from farm.targets.cuda.device_array import DeviceArray, torch_stream
 from farm.targets.cuda.libcuda import driver
-from farm.targets.layouts import READERS, layout_of
+from farm.targets.layouts import layout_of, read
 from farm.targets.plan import torch_dtype
 from farm.workers.arrays import is_tensor
 
@@ -22,7 +22,7 @@ def address_of(arg: Arg, value: Any) -> int:
     require_layout(arg, layout.dtype, layout.shape)
     if not layout.is_dense:
         raise ValueError(f"{arg.name} must be contiguous")
-    return int(READERS[type(value)](value)[1])
+    return int(read(value)[1])
 
 
 @contextlib.contextmanager

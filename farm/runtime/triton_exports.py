@@ -14,6 +14,10 @@ from farm.targets.triton.keys import flat, ptx_key, source_key
 _winners: dict[str, Export] = {}  # by the source, the shape and the device
 
 
+def _is_transformed(files: dict[str, bytes]) -> bool:
+    return bool(ptx_key(files["kernel.ptx"]) != json.loads(files["triton.json"])["ptx_key"])
+
+
 def choice_of(autotuner: Any, config: dict[str, Any], files: dict[str, bytes], args: Any, kwargs: Any) -> Choice | None:
     """For a stored winner. None if the kernel no longer allows its config."""
     if hasattr(autotuner, "params"):
@@ -23,8 +27,7 @@ def choice_of(autotuner: Any, config: dict[str, Any], files: dict[str, bytes], a
         found = next(
             (each for each, its in listed if its == {k: v for k, v in config.items() if k in its or v != "None"}), None
         )
-    is_transformed = ptx_key(files["kernel.ptx"]) != json.loads(files["triton.json"])["ptx_key"]
-    return found and Choice(found, files if is_transformed else None)
+    return found and Choice(found, files if _is_transformed(files) else None)
 
 
 def _choose(autotuner: Any, shape: Shape, args: Any, kwargs: Any) -> Choice | None:
@@ -43,4 +46,4 @@ def use(folder: Path) -> None:
             _winners[digest(json.loads(each.files["triton.json"])["source_key"], each.shape, each.device)] = each
         except (ValueError, KeyError, TypeError):
             raise FarmError(f"the triton.json of {each.name} in {folder} is damaged; export the kernel again") from None
-    add_chooser(_choose, rank=0)
+    add_chooser(_choose, rank=0, needs_a_choice=not any(_is_transformed(each.files) for each in exports))

@@ -106,7 +106,7 @@ def _require_out(arg: Arg, layout: Layout) -> None:
     if not layout.is_dense:
         raise ValueError(f"{name} must be contiguous")
     if not layout.is_writable:
-        raise ValueError(f"{name} must {'not require grad' if layout.kind == 'torch' else 'be writable'}")
+        raise ValueError(f"{name} must be writable")
 
 
 def bind(export: Export, passed: Sequence[Arg], inputs: Sequence[Layout], outs: Sequence[Layout] | None) -> Call:

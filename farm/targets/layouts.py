@@ -28,7 +28,7 @@ class Layout(NamedTuple):
     kind: Kind
     dtype: str = ""
     shape: tuple[int, ...] = ()
-    is_dense: bool = True  # whether its memory holds just its values, in C order
+    is_dense: bool = True  # whether it is contiguous, in C order
     is_writable: bool = True
     gpu: int | None = None
     stream: int | None = None  # that its interface names
@@ -54,8 +54,7 @@ def _ndarray(value: Array) -> Reading:
 
 
 def _tensor(value: Any) -> Reading:
-    is_dense = value.is_contiguous() and not value.is_conj()
-    return ("torch", value.dtype, value.shape, is_dense, value.requires_grad, value.device), value.data_ptr()
+    return ("torch", value.dtype, value.shape, value.is_contiguous(), value.is_cpu or value.device), value.data_ptr()
 
 
 @functools.cache
@@ -98,24 +97,24 @@ def _reader_of(kind: type) -> Callable[[Any], Reading]:
     return (lambda value: (("none",), None)) if kind is type(None) else _foreign
 
 
-class _Readers(dict[type, Callable[[Any], Reading]]):
-    def __missing__(self, kind: type) -> Callable[[Any], Reading]:
-        return self.setdefault(kind, _reader_of(kind))
+READERS: dict[type, Callable[[Any], Reading]] = {}  # for the types that `read` has met
 
 
-READERS = _Readers()  # by a value's type
+def read(value: Any) -> Reading:
+    kind = type(value)
+    return (READERS.get(kind) or READERS.setdefault(kind, _reader_of(kind)))(value)
 
 
 def layout_of(value: Any) -> Layout:
     """What its reader found, in terms that are the same for all kinds."""
-    match READERS[type(value)](value)[0]:
+    match read(value)[0]:
         case ("numpy", dtype, shape, is_dense, is_writable):
             return Layout("numpy", _name_of(dtype), shape, is_dense, is_writable)
-        case ("torch", dtype, shape, is_dense, requires_grad, device):
-            if device.type not in ("cpu", "cuda"):
+        case ("torch", dtype, shape, is_dense, device):
+            if device is not True and device.type != "cuda":
                 raise ValueError(f"a kernel takes tensors on the CPU or on an NVIDIA GPU, not on {device}")
-            name, gpu = str(dtype).removeprefix("torch."), device.index if device.type == "cuda" else None
-            return Layout("torch", name, tuple(shape), is_dense, not requires_grad, gpu)
+            name, gpu = str(dtype).removeprefix("torch."), None if device is True else device.index
+            return Layout("torch", name, tuple(shape), is_dense, gpu=gpu)
         case (kind, typestr, shape, strides, is_read_only, gpu, stream):
             dtype, stream = np.dtype(typestr), 0 if stream == _LEGACY_STREAM else stream
             dense = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

@@ -3,7 +3,7 @@
 import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,13 +14,9 @@ from farm.workers.arrays import as_array
 # It takes a call's two lists, which go by slot: the objects, and their addresses or numbers.
 Step = Callable[[list[Any], list[Any]], None]
 
-
-class Plan(NamedTuple):
-    """It keeps nothing of a call, so threads may run it at once."""
-
-    own: list[Any]  # what the slots after the caller's start with, in both lists
-    steps: Sequence[Step]
-    result: Callable[[list[Any]], Any]  # from the objects
+# What the slots after the caller's start with, in both lists; the steps; and what takes the result from the objects.
+# It keeps nothing of a call, so threads may run it at once. A plain tuple is the quickest to unpack.
+Plan = tuple[list[Any], Sequence[Step], Callable[[list[Any]], Any]]
 
 
 def picker(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
@@ -43,7 +39,7 @@ class Planner:
     def plan(self, results: Mapping[str, int]) -> Plan:
         """`results` has the slot of each output."""
         slots = [results[arg.name] for arg in self.export.args if arg.is_output]
-        return Plan(self._own, self.steps, operator.itemgetter(*slots) if slots else lambda values: ())
+        return self._own, self.steps, operator.itemgetter(*slots) if slots else lambda values: ()
 
     def guard(self, written: Mapping[str, Given]) -> None:
         """For the caller's arrays that the kernel writes, by their args' names."""
@@ -63,10 +59,37 @@ class Planner:
                 pairs[frozenset((target.slot, given.slot))] = (target.slot, given.slot, *limits, complaint)
         if pairs:
             self.steps.append(_overlap_check(list(pairs.values())))
-        if tensors := [given.slot for given in written.values() if given.layout.kind == "torch"]:
-            # Or autograd would not notice that a tensor which it has saved was changed.
-            increment, pick = sys.modules["torch"].autograd.graph.increment_version, picker(tensors)
-            self.steps.append(lambda values, words: increment(pick(values)))
+        for name, given in self.call.arrays:
+            if given.layout.kind == "torch" and given in written.values():
+                self.steps.append(_tensor_check(given, name, is_out=given in self.call.outs.values()))
+            elif given.layout.kind == "torch" and "complex" in given.layout.dtype:
+                self.steps.append(_conjugating(given.slot))
+
+
+def _tensor_check(given: Given, name: str, is_out: bool) -> Step:
+    """Of one that is written. Layouts leave out these flags, which would cost every call."""
+    slot, is_complex = given.slot, "complex" in given.layout.dtype
+    increment_version = sys.modules["torch"].autograd.graph.increment_version
+
+    def check(values: list[Any], words: list[Any]) -> None:
+        tensor = values[slot]
+        if is_out and tensor.requires_grad:
+            raise ValueError(f"{name} must not require grad")
+        if is_complex and tensor.is_conj():
+            raise ValueError(f"{name} must not be a conjugate view")
+        increment_version((tensor,))  # or autograd would not notice that a tensor which it has saved is changed
+
+    return check
+
+
+def _conjugating(slot: int) -> Step:
+    """`conj()` only sets a flag, and leaves the memory as it was."""
+
+    def resolve(values: list[Any], words: list[Any]) -> None:
+        values[slot] = values[slot].resolve_conj()
+        words[slot] = values[slot].data_ptr()
+
+    return resolve
 
 
 def _overlap_check(pairs: Sequence[tuple[int, int, int, int, int | None, str]]) -> Step:

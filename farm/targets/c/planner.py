@@ -58,12 +58,11 @@ def _new_array(arg: Arg, slot: int) -> Step:
 
 def _new_tensor(arg: Arg, slot: int) -> Step:
     """torch aligns its memory as the farm does."""
-    torch = sys.modules["torch"]
-    # `empty_like` has the least to parse, and a broadcast element is a pattern that holds no memory.
-    pattern, empty_like = torch.empty((), dtype=torch_dtype(arg), device="cpu").expand(arg.shape), torch.empty_like
+    # torch parses this form of the call faster than `torch.empty(shape, dtype=...)`.
+    new_empty, shape = sys.modules["torch"].empty(0, dtype=torch_dtype(arg), device="cpu").new_empty, arg.shape
 
     def new(values: list[Any], words: list[Any]) -> None:
-        values[slot] = tensor = empty_like(pattern)
+        values[slot] = tensor = new_empty(size=shape)
         words[slot] = tensor.data_ptr()
 
     return new

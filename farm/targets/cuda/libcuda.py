@@ -203,7 +203,12 @@ class Driver:
 
     def switches(self, device: int) -> tuple[Callable[[], None], Callable[[], int]]:
         """What makes the device current, and what undoes that: a quick `visiting`, for calls that only enqueue."""
-        push = functools.partial(_call, "cuCtxPushCurrent_v2", self._primary_context(device))
+        push_current, context = _library().cuCtxPushCurrent_v2, self._primary_context(device)
+
+        def push() -> None:
+            if code := push_current(context):
+                raise _failure("cuCtxPushCurrent_v2", code)
+
         return push, functools.partial(_library().cuCtxPopCurrent_v2, ctypes.byref(_Handle()))
 
     @contextlib.contextmanager

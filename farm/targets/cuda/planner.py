@@ -101,7 +101,7 @@ class CudaPlanner(Planner):
                 raise ValueError(f"{name} must be contiguous")
         for arg in self.export.args:
             given = self._on_gpu(arg)
-            if arg.is_output and given and not given.layout.is_writable and given.layout.kind != "torch":
+            if arg.is_output and given and not given.layout.is_writable:
                 raise ValueError(f"{arg.name} must be writable")
 
     def _require_aligned(self) -> None:
@@ -173,7 +173,7 @@ class CudaPlanner(Planner):
             like, dtype = self._tensor.slot, torch_dtype(arg)
 
             def from_torch(values: list[Any], words: list[Any]) -> None:
-                values[slot] = tensor = values[like].new_empty(shape, dtype=dtype)
+                values[slot] = tensor = values[like].new_empty(size=shape, dtype=dtype)
                 words[slot] = tensor.data_ptr()
 
             return from_torch
