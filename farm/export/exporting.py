@@ -43,7 +43,7 @@ def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
         assumes["needs_alignment"] = not row["spec"].get("op") and may_need_alignment(files, build["command"])
     return {
         "format_version": FORMAT_VERSION
-        if row["target"] == "triton" or _needs_newest_format(build)
+        if row["target"] in ("triton", "python") or _needs_newest_format(build)
         else SINGLE_VERSION,
         **result_of(row),
         "target": row["target"],

@@ -52,7 +52,8 @@ class Planner:
                     continue
                 complaint = f"{label} and {other} must not overlap"
                 if not given.layout.is_dense:
-                    self.steps.append(_sharing_check(target.slot, given.slot, complaint))
+                    if given.layout.gpu is None:  # on a GPU it is refused, or copied before anything is written
+                        self.steps.append(_sharing_check(target.slot, given.slot, complaint))
                     continue
                 # An `inout` array may be its own `out`.
                 limits = -args[other].nbytes, args[name].nbytes, 0 if other == name else None

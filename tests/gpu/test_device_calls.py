@@ -33,7 +33,8 @@ def on_device_arrays(folder):
     asked = []
     kernel = farm.load(folder, allocator=lambda *layout: asked.append(layout) or pool[len(asked) % 4])
 
-    assert [each.tolist() for each in kernel(X, X, out=(host := X.copy(), None))] == [host.tolist(), (X + 1).tolist()]
+    host = X.copy()
+    assert kernel(X, X, out=(host, None))[1].tolist() == (X + 1).tolist()
     assert (host == 2 * X + 1).all()
     assert to_host(farm.load(folder)(x, other)[0]).tolist() == host.tolist()
     graph = driver().capture(stream, lambda: kernel(x, state, 5.0, out=(y, other)))

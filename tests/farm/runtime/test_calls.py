@@ -40,8 +40,8 @@ X = np.arange(32, dtype=np.float32)
 @pytest.fixture(scope="module")
 def exports(module_project):
     project = module_project
-    project.write("step.c", SOURCE)
-    project.write("plain.c", '#include "dispatch.h"\n' + PLAIN)
+    project.write("step.c", '#define OWN "dispatch.h"\n#include OWN' + SOURCE)
+    project.write("plain.c", PLAIN)
     project.write("dispatch.h", "/* the user's own */")
     keys = {"name": "step", "entry": "step", "args": ARGS, "shapes": [{"N": 32}, {"N": 64}], "reference": None}
     specs = project.spec("step.c", "step.toml", **keys), project.spec("plain.c", shapes=[{"N": 20}])
@@ -205,7 +205,7 @@ CALLER = """
 #include <stdio.h>
 #include <stdlib.h>
 #include "step/dispatch.h"
-#include "twice/farm_dispatch.h"
+#include "twice/dispatch.h"
 int main(void) {
     float *memory = (float *)aligned_alloc(4096, 8192);
     for (int shift = 0; shift < 16; shift += 3) {
@@ -213,7 +213,8 @@ int main(void) {
         double total = 0.5;
         for (int i = 0; i < 64; i++) x[i] = state[i] = i;
         y[64] = 7;
-        if (step_dispatch(64, y, x, state, &total, 3) || y[63] != 189 || y[64] != 7 || state[9] != 10 || total != 2016.5) return 1;
+        if (step_dispatch(64, y, x, state, &total, 3) || y[63] != 189 || y[64] != 7) return 1;
+        if (state[9] != 10 || total != 2016.5) return 2;
     }
     for (int shift = 4; shift < 1024; shift += 1000) {
         memory[shift] = -77;
@@ -226,6 +227,11 @@ int main(void) {
 
 def test_c_callers_pass_any_memory_to_one_winner_or_several(exports):
     (exports / "main.c").write_text(CALLER)
-    command = "cc -Wall -Wextra -Werror main.c twice/farm_dispatch.c step/kernel.so -pthread -ldl -lm && ./a.out"
+    command = "cc -Wall -Wextra -Werror main.c twice/dispatch.c step/kernel.so -pthread -ldl -lm && ./a.out"
     assert subprocess.check_output(command, shell=True, cwd=exports, text=True) == "0 16 0 0 "
-    assert (exports / "twice/dispatch.h").read_text() == "/* the user's own */"
+
+
+def test_the_header_leaves_the_kernels_own_files_alone(exports, farm_here, project):
+    farm_here("export", "step", "--shape", "N=32", "--to", "one", "--db", exports / "farm.db")
+    assert "the user's own" in (project.folder / "one/dispatch.h").read_text()
+    subprocess.run("cc -Wall -Werror -fsyntax-only one/farm_dispatch.c", shell=True, check=True)
