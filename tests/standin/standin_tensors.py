@@ -1,14 +1,7 @@
-"""As `standin_torch`, but a tensor's `data_ptr` is its address on the stand-in, for code that does not ask the driver."""
+"""As `standin_torch`, but a tensor's `data_ptr` is its address on the stand-in, for code that never asks for that."""
 
 import standin_torch
 import torch
-from torch.overrides import TorchFunctionMode
 
-
-class _Addresses(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        return standin_torch.map_storage(result) if function is torch.Tensor.data_ptr and args[0].is_cuda else result
-
-
-_Addresses().__enter__()
+_on_the_host = torch.Tensor.data_ptr
+torch.Tensor.data_ptr = lambda self: standin_torch.map_storage(_on_the_host(self)) if self.is_cuda else _on_the_host(self)

@@ -233,5 +233,5 @@ def test_c_callers_pass_any_memory_to_one_winner_or_several(exports):
 
 def test_the_header_leaves_the_kernels_own_files_alone(exports, farm_here, project):
     farm_here("export", "step", "--shape", "N=32", "--to", "one", "--db", exports / "farm.db")
-    assert "the user's own" in (project.folder / "one/dispatch.h").read_text()
+    assert "step_dispatch" not in (project.folder / "one/dispatch.h").read_text()
     subprocess.run("cc -Wall -Werror -fsyntax-only one/farm_dispatch.c", shell=True, check=True)

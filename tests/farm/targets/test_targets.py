@@ -80,6 +80,26 @@ def test_a_winner_is_labelled_exported_and_loaded(module_project, swept, target)
     np.testing.assert_allclose(np.load(folder / "C.npy"), a @ b, atol=1e-4)
 
 
+DESCRIBED = """
+#include <stdio.h>
+#include "farm_export.h"
+int main(void) {
+    for (const struct farm_arg *arg = WINNERS->args; arg->name; arg++) printf("%s %zu ", arg->name, arg->bytes);
+    printf("%s %u %s", WINNERS->launches->function, WINNERS->launches->grid[0], WINNERS->launches->arguments[0]);
+}"""
+
+
+def test_the_header_says_what_the_manifest_does(module_project, swept, target):
+    folder = module_project.folder / target
+    manifest, program = json.loads((folder / "kernel.json").read_text()), module_project.write("main.c", DESCRIBED)
+    command = f"cc -Wall -Wextra -Werror -DWINNERS={target}_winners -I{target} {program} && ./a.out"
+    printed = subprocess.check_output(command, shell=True, cwd=module_project.folder, text=True).split()
+    sizes = {arg["name"]: 4 * np.prod(arg["shape"]) for arg in manifest["args"]} | manifest["scratch"]
+    launch = manifest["launches"][0]
+    assert printed[:-3] == [str(word) for pair in sizes.items() for word in pair]
+    assert printed[-3:] == [launch["function"], str(launch.get("grid", [0])[0]), launch["arguments"][0]]
+
+
 def test_an_exported_module_is_rebuilt_and_runs_in_node(module_project, swept):
     tools.require(*tools.WASM, "node")
     folder, (a, b) = module_project.folder, operands()
