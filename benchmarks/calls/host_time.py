@@ -93,7 +93,7 @@ def _build_null_driver(folder: Path) -> None:
         f"__attribute__((weak)) int {name}{end}(void) {{ return 0; }}" for name in names for end in ("", "_v2", "_v3")
     )
     (folder / "rest.c").write_text("\n".join(rest))
-    flags = ["-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", folder / "libcuda.so.1"]
+    flags = ["-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", str(folder / "libcuda.so.1")]
     subprocess.run([*c_toolchain.compiler(), *flags, KERNELS / "null_driver.c", folder / "rest.c"], check=True)
 
 
@@ -103,7 +103,9 @@ def _on_a_null_driver(folder: Path) -> None:
     triton = _exported(folder / "triton", lambda _: Path(__file__).with_name("triton_kernels.py"), *_EMULATOR)
     if not (folder / "libcuda.so.1").exists():
         _build_null_driver(folder)
-    variables = dict.fromkeys(("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), str(folder))
+    variables: dict[str, Any] = dict.fromkeys(
+        ("LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"), str(folder)
+    )
     variables |= {"NULL_DRIVER_NAME": read_export(triton)[0].device}
     variables |= {"PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])}
     _, found = run_python(folder, "-m", "benchmarks.calls.null_gpu", cuda, triton, **variables)

@@ -7,6 +7,7 @@ allocations, and neither for a query of the current stream or device, which a CP
 import ctypes
 import json
 import sys
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import torch
@@ -40,7 +41,7 @@ def main(cuda_export: str, triton_export: str) -> dict[str, float]:
     plain.__class__ = plain_alone.__class__ = Unchanged
     used[grid](z, x, y, SIZE)
     assert not hasattr(used, "bench_time"), "the exported winner was not used"
-    calls = {
+    calls: dict[str, Callable[[], object]] = {
         "Triton": lambda: add[grid](z, x, y, SIZE, block=SIZE),
         "Triton, allocating": lambda: add[grid](torch.empty_like(x), x, y, SIZE, block=SIZE),
         "farm.load, out=": lambda: kernel(x, y, out=z),

@@ -7,7 +7,7 @@ import triton.language as tl
 SIZE = 256
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def add(z, x, y, n, block: tl.constexpr):  # type: ignore[no-untyped-def]
     at = tl.program_id(0) * block + tl.arange(0, block)
     tl.store(z + at, tl.load(x + at, at < n) + tl.load(y + at, at < n), at < n)

@@ -75,7 +75,7 @@ def _run(self: Autotuner, *args: Any, **kwargs: Any) -> Any:
         return self.fn.run(*args, **kwargs, **config.all_kwargs())
     pick, names = _places.get((self, len(args))) or _key_places(self, len(args))
     dtypes = map(getattr, (*args, *kwargs.values()), _DTYPE, _NONE)
-    key = (self, pick(args), names and (*map(kwargs.get, names),), *dtypes)
+    key = (self, pick(args), tuple(map(kwargs.get, names)) if names else (), *dtypes)
     choice = _choices.get(key)
     if choice is None or (
         choice.tritons_key is not None and _tritons_config(self, choice.tritons_key) is not choice.config

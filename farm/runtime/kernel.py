@@ -8,8 +8,8 @@ from typing import Any
 from farm.records.candidate import Shape
 from farm.records.export import Export
 from farm.runtime.dispatch import Dispatch
+from farm.runtime.readers import READERS, layout_of, read
 from farm.targets import binding
-from farm.targets.layouts import READERS, layout_of, read
 from farm.targets.loader import Allocator, Loader
 from farm.targets.plan import Plan
 from farm.text.options import parse_shape

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from farm.records.kernel import Arg
+from farm.runtime.readers import layout_of, read
 from farm.targets.binding import require_layout
 from farm.targets.cuda.device_array import DeviceArray, torch_stream
 from farm.targets.cuda.libcuda import driver
-from farm.targets.layouts import layout_of, read
 from farm.targets.plan import torch_dtype
 from farm.workers.arrays import is_tensor
 

@@ -4,4 +4,6 @@ import standin_torch
 import torch
 
 _on_the_host = torch.Tensor.data_ptr
-torch.Tensor.data_ptr = lambda self: standin_torch.map_storage(_on_the_host(self)) if self.is_cuda else _on_the_host(self)
+torch.Tensor.data_ptr = lambda self: (
+    standin_torch.map_storage(_on_the_host(self)) if self.is_cuda else _on_the_host(self)
+)

@@ -1,10 +1,13 @@
 """Memory on a GPU, for a caller who has no library that allocates it."""
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from farm.records.errors import FarmError
 from farm.records.kernel import Arg
@@ -21,6 +24,11 @@ def torch_stream() -> Callable[[int], int]:
 def _free(device: int, address: int) -> None:
     with contextlib.suppress(FarmError), driver().visiting(device):
         driver().free(address)
+
+
+@functools.cache
+def _typestr(dtype: np.dtype[Any]) -> str:
+    return f"<V{dtype.itemsize}" if dtype.name in ML_DTYPES else dtype.str
 
 
 class DeviceArray:
@@ -46,7 +54,6 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        typestr = f"<V{self.dtype.itemsize}" if self.dtype.name in ML_DTYPES else self.dtype.str
-        layout = {"shape": self.shape, "typestr": typestr, "strides": None}
+        layout = {"shape": self.shape, "typestr": _typestr(self.dtype), "strides": None}
         stream = 1 if self.stream == 0 else self.stream  # the interface's name for the default one
         return {**layout, "data": (self.address, False), "stream": stream, "version": 3}

@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 
 from farm.records.export import Export
-from farm.records.kernel import Arg, Argument, Launch, Struct, TensorMap, is_inexact
+from farm.records.kernel import DTYPE_BYTES, Arg, Argument, Launch, Struct, TensorMap, is_inexact
 from farm.targets.binding import Call, Given
 from farm.targets.cuda import tensor_maps
 from farm.targets.cuda.device_array import DeviceArray, torch_stream
 from farm.targets.cuda.libcuda import ParameterBlock, driver
-from farm.targets.layouts import layout_of
 from farm.targets.loader import Allocator, deliver
 from farm.targets.plan import Plan, Planner, Step, picker, torch_dtype
 from farm.workers.arrays import as_array, dtype_of
@@ -100,8 +99,7 @@ class CudaPlanner(Planner):
             if layout.gpu is not None and not layout.is_dense:
                 raise ValueError(f"{name} must be contiguous")
         for arg in self.export.args:
-            given = self._on_gpu(arg)
-            if arg.is_output and given and not given.layout.is_writable:
+            if arg.is_output and (there := self._on_gpu(arg)) and not there.layout.is_writable:
                 raise ValueError(f"{arg.name} must be writable")
 
     def _require_aligned(self) -> None:
@@ -211,7 +209,7 @@ class CudaPlanner(Planner):
         if not isinstance(member, Struct):
             assert isinstance(member, str)
             return self._codes[member], [self._slots[member]]
-        code, slots = "", []
+        code, slots = "", list[int]()
         within: dict[int, Argument] = dict(member.fields) | dict(member.maps)
         for offset in sorted(within):
             its_code, its_slots = self._field(within[offset])
@@ -267,14 +265,11 @@ class CudaPlanner(Planner):
 
 
 def _allocated_address(arg: Arg, array: Any, gpu: int, alignment: int) -> int:
-    layout = layout_of(array)
-    if layout.gpu == gpu and layout.shape == arg.shape and layout.is_dense:
-        interface = array.__cuda_array_interface__
-        if (
-            np.dtype(interface["typestr"]).itemsize == dtype_of(arg.dtype).itemsize
-            and not interface["data"][0] % alignment
-        ):
-            return int(interface["data"][0])
+    if interface := getattr(array, "__cuda_array_interface__", None):
+        address, itemsize = interface["data"][0], np.dtype(interface["typestr"]).itemsize
+        fits = (tuple(interface["shape"]), itemsize) == (arg.shape, DTYPE_BYTES[arg.dtype])
+        if fits and not interface.get("strides") and not address % alignment and driver().device_of(address) == gpu:
+            return int(address)
     raise ValueError(
         f"for {arg.name}, the allocator must give a contiguous array of {arg.dtype} in the shape {arg.shape}, "
         f"on GPU {gpu} and aligned to {alignment} bytes"
