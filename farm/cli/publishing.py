@@ -29,7 +29,8 @@ def export(
     manifest = export(db, question, to, force, note)
     if not manifest["files"]:
         note("note: this result is imported, so the store has its config and time, but no source or binary")
-    names = dict.fromkeys("".join(name.partition("/")[:2]) for name in ["kernel.json", *manifest["files"]])
+    written = [*manifest["files"], *manifest.get("header_files", ())]
+    names = dict.fromkeys("".join(name.partition("/")[:2]) for name in ["kernel.json", *written])
     output.print_answer(as_json, manifest, f"{to}: {', '.join(names)}")
 
 

@@ -108,7 +108,8 @@ def _single(row: Row, files: dict[str, bytes]) -> tuple[dict[str, Any], dict[str
     else:
         prefix = "farm_" * any(name in files for name in SOURCES)  # the kernel's own headers keep their names
         added = CDispatcher(target, _variables(row), [manifest], [files], prefix).sources
-    return manifest | {"files": sorted(files | added)}, files | added
+    header = next(name for name in added if name.endswith(".h"))
+    return manifest | {"header": header, "header_files": sorted(added)}, files | added
 
 
 def _bundle(
@@ -135,7 +136,7 @@ def _bundle(
     }
     if (target := TARGETS[bundle["target"]]).dispatcher is None:
         files |= description.header({str(number): manifests[number] for number in ranked})
-        return bundle | {"files": sorted(files)}, files
+        return bundle | {"header": description.HEADER, "files": sorted(files)}, files
     variables = _variables(max((row for row, _ in winners), key=lambda row: row["last_run_id"]))
     dispatcher = CDispatcher(target, variables, [manifests[at] for at in ranked], [winners[at][1] for at in ranked])
     files |= dispatcher.sources
@@ -143,7 +144,8 @@ def _bundle(
         files |= dispatcher.build()
     except FarmError as error:
         note(f"note: the dispatcher is written but not built: {error}")
-    return bundle | {"entry": dispatcher.entry, "build_command": dispatcher.command, "files": sorted(files)}, files
+    bundle |= {"entry": dispatcher.entry, "build_command": dispatcher.command, "header": "dispatch.h"}
+    return bundle | {"files": sorted(files)}, files
 
 
 def _objection(manifest: Mapping[str, Any], earlier: Mapping[str, Any]) -> str | None:

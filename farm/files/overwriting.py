@@ -83,6 +83,7 @@ def _manifests(folder: Path) -> dict[str, Manifest]:
     for name in _KINDS:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
             earlier = json.loads((folder / name).read_bytes())
+            earlier["files"] += earlier.get("header_files", [])
             if earlier["format_version"] and all(isinstance(each, str) for each in earlier["files"]):
                 found[name] = earlier
     return found

@@ -90,6 +90,6 @@ def test_memory_comes_from_the_callers_allocator(project, gpu):
     keys = {"args": ARGS, "shapes": [{"N": 32}], "launch": {"grid": 1, "block": "N"}, "transforms": False}
     project.write("own.cu", SOURCE)
     project.farm("tune", project.spec("own.cu", target="cuda", reference=None, **keys), env=gpu)
-    assert "dispatch.h" in project.json("export", "twice", "--to", "out")["files"]
+    assert project.json("export", "twice", "--to", "out")["header"] == "dispatch.h"
     for function in (on_device_arrays, on_tensors):
         call_in(gpu, function, project.folder / "out")

@@ -4,6 +4,11 @@ import standin_torch
 import torch
 
 _on_the_host = torch.Tensor.data_ptr
-torch.Tensor.data_ptr = lambda self: (
-    standin_torch.map_storage(_on_the_host(self)) if self.is_cuda else _on_the_host(self)
-)
+
+
+def data_ptr(tensor):
+    address = _on_the_host(tensor)
+    return (tensor.is_cuda and standin_torch.map_storage(address)) or address
+
+
+torch.Tensor.data_ptr = data_ptr
