@@ -106,7 +106,8 @@ class CopyingLoader(Loader):
                 if given := call.inputs.get(arg.name):
                     content = as_array(values[given.slot])
                 else:
-                    content = np.asarray((arg.value if arg.shape is None else arg.fill) or 0)
+                    preset = arg.value if arg.shape is None else arg.fill
+                    content = np.asarray(0 if preset is None else preset)
                 values[slots[arg.name]] = np.full(arg.shape or (), content, dtype_of(arg.dtype))
             with self._lock, self._failing():
                 self._run({name: values[slot] for name, slot in slots.items()})
