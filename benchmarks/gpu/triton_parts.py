@@ -30,7 +30,8 @@ def _tables(tuning: Tuning) -> list[Table]:
 
 def _their_winner(table: Table) -> dict[str, Any]:
     """The autotuner checks nothing, so it may be a wrong one."""
-    return min((row for row in table.rows if row["time_ms"] is not None), key=lambda row: row["time_ms"])
+    timed = [row for row in table.rows if row["time_ms"] is not None]
+    return min(timed, key=lambda row: float(row["time_ms"]))
 
 
 def triton_tables(tuning: Tuning) -> None:
@@ -87,11 +88,8 @@ def triton_race(tuning: Tuning) -> None:
             tuning.summary.add_trials(trials := tuning.farm(place, "trials"))
             ours, theirs = {key: winner["config"][key] for key in table.configs[0]}, _their_winner(table)["config"]
             ours_ms, theirs_ms = _side_by_side(table, ours, theirs)
-        searched, gap, share = (
-            sum(each["purpose"] == "search" for each in trials),
-            ours_ms / theirs_ms,
-            ours_s / theirs_s,
-        )
+        searched = sum(each["purpose"] == "search" for each in trials)
+        gap, share = ours_ms / theirs_ms, ours_s / theirs_s
         figures = {
             "farm": {"configs": searched, "wall_s": ours_s, "winner": ours, "side_by_side_ms": ours_ms},
             "autotune": {

@@ -48,10 +48,8 @@ def emulated_arch(wanted: str | None, target: Target) -> str | None:
     wanted_kind, _, arch = (wanted or "").strip().lower().partition(":")
     able = {target.device_kind, target.fallback_kind, "emulator" if target.emulator_module else None}
     if wanted_kind in _KINDS - able:
-        raise FarmError(
-            f"{option('device', wanted)} cannot run the target {target.name!r}; "
-            f"use {option('device', target.device_kind)}"
-        )
+        what = "a function with this kind of `arrays`" if target.can("keywords") else f"the target {target.name!r}"
+        raise FarmError(f"{option('device', wanted)} cannot run {what}; use {option('device', target.device_kind)}")
     if wanted_kind != "emulator":
         return None
     if arch not in ARCHITECTURES:
@@ -66,6 +64,23 @@ def with_advice(problem: str) -> str:
     if "no GPU: NVIDIA's driver" not in problem:
         return problem
     return f"{problem}; use {option('address')} for a GPU cluster, or {option('device', 'emulator:sm_90')}"
+
+
+def arch_to_check(wanted: str | None) -> str:
+    """For `farm check`, which emulates. Unless an emulator is named, that of this machine's GPU, or else sm_80."""
+    if arch := emulated_arch(
+        wanted if (wanted or "").strip().lower().startswith("emulator") else None, TARGETS["cuda"]
+    ):
+        return arch
+    if wanted is not None and not isinstance(wanted, DeviceFromEnvironment):
+        raise FarmError(
+            f"--device {wanted}: a script is checked on the emulator; write emulator:ARCH, as in emulator:sm_80"
+        )
+    try:
+        gpus = TARGETS["cuda"].runner(None).devices(None)
+    except FarmError:
+        gpus = []
+    return next((each.arch for each in gpus if each.arch in ARCHITECTURES), "sm_80")
 
 
 def no_device(target: str, wanted: str | None, cluster_state: "ClusterState") -> FarmError:
