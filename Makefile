@@ -28,9 +28,9 @@ lint: .venv/dev
 
 BENCHMARKS := calls.host_time \
 	operators.fuzz operators.generation operators.sgemm operators.versus_libraries operators.wasm \
-	ptx.machine_code ptx.speed search.planted search.proposals sweep.regressions sweep.utilization \
-	tuning.check_cost tuning.large_store tuning.mutants tuning.noise tuning.scaling tuning.sound_configs \
-	tuning.startup tuning.transfers tuning.versus_kernel_tuner
+	ptx.machine_code ptx.speed search.planted search.proposals sweep.regressions sweep.utilization triton.planted_bugs \
+	tuning.check_cost tuning.large_store tuning.mutants tuning.noise tuning.nvcc_cost tuning.scaling \
+	tuning.sound_configs tuning.startup tuning.transfers tuning.versus_kernel_tuner
 
 # Each prints its figures beside their targets. About three hours, on an idle machine.
 bench: .venv/dev

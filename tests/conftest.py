@@ -18,7 +18,8 @@ settings.load_profile("seeded")
 TIMING_ON_THE_CPU = [
     f"test_{name}"
     for name in "commands compile cpu executors faults generated install spec store sweep targets tune".split()
-    + "winners versions overwriting builds released docs user_functions from_python python tune_kernel cpp calls python".split()
+    + "winners versions overwriting builds released docs user_functions from_python python".split()
+    + "tune_kernel cpp calls".split()
 ]
 
 
