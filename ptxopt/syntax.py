@@ -11,6 +11,7 @@ TYPE_BITS: Mapping[str, int] = {
     "f32": 32,
     "tf32": 32,
     "f64": 64,
+    "f32x2": 64,
     "b128": 128,
     "pred": 1,
     **dict.fromkeys(("f16x2", "bf16x2", "u16x2", "s16x2"), 32),

@@ -22,7 +22,9 @@ _Number, _Address = ctypes.c_int, ctypes.c_void_p
 
 
 @ctypes.CFUNCTYPE(None, _Address, _Number, _Number, _Address, _Sizes, _Sizes, _Box, _Number)
-def _encode(to: int, kind: int, rank: int, address: int, sizes: _Sizes, strides: _Sizes, box: _Box, swizzle: int) -> None:  # type: ignore[valid-type]
+def _encode(
+    to: int, kind: int, rank: int, address: int, sizes: _Sizes, strides: _Sizes, box: _Box, swizzle: int
+) -> None:  # type: ignore[valid-type]
     tiling = Tiling(address, kind, sizes[:rank], strides[: rank - 1], box[:rank], swizzle=swizzle)  # type: ignore[index]
     ctypes.memmove(to, tiling.emulated(), BYTES)
 
@@ -38,11 +40,19 @@ class CutlassGemm:
         flags += [f"-DSCHEDULE=KernelTmaWarpSpecialized{schedule}"]
         flags += [f"-DEPILOGUE=TmaWarpSpecialized{schedule * (schedule == 'Cooperative')}"]
         flags += ["-std=c++17", "-w", "-DNDEBUG", "--expt-relaxed-constexpr", f"-I{headers.resolve()}", "--keep"]
-        flags += ["-gencode=arch=compute_90a,code=compute_90a", "-shared", "-Xcompiler=-fPIC", f"-L{nvcc.parents[1]}/lib"]
+        flags += [
+            "-gencode=arch=compute_90a,code=compute_90a",
+            "-shared",
+            "-Xcompiler=-fPIC",
+            f"-L{nvcc.parents[1]}/lib",
+        ]
         if not library.exists():
             folder.mkdir(parents=True, exist_ok=True)
             subprocess.run([nvcc, *flags, KERNELS / "cutlass_hopper.cu", "-o", library.name], cwd=folder, check=True)
-        self.ptx, self._prepare = (folder / "cutlass_hopper.ptx").read_text(), ctypes.CDLL(str(library.resolve())).prepare
+        self.ptx, self._prepare = (
+            (folder / "cutlass_hopper.ptx").read_text(),
+            ctypes.CDLL(str(library.resolve())).prepare,
+        )
 
     def agrees(self, ptx: str) -> bool:
         (m, n, k), generator, memory = _SHAPE, np.random.default_rng(0), Memory()

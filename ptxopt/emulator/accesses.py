@@ -16,6 +16,16 @@ _ORDERS = ("relaxed", "acquire", "release", "acq_rel")
 _CACHE_LEVELS = ("L1", "L2")
 
 
+def _move_tagged(op: Operation, targets: Sequence[str], sources: Sequence[str]) -> str:
+    """A word or its halves, with the later of their tags."""
+    low, high = sources[0], sources[-1]
+    tag = f"({low} > {high} ? {low} : {high}) >> 32 << 32"
+    whole = f"{tag} | (u16){low} | (u32){high} << 16" if sources[1:] else low
+    parts = ["whole & ~0xffff0000ull", "whole >> 32 << 32 | (u32)whole >> 16"] if targets[1:] else ["whole"]
+    moves = (f"emu_move_tagged(t, {op.line}, &{to}, {part});" for to, part in zip(targets, parts, strict=True))
+    return f"u64 whole = {whole}; {' '.join(moves)}"
+
+
 @handles("mov")
 def _move(op: Operation) -> str:
     op.expect(2)
@@ -23,9 +33,9 @@ def _move(op: Operation) -> str:
     if op.take("v2", "v4"):
         values = ", ".join(f"v{at} = {op.bits(source, op.type)}" for at, source in enumerate(sources))
         return f"u64 {values}; " + " ".join(op.assign(target, f"v{at}") for at, target in enumerate(targets))
+    if len(targets) + len(sources) <= 3 and (cells := op.symbols.tagged_cells([*targets, *sources])):
+        return _move_tagged(op, cells[: len(targets)], cells[len(targets) :])
     if len(targets) == len(sources) == 1:
-        if copy := op.symbols.tagged_copy(str(targets[0]), str(sources[0])):
-            return copy
         return op.result(op.bits(sources[0], op.type))
     width = op.width // max(len(targets), len(sources))
     if len(sources) > 1:

@@ -122,6 +122,16 @@ def _reduce(op: Operation) -> str:
     return f"{_exchange(op, _REDUCE, op.integer(1))} s64 a = all[t->lane]; {_EACH_LANE} {fold} {op.result('a')}"
 
 
+@handles("redux", floats=True)
+def _reduce_floats(op: Operation) -> str:
+    op.expect(3)
+    options = f"{op.require('min', 'max') == 'max':d}, {bool(op.take('NaN')):d}"
+    value = f"{'__builtin_fabs' if op.take('abs') else ''}(F32(all[lane]))"
+    fold = f"a = lane == __builtin_ctz(present) ? {value} : emu_min_max(a, {value}, {options});"
+    exchange = _exchange(op, _REDUCE, op.bits(op.operands[1], "f32"))
+    return f"{exchange} double a = 0; {_EACH_LANE} {fold} {op.result('BITS32(a)')}"
+
+
 @handles("elect")
 def _elect(op: Operation) -> str:
     op.expect(2)

@@ -9,7 +9,7 @@ from ptxopt.emulator.program import Counts
 
 _UNITS = ("fp32", "fp64", "special", "other", "memory", "shuffle", "tensor")
 _LAUNCH_MS = 0.002
-_L2_BYTES_A_CYCLE = 40  # for one multiprocessor
+_L2_BYTES_A_CYCLE, _SHARED_BYTES_A_CYCLE = 40, 128  # for one multiprocessor
 # What one warp waits, on average, when it has a few independent instructions and loads to choose from.
 _CYCLES = {"instruction": 2, "first load": 400, "load": 60, "shared": 4, "barrier": 30}
 _OVERLAP = 3  # the limits combine as a p-norm: the largest rules, but none is hidden completely
@@ -33,16 +33,18 @@ def estimate_ms(
     spill_code = (resources["spill_store_bytes"] + resources["spill_load_bytes"]) / 4
     spills = spill_code * max(warps, issued / max(counts.code_size, 1))
     moved_bytes = 32 * (total["block_sectors"] + total["store_sectors"] + total["atomic_sectors"])
+    moved_bytes += total["bulk_load_bytes"] + total["bulk_store_bytes"]
     sectors = total["load_sectors"] + total["store_sectors"] + total["atomic_sectors"]
+    warpgroup_cycles = total["warpgroup_work"] / (architecture.warpgroup_lanes or architecture.tensor_lanes)
     pipes = (
         (issued + spills) / 4,
         32 * total["fp32_instructions"] / architecture.fp32_lanes,
         32 * total["fp64_instructions"] / architecture.fp64_lanes,
-        total["tensor_work"] / architecture.tensor_lanes,
+        total["tensor_work"] / architecture.tensor_lanes + warpgroup_cycles,
         total["other_instructions"] / 2,
         2 * total["special_instructions"],
         total["shared_wavefronts"] + total["shuffle_instructions"] + max(total["lines"], sectors / 4)
-        + total["local_requests"] + spills,
+        + total["local_requests"] + spills + total["bulk_shared_bytes"] / _SHARED_BYTES_A_CYCLE,
         moved_bytes / _L2_BYTES_A_CYCLE,
     )  # fmt: skip
     busiest_share = math.ceil(blocks / architecture.multiprocessors) / blocks
@@ -53,7 +55,8 @@ def estimate_ms(
     resident = architecture.resident_blocks(threads, resources["registers"], shared_bytes)
     waits = _CYCLES["instruction"] * (issued + spills) + _CYCLES["load"] * total["load_requests"]
     waits += _CYCLES["shared"] * (total["shared_wavefronts"] + total["local_requests"] + spills)
-    one_warp = waits / warps + _CYCLES["barrier"] * total["barriers"] / blocks + _CYCLES["first load"]
+    meetings = total["barriers"] + total["mbarrier_phases"]
+    one_warp = waits / warps + _CYCLES["barrier"] * meetings / blocks + _CYCLES["first load"]
     latency = one_warp * math.ceil(blocks / (resident * architecture.multiprocessors))
 
     cycles = sum(limit**_OVERLAP for limit in (max(pipes) * busiest_share, memory, latency)) ** (1 / _OVERLAP)

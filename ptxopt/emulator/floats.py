@@ -4,6 +4,7 @@ An approximate instruction gets the host library's result, which is within the e
 not the same to the bit as a GPU's. A multiply and an add are never fused, though ptxas may fuse them.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -54,12 +55,13 @@ def format_of(type_name: str) -> Format:
 def _lanes(op: Operation, index: int, type_name: str, flush: bool) -> list[str]:
     """An operand's one or two values."""
     bits, form = op.bits(op.operands[index], type_name), format_of(type_name)
-    parts = [f"({bits} & 0xffff)", f"({bits} >> 16 & 0xffff)"] if type_name.endswith("x2") else [bits]
+    half = TYPE_BITS[type_name] // 2
+    parts = [f"(u64)(u{half})({bits} >> {shift})" for shift in (0, half)] if type_name.endswith("x2") else [bits]
     return [form.flushed(form.decode.format(part)) if flush else form.decode.format(part) for part in parts]
 
 
-def _packed(parts: Sequence[str]) -> str:
-    return " | ".join(f"(u64)({part}) << {16 * lane}" for lane, part in enumerate(parts))
+def _packed(parts: Sequence[str], width: int = 16) -> str:
+    return " | ".join(f"(u64)({part}) << {width * lane}" for lane, part in enumerate(parts))
 
 
 def _finished(op: Operation, values: Sequence[str], type_name: str, flush: bool) -> str:
@@ -68,7 +70,9 @@ def _finished(op: Operation, values: Sequence[str], type_name: str, flush: bool)
         values = [form.flushed(value) for value in values]
     if limit := op.take("sat", "relu"):
         values = [f"{'SATURATE' if limit == 'sat' else 'RELU'}({value})" for value in values]
-    return op.assign(op.operands[0], _packed([form.encode.format(value) for value in values]))
+    return op.assign(
+        op.operands[0], _packed([form.encode.format(value) for value in values], TYPE_BITS[type_name] // 2)
+    )
 
 
 def _elementwise(op: Operation, count: int, compute: Callable[..., str]) -> str:
@@ -99,9 +103,9 @@ def _arithmetic(op: Operation) -> str:
         if form.precision < 24:
             return form.rounded(formula.format(*(f"(long double){value}" for value in values), f="l"), mode)
         if mode == "rn":
-            return f"({formula.format(*values, f='f' * (op.type == 'f32'))})"
+            return f"({formula.format(*values, f='f' * (op.type != 'f64'))})"
         padded = ", ".join([*values, "0", "0"][:3])
-        return f"emu_directed({opcode.upper()}, {int(op.type == 'f32')}, {_MODES[mode]}, {padded})"
+        return f"emu_directed({opcode.upper()}, {int(op.type != 'f64')}, {_MODES[mode]}, {padded})"
 
     return _elementwise(op, 1 + ("{1}" in formula) + ("{2}" in formula), compute)
 
@@ -125,7 +129,15 @@ def _function(op: Operation) -> str:
 @handles("min", "max", floats=True)
 def _extreme(op: Operation) -> str:
     options = f"{int(op.opcode == 'max')}, {int(op.take('NaN') is not None)}"
-    return _elementwise(op, 2, lambda a, b: f"emu_min_max({a}, {b}, {options})")
+    op.expect(3, 4)
+    size, mixes_signs = "__builtin_fabs" if op.take("abs") else "", op.take("xorsign")
+
+    def compute(*values: str) -> str:
+        found = functools.reduce(lambda a, b: f"emu_min_max({a}, {b}, {options})", (f"{size}({v})" for v in values))
+        sign = " * ".join(f"__builtin_copysign(1, {value})" for value in values)
+        return f"({found} * {sign})" if mixes_signs else found
+
+    return _elementwise(op, len(op.operands) - 1, compute)
 
 
 @handles("copysign", floats=True)

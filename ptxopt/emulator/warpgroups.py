@@ -8,7 +8,7 @@ from ptxopt.emulator.errors import UnsupportedError
 from ptxopt.emulator.matrices import ELEMENT_BITS, element_types, shape_of
 from ptxopt.emulator.operation import Operation, handles
 from ptxopt.emulator.symbols import items
-from ptxopt.syntax import Function, Group, Instruction, Literal, Name, Operand
+from ptxopt.syntax import Function, Group, Instruction, Literal, Operand
 
 _REGISTERS_IN_A_MULTIPROCESSOR, _MOST_REGISTERS, _GRANULE = 1 << 16, 256, 8
 
@@ -22,10 +22,11 @@ def _instructions(function: Function) -> Iterator[Instruction]:
 def tagged_registers(function: Function) -> set[str]:
     """The names of those that a wgmma uses, and of those that `mov` copies its accumulators to."""
     products = [each for each in _instructions(function) if each.opcode == "wgmma" and each.operands[2:]]
-    copies = collections.defaultdict(list)
+    copies = collections.defaultdict[str, list[str]](list)
     for each in _instructions(function) if products else ():
-        if each.opcode == "mov" and len(each.operands) == 2 and all(isinstance(its, Name) for its in each.operands):
-            copies[str(each.operands[1])].append(str(each.operands[0]))
+        if each.opcode == "mov" and len(each.operands) == 2:
+            for source in items(each.operands[1]):
+                copies[str(source)] += map(str, items(each.operands[0]))
     found, waiting = set[str](), [str(name) for each in products for name in items(each.operands[0])]
     while waiting:
         found.add(name := waiting.pop())

@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 from farm.workers.arrays import dtype_of
+from ptxopt.emulator.architectures import ARCHITECTURES
 from ptxopt.tensor_maps import DATA_TYPES, Tiling
 from tests.support.ptx import Mapped, launcher
 
@@ -149,6 +150,9 @@ class Matmul:
         source = triton.compiler.ASTSource(STYLES[self.style], signature, constants, aligned)
         options = {"num_warps": self.warps, "num_stages": self.stages, "num_ctas": self.blocks_in_cluster}
         return triton.compile(source, target=GPUTarget("cuda", self.capability, 32), options=options)
+
+    def fits(self, binary):
+        return binary.metadata.shared <= ARCHITECTURES[f"sm_{self.capability}"].shared_kibibytes << 10
 
     def agrees(self, binary, ptx=None):
         """On small whole numbers, which every type multiplies and sums exactly. `ptx` stands in for the binary's own."""

@@ -44,6 +44,12 @@ def paused() -> contextlib.AbstractContextManager[None]:
     return waiting(PULSE.unpack(_pulse)[1])
 
 
+def postpone(seconds: float) -> None:
+    """Give the present step that much longer."""
+    began, owner = PULSE.unpack(_pulse)
+    _pulse[:] = PULSE.pack(began + seconds, owner)
+
+
 def renew() -> None:
     """Start the step's deadline again, for long work that is seen to advance."""
     began, owner = PULSE.unpack(_pulse)

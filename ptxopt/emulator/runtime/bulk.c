@@ -180,7 +180,7 @@ void emu_tensor_copy(thread_t *t, const transfer_t *given, const site_t *map_sit
 
 void emu_store_async(thread_t *t, const transfer_t *given, const void *from, u32 type) {
     copying_t copying;
-    begin_copying(&copying, t, given, type, given->site->bytes, SMALL_COPY);
+    begin_copying(&copying, t, given, type, given->site->bytes, SMALL_STORE);
     deliver(&copying, copying.start, from, given->site->bytes);
     end_copying(&copying);
 }

@@ -181,7 +181,7 @@ static void note_strong(thread_t *t, past_t *past, u64 word, const site_t *site,
 static __attribute__((noinline)) void require_proxy_fence(thread_t *t, const site_t *site, int kind, const allocation_t *allocation,
                                                           u64 offset, mark_t write) {
     if (write.stamp && write.decisive && !is_bulk_store(write) && !signals_is_proxy_fenced(write.stamp))
-        emu_fail(t, site->line, "missing fence: it %s byte %llu of %.200s, which line %u wrote, with no fence.proxy.async between", VERBS[kind],
+        emu_fail(t, site->line, "missing fence: it %s byte %llu of %.200s, which was written on line %u, with no fence.proxy.async between", VERBS[kind],
                  offset, allocation->name, marked_sites[write.site].site.line);
 }
 

@@ -68,7 +68,9 @@ typedef struct {
     u32 continues; /* these are further blocks of the previous call's launch */
     u32 signals;   /* result: a block wrote what another might wait for */
     u32 lacked;    /* result: the argument of `emu_lack` */
+    u32 has_replicas; /* threads that store to one shared word on one line hold one value, but for rounding */
     u32 is_asynchronous; /* the kernel has mbarriers, bulk copies or wgmma, and so needs vector clocks */
+    u32 omits_fences;    /* no proxy fence is asked for after `cp.async`, or before a bulk copy overwrites */
     u32 registers;       /* of each thread at first; 0: setmaxnreg has no effect */
     u32 grid[3], block[3], cluster[3], is_explicit_cluster;
     u64 grid_workspace;     /* where cooperative groups keep the grid's barrier; 0: the launch is not cooperative */
@@ -119,7 +121,7 @@ typedef struct { u32 references, count; entry_t of[]; } vector_t;
 typedef struct { vector_t *sum, *last; } pool_t;
 
 /* An asynchronous access to a chunk of shared memory. It is complete when its agent's entry exceeds `count`. */
-enum { BULK_COPY, PRODUCT, SMALL_COPY }; /* the last, `cp.async` or `st.async`, is in the generic proxy */
+enum { BULK_COPY, PRODUCT, SMALL_COPY, SMALL_STORE }; /* the last two, `cp.async` and `st.async`, are in the generic proxy */
 typedef struct {
     u32 agent, count, line;
     u16 bytes; /* a bit for each */

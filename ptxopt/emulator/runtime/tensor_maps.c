@@ -43,7 +43,7 @@ void tensor_maps_read(thread_t *t, const site_t *site, u64 address, u32 rank, te
         emu_fail(t, site->line, "the tensor map is in %s memory; declare the parameter `const __grid_constant__`",
                  address >> WINDOW_BITS == SHARED ? "shared" : "local");
     if (edit && !(edit->acquired && ordered(edit->acquirer, edit->acquired, number(t))))
-        emu_fail(t, site->line, "missing fence: line %u wrote its tensor map, and no fence.proxy.tensormap has %s that", edit->line,
+        emu_fail(t, site->line, "missing fence: its tensor map was written on line %u, and no fence.proxy.tensormap has %s that", edit->line,
                  edit->is_released ? "acquired" : "released");
     read_map(t, site, address, map);
     int is_valid = map->rank == rank && map->type < MAP_TYPES && map->swizzle < 4 && !map->interleave && map->address % CHUNK == 0;

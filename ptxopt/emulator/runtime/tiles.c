@@ -17,7 +17,8 @@ typedef struct chunk {
     u8 is_read, is_written; /* in the ordinary way, so that memory.c has a history of it */
 } chunk_t;
 
-static const char *const ACTIVITIES[] = {[BULK_COPY] = "bulk copy", [PRODUCT] = "wgmma", [SMALL_COPY] = "asynchronous copy"};
+static const char *const ACTIVITIES[] = {[BULK_COPY] = "bulk copy", [PRODUCT] = "wgmma", [SMALL_COPY] = "asynchronous copy",
+                                         [SMALL_STORE] = "asynchronous store"};
 
 static u32 chunk_count(void) { return launch->shared_span / CHUNK + 3; }
 
@@ -58,7 +59,7 @@ static void require_completed(issue_t *issue, int kind, const cta_t *owner, u32 
         thread_t *t = &cta->fibers[thread].thread;
         entry_t entry = clocks_entry(cta->knowledge[thread].vector, other->agent);
         if (other->count >= entry.known) too_early(t, issue->access.line, kind, owner, offset, other, is_write ? "to" : "from");
-        if (other->activity == SMALL_COPY && issue->access.activity != SMALL_COPY && other->count >= entry.fenced)
+        if (other->activity == SMALL_STORE && issue->access.activity < SMALL_COPY && other->count >= entry.fenced)
             memory_lacks_fence(t, issue->access.line, kind, owner, offset, other->line);
     }
     issue->cleared = *other;
