@@ -28,7 +28,7 @@ lint: .venv/dev
 
 BENCHMARKS := calls.host_time \
 	operators.fuzz operators.generation operators.sgemm operators.versus_libraries operators.wasm \
-	ptx.machine_code ptx.speed search.planted search.proposals sweep.regressions sweep.utilization triton.planted_bugs \
+	ptx.deletions ptx.hopper_products ptx.machine_code ptx.speed search.planted search.proposals sweep.regressions sweep.utilization triton.planted_bugs \
 	tuning.check_cost tuning.large_store tuning.mutants tuning.noise tuning.nvcc_cost tuning.scaling \
 	tuning.sound_configs tuning.startup tuning.transfers tuning.versus_kernel_tuner
 

@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,30 +16,24 @@ from ptxopt.parser import parse
 from ptxopt.tensor_maps import BYTES, Tiling
 
 _CLUSTER = (2, 2, 1)
-_SHAPE = (496, 232, 424)  # ragged tiles, two of them for each block, and more steps than stages
-_MULTIPROCESSORS = 8
-_Sizes, _Box = ctypes.POINTER(ctypes.c_uint64), ctypes.POINTER(ctypes.c_uint32)
-_Number, _Address = ctypes.c_int, ctypes.c_void_p
+_SHAPE = (496, 232, 424)  # ragged tiles, four of them for each block, and more steps than stages
+_MULTIPROCESSORS = 4
+_NUMBER, _ADDRESS, _SIZES = ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint64)
 
 
-@ctypes.CFUNCTYPE(None, _Address, _Number, _Number, _Address, _Sizes, _Sizes, _Box, _Number)
-def _encode(
-    to: int, kind: int, rank: int, address: int, sizes: _Sizes, strides: _Sizes, box: _Box, swizzle: int
-) -> None:  # type: ignore[valid-type]
-    tiling = Tiling(address, kind, sizes[:rank], strides[: rank - 1], box[:rank], swizzle=swizzle)  # type: ignore[index]
+@ctypes.CFUNCTYPE(None, _ADDRESS, _NUMBER, _NUMBER, _ADDRESS, _SIZES, _SIZES, ctypes.POINTER(ctypes.c_uint32), _NUMBER)
+def _encode(to: int, kind: int, rank: int, address: int, sizes: Any, strides: Any, box: Any, swizzle: int) -> None:
+    tiling = Tiling(address, kind, sizes[:rank], strides[: rank - 1], box[:rank], swizzle=swizzle)
     ctypes.memmove(to, tiling.emulated(), BYTES)
 
 
 class CutlassGemm:
     """It takes over a minute to compile, so what `folder` already holds is used again."""
 
-    def __init__(self, headers: Path, folder: Path, schedule: str = "Cooperative") -> None:
+    def __init__(self, headers: Path, folder: Path) -> None:
         library, nvcc = folder / "host.so", Path(toolkit.tool("nvcc"))
-        macros = {"ROWS": 128 if schedule == "Cooperative" else 64, "COLUMNS": 64}
-        macros |= {"CLUSTER_ROWS": _CLUSTER[0], "CLUSTER_COLUMNS": _CLUSTER[1]}
-        flags = [f"-D{name}={value}" for name, value in macros.items()]
-        flags += [f"-DSCHEDULE=KernelTmaWarpSpecialized{schedule}"]
-        flags += [f"-DEPILOGUE=TmaWarpSpecialized{schedule * (schedule == 'Cooperative')}"]
+        flags = ["-DROWS=128", "-DCOLUMNS=64", f"-DCLUSTER_ROWS={_CLUSTER[0]}", f"-DCLUSTER_COLUMNS={_CLUSTER[1]}"]
+        flags += ["-DSCHEDULE=KernelTmaWarpSpecializedCooperative", "-DEPILOGUE=TmaWarpSpecializedCooperative"]
         flags += ["-std=c++17", "-w", "-DNDEBUG", "--expt-relaxed-constexpr", f"-I{headers.resolve()}", "--keep"]
         flags += [
             "-gencode=arch=compute_90a,code=compute_90a",

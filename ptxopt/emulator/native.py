@@ -63,7 +63,7 @@ class LaunchState(ctypes.Structure):
             for name in ("shared_span", "dynamic_shared", "total_shared", "sites", "basic_blocks", "unwritten")
         ),
         *((name, ctypes.c_uint32) for name in ("racing_reads", "continues", "signals", "lacked", "has_replicas")),
-        *((name, ctypes.c_uint32) for name in ("is_asynchronous", "omits_fences", "registers")),
+        *((name, ctypes.c_uint32) for name in ("is_asynchronous", "is_lenient", "registers")),
         ("grid", ctypes.c_uint32 * 3),
         ("block", ctypes.c_uint32 * 3),
         ("cluster", ctypes.c_uint32 * 3),

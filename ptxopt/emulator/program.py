@@ -53,9 +53,9 @@ def _check_geometry(function: Function, grid: Extent, block: Extent, cluster: Ex
         raise LaunchError(f"the block {block} is not the {required.numbers} that .reqntid requires")
 
 
-def _omits_fences(module: Module) -> bool:
-    """Whether it is from an older Triton, such as 3.6, which puts no proxy fence after `cp.async`. That was long the
-    practice, and its users can do nothing about it."""
+def _is_old_tritons(module: Module) -> bool:
+    """Older Tritons, such as 3.6, put no proxy fence after `cp.async`, and leave it to ptxas to keep the registers of
+    a wgmma's A apart. That was long the practice, and their users can do nothing about it."""
     version = next(item.text for item in module.items if isinstance(item, Directive) and item.name == "version")
     is_tritons = any(isinstance(item, Variable) and item.name == "global_smem" for item in module.items)
     return is_tritons and int(version.partition(".")[0]) < 9
@@ -71,10 +71,11 @@ class EmulatedKernel:
     """A PTX kernel that is translated to C and loaded, ready to launch on the CPU."""
 
     def __init__(self, module: Module, function: Function, module_globals: Globals, memory: Memory) -> None:
-        translation, self._omits_fences = translate(module, function, module_globals), _omits_fences(module)
+        translation, self._is_lenient = translate(module, function, module_globals), _is_old_tritons(module)
         self._function, self._translation, self._globals, self._memory = function, translation, module_globals, memory
         self._size = sum(block.total() for block in translation.basic_blocks)
         self._library = native.load(translation.text, optimise=self._size <= _OPTIMISED_INSTRUCTIONS)
+        self._registers = registers_at_entry(function) if translation.is_asynchronous else 0
         self.parameter_bytes = offsets(function.parameters)[1]
         self.static_shared_bytes = translation.shared.static_bytes
 
@@ -129,8 +130,8 @@ class EmulatedKernel:
             unwritten=256 if unwritten is None else unwritten,
             racing_reads=native.FAULTING if stale is None else native.STALE if stale else native.FRESH,
             is_asynchronous=self._translation.is_asynchronous,
-            omits_fences=self._omits_fences,
-            registers=registers_at_entry(self._function),
+            is_lenient=self._is_lenient,
+            registers=self._registers,
             grid=tuple(grid),
             block=tuple(block),
             cluster=tuple(cluster or (1, 1, 1)),

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 
 from ptxopt.emulator.errors import UnsupportedError
+from ptxopt.emulator.layout import aligned
 from ptxopt.emulator.matrices import ELEMENT_BITS, element_types, shape_of
 from ptxopt.emulator.operation import Operation, handles
 from ptxopt.emulator.symbols import items
@@ -37,15 +38,18 @@ def tagged_registers(function: Function) -> set[str]:
 
 
 def registers_at_entry(kernel: Function) -> int:
-    """Of each thread, as ptxas settles them for a kernel with setmaxnreg. With 0 it cannot, and ignores the instruction."""
+    """Of each thread, as ptxas settles them for setmaxnreg. Where it cannot, it ignores the instruction: that is 0."""
     most, blocks = kernel.directive("maxnreg"), kernel.directive("minnctapersm")
     threads = kernel.directive("reqntid") or kernel.directive("maxntid")
     if most:
-        return -(-most.numbers[0] // _GRANULE) * _GRANULE
-    if not threads:
+        limit = aligned(most.numbers[0], _GRANULE)
+    elif threads and blocks:
+        resident = aligned(aligned(math.prod(threads.numbers), 32) * blocks.numbers[0], 128)
+        limit = _REGISTERS_IN_A_MULTIPROCESSOR // resident // _GRANULE * _GRANULE
+    else:
         return 0
-    resident = -(-math.prod(threads.numbers) // 128) * 128 * (blocks.numbers[0] if blocks else 1)
-    return min(_MOST_REGISTERS, _REGISTERS_IN_A_MULTIPROCESSOR // resident // _GRANULE * _GRANULE)
+    asked = (count for each in _instructions(kernel) if each.opcode == "setmaxnreg" for count in each.operands)
+    return min(limit, max((each.value or 0 for each in asked if isinstance(each, Literal)), default=_MOST_REGISTERS))
 
 
 def _places(op: Operation, name: str, operand: Operand, count: int) -> str:

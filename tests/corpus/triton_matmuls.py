@@ -124,7 +124,8 @@ class Matmul:
             size * count - rng.choice((0, 16)) for size, count in zip(tile, (2, 2, rng.randint(2, 7)), strict=True)
         ]
         warps, stages, is_turned = 4 if is_specialised else rng.choice((4, 4, 8)), rng.randint(1, 4), rng.random() < 0.6
-        return cls(style, (dtype, total), tuple(shape), tile, warps, stages, is_turned, is_specialised)
+        blocks = 2 if tile[0] > 64 and not is_specialised and rng.random() < 0.3 else 1
+        return cls(style, (dtype, total), tuple(shape), tile, warps, stages, is_turned, is_specialised, blocks)
 
     @property
     def _boxes(self):
@@ -154,8 +155,11 @@ class Matmul:
     def fits(self, binary):
         return binary.metadata.shared <= ARCHITECTURES[f"sm_{self.capability}"].shared_kibibytes << 10
 
-    def agrees(self, binary, ptx=None):
-        """On small whole numbers, which every type multiplies and sums exactly. `ptx` stands in for the binary's own."""
+    def agrees(self, binary, ptx=None, is_empty=False):
+        """On small whole numbers, which every type multiplies and sums exactly. `ptx` stands in for the binary's own.
+
+        With `is_empty`, a kernel with host descriptors is told that K is 0.
+        """
         (m, n, k), generator, metadata = self.shape, np.random.default_rng(0), binary.metadata
         a, b = (generator.integers(-2, 3, shape) for shape in ((m, k), (k, n)))
         arrays = [np.ascontiguousarray(each, dtype_of(self.dtypes[0])) for each in (a, b.T if self.is_turned else b)]
@@ -168,6 +172,8 @@ class Matmul:
         tiles = PERSISTENT_BLOCKS if "persistent" in self.style else -(-m // self.tile[0]) * -(-n // self.tile[1])
         blocks, cluster = tiles * self.blocks_in_cluster, (self.blocks_in_cluster, 1, 1)
         scratch = np.zeros(blocks * metadata.global_scratch_size + 1, np.uint8)
-        launch = launcher(ptx or binary.asm["ptx"], None, *given, *map(np.int32, self.shape), scratch, np.uint64(0))
+        launch = launcher(
+            ptx or binary.asm["ptx"], None, *given, *map(np.int32, (m, n, k * (not is_empty))), scratch, np.uint64(0)
+        )
         launch(blocks, 32 * metadata.num_warps, shared=metadata.shared, cluster=cluster if blocks > tiles else None)
-        return np.array_equal(arrays[2], a @ b)
+        return np.array_equal(arrays[2], a.astype(np.float32) @ b.astype(np.float32) * (not is_empty))

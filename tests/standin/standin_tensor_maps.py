@@ -35,5 +35,6 @@ def cuTensorMapEncodeTiled(out, kind, rank, address, sizes, strides, box, steps,
     log("tensor map", rank)
     require(not interleave, 801)
     content = bytearray(Tiling(address, kind, sizes, strides, box, steps, swizzle, bool(fill)).emulated())
-    struct.pack_into("Q", content, 8, LARGE_TENSOR | promotion)  # the word that the emulator ignores
+    struct.pack_into("Q", content, 8, LARGE_TENSOR)
+    content[-1] = promotion  # the emulator ignores these two
     ctypes.memmove(out, bytes(content), 128)

@@ -166,7 +166,7 @@ void memory_check_asynchronous(const issue_t *issue, int kind, cta_t *owner, u32
             for (u32 thread = issue->first; thread < issue->first + 32 * issue->warps; thread += 32) {
                 thread_t *t = &cta->fibers[thread].thread;
                 if (unordered(*other, thread, cluster_size > 1)) race(t, &site, kind, owner, at, other, is_write ? "wrote" : "read");
-                if (is_write && !other->excused && issue->access.activity < SMALL_COPY && (kind == LOAD || !launch->omits_fences) &&
+                if (is_write && !other->excused && issue->access.activity < SMALL_COPY && (kind == LOAD || !launch->is_lenient) &&
                     !clocks_is_fenced(is_own(other->stamp) ? cta : resident_at(other->stamp), other->thread, other->stamp, thread))
                     memory_lacks_fence(t, site.line, kind, owner, at, other->line);
             }
@@ -318,7 +318,7 @@ void emu_wait(thread_t *t, u32 groups_left) {
         }
         memset(&cta->in_flight[copy->offset / 4], 0, copy->site->bytes), cta->copies_in_flight--;
         memcpy(memory_in_shared(t, copy->site, STORE, cta, copy->offset), copy->bytes, copy->site->bytes);
-        if (launch->omits_fences) excuse(copy);
+        if (launch->is_lenient) excuse(copy);
     }
     queue->count -= done, queue->delivered -= MIN(done, queue->delivered);
     memmove(queue->copies, queue->copies + done, sizeof(copy_t) * queue->count);

@@ -70,7 +70,7 @@ typedef struct {
     u32 lacked;    /* result: the argument of `emu_lack` */
     u32 has_replicas; /* threads that store to one shared word on one line hold one value, but for rounding */
     u32 is_asynchronous; /* the kernel has mbarriers, bulk copies or wgmma, and so needs vector clocks */
-    u32 omits_fences;    /* no proxy fence is asked for after `cp.async`, or before a bulk copy overwrites */
+    u32 is_lenient;      /* no proxy fence is needed after `cp.async` or before an overwriting copy, and no wait to reuse A's registers */
     u32 registers;       /* of each thread at first; 0: setmaxnreg has no effect */
     u32 grid[3], block[3], cluster[3], is_explicit_cluster;
     u64 grid_workspace;     /* where cooperative groups keep the grid's barrier; 0: the launch is not cooperative */

@@ -107,7 +107,7 @@ static void take_registers(const wide_product_t *product, const share_t *share, 
         double *to = &left[thread / 32 * 16 + thread % 32 / 4 + at % 2 * 8][(at / 2 * 4 + thread % 4) * wide];
         for (u32 part = 0, bits = 32 / wide; part < wide; part++)
             to[part] = product->a.scale * matrices_value(product->a.type, (u32)*held >> part * bits & ~0u >> (32 - bits));
-        *held = TAGGED(*held, HELD, group);
+        *held = TAGGED(*held, launch->is_lenient ? 0 : HELD, launch->is_lenient ? 0 : group);
     }
 }
 

@@ -136,7 +136,5 @@ def test_the_driver_refuses_a_bad_tensor_map(gpu):
 
 @pytest.mark.gpu
 def test_a_kernel_with_descriptors_is_tuned_on_a_gpu(project, cache):
-    if IS_REHEARSAL:
-        pytest.skip("the emulator has no tensor copies")
     assert project.farm("tune", KERNELS / "triton/descriptors.py", env=cache).stdout.startswith("True\n")
     assert [trial["status"] for trial in project.searched()] == ["ok", "ok"]
