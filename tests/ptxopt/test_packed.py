@@ -151,3 +151,16 @@ def test_vector_atomics():
     assert (sums.tolist(), halves.tolist()) == ([64, 128, -64, 63 * 32], [9, 63, 126, 9])
     assert (np.sort(found[:, 0]) == np.arange(64)).all()
     assert (found[:, :3] == found[:, :1] * [1, 2, -1]).all()
+
+
+def test_pairs_of_floats_and_the_extremes_of_sm_100():
+    given = np.random.default_rng(0).uniform(-1, 1, (64, 4)).astype(np.float32)
+    found, (a, b, c, d) = np.zeros_like(given), given.T
+    body = """mad.wide.u32 %d0, %t, 16, %p0; ld.global.v4.b32 {%r0, %r1, %r2, %r3}, [%d0];
+        mov.b64 %d1, {%r0, %r1}; mov.b64 %d2, {%r2, %r3}; mul.rn.f32x2 %d3, %d1, %d2; fma.rn.f32x2 %d3, %d3, %d1, %d2;
+        max.abs.f32 %r4, %r0, %r1, %r2; redux.sync.min.f32 %r5, %r3, -1;
+        mad.wide.u32 %d0, %t, 16, %p1; st.global.b64 [%d0], %d3; st.global.v2.b32 [%d0+8], {%r4, %r5};"""
+    run(body, given, found, target="sm_100a")
+    pairs = [(x * y).astype(float) * x + y for x, y in ((a, c), (b, d))]
+    expected = np.stack([*pairs, abs(given[:, :3]).max(1), d.reshape(2, 32).min(1).repeat(32)], 1)
+    assert same(found, expected.astype(np.float32))

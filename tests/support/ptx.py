@@ -43,13 +43,13 @@ def launcher(ptx, name, *values):
     return launch
 
 
-def run(body, *arrays, threads=64, blocks=1, budget=None):
+def run(body, *arrays, threads=64, blocks=1, budget=None, target="sm_90", **options):
     """The body starts on line 2, with %t the thread's number and %p0, %p1... the arrays' addresses."""
     parameters = ", ".join(f".param .u64 p{at}" for at in range(len(arrays)))
-    ptx = f""".version 8.7 .target sm_90 .address_size 64 .entry k({parameters}) {{ .reg .b64 %p<5>, %d<5>;
+    ptx = f""".version 8.8 .target {target} .address_size 64 .entry k({parameters}) {{ .reg .b64 %p<5>, %d<5>;
         .reg .b32 %t, %r<6>; .reg .b16 %h<5>; .reg .pred %q<3>; .shared .align 16 .b32 s[2048];
         mov.u32 %t, %tid.x; {"".join(f"ld.param.u64 %p{at}, [p{at}];" for at in range(len(arrays)))}"""
     ptx = " ".join(ptx.split()) + f"\n{body}\n}}"
-    counts = launcher(ptx, "k", *arrays)(blocks, threads, budget)
-    corpus.assemble(ptx, "sm_90")
+    counts = launcher(ptx, "k", *arrays)(blocks, threads, budget, **options)
+    corpus.assemble(ptx, target)
     return counts

@@ -38,11 +38,11 @@ def test_unusual_kernels_and_ordinary_cuda_code_pass(project):
 
 
 def test_what_does_not_fit_is_listed_and_what_cannot_run_is_unchecked(project):
-    devices = ["--device", "emulator:sm_86", "--device", "emulator:sm_90"]
+    devices = ["--device", "emulator:sm_86", "--device", "emulator:sm_90", "--device", "emulator:sm_100"]
     done = project.farm("check", SCRIPTS / "limits.py", *devices, "--json", "--", 8, 64, 16)
     found = [each["status"] for each in json.loads(done.stdout)["checks"]]
-    assert found == ["excluded", "does_not_fit", "ok", "excluded", "unchecked", "unchecked"]
-    assert done.stderr.count("the product is right") == 2
+    assert found == ["excluded", "does_not_fit", "ok", "excluded", "ok", "ok", "excluded", "unchecked", "unchecked"]
+    assert done.stderr.count("the product is right") == 3
 
 
 def test_a_project_runs_its_own_tests(project):
