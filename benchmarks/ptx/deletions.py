@@ -37,12 +37,12 @@ _SAFE = [
     ("device descriptors", "cp.async.bulk.wait_group.read", range(3), _EMPTY),
     ("specialised", "cp.async.bulk.wait_group.read", range(4), _EMPTY),
     ("specialised, persistent", "cp.async.bulk.wait_group.read", range(4), _EMPTY),
-    ("specialised", "mbarrier", [2, 3], _TWICE),
-    ("specialised, persistent", "mbarrier", [2, 3], _TWICE),
+    ("specialised", "mbarrier.try_wait", [2, 3], _TWICE),
+    ("specialised, persistent", "mbarrier.try_wait", [2, 3], _TWICE),
     ("CUTLASS", "fence.mbarrier_init", [0, 1], "the third such fence comes before the cluster's barrier, and covers all"),
-    ("CUTLASS", "mbarrier", [0], "it only lets the main loop's first loads go ahead of the epilogue's; they share no memory"),
-    ("CUTLASS", "mbarrier", [2, 3], "the producer's last wait implies it, as consumers free the stages in order"),
-    ("CUTLASS", "mbarrier", [13, 14, 15], "the epilogue's producer waits before it exits, but for threads of its own block"),
+    ("CUTLASS", "mbarrier.try_wait", [0], "it only lets the main loop's first loads go ahead of the epilogue's; they share no memory"),
+    ("CUTLASS", "mbarrier.try_wait", [2, 3], "the producer's last wait implies it, as consumers free the stages in order"),
+    ("CUTLASS", "mbarrier.try_wait", [13, 14, 15], "the epilogue's producer waits before it exits, but for threads of its own block"),
     ("CUTLASS", "wgmma.fence", [1], "only wgmma of the same shape has touched the accumulators since the last fence"),
 ]  # fmt: skip
 
