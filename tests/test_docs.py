@@ -43,7 +43,8 @@ def test_the_examples_run_as_shown(project, page):
             shutil.copytree(ROOT / name, project.folder / name, symlinks=True)
         environment["PYTHONPATH"] = str(project.folder)
     for command, shown in type_along(project, page):
-        done = project.farm("-c", command, program=["sh"], env=environment)
+        status = int(any("FAULT" in line for line in shown))
+        done = project.farm("-c", command, program=["sh"], env=environment, status=status)
         printed = set(map(outline, (done.stderr + done.stdout).splitlines()))
         # Which candidates lead on the way depends on the order in which they are tried.
         missing = [

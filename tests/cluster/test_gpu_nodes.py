@@ -1,6 +1,8 @@
 """Two Ray nodes with two GPU models, on the stand-in driver."""
 
 import json
+import os
+import shutil
 import tempfile
 
 from tests.support import standin
@@ -21,6 +23,7 @@ def test_from_spec_to_best(hosts):
     # The stand-in finds a cubin's PTX in the build cache, so the hosts share that, and nothing else.
     with tempfile.TemporaryDirectory(dir="/var/tmp") as cache:
         ampere = standin.environment("Ampere:sm_86,Ampere:sm_86,Undeclared:sm_90", FARM_CACHE=cache)
+        shutil.copytree(os.environ["FARM_CACHE"], cache, dirs_exist_ok=True)  # for the emulator's runtime
         head.run(f"{START} --head --include-dashboard false --num-gpus 2", **ampere)
         second.run(
             f"{START} --address {head.address}:6379 --num-gpus 1",

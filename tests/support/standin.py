@@ -5,6 +5,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from ptxopt.emulator import native
 from tests.support import tools
 from tests.support.project import ROOT
 
@@ -20,6 +21,7 @@ def require_tritons_launcher():
 def environment(gpus="Stand-in 3090:sm_86", binding="ctypes", **more):
     if not (BUILT / "libcuda.so.1").exists():
         tools.lacking("the stand-in driver is not built; run `make install`")
+    native.runtime()  # else the stand-in builds it in the first launch, within that candidate's deadline
     folders = [ROOT / "tests" / "standin", ROOT]  # an installation has neither `tests` nor `benchmarks`
     if binding == "pycuda":
         folders.append(BUILT / "with_pycuda")
