@@ -5,6 +5,9 @@ import os
 import shutil
 import tempfile
 
+import pytest
+
+from ptxopt.emulator import native
 from tests.support import standin
 from tests.support.kernel_specs import split_k_spec
 from tests.support.project import KERNELS, ROOT, Project
@@ -18,19 +21,22 @@ def close(got, expected):
 """
 
 
-def test_from_spec_to_best(hosts):
+@pytest.fixture
+def cache():
+    """The stand-in finds a cubin's PTX in the build cache, so the hosts share that, and nothing else."""
+    native.runtime()
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        yield shutil.copytree(os.environ["FARM_CACHE"], folder, dirs_exist_ok=True)
+
+
+def test_from_spec_to_best(cache, hosts):
     head, second = hosts
-    # The stand-in finds a cubin's PTX in the build cache, so the hosts share that, and nothing else.
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as cache:
-        ampere = standin.environment("Ampere:sm_86,Ampere:sm_86,Undeclared:sm_90", FARM_CACHE=cache)
-        shutil.copytree(os.environ["FARM_CACHE"], cache, dirs_exist_ok=True)  # for the emulator's runtime
-        head.run(f"{START} --head --include-dashboard false --num-gpus 2", **ampere)
-        second.run(
-            f"{START} --address {head.address}:6379 --num-gpus 1",
-            **standin.environment("Turing:sm_75", FARM_CACHE=cache),
-        )
-        tune = f"farm tune {ROOT}/configs/stencil_cuda.toml --shape H=8,W=64 --trials 8 --address auto"
-        results = json.loads(head.run(f"{tune} --json --db {head.db}"))
+    ampere = standin.environment("Ampere:sm_86,Ampere:sm_86,Undeclared:sm_90", FARM_CACHE=cache)
+    head.run(f"{START} --head --include-dashboard false --num-gpus 2", **ampere)
+    turing = standin.environment("Turing:sm_75", FARM_CACHE=cache)
+    second.run(f"{START} --address {head.address}:6379 --num-gpus 1", **turing)
+    tune = f"farm tune {ROOT}/configs/stencil_cuda.toml --shape H=8,W=64 --trials 8 --address auto"
+    results = json.loads(head.run(f"{tune} --json --db {head.db}"))
     assert sorted((result["device"], result["evidence"]) for result in results) == [
         ("Ampere", "measured"),
         ("Turing", "measured"),
