@@ -39,10 +39,10 @@ _SAFE = [
     ("specialised, persistent", "cp.async.bulk.wait_group.read", range(4), _EMPTY),
     ("specialised", "mbarrier.try_wait", [2, 3], _TWICE),
     ("specialised, persistent", "mbarrier.try_wait", [2, 3], _TWICE),
-    ("CUTLASS", "fence.mbarrier_init", [0, 1], "the third such fence comes before the cluster's barrier, and covers all"),
-    ("CUTLASS", "mbarrier.try_wait", [0], "it only lets the main loop's first loads go ahead of the epilogue's; they share no memory"),
-    ("CUTLASS", "mbarrier.try_wait", [2, 3], "the producer's last wait implies it, as consumers free the stages in order"),
-    ("CUTLASS", "mbarrier.try_wait", [13, 14, 15], "the epilogue's producer waits before it exits, but for threads of its own block"),
+    ("CUTLASS", "fence.mbarrier_init", [0, 1], "a third such fence precedes the cluster's barrier, and covers all"),
+    ("CUTLASS", "mbarrier.try_wait", [0], "it only puts the epilogue's loads after others, for speed"),
+    ("CUTLASS", "mbarrier.try_wait", [2, 3], "the producer's last wait implies it: stages are freed in order"),
+    ("CUTLASS", "mbarrier.try_wait", [13, 14, 15], "a producer waits before it exits, but only for its own block"),
     ("CUTLASS", "wgmma.fence", [1], "only wgmma of the same shape has touched the accumulators since the last fence"),
 ]  # fmt: skip
 
@@ -89,7 +89,7 @@ def _finding(agrees: Callable[[str], bool], ptx: str) -> str | None:
 
 @benchmark
 def main(names: Names = None, cutlass: Path | None = None, build: Path | None = None) -> None:
-    """NAMES are kernels. With CUTLASS, its include folder, its GEMM is one; BUILD is a folder that keeps that compiled."""
+    """NAMES are kernels. CUTLASS is its include folder, and BUILD a folder that keeps its GEMM compiled."""
     tally: collections.Counter[str] = collections.Counter()
     for name, ptx, agrees in _kernels(names or [*_KERNELS, "CUTLASS"], cutlass, build or new_folder()):
         print(f"{name}: {(finding := _finding(agrees, ptx)) or 'no finding'}")

@@ -1,4 +1,4 @@
-"""Runs random configs of Triton's matmuls, and CUTLASS 3's GEMM, on the emulator as sm_90. The data is whole numbers."""
+"""Runs random configs of Triton's matmuls, and CUTLASS 3's GEMM, on the emulator as sm_90."""
 
 import collections
 import contextlib

@@ -122,7 +122,8 @@ def _move_matrices(op: Operation) -> str:
         call = f"emu_load_bytes({site_of(op, address, 16, 'PLAIN')}, {count}, own);"
         return f"u32 own[4]; {call} {_assigned(op, fragment, 'own')}"
     if op.type == "b8" and is_transposed and op.opcode == "stmatrix" and shape == (16, 8) and size == count:
-        return f"u32 own[] = {_values(op, fragment, 'b32')}; emu_store_bytes({site_of(op, address, 16, 'PLAIN')}, {count}, own);"
+        call = f"emu_store_bytes({site_of(op, address, 16, 'PLAIN')}, {count}, own);"
+        return f"u32 own[] = {_values(op, fragment, 'b32')}; {call}"
     if shape != (8, 8) or op.type != "b16" or size != count:
         raise UnsupportedError("this shape for this type")
     given = f"{site_of(op, address, 16, 'PLAIN')}, {count}, {is_transposed}, own"

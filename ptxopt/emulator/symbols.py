@@ -177,9 +177,9 @@ class SymbolTable:
     def assignment(self, name: str, bits: str) -> str:
         if not (register := self._register(name)):
             raise UnsupportedError(f"a register named {name}")
-        if register in self._tagged:
-            return f"emu_write_tagged(t, {self._line}, tagged + {self._tagged[register]}, (u{register.partition('_')[2]})({bits}));"
         width = register.partition("_")[2]
+        if register in self._tagged:
+            return f"emu_write_tagged(t, {self._line}, tagged + {self._tagged[register]}, (u{width})({bits}));"
         return f"{register} = ({bits}) & 1;" if width == "1" else f"{register} = (u{width})({bits});"
 
     def site(

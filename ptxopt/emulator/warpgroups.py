@@ -79,13 +79,13 @@ def _multiply(op: Operation) -> str:
     operands = (
         f"{{E_{kind.upper()}, {turn}, {scale}}}" for kind, turn, scale in zip((a, b), turns, scales, strict=True)
     )
-    fields = f"{n}, {k}, E_{d.upper()}, {bool(op.take('satfinite')):d}, {', '.join(operands)}, d, {'a' if in_registers else 0}"
-    descriptors = f"{0 if in_registers else op.integer(1, 'b64')}, {op.integer(2, 'b64')}"
+    fields = f"{n}, {k}, E_{d.upper()}, {bool(op.take('satfinite')):d}, {', '.join(operands)}"
+    left, keeps = 0 if in_registers else op.integer(1, "b64"), op.bits(op.operands[3], "pred")
     return (
         _places(op, "d", op.operands[0], n * ELEMENT_BITS[d] // 64)
         + (_places(op, "a", op.operands[1], 4) if in_registers else "")
-        + f"static const wide_product_t product = {{{fields}}}; "
-        + f"emu_multiply_async(t, {op.line}, &product, &(share_t){{tagged, {descriptors}, {op.bits(op.operands[3], 'pred')}}});"
+        + f"static const wide_product_t product = {{{fields}, d, {'a' if in_registers else 0}}}; "
+        + f"emu_multiply_async(t, {op.line}, &product, &(share_t){{tagged, {left}, {op.integer(2, 'b64')}, {keeps}}});"
     )
 
 

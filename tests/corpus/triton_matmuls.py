@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import triton
@@ -128,11 +129,11 @@ class Matmul:
         return cls(style, (dtype, total), tuple(shape), tile, warps, stages, is_turned, is_specialised, blocks)
 
     @property
-    def _boxes(self):
+    def _boxes(self) -> tuple[list[int], ...]:
         rows, columns, depth = self.tile
         return [rows, depth], [columns, depth] if self.is_turned else [depth, columns], [rows, columns]
 
-    def compiled(self):
+    def compiled(self) -> Any:
         """Triton's `CompiledKernel`."""
         types = [TYPES[each] for each in (self.dtypes[0], *self.dtypes)]
         described = "host" in self.style
@@ -152,10 +153,10 @@ class Matmul:
         options = {"num_warps": self.warps, "num_stages": self.stages, "num_ctas": self.blocks_in_cluster}
         return triton.compile(source, target=GPUTarget("cuda", self.capability, 32), options=options)
 
-    def fits(self, binary):
+    def fits(self, binary: Any) -> bool:
         return binary.metadata.shared <= ARCHITECTURES[f"sm_{self.capability}"].shared_kibibytes << 10
 
-    def agrees(self, binary, ptx=None, is_empty=False):
+    def agrees(self, binary: Any, ptx: str | None = None, is_empty: bool = False) -> bool:
         """On small whole numbers, which every type multiplies and sums exactly. `ptx` stands in for the binary's own.
 
         With `is_empty`, a kernel with host descriptors is told that K is 0.

@@ -93,8 +93,9 @@ def test_other_faults_of_the_pipeline(old, new, words):
 
 # The tile is at `s`, and an mbarrier for COUNT arrivals follows it. %q0 holds for thread 0, and %q1 for thread 32.
 def _start(count=1):
-    return f"""setp.eq.u32 %q0, %t, 0; setp.eq.u32 %q1, %t, 32; @%q0 mbarrier.init.shared.b64 [s+1024], {count};
-        mov.u32 %r5, s; mad.lo.u32 %r5, %t, 4, %r5; mad.wide.u32 %d0, %t, 4, %p0; mad.wide.u32 %d1, %t, 4, %p1; bar.sync 0;"""
+    return f"""setp.eq.u32 %q0, %t, 0; setp.eq.u32 %q1, %t, 32;
+        @%q0 mbarrier.init.shared.b64 [s+1024], {count}; mov.u32 %r5, s;
+        mad.lo.u32 %r5, %t, 4, %r5; mad.wide.u32 %d0, %t, 4, %p0; mad.wide.u32 %d1, %t, 4, %p1; bar.sync 0;"""
 
 
 def _wait(parity=0):
@@ -125,7 +126,7 @@ _PEEK = "mbarrier.try_wait.parity.shared.b64 %q2, [s+1024], 0;"
 SNIPPETS = {
     "a wait": ([_start(), _load(), _wait(), _COPY_OUT], None),
     "a wait before the copy": ([_start(), _load("%q1"), _wait(), _COPY_OUT], None),
-    "a barrier for a wait": ([_start(), _load(), _SYNC, _COPY_OUT], "bulk copy to it on line 4 was not waited for"),
+    "a barrier for a wait": ([_start(), _load(), _SYNC, _COPY_OUT], "bulk copy to it on line 5 was not waited for"),
     "one try for a wait": ([_start(), _load(), _SYNC, _PEEK, _COPY_OUT], "was not waited for"),
     "one thread's wait": ([_start(), _load(), "@!%q1 bra on;", _wait(), "on:", _SYNC, _COPY_OUT], None),
     "the last phase's parity": ([_start(), _load(), _SYNC, _wait(1), _COPY_OUT], "wrong phase"),
@@ -137,7 +138,7 @@ SNIPPETS = {
     "a fence by the reader": ([_start(), _FILL, _SYNC, _FENCE, _STORE, _READ], None),
     "a fence too soon": ([_start(), _FENCE, _FILL, _SYNC, _STORE, _READ], "missing fence"),
     "a fence by one writer": ([_start(), _FILL, f"@%q0 {_FENCE}", _SYNC, _STORE, _READ], "missing fence"),
-    "a fence for global memory": ([_start(), _FILL, "fence.proxy.async.global;", _SYNC, _STORE, _READ], "missing fence"),
+    "a global fence": ([_start(), _FILL, "fence.proxy.async.global;", _SYNC, _STORE, _READ], "missing fence"),
     "a write to a source": ([_start(), _FILL, _FENCE, _SYNC, _STORE, _SYNC, _FILL, _READ], "bulk copy from it"),
     "a read of a stored tile": ([_start(), _FILL, _FENCE, _SYNC, _STORE, _STORED, _SYNC, _LOOK], None),
     "a wait for reads alone": ([_start(), _FILL, _FENCE, _SYNC, _STORE, _READ, _SYNC, _LOOK], "global-memory race"),
@@ -180,27 +181,29 @@ def test_a_snippet_gets_its_verdict(name):
 def test_blocks_send_to_each_other(send, waits):
     y, x = np.arange(256, dtype=np.uint32).reshape(2, 2, 64)
     sync = "barrier.cluster.arrive; barrier.cluster.wait;"
-    places = """mov.u32 %r4, %ctaid.x; mad.wide.u32 %d0, %r4, 256, %d0; mad.wide.u32 %d1, %r4, 256, %d1; xor.b32 %r4, %r4, 1;
-        mapa.shared::cluster.u32 %r2, %r5, %r4; mov.u32 %r3, s+1024; mapa.shared::cluster.u32 %r3, %r3, %r4;"""
+    places = """mov.u32 %r4, %ctaid.x; mad.wide.u32 %d0, %r4, 256, %d0; mad.wide.u32 %d1, %r4, 256, %d1;
+        xor.b32 %r4, %r4, 1; mapa.shared::cluster.u32 %r2, %r5, %r4;
+        mov.u32 %r3, s+1024; mapa.shared::cluster.u32 %r3, %r3, %r4;"""
     expect = "@%q0 mbarrier.arrive.expect_tx.shared.b64 _, [s+1024], 256;"
     body = " ".join([_start(), places, sync, expect, send, _wait() if waits else sync, _COPY_OUT, sync])
     if waits:
         run(body, y, x, blocks=2, cluster=(2, 1, 1))
         np.testing.assert_array_equal(y, x[::-1])
     else:
-        with pytest.raises(KernelFaultError, match="to it on line 4 was not waited for"):
+        with pytest.raises(KernelFaultError, match=r"to it on line [67] was not waited for"):
             run(body, y, x, blocks=2, cluster=(2, 1, 1))
 
 
 def test_an_accumulator_may_be_moved_before_its_wait_but_not_used():
     product = "wgmma.mma_async.sync.aligned.m64n8k32.s32.s8.s8 {%r0, %r1, %r2, %r3}, %d2, %d2, 0;"
-    start = f"""mov.u32 %r5, s; mad.lo.u32 %r4, %t, 4, %r5; st.shared.u32 [%r4], 0x02020202; fence.proxy.async; bar.sync 0;
-        shr.u32 %r5, %r5, 4; cvt.u64.u32 %d2, %r5; wgmma.fence.sync.aligned; {product} wgmma.commit_group.sync.aligned;"""
+    start = f"""mov.u32 %r5, s; mad.lo.u32 %r4, %t, 4, %r5; st.shared.u32 [%r4], 0x02020202;
+        fence.proxy.async; bar.sync 0; shr.u32 %r5, %r5, 4; cvt.u64.u32 %d2, %r5;
+        wgmma.fence.sync.aligned; {product} wgmma.commit_group.sync.aligned;"""
     end, y = "wgmma.wait_group.sync.aligned 0; st.global.u32 [%p0], %r4;", np.zeros(1, np.int32)
     run(f"{start} mov.b32 {{%h0, %h1}}, %r0; mov.b32 %r4, {{%h0, %h1}}; {end}", y, threads=128, target="sm_90a")
     assert y[0] == 32 * 4
     for between, words in (("mov.b32 %r5, %r0; add.s32 %r4, %r5, 0;", "reads"), ("mov.b32 %r1, 0;", "writes")):
-        message = rf"PTX line 4.*register race: it {words} an accumulator of the wgmma on line 3"
+        message = rf"PTX line 5.*register race: it {words} an accumulator of the wgmma on line 4"
         with pytest.raises(KernelFaultError, match=message) as fault:
             run(f"{start}\n{between} {end}", y, threads=128)
         assert fault.value.silent_on_a_gpu

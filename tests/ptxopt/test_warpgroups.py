@@ -87,9 +87,11 @@ def test_a_product_in_any_layout(seed, types):
     body = f"""ld.param.u64 %p0, [left]; mad.wide.u32 %p0, %t, 16, %p0; ld.global.v4.b32 {{%a0, %a1, %a2, %a3}}, [%p0];
         ld.param.u64 %p1, [sums]; mad.wide.u32 %p1, %t, {4 * count}, %p1;
         {" ".join(f"ld.global.b32 %d{at}, [%p1+{4 * at}];" for at in range(count))}
-        shr.u32 %s, %s, 4; cvt.u64.u32 %p0, %s; add.u64 %p2, %p0, {descriptors[0]}U; add.u64 %p3, %p0, {descriptors[1]}U;
+        shr.u32 %s, %s, 4; cvt.u64.u32 %p0, %s;
+        add.u64 %p2, %p0, {descriptors[0]}U; add.u64 %p3, %p0, {descriptors[1]}U;
         wgmma.fence.sync.aligned;
-        wgmma.mma_async.sync.aligned.m64n{n}k{k}.{types} {", ".join([*operands, "1", *(f"{each:d}" for each in options)])};
+        wgmma.mma_async.sync.aligned.m64n{n}k{k}.{types}
+            {", ".join([*operands, "1", *(f"{each:d}" for each in options)])};
         wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;
         {" ".join(f"st.global.b32 [%p1+{4 * at}], %d{at};" for at in range(count))}"""
     ptx = kernel(".param .u64 left, .param .u64 sums", body)
@@ -139,7 +141,8 @@ def test_a_tensor_copy_of_any_box(seed):
         "store": f"cp.{name}.global.shared::cta.bulk_group {tensor}, [%s];",
         "add": f"cp.reduce.{name}.global.shared::cta.add.bulk_group {tensor}, [%s];",
     }
-    body = f"mov.b64 %p0, map; cvta.param.u64 %p0, %p0; {copies[way]} cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
+    body = f"mov.b64 %p0, map; cvta.param.u64 %p0, %p0; {copies[way]}"
+    body += "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
     ptx = kernel(".param .align 64 .b8 map[128]", body)
     launcher(ptx, "k", as_bytes(image), Mapped(whole, tiling))(1, 1, shared=SHARED_BYTES)
     np.testing.assert_array_equal(image.astype(float), expected_image)

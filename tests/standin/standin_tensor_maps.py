@@ -1,4 +1,4 @@
-"""The stand-in driver's tensor maps. They are the emulator's, so kernels can use them, and equal maps have equal bytes."""
+"""The stand-in driver's tensor maps. They are the emulator's, so kernels can use them."""
 
 import ctypes
 import struct

@@ -18,7 +18,7 @@ from farm.targets.cuda.runner import CudaRunner
 from farm.targets.cuda.tensor_maps import encoded
 from farm.workers.buffers import GUARD_BYTES
 from tests.support import standin
-from tests.support.device import IS_REHEARSAL, call_in, new_stream
+from tests.support.device import call_in, new_stream
 from tests.support.project import KERNELS
 
 pytest.importorskip("triton")
