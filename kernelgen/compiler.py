@@ -16,6 +16,7 @@ from kernelgen.passes.fenced_branches import fence_branches
 from kernelgen.passes.flatten import flatten_indices
 from kernelgen.passes.fuse_blocks import fuse_blocks
 from kernelgen.passes.lift_attributes import lift_attributes
+from kernelgen.passes.multicast import multicast_tiles
 from kernelgen.passes.parallel_regions import form_teams
 from kernelgen.passes.partition import partition_loops
 from kernelgen.passes.pipeline import pipeline_loops
@@ -25,6 +26,7 @@ from kernelgen.passes.single_assignment import rename_apart
 from kernelgen.passes.transposes import transpose_tiles
 from kernelgen.passes.vectorize import vectorize_loops
 from kernelgen.passes.virtual_threads import inject_virtual_threads
+from kernelgen.passes.warpgroups import specialize_warpgroups
 from kernelgen.passes.wide_access import widen_accesses
 from kernelgen.printers import c, cuda, metal, opencl
 from kernelgen.printers.source import Source
@@ -47,7 +49,8 @@ _ON_A_GPU = (
 CPU_PASSES = (tidy, unfold_edge_rules, *_LOOPS, *_ON_A_CPU, *_LAST)
 GPU_PASSES = (tidy, *_LOOPS, *_ON_A_GPU, *_LAST)
 OPENCL_PASSES = (tidy, *_LOOPS, *_ON_A_GPU, fence_branches, *_LAST)
-_PASSES = {"c": CPU_PASSES, "cuda": GPU_PASSES, "opencl": OPENCL_PASSES, "metal": GPU_PASSES}
+CUDA_PASSES = (tidy, *_LOOPS, multicast_tiles, specialize_warpgroups, *_ON_A_GPU, *_LAST)
+_PASSES = {"c": CPU_PASSES, "cuda": CUDA_PASSES, "opencl": OPENCL_PASSES, "metal": GPU_PASSES}
 _PRINTERS = {"c": c.source, "cuda": cuda.source, "opencl": opencl.source, "metal": metal.source}
 
 

@@ -5,11 +5,14 @@ from typing import Any
 
 import kernelgen as kg
 from kernelgen.errors import DefinitionError
+from kernelgen.expr.dtypes import QUARTERS
 from kernelgen.sparse.definition import int6_sparse_matmul
 
 
 def _product(a: Any, b: Any) -> Any:
-    """Integers of less than 32 bits are multiplied and summed in int32."""
+    """Integers of less than 32 bits are multiplied and summed in int32, and 8-bit floats in float32."""
+    if a.dtype in QUARTERS:
+        return kg.cast(a, "float32") * kg.cast(b, "float32")
     if a.dtype in ("int8", "uint8", "int16", "uint16"):
         return kg.cast(a, "int32") * kg.cast(b, "int32")
     return a * b

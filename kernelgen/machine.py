@@ -25,6 +25,12 @@ class Gpu:
     l2_bytes: int = 4 << 20
     language: str = "cuda"  # or opencl, or metal
     has_float64: bool = True
+    is_portable: bool = False  # whether later GPUs must be able to run its code too
+
+    @property
+    def has_warpgroups(self) -> bool:
+        """Whether it has wgmma, which only sm_90 does."""
+        return self.capability == 90 and not self.is_portable
 
     @property
     def has_warps(self) -> bool:

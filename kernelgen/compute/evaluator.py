@@ -10,10 +10,12 @@ import numpy as np
 import numpy.typing as npt
 
 from kernelgen.compute.operator import Formula, Operator
+from kernelgen.expr.dtypes import QUARTERS
 from kernelgen.expr.nodes import Const, Expr, Load, Op, Sum, Var, walk
 
 Array = npt.NDArray[Any]
 
+_LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 _POINTS = 1 << 19  # evaluated at once
 _FACTOR_POINTS = 1 << 24  # of one factor of a product that BLAS sums
 
@@ -65,10 +67,10 @@ _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
 
 
 def dtype_named(name: str) -> Any:
-    if name == "bfloat16":
+    if name == "bfloat16" or name in QUARTERS:
         import ml_dtypes
 
-        return ml_dtypes.bfloat16
+        return getattr(ml_dtypes, name)
     return np.dtype("int64" if name == "index" else name)
 
 
@@ -90,6 +92,8 @@ def values_of(expr: Expr, points: Mapping[Var, Array], tensors: Mapping[str, Arr
             case Load():
                 clipped = (np.clip(at, 0, size - 1) for at, size in zip(args, node.buffer.shape, strict=False))
                 value = tensors[node.buffer.name][tuple(clipped)]
+            case Op("cast") if node.dtype in QUARTERS:
+                value = np.asarray(np.clip(args[0], -_LARGEST[node.dtype], _LARGEST[node.dtype])).astype(dtype_named(node.dtype))
             case Op("cast"):
                 value = np.asarray(args[0]).astype(dtype_named(node.dtype))
             case Op("and" | "or" | "min" | "max"):

@@ -37,6 +37,7 @@ class Operator:
 
     arguments: tuple[Argument, ...]
     formulas: tuple[Formula, ...]
+    allows_tf32: bool = False  # whether tensor cores may round the factors of a float32 product to 11 bits
 
     def to_json(self) -> str:
         roots = [root for each in self.formulas for root in (*each.axes, *each.reduce_axes, each.body)]
@@ -52,7 +53,8 @@ class Operator:
         def record(value: Any) -> list[Any]:
             return [type(value).__name__, *(encode(getattr(value, name)) for name in value.__match_args__)]
 
-        return json.dumps([list(map(record, part)) for part in (numbers, self.arguments, self.formulas)])
+        parts = [list(map(record, part)) for part in (numbers, self.arguments, self.formulas)]
+        return json.dumps([*parts, *["tf32"] * self.allows_tf32])
 
     @staticmethod
     def from_json(text: str) -> "Operator":
@@ -67,9 +69,9 @@ class Operator:
         def revive(record: list[Any]) -> Any:
             return kinds[record[0]](*decode(record[1:]))
 
-        listed, arguments, formulas = json.loads(text)
+        listed, arguments, formulas, *allowed = json.loads(text)
         nodes.extend(map(revive, listed))
-        return Operator(tuple(map(revive, arguments)), tuple(map(revive, formulas)))
+        return Operator(tuple(map(revive, arguments)), tuple(map(revive, formulas)), "tf32" in allowed)
 
 
 def identifier(name: str, fallback: str) -> str:

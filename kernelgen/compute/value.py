@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from kernelgen.compute.definition import Read
 from kernelgen.errors import DefinitionError
 from kernelgen.expr import simplify
-from kernelgen.expr.dtypes import BOOL, FLOATS, HALVES, INDEX, INTEGERS, integer_range, is_integer
+from kernelgen.expr.dtypes import BOOL, FLOATS, NARROW_FLOATS, INDEX, INTEGERS, integer_range, is_integer
 from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.nodes import Const, Expr, Load, const
 
@@ -18,7 +18,7 @@ _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod
 
 
 def working_type(dtype: str) -> str:
-    return "float32" if dtype in HALVES else dtype
+    return "float32" if dtype in NARROW_FLOATS else dtype
 
 
 def _operators(name: str) -> "tuple[Callable[[Value, Any], Value], Callable[[Value, Any], Value]]":

@@ -4,6 +4,7 @@ import math
 
 from kernelgen.derive.gpu_fetch import fetch, is_dense_in_depth
 from kernelgen.derive.gpu_tensor_cores import operand_type, schedule_tensor_cores
+from kernelgen.derive.gpu_warpgroups import schedule_warpgroups, warpgroup_type
 from kernelgen.derive.knobs import Knobs, up_to
 from kernelgen.derive.placement import fused_loops, inline_operands
 from kernelgen.derive.structure import is_sum_of_products, moving, names, tiling_of, volume
@@ -66,6 +67,9 @@ def schedule_contraction(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, anchor
     places = [[axes.index(axis) for axis in its] for its in tiling]
     inline_operands(do, tile, None)
     formula = state[tile].formula
+    if dtype := warpgroup_type(formula, gpu, state.operator.allows_tf32):
+        schedule_warpgroups(do, knobs, gpu, head, tile, dtype)
+        return
     if dtype := operand_type(formula, gpu):
         schedule_tensor_cores(do, knobs, gpu, head, tile, dtype)
         return

@@ -12,8 +12,9 @@ from kernelgen.derive.knobs import Knobs, up_to
 from kernelgen.derive.placement import Loops, fused_loops
 from kernelgen.derive.structure import moving, names, tiling_of, volume
 from kernelgen.expr.dtypes import size_of
-from kernelgen.expr.nodes import Op, const
-from kernelgen.lower.tensor_cores import DEPTH_BYTES, WARP, accumulator_for
+from kernelgen.expr.nodes import Expr, Op, const
+from kernelgen.ir.statements import WARP
+from kernelgen.lower.tensor_cores import DEPTH_BYTES, accumulator_for
 from kernelgen.machine import Gpu
 from kernelgen.schedule.loops import bind, fuse, pipeline, reorder, split, tensorize, unroll, vectorize
 from kernelgen.schedule.steps import Recorder
@@ -31,8 +32,8 @@ from kernelgen.schedule.storage import (
 )
 
 
-def operand_type(formula: Formula, gpu: Gpu) -> str | None:
-    """If tensor cores can take the sum."""
+def factors_of(formula: Formula) -> tuple[Expr, ...]:
+    """The two of a product of matrices, in which one has the rows and the other the columns, or else none."""
     body, (rows, columns) = formula.body, tiling_of(formula)
     if isinstance(body, Op) and body.name == "select" and body.args[2] is const(0, body.dtype):
         is_about_depth = body.args[0].variables.isdisjoint([*rows, *columns]) and not body.args[0].buffers
@@ -43,15 +44,19 @@ def operand_type(formula: Formula, gpu: Gpu) -> str | None:
         or body.name != "mul"
         or not set(body.args) <= set(operands(formula))
     ):
-        return None
-    a, b = map(narrowed, body.args)
-    if a is None or b is None or accumulator_for(a.dtype, b.dtype, gpu) != body.dtype:
-        return None
+        return ()
+    a, b = body.args
     sides = {(not its.variables.isdisjoint(rows), not its.variables.isdisjoint(columns)) for its in (a, b)}
     is_deep = all(
         moving(formula.reduce_axes)[-1:] and its.variables >= set(moving(formula.reduce_axes)) for its in (a, b)
     )
-    return a.dtype if sides == {(True, False), (False, True)} and is_deep else None
+    return body.args if sides == {(True, False), (False, True)} and is_deep else ()
+
+
+def operand_type(formula: Formula, gpu: Gpu) -> str | None:
+    """If `mma.sync` can take the sum."""
+    a, b = map(narrowed, factors) if (factors := factors_of(formula)) else (None, None)
+    return a.dtype if a and b and accumulator_for(a.dtype, b.dtype, gpu) == factors[0].dtype else None
 
 
 @dataclass
@@ -111,26 +116,26 @@ def _sizes(knobs: Knobs, gpu: Gpu, formula: Formula, size: int, result_size: int
     return sizes
 
 
-def _blocks(do: Recorder, stage: str, loops: Loops, sizes: _Sizes) -> tuple[list[str], str, str]:
+def tile_loops(do: Recorder, stage: str, loops: Loops, height: int, width: int) -> tuple[list[str], str, str]:
     """The loops over blocks, and a block's rows and columns."""
-    (top, rows), (left, columns) = (
-        do(split, stage, loops.rows[0], sizes.rows),
-        do(split, stage, loops.columns, sizes.columns),
-    )
+    (top, rows), (left, columns) = do(split, stage, loops.rows[0], height), do(split, stage, loops.columns, width)
     do(reorder, stage, top, left, rows, columns)
     return [*loops.others, top, left], rows, columns
 
 
+def digit_loops(do: Recorder, stage: str, loop: str, factors: tuple[int, ...]) -> list[str]:
+    """Splits it by each factor in turn."""
+    parts = []
+    for factor in factors:
+        outer, loop = do(split, stage, loop, factor)
+        parts.append(outer)
+    return [*parts, loop]
+
+
 def _by_lanes(do: Recorder, stage: str, rows: str, columns: str, sizes: _Sizes) -> tuple[list[str], list[str]]:
     """As the instruction shares a tile out: the loops that pick a thread, and those over its elements."""
-    sides = []
-    for loop, factors in ((rows, (sizes.warp_rows, 16, 8)), (columns, (sizes.warp_columns, 8, 2))):
-        parts = []
-        for factor in factors:
-            outer, loop = do(split, stage, loop, factor)
-            parts.append(outer)
-        sides.append([*parts, loop])
-    (row_warp, row_tile, half, group), (column_warp, column_tile, pair, column) = sides
+    row_warp, row_tile, half, group = digit_loops(do, stage, rows, (sizes.warp_rows, 16, 8))
+    column_warp, column_tile, pair, column = digit_loops(do, stage, columns, (sizes.warp_columns, 8, 2))
     threads, elements = [row_warp, column_warp, group, pair], [row_tile, column_tile, half, column]
     do(reorder, stage, *threads, *elements)
     return threads, elements
@@ -139,7 +144,7 @@ def _by_lanes(do: Recorder, stage: str, rows: str, columns: str, sizes: _Sizes) 
 def _store_rows(do: Recorder, knobs: Knobs, head: str, loops: Loops, sizes: _Sizes) -> str:
     """Returns the loop over blocks."""
     extents, size = do.state[head].extents(), size_of(do.state[head].formula.buffer.dtype)
-    (*others, top, left), rows, columns = _blocks(do, head, loops, sizes)
+    (*others, top, left), rows, columns = tile_loops(do, head, loops, sizes.rows, sizes.columns)
     # Blocks that run at the same time share rows as well as columns, which then stay in the L2 cache.
     tall, wide = -(-extents[loops.rows[0]] // sizes.rows), -(-extents[loops.columns] // sizes.columns)
     band = (
@@ -168,7 +173,7 @@ def schedule_tensor_cores(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, tile:
 
     result = do(cache_write, head, "shared")
     block = _store_rows(do, knobs, head, fused_loops(do, head, places), sizes)
-    _, rows, columns = _blocks(do, result, fused_loops(do, result, places), sizes)
+    _, rows, columns = tile_loops(do, result, fused_loops(do, result, places), sizes.rows, sizes.columns)
     do(layout, result)
     threads, elements = _by_lanes(do, result, rows, columns, sizes)
     do(bind, result, thread := do(fuse, result, *threads), "threadIdx.x")
@@ -185,7 +190,7 @@ def schedule_tensor_cores(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, tile:
     do(keep_whole, result)
     do(compute_at, result, head, block)
 
-    blocks, rows, columns = _blocks(do, tile, fused_loops(do, tile, places), sizes)
+    blocks, rows, columns = tile_loops(do, tile, fused_loops(do, tile, places), sizes.rows, sizes.columns)
     turn, depth = do(split, tile, do(fuse, tile, *names(formula.reduce_axes)), sizes.depth)
     do(layout, tile)
     do(layout_reduction, tile)

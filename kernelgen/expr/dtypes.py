@@ -4,14 +4,16 @@ import math
 
 INDEX = "index"  # an integer that never wraps round, so algebra holds for it
 BOOL = "bool"
-HALVES = ("float16", "bfloat16")  # only stored and cast: their arithmetic is done in float32
-FLOATS = (*HALVES, "float32", "float64")
+HALVES = ("float16", "bfloat16")
+QUARTERS = ("float8_e4m3fn", "float8_e5m2")  # a cast to one gives its largest number in the place of any beyond it
+NARROW_FLOATS = (*HALVES, *QUARTERS)  # only stored and cast: their arithmetic is done in float32
+FLOATS = (*NARROW_FLOATS, "float32", "float64")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 
 
 def size_of(dtype: str) -> int:
     """In bytes. Indices and conditions count as they do in the lanes of a vector."""
-    return 4 if dtype in (INDEX, BOOL) else int(dtype.rpartition("t")[2]) // 8
+    return 4 if dtype in (INDEX, BOOL) else int(dtype.partition("_")[0].rpartition("t")[2]) // 8
 
 
 def is_integer(dtype: str) -> bool:

@@ -10,6 +10,7 @@ from kernelgen.machine import Machine
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 GPU_AXES = (*BLOCK_AXES, *THREAD_AXES)
+WARP, WARPGROUP = 32, 128  # threads
 
 
 class Slot(NamedTuple):
@@ -85,7 +86,10 @@ class Block:
 
 @dataclass(frozen=True)
 class Attr:
-    """An annotation. Keys: `team` (threads), `slots` and `part` (of a pipeline), `asynchronous` and `bytes`."""
+    """An annotation. Keys: `team` (threads), `slots` and `part` (of a pipeline), `asynchronous` and `bytes`.
+
+    On sm_90 also `cluster` (an axis), `ring` (slots) and `alternates`, and `warpgroups` once a ring has its mbarriers.
+    """
 
     key: str
     value: Any

@@ -65,6 +65,14 @@ def statements(root: Stmt) -> Iterator[Stmt]:
         stack += reversed(children(statement))
 
 
+def paths_to(root: Stmt, is_wanted: Callable[[Stmt], bool]) -> Iterator[tuple[Stmt, ...]]:
+    """Each outermost wanted statement, after all that are around it."""
+    if is_wanted(root):
+        yield (root,)
+    else:
+        yield from ((root, *path) for child in children(root) for path in paths_to(child, is_wanted))
+
+
 def expressions(statement: Stmt) -> tuple[Expr, ...]:
     """Its own, and not its children's."""
     match statement:

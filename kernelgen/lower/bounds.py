@@ -75,7 +75,7 @@ def _meets_at(state: State, stage: Stage) -> int | None:
     ]
     if any(loop.reduces and loop.kind in THREAD_AXES for loop in stage.loops):
         places.append([loop.reduces for loop in stage.loops].index(True) - 1)
-    places += [stage.place_of(stage.tensorized)] if stage.tensorized else []
+    places += [stage.place_of(loop) for loop in (stage.tensorized, stage.stores_tiles_at) if loop]
     return max(places, default=None)
 
 

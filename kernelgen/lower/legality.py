@@ -47,6 +47,10 @@ def check_loops(state: State, stage: Stage, outer: Sequence[Level], own: Sequenc
             _check_reduction_across_threads(what, loop.kind in around, own)
         if stage.tensorized and at > stage.place_of(stage.tensorized) and guests:
             raise ScheduleError(f"{what} runs on tensor cores, so nothing can be computed at it")
+        if (loop.ring or loop.alternates) and (loop.kind != "serial" or loop.slots or (loop.ring and loop.alternates)):
+            raise ScheduleError(f"{what} {'has a ring' if loop.ring else 'alternates'}, so it must be a plain serial loop")
+        if stage.is_tensor_copy and guests:
+            raise ScheduleError(f"{what} is part of a tensor copy, so nothing can be computed at it")
         if loop.prefetched and (loop.slots or loop.kind == "vector"):
             raise ScheduleError(f"{what} is {'pipelined' if loop.slots else 'vectorized'}, so it cannot prefetch")
         if loop.slots and loop.kind not in ("serial", "unrolled"):

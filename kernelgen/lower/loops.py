@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from kernelgen.errors import ScheduleError
-from kernelgen.expr.conditions import all_of, equal
+from kernelgen.expr.conditions import all_of, below, equal
 from kernelgen.expr.division import mod
 from kernelgen.expr.dtypes import identity_of
 from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Expr, Load, Var, const, load
@@ -31,7 +31,10 @@ from kernelgen.lower.bounds import infer, unsized_thread
 from kernelgen.lower.legality import launch_extents
 from kernelgen.lower.nest import Level, Nest, place_guards
 from kernelgen.lower.prefetching import prefetches
+from kernelgen.lower.tensor_copies import tile_loads
 from kernelgen.lower.tensor_cores import warp_tile
+from kernelgen.lower.tile_stores import TileStores
+from kernelgen.lower.warpgroup_products import awaited, warpgroup_products
 from kernelgen.machine import Gpu, Machine
 from kernelgen.schedule.state import State
 
@@ -55,18 +58,23 @@ def _annotated(level: Level, statements: Sequence[Stmt], inner: Level | None) ->
 
 
 class _Writer:
-    def __init__(self, nests: Mapping[str, Nest], machine: Machine) -> None:
-        self._nests, self._machine = nests, machine
+    def __init__(self, nests: Mapping[str, Nest], machine: Machine, allows_tf32: bool) -> None:
+        self._nests, self._machine, self._allows_tf32 = nests, machine, allows_tf32
 
     def block(self, nest: Nest) -> Stmt:
-        return Block(nest.stage.name, when(all_of(nest.guards.get(-1, [])), self._body(nest)))
+        if nest.stage.is_tensor_copy:  # it needs no guards, since TMA stays within the tensor
+            readers = (its for its in self._nests.values() if nest.stage.formula.buffer in its.body.buffers)
+            is_tf32 = nest.buffer.dtype == "float32" and all(its.stage.by_warpgroups for its in readers)
+            return Block(nest.stage.name, tile_loads(nest, self._stored, is_tf32))
+        block = Block(nest.stage.name, when(all_of(nest.guards.get(-1, [])), self._body(nest)))
+        return Attr("cluster", nest.stage.cluster, block) if nest.stage.cluster else block
 
-    def _value(self, nest: Nest) -> Expr:
+    def _stored(self, body: Expr) -> Expr:
         def stored(element: Load) -> Expr:
             source = self._nests.get(element.buffer.name)
             return _element(source, element.indices) if source else element
 
-        return replace_loads(nest.body, stored)
+        return replace_loads(body, stored)
 
     def _loop(self, level: Level, body: Stmt, is_pipelined: bool = False) -> Stmt:
         loop = level.loop
@@ -85,6 +93,8 @@ class _Writer:
             statements = _annotated(level, statements, nest.own[at + 1] if at + 1 < len(nest.own) else None)
         buffers = [*(each.buffer for each in within if each.stored_at == len(each.outer) == depth), *fragments]
         body = allocating(buffers, seq([*prefetches((*nest.outer, *nest.own)[:depth]), *statements]))
+        if level.loop.ring or level.loop.alternates:
+            body = Attr("ring", level.loop.ring, body) if level.loop.ring else Attr("alternates", 2, body)
         made = self._loop(level, when(all_of(nest.guards.get(at, [])), body), bool(level.loop.slots))
         return allocating((each.buffer for each in within if each.stored_at == depth - 1), made)  # those that roll
 
@@ -105,7 +115,11 @@ class _Writer:
         return statement
 
     def _body(self, nest: Nest) -> Stmt:
-        target, value, reducer = _element(nest, nest.coordinates), self._value(nest), nest.stage.formula.reducer
+        target, value, reducer = _element(nest, nest.coordinates), self._stored(nest.body), nest.stage.formula.reducer
+        if nest.stage.stores_tiles_at:
+            stores = TileStores(nest, target)
+            filled = stores.around_tile(self._around(nest, stores.at + 1, len(nest.own), Store(stores.element, value)))
+            return stores.around_stage(self._around(nest, 0, stores.at + 1, filled))
         if reducer is None:
             return self._around(nest, 0, len(nest.own), Store(target, value))
         first, identity = nest.first_reduction, const(identity_of(reducer, value.dtype), value.dtype)
@@ -113,7 +127,9 @@ class _Writer:
         def accumulate(total: Load, since: int = first) -> Stmt:
             return self._around(nest, since, len(nest.own), Store(total, make(reducer, total, value)))
 
-        if nest.stage.tensorized and isinstance(self._machine, Gpu):
+        if nest.stage.tensorized and nest.stage.by_warpgroups:
+            reduction = self._by_warpgroups(nest, nest.stage.place_of(nest.stage.tensorized), target, value, identity)
+        elif nest.stage.tensorized and isinstance(self._machine, Gpu):
             fragments, work = warp_tile(
                 nest, at := nest.stage.place_of(nest.stage.tensorized), self._machine, target, value
             )
@@ -129,6 +145,14 @@ class _Writer:
         else:
             reduction = seq([self._each_element(nest, Store(target, identity)), accumulate(target)])
         return self._around(nest, 0, first, reduction)
+
+    def _by_warpgroups(self, nest: Nest, at: int, target: Load, value: Expr, identity: Expr) -> Stmt:
+        """Where the tensorized loop is the whole reduction, its first products start the sums."""
+        first = nest.first_reduction
+        adds = below(0, nest.own[at].var) if at == first else TRUE
+        products = self._loops(nest, at, warpgroup_products(nest, at, target, value, adds, self._allows_tf32))
+        reduction = self._around(nest, first, at, awaited(products, target))
+        return reduction if at == first else seq([self._each_element(nest, Store(target, identity)), reduction])
 
     def _tile_of_parts(self, nest: Nest) -> int | None:
         """Where a stage only adds up parts tile by tile, the first is stored as it is, which saves a pass over all."""
@@ -168,7 +192,8 @@ def _kernel(body: Stmt, nests: Sequence[Nest], gpu: Gpu) -> Stmt:
 
 def lower(state: State) -> Program:
     nests = infer(state)
-    writer, roots = _Writer(nests, state.machine), [nest for nest in nests.values() if not nest.outer]
+    writer = _Writer(nests, state.machine, state.operator.allows_tf32)
+    roots = [nest for nest in nests.values() if not nest.outer]
     blocks = [writer.block(root) for root in roots]
     if isinstance(state.machine, Gpu):
         for at, root in enumerate(roots):

@@ -12,11 +12,11 @@ from kernelgen.expr.division import floordiv, mod
 from kernelgen.expr.dtypes import size_of
 from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, const, is_multiple, load, stride_of
 from kernelgen.expr.simplify import substitute
-from kernelgen.ir.statements import THREAD_AXES, Block, Call, Stmt, loop_over
+from kernelgen.ir.statements import THREAD_AXES, WARP, Block, Call, Stmt, loop_over
 from kernelgen.lower.nest import Nest
 from kernelgen.machine import Gpu
 
-WARP, DEPTH_BYTES = 32, 32
+DEPTH_BYTES = 32
 _GROUP, _PAIR = Var("lane group", 8), Var("lane pair", 4)
 
 

@@ -10,12 +10,12 @@ import numpy.typing as npt
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from kernelgen.expr.dtypes import BOOL, FLOATS, INTEGERS
+from kernelgen.expr.dtypes import BOOL, FLOATS, INTEGERS, QUARTERS
 from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.operands import checked_shape
 
 _NAMES = {code: helper.tensor_dtype_to_np_dtype(code).name for code in helper.get_all_tensor_dtypes()}
-DTYPES = {code: name for code, name in _NAMES.items() if name in (*FLOATS, *INTEGERS, BOOL)}
+DTYPES = {code: name for code, name in _NAMES.items() if name in (*FLOATS, *INTEGERS, BOOL) and name not in QUARTERS}
 
 
 def dtype_name(code: int) -> str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kernelgen.expr.conditions import at_most
 from kernelgen.expr.nodes import TRUE, Buffer, Const, Expr, Load, Op, Var
 from kernelgen.expr.simplify import substitute
-from kernelgen.ir.statements import GPU_AXES, THREAD_AXES, Block, Call, For, If, Program, Seq, Stmt, seq
+from kernelgen.ir.statements import GPU_AXES, THREAD_AXES, Attr, Block, Call, For, If, Program, Seq, Stmt, seq
 from kernelgen.ir.walk import loop_variables, map_children, reads_of, statements, writes_of
 
 BARRIER = Call("barrier")
@@ -80,6 +80,8 @@ def _place_in_loop(loop: For, pending: Pending, owned: frozenset[str]) -> tuple[
 
 def _place(statement: Stmt, pending: Pending, owned: frozenset[str]) -> tuple[Stmt, Pending]:
     """With barriers, and the accesses since the last. Each element of an `owned` buffer stays with one thread."""
+    if isinstance(statement, Attr) and statement.key == "warpgroups":  # which meet at their mbarriers
+        return statement, frozenset()
     own = statement.name if isinstance(statement, Block) else None
     inner = (each for each in writes_of(statement) if each.buffer.scope == "shared")
     if isinstance(statement, Call) or all(each.buffer.name in (own, *owned) for each in inner):

@@ -11,7 +11,7 @@ from kernelgen.ir.statements import GPU_AXES, NOTHING, Allocate, Attr, Block, Fo
 from kernelgen.ir.walk import buffers_of, is_cooperative, map_children, statements, with_buffers
 from kernelgen.passes.barriers import BARRIER
 
-ALIGNMENT = 16
+ALIGNMENT, TILE_ALIGNMENT = 16, 1024  # TMA and wgmma swizzle by the bits of an address
 
 
 def _without_shared(statement: Stmt) -> Stmt:
@@ -35,7 +35,7 @@ def _map_phases(statement: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
     return map_children(statement, lambda child: _map_phases(child, change)) if is_open else change(statement)
 
 
-def _offsets(lives: dict[Buffer, list[int]]) -> dict[Buffer, range]:
+def _offsets(lives: dict[Buffer, list[int]], alignment: int) -> dict[Buffer, range]:
     """The bytes of each: the first that no buffer has whose life overlaps its own."""
     places: dict[Buffer, range] = {}
     for buffer, life in lives.items():
@@ -43,7 +43,7 @@ def _offsets(lives: dict[Buffer, list[int]]) -> dict[Buffer, range]:
         rivals = (place for other, place in places.items() if lives[other][-1] >= life[0])
         for place in sorted(rivals, key=lambda place: place.start):
             start = max(start, place.stop) if place.start < start + buffer.nbytes else start
-        places[buffer] = range(start, start + -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT)
+        places[buffer] = range(start, start + -(-buffer.nbytes // alignment) * alignment)
     return places
 
 
@@ -66,7 +66,8 @@ def _placed(kernel: For) -> Stmt:
         return phase
 
     _map_phases(body, note)
-    places, turns = _offsets(lives), iter(range(len(phases)))
+    has_ring = any(isinstance(each, Attr) and each.key == "warpgroups" for each in statements(body))
+    places, turns = _offsets(lives, TILE_ALIGNMENT if has_ring else ALIGNMENT), iter(range(len(phases)))
     takeovers = {
         lives[new][0]
         for new, its in places.items()

@@ -29,7 +29,8 @@ ALIGNMENT = 16  # of every buffer, in bytes
 
 def _is_wide(element: Load, var: Var) -> bool:
     index, nbytes = element.indices[0], var.extent * size_of(element.dtype)
-    is_aligned = stride_of(index, var) == 1 and is_multiple(index - var, var.extent) and not index.buffers
+    is_aligned = stride_of(index, var) == 1 and is_multiple(index - var, var.extent)
+    is_aligned &= all(its.scope == "local" and element.buffer.scope == "shared" for its in index.buffers)  # a ring's slot
     return is_aligned and nbytes in (4, 8, ALIGNMENT) and element.buffer.scope != "local"
 
 

@@ -1,19 +1,21 @@
 """CUDA C++: a kernel for each root stage, and a host function that launches them."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
 from kernelgen.expr.dtypes import size_of
 from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Const, Load, Op, Var, separate
-from kernelgen.ir.statements import Call, For, Program, Stmt
-from kernelgen.ir.walk import writes_of
+from kernelgen.ir.statements import BLOCK_AXES, THREAD_AXES, Attr, Call, For, Program, Stmt
+from kernelgen.ir.walk import statements, writes_of
+from kernelgen.passes.shared_memory import TILE_ALIGNMENT
+from kernelgen.printers.cuda_warpgroups import CALLS, PTX_TYPES, WarpgroupCalls, encoding, tensor_maps_of
 from kernelgen.printers.gpu import GpuKernel, GpuWriter, kernels_of
 from kernelgen.printers.names import Names, entry_name
 from kernelgen.printers.prelude import Prelude, scalar_type
 from kernelgen.printers.source import Launch, Source
 
 STATIC_SHARED_BYTES = 48 << 10  # any more must be dynamic
-_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8"}
 
 
 class _CudaWriter(GpuWriter):
@@ -22,7 +24,10 @@ class _CudaWriter(GpuWriter):
 
     def __init__(self, prelude: Prelude, kernel: GpuKernel, function: str) -> None:
         super().__init__(prelude, kernel, function)
-        self.is_pooled |= kernel.shared_bytes > STATIC_SHARED_BYTES
+        marks = {each.key: each.value for each in statements(kernel.body) if isinstance(each, Attr)}
+        self.has_ring, self.cluster_axis = "warpgroups" in marks, marks.get("cluster")
+        self.is_pooled |= kernel.shared_bytes > STATIC_SHARED_BYTES or self.has_ring
+        self.warpgroups = WarpgroupCalls(self)
         self._kinds: dict[Var, str] = {}
 
     def loop(self, loop: For) -> None:
@@ -49,7 +54,14 @@ class _CudaWriter(GpuWriter):
         return function
 
     def position(self, axis: str) -> str:
-        return axis
+        # The shuffle tells ptxas that a warp has one role, so that it keeps descriptors in uniform registers.
+        return f"__shfl_sync(0xffffffff, {axis}, 0)" if self.has_ring and axis == THREAD_AXES[1] else axis
+
+    def attributes(self) -> str:
+        """With a ring, one block has a multiprocessor's registers, which its warpgroups may share out anew."""
+        bounds = f"__launch_bounds__({math.prod(self.kernel.block)}{', 1' * self.has_ring})"
+        blocks = tuple(its if axis == self.cluster_axis else 1 for axis, its in zip(BLOCK_AXES, self.kernel.grid, strict=True))
+        return bounds + f" __cluster_dims__{blocks}" * bool(self.cluster_axis)
 
     def array(self, buffer: Buffer, name: str) -> str:
         space = "__shared__ " * (buffer.scope == "shared")
@@ -86,7 +98,7 @@ class _CudaWriter(GpuWriter):
             case Call(name, (Op("address", (Load() as a,)), Op("address", (Load() as b,)), *_)) if name.startswith(
                 "mma"
             ):
-                types = [_PTX_TYPES[dtype] for dtype in name.split()[1:]]
+                types = [PTX_TYPES[dtype] for dtype in name.split()[1:]]
                 helper = self.prelude.need("mma", "_".join(["kg_mma", *types]), *types, is_native)
                 self.line(
                     f"{helper}({', '.join([*map(self.element, call.writes), self.address(a), self.address(b)])});"
@@ -95,6 +107,8 @@ class _CudaWriter(GpuWriter):
                 self.line('asm volatile("cp.async.commit_group;");')
             case Call("wait", (count,)) if is_native:
                 self.line(f'asm volatile("cp.async.wait_group {self.value(count)};" ::: "memory");')
+            case Call(name) if name in CALLS:
+                self.warpgroups.call(call)
             case _:
                 super().call(call)
 
@@ -107,7 +121,7 @@ def _parameters(buffers: Sequence[Buffer], body: Stmt, names: Names, qualifier: 
     ]
 
 
-def _host(entry: str, program: Program, scratch: Sequence[Buffer], launches: Sequence[Launch]) -> list[str]:
+def _host(prelude: Prelude, entry: str, program: Program, scratch: Sequence[Buffer], launches: Sequence[Launch]) -> list[str]:
     names = Names(entry, *(launch.function for launch in launches))
     parameters = [*_parameters(program.arguments, program.body, names, ""), "cudaStream_t stream"]
     called = {buffer.name: names.of(buffer, buffer.name) for buffer in (*program.arguments, *scratch)}
@@ -122,9 +136,14 @@ def _host(entry: str, program: Program, scratch: Sequence[Buffer], launches: Seq
             body.append(
                 f"if (!status) status = cudaFuncSetAttribute({launch.function}, {attribute}, {launch.shared_bytes});"
             )
+        given = [called[name] for name in launch.arguments]
+        for described in launch.tensor_maps:
+            given.append(variable := names.of(object(), f"{described.tensor}_map"))
+            body.append(f"kg_tensor_map {variable};")
+            body.append(f"if (!status) status = {encoding(prelude, described, variable, called[described.tensor])};")
         geometry = f"dim3{launch.grid}, dim3{launch.block}, {launch.shared_bytes}, stream"
         body.append(
-            f"if (!status) {launch.function}<<<{geometry}>>>({', '.join(called[name] for name in launch.arguments)});"
+            f"if (!status) {launch.function}<<<{geometry}>>>({', '.join(given)});"
         )
         body.append("if (!status) status = cudaGetLastError();")
     body += [f"if ({called[its.name]}) cudaFreeAsync({called[its.name]}, stream);" for its in scratch]
@@ -133,26 +152,28 @@ def _host(entry: str, program: Program, scratch: Sequence[Buffer], launches: Seq
 
 
 def source(program: Program, name: str) -> Source:
-    prelude, stem = Prelude("cuda.jinja", "gpu.jinja"), entry_name(name)
+    prelude, stem = Prelude("cuda.jinja", "cuda_warpgroups.jinja", "gpu.jinja"), entry_name(name)
     kernels, scratch = kernels_of(program)
     lines, launches = [], []
+    has_ring = any(isinstance(each, Attr) and each.key == "warpgroups" for each in statements(program.body))
     for number, kernel in enumerate(kernels):
         function = f"{stem.rstrip('_')}_{number}" if kernels[1:] else stem
         writer = _CudaWriter(prelude, kernel, function)
-        parameters = ", ".join(_parameters(kernel.buffers, kernel.body, writer.names, "__restrict__ "))
-        with writer.braces(
-            f'extern "C" __global__ void __launch_bounds__({math.prod(kernel.block)}) {function}({parameters})'
-        ):
+        parameters, maps = _parameters(kernel.buffers, kernel.body, writer.names, "__restrict__ "), tensor_maps_of(kernel.body)
+        parameters += [f"const __grid_constant__ kg_tensor_map {writer.warpgroups.map_name(its)}" for its in maps]
+        with writer.braces(f'extern "C" __global__ void {writer.attributes()} {function}({", ".join(parameters)})'):
             if writer.is_pooled:
-                writer.line("extern __shared__ __align__(128) char kg_shared[];")
+                writer.line(f"extern __shared__ __align__({TILE_ALIGNMENT if has_ring else 128}) char kg_shared[];")
             writer.statement(kernel.body)
         lines += [*writer.lines, ""]
-        launches.append(kernel.launch(function, kernel.shared_bytes * writer.is_pooled))
+        launch = kernel.launch(function, kernel.shared_bytes * writer.is_pooled)
+        launches.append(dataclasses.replace(launch, tensor_maps=maps))
     entry = f"{stem.rstrip('_')}_launch"
     head = [
         "/* Written by kernelgen. Its arguments are dense, row-major, aligned to 16 bytes, and do not overlap. */",
         "#include <stdint.h>\n",
         "#define KG_INLINE static __device__ __forceinline__\n",
     ]
-    text = "\n".join([*head, str(prelude), *lines, *_host(entry, program, scratch, launches), ""])
+    host = _host(prelude, entry, program, scratch, launches)
+    text = "\n".join([*head, str(prelude), *lines, *host, ""])
     return Source(text, entry, (), tuple(launches), {buffer.name: buffer.nbytes for buffer in scratch})

@@ -6,18 +6,20 @@ from typing import Any
 
 import jinja2
 
-from kernelgen.expr.dtypes import size_of
+from kernelgen.expr.dtypes import QUARTERS, size_of
 
 _SHORT = {"float": "f", "bfloat": "bf", "int": "i", "uint": "u"}
 
 
 def short_name(dtype: str, lanes: int = 1) -> str:
     """As in f32 or f32x16."""
-    kind = dtype.rstrip("0123456789")
+    kind = dtype.partition("_")[0].rstrip("0123456789")
     return _SHORT[kind] + dtype.removeprefix(kind) + f"x{lanes}" * (lanes > 1)
 
 
 def scalar_type(dtype: str) -> str:
+    if dtype in QUARTERS:
+        return "uint8_t"
     return {"float32": "float", "float64": "double", "float16": "uint16_t", "bfloat16": "uint16_t"}.get(
         dtype, f"{dtype}_t"
     )
@@ -51,10 +53,20 @@ class Kind:
     def __call__(self, helper: str, *options: Any) -> str:
         """The helper's name."""
         name = "_".join([short_name(self.dtype, self.lanes), helper, *map(str, options)])
-        return self.prelude.need(helper, name, self, *options)
+        is_float8 = self.dtype in QUARTERS and helper in ("widen", "narrow")
+        return self.prelude.need(helper + "_float8" * is_float8, name, self, *options)
 
     def of(self, dtype: str, lanes: int | None = None) -> "Kind":
         return Kind(self.prelude, dtype, lanes or self.lanes)
+
+    @property
+    def float8(self) -> dict[str, str]:
+        """The constants that round a float32's bits to this type. Adding `rounder` rounds a subnormal."""
+        kept, bias, largest = (3, 7, 0x7E) if self.dtype == "float8_e4m3fn" else (2, 15, 0x7B)
+        dropped, exponent = 23 - kept, 24 - bias - kept
+        words = {"offset": (127 - bias << 23) - (1 << dropped - 1) + 1, "least_normal": 128 - bias << 23}
+        words |= {"rounder_bits": 127 + exponent << 23, "largest": largest}
+        return {name: hex(its) for name, its in words.items()} | {"dropped": str(dropped), "rounder": f"{2.0**exponent}f"}
 
     @property
     def mask(self) -> "Kind":

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from kernelgen.ir.tensor_maps import TensorMap
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -13,6 +15,7 @@ class Launch:
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     shared_bytes: int  # dynamic
+    tensor_maps: tuple[TensorMap, ...] = ()  # which follow the arguments
 
 
 @dataclass(frozen=True)

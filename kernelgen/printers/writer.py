@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
-from kernelgen.expr.dtypes import BOOL, FLOATS, HALVES, INDEX, INTEGERS, size_of
+from kernelgen.expr.dtypes import BOOL, FLOATS, NARROW_FLOATS, INDEX, INTEGERS, size_of
 from kernelgen.expr.nodes import TRUE, Buffer, Const, Expr, Load, Op, Sum, Var, sum_text, walk
 from kernelgen.ir.statements import NOTHING, Allocate, Attr, Block, Call, For, If, Seq, Stmt, Store
 from kernelgen.ir.walk import expressions
@@ -156,7 +156,7 @@ class Writer(ABC):
 
     def literal(self, node: Const) -> str:
         value, dtype = node.value, node.dtype
-        if dtype in HALVES:  # the only such constant is the zero that pads
+        if dtype in NARROW_FLOATS:  # the only such constant is the zero that pads
             return "0"
         if dtype in FLOATS:
             if math.isfinite(value):
@@ -200,10 +200,10 @@ class Writer(ABC):
                 return at
             case "not" | "neg":
                 return "!-"[name == "neg"] + self.operand(args[0])
-            case "cast" if {node.dtype, args[0].dtype}.isdisjoint(HALVES):
+            case "cast" if {node.dtype, args[0].dtype}.isdisjoint(NARROW_FLOATS):
                 return f"({kind}){self.operand(args[0])}"
             case "cast":
-                half, way = (node.dtype, "narrow") if node.dtype in HALVES else (args[0].dtype, "widen")
+                half, way = (node.dtype, "narrow") if node.dtype in NARROW_FLOATS else (args[0].dtype, "widen")
                 return f"{self.prelude.kind(half)(way)}({self.value(args[0])})"
             case "le" | "ge" if args[0].dtype == INDEX:
                 sides = map(self.value, args)  # only a choice binds more loosely than a comparison

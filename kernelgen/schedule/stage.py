@@ -25,6 +25,8 @@ class Loop:
     partitioned: bool = False
     slots: tuple[Slot, ...] = ()  # if it is pipelined
     prefetched: tuple[tuple[Buffer, int], ...] = ()  # inputs, each with how many elements ahead
+    ring: int = 0  # slots, if a producer warpgroup fills the tiles that are computed at it
+    alternates: bool = False  # between two warpgroups
 
     @property
     def is_plain(self) -> bool:
@@ -72,6 +74,10 @@ class Stage:
     is_whole: bool = False
     is_swizzled: bool = False
     tensorized: str | None = None  # the loop within which it runs on tensor cores
+    by_warpgroups: bool = False  # whether that is by wgmma
+    is_tensor_copy: bool = False
+    stores_tiles_at: str | None = None  # a loop
+    cluster: str | None = None  # the axis along which its blocks form one
     reduces_by: str | None = None  # across threads
 
     @classmethod

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from kernelgen.compute.operator import Operator
 from kernelgen.errors import ScheduleError
 from kernelgen.machine import Machine
-from kernelgen.schedule import loops, storage
+from kernelgen.schedule import loops, storage, warpgroups
 from kernelgen.schedule.state import State
 
 P = ParamSpec("P")
@@ -49,8 +49,16 @@ _PLACES = (
     storage.keep_whole,
     storage.swizzle,
 )
+_WARPGROUPS = (
+    warpgroups.ring,
+    warpgroups.alternate,
+    warpgroups.tensor_copy,
+    warpgroups.tensorize_warpgroups,
+    warpgroups.store_tiles,
+    warpgroups.cluster,
+)
 ACTIONS: Mapping[str, Callable[..., Any]] = {
-    each.__name__: each for each in (*_LOOPS, *_MARKS, *_PASSES, *_STAGES, *_PLACES)
+    each.__name__: each for each in (*_LOOPS, *_MARKS, *_PASSES, *_STAGES, *_PLACES, *_WARPGROUPS)
 }
 
 

@@ -8,7 +8,7 @@ from typing import cast
 
 from farm.records.candidate import Config
 from farm.records.job import BuildJob, Recipe, Sources
-from farm.records.kernel import Geometry, Launch
+from farm.records.kernel import Geometry, Launch, TensorMap
 from farm.records.measurement import CandidateError
 from kernelgen.compiler import deep_recursion, source_of
 from kernelgen.compute.operator import Operator
@@ -48,10 +48,15 @@ def sparse_kernel(job: BuildJob, recipe: Recipe) -> SparseKernel | None:
 
 
 def launches_of(source: Source, module: str) -> tuple[Launch, ...]:
-    return tuple(
-        Launch(module, each.function, each.arguments, Geometry(each.grid, each.block, each.shared_bytes))
-        for each in source.launches
-    )
+    launches = []
+    for each in source.launches:
+        maps = (
+            TensorMap(its.tensor, 0, its.data_type, its.sizes, its.strides, its.box, its.swizzle, fills_with_nans=False)
+            for its in each.tensor_maps
+        )
+        geometry = Geometry(each.grid, each.block, each.shared_bytes)
+        launches.append(Launch(module, each.function, (*each.arguments, *maps), geometry))
+    return tuple(launches)
 
 
 @contextlib.contextmanager
