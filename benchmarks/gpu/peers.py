@@ -46,7 +46,7 @@ def _loaded(tuned: Tuned) -> Iterator[tuple[GpuContext, Launches, Problem]]:
     candidate = Candidate.of(tuned.winner["config"], tuple(tuned.winner["transforms"]))
     with tempfile.TemporaryDirectory() as name, contextlib.closing(DataMaker(folder := Path(name))) as maker:
         build = cuda_toolchain.build(problem.build_job(candidate, DeviceType(device, "")), folder)
-        maker.make(workload := Workload(uuid.uuid4().hex, problem.args, kernel.method), DataSource({}))
+        maker.make(workload := Workload(uuid.uuid4().hex, problem.args, problem.method), DataSource({}))
         with open_session(CudaRunner, device, workload, [build], folder / workload.key, folder) as session:
             session.checked_call(0, launches := session.load(0, build), second=False)
             assert isinstance(launches, Launches)

@@ -14,11 +14,13 @@ from farm.records.kernel import Arg, Geometry
 from farm.records.measurement import CandidateError
 from farm.spec.sources import gather
 from farm.targets.cuda import ptxas
+from farm.workers.building.generated import tensor_maps_of
 from kernelgen.compiler import printed, programs
 from kernelgen.compute.external import External
+from kernelgen.derive.knobs import Value
 from kernelgen.errors import ScheduleError
 from kernelgen.generator import scheduled
-from kernelgen.machine import Cpu
+from kernelgen.machine import Cpu, Gpu, Machine
 from kernelgen.printers import c
 from kernelgen.printers.source import Launch, Source
 
@@ -38,12 +40,16 @@ class Code:
     flags: tuple[str, ...] = ()
     text: bytes = b""  # on a GPU: what the driver compiles
     binary: bytes = b""
+    portable: "Code | None" = None  # where the binary is for one architecture alone: the same work, for later GPUs
+
+    @property
+    def variants(self) -> "tuple[Code, ...]":
+        return (self, self.portable) if self.portable else (self,)
 
 
-def _source(plan: Plan, piece: Piece, name: str) -> Source:
-    machine = plan.machine
+def _source(plan: Plan, piece: Piece, name: str, machine: Machine, config: Mapping[str, Value]) -> Source:
     is_plain = isinstance(machine, Cpu) and plan.options.level < 2  # a GPU cannot do without a schedule
-    _, state = scheduled(piece.operator, machine, piece.winner.get("config", {}), "" if is_plain else None)
+    _, state = scheduled(piece.operator, machine, config, "" if is_plain else None)
     *_, (_, program) = programs(state)
     return c.source(program, name, borrows_scratch=True) if isinstance(machine, Cpu) else printed(program, name)
 
@@ -51,7 +57,8 @@ def _source(plan: Plan, piece: Piece, name: str) -> Source:
 def _precompiled(plan: Plan, code: Code, sources: Sources, entry: str, args: tuple[Arg, ...]) -> Code:
     """With its PTX and its cubin. A user's function gets the name that it has in those."""
     first = code.launches[0]
-    launch = kernel.Launch("", entry, tuple(arg.name for arg in args), Geometry(first.grid, first.block))
+    given = (*(arg.name for arg in args), *tensor_maps_of(first))
+    launch = kernel.Launch("", entry, given, Geometry(first.grid, first.block))
     job = BuildJob(plan.target.name, "", plan.device.arch, "", sources, (launch,), {}, args, 0)
     with tempfile.TemporaryDirectory() as folder:
         build = plan.target.toolchain().build(job, Path(folder))
@@ -65,17 +72,27 @@ def _pointers(names: Sequence[str]) -> tuple[Arg, ...]:
     return tuple(Arg(name, "uint8", shape=(1,)) for name in names)
 
 
+def _generated(plan: Plan, piece: Piece, name: str, machine: Machine, config: Mapping[str, Value]) -> Code:
+    source = _source(plan, piece, f"{plan.options.name.lower()}_{name}", machine, config)
+    arguments, text = tuple(each.buffer.name for each in piece.operator.arguments), source.text.encode()
+    launches = source.launches or [Launch(source.entry, (*arguments, *source.scratch), _ALONE, _ALONE, 0)]
+    code = Code(name, {f"{name}.{plan.target.suffix}": text}, arguments, launches, source.scratch, flags=source.flags)
+    if plan.support.is_precompiled:
+        sources = Sources(text, flags=source.flags)
+        return _precompiled(plan, code, sources, launches[0].function, _pointers(launches[0].arguments))
+    return dataclasses.replace(code, text=text) if source.launches else code
+
+
 def generated_code(plan: Plan, piece: Piece) -> Code:
     try:
-        source = _source(plan, piece, f"{plan.options.name.lower()}_{piece.name}")
-        arguments, text = tuple(each.buffer.name for each in piece.operator.arguments), source.text.encode()
-        launches = source.launches or [Launch(source.entry, (*arguments, *source.scratch), _ALONE, _ALONE, 0)]
-        files = {f"{piece.name}.{plan.target.suffix}": text}
-        code = Code(piece.name, files, arguments, launches, source.scratch, flags=source.flags)
-        if plan.support.is_precompiled:
-            sources = Sources(text, flags=source.flags)
-            return _precompiled(plan, code, sources, launches[0].function, _pointers(launches[0].arguments))
-        return dataclasses.replace(code, text=text) if source.launches else code
+        code = _generated(plan, piece, piece.name, machine := plan.machine, piece.winner.get("config", {}))
+        if not isinstance(machine, Gpu) or not any(each.tensor_maps for each in code.launches):
+            return code
+        portable = _generated(plan, piece, f"{piece.name}_portable", dataclasses.replace(machine, is_portable=True), {})
+        # Only one of the two runs, so they share their scratch memory.
+        names = dict.fromkeys([*code.scratch, *portable.scratch])
+        scratch = {name: max(each.scratch.get(name, 0) for each in (code, portable)) for name in names}
+        return dataclasses.replace(code, files={**code.files, **portable.files}, scratch=scratch, text=b"", portable=portable)
     except (ScheduleError, CandidateError) as error:
         raise FarmError(f"cannot be built for {plan.target.name}: {error}") from None
 

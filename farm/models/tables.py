@@ -17,6 +17,7 @@ from kernelgen.compute.operator import Operator
 from kernelgen.expr.nodes import Buffer
 from kernelgen.graph.memory import aligned, plan_memory
 from kernelgen.graph.steps import Step, base_of, screens_of
+from kernelgen.ir.tensor_maps import TensorMap
 
 MOST_OPERANDS = 256  # as in plan.h
 
@@ -39,6 +40,12 @@ class Launch:
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     shared_bytes: int
+    maps: tuple[str, ...] = ()
+
+
+def _tensor_map(described: TensorMap, operand: int) -> str:
+    lists = (f"{{ {', '.join(map(str, each))} }}" for each in (described.sizes, described.strides, described.box))
+    return f"{{ {operand}, {described.data_type}, {len(described.sizes)}, {described.swizzle}, {', '.join(lists)} }}"
 
 
 def _scalar(value: int | float) -> str:
@@ -91,7 +98,7 @@ class Tables:
             except FarmError as error:
                 raise FarmError(f"{step.nodes[0] if step.nodes else 'an output'} {error}") from None
             self.codes[operator] = code
-            self.modules += [code] if code.text else []
+            self.modules += [each for each in code.variants if each.text or each.binary]
         return self.codes[operator]
 
     def _weights(self, values: Array) -> int:
@@ -159,10 +166,12 @@ class Tables:
                 "tuned": dict(winner) or None,
             }
         )
-        for launch in code.launches:
-            if code.text:
-                function = Function(launch.function, self.modules.index(code))
+        for variant, launch in ((its, launch) for its in code.variants for launch in its.launches):
+            if variant.text or variant.binary:
+                function = Function(launch.function, self.modules.index(variant))
             else:
                 function = _host_function(launch.function, launch.arguments, code.scalars)
             given = [operands[name] for name in launch.arguments]
-            self.launches.append(Launch(self._number(function), given, launch.grid, launch.block, launch.shared_bytes))
+            maps = tuple(_tensor_map(each, launch.arguments.index(each.tensor)) for each in launch.tensor_maps)
+            geometry = launch.grid, launch.block, launch.shared_bytes
+            self.launches.append(Launch(self._number(function), given, *geometry, maps))

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
 
@@ -19,6 +19,7 @@ from farm.spec.schema import KernelSpec, Spec, suggestion
 from farm.targets import TARGETS
 from farm.workers import definitions
 from farm.workers.building.generated import knobs_of, machine_of
+from farm.workers.compare import RTOL
 from farm.workers.sandbox.forkserver import ForkServer
 from farm.workers.sandbox.sandbox import ChildError, Sandbox
 from kernelgen.compiler import deep_recursion, source_of
@@ -26,6 +27,7 @@ from kernelgen.compute.operator import Operator
 from kernelgen.derive.space import DerivedSpace, derive_space
 from kernelgen.derive.structure import is_sum_of_products, volume
 from kernelgen.errors import ScheduleError
+from kernelgen.expr.dtypes import QUARTERS
 from kernelgen.generator import generator_version, scheduled
 from kernelgen.library import OPERATORS
 from kernelgen.machine import Machine
@@ -61,6 +63,17 @@ class Generated:
             2.0 * sum(products) if len(products) == sum(bool(each.reducer) for each in operator.formulas) else 0.0
         )
 
+    @property
+    def rtol(self) -> float | None:
+        """The default, where tensor cores may keep fewer bits of a product than its outputs have."""
+        formulas = self._operator.formulas
+        if self._target.language != "cuda" or not any(each.reducer == "add" for each in formulas):
+            return None
+        types = {buffer.dtype for each in formulas for buffer in each.body.buffers}
+        needed = RTOL["bfloat16"] if types & set(QUARTERS) else RTOL["float16"] * self._operator.allows_tf32
+        usual = [RTOL[arg.dtype] for arg in self.args if arg.is_output and arg.dtype in RTOL]
+        return max(needed, *usual) if min(usual, default=needed) < needed else None
+
     def space(self, limits: Mapping[str, int]) -> DerivedSpace:
         if self._schedule is not None:
             return DerivedSpace(
@@ -76,6 +89,7 @@ class Generated:
         """A hand-written one, on a device that is large enough for any."""
         if self._schedule is not None:
             room = {"max_threads": 1024, "shared_bytes": 1 << 20} if self._target.can("launch") else {}
+            room |= {"capability": 90} if self._target.language == "cuda" else {}  # which has every step
             limits = {**self._target.default_limits, **room}
             machine = machine_of(self._target.language, limits, self._threads)
             try:
@@ -131,6 +145,11 @@ def _define_in_sandbox(spec: Spec, function: UserFunction, shapes: Sequence[Shap
             raise FarmError(f"op: {spec.op} {error}") from None
 
 
+def _allowing_tf32(define: Define, shapes: Sequence[Shape]) -> list[str]:
+    with deep_recursion():
+        return [replace(Operator.from_json(text), allows_tf32=True).to_json() for text in define(shapes)]
+
+
 def load_generator(spec: Spec, folder: Path) -> Generator:
     """Of a spec file's `op`: a built-in operator, or a function in a file."""
     op, files, schedule = (spec.op or "").strip(), [], None
@@ -150,5 +169,6 @@ def load_generator(spec: Spec, folder: Path) -> Generator:
             schedule = read_text(path, MAX_SCHEDULE_BYTES)
         except FarmError as error:
             raise FarmError(f"schedule: {error}") from None
-    whole = digest(generator_version(), key, spec.dtype, schedule, spec.options)
+    whole = digest(generator_version(), key, spec.dtype, schedule, spec.options, *["tf32"] * spec.tf32)
+    define = functools.partial(_allowing_tf32, define) if spec.tf32 else define
     return Generator(define, whole, schedule, spec.schedule or "", key == "int6_sparse_matmul", files)

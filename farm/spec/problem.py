@@ -12,7 +12,7 @@ from farm.records.candidate import Candidate, Config, Shape, Value, assignments
 from farm.records.device import DeviceType
 from farm.records.errors import FarmError
 from farm.records.job import BuildJob
-from farm.records.kernel import Arg, Launch
+from farm.records.kernel import Arg, Launch, Method
 from farm.records.task import Task
 from farm.search.bounds import must_hold
 from farm.search.expression import Expression, ExpressionError
@@ -65,6 +65,12 @@ class Problem:
     def operator(self) -> str | None:
         """A generated kernel's, as JSON."""
         return self._generated.text if self._generated else None
+
+    @property
+    def method(self) -> Method:
+        """The kernel's, with a generated operator's own tolerance unless the spec sets one."""
+        method = self.kernel.method
+        return dataclasses.replace(method, rtol=self._generated.rtol) if self._generated and method.rtol is None else method
 
     @property
     def data_source(self) -> DataSource:

@@ -477,6 +477,7 @@ class Spec(KernelSpec):
     dtype: Dtype | None = None
     schedule: Line | None = None
     options: dict[Name, JsonValue] = {}
+    tf32: bool = False
     reference: Function | None = None
     inputs: Function | None = None
     verify: Function | None = None
@@ -492,12 +493,14 @@ class Spec(KernelSpec):
             raise ValueError("source: the compiler works that out for an `op`; remove one of the two")
         if self.op:
             self.check_generated(has_schedule=bool(self.schedule))
+            if self.tf32 and self.target != "cuda":
+                raise ValueError(f"tf32: only cuda kernels take it, not {self.target} ones")
             if self.verify:
                 raise ValueError("verify: an `op` is compared with its own formula; set measure.rtol or measure.atol")
             return self
         if not self.source and self.code is None:
             raise ValueError("source: this key is required; add it" + ", or name an `op`" * (not self.entry))
-        if given := [key for key in ("dtype", "schedule", "options") if getattr(self, key)]:
+        if given := [key for key in ("dtype", "schedule", "options", "tf32") if getattr(self, key)]:
             raise ValueError(f"{given[0]}: only a spec with an `op` takes it")
         self.check_written()
         return self

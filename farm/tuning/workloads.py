@@ -19,7 +19,7 @@ _SHARE_OF_DISK = 0.25  # of the free space, for one shape's other data sets
 
 def make_workload(problem: Problem, maker: DataMaker) -> Made:
     with problem.kernel.blamed():
-        workload = Workload(uuid.uuid4().hex, problem.args, problem.kernel.method)
+        workload = Workload(uuid.uuid4().hex, problem.args, problem.method)
         return maker.make(workload, problem.data_source)
 
 

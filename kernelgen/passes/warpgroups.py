@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from kernelgen.errors import ScheduleError
 from kernelgen.expr.conditions import all_of, below, equal
 from kernelgen.expr.division import floordiv, mod
-from kernelgen.expr.dtypes import INDEX
+from kernelgen.expr.dtypes import BOOL, INDEX
 from kernelgen.expr.facts import Facts
-from kernelgen.expr.nodes import ZERO, Buffer, Const, Expr, Var, const
+from kernelgen.expr.nodes import ZERO, Buffer, Const, Expr, Op, Var, const
 from kernelgen.expr.simplify import cast, maximum
 from kernelgen.ir.statements import (
     BLOCK_AXES,
@@ -44,6 +44,7 @@ from kernelgen.passes.simplify import tidied
 
 _REGISTERS, _MOST_REGISTERS = 65536, 240  # of a block, and what a thread is given at most
 _COPIER_REGISTERS, _GATHERER_REGISTERS, _SPARE_REGISTERS = 40, 88, 72  # the last are a consumer's, beside its sums
+_ELECTED = Op("elected", (), BOOL)  # holds in one thread of a warpgroup
 _WARPS = WARPGROUP // WARP
 
 
@@ -133,17 +134,17 @@ class _Specializer:
         return {each: each._replace(shape=(self._ring.slots, *each.shape)) for each in self._tiles.values()}
 
     def _producer(self) -> Stmt:
-        ring, is_first, steps = self._ring, equal(self._thread, 0), list[Stmt]()
+        ring, steps = self._ring, list[Stmt]()
         full = ring.barrier(FULL, SLOT)
         if self._copies:
             expected = Call("expect_bytes", (full, const(sum(self._tiles[each.name].nbytes for each in self._copies))))
             copies = seq([expected, *(_with_barrier(each, full) for each in self._copies)])
-            steps.append(when(is_first, copies) if self._gathers else copies)
+            steps.append(when(_ELECTED, copies) if self._gathers else copies)
         if self._gathers:
             steps += [*self._gathers, Call("proxy_fence"), Call("arrive", (full,))]
         loops = _along(self._path, seq([ring.wait(EMPTY), self._in_slot(seq(steps)), ring.advance()]))
         whole = with_values(seq([ring.start(1), loops]), {self._group: ZERO})
-        return whole if self._gathers else when(is_first, whole)
+        return whole if self._gathers else when(_ELECTED, whole)
 
     def _taking(self) -> tuple[Stmt, Stmt]:
         """A statement of the kernel, and what stands for it in a consumer."""

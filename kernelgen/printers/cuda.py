@@ -72,6 +72,8 @@ class _CudaWriter(GpuWriter):
         return kind, f"{kind}{{}}"
 
     def operation(self, node: Op) -> str:
+        if node.name == "elected":
+            return f"{self.prelude.need('is_elected')}()"
         if node.name != "shuffle_xor":
             return super().operation(node)
         value, gap, members = map(self.value, node.args)

@@ -15,6 +15,7 @@ from kernelgen.compute.operator import Operator
 from kernelgen.errors import ScheduleError
 from kernelgen.generator import scheduled
 from kernelgen.machine import Cpu, Gpu, Machine
+from kernelgen.printers.source import Launch as GeneratedLaunch
 from kernelgen.printers.source import Source
 from kernelgen.schedule.state import State
 from kernelgen.schedule.steps import Schedule
@@ -47,16 +48,18 @@ def sparse_kernel(job: BuildJob, recipe: Recipe) -> SparseKernel | None:
     return SparseKernel.on(Operator.from_json(recipe.operator), machine) if recipe.is_sparse else None
 
 
+def tensor_maps_of(launch: GeneratedLaunch) -> list[TensorMap]:
+    return [
+        TensorMap(each.tensor, 0, each.data_type, each.sizes, each.strides, each.box, each.swizzle, False)
+        for each in launch.tensor_maps
+    ]
+
+
 def launches_of(source: Source, module: str) -> tuple[Launch, ...]:
-    launches = []
-    for each in source.launches:
-        maps = (
-            TensorMap(its.tensor, 0, its.data_type, its.sizes, its.strides, its.box, its.swizzle, fills_with_nans=False)
-            for its in each.tensor_maps
-        )
-        geometry = Geometry(each.grid, each.block, each.shared_bytes)
-        launches.append(Launch(module, each.function, (*each.arguments, *maps), geometry))
-    return tuple(launches)
+    return tuple(
+        Launch(module, its.function, (*its.arguments, *tensor_maps_of(its)), Geometry(its.grid, its.block, its.shared_bytes))
+        for its in source.launches
+    )
 
 
 @contextlib.contextmanager

@@ -3,18 +3,29 @@
 #include <stdint.h>
 
 enum space { ARENA, WEIGHTS, INTEGER, REAL };
-enum { MOST_OPERANDS = 256, WEIGHTS_HEADER_BYTES = 64 };
+enum { MOST_OPERANDS = 256, MOST_MAPS = 8, WEIGHTS_HEADER_BYTES = 64 };
 
 /* An offset into the arena or into the target's weights, or a scalar. Where `tensor` is not -1, it is that input or
  * output, and the caller's own memory may stand in for it. */
 struct operand { enum space space; int tensor; uint64_t bytes; union { uint64_t offset; int64_t integer; float real; } as; };
 
-/* One compiled file of a GPU's kernels. `text` is PTX or source, and ends in a NUL. */
+/* One compiled file of a GPU's kernels. `text` is PTX or source, and ends in a NUL. A module with no text is for one
+ * architecture alone. The next module does its work on any other, and the launches of the one left out are skipped. */
 struct module { const unsigned char *binary, *text; };
 
 struct function { const char *name; int module; int (*call)(void **operands); };
 
-struct launch { int function, count; const struct operand *operands; unsigned grid[3], block[3], shared_bytes; };
+/* A tensor map of one of a launch's operands: the innermost dimension first, which has no stride. */
+struct tensor_map { int operand, data_type, rank, swizzle; uint64_t sizes[5], strides[5]; unsigned box[5]; };
+
+/* The kernel takes its tensor maps after its operands. */
+struct launch {
+    int function, count;
+    const struct operand *operands;
+    unsigned grid[3], block[3], shared_bytes;
+    int map_count;
+    const struct tensor_map *maps;
+};
 
 /* One fused operator: the launches from `first` up to the next step's. */
 struct step { const char *kernel, *nodes; int first; double flops; uint64_t live_bytes; };

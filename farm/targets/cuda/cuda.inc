@@ -27,13 +27,20 @@ static int cuda_load(struct cuda *cuda, const char *weights) {
     /* The copy may still be on its way when it returns, and a caller's stream would not wait for it. */
     if (!status) status = cuda->cu.cuEventRecordWithFlags(cuda->arena_free, NULL, 0);
     /* Another GPU than the one that it was built for compiles the PTX. */
-    for (int i = 0; !status && i < target->module_count; i++)
-        if (cuda->cu.cuModuleLoadData(&cuda->modules[i], target->modules[i].binary))
-            status = cuda->cu.cuModuleLoadData(&cuda->modules[i], target->modules[i].text);
-    for (int i = 0; !status && i < target->function_count; i++)
-        status = cuda->cu.cuModuleGetFunction(&cuda->functions[i], cuda->modules[target->functions[i].module], target->functions[i].name);
+    for (int i = 0; !status && i < target->module_count; i++) {
+        const struct module *its = &target->modules[i];
+        if (i && !its[-1].text && cuda->modules[i - 1]) continue;
+        if (!cuda->cu.cuModuleLoadData(&cuda->modules[i], its->binary)) continue;
+        cuda->modules[i] = NULL;
+        if (its->text) status = cuda->cu.cuModuleLoadData(&cuda->modules[i], its->text);
+    }
+    for (int i = 0; !status && i < target->function_count; i++) {
+        void *module = cuda->modules[target->functions[i].module];
+        if (module) status = cuda->cu.cuModuleGetFunction(&cuda->functions[i], module, target->functions[i].name);
+    }
     for (const struct launch *its = target->launches; !status && its < target->launches + target->launch_count; its++)
-        if (its->shared_bytes) status = cuda->cu.cuFuncSetAttribute(cuda->functions[its->function], DRIVER_MAX_DYNAMIC_SHARED_BYTES, its->shared_bytes);
+        if (its->shared_bytes && cuda->functions[its->function])
+            status = cuda->cu.cuFuncSetAttribute(cuda->functions[its->function], DRIVER_MAX_DYNAMIC_SHARED_BYTES, its->shared_bytes);
     return status;
 }
 
@@ -64,7 +71,9 @@ static const char *cuda_launch(void *state, int number, void *const *lent) {
     struct cuda *cuda = state;
     const struct launch *its = &cuda->target->launches[number];
     uint64_t values[MOST_OPERANDS];
-    void *operands[MOST_OPERANDS];
+    void *operands[MOST_OPERANDS + MOST_MAPS];
+    _Alignas(64) char maps[MOST_MAPS][128];
+    if (!cuda->functions[its->function]) return NULL;
     for (int i = 0; i < its->count; i++) {
         const struct operand *each = &its->operands[i];
         values[i] = each->as.offset + (each->space > WEIGHTS ? 0 : cuda->bases[each->space]);
@@ -72,6 +81,15 @@ static const char *cuda_launch(void *state, int number, void *const *lent) {
         operands[i] = &values[i];
     }
     cuda->cu.cuCtxPushCurrent_v2(cuda->context);
+    for (int i = 0; i < its->map_count; i++) {
+        const struct tensor_map *map = &its->maps[i];
+        struct driver_tiling tiling = { map->data_type, map->rank, map->swizzle, .steps = {1, 1, 1, 1, 1} };
+        memcpy(tiling.sizes, map->sizes, sizeof map->sizes);
+        memcpy(tiling.strides, map->strides, sizeof map->strides);
+        memcpy(tiling.box, map->box, sizeof map->box);
+        int status = driver_tensor_map(&cuda->cu, operands[its->count + i] = maps[i], values[map->operand], &tiling);
+        if (status) return cuda_pop(cuda, status);
+    }
     return cuda_pop(cuda, cuda->cu.cuLaunchKernel(cuda->functions[its->function], its->grid[0], its->grid[1], its->grid[2],
                                                  its->block[0], its->block[1], its->block[2], its->shared_bytes, cuda->stream, operands, NULL));
 }
