@@ -247,7 +247,8 @@ def _operands(do: Recorder, knobs: Knobs, tile: str, turn: str) -> None:
             name, is_usual = "PACK_ROWS" if across is row else "PACK_COLUMNS", reads > 1 and nbytes <= _USUAL_PACKED_BYTES
             is_copy = nbytes <= _MOST_PACKED_BYTES and (not has_copy or knobs.flag(name, is_usual))
             if is_copy:
-                do(bind, packed, do(fuse, packed, *others), "blockIdx.x")
+                if others:
+                    do(bind, packed, do(fuse, packed, *others), "blockIdx.x")
                 packed, has_copy = do(cache_read, packed, tile), True
         do(set_scope, packed, "shared")
         if is_copy:
@@ -265,6 +266,7 @@ def schedule_warpgroups(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, tile: s
 
     blocks, rows, columns = _tiles(do, tile, places, sizes)
     turn, depth = do(split, tile, do(fuse, tile, *names(formula.reduce_axes)), sizes.depth)
+    do(keep_whole, tile)
     do(layout, tile)
     do(layout_reduction, tile)
     _operands(do, knobs, tile, turn)
@@ -285,5 +287,4 @@ def schedule_warpgroups(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, tile: s
         do(unroll, products, loop)
     do(tensorize_warpgroups, products, step)
     do(ring, tile, turn, sizes.stages)
-    do(keep_whole, tile)
     do(compute_at, tile, head, thread)

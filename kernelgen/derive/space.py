@@ -10,7 +10,7 @@ from kernelgen.derive.knobs import Knobs, Value
 from kernelgen.derive.placement import inline_producers, share_out_reductions
 from kernelgen.derive.recomputation import often_repeated
 from kernelgen.derive.structure import feeders, is_contraction, streams
-from kernelgen.ir.statements import BLOCK_AXES
+from kernelgen.ir.statements import GPU_AXES
 from kernelgen.lower.bounds import infer
 from kernelgen.machine import Cpu, Gpu, Machine
 from kernelgen.schedule.state import State
@@ -30,7 +30,7 @@ class DerivedSpace:
 def _next_head(state: State, done: set[str]) -> str | None:
     """The last stage that is neither scheduled nor computed within another."""
     roots = (stage for stage in reversed(state.stages.values()) if not stage.host and stage.name not in done)
-    return next((stage.name for stage in roots if not any(loop.kind in BLOCK_AXES for loop in stage.loops)), None)
+    return next((stage.name for stage in roots if not any(loop.kind in GPU_AXES for loop in stage.loops)), None)
 
 
 def _anchor(state: State, head: str, suits: Callable[[Formula], bool]) -> str | None:

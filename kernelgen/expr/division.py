@@ -87,10 +87,21 @@ def _joinings(index: Sum, facts: Facts) -> Iterator[Expr]:
                             yield weighted([(index, 1), (term, -factor), (digit, -factor * divisor), (both, factor)])
 
 
+def _undivided(index: Sum, facts: Facts) -> Iterator[Expr]:
+    """The same, with a dividend in place of both its quotient and its remainder. It may hold divisions of its own."""
+    for term, factor in index.terms:
+        match term:
+            case Op("floordiv", (inner, Const(divisor))) if factor % divisor == 0:
+                rest = index - (term * divisor + mod(inner, divisor, facts)) * (factor // divisor)
+                if _divisions(rest) <= _divisions(index) - 2:
+                    yield rest + inner * (factor // divisor)
+
+
 @remembered
 def recombined(index: Expr, facts: Facts) -> Expr:
     """Puts `x // c * c + x % c` together again, as a split of a fused loop needs."""
     if not isinstance(index, Sum) or (before := _divisions(index)) < 2:
         return index
     joined = next((each for each in _joinings(index, facts) if _divisions(each) < before), None)
+    joined = joined or next(_undivided(index, facts), None)
     return index if joined is None else recombined(joined, facts)

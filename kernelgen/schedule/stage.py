@@ -9,8 +9,9 @@ from kernelgen.compute.operator import Formula
 from kernelgen.errors import ScheduleError
 from kernelgen.expr.conditions import all_of, below
 from kernelgen.expr.division import floordiv, mod, recombined
+from kernelgen.expr.dtypes import INDEX
 from kernelgen.expr.facts import NO_FACTS
-from kernelgen.expr.nodes import ZERO, Buffer, Expr, Var
+from kernelgen.expr.nodes import ZERO, Buffer, Expr, Op, Var, const
 from kernelgen.ir.statements import Slot
 
 
@@ -151,6 +152,10 @@ class Stage:
             inner = extents[each.inner]
             if isinstance(each, Fuse):
                 values[each.whole] = recombined(values[each.outer] * inner + values[each.inner], NO_FACTS)
+            elif self.is_whole and values[each.whole].variables:
+                # Not simplified, since a reader's loops may run past the ends of its axes, into the padding.
+                for name, part in ((each.outer, "floordiv"), (each.inner, "mod")):
+                    values[name] = Op(part, (values[each.whole], const(inner)), INDEX)
             else:
                 whole = values[each.whole]
                 values[each.outer], values[each.inner] = floordiv(whole, inner), mod(whole, inner)

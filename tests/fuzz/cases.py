@@ -14,7 +14,7 @@ from kernelgen.ir.verify import verify
 from kernelgen.machine import Cpu, Gpu, Machine
 from kernelgen.printers import c, cuda
 from kernelgen.schedule.steps import Schedule, Step, as_text, parse, replay
-from tests.fuzz import loading, products, running
+from tests.fuzz import loading, products, running, warpgroups
 from tests.fuzz.operators import random_operator
 from tests.fuzz.schedules import derived_schedule, random_schedule
 
@@ -63,8 +63,11 @@ def _loaded_case(generator: random.Random, target: str, operator: Operator, draw
 
 
 def case_of(target: str, seed: int) -> Case | products.SparseCase:
-    """Odd seeds have a derived schedule, and even ones random steps. The target `tensor` has only derived ones."""
+    """Odd seeds have a derived schedule, and even ones random steps. `tensor` and `sm_90` have only derived ones."""
     generator = random.Random(f"{target} {seed}")
+    if target == "sm_90":
+        operator, gpu = warpgroups.random_warpgroup_product(generator, seed)
+        return Case(operator, gpu, derived_schedule(generator, operator, gpu), is_for_tensor_cores=True)
     if target == "tensor" and seed % 5 == 4:
         return products.random_sparse_case(generator)
     if target == "tensor":
