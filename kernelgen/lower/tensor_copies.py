@@ -1,10 +1,10 @@
 """Finds the tensor map and the coordinates with which TMA moves a tile between global and shared memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from kernelgen.errors import ScheduleError
-from kernelgen.expr.conditions import all_of, at_most, below, conjuncts
+from kernelgen.expr.conditions import conjuncts, within
 from kernelgen.expr.division import recombined
 from kernelgen.expr.dtypes import size_of
 from kernelgen.expr.facts import NO_FACTS, Facts
@@ -50,11 +50,16 @@ def _dimensions(element: Load, moving: set[Var]) -> list[_Dimension]:
     return found
 
 
-def box_of(value: Expr, row: Var, column: Var) -> Box:
-    """Of a load, or a load that gives 0 beyond its tensor's edges. Raises `ScheduleError` if TMA cannot do that."""
+def box_of(value: Expr, row: Var, column: Var, places: Mapping[Var, Expr] | None = None) -> Box:
+    """Of a load, or a load that gives 0 beyond its tensor's edges. Raises `ScheduleError` if TMA cannot do that.
+
+    `places` has the load's variables in terms of the condition's, if those are others.
+    """
     guard: Expr = TRUE
     if isinstance(value, Op) and value.name == "select" and value.args[2] is const(0, value.dtype):
         guard, value, _ = value.args
+    wanted = Facts().assuming(guard)
+    value = simplify(value, wanted)
     if not isinstance(value, Load) or guard.buffers or any(at.buffers for at in value.indices):
         raise ScheduleError("it is not a plain copy")
     size, dimensions = size_of(value.dtype), _dimensions(value, {row, column})
@@ -69,11 +74,9 @@ def box_of(value: Expr, row: Var, column: Var) -> Box:
     corner = tuple(substitute(each.at, {row: ZERO, column: ZERO}) for each in dimensions)
     if len(dimensions) > MAX_RANK or not is_multiple(corner[0], GRANULE // size):
         raise ScheduleError(f"a box has up to {MAX_RANK} dimensions, and starts at a multiple of {GRANULE} bytes")
-    wanted = Facts().assuming(guard)
-    sizes = tuple(max(1, min(each.extent, wanted.bounds(each.at).high + 1)) for each in dimensions)
-    inside = all_of(
-        part for each, end in zip(dimensions, sizes, strict=True) for part in (at_most(0, each.at), below(each.at, end))
-    )
+    indices = [substitute(each.at, places or {}) for each in dimensions]
+    sizes = tuple(max(1, min(its.extent, wanted.bounds(at).high + 1)) for its, at in zip(dimensions, indices, strict=True))
+    inside = within(value.buffer._replace(shape=sizes), indices)
     known = Facts().assuming(inside)
     if any(part not in conjuncts(inside) and simplify(part, known) is not TRUE for part in conjuncts(guard)):
         raise ScheduleError(f"it has a condition that is not about the edges of {value.buffer.name}")

@@ -11,8 +11,9 @@ from kernelgen.errors import ScheduleError
 from kernelgen.expr.conditions import all_of, conjuncts, equal
 from kernelgen.expr.division import floordiv, mod
 from kernelgen.expr.dtypes import INDEX, size_of
+from kernelgen.expr.facts import Facts
 from kernelgen.expr.nodes import ZERO, Buffer, Const, Expr, Load, Var, const, load
-from kernelgen.expr.simplify import cast, make, select, substitute
+from kernelgen.expr.simplify import cast, make, select, simplify, substitute
 from kernelgen.ir.statements import THREAD_AXES, WARP, Call, For, Stmt, Store, allocating, seq, when
 from kernelgen.ir.tensor_maps import TENSOR_MAP
 from kernelgen.lower.nest import Nest
@@ -50,12 +51,13 @@ class TileStores:
         holder = self._warp * WARP + mod(self._row, 8) * 4 + mod(floordiv(self._column, 2), 4)
         owners = {thread: holder, half: floordiv(self._row, 8), second: mod(self._column, 2)}
         owners[eights] = floordiv(self._column, 8)
-        own = (part for part in conjuncts(nest.spatial_guard) if part.variables & {*nest.threads, *inner})
-        self._guard = substitute(all_of(own), owners)
-        self._target = load(target.buffer, (substitute(at, owners) for at in target.indices))
+        own = all_of(part for part in conjuncts(nest.spatial_guard) if part.variables & {*nest.threads, *inner})
+        self._guard, known = substitute(own, owners), Facts().assuming(nest.spatial_guard)
+        self._target = load(target.buffer, (substitute(simplify(at, known), owners) for at in target.indices))
         self._box: Box | None = None
         with contextlib.suppress(ScheduleError):
-            self._box = box_of(select(self._guard, self._target, const(0, target.dtype)), self._row, self._column)
+            places = {self._row: place[0], self._column: place[1], self._warp: floordiv(thread, WARP)}
+            self._box = box_of(select(own, self._target, const(0, target.dtype)), self._row, self._column, places)
 
     def _placed(self, values: Mapping[Var, Expr]) -> Callable[[Expr], Expr]:
         return lambda expr: substitute(expr, {self._warp: floordiv(self._thread, WARP), **values})
