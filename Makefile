@@ -27,6 +27,7 @@ lint: .venv/dev
 	$(BIN)/lint-imports --no-cache
 
 BENCHMARKS := operators.fuzz operators.generation operators.sgemm operators.versus_libraries operators.wasm \
+	operators.warpgroup_fuzz ptx.warpgroup_code \
 	ptx.machine_code ptx.speed search.planted search.proposals sweep.regressions sweep.utilization \
 	tuning.check_cost tuning.large_store tuning.mutants tuning.noise tuning.scaling tuning.sound_configs \
 	tuning.startup tuning.transfers tuning.versus_kernel_tuner

@@ -17,7 +17,7 @@ from benchmarks import ROOT
 from benchmarks.gpu import packages
 from benchmarks.gpu.summary import Summary
 
-PARTS = ("tests", "sgemm", "do_bench", "gemms", "transforms", "int6", "ray")
+PARTS = ("tests", "float16", "bfloat16", "gelu", "sgemm", "do_bench", "gemms", "transforms", "int6", "ray")
 _LIMIT_S = 470
 
 

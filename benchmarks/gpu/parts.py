@@ -18,6 +18,7 @@ from farm.targets.cuda.runner import CudaRunner
 from tests.support.cluster import lone_cluster
 
 _ODD = {"M": 67, "N": 130, "K": 35}
+_ALIGNED = {"M": 136, "N": 72, "K": 200}
 _SMALL_STENCIL = {"H": 16, "W": 64}
 
 
@@ -54,11 +55,29 @@ def do_bench(tuning: Tuning) -> None:
         tuning.summary.note(tuned.name, tuned.figures | {"trial_s": trial_s} | peers.versus_do_bench(tuned, trial_s))
 
 
+def _half_gemms(tuning: Tuning, dtype: str) -> None:
+    target = 0.95 if CudaRunner.devices(None)[0].arch == "sm_90" else 0.9
+    for shape in [_ALIGNED] if tuning.is_small else [dict.fromkeys("MNK", side) for side in (4096, 8192)]:
+        tuned = tuning.tune("generated/matmul_fp16_cuda", shape, 60, dtype=dtype)
+        tuning.summary.note(tuned.name, tuned.figures | peers.versus_cublas(tuned, target, with_triton=True))
+
+
+def float16(tuning: Tuning) -> None:
+    _half_gemms(tuning, "float16")
+
+
+def bfloat16(tuning: Tuning) -> None:
+    _half_gemms(tuning, "bfloat16")
+
+
+def gelu(tuning: Tuning) -> None:
+    tuned = tuning.tune("generated/dense_gelu_cuda", _ALIGNED if tuning.is_small else None, 90)
+    tuning.summary.note(tuned.name, tuned.figures | peers.versus_torch_gelu(tuned))
+
+
 def gemms(tuning: Tuning) -> None:
-    has_wgmma = CudaRunner.devices(None)[0].arch == "sm_90"  # which cuBLAS uses, and the generator does not
-    for name, target in (("matmul_fp16_cuda", 0.55 if has_wgmma else 0.9), ("matmul_cuda", 0.9)):
-        tuned = tuning.tune(f"generated/{name}", _ODD if tuning.is_small else None, 60)
-        tuning.summary.note(tuned.name, tuned.figures | peers.versus_cublas(tuned, target))
+    tuned = tuning.tune("generated/matmul_cuda", _ODD if tuning.is_small else None, 60)
+    tuning.summary.note(tuned.name, tuned.figures | peers.versus_cublas(tuned, 0.9))
 
 
 def transforms(tuning: Tuning) -> None:

@@ -5,7 +5,7 @@ import importlib.util
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ from farm.workers import sampling
 from farm.workers.data import DataMaker
 from farm.workers.data_source import DataSource
 from farm.workers.session import open_session
+
+Peers = Callable[[Any, list[Any]], dict[str, Callable[[], Any]]]  # from torch, and a tensor for each argument
 
 NO_TORCH = "skipped: needs torch's CUDA build"
 
@@ -53,30 +55,59 @@ def _loaded(tuned: Tuned) -> Iterator[tuple[GpuContext, Launches, Problem]]:
             yield context_of(device), launches, problem
 
 
-def versus_cublas(tuned: Tuned, target: float) -> dict[str, Any]:
-    """Both are queued behind a delay and take turns. cuBLAS has no TF32, and sums in float32."""
+def _side_by_side(tuned: Tuned, peers_of: Peers) -> dict[str, float]:
+    """The time of `ours`, and of each peer. All are queued behind a delay, and take turns."""
     with _loaded(tuned) as (context, ours, problem), contextlib.ExitStack() as stack:
-        kernels = [ours]
+        kernels = {"ours": ours}
         if torch := _torch():
             torch.set_float32_matmul_precision("highest")
             torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+            torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
             stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(context.stream)))
-            (m, n, k), dtype = (problem.shape[name] for name in "MNK"), getattr(torch, problem.args[0].dtype)
-            a, b = (2 * torch.rand(shape, device="cuda", dtype=dtype) - 1 for shape in ((m, k), (k, n)))
-            c = a @ b
-            kernels.append(Launches(context, [lambda: torch.matmul(a, b, out=c)], ours.resets))
+            arrays = (arg for arg in problem.args if arg.shape)
+            tensors = [2 * torch.rand(arg.shape, device="cuda", dtype=getattr(torch, arg.dtype)) - 1 for arg in arrays]
+            for name, call in peers_of(torch, tensors).items():
+                call()  # a library's first call loads it
+                kernels[name] = Launches(context, [call], ours.resets)
         taken = sampling.take_samples(
-            [each.time for each in kernels], SamplingPlan(20, 200, 500, 0.002), CudaRunner.MIN_SAMPLE_MS
+            [each.time for each in kernels.values()], SamplingPlan(20, 200, 500, 0.002), CudaRunner.MIN_SAMPLE_MS
         )
-    ours_ms, *theirs_ms = (timing.typical(samples) for _, samples in taken)
-    if not theirs_ms:
-        return {"side_by_side_ms": ours_ms, "cublas": NO_TORCH}
-    ratio = theirs_ms[0] / ours_ms
-    return {
-        "side_by_side_ms": ours_ms,
-        "cublas_ms": theirs_ms[0],
-        **judged("speed over cuBLAS", ratio, ratio >= target, target),
-    }
+    return {name: timing.typical(samples) for name, (_, samples) in zip(kernels, taken, strict=True)}
+
+
+def _figures(times: dict[str, float], peer: str, target: float) -> dict[str, Any]:
+    if peer not in times:
+        return {"side_by_side_ms": times["ours"], peer.lower(): NO_TORCH}
+    ratio, others = times[peer] / times["ours"], {f"{name.lower()}_ms": ms for name, ms in times.items() if name != "ours"}
+    return {"side_by_side_ms": times["ours"], **others, **judged(f"speed over {peer}", ratio, ratio >= target, target)}
+
+
+def versus_cublas(tuned: Tuned, target: float, with_triton: bool = False) -> dict[str, Any]:
+    """cuBLAS has no TF32, and sums in float32."""
+
+    def peers_of(torch: Any, tensors: list[Any]) -> dict[str, Callable[[], Any]]:
+        a, b, c = tensors
+        found = {"cuBLAS": lambda: torch.matmul(a, b, out=c)}
+        if with_triton and importlib.util.find_spec("triton"):
+            from benchmarks.gpu.triton_matmul import tuned_matmul
+
+            found["Triton"] = tuned_matmul(a, b, c, torch.cuda.get_device_properties(0).multi_processor_count)
+            torch.testing.assert_close(c, a @ b, rtol=0.03, atol=0.03 * a.shape[1] ** 0.5)
+        return found
+
+    times = _side_by_side(tuned, peers_of)
+    skipped = {"triton": f"{NO_TORCH}, and Triton"} if with_triton and "Triton" not in times else {}
+    return _figures(times, "cuBLAS", target) | skipped
+
+
+def versus_torch_gelu(tuned: Tuned) -> dict[str, Any]:
+    """torch adds the bias within cuBLAS, and then runs the exact GELU as a second kernel."""
+
+    def peers_of(torch: Any, tensors: list[Any]) -> dict[str, Callable[[], Any]]:
+        x, w, bias, y = tensors
+        return {"torch": lambda: torch.ops.aten.gelu_(torch.addmm(bias, x, w, out=y))}
+
+    return _figures(_side_by_side(tuned, peers_of), "torch", 1.0)
 
 
 def versus_do_bench(tuned: Tuned, trial_s: float) -> dict[str, Any]:

@@ -55,6 +55,7 @@ class Tuning:
         original = CONFIGS / f"{name}.toml"
         keys = tomllib.loads(original.read_text())
         keys |= {key: f"{original.parent}/{keys[key]}" for key in ("source", "reference") if key in keys}
+        keys |= {"op": f"{original.parent}/{keys['op']}"} if ":" in keys.get("op", "") else {}
         keys |= {"shapes": [shape or keys["shapes"][0]], **changes}
         spec = write_toml(Path(tempfile.mkdtemp(dir=self._folder), original.name), **keys)
         budget = ["--trials", "2"] if self.is_small else ["--time", f"{seconds}s"]

@@ -18,6 +18,20 @@ def _outcome(job: tuple[str, int]) -> tuple[set[str], str | None]:
     return {step.action for step in case.schedule} if isinstance(case, Case) else {"(INT6)"}, None
 
 
+def agreements(jobs: list[tuple[str, int]], processes: int | None) -> collections.Counter[str]:
+    """How many of each target's seeds agree. It prints the faults of the others."""
+    used: collections.Counter[str] = collections.Counter()
+    agreed: collections.Counter[str] = collections.Counter()
+    with multiprocessing.Pool(processes, maxtasksperchild=200) as pool:
+        for (target, _), (steps, fault) in zip(jobs, pool.imap(_outcome, jobs), strict=True):
+            used.update(steps)
+            agreed[target] += not fault
+            if fault:
+                print(fault, flush=True)
+    print("cases with each step:", ", ".join(f"{step} {count}" for step, count in used.most_common()))
+    return agreed
+
+
 @benchmark
 def main(
     c: int = 1400,
@@ -32,15 +46,7 @@ def main(
     """Each target's option counts its cases, and --tensor the configs for tensor cores. --first is the first seed."""
     counts = {"tensor": tensor, "cuda": cuda, "c": c, "opencl": opencl, "wasm": wasm, "metal": metal}
     jobs = [(target, first + at) for target, count in counts.items() for at in range(count)]
-    used: collections.Counter[str] = collections.Counter()
-    agreed: collections.Counter[str] = collections.Counter()
-    with multiprocessing.Pool(processes, maxtasksperchild=200) as pool:
-        for (target, _), (steps, fault) in zip(jobs, pool.imap(_outcome, jobs), strict=True):
-            used.update(steps)
-            agreed[target] += not fault
-            if fault:
-                print(fault, flush=True)
-    print("cases with each step:", ", ".join(f"{step} {count}" for step, count in used.most_common()))
+    agreed = agreements(jobs, processes)
     targets.at_least("pairs that agree", agreed["c"] + agreed["cuda"], 2000)
     targets.at_least("configs for tensor cores that agree", agreed["tensor"], 500)
     targets.at_least("pairs for opencl, wasm and metal that agree", sum(agreed[each] for each in LOADED), 600)

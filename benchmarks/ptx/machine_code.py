@@ -63,7 +63,7 @@ def _half(capability: int, trials: int, triton: Path | None) -> None:
     targets.at_least(
         "  share of global sectors used", wanted / 32 / (counts["load_sectors"] + counts["store_sectors"]), 1
     )
-    if triton and capability < 90:
+    if triton:
         warps = config["ROW_WARPS"] * config["COLUMN_WARPS"]
         product = TritonProduct(capability, ("float16", "float16"), (SIDE, SIDE, SIDE), tile, warps, config["STAGES"])
         theirs = main_loop(compile_with_triton(triton, [product])[0]["cubin"], "HMMA")
@@ -76,7 +76,7 @@ def _half(capability: int, trials: int, triton: Path | None) -> None:
 @benchmark
 def main(triton: Path | None = None, trials: int = 8) -> None:
     """--triton is a Python that has Triton. --trials are on the emulator, for each kernel."""
-    for capability in (80, 86, 90):
+    for capability in (80, 86):
         _half(capability, trials, triton)
     loop = main_loop(_exported(86, trials, SIDE, op="matmul", dtype="float32")[1], "FFMA")
     targets.at_least("  share of FFMA in the main loop", loop["FFMA"] / loop.total(), 0.8)

@@ -27,6 +27,7 @@ class Case:
     compiler: tuple[str, ...] = ()
     is_for_tensor_cores: bool = False
     loaded_as: str | None = None  # a target whose build is run as an export would be
+    is_exact: bool = False  # whether its data are whole numbers that no order of summing rounds
 
     def __str__(self) -> str:
         return "\n".join([*map(str, self.operator.formulas), f"{self.machine} {self.compiler}", as_text(self.schedule)])
@@ -48,7 +49,7 @@ class Case:
             )
         else:
             found = running.run_c(c.source(program, "kernel"), self.operator, inputs, self.compiler)
-        running.require_agreement(self.operator, inputs, found)
+        running.require_agreement(self.operator, inputs, found, self.is_exact)
 
 
 def _loaded_case(generator: random.Random, target: str, operator: Operator, draw: Callable[..., Schedule]) -> Case:
@@ -67,7 +68,9 @@ def case_of(target: str, seed: int) -> Case | products.SparseCase:
     generator = random.Random(f"{target} {seed}")
     if target == "sm_90":
         operator, gpu = warpgroups.random_warpgroup_product(generator, seed)
-        return Case(operator, gpu, derived_schedule(generator, operator, gpu), is_for_tensor_cores=True)
+        schedule = derived_schedule(generator, operator, gpu)
+        assert {"ring", "tensor_copy", "tensorize_warpgroups"} <= {step.action for step in schedule}
+        return Case(operator, gpu, schedule, is_for_tensor_cores=True, is_exact=True)
     if target == "tensor" and seed % 5 == 4:
         return products.random_sparse_case(generator)
     if target == "tensor":

@@ -16,7 +16,9 @@ import numpy as np
 from farm.records.kernel import is_inexact
 from farm.targets.c import toolchain as c_toolchain
 from farm.targets.cuda import nvrtc
-from farm.workers.arrays import Array, as_bytes, dtype_of, packed
+from farm.targets.cuda.emulator import emulated_map
+from farm.workers.arrays import Array, argument_values, as_bytes, dtype_of, packed
+from farm.workers.building.generated import tensor_maps_of
 from kernelgen.compute.evaluator import evaluate
 from kernelgen.compute.operator import Operator
 from kernelgen.printers.source import Source
@@ -98,7 +100,8 @@ def run_c(source: Source, operator: Operator, inputs: Arrays, command: Sequence[
 
 
 def ptx_of(source: Source, capability: int) -> bytes:
-    return nvrtc.compile_to_ptx(source.text.encode(), [f"--gpu-architecture=compute_{capability}"], [])[0]
+    variant = "a" * any(each.tensor_maps for each in source.launches)
+    return nvrtc.compile_to_ptx(source.text.encode(), [f"--gpu-architecture=compute_{capability}{variant}"], [])[0]
 
 
 def run_cuda(
@@ -109,21 +112,22 @@ def run_cuda(
     addresses = {name: memory.adopt(as_bytes(array), name).address for name, array in arrays.items()}
     addresses |= {name: memory.allocate(size, name).address for name, size in source.scratch.items()}
     program, counts = Program(parse(ptx_of(source, capability)), memory), []
+    values = {name: np.array(address, np.uint64) for name, address in addresses.items()}
     for launch in source.launches:
-        arguments = packed([np.array(addresses[name], np.uint64) for name in launch.arguments])
+        arguments = packed(argument_values([*launch.arguments, *tensor_maps_of(launch)], values, emulated_map))
         kernel = program.kernel(launch.function)
         counts.append(kernel.launch(launch.grid, launch.block, launch.shared_bytes, arguments, unwritten=0xFF))
     return arrays, counts
 
 
-def require_agreement(operator: Operator, inputs: Arrays, found: Arrays) -> None:
+def require_agreement(operator: Operator, inputs: Arrays, found: Arrays, is_exact: bool = False) -> None:
     """Integers must be equal. Floats may differ by a share of the output's largest element."""
     for name, expected in evaluate(operator, inputs).items():
-        if (tolerance := _TOLERANCES.get(str(expected.dtype))) is None:
+        if (tolerance := _TOLERANCES.get(str(expected.dtype))) is None and not is_inexact(str(expected.dtype)):
             np.testing.assert_array_equal(found[name], expected, name)
             continue
         got, wanted = found[name].astype(np.float64), expected.astype(np.float64)
         scale = max(0.1, np.abs(wanted[np.isfinite(wanted)]).max(initial=0))
-        np.testing.assert_allclose(got, wanted, 0, tolerance * scale, err_msg=name)
+        np.testing.assert_allclose(got, wanted, 0, 0 if is_exact else (tolerance or 0) * scale, err_msg=name)
     for name, given in inputs.items():
         assert found[name].tobytes() == given.tobytes(), f"the input {name} was altered"

@@ -15,7 +15,7 @@ from tests.fuzz.products import gpu_of
 
 DTYPES = ("float16", "float16", "bfloat16", "int8", *QUARTERS, "float32")
 _FREE = (2, 7, 24, 64, 67, 128, 130, 200, 256)
-_WHOLE = (-2, -1, 0, 1, 2)
+_WHOLE = (-2, -1, 0, 1, 2)  # which every type multiplies and sums exactly
 
 
 class _Products:
@@ -30,9 +30,7 @@ class _Products:
         return self._choose(pieces or (1, 2, 3, 5, 8, 12, 16, 17, 32)) * 16 // size_of(self._dtype)
 
     def _input(self, name: str, *shape: int, dtype: str | None = None) -> kg.Tensor:
-        """Small whole numbers, which every type multiplies and sums exactly."""
-        dtype = dtype or self._dtype
-        return kg.placeholder(shape, dtype, name=name, values=_WHOLE[2 * (dtype == "uint8") :])
+        return kg.placeholder(shape, dtype or self._dtype, name=name)
 
     def _sum(self, a: Any, b: Any, axis: Any) -> Any:
         return kg.sum(kg.cast(a, self._wide) * kg.cast(b, self._wide), axis)
@@ -58,7 +56,7 @@ class _Products:
         (a, m, left), (b, n, right) = self._matrix("a", self._dtype, batch), self._matrix("b", self._other)
         bias, residual = self._input("bias", n, dtype=self._wide), self._input("residual", batch, m, n)
         result = self._choose([self._wide, self._dtype, "float64" if "float" in self._dtype else "int16"])
-        activation = self._choose([lambda x: kg.maximum(x, 0), *[lambda x: x * kg.erf(x / 8)] * ("float" in result)])
+        activation = self._choose([lambda x: kg.maximum(x, 0), lambda x: kg.where(x < 0, x, 3 * x - 1)])
 
         def element(h: Any, i: Any, j: Any) -> Any:
             total = self._sum(left(i, k, h), right(j, k), k) + bias[j] + kg.cast(residual[h, i, j], self._wide)
@@ -107,4 +105,8 @@ def random_warpgroup_product(generator: random.Random, seed: int) -> tuple[Opera
     dtype = DTYPES[(seed + seed // len(KINDS)) % len(DTYPES)]
     operator = trace(getattr(_Products(generator, dtype), KINDS[seed % len(KINDS)])())
     gpu = dataclasses.replace(gpu_of(90), multiprocessors=generator.choice([1, 2, 2, 4, 132]))
-    return dataclasses.replace(operator, allows_tf32=dtype == "float32"), gpu
+    arguments = tuple(
+        each if each.is_output or each.range else dataclasses.replace(each, values=_WHOLE[2 * (each.dtype == "uint8") :])
+        for each in operator.arguments
+    )
+    return dataclasses.replace(operator, arguments=arguments, allows_tf32=dtype == "float32"), gpu

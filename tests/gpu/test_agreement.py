@@ -1,5 +1,6 @@
 """What is otherwise shown only on the emulator, on a real GPU. A rehearsal takes a share of each list."""
 
+import itertools
 import random
 
 import numpy as np
@@ -9,11 +10,12 @@ import farm
 from farm.records.job import Build, MeasureJob
 from farm.targets.cuda.emulator import EmulatorRunner
 from farm.workers.record_baseline import record_baseline
+from kernelgen.expr.dtypes import QUARTERS
 from tests import corpus
 from tests.support import networks
 from tests.support.device import IS_REHEARSAL, call_in
 from tests.support.kernel_specs import own_spec
-from tests.support.project import ROOT
+from tests.support.project import ROOT, toml
 from tests.support.rig import Rig
 
 pytestmark = pytest.mark.gpu
@@ -66,11 +68,16 @@ def test_the_shipped_kernels_agree_with_the_emulator(name, shape):
         assert objections(rig, some_builds(rig, 6)) == []
 
 
+_ALIGNED = {
+    "matmul": {"M": 250, "N": 272, "K": 528},
+    "conv2d": dict(zip("N C H W F R S stride pad".split(), (2, 32, 12, 12, 72, 3, 3, 1, 1), strict=True)),
+}
 GENERATED = [
     ("softmax", {"R": 9, "C": 197}),
     ("layer_norm", {"R": 7, "C": 768}),
     ("conv2d", dict(zip("N C H W F R S stride pad".split(), (2, 16, 13, 14, 24, 3, 3, 2, 1), strict=True))),
     *((name, {"M": 67, "N": 130, "K": 520}) for name in ("matmul", "matmul_fp16", "int6_int8", "int6_int4")),
+    *((name, {"M": 2000, "N": 2504, "K": 520}) for name in ("matmul_fp16", "dense_gelu")),  # on sm_90, with wgmma
 ]
 
 
@@ -78,6 +85,13 @@ GENERATED = [
 def test_generated_kernels_agree_with_the_evaluator(name, shape):
     with Rig(ROOT / f"configs/generated/{name}_cuda.toml", shape) as rig:
         assert objections(rig, some_builds(rig, 8)) == []
+
+
+@pytest.mark.parametrize(("op", "dtype"), share(itertools.product(_ALIGNED, ["bfloat16", "int8", *QUARTERS, "float32"])))
+def test_each_type_of_product_agrees_with_the_evaluator(project, op, dtype):
+    keys = {"name": op, "target": "cuda", "op": op, "dtype": dtype, "tf32": dtype == "float32"}
+    with Rig(project.write("spec.toml", toml(keys | {"shapes": [_ALIGNED[op]]}))) as rig:
+        assert objections(rig, some_builds(rig, 6)) == []
 
 
 def run_model(folder, x):
