@@ -19,6 +19,7 @@ from kernelgen.passes.lift_attributes import lift_attributes
 from kernelgen.passes.parallel_regions import form_teams
 from kernelgen.passes.partition import partition_loops
 from kernelgen.passes.pipeline import pipeline_loops
+from kernelgen.passes.remainders import specialize_remainders
 from kernelgen.passes.shared_memory import place_shared_memory
 from kernelgen.passes.simplify import tidy
 from kernelgen.passes.single_assignment import rename_apart
@@ -35,7 +36,7 @@ Pass = Callable[[Program], Program]
 _OPTIONAL = (fuse_blocks, lift_attributes, check_bounds)  # each is asked for by the step of its name
 _LOOPS = (fuse_blocks, partition_loops, inject_virtual_threads, pipeline_loops)
 _LAST = (check_bounds, rename_apart, truncate_divisions)
-_ON_A_CPU = (flatten_indices, vectorize_loops, transpose_tiles, form_teams, lift_attributes)
+_ON_A_CPU = (specialize_remainders, flatten_indices, vectorize_loops, transpose_tiles, form_teams, lift_attributes)
 _ON_A_GPU = (
     lift_attributes,
     place_barriers,

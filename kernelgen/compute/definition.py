@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from kernelgen.compute.operator import Formula
 from kernelgen.expr.nodes import Buffer, Load
@@ -12,7 +13,7 @@ class TensorDefinition:
     """A tensor's type and formula. `Tensor` adds the indexing that users write."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # integers, and expressions of run-time sizes
     dtype: str
     buffer: Buffer
     formula: Formula | None = None

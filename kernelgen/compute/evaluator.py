@@ -121,12 +121,12 @@ def _boxes(axes: Sequence[Var], limits: Sequence[tuple[frozenset[Var], int]]) ->
     )
 
 
-def first_point(index: Expr, size: int, condition: Expr, axes: Sequence[Var]) -> tuple[int, list[int]] | None:
+def first_point(index: Expr, size: Expr, condition: Expr, axes: Sequence[Var]) -> tuple[int, list[int]] | None:
     """A value of the index outside 0 to `size` - 1 where the condition holds, with the point that gives it."""
     for box in _boxes(axes, [(frozenset(axes), _POINTS)]):
         grid = _grid(axes, box)
         at = np.broadcast_to(values_of(index, grid, {}), tuple(map(len, box)))
-        if (outside := values_of(condition, grid, {}) & ((at < 0) | (at >= size))).any():
+        if (outside := values_of(condition, grid, {}) & ((at < 0) | (at >= values_of(size, grid, {})))).any():
             point = np.unravel_index(outside.argmax(), outside.shape)
             return int(at[point]), [side[step] for side, step in zip(box, point, strict=True)]
     return None

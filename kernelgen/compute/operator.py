@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kernelgen.expr.nodes import Buffer, Const, Expr, Load, Op, Sum, Var, walk
+from kernelgen.expr.nodes import Bounded, Buffer, Const, Expr, Load, Op, Size, Sum, Var, length_of, walk
+
+SIZE_PREFIX = "size_"
 
 
 @dataclass(frozen=True)
@@ -37,26 +39,30 @@ class Operator:
 
     arguments: tuple[Argument, ...]
     formulas: tuple[Formula, ...]
+    sizes: tuple[Size, ...] = ()  # which its kernel takes after the arguments
 
     def to_json(self) -> str:
         roots = [root for each in self.formulas for root in (*each.axes, *each.reduce_axes, each.body)]
-        numbers = {node: number for number, node in enumerate(walk(*roots))}
+        lengths = [length_of(root) for root in roots if isinstance(root, Bounded)]
+        lengths += [length for each in (*self.arguments, *self.formulas) for length in each.buffer.lengths]
+        numbers = {node: number for number, node in enumerate(walk(*self.sizes, *lengths, *roots))}
 
         def encode(value: Any) -> Any:
             if isinstance(value, Expr):
                 return {"node": numbers[value]}
             if isinstance(value, Buffer):
-                return {"buffer": list(value)}
+                return {"buffer": list(map(encode, value if value.lengths else value[:-1]))}
             return list(map(encode, value)) if isinstance(value, tuple) else value
 
         def record(value: Any) -> list[Any]:
             return [type(value).__name__, *(encode(getattr(value, name)) for name in value.__match_args__)]
 
-        return json.dumps([list(map(record, part)) for part in (numbers, self.arguments, self.formulas)])
+        parts = [list(map(record, part)) for part in (numbers, self.arguments, self.formulas)]
+        return json.dumps([*parts, *map(encode, self.sizes)])
 
     @staticmethod
     def from_json(text: str) -> "Operator":
-        kinds = {kind.__name__: kind for kind in (Const, Var, Sum, Op, Load, Argument, Formula)}
+        kinds = {kind.__name__: kind for kind in (Const, Var, Size, Bounded, Sum, Op, Load, Argument, Formula)}
         nodes: list[Expr] = []
 
         def decode(value: Any) -> Any:
@@ -67,9 +73,14 @@ class Operator:
         def revive(record: list[Any]) -> Any:
             return kinds[record[0]](*decode(record[1:]))
 
-        listed, arguments, formulas = json.loads(text)
+        listed, arguments, formulas, *sizes = json.loads(text)
         nodes.extend(map(revive, listed))
-        return Operator(tuple(map(revive, arguments)), tuple(map(revive, formulas)))
+        return Operator(tuple(map(revive, arguments)), tuple(map(revive, formulas)), decode(sizes))
+
+
+def size_arguments(sizes: Iterable[Size]) -> dict[str, Size]:
+    """By their names as a kernel's arguments, which no tensor can have."""
+    return {SIZE_PREFIX + size.name: size for size in sizes}
 
 
 def identifier(name: str, fallback: str) -> str:

@@ -17,7 +17,8 @@ from kernelgen.compute.value import Value, alike, as_type, derived, working_type
 from kernelgen.errors import DefinitionError
 from kernelgen.expr import simplify
 from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, INTEGERS, is_integer
-from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Var, const, load
+from kernelgen.expr.facts import NO_FACTS
+from kernelgen.expr.nodes import ZERO, Buffer, Const, Expr, Load, Size, Var, axis_of, buffer_over, const, length_of, load, sizes_in
 
 MAX_RANK, MAX_ELEMENTS, MAX_VALUES = 16, 2**31 - 1, 4096
 _serial = itertools.count()  # tells apart what a user names alike
@@ -76,23 +77,47 @@ def checked_dtype(dtype: Any) -> str:
     return name
 
 
-def _checked_shape(shape: Any, of: str) -> tuple[int, ...]:
+def size(name: str, least: int, most: int) -> Value:
+    """A size that the kernel is given when it is called. It may stand in shapes, and in formulas as an index does."""
+    if not 0 <= least <= most <= MAX_ELEMENTS:
+        raise DefinitionError(f"{name} runs from {least} to {most}; a size must be from 0 to 2**31 - 1")
+    return Value(Size(name, most + 1, least), INDEX)
+
+
+def _length(given: Any) -> Expr:
+    if isinstance(given, Value) and given.dtype == INDEX and (given.is_size or isinstance(given.node, Const)):
+        return given.node
+    return const(operator.index(given))
+
+
+def _checked_axes(shape: Any, of: str) -> list[Var]:
+    """They have no names yet."""
     try:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+        lengths = tuple(map(_length, shape if isinstance(shape, Iterable) else [shape]))
     except TypeError:
         raise DefinitionError(f"the shape of {of} must be whole numbers, not {shape!r:.60}; divide with //") from None
-    if not sizes or min(sizes) < 1:
-        hint = "every size must be at least 1" if sizes else "for one number, write (1,)"
-        raise DefinitionError(f"{of} has the empty shape {sizes}; {hint}")
+    ranges = list(map(NO_FACTS.bounds, lengths))
+    if not lengths or min(low for low, _ in ranges) < 1:
+        hint = "every size must be at least 1" if lengths else "for one number, write (1,)"
+        raise DefinitionError(f"{of} has the empty shape {tuple(low for low, _ in ranges)}; {hint}")
+    sizes = tuple(high for _, high in ranges)
     if len(sizes) > MAX_RANK or math.prod(sizes) > MAX_ELEMENTS:
         raise DefinitionError(
             f"{of} has the shape {sizes}; the limits are {MAX_RANK} dimensions and 2**31 - 1 elements"
         )
-    return sizes
+    return [axis_of("", most, length) for most, length in zip(sizes, lengths, strict=True)]
 
 
-def _buffer(name: str, dtype: str, shape: tuple[int, ...]) -> Buffer:
-    return Buffer(_unique(name), "uint8" if dtype == BOOL else dtype, shape)
+def renamed(axis: Var, name: str) -> Var:
+    return axis_of(name, axis.extent, length_of(axis))
+
+
+def _buffer(name: str, dtype: str, axes: Sequence[Var]) -> Buffer:
+    return buffer_over(_unique(name), "uint8" if dtype == BOOL else dtype, axes)
+
+
+def _shape(buffer: Buffer) -> tuple[Any, ...]:
+    return tuple(each.value if isinstance(each, Const) else Value(each, INDEX) for each in buffer.actual_shape)
 
 
 def _checked_numbers(given: Any, dtype: str, of: str) -> tuple[float, ...]:
@@ -107,14 +132,14 @@ def _checked_numbers(given: Any, dtype: str, of: str) -> tuple[float, ...]:
 
 
 def placeholder(
-    shape: Sequence[int] | int,
+    shape: Sequence[int | Value] | int | Value,
     dtype: Any = "float32",
     name: str = "input",
     range: tuple[float, float] | None = None,
     values: Sequence[float] | None = None,
 ) -> Tensor:
     """An input. Candidates are checked on random data: within `range`, or drawn from `values`."""
-    sizes, dtype = _checked_shape(shape, f"the tensor {name!r}"), checked_dtype(dtype)
+    axes, dtype = _checked_axes(shape, f"the tensor {name!r}"), checked_dtype(dtype)
     if range is not None:
         ends = _checked_numbers(range, dtype, f"the range of {name!r}")
         if len(ends) != 2 or ends[0] > ends[1] or values is not None:
@@ -123,18 +148,19 @@ def placeholder(
             )
         range = (ends[0], ends[1])
     drawn = None if values is None else _checked_numbers(values, dtype, f"the values of {name!r}")
-    return Tensor(name, sizes, dtype, _buffer(name, dtype, sizes), range=range, values=drawn)
+    buffer = _buffer(name, dtype, axes)
+    return Tensor(name, _shape(buffer), dtype, buffer, range=range, values=drawn)
 
 
 def _position(var: Var) -> Expr:
     return var if var.extent > 1 else ZERO
 
 
-def reduce_axis(extent: int, name: str = "k") -> Axis:
+def reduce_axis(extent: int | Value, name: str = "k") -> Axis:
     """An index from 0 to `extent` - 1, for `sum`, `max` or `min` to run through."""
     if isinstance(extent, Iterable):
         raise DefinitionError(f"reduce_axis takes one size, not {extent!r:.60}; add an offset where you use the axis")
-    var = Var(_unique(name, "r"), _checked_shape(extent, f"the axis {name!r}")[0])
+    var = renamed(_checked_axes(extent, f"the axis {name!r}")[0], _unique(name, "r"))
     return Axis(_position(var), INDEX, var=var)
 
 
@@ -151,12 +177,12 @@ def reduction(reducer: str, value: Any, axis: Any) -> Value:
     if (body := _data(value)).dtype == BOOL:
         raise DefinitionError("mismatched dtypes: a condition cannot be reduced; use kg.where or kg.cast")
     bound = tuple(each.var for each in axes)
-    free = sorted(body.node.variables - set(bound), key=lambda var: var.name.rpartition("#")[2])
+    free = sorted(body.node.variables - {*bound, *sizes_in(body.node)}, key=lambda var: var.name.rpartition("#")[2])
     free = free or [Var(_unique("i"), 1)]
-    name, shape = "sum" if reducer == "add" else reducer, tuple(var.extent for var in free)
-    buffer = _buffer(name, body.node.dtype, shape)
+    name = "sum" if reducer == "add" else reducer
+    buffer = _buffer(name, body.node.dtype, free)
     formula = Formula(buffer, tuple(free), body.node, reducer, bound)
-    tensor = Tensor(name, shape, body.dtype, buffer, formula, body.reads, is_implicit=True)
+    tensor = Tensor(name, _shape(buffer), body.dtype, buffer, formula, body.reads, is_implicit=True)
     return tensor._element([Value(_position(var), INDEX) for var in free], ("", 0))
 
 
@@ -172,17 +198,15 @@ def _axis_names(function: Any, rank: int, of: str) -> list[str]:
     return [*named, *(f"i{at}" for at in range(len(named), rank))]
 
 
-def compute(shape: Sequence[int] | int, function: Callable[..., Any], name: str = "output") -> Tensor:
+def compute(shape: Sequence[int | Value] | int | Value, function: Callable[..., Any], name: str = "output") -> Tensor:
     """The tensor whose element at some indices is `function` of those."""
-    sizes = _checked_shape(shape, of := f"the tensor {name!r}")
-    axes = tuple(
-        Var(_unique(its), size) for its, size in zip(_axis_names(function, len(sizes), of), sizes, strict=True)
-    )
+    unnamed = _checked_axes(shape, of := f"the tensor {name!r}")
+    axes = tuple(map(renamed, unnamed, map(_unique, _axis_names(function, len(unnamed), of))))
     if (returned := function(*(Value(_position(axis), INDEX) for axis in axes))) is None:
         raise DefinitionError(f"the function of {of} returns nothing")
     value = _data(returned)
     check_formula(value, axes, of)
-    buffer = _buffer(name, value.dtype, sizes)
+    sizes = _shape(buffer := _buffer(name, value.dtype, axes))
     if isinstance(value.node, Load) and (inner := value.reads[value.node].tensor).is_implicit and inner.formula:
         whole = {axis for axis in axes if axis.extent > 1} <= set(inner.formula.axes)
         if whole and inner.buffer.dtype == buffer.dtype:

@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kernelgen.compute.definition import TensorDefinition, given_name
-from kernelgen.compute.operator import Argument, Formula, Operator, identifier, unused
-from kernelgen.compute.tensor import Tensor
+from kernelgen.compute.operator import Argument, Formula, Operator, identifier, size_arguments, unused
+from kernelgen.compute.tensor import Tensor, renamed
+from kernelgen.compute.value import Value
 from kernelgen.errors import DefinitionError
-from kernelgen.expr.nodes import Buffer, Expr, Load, Var, loads_in
+from kernelgen.expr.nodes import Buffer, Expr, Load, Size, Var, loads_in
 from kernelgen.expr.simplify import kept_in_bounds, replace_loads, substitute
 
 MAX_TENSORS = 256
@@ -38,7 +39,7 @@ def _renamed(tensor: TensorDefinition, buffers: dict[Buffer, Buffer]) -> Formula
     axes: dict[Var, Var] = {}
     for axis in (*formula.axes, *formula.reduce_axes):
         name = unused(identifier(given_name(axis.name), "i"), [var.name for var in axes.values()])
-        axes[axis] = Var(name, axis.extent)
+        axes[axis] = renamed(axis, name)
     body: Expr = substitute(formula.body, axes)
     body = replace_loads(body, lambda element: Load(buffers[element.buffer], element.indices, element.mask))
     # A reduction under a kg.where is now computed everywhere.
@@ -47,7 +48,8 @@ def _renamed(tensor: TensorDefinition, buffers: dict[Buffer, Buffer]) -> Formula
     return Formula(buffers[tensor.buffer], spatial, body, formula.reducer, reduced)
 
 
-def trace(returned: Any) -> Operator:
+def trace(returned: Any, sizes: Sequence[Value] = ()) -> Operator:
+    """`sizes` are all the run-time sizes that the tensors were made with."""
     if not isinstance(returned, Sequence) or not returned or not all(isinstance(each, Tensor) for each in returned):
         raise DefinitionError(f"it must return a list of its tensors, inputs too, in call order, not {returned!r:.80}")
     given: Sequence[Tensor] = returned
@@ -58,12 +60,12 @@ def trace(returned: Any) -> Operator:
     tensors = _in_order(given)
     if missing := [tensor for tensor in tensors if tensor.formula is None and tensor not in given]:
         raise DefinitionError(f"it reads {missing[0]}, a placeholder, but does not return it")
+    own_sizes = tuple(each.node for each in sizes if isinstance(each.node, Size))
     buffers: dict[Buffer, Buffer] = {}
     for tensor in dict.fromkeys([*given, *(each for each in tensors if not each.is_implicit), *tensors]):
         is_kept = re.fullmatch(r"[A-Za-z_]\w{0,99}", tensor.name, re.ASCII)  # a reference gets it as a keyword
-        name = unused(
-            tensor.name if is_kept else identifier(tensor.name, "t"), [buffer.name for buffer in buffers.values()]
-        )
+        taken = [*(buffer.name for buffer in buffers.values()), *size_arguments(own_sizes)]
+        name = unused(tensor.name if is_kept else identifier(tensor.name, "t"), taken)
         buffers[tensor.buffer] = tensor.buffer._replace(name=name)
     return Operator(
         tuple(
@@ -71,4 +73,5 @@ def trace(returned: Any) -> Operator:
             for each in given
         ),
         tuple(_renamed(tensor, buffers) for tensor in tensors if tensor.formula),
+        own_sizes,
     )

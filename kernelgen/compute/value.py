@@ -11,7 +11,7 @@ from kernelgen.errors import DefinitionError
 from kernelgen.expr import simplify
 from kernelgen.expr.dtypes import BOOL, FLOATS, HALVES, INDEX, INTEGERS, integer_range, is_integer
 from kernelgen.expr.facts import NO_FACTS
-from kernelgen.expr.nodes import Const, Expr, Load, const
+from kernelgen.expr.nodes import Const, Expr, Load, const, sizes_in
 
 MAX_DEPTH = 500  # of operations within one another, in one formula
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "select": "kg.where"}
@@ -39,15 +39,25 @@ class Value:
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
-        return f"<{self.dtype} expression>"
+        return str(self.node) if self.is_size else f"<{self.dtype} expression>"
 
-    def __bool__(self) -> NoReturn:
+    @property
+    def is_size(self) -> bool:
+        """Whether it is an integer that depends on run-time sizes alone."""
+        node = self.node
+        return self.dtype == INDEX and not node.buffers and bool(node.variables) and node.variables == sizes_in(node)
+
+    def __bool__(self) -> bool:
+        if self.dtype == BOOL and isinstance(self.node, Const):  # as a test of run-time sizes that their ranges settle
+            return bool(self.node.value)
         raise DefinitionError(
             "an expression has no value yet, so Python's if, and, or, not, min, max and a < b < c cannot use it; "
             "write kg.where, kg.all, kg.any, kg.minimum or kg.maximum"
         )
 
     def __index__(self) -> NoReturn:
+        if self.is_size:
+            raise DefinitionError(f"{self} is known only at run time, so Python cannot count or slice with it")
         raise DefinitionError("an expression is not a Python number; use kernelgen's functions on it, such as kg.exp")
 
     __add__, __radd__ = _operators("add")

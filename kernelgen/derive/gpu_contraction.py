@@ -2,11 +2,12 @@
 
 import math
 
+from kernelgen.compute.tensor import MAX_ELEMENTS
 from kernelgen.derive.gpu_fetch import fetch, is_dense_in_depth
 from kernelgen.derive.gpu_tensor_cores import operand_type, schedule_tensor_cores
 from kernelgen.derive.knobs import Knobs, up_to
 from kernelgen.derive.placement import fused_loops, inline_operands
-from kernelgen.derive.structure import is_sum_of_products, moving, names, tiling_of, volume
+from kernelgen.derive.structure import is_sum_of_products, least_volume, moving, names, tiling_of, volume
 from kernelgen.expr.dtypes import size_of
 from kernelgen.machine import Gpu
 from kernelgen.schedule.loops import bind, fuse, partition, pipeline, reorder, split, unroll, vectorize
@@ -29,8 +30,10 @@ def split_depth(do: Recorder, knobs: Knobs, gpu: Gpu, anchor: str) -> str | None
     """Where there are too few tiles to fill the GPU, blocks share the depth out. Returns the stage of the parts."""
     formula = do.state[anchor].formula
     rows, columns = tiling_of(formula)
-    tiles = volume(formula.axes) // volume((*rows, *columns)) * -(-volume(rows) // 64) * -(-volume(columns) // 64)
-    most = min(volume(formula.reduce_axes) // 128, 8 * gpu.multiprocessors // tiles)
+    others = [axis for axis in formula.axes if axis not in (*rows, *columns)]
+    fewest, tiles = (of(others) * -(-of(rows) // 64) * -(-of(columns) // 64) for of in (least_volume, volume))
+    room = MAX_ELEMENTS // formula.buffer.size
+    most = min(volume(formula.reduce_axes) // 128, 8 * gpu.multiprocessors // fewest, room)
     usual = 1 << max(0, min(most, gpu.multiprocessors // tiles).bit_length() - 1)
     if (
         most < 2

@@ -8,7 +8,7 @@ from kernelgen.compute.operator import Formula
 from kernelgen.expr.division import floordiv, mod, recombined
 from kernelgen.expr.dtypes import BOOL, INDEX, size_of
 from kernelgen.expr.facts import NO_FACTS
-from kernelgen.expr.nodes import ZERO, Expr, Load, Op, Var, loads_in, stride_of, walk, weighted
+from kernelgen.expr.nodes import ZERO, Expr, Load, Op, Var, length_of, loads_in, stride_of, walk, weighted
 from kernelgen.expr.simplify import substitute
 from kernelgen.schedule.state import State
 from kernelgen.schedule.storage import operands
@@ -22,6 +22,11 @@ def moving(axes: Iterable[Var]) -> list[Var]:
 
 def volume(axes: Iterable[Var]) -> int:
     return math.prod(axis.extent for axis in axes)
+
+
+def least_volume(axes: Iterable[Var]) -> int:
+    """At the smallest run-time sizes."""
+    return math.prod(NO_FACTS.bounds(length_of(axis)).low for axis in axes)
 
 
 def names(axes: Iterable[Var]) -> list[str]:

@@ -13,11 +13,13 @@ from kernelgen.expr.facts import NO_FACTS, Facts
 from kernelgen.expr.nodes import (
     FALSE,
     TRUE,
+    Bounded,
     Buffer,
     Const,
     Expr,
     Index,
     Op,
+    Var,
     as_expr,
     const,
     from_terms,
@@ -118,7 +120,12 @@ def equal(a: Index, b: Index, facts: Facts = NO_FACTS) -> Expr:
     return Op("eq", (form, const(-constant // unit)), BOOL)
 
 
+def in_range(axes: Iterable[Var]) -> Expr:
+    """That each axis is below its run-time length."""
+    return all_of(below(axis, axis.length) for axis in axes if isinstance(axis, Bounded))
+
+
 def within(buffer: Buffer, indices: Iterable[Expr], facts: Facts = NO_FACTS) -> Expr:
     """Whether the indices name one of its elements."""
-    pairs = zip(indices, buffer.shape, strict=True)
+    pairs = zip(indices, buffer.lengths or buffer.shape, strict=True)
     return all_of(part for at, size in pairs for part in (at_most(0, at, facts), below(at, size, facts)))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from kernelgen.expr.dtypes import INDEX, integer_range, is_integer
 from kernelgen.expr.intervals import Interval
-from kernelgen.expr.nodes import TRUE, Const, Expr, Op, Sum, Var, from_terms, operands_of, terms_of
+from kernelgen.expr.nodes import TRUE, Const, Expr, Op, Size, Sum, Var, from_terms, operands_of, terms_of
 
 _FAR = 2**80
 _ANY, _NOTHING = Interval(-_FAR, _FAR), Interval(0, 0)
@@ -72,6 +72,8 @@ class Facts:
         match expr:
             case Const():
                 return Interval(expr.value, expr.value)
+            case Size():
+                return Interval(expr.least, expr.extent - 1)
             case Var():
                 return Interval(0, expr.extent - 1)
             case Sum():

@@ -4,7 +4,7 @@ import functools
 import math
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,6 +23,11 @@ class Buffer(NamedTuple):
     shape: tuple[int, ...]
     scope: str = "global"  # or `shared` by a block's threads, or `local` to one thread
     is_swizzled: bool = False
+    lengths: "tuple[Expr, ...]" = ()  # its shape, if that depends on run-time sizes; `shape` is then the largest
+
+    @property
+    def actual_shape(self) -> "tuple[Expr, ...]":
+        return self.lengths or tuple(map(const, self.shape))
 
     @property
     def size(self) -> int:
@@ -108,6 +113,20 @@ class Var(Expr):
         vars(self).update(variables=frozenset([self]))
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Size(Var):
+    """A size that a kernel is given when it is called, from `least` to `extent` - 1."""
+
+    least: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bounded(Var):
+    """An axis whose `length` depends on run-time sizes. `extent` is the most that it can be."""
+
+    length: Expr
+
+
 class Lane(Var):
     """A variable over a vector's lanes: an expression that holds one is a vector."""
 
@@ -164,6 +183,23 @@ TRUE, FALSE, ZERO = const(True, BOOL), const(False, BOOL), const(0)
 
 def as_expr(index: Index) -> Expr:
     return Const(index, INDEX) if isinstance(index, int) else index
+
+
+def length_of(axis: Var) -> Expr:
+    return axis.length if isinstance(axis, Bounded) else const(axis.extent)
+
+
+def axis_of(name: str, extent: int, length: Expr) -> Var:
+    return Var(name, extent) if isinstance(length, Const) or extent == 1 else Bounded(name, extent, length)
+
+
+def buffer_over(name: str, dtype: str, axes: Sequence[Var]) -> Buffer:
+    lengths = tuple(map(length_of, axes)) if any(isinstance(axis, Bounded) for axis in axes) else ()
+    return Buffer(name, dtype, tuple(axis.extent for axis in axes), lengths=lengths)
+
+
+def sizes_in(*roots: Expr) -> frozenset[Var]:
+    return frozenset(var for root in roots for var in root.variables if isinstance(var, Size))
 
 
 def load(buffer: Buffer, indices: Iterable[Index]) -> Load:

@@ -5,7 +5,7 @@ Only indices and conditions obey algebra. Arithmetic on data stays as it was wri
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from kernelgen.expr.conditions import all_of, any_of, at_most, below, equal, negation, within
+from kernelgen.expr.conditions import all_of, any_of, at_most, below, equal, in_range, negation, within
 from kernelgen.expr.division import floordiv, mod, recombined
 from kernelgen.expr.dtypes import BOOL, HALVES, INDEX, INTEGERS, integer_range
 from kernelgen.expr.facts import NO_FACTS, Facts
@@ -205,7 +205,7 @@ def kept_in_bounds(expr: Expr, valid: Expr | None = None) -> Expr:
     A load that could then leave its tensor gives 0 instead. `valid`, if known, holds in the places of old.
     """
     needed: dict[Load, set[Expr]] = {}
-    for read, facts in guarded_loads(expr, Facts()):
+    for read, facts in guarded_loads(expr, Facts().assuming(in_range(expr.variables))):
         if (inside := within(read.buffer, read.indices, facts)) is not TRUE:
             parts = [part for part in operands_of(valid or TRUE, "and") if part.variables & inside.variables]
             suffices = parts and within(read.buffer, read.indices, facts.assuming(all_of(parts))) is TRUE

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kernelgen.expr.nodes import FALSE, TRUE, ZERO, Buffer, Expr, Load, Var, const
+from kernelgen.expr.nodes import FALSE, TRUE, ZERO, Buffer, Expr, Load, Size, Var, const
 from kernelgen.machine import Machine
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
@@ -103,9 +103,10 @@ class Program:
     arguments: tuple[Buffer, ...]
     body: Stmt
     machine: Machine
+    sizes: tuple[Size, ...] = ()  # which it is given at run time
 
     def with_body(self, body: Stmt) -> "Program":
-        return Program(self.arguments, body, self.machine)
+        return Program(self.arguments, body, self.machine, self.sizes)
 
 
 def parts_of(statement: Stmt) -> tuple[Stmt, ...]:

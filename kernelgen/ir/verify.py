@@ -43,4 +43,4 @@ def _verify(statement: Stmt, known: frozenset[Var | Buffer]) -> None:
 
 
 def verify(program: Program) -> None:
-    _verify(program.body, frozenset(program.arguments))
+    _verify(program.body, frozenset([*program.arguments, *program.sizes]))

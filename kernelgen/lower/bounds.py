@@ -7,14 +7,14 @@ from kernelgen.expr.conditions import all_of, at_most, equal
 from kernelgen.expr.dtypes import identity_of
 from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.intervals import Interval, IntervalSet
-from kernelgen.expr.nodes import TRUE, ZERO, Expr, Op, Var, const
+from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Expr, Op, Var, const
 from kernelgen.expr.simplify import substitute
 from kernelgen.expr.windows import Window, union, window
 from kernelgen.ir.statements import THREAD_AXES
 from kernelgen.lower import legality
 from kernelgen.lower.nest import THREADED, Dimension, Level, Nest
 from kernelgen.lower.rolling import roll
-from kernelgen.schedule.stage import Stage
+from kernelgen.schedule.stage import Stage, without_implied
 from kernelgen.schedule.state import State
 
 
@@ -90,6 +90,13 @@ def _block_threads(state: State, stage: Stage) -> set[str]:
     return axes
 
 
+def _stored_lengths(stage: Stage, buffer: Buffer) -> tuple[Expr, ...]:
+    """An intermediate tensor keeps the strides of its largest shape. Only its first dimension may get less memory."""
+    tensor = stage.formula.buffer
+    is_short = stage.host is None and buffer.shape == tensor.shape and tensor.actual_shape[0].variables
+    return (tensor.lengths[0], *map(const, buffer.shape[1:])) if is_short else ()
+
+
 def _nest(state: State, stage: Stage, nests: Mapping[str, Nest], readers: Sequence[Nest]) -> Nest:
     formula, scope = stage.formula, legality.scope_of(state, stage)
     outer = _outer_levels(stage, nests, readers)
@@ -103,7 +110,8 @@ def _nest(state: State, stage: Stage, nests: Mapping[str, Nest], readers: Sequen
     own = tuple(Level(stage.name, loop, unfolded.loops[loop.name]) for loop in stage.loops)
     legality.check_loops(state, stage, outer, own)
     coordinates = tuple(its.start + unfolded.axes[axis] for axis, (its, _) in zip(formula.axes, needed, strict=True))
-    guards = [unfolded.spatial_guard]
+    values = {**unfolded.axes, **dict(zip(formula.axes, coordinates, strict=True))}
+    guards = [unfolded.spatial_guard, stage.within_lengths(values, reduces=False)]
     for at, (_, hull) in zip(coordinates, needed, strict=True):
         guards += [at_most(hull.low, at), at_most(at, hull.high)]
     dimensions, stored_at = tuple(Dimension(*its) for its, _ in needed), len(outer)
@@ -113,12 +121,12 @@ def _nest(state: State, stage: Stage, nests: Mapping[str, Nest], readers: Sequen
     # Of the threads that would all store the same element, the first does. An axis's size is not known yet.
     idle = _block_threads(state, stage) - {loop.kind for loop in stage.loops} if scope != "local" else set()
     first = [unsized_thread(axis) for axis in sorted(idle)]
-    counted, body = _skipped_terms(
-        stage, substitute(formula.body, {**unfolded.axes, **dict(zip(formula.axes, coordinates, strict=True))})
-    )
+    counted, body = _skipped_terms(stage, substitute(formula.body, values))
     shape = [dimension.size for dimension in dimensions]
     shape[-1] += stage.row_padding
     buffer = formula.buffer._replace(shape=tuple(shape), scope=scope, is_swizzled=stage.is_swizzled)
+    if stage.name not in state.arguments:
+        buffer = buffer._replace(lengths=_stored_lengths(stage, buffer))
     legality.check_buffer(buffer)
     return Nest(
         stage,
@@ -126,8 +134,8 @@ def _nest(state: State, stage: Stage, nests: Mapping[str, Nest], readers: Sequen
         own,
         coordinates,
         body,
-        all_of([*guards, *(equal(thread, 0) for thread in first)]),
-        all_of([unfolded.reduce_guard, counted]),
+        without_implied(all_of([*guards, *(equal(thread, 0) for thread in first)])),
+        without_implied(all_of([unfolded.reduce_guard, stage.within_lengths(values, reduces=True), counted])),
         buffer,
         dimensions,
         stored_at,

@@ -1,6 +1,5 @@
 """Writes out the loops of all stages, each within its host's."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from kernelgen.errors import ScheduleError
@@ -10,6 +9,7 @@ from kernelgen.expr.dtypes import identity_of
 from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Expr, Load, Var, const, load
 from kernelgen.expr.simplify import make, replace_loads
 from kernelgen.ir.statements import (
+    BLOCK_AXES,
     GPU_AXES,
     THREAD_AXES,
     Allocate,
@@ -22,7 +22,6 @@ from kernelgen.ir.statements import (
     Stmt,
     Store,
     allocating,
-    loop_over,
     seq,
     when,
 )
@@ -54,6 +53,12 @@ def _annotated(level: Level, statements: Sequence[Stmt], inner: Level | None) ->
     return [Attr("slots", share, statement) for share, statement in zip(shares, statements, strict=True)]
 
 
+def _stop(nest: Nest, level: Level) -> Expr:
+    """Of a loop over threads or blocks, which a guard within it would not shorten."""
+    is_whole = not nest.outer and nest.buffer.shape == nest.stage.formula.buffer.shape
+    return nest.stage.lengths()[level.loop.name] if is_whole else const(level.var.extent)
+
+
 class _Writer:
     def __init__(self, nests: Mapping[str, Nest], machine: Machine) -> None:
         self._nests, self._machine = nests, machine
@@ -72,9 +77,8 @@ class _Writer:
         loop = level.loop
         if loop.kind in GPU_AXES:  # the whole kernel is within these
             return body
-        return For(
-            level.var, ZERO, const(level.var.extent), body, loop.kind, loop.unroll, loop.partitioned, is_pipelined
-        )
+        stop = _stop(self._nests[level.stage], level) if loop.kind == "parallel" else const(level.var.extent)
+        return For(level.var, ZERO, stop, body, loop.kind, loop.unroll, loop.partitioned, is_pipelined)
 
     def _loops(self, nest: Nest, at: int, *inner: Stmt, fragments: Sequence[Buffer] = ()) -> Stmt:
         """One loop of the stage around `inner`, with its guards and with what is computed or stored at it."""
@@ -162,7 +166,9 @@ def _kernel(body: Stmt, nests: Sequence[Nest], gpu: Gpu) -> Stmt:
     body = with_values(body, values)
     for axis, var in reversed(variables.items()):
         is_partitioned = any(level.loop.kind == axis and level.loop.partitioned for level in levels)
-        body = dataclasses.replace(loop_over(var, body, axis), partitioned=is_partitioned)
+        own = [level for level in nests[0].own if level.loop.kind == axis and axis in BLOCK_AXES]
+        stop = _stop(nests[0], own[0]) if own else const(var.extent)
+        body = For(var, ZERO, stop, body, axis, partitioned=is_partitioned)
     return body
 
 
@@ -175,4 +181,5 @@ def lower(state: State) -> Program:
             guests = [nest for nest in nests.values() if nest.outer and nest.outer[0].stage == root.stage.name]
             blocks[at] = _kernel(blocks[at], [root, *guests], state.machine)
     scratch = [root.buffer for root in roots if root.stage.name not in state.arguments]
-    return Program(tuple(state.arguments.values()), allocating(scratch, seq(blocks)), state.machine)
+    sizes = state.operator.sizes
+    return Program(tuple(state.arguments.values()), allocating(scratch, seq(blocks)), state.machine, sizes)

@@ -2,7 +2,7 @@
 
 from kernelgen.expr.conditions import all_of, at_most
 from kernelgen.expr.dtypes import INDEX
-from kernelgen.expr.nodes import Const, Expr, Load, Op, const
+from kernelgen.expr.nodes import Const, Expr, Load, Op
 from kernelgen.expr.simplify import make, replace_loads
 from kernelgen.ir.statements import Call, Program, Stmt, seq, when
 from kernelgen.ir.walk import map_children, map_own_expressions
@@ -10,7 +10,8 @@ from kernelgen.ir.walk import map_children, map_own_expressions
 
 def _checked_index(element: Load, index: Expr) -> Expr:
     """The index itself. Only the lanes of the mask are checked."""
-    return Op("checked", (index, element.mask, const(element.buffer.size), Const(element.buffer.name, "text")), INDEX)
+    buffer = element.buffer
+    return Op("checked", (index, element.mask, buffer.actual_shape[0], Const(buffer.name, "text")), INDEX)
 
 
 def _checked(element: Load) -> Load:

@@ -8,7 +8,7 @@ from kernelgen.expr.conditions import all_of, at_most, conjuncts, negation
 from kernelgen.expr.dtypes import INDEX
 from kernelgen.expr.facts import Facts
 from kernelgen.expr.intervals import Interval, IntervalSet
-from kernelgen.expr.nodes import TRUE, Const, Expr, Op, Var, const, walk
+from kernelgen.expr.nodes import TRUE, Const, Expr, Op, Var, const, sizes_in, walk
 from kernelgen.expr.simplify import COMPARISONS, maximum, minimum, simplify, substitute
 from kernelgen.expr.windows import always
 from kernelgen.ir.statements import GPU_AXES, NOTHING, THREAD_AXES, For, If, Program, Stmt, seq
@@ -64,9 +64,10 @@ def _fixed_cuts(sides: Sequence[Expr], var: Var) -> list[Expr] | None:
 
 
 def _usual(sides: Sequence[Expr], facts: Facts) -> Expr:
-    """Of the two, the one that holds in the middle of the loops."""
+    """Of the two, the one that holds in the middle of the loops, at the largest run-time sizes."""
     for side in sides:
         middle = {var: const(sum(facts.bounds(var)) // 2) for var in side.variables}
+        middle |= {var: const(facts.bounds(var).high) for var in sizes_in(side)}
         if side.variables and substitute(side, middle) is TRUE:
             return side
     return sides[0] if sides[0].variables else TRUE

@@ -12,6 +12,7 @@ from kernelgen.ir.walk import expressions, statements, writes_of
 from kernelgen.printers.gpu import GpuKernel, GpuWriter, kernels_of
 from kernelgen.printers.names import Names
 from kernelgen.printers.prelude import Prelude, scalar_type
+from kernelgen.printers.sizes import sizing_of
 from kernelgen.printers.source import Source
 
 _SCALARS = "bool char uchar short ushort int uint long ulong half float double".split()
@@ -26,6 +27,7 @@ class SpacesWriter(GpuWriter):
 
     infinity, wide_index = "INFINITY", "long"
     template: ClassVar[str]
+    size_type: ClassVar[str]  # of the parameter for a run-time size
     spaces: ClassVar[Mapping[str, str]]  # by a buffer's scope
 
     def write(self) -> None:
@@ -37,10 +39,11 @@ class SpacesWriter(GpuWriter):
 
     def parameters(self, qualifier: str) -> list[str]:
         written = {target.buffer for target in writes_of(self.kernel.body)}
-        return [
+        pointers = [
             f"{'const ' * (its not in written)}{self.pointer(its, scalar_type(its.dtype))}{qualifier}{self.buffer(its)}"
             for its in self.kernel.buffers
         ]
+        return [*pointers, *(self.size_type + self.variable(size) for size in self.kernel.sizes.values())]
 
     def pointer(self, buffer: Buffer, kind: str) -> str:
         return f"{self.spaces[buffer.scope]} {kind} *"
@@ -82,4 +85,5 @@ def source_by(writer_type: type[SpacesWriter], program: Program, name: str) -> S
         lines += [*writer.lines, ""]
         launches.append(kernel.launch(writer.function))
     sizes = {buffer.name: buffer.nbytes for buffer in scratch}
-    return Source("\n".join([str(prelude), *lines]), launches[0].function, (), tuple(launches), sizes)
+    sizing = sizing_of(program, [kernel.actual_grid for kernel in kernels], scratch)
+    return Source("\n".join([str(prelude), *lines]), launches[0].function, (), tuple(launches), sizes, sizing)

@@ -7,6 +7,7 @@ from kernelgen.ir.walk import expressions, statements, writes_of
 from kernelgen.printers.c_vectors import VectorWriter
 from kernelgen.printers.names import Names, entry_name
 from kernelgen.printers.prelude import Prelude, scalar_type
+from kernelgen.printers.sizes import sizing_of
 from kernelgen.printers.source import Source
 
 _STACK_BYTES, _ONE_ON_THE_STACK = 96 << 10, 32 << 10
@@ -75,6 +76,7 @@ def source(program: Program, name: str, borrows_scratch: bool = False) -> Source
         f"{'const ' * (each not in written)}{scalar_type(each.dtype)} *restrict {writer.buffer(each)}"
         for each in program.arguments
     ]
+    parameters += [f"int32_t {writer.variable(size)}" for size in program.sizes]
     with writer.braces(f"void {entry}({', '.join(parameters)})"):
         writer.statement(program.body)
     scratch = {"kg_scratch": writer.most_heap_bytes} if borrows_scratch and writer.most_heap_bytes else {}
@@ -99,4 +101,5 @@ def source(program: Program, name: str, borrows_scratch: bool = False) -> Source
         "#include <stdint.h>\n",
         "#define KG_INLINE static inline __attribute__((always_inline))\n",
     ]
-    return Source("\n".join([*head, str(writer.prelude), *writer.lines, ""]), entry, flags, scratch=scratch)
+    sizing = sizing_of(program, [], [])
+    return Source("\n".join([*head, str(writer.prelude), *writer.lines, ""]), entry, flags, (), scratch, sizing)

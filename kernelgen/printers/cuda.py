@@ -3,13 +3,15 @@
 import math
 from collections.abc import Sequence
 
+from kernelgen.compute.operator import size_arguments
 from kernelgen.expr.dtypes import size_of
-from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Const, Load, Op, Var, separate
+from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Const, Expr, Load, Op, Var, separate
 from kernelgen.ir.statements import Call, For, Program, Stmt
 from kernelgen.ir.walk import writes_of
 from kernelgen.printers.gpu import GpuKernel, GpuWriter, kernels_of
 from kernelgen.printers.names import Names, entry_name
 from kernelgen.printers.prelude import Prelude, scalar_type
+from kernelgen.printers.sizes import bytes_of, size_text, sizing_of
 from kernelgen.printers.source import Launch, Source
 
 STATIC_SHARED_BYTES = 48 << 10  # any more must be dynamic
@@ -99,30 +101,36 @@ class _CudaWriter(GpuWriter):
                 super().call(call)
 
 
-def _parameters(buffers: Sequence[Buffer], body: Stmt, names: Names, qualifier: str) -> list[str]:
+def _parameters(buffers: Sequence[Buffer], sizes: Sequence[Var], body: Stmt, names: Names, qualifier: str) -> list[str]:
     written = {target.buffer for target in writes_of(body)}
-    return [
+    pointers = [
         f"{'const ' * (its not in written)}{scalar_type(its.dtype)} *{qualifier}{names.of(its, its.name)}"
         for its in buffers
     ]
+    return [*pointers, *(f"int {names.of(size, size.name)}" for size in sizes)]
 
 
-def _host(entry: str, program: Program, scratch: Sequence[Buffer], launches: Sequence[Launch]) -> list[str]:
+def _host(entry: str, program: Program, scratch: Sequence[Buffer], launches: Sequence[Launch], grids: Sequence[Sequence[Expr]]) -> list[str]:
     names = Names(entry, *(launch.function for launch in launches))
-    parameters = [*_parameters(program.arguments, program.body, names, ""), "cudaStream_t stream"]
+    parameters = [*_parameters(program.arguments, program.sizes, program.body, names, ""), "cudaStream_t stream"]
     called = {buffer.name: names.of(buffer, buffer.name) for buffer in (*program.arguments, *scratch)}
+    called |= {name: names.of(size, size.name) for name, size in size_arguments(program.sizes).items()}
+
+    def text(length: Expr) -> str:
+        return size_text(length, lambda size: f"(long long){names.of(size, size.name)}").replace("//", "/")
+
     body = ["cudaError_t status = cudaSuccess;"]
     body += [f"{scalar_type(its.dtype)} *{called[its.name]} = nullptr;" for its in scratch]
     body += [
-        f"if (!status) status = cudaMallocAsync((void **)&{called[its.name]}, {its.nbytes}, stream);" for its in scratch
+        f"if (!status) status = cudaMallocAsync((void **)&{called[its.name]}, {text(bytes_of(its))}, stream);" for its in scratch
     ]
-    for launch in launches:
+    for launch, grid in zip(launches, grids, strict=True):
         if launch.shared_bytes:
             attribute = "cudaFuncAttributeMaxDynamicSharedMemorySize"
             body.append(
                 f"if (!status) status = cudaFuncSetAttribute({launch.function}, {attribute}, {launch.shared_bytes});"
             )
-        geometry = f"dim3{launch.grid}, dim3{launch.block}, {launch.shared_bytes}, stream"
+        geometry = f"dim3({', '.join(map(text, grid))}), dim3{launch.block}, {launch.shared_bytes}, stream"
         body.append(
             f"if (!status) {launch.function}<<<{geometry}>>>({', '.join(called[name] for name in launch.arguments)});"
         )
@@ -139,7 +147,7 @@ def source(program: Program, name: str) -> Source:
     for number, kernel in enumerate(kernels):
         function = f"{stem.rstrip('_')}_{number}" if kernels[1:] else stem
         writer = _CudaWriter(prelude, kernel, function)
-        parameters = ", ".join(_parameters(kernel.buffers, kernel.body, writer.names, "__restrict__ "))
+        parameters = ", ".join(_parameters(kernel.buffers, program.sizes, kernel.body, writer.names, "__restrict__ "))
         with writer.braces(
             f'extern "C" __global__ void __launch_bounds__({math.prod(kernel.block)}) {function}({parameters})'
         ):
@@ -154,5 +162,7 @@ def source(program: Program, name: str) -> Source:
         "#include <stdint.h>\n",
         "#define KG_INLINE static __device__ __forceinline__\n",
     ]
-    text = "\n".join([*head, str(prelude), *lines, *_host(entry, program, scratch, launches), ""])
-    return Source(text, entry, (), tuple(launches), {buffer.name: buffer.nbytes for buffer in scratch})
+    grids = [kernel.actual_grid for kernel in kernels]
+    text = "\n".join([*head, str(prelude), *lines, *_host(entry, program, scratch, launches, grids), ""])
+    nbytes = {buffer.name: buffer.nbytes for buffer in scratch}
+    return Source(text, entry, (), tuple(launches), nbytes, sizing_of(program, grids, scratch))

@@ -1,11 +1,12 @@
 """What the languages for GPUs print alike: a kernel for each root stage, its axes, shared memory and wide copies."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from kernelgen.compute.operator import size_arguments
 from kernelgen.errors import ScheduleError
-from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Expr, Lane, Load, Op
+from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Expr, Lane, Load, Op, Size, const
 from kernelgen.expr.simplify import substitute
 from kernelgen.ir.statements import (
     BLOCK_AXES,
@@ -42,9 +43,11 @@ class GpuKernel:
     shared_bytes: int
     reuses_shared: bool  # whether some shared buffers have the same place
     is_large: bool  # whether its indices need 64 bits
+    sizes: Mapping[str, Size]  # its last parameters, by the names of the arguments
+    actual_grid: tuple[Expr, ...]  # `grid` is that of the largest sizes
 
     def launch(self, function: str, dynamic_bytes: int = 0) -> Launch:
-        return Launch(function, tuple(its.name for its in self.buffers), self.grid, self.block, dynamic_bytes)
+        return Launch(function, (*(its.name for its in self.buffers), *self.sizes), self.grid, self.block, dynamic_bytes)
 
 
 def _extent(body: Stmt, axes: Sequence[str]) -> tuple[int, int, int]:
@@ -53,7 +56,7 @@ def _extent(body: Stmt, axes: Sequence[str]) -> tuple[int, int, int]:
     return x, y, z
 
 
-def _kernel(gpu: Gpu, body: Stmt, passed: Sequence[Buffer], is_large: bool) -> GpuKernel:
+def _kernel(gpu: Gpu, body: Stmt, passed: Sequence[Buffer], is_large: bool, sizes: Mapping[str, Size]) -> GpuKernel:
     buffers = [each.buffer for each in statements(body) if isinstance(each, Allocate)]
     places = [each.value for each in statements(body) if isinstance(each, Attr) and each.key == "bytes"]
     total: int = max((place.stop for place in places), default=0)
@@ -64,7 +67,9 @@ def _kernel(gpu: Gpu, body: Stmt, passed: Sequence[Buffer], is_large: bool) -> G
             f"each thread needs {large[0].nbytes} bytes for {large[0].name}; the limit is {MAX_LOCAL_BYTES}"
         )
     grid, block = _extent(body, BLOCK_AXES), _extent(body, THREAD_AXES)
-    return GpuKernel(gpu, body, tuple(passed), grid, block, total, sum(map(len, places)) > total, is_large)
+    stops = {each.kind: each.stop for each in statements(body) if isinstance(each, For)}
+    actual, reuses_shared = tuple(stops.get(axis, const(1)) for axis in BLOCK_AXES), sum(map(len, places)) > total
+    return GpuKernel(gpu, body, tuple(passed), grid, block, total, reuses_shared, is_large, sizes, actual)
 
 
 def kernels_of(program: Program) -> tuple[list[GpuKernel], list[Buffer]]:
@@ -73,10 +78,11 @@ def kernels_of(program: Program) -> tuple[list[GpuKernel], list[Buffer]]:
     scratch, body = allocations_of(program.body)
     parts, every = parts_of(body), (*program.arguments, *scratch)
     is_large, kernels = max(buffer.size for buffer in every) > 2**30, []
+    sizes = size_arguments(program.sizes)
     for part in parts:
         used = buffers_of(part)
         passed = [buffer for buffer in every if buffer in used or (buffer in program.arguments and not parts[1:])]
-        kernels.append(_kernel(program.machine, part, passed, is_large))
+        kernels.append(_kernel(program.machine, part, passed, is_large, sizes))
     return kernels, scratch
 
 

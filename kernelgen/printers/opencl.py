@@ -15,6 +15,7 @@ barrier get_group_id get_local_id cl_khr_fp16 cl_khr_fp64
 class _OpenClWriter(SpacesWriter):
     template, reserved = "opencl.jinja", (*_RESERVED, *TYPE_NAMES)
     spaces = MappingProxyType({"global": "__global", "shared": "__local", "local": "__private"})
+    size_type = "const int "
     barrier = "barrier(CLK_LOCAL_MEM_FENCE);"
 
     def header(self) -> str:

@@ -16,6 +16,15 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class Sizing:
+    """What a kernel's run-time sizes decide, as expressions of them in Python's notation."""
+
+    grids: tuple[tuple[str, ...], ...]  # of each launch
+    scratch: Mapping[str, str]  # bytes by name
+    tiles: tuple[int, ...]  # the steps in which its loops cover the sizes
+
+
+@dataclass(frozen=True)
 class Source:
     """Generated source text, with what is needed to build and call it."""
 
@@ -24,3 +33,4 @@ class Source:
     flags: tuple[str, ...] = ()  # that the compiler needs
     launches: tuple[Launch, ...] = ()  # on a GPU, what `entry` does
     scratch: Mapping[str, int] = field(default_factory=dict)  # bytes by name
+    sizing: Sizing | None = None  # with one, `launches` and `scratch` are those of the largest sizes

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from kernelgen.compute.operator import Formula
 from kernelgen.errors import ScheduleError
-from kernelgen.expr.conditions import all_of, below
+from kernelgen.expr.conditions import all_of, below, conjuncts, in_range
 from kernelgen.expr.division import floordiv, mod, recombined
 from kernelgen.expr.facts import NO_FACTS
-from kernelgen.expr.nodes import ZERO, Buffer, Expr, Var
+from kernelgen.expr.nodes import TRUE, ZERO, Bounded, Buffer, Expr, Var, axis_of, const, length_of, sizes_in
+from kernelgen.expr.simplify import simplify, substitute
 from kernelgen.ir.statements import Slot
 
 
@@ -56,6 +57,15 @@ class Unfolded(NamedTuple):
     axes: dict[Var, Expr]
     spatial_guard: Expr  # false in the iterations that a split adds
     reduce_guard: Expr
+
+
+def without_implied(guard: Expr) -> Expr:
+    """An index that is below a run-time length is below the most that the length can be."""
+    parts = conjuncts(guard)
+    if not (moving := [part for part in parts if sizes_in(part)]):
+        return guard
+    known = NO_FACTS.assuming(all_of(moving))
+    return all_of(part for part in parts if part in moving or simplify(part, known) is not TRUE)
 
 
 @dataclass(frozen=True)
@@ -117,6 +127,37 @@ class Stage:
                 found[each.inner] = each.factor or -(-found[each.whole] // (each.parts or 1))
                 found[each.outer] = each.parts or -(-found[each.whole] // found[each.inner])
         return found
+
+    def lengths(self) -> dict[str, Expr]:
+        """Of all loops that it has or had: after how many iterations the run-time sizes leave each nothing to do."""
+        extents = self.extents()
+        found = {axis.name: length_of(axis) for axis in (*self.formula.axes, *self.formula.reduce_axes)}
+        for each in self.relations:
+            inner = extents[each.inner]
+            if isinstance(each, Fuse):
+                found[each.whole] = (found[each.outer] - 1) * inner + found[each.inner]
+            else:
+                is_moving = bool(found[each.whole].variables)
+                outer = floordiv(found[each.whole] + inner - 1, inner) if is_moving else const(extents[each.outer])
+                found[each.outer], found[each.inner] = outer, const(inner)
+        return found
+
+    def within_lengths(self, values: Mapping[Var, Expr], reduces: bool) -> Expr:
+        """That these values of its spatial axes, or of its reduction axes, are below their run-time lengths."""
+        axes = self.formula.reduce_axes if reduces else self.formula.axes
+        return all_of(below(values[axis], axis.length) for axis in axes if isinstance(axis, Bounded))
+
+    def as_axes(self) -> Unfolded:
+        """For its loops to become a formula's axes. The guards leave out what the lengths of those say."""
+        plain, lengths = self.unfold(), self.lengths()
+        loops = {name: axis_of(name, var.extent, lengths[name]) for name, var in plain.loops.items()}
+        moved: dict[Var, Expr] = {plain.loops[name]: var for name, var in loops.items() if isinstance(var, Bounded)}
+        axes = {axis: substitute(value, moved) for axis, value in plain.axes.items()}
+        known, guards = NO_FACTS.assuming(in_range(loops.values())), []
+        for reduces, guard in enumerate((plain.spatial_guard, plain.reduce_guard)):
+            guard = all_of([substitute(guard, moved), self.within_lengths(axes, bool(reduces))])
+            guards.append(simplify(without_implied(guard), known))
+        return Unfolded(loops, axes, *guards)
 
     def unfold(self, sizes: Mapping[Var, int] | None = None, prefix: str = "") -> Unfolded:
         extents = self.extents(sizes)

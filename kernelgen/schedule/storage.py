@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from kernelgen.compute.operator import Formula
 from kernelgen.errors import ScheduleError
 from kernelgen.expr.dtypes import BOOL, INDEX, identity_of, size_of
-from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, const, load
+from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, axis_of, buffer_over, const, load
 from kernelgen.expr.simplify import cast, kept_in_bounds, make, replaced, select, substitute
 from kernelgen.schedule.loops import require_unmarked
 from kernelgen.schedule.stage import Loop, Stage
@@ -18,7 +18,7 @@ def _element(buffer: Buffer, axes: Iterable[Var]) -> Load:
 
 
 def _new_buffer(state: State, name: str, dtype: str, axes: Iterable[Var]) -> Buffer:
-    return Buffer(state.new_name(name), dtype, tuple(axis.extent for axis in axes))
+    return buffer_over(state.new_name(name), dtype, list(axes))
 
 
 def _checked_scope(state: State, scope: str | None) -> str | None:
@@ -38,7 +38,7 @@ def cache_read(state: State, tensor: str, reader: str, scope: str | None = None)
     source = state.buffer(tensor)
     if source not in state[reader].formula.body.buffers:
         raise ScheduleError(f"{reader} does not read {tensor}")
-    axes = tuple(Var(f"i{at}", size) for at, size in enumerate(source.shape))
+    axes = tuple(axis_of(f"i{at}", size, source.actual_shape[at]) for at, size in enumerate(source.shape))
     copy = _new_buffer(state, f"{tensor}.copy", source.dtype, axes)
     stage = Stage.of(Formula(copy, axes, _element(source, axes)), _checked_scope(state, scope))
     state.redirect(reader, source, lambda indices: load(copy, indices))
@@ -104,14 +104,14 @@ def pack(state: State, stage: str, operand: int, scope: str | None = None, narro
 def layout(state: State, stage: str) -> None:
     """Store it in the order of its spatial loops, which become its axes. What their splits add is padding."""
     old = _require_intermediate(state, stage, "its layout is the caller's")
-    formula, unfolded = old.formula, old.unfold()
+    formula, unfolded = old.formula, old.as_axes()
     axes = tuple(unfolded.loops[loop.name] for loop in old.loops if not loop.reduces)
     body = substitute(formula.body, {axis: unfolded.axes[axis] for axis in formula.axes})
     if formula.reducer:  # with no guard left, a whole tile can stay in registers
         body = kept_in_bounds(body, unfolded.spatial_guard)
     else:
         body = select(unfolded.spatial_guard, body, const(0, body.dtype))
-    buffer = formula.buffer._replace(shape=tuple(axis.extent for axis in axes))
+    buffer = buffer_over(stage, formula.buffer.dtype, axes)
     for reader in state.readers(stage):
         state.redirect(reader.name, formula.buffer, lambda indices: load(buffer, old.fold(indices)))
     new = dataclasses.replace(formula, buffer=buffer, axes=axes, body=body)
@@ -130,7 +130,7 @@ def layout_reduction(state: State, stage: str) -> None:
     old, formula = state[stage], state[stage].formula
     if formula.reducer is None:
         raise ScheduleError(f"{stage} is not a reduction")
-    unfolded, identity = old.unfold(), const(identity_of(formula.reducer, formula.body.dtype), formula.body.dtype)
+    unfolded, identity = old.as_axes(), const(identity_of(formula.reducer, formula.body.dtype), formula.body.dtype)
     body = substitute(formula.body, {axis: unfolded.axes[axis] for axis in formula.reduce_axes})
     match body := select(unfolded.reduce_guard, body, identity):
         case Op("select", (valid, Op("mul", (a, b)), other)) if other is identity and formula.reducer == "add":
@@ -147,7 +147,7 @@ def rfactor(state: State, stage: str, loop: str) -> str:
     if not old.loop(loop).reduces or formula.reducer is None:
         raise ScheduleError(f"{loop} is not a reduction loop")
     others = [require_unmarked(state, stage, its.name) for its in old.loops if its.reduces and its.name != loop]
-    unfolded = old.unfold()
+    unfolded = old.as_axes()
     kept, rest = unfolded.loops[loop], tuple(unfolded.loops[each.name] for each in others)
     body = substitute(formula.body, {axis: unfolded.axes[axis] for axis in formula.reduce_axes})
     body = select(unfolded.reduce_guard, body, const(identity_of(formula.reducer, body.dtype), body.dtype))
