@@ -12,6 +12,7 @@ import numpy as np
 import scipy
 import threadpoolctl
 
+from farm.search.surrogate import matern
 from farm.search.surrogate.encoding import Array, Points
 
 JITTER = 2e-3  # added to the noise, so that single precision will do
@@ -51,15 +52,6 @@ def scores(times_ms: Sequence[float | None], speed_weight: float = 0) -> Array:
     return _standard(ranked + speed_weight * _standard(distinct[0] / np.maximum(times, 1e-12)))
 
 
-def _distances(a: Array, b: Array) -> Array:
-    """Times the root of three."""
-    squares = a @ (-6 * b.T)
-    squares += 3 * (a * a).sum(1)[:, None]
-    squares += 3 * (b * b).sum(1)
-    distances: Array = np.sqrt(np.maximum(squares, 0, out=squares), out=squares)
-    return distances
-
-
 @dataclass(frozen=True)
 class Covariance:
     """The hyperparameters of the Gaussian process's covariance function."""
@@ -84,7 +76,7 @@ class Covariance:
         return Points(points.inputs * scales, points.trends * math.exp(self.logs[-2] / 2), points.prior)
 
     def between(self, a: Points, b: Points) -> Array:
-        distances = _distances(a.inputs, b.inputs)
+        distances = matern.distances(a.inputs, b.inputs)
         covariance: Array = np.exp(float(self.logs[-3]) - distances)
         distances += 1
         covariance *= distances
@@ -113,15 +105,15 @@ def fit(
 
     def cost(logs: Array) -> tuple[float, Array]:
         scaled, (amplitude, slopes, noise) = inputs * np.exp(logs[:-3]), np.exp(logs[-3:])
-        distances = _distances(scaled, scaled)
+        distances = matern.distances(scaled, scaled)
         decay = amplitude * np.exp(-distances)
-        matern = decay * (1 + distances)
-        precision, log_root = inverse(matern + 1 + slopes * linear + (noise + JITTER) * np.eye(len(inputs)))
+        smooth = decay * (1 + distances)
+        precision, log_root = inverse(smooth + 1 + slopes * linear + (noise + JITTER) * np.eye(len(inputs)))
         weights = precision @ residuals
         pull = precision - np.outer(weights, weights)  # twice the gradient with respect to the covariance
         decay *= pull
-        by_relevance = 3 * ((scaled * (decay @ scaled)).sum(0) - (scaled * scaled).T @ decay.sum(1))
-        by_rest = np.array([np.vdot(pull, matern), slopes * np.vdot(pull, linear), noise * pull.trace()]) / 2
+        by_relevance = matern.relevance_gradient(scaled, decay)
+        by_rest = np.array([np.vdot(pull, smooth), slopes * np.vdot(pull, linear), noise * pull.trace()]) / 2
         surprise = (logs - expected.logs) / doubts
         value = (residuals @ weights + surprise @ surprise) / 2 + log_root
         return float(value), np.concatenate([by_relevance, by_rest]) + surprise / doubts
