@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from kernelgen.compute.operator import Formula
 from kernelgen.derive.gpu_tensor_cores import digit_loops, factors_of, tile_loops
 from kernelgen.derive.knobs import Knobs, up_to
-from kernelgen.derive.placement import fused_loops
-from kernelgen.derive.structure import cost, is_dense_along, moving, names, stride_along, tiling_of, volume
+from kernelgen.derive.placement import fused_loops, with_cheap_producers
+from kernelgen.derive.structure import aligned_run, cost, is_dense_along, moving, names, stride_along, tiling_of, volume
 from kernelgen.expr.dtypes import QUARTERS, size_of
 from kernelgen.expr.nodes import Expr, Op, Var, loads_in
 from kernelgen.expr.simplify import substitute
@@ -24,6 +24,7 @@ from kernelgen.lower.warpgroup_products import ROWS, sum_type
 from kernelgen.machine import Gpu
 from kernelgen.passes.shared_memory import TILE_ALIGNMENT
 from kernelgen.schedule.loops import bind, fuse, reorder, split, unroll, vectorize
+from kernelgen.schedule.state import State
 from kernelgen.schedule.steps import Recorder
 from kernelgen.schedule.storage import (
     cache_read,
@@ -56,16 +57,15 @@ def _is_unaligned(factor: Expr, across: Sequence[Var], depth: Sequence[Var]) -> 
     return False
 
 
-def warpgroup_type(formula: Formula, gpu: Gpu, allows_tf32: bool) -> str | None:
-    """That of an operand, if this rule takes the sum."""
-    if not gpu.has_warpgroups or not (factors := factors_of(formula)):
-        return None
+def suits_warpgroups(state: State, gpu: Gpu, stage: str) -> bool:
+    """Whether this rule takes the contraction. It is asked before any step that depends on the config."""
+    formula = with_cheap_producers(state, stage)
+    if not gpu.has_warpgroups or state.operator.sizes or not (factors := factors_of(formula)):
+        return False
     a, b = (narrowed(each) or each for each in factors)
     (rows, columns), depth = tiling_of(formula), moving(formula.reduce_axes)
-    if sum_type(a.dtype, b.dtype, allows_tf32) != factors[0].dtype:
-        return None
     is_unaligned = any(_is_unaligned(its, columns if its.variables.isdisjoint(rows) else rows, depth) for its in (a, b))
-    return None if is_unaligned else a.dtype
+    return sum_type(a.dtype, b.dtype, state.operator.allows_tf32) == factors[0].dtype and not is_unaligned
 
 
 @dataclass
@@ -200,10 +200,11 @@ def _gather(do: Recorder, packed: str, across: Var, depth: Var) -> list[str]:
     formula = do.state[packed].formula
     others = names(axis for axis in formula.axes if axis not in (across, depth))
     piece, lane = do(split, packed, depth.name, GRANULE // size_of(formula.buffer.dtype))
-    order = [across.name, piece] if is_dense_along(formula.body, [depth]) else [piece, across.name]
+    is_wide = aligned_run(formula.body, [depth]) > 1
+    order = [across.name, piece] if is_wide or is_dense_along(formula.body, [depth]) else [piece, across.name]
     do(reorder, packed, *others, *order, lane)
     turn, thread = do(split, packed, do(fuse, packed, *order), WARPGROUP)
-    do(unroll, packed, turn, 2)
+    do(unroll, packed, turn, 8 if is_wide else 2)
     do(bind, packed, thread, "threadIdx.x")
     do(vectorize, packed, lane)
     return others
@@ -244,7 +245,9 @@ def _operands(do: Recorder, knobs: Knobs, tile: str, turn: str) -> None:
             _store_as(do, packed, across.name, formula.reduce_axes[-1].name)
             others = _gather(do, packed, across, formula.reduce_axes[-1])
             nbytes, reads = do.state.buffer(packed).nbytes, (left if across is row else top).extent
-            name, is_usual = "PACK_ROWS" if across is row else "PACK_COLUMNS", reads > 1 and nbytes <= _USUAL_PACKED_BYTES
+            is_slow = aligned_run(do.state[packed].formula.body, formula.reduce_axes[-1:]) == 1
+            name = "PACK_ROWS" if across is row else "PACK_COLUMNS"
+            is_usual = is_slow and reads > 1 and nbytes <= _USUAL_PACKED_BYTES
             is_copy = nbytes <= _MOST_PACKED_BYTES and (not has_copy or knobs.flag(name, is_usual))
             if is_copy:
                 if others:
@@ -258,8 +261,9 @@ def _operands(do: Recorder, knobs: Knobs, tile: str, turn: str) -> None:
         do(compute_at, packed, tile, turn)
 
 
-def schedule_warpgroups(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, tile: str, dtype: str) -> None:
+def schedule_warpgroups(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, tile: str) -> None:
     state, formula = do.state, do.state[tile].formula
+    dtype = (narrowed(factor := operands(formula)[0]) or factor).dtype
     places = [[moving(formula.axes).index(axis) for axis in its] for its in tiling_of(formula)]
     sizes = _sizes(knobs, gpu, formula, state[head].formula, dtype)
     thread = _epilogue(do, knobs, gpu, head, places, sizes)

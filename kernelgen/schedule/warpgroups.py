@@ -14,6 +14,8 @@ MAX_SLOTS, MAX_CLUSTER = 16, 8
 def _require_warpgroups(state: State) -> None:
     if not isinstance(state.machine, Gpu) or not state.machine.has_warpgroups:
         raise ScheduleError("only CUDA on sm_90 has this step")
+    if state.operator.sizes:
+        raise ScheduleError("this step needs sizes that are known at compile time")
 
 
 def ring(state: State, stage: str, loop: str, slots: int) -> None:
