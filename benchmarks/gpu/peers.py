@@ -78,7 +78,10 @@ def _side_by_side(tuned: Tuned, peers_of: Peers) -> dict[str, float]:
 def _figures(times: dict[str, float], peer: str, target: float) -> dict[str, Any]:
     if peer not in times:
         return {"side_by_side_ms": times["ours"], peer.lower(): NO_TORCH}
-    ratio, others = times[peer] / times["ours"], {f"{name.lower()}_ms": ms for name, ms in times.items() if name != "ours"}
+    ratio, others = (
+        times[peer] / times["ours"],
+        {f"{name.lower()}_ms": ms for name, ms in times.items() if name != "ours"},
+    )
     return {"side_by_side_ms": times["ours"], **others, **judged(f"speed over {peer}", ratio, ratio >= target, target)}
 
 

@@ -1,10 +1,12 @@
-"""Reads the machine code of the float16 GEMM at 4096³ for sm_90, beside Triton's. It needs no GPU, and times nothing."""
+"""Reads the machine code of the float16 GEMM at 4096³ for sm_90, beside Triton's. It needs no GPU."""
 
 import collections
 import re
 import subprocess
 from collections.abc import Mapping
 from typing import Any
+
+from tests.corpus.triton_matmuls import Matmul
 
 from benchmarks.measuring import new_folder
 from benchmarks.report import benchmark, targets
@@ -15,7 +17,6 @@ from kernelgen import library
 from kernelgen.compiler import source_of
 from kernelgen.compute.tracing import trace
 from kernelgen.derive.space import derive_schedule, derive_space
-from tests.corpus.triton_matmuls import Matmul
 from tests.fuzz.products import gpu_of
 from tests.fuzz.running import ptx_of
 
@@ -53,7 +54,9 @@ def _per_product(cubin: bytes, warps: int) -> tuple[float, float]:
 
 
 def _compare(config: Mapping[str, Any]) -> None:
-    source = source_of(derive_schedule(trace(library.matmul(SIDE, SIDE, SIDE, "float16")), gpu_of(90), config).state, "gemm")
+    source = source_of(
+        derive_schedule(trace(library.matmul(SIDE, SIDE, SIDE, "float16")), gpu_of(90), config).state, "gemm"
+    )
     cubin, log = _assembled(ptx_of(source, 90))
     products, copies = innermost_loop(cubin, "HGMMA"), innermost_loop(cubin, "UTMALDG")
     print(assignments(config), *re.findall(r"Used (\d+ registers)", log), sep="\n  ")
@@ -66,9 +69,13 @@ def _compare(config: Mapping[str, Any]) -> None:
     for style, is_specialised in _TRITONS:
         warps, stages = 4 if is_specialised else 4 * groups, min(config["STAGES"], 4)
         if not is_specialised or groups == 2:
-            product = Matmul(style, ("float16", "float32"), (SIDE, SIDE, SIDE), tile, warps, stages, False, is_specialised)
+            product = Matmul(
+                style, ("float16", "float32"), (SIDE, SIDE, SIDE), tile, warps, stages, False, is_specialised
+            )
             theirs.append(_per_product(product.compiled().asm["cubin"], 4 * groups))
-            print(f"  Triton with {style}{', warp-specialised' * is_specialised}: {theirs[-1][0]:.2f}, {theirs[-1][1]:.2f}")
+            print(
+                f"  Triton with {style}{', warp-specialised' * is_specialised}: {theirs[-1][0]:.2f}, {theirs[-1][1]:.2f}"
+            )
     for at, (what, ours) in enumerate(zip(("", ", with the producer's"), _per_product(cubin, 4 * groups), strict=True)):
         targets.at_most(f"  instructions for each HGMMA{what}", ours, round(min(each[at] for each in theirs), 4))
 

@@ -57,7 +57,7 @@ def _source(plan: Plan, piece: Piece, name: str, machine: Machine, config: Mappi
 def _precompiled(plan: Plan, code: Code, sources: Sources, entry: str, args: tuple[Arg, ...]) -> Code:
     """With its PTX and its cubin. A user's function gets the name that it has in those."""
     first = code.launches[0]
-    given = (*(arg.name for arg in args), *tensor_maps_of(first))
+    given: tuple[kernel.Argument, ...] = (*(arg.name for arg in args), *tensor_maps_of(first))
     launch = kernel.Launch("", entry, given, Geometry(first.grid, first.block))
     job = BuildJob(plan.target.name, "", plan.device.arch, "", sources, (launch,), {}, args, 0)
     with tempfile.TemporaryDirectory() as folder:
@@ -92,7 +92,9 @@ def generated_code(plan: Plan, piece: Piece) -> Code:
         # Only one of the two runs, so they share their scratch memory.
         names = dict.fromkeys([*code.scratch, *portable.scratch])
         scratch = {name: max(each.scratch.get(name, 0) for each in (code, portable)) for name in names}
-        return dataclasses.replace(code, files={**code.files, **portable.files}, scratch=scratch, text=b"", portable=portable)
+        return dataclasses.replace(
+            code, files={**code.files, **portable.files}, scratch=scratch, text=b"", portable=portable
+        )
     except (ScheduleError, CandidateError) as error:
         raise FarmError(f"cannot be built for {plan.target.name}: {error}") from None
 

@@ -70,7 +70,11 @@ class Problem:
     def method(self) -> Method:
         """The kernel's, with a generated operator's own tolerance unless the spec sets one."""
         method = self.kernel.method
-        return dataclasses.replace(method, rtol=self._generated.rtol) if self._generated and method.rtol is None else method
+        return (
+            dataclasses.replace(method, rtol=self._generated.rtol)
+            if self._generated and method.rtol is None
+            else method
+        )
 
     @property
     def data_source(self) -> DataSource:

@@ -93,7 +93,9 @@ def values_of(expr: Expr, points: Mapping[Var, Array], tensors: Mapping[str, Arr
                 clipped = (np.clip(at, 0, size - 1) for at, size in zip(args, node.buffer.shape, strict=False))
                 value = tensors[node.buffer.name][tuple(clipped)]
             case Op("cast") if node.dtype in QUARTERS:
-                value = np.asarray(np.clip(args[0], -_LARGEST[node.dtype], _LARGEST[node.dtype])).astype(dtype_named(node.dtype))
+                value = np.asarray(np.clip(args[0], -_LARGEST[node.dtype], _LARGEST[node.dtype])).astype(
+                    dtype_named(node.dtype)
+                )
             case Op("cast"):
                 value = np.asarray(args[0]).astype(dtype_named(node.dtype))
             case Op("and" | "or" | "min" | "max"):

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from kernelgen.compute.definition import Read
 from kernelgen.errors import DefinitionError
 from kernelgen.expr import simplify
-from kernelgen.expr.dtypes import BOOL, FLOATS, NARROW_FLOATS, INDEX, INTEGERS, integer_range, is_integer
+from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, INTEGERS, NARROW_FLOATS, integer_range, is_integer
 from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.nodes import Const, Expr, Load, const, sizes_in
 

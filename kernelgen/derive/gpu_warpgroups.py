@@ -98,7 +98,9 @@ def _usual_tile(height: int, width: int, batches: int, most_sums: int, gpu: Gpu,
     widest = min(256, 2 * most_sums)
     tiles = [(rows, columns) for rows in (ROWS, 2 * ROWS) for columns in up_to(width, (16, 32, 64, 128, 256))]
     fitting = [each for each in tiles if each[1] <= widest]
-    return min([each for each in fitting if not is_heavy or math.prod(each) <= WARPGROUP * min(128, most_sums)], key=time)
+    return min(
+        [each for each in fitting if not is_heavy or math.prod(each) <= WARPGROUP * min(128, most_sums)], key=time
+    )
 
 
 def _depths(formula: Formula, size: int) -> list[int]:
@@ -156,7 +158,7 @@ def _persist(do: Recorder, knobs: Knobs, gpu: Gpu, head: str, tiles: Sequence[st
     tall, wide = (do.state[head].extents()[loop] for loop in (top, left))
     is_busy = math.prod(do.state[head].extents()[loop] for loop in tiles) >= gpu.multiprocessors
     side = knobs.choose("CLUSTER", "rows" if is_busy else "none", ("none", "rows", "columns"))
-    ranks = []
+    ranks: list[str] = []
     if side == "rows" and tall % 2 == 0:
         (top, *ranks), tall = do(split, head, top, 2), tall // 2
     elif side == "columns" and wide % 2 == 0:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from kernelgen.expr.conditions import all_of, any_of, at_most, below, equal, in_range, negation, within
 from kernelgen.expr.division import floordiv, mod, recombined
-from kernelgen.expr.dtypes import BOOL, NARROW_FLOATS, INDEX, INTEGERS, integer_range
+from kernelgen.expr.dtypes import BOOL, INDEX, INTEGERS, NARROW_FLOATS, integer_range
 from kernelgen.expr.facts import NO_FACTS, Facts
 from kernelgen.expr.nodes import (
     FALSE,
@@ -60,7 +60,12 @@ def cast(value: Expr, dtype: str) -> Expr:
         return value
     if isinstance(value, Op) and value.name == "cast" and dtype == value.args[0].dtype and dtype in NARROW_FLOATS:
         return value.args[0]
-    if isinstance(value, Op) and value.name == "select" and value.args[2] is const(0, value.dtype) and dtype in NARROW_FLOATS:
+    if (
+        isinstance(value, Op)
+        and value.name == "select"
+        and value.args[2] is const(0, value.dtype)
+        and dtype in NARROW_FLOATS
+    ):
         return select(value.args[0], cast(value.args[1], dtype), const(0, dtype))
     if value.dtype == BOOL:
         return select(value, cast(const(1), dtype), cast(const(0), dtype))

@@ -48,7 +48,9 @@ def check_loops(state: State, stage: Stage, outer: Sequence[Level], own: Sequenc
         if stage.tensorized and at > stage.place_of(stage.tensorized) and guests:
             raise ScheduleError(f"{what} runs on tensor cores, so nothing can be computed at it")
         if (loop.ring or loop.alternates) and (loop.kind != "serial" or loop.slots or (loop.ring and loop.alternates)):
-            raise ScheduleError(f"{what} {'has a ring' if loop.ring else 'alternates'}, so it must be a plain serial loop")
+            raise ScheduleError(
+                f"{what} {'has a ring' if loop.ring else 'alternates'}, so it must be a plain serial loop"
+            )
         if stage.is_tensor_copy and guests:
             raise ScheduleError(f"{what} is part of a tensor copy, so nothing can be computed at it")
         if loop.prefetched and (loop.slots or loop.kind == "vector"):

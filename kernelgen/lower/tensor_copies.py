@@ -75,7 +75,9 @@ def box_of(value: Expr, row: Var, column: Var, places: Mapping[Var, Expr] | None
     if len(dimensions) > MAX_RANK or not is_multiple(corner[0], GRANULE // size):
         raise ScheduleError(f"a box has up to {MAX_RANK} dimensions, and starts at a multiple of {GRANULE} bytes")
     indices = [substitute(each.at, places or {}) for each in dimensions]
-    sizes = tuple(max(1, min(its.extent, wanted.bounds(at).high + 1)) for its, at in zip(dimensions, indices, strict=True))
+    sizes = tuple(
+        max(1, min(its.extent, wanted.bounds(at).high + 1)) for its, at in zip(dimensions, indices, strict=True)
+    )
     inside = within(value.buffer._replace(shape=sizes), indices)
     known = Facts().assuming(inside)
     if any(part not in conjuncts(inside) and simplify(part, known) is not TRUE for part in conjuncts(guard)):

@@ -31,7 +31,9 @@ class TileStores:
         inner = [level.var for level in nest.own[self.at + 1 :]]
         threads = {level.loop.kind: level.var for level in nest.own[: self.at + 1] if level.loop.kind in THREAD_AXES}
         thread, group = threads.get(THREAD_AXES[0]), threads.get(THREAD_AXES[1], Var("group", 1))
-        is_tile = [var.extent for var in inner[1:]] == [2, 2] and 8 * inner[0].extent * size_of(target.dtype) in ROW_BYTES
+        is_tile = [var.extent for var in inner[1:]] == [2, 2] and 8 * inner[0].extent * size_of(
+            target.dtype
+        ) in ROW_BYTES
         if not is_tile or not thread or thread.extent % WARP or len(threads) != len(nest.threads) or nest.outer:
             raise ScheduleError(
                 f"{name} cannot store tiles: it must be a kernel's last stage, with whole warps on {THREAD_AXES[0]} "
@@ -87,4 +89,6 @@ class TileStores:
 
     def around_stage(self, loops: Stmt) -> Stmt:
         drained = [self._by_first_lane(Call("await_tile_stores"))] * bool(self._box)
-        return allocating([self._tiles, self._turn.buffer], seq([Store(self._turn, const(0, "int32")), loops, *drained]))
+        return allocating(
+            [self._tiles, self._turn.buffer], seq([Store(self._turn, const(0, "int32")), loops, *drained])
+        )

@@ -108,7 +108,9 @@ class _Specializer:
             raise ScheduleError("no shared stage is computed at the loop that has the ring")
         for fill in fills:
             made = _allocated(fill, "local")
-            if read := [its for its in buffers_of(fill) if its.scope != "global" and its.name != fill.name and its not in made]:
+            if read := [
+                its for its in buffers_of(fill) if its.scope != "global" and its.name != fill.name and its not in made
+            ]:
                 raise ScheduleError(f"{fill.name} is filled by the producer, which does not have {min(read).name}")
         staged = [each for each in _allocated(self._body, "shared") if each.name not in self._tiles]
         if [each for each in staged if not each.name.endswith(".tiles")] or _calls(self._body, "all_"):
@@ -117,7 +119,11 @@ class _Specializer:
             raise ScheduleError(f"the producer is one warpgroup, so the stages of a ring cannot use {THREAD_AXES[1]}")
         if self._waves:
             within = self._path[self._path.index(self._turns or NOTHING) :]
-            if self._group.extent > 1 or self._waves.start is not ZERO or sum(isinstance(its, For) for its in within) > 1:
+            if (
+                self._group.extent > 1
+                or self._waves.start is not ZERO
+                or sum(isinstance(its, For) for its in within) > 1
+            ):
                 raise ScheduleError(
                     f"to alternate, a loop must be the last around the ring's, in a kernel without {THREAD_AXES[1]}"
                 )
@@ -151,7 +157,9 @@ class _Specializer:
         ring, loop = self._ring, self._loop_around(self._marked)
         buffers, work = allocations_of(self._in_slot(self._work))
         *products, last = parts_of(work) or [NOTHING]
-        is_open = isinstance(last, Call) and last.name == "await_products" and _calls(seq(products[:1]), "begin_products")
+        is_open = (
+            isinstance(last, Call) and last.name == "await_products" and _calls(seq(products[:1]), "begin_products")
+        )
         if not (loop and is_open and ring.slots > 1 and not buffers) or not isinstance(last, Call):
             steps = [ring.wait(FULL), allocating(buffers, work), Call("warp_barrier"), ring.release(SLOT)]
             return self._marked, seq([*steps, ring.advance()])
@@ -178,7 +186,10 @@ class _Specializer:
         if loops and any(loops[0].var in each.variables for each in tests):
             raise ScheduleError("to alternate, the ring's loop must have no guard")
         parity = mod(floordiv(waves.var, 2) + own + 1, 2)
-        mine = [Call("await_mbarrier", (ring.barrier(TURN, own), parity)), self._handing_over(_replaced(turns.body, old, new))]
+        mine = [
+            Call("await_mbarrier", (ring.barrier(TURN, own), parity)),
+            self._handing_over(_replaced(turns.body, old, new)),
+        ]
         return If(equal(mod(waves.var, 2), own), seq(mine), when(all_of(tests), ring.skip(count)))
 
     def _consumer(self) -> Stmt:
@@ -227,7 +238,8 @@ def _without(statement: Stmt, buffers: Sequence[Buffer]) -> Stmt:
 
 
 def _specialized(kernel: For, most_threads: int) -> Stmt:
-    axes, body = dict[str, For](), kernel
+    axes: dict[str, For] = {}
+    body: Stmt = kernel
     while isinstance(body, For) and body.kind in GPU_AXES:
         axes[body.kind], body = body, body.body
     if not (paths := list(paths_to(body, _is_marked("ring")))):
@@ -243,7 +255,9 @@ def _specialized(kernel: For, most_threads: int) -> Stmt:
     specializer = _Specializer(body, paths[0], thread, group)
     if (threads := WARPGROUP * specializer.warpgroup.extent) > most_threads:
         raise ScheduleError(f"with its producer a block has {threads} threads; the limit is {most_threads}")
-    whole: Stmt = loop_over(thread, loop_over(specializer.warpgroup, specializer.body(), THREAD_AXES[1]), THREAD_AXES[0])
+    whole: Stmt = loop_over(
+        thread, loop_over(specializer.warpgroup, specializer.body(), THREAD_AXES[1]), THREAD_AXES[0]
+    )
     for axis in reversed([axis for axis in axes if axis in BLOCK_AXES]):
         whole = dataclasses.replace(axes[axis], body=whole)
     return tidied(whole, Facts())
@@ -254,6 +268,10 @@ def specialize_warpgroups(program: Program) -> Program:
 
     def visit(statement: Stmt) -> Stmt:
         is_kernel = isinstance(statement, For) and statement.kind in GPU_AXES
-        return _specialized(statement, most_threads) if is_kernel and isinstance(statement, For) else map_children(statement, visit)
+        return (
+            _specialized(statement, most_threads)
+            if is_kernel and isinstance(statement, For)
+            else map_children(statement, visit)
+        )
 
     return program.with_body(visit(program.body))

@@ -3,7 +3,7 @@
 from abc import ABC
 
 from kernelgen.expr.conditions import all_of, conjuncts, excess
-from kernelgen.expr.dtypes import BOOL, FLOATS, NARROW_FLOATS, INDEX
+from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, NARROW_FLOATS
 from kernelgen.expr.nodes import TRUE, Const, Expr, Lane, Load, Op, Sum, Var, const, separate, stride_of, sum_text
 from kernelgen.expr.simplify import maximum, minimum, substitute
 from kernelgen.printers.prelude import Kind
@@ -73,7 +73,9 @@ class VectorWriter(Writer, ABC):
             case "cast", (source,) if {node.dtype, source.dtype}.isdisjoint(NARROW_FLOATS):
                 return f"__builtin_convertvector({of(source)}, {kind})"
             case "cast", (source,):
-                return f"{kind('narrow') if node.dtype in NARROW_FLOATS else kind.of(source.dtype)('widen')}({of(source)})"
+                return (
+                    f"{kind('narrow') if node.dtype in NARROW_FLOATS else kind.of(source.dtype)('widen')}({of(source)})"
+                )
             case ("add", (c, Op("mul", (a, b)) as product)) | ("add", (Op("mul", (a, b)) as product, c)) if (
                 node.dtype in FLOATS and product.lanes > 1 and not self.is_shared(product)
             ):

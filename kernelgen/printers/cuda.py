@@ -62,7 +62,9 @@ class _CudaWriter(GpuWriter):
     def attributes(self) -> str:
         """With a ring, one block has a multiprocessor's registers, which its warpgroups may share out anew."""
         bounds = f"__launch_bounds__({math.prod(self.kernel.block)}{', 1' * self.has_ring})"
-        blocks = tuple(its if axis == self.cluster_axis else 1 for axis, its in zip(BLOCK_AXES, self.kernel.grid, strict=True))
+        blocks = tuple(
+            its if axis == self.cluster_axis else 1 for axis, its in zip(BLOCK_AXES, self.kernel.grid, strict=True)
+        )
         return bounds + f" __cluster_dims__{blocks}" * bool(self.cluster_axis)
 
     def array(self, buffer: Buffer, name: str) -> str:
@@ -131,7 +133,14 @@ def _parameters(buffers: Sequence[Buffer], sizes: Sequence[Var], body: Stmt, nam
     return [*pointers, *(f"int {names.of(size, size.name)}" for size in sizes)]
 
 
-def _host(prelude: Prelude, entry: str, program: Program, scratch: Sequence[Buffer], launches: Sequence[Launch], grids: Sequence[Sequence[Expr]]) -> list[str]:
+def _host(
+    prelude: Prelude,
+    entry: str,
+    program: Program,
+    scratch: Sequence[Buffer],
+    launches: Sequence[Launch],
+    grids: Sequence[Sequence[Expr]],
+) -> list[str]:
     names = Names(entry, *(launch.function for launch in launches))
     parameters = [*_parameters(program.arguments, program.sizes, program.body, names, ""), "cudaStream_t stream"]
     called = {buffer.name: names.of(buffer, buffer.name) for buffer in (*program.arguments, *scratch)}
@@ -143,7 +152,8 @@ def _host(prelude: Prelude, entry: str, program: Program, scratch: Sequence[Buff
     body = ["cudaError_t status = cudaSuccess;"]
     body += [f"{scalar_type(its.dtype)} *{called[its.name]} = nullptr;" for its in scratch]
     body += [
-        f"if (!status) status = cudaMallocAsync((void **)&{called[its.name]}, {text(bytes_of(its))}, stream);" for its in scratch
+        f"if (!status) status = cudaMallocAsync((void **)&{called[its.name]}, {text(bytes_of(its))}, stream);"
+        for its in scratch
     ]
     for launch, grid in zip(launches, grids, strict=True):
         if launch.shared_bytes:
@@ -157,9 +167,7 @@ def _host(prelude: Prelude, entry: str, program: Program, scratch: Sequence[Buff
             body.append(f"kg_tensor_map {variable};")
             body.append(f"if (!status) status = {encoding(prelude, described, variable, called[described.tensor])};")
         geometry = f"dim3({', '.join(map(text, grid))}), dim3{launch.block}, {launch.shared_bytes}, stream"
-        body.append(
-            f"if (!status) {launch.function}<<<{geometry}>>>({', '.join(given)});"
-        )
+        body.append(f"if (!status) {launch.function}<<<{geometry}>>>({', '.join(given)});")
         body.append("if (!status) status = cudaGetLastError();")
     body += [f"if ({called[its.name]}) cudaFreeAsync({called[its.name]}, stream);" for its in scratch]
     header = f'extern "C" cudaError_t {entry}({", ".join(parameters)}) {{'

@@ -54,7 +54,10 @@ class WarpgroupCalls:
     def _descriptor(self, node: Op) -> str:
         """The buffer's, plus the element's offset in units of 16 bytes, which is all that a loop changes."""
         element, (leading, stride, mode) = _target(node.args[0]), map(_number, node.args[1:])
-        start, offset = self._shared(load(element.buffer, [0])), floordiv(element.indices[0], 16 // size_of(element.dtype))
+        start, offset = (
+            self._shared(load(element.buffer, [0])),
+            floordiv(element.indices[0], 16 // size_of(element.dtype)),
+        )
         return f"{self._need('descriptor')}<{leading}, {stride}, {mode}>({start}, {self._writer.value(offset)})"
 
     def _value(self, node: Expr) -> str:
@@ -80,7 +83,9 @@ class WarpgroupCalls:
         types = [PTX_TYPES[_target(each.children[0]).dtype] for each in (a, b)]
         columns, *turned = map(_number, form)
         name = f"kg_wgmma_{columns}_{'_'.join(kind + 't' * its for kind, its in zip(types, turned, strict=True))}"
-        self._line(self._need("wgmma", name, columns, *types, *turned), [a, b, adds], [self._writer.address(call.writes[0])])
+        self._line(
+            self._need("wgmma", name, columns, *types, *turned), [a, b, adds], [self._writer.address(call.writes[0])]
+        )
 
     def call(self, call: Call) -> None:
         match call.name, call.args:
@@ -90,7 +95,9 @@ class WarpgroupCalls:
                 self._need("tensor_map")
                 name = f"kg_{'load' if blocks is ZERO else 'multicast'}_tile_{len(corner)}d"
                 given = [described, barrier, *corner, *[blocks] * (blocks is not ZERO)]
-                self._line(self._need(call.name, name, len(corner), blocks is not ZERO), given, [self._shared(call.writes[0])])
+                self._line(
+                    self._need(call.name, name, len(corner), blocks is not ZERO), given, [self._shared(call.writes[0])]
+                )
             case "store_tile", (_, _, *corner):
                 self._need("tensor_map")
                 self._line(self._need(call.name, f"kg_store_tile_{len(corner)}d", len(corner)), call.args)

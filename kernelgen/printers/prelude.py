@@ -66,7 +66,10 @@ class Kind:
         dropped, exponent = 23 - kept, 24 - bias - kept
         words = {"offset": (127 - bias << 23) - (1 << dropped - 1) + 1, "least_normal": 128 - bias << 23}
         words |= {"rounder_bits": 127 + exponent << 23, "largest": largest}
-        return {name: hex(its) for name, its in words.items()} | {"dropped": str(dropped), "rounder": f"{2.0**exponent}f"}
+        return {name: hex(its) for name, its in words.items()} | {
+            "dropped": str(dropped),
+            "rounder": f"{2.0**exponent}f",
+        }
 
     @property
     def mask(self) -> "Kind":

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
-from kernelgen.expr.dtypes import BOOL, FLOATS, NARROW_FLOATS, INDEX, INTEGERS, size_of
+from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, INTEGERS, NARROW_FLOATS, size_of
 from kernelgen.expr.nodes import TRUE, Buffer, Const, Expr, Load, Op, Sum, Var, sum_text, walk
 from kernelgen.ir.statements import NOTHING, Allocate, Attr, Block, Call, For, If, Seq, Stmt, Store
 from kernelgen.ir.walk import expressions

@@ -12,7 +12,10 @@ MAX_STAGES = 8  # of a pipeline
 
 
 def require_unmarked(state: State, stage: str, name: str) -> Loop:
-    if not (loop := state[stage].loop(name)).is_plain or name in (state[stage].tensorized, state[stage].stores_tiles_at):
+    if not (loop := state[stage].loop(name)).is_plain or name in (
+        state[stage].tensorized,
+        state[stage].stores_tiles_at,
+    ):
         raise ScheduleError(f"the loop {name} is marked already; reshape loops first, and mark them afterwards")
     if guests := state.guests(stage, name):
         raise ScheduleError(f"{guests[0].name} is computed at the loop {name}; reshape loops before compute_at")

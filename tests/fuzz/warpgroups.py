@@ -56,7 +56,7 @@ class _Products:
         (a, m, left), (b, n, right) = self._matrix("a", self._dtype, batch), self._matrix("b", self._other)
         bias, residual = self._input("bias", n, dtype=self._wide), self._input("residual", batch, m, n)
         result = self._choose([self._wide, self._dtype, "float64" if "float" in self._dtype else "int16"])
-        activation = self._choose([lambda x: kg.maximum(x, 0), lambda x: kg.where(x < 0, x, 3 * x - 1)])
+        activation: Callable[[Any], Any] = self._choose([lambda x: kg.maximum(x, 0), lambda x: kg.where(x < 0, x, 3 * x - 1)])
 
         def element(h: Any, i: Any, j: Any) -> Any:
             total = self._sum(left(i, k, h), right(j, k), k) + bias[j] + kg.cast(residual[h, i, j], self._wide)
@@ -77,7 +77,7 @@ class _Products:
         top, left = self._choose([0, 3]), self._choose([0, 1, 16])
         a, b = self._input("a", m + 5, self._depth + 32), self._input("b", n, self._depth)
         picks = kg.placeholder((n,), "int32", name="picks", range=(0, n - 1))
-        right = self._choose(
+        right: Callable[[Any], Any] = self._choose(
             [
                 lambda j: b[picks[j] % n, k],
                 lambda j: kg.where(j >= 1, b[j - 1, k], 0),
@@ -106,7 +106,9 @@ def random_warpgroup_product(generator: random.Random, seed: int) -> tuple[Opera
     operator = trace(getattr(_Products(generator, dtype), KINDS[seed % len(KINDS)])())
     gpu = dataclasses.replace(gpu_of(90), multiprocessors=generator.choice([1, 2, 2, 4, 132]))
     arguments = tuple(
-        each if each.is_output or each.range else dataclasses.replace(each, values=_WHOLE[2 * (each.dtype == "uint8") :])
+        each
+        if each.is_output or each.range
+        else dataclasses.replace(each, values=_WHOLE[2 * (each.dtype == "uint8") :])
         for each in operator.arguments
     )
     return dataclasses.replace(operator, arguments=arguments, allows_tf32=dtype == "float32"), gpu

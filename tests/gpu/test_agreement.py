@@ -87,7 +87,9 @@ def test_generated_kernels_agree_with_the_evaluator(name, shape):
         assert objections(rig, some_builds(rig, 8)) == []
 
 
-@pytest.mark.parametrize(("op", "dtype"), share(itertools.product(_ALIGNED, ["bfloat16", "int8", *QUARTERS, "float32"])))
+@pytest.mark.parametrize(
+    ("op", "dtype"), share(itertools.product(_ALIGNED, ["bfloat16", "int8", *QUARTERS, "float32"]))
+)
 def test_each_type_of_product_agrees_with_the_evaluator(project, op, dtype):
     keys = {"name": op, "target": "cuda", "op": op, "dtype": dtype, "tf32": dtype == "float32"}
     with Rig(project.write("spec.toml", toml(keys | {"shapes": [_ALIGNED[op]]}))) as rig:

@@ -123,7 +123,11 @@ def test_casts_of_8_bit_floats_round_to_the_nearest_and_saturate(machine):
             tensors += [x, kg.compute(x.shape, lambda i, x=x, to=to: kg.cast(x[i], to), name=result + dtype)]
     operator = trace(tensors)
     source = source_of(derive_schedule(operator, machine, {}).state, "kernel")
-    found = running.run_cuda(source, operator, inputs, 80)[0] if source.launches else running.run_c(source, operator, inputs)
+    found = (
+        running.run_cuda(source, operator, inputs, 80)[0]
+        if source.launches
+        else running.run_c(source, operator, inputs)
+    )
     for name, values in expected.items():
         np.testing.assert_array_equal(found[name].astype(np.float32), values.astype(np.float32), name)
     running.require_agreement(operator, inputs, found)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import gc
 from collections.abc import Iterator, Mapping
-from typing import cast
+from typing import Any, cast
 
 from farm.records.candidate import Config
 from farm.records.job import BuildJob, Recipe, Sources
@@ -27,7 +27,7 @@ def machine_of(language: str | None, limits: Mapping[str, int], threads: int) ->
     assert language is not None
     if language == "c":
         return Cpu(**limits, threads=threads)
-    sizes = {name: limits[name] for name in ("multiprocessors", "max_threads", "shared_bytes", "l2_bytes")}
+    sizes: dict[str, Any] = {key: limits[key] for key in ("multiprocessors", "max_threads", "shared_bytes", "l2_bytes")}
     return Gpu(limits.get("capability", 0), **sizes, language=language, has_float64=bool(limits.get("float64", True)))
 
 
@@ -57,7 +57,12 @@ def tensor_maps_of(launch: GeneratedLaunch) -> list[TensorMap]:
 
 def launches_of(source: Source, module: str) -> tuple[Launch, ...]:
     return tuple(
-        Launch(module, its.function, (*its.arguments, *tensor_maps_of(its)), Geometry(its.grid, its.block, its.shared_bytes))
+        Launch(
+            module,
+            its.function,
+            (*its.arguments, *tensor_maps_of(its)),
+            Geometry(its.grid, its.block, its.shared_bytes),
+        )
         for its in source.launches
     )
 

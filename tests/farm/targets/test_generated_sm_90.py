@@ -22,7 +22,9 @@ def run_on(project, gpu, **environment):
 
 def test_a_tf32_product_is_tuned_within_its_own_tolerance_and_exported(project, farm_here):
     keys = {"name": "product", "op": "matmul", "tf32": True, "shapes": [{"M": 70, "N": 24, "K": 72}]}
-    assert "only cuda kernels take it" in farm_here("tune", project.write("c.toml", toml(keys | {"target": "c"})), status=2)
+    assert "only cuda kernels take it" in farm_here(
+        "tune", project.write("c.toml", toml(keys | {"target": "c"})), status=2
+    )
     spec = project.write("spec.toml", toml(keys | {"target": "cuda", "transforms": False}))
     farm.tune(spec, trials=2, seed=0, device="emulator:sm_90", db=project.folder / "farm.db")
     farm_here("export", "product", "--to", "out", "--allow-estimated")
@@ -40,7 +42,9 @@ def test_a_model_for_sm_90_runs_wgmma_there_and_mma_on_a_later_gpu(project, farm
     monkeypatch.setattr(toolchain, "build", kept)
     net, generator = networks.Net(), np.random.default_rng(0)
     x, w = (generator.integers(-3, 4, shape).astype(np.float16) for shape in ((40, 48), (48, 24)))
-    path = net.save(project.folder / "net.onnx", net.op("Relu", net.op("MatMul", net.input("x", x.shape, "float16"), w)))
+    path = net.save(
+        project.folder / "net.onnx", net.op("Relu", net.op("MatMul", net.input("x", x.shape, "float16"), w))
+    )
     farm_here("compile", path, "--to", "out", "--target", "cuda", "--device", "emulator:sm_90")
     np.savez(project.folder / "given.npz", x)
     for gpu, is_portable in ((H100, False), ("Stand-in 5090:sm_120", True)):
