@@ -24,9 +24,9 @@ CONFIGS = [
 ]
 
 
-@triton.autotune(CONFIGS, key=["M", "N", "K"])  # type: ignore[untyped-decorator]
-@triton.jit  # type: ignore[untyped-decorator]
-def product(a, b, c, M, N, K, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr):  # type: ignore[no-untyped-def]
+@triton.autotune(CONFIGS, key=["M", "N", "K"])
+@triton.jit
+def product(a, b, c, M, N, K, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr):
     """Tiles go in bands of eight rows. A result is stored in halves, which leaves room for one more stage."""
     tall, wide = tl.cdiv(M, ROWS), tl.cdiv(N, COLUMNS)
     for tile in tl.range(tl.program_id(0), tall * wide, tl.num_programs(0), flatten=True):

@@ -73,9 +73,7 @@ def _compare(config: Mapping[str, Any]) -> None:
                 style, ("float16", "float32"), (SIDE, SIDE, SIDE), tile, warps, stages, False, is_specialised
             )
             theirs.append(_per_product(product.compiled().asm["cubin"], 4 * groups))
-            print(
-                f"  Triton with {style}{', warp-specialised' * is_specialised}: {theirs[-1][0]:.2f}, {theirs[-1][1]:.2f}"
-            )
+            print(f"  Triton, {style}{', specialised' * is_specialised}: {theirs[-1][0]:.2f} and {theirs[-1][1]:.2f}")
     for at, (what, ours) in enumerate(zip(("", ", with the producer's"), _per_product(cubin, 4 * groups), strict=True)):
         targets.at_most(f"  instructions for each HGMMA{what}", ours, round(min(each[at] for each in theirs), 4))
 
