@@ -44,9 +44,8 @@ class Case:
             found, counts = running.run_cuda(
                 cuda.source(program, "kernel"), self.operator, inputs, self.machine.capability
             )
-            assert not self.is_for_tensor_cores or any(each.totals.get("tensor_work") for each in counts), (
-                "it ran no mma"
-            )
+            work = (each.totals.get(kind) for each in counts for kind in ("tensor_work", "warpgroup_work"))
+            assert not self.is_for_tensor_cores or any(work), "it ran no mma"
         else:
             found = running.run_c(c.source(program, "kernel"), self.operator, inputs, self.compiler)
         running.require_agreement(self.operator, inputs, found, self.is_exact)
