@@ -70,7 +70,7 @@ def _compare(config: Mapping[str, Any]) -> None:
         warps, stages = 4 if is_specialised else 4 * groups, min(config["STAGES"], 4)
         if not is_specialised or groups == 2:
             product = Matmul(
-                style, ("float16", "float32"), (SIDE, SIDE, SIDE), tile, warps, stages, False, is_specialised
+                style, ("float16", "float32"), (SIDE, SIDE, SIDE), tile, warps, stages, is_specialised, is_specialised
             )
             theirs.append(_per_product(product.compiled().asm["cubin"], 4 * groups))
             print(f"  Triton, {style}{', specialised' * is_specialised}: {theirs[-1][0]:.2f} and {theirs[-1][1]:.2f}")
