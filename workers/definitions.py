@@ -5,18 +5,22 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from farm.records.candidate import Shape, assignments
+from farm.records.candidate import assignments
+from farm.records.decision_tree import box_text
 from farm.records.errors import FarmError
 from farm.workers.user_code import load_function, place_of
 from kernelgen.compiler import deep_recursion
+from kernelgen.compute.tensor import size
 from kernelgen.compute.tracing import trace
 from kernelgen.errors import DefinitionError
+
+OpenShape = Mapping[str, int | str | tuple[int, int]]  # a range stands for a size that is given at run time
 
 
 def define(
     function: Callable[..., Any],
     name: str,
-    shape: Shape,
+    shape: OpenShape,
     dtype: str | None,
     options: Mapping[str, Any],
     path: Path | None,
@@ -38,9 +42,13 @@ def define(
         )
         has = f"the shape has {', '.join(shape)}" if shape else "give `shapes`, or a shape to tune at"
         raise FarmError(f"op: the shape variables of {name} are {wanted}, but {has} ({error})") from None
+    ranges = {name: each for name, each in shape.items() if isinstance(each, tuple)}
+    fixed = {name: each for name, each in shape.items() if not isinstance(each, tuple)}
+    at = ",".join(filter(None, [box_text(ranges), assignments(fixed)]))
     try:
         with deep_recursion():
-            operator = trace(function(**given))
+            sizes = {name: size(name, *ends) for name, ends in ranges.items()}
+            operator = trace(function(**given | sizes), list(sizes.values()))
             text = operator.to_json()
     except (Exception, SystemExit) as error:
         place = name
@@ -50,7 +58,7 @@ def define(
             if place == path.name and hasattr(function, "__code__"):  # what it returned is at fault
                 place += f", line {function.__code__.co_firstlineno}"
         cause = str(error) if isinstance(error, DefinitionError) else f"{type(error).__name__}: {error}"
-        raise FarmError(f"op: {place}: {cause}{f' (at {assignments(shape)})' * bool(shape)}") from None
+        raise FarmError(f"op: {place}: {cause}{f' (at {at})' * bool(shape)}") from None
     if dtype and not takes_dtype and dtype not in (dtypes := sorted({each.dtype for each in operator.arguments})):
         raise FarmError(
             f"dtype: it is {dtype}, but the tensors of {name} are {', '.join(dtypes)}; "
@@ -60,7 +68,7 @@ def define(
 
 
 def define_from_file(
-    path: Path, name: str, shapes: Sequence[Shape], dtype: str | None, options: Mapping[str, Any]
+    path: Path, name: str, shapes: Sequence[OpenShape], dtype: str | None, options: Mapping[str, Any]
 ) -> list[str]:
     """This runs the user's code."""
     try:

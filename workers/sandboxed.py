@@ -41,6 +41,10 @@ def build(target: Target, job: BuildJob, folder: Path) -> Build | Measurement:
     try:
         with recording({} if job.recipe else job.macros) as reads:
             built = target.toolchain().build(job, folder)
+        if job.recipe:
+            from farm.workers.building.generated import with_formulas
+
+            built = with_formulas(built, job, job.recipe)
         return dataclasses.replace(built, reads=job.base.reads if job.base else reads)
     except CandidateError as error:
         failure = error.measurement()  # returned, not raised: the sandbox is still good

@@ -5,14 +5,14 @@ import multiprocessing
 import traceback
 
 from benchmarks.report import benchmark, targets
-from tests.fuzz.cases import Case, case_of
+from tests.fuzz.cases import Case, case_of, sized_case_of
 from tests.fuzz.loading import LOADED
 
 
-def _outcome(job: tuple[str, int]) -> tuple[set[str], str | None]:
+def _outcome(job: tuple[str, int, bool]) -> tuple[set[str], str | None]:
     """The kinds of step that it used, and its fault."""
     try:
-        (case := case_of(*job)).check()
+        (case := (sized_case_of if job[2] else case_of)(*job[:2])).check()
     except Exception:
         return set(), f"{job[0]} {job[1]}: {traceback.format_exc(limit=-2)[-900:]}"
     return {step.action for step in case.schedule} if isinstance(case, Case) else {"(INT6)"}, None
@@ -27,15 +27,19 @@ def main(
     wasm: int = 200,
     metal: int = 200,
     first: int = 0,
+    sized: bool = False,
     processes: int | None = None,
 ) -> None:
-    """Each target's option counts its cases, and --tensor the configs for tensor cores. --first is the first seed."""
+    """Each target's option counts its cases, and --tensor the configs for tensor cores. --first is the first seed.
+
+    With --sized the operators have run-time sizes.
+    """
     counts = {"tensor": tensor, "cuda": cuda, "c": c, "opencl": opencl, "wasm": wasm, "metal": metal}
-    jobs = [(target, first + at) for target, count in counts.items() for at in range(count)]
+    jobs = [(target, first + at, sized) for target, count in counts.items() for at in range(count)]
     used: collections.Counter[str] = collections.Counter()
     agreed: collections.Counter[str] = collections.Counter()
     with multiprocessing.Pool(processes, maxtasksperchild=200) as pool:
-        for (target, _), (steps, fault) in zip(jobs, pool.imap(_outcome, jobs), strict=True):
+        for (target, *_), (steps, fault) in zip(jobs, pool.imap(_outcome, jobs), strict=True):
             used.update(steps)
             agreed[target] += not fault
             if fault:

@@ -1,19 +1,22 @@
 """An export's `kernel.json`."""
 
+import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from farm.records import decision_tree
 from farm.records.errors import FarmError
 from farm.records.kernel import DTYPE_BYTES, Arg, Geometry, Launch, arguments_from_json
+from farm.records.ranges import RangeTree, Sizing
 
 MANIFEST = "kernel.json"
 # An export is written in the oldest version that can hold it.
 SINGLE_VERSION = 1
 BUNDLE_VERSION = 2  # adds exports of several winners
-# Adds scratch args, null pointers, structs, tensor maps, 8-bit floats, clusters, cooperative launches and Triton.
+# Adds scratch args, null pointers, structs, tensor maps, 8-bit floats, clusters, cooperative launches, ranges and Triton.
 FORMAT_VERSION = 3
 
 
@@ -37,6 +40,9 @@ class Export:
     symbols: dict[str, str]
     assumes: dict[str, Any]
     config: dict[str, Any]
+    # With dynamic variables: the tree that it is a leaf of, and how it is fitted to a shape.
+    tree: RangeTree | None = None
+    sizing: Sizing | None = None
 
 
 def _arg(entry: dict[str, Any]) -> Arg:
@@ -90,6 +96,19 @@ def _ranked_parts(folder: Path, winners: Sequence[Mapping[str, Any]]) -> list[Pa
     return [folder / winner["folder"] for winner in sorted(winners, key=rank)]
 
 
+def range_exports(manifest: Mapping[str, Any], read: Callable[[str], bytes]) -> list[Export]:
+    """The binaries of a kernel with dynamic variables, tree by tree."""
+    exports = []
+    for stored in manifest["trees"]:
+        box = {name: (int(low), int(high)) for name, (low, high) in stored["dynamic"].items()}
+        own = {number: at for at, number in enumerate(stored["winners"])}
+        tree = RangeTree(box, stored["shape"], decision_tree.renumbered(decision_tree.from_json(stored["tree"]), own))
+        for winner in (manifest["winners"][number] for number in own):
+            files = {name: read(f"{winner['folder']}/{name}") for name in winner["files"]}
+            exports.append(dataclasses.replace(export_of(winner, files), tree=tree, sizing=Sizing.from_json(winner)))
+    return exports
+
+
 def read_export(folder: Path, is_part: bool = False) -> list[Export]:
     """Its winners: one, or those that its dispatcher chooses among, by rank."""
     path = folder / MANIFEST
@@ -98,6 +117,8 @@ def read_export(folder: Path, is_part: bool = False) -> list[Export]:
         require_known_version(path, manifest["format_version"], FORMAT_VERSION)
         if manifest.get("evidence") == "imported":
             raise FarmError(f"{path} is of an imported result, which has a config but no binary; tune the kernel")
+        if "trees" in manifest:
+            return range_exports(manifest, lambda name: (folder / name).read_bytes())
         if "winners" in manifest and not is_part:
             return [read_export(part, is_part=True)[0] for part in _ranked_parts(folder, manifest["winners"])]
         present = [name for name in manifest["files"] if (folder / name).exists()]
@@ -105,5 +126,5 @@ def read_export(folder: Path, is_part: bool = False) -> list[Export]:
         return [export_of(manifest, {name: (folder / name).read_bytes() for name in needed})]
     except OSError as error:
         raise FarmError(f"cannot read {error.filename}: {error.strerror}; `farm export` writes it") from None
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise FarmError(f"{path} is damaged ({type(error).__name__}: {error}); export the kernel again") from None

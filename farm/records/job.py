@@ -79,6 +79,9 @@ class Build:
     support: Mapping[str, bytes] = field(default_factory=dict)  # for the runner alone; never exported
     reads: FileDigests = field(default_factory=dict)  # the node's own headers and libraries that went into it
     threads: int = 1  # the cores that it may use
+    # Of generated code with run-time sizes: as in a `Sizing`, and the steps in which its loops cover the sizes.
+    formulas: Mapping[str, str] = field(default_factory=dict)
+    tiles: tuple[int, ...] = ()
 
     @property
     def workspaces(self) -> tuple[Arg, ...]:

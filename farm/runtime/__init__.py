@@ -35,7 +35,12 @@ def kernel_of(
     from farm.runtime.dispatch import Dispatch
     from farm.runtime.kernel import LoadedKernel
 
-    return LoadedKernel(Dispatch(ranked, _loader_of(ranked[0], may_emulate)), allocator)
+    loader = _loader_of(ranked[0], may_emulate)
+    if ranked[0].tree is None:
+        return LoadedKernel(Dispatch(ranked, loader), allocator)
+    from farm.runtime.ranges import RangeDispatch
+
+    return LoadedKernel(RangeDispatch(ranked, loader), allocator)
 
 
 def _loader_of(export: Export, may_emulate: bool) -> "type[Loader]":

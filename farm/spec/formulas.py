@@ -12,15 +12,20 @@ from farm.search.expression import Expression, ExpressionError
 _FLOAT_LITERAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?[fF]?")  # a parameter may hold one as a string
 
 
+def integer_limits(dtype: str) -> tuple[int, int]:
+    bits = 1 if dtype == "bool" else 8 * DTYPE_BYTES[dtype]
+    low = -(2 ** (bits - 1)) if dtype.startswith("int") else 0
+    return low, low + 2**bits - 1
+
+
 def fitted(value: Number, dtype: str, key: str) -> Number:
     """`value` as a number of `dtype`, which must be able to hold it."""
     if "int" not in dtype and dtype != "bool":
         if not abs(value) <= LARGEST.get(dtype, 1.7976931348623157e308):
             raise FarmError(f"{key}: {value} is out of range for {dtype}")
         return float(value)
-    bits = 1 if dtype == "bool" else 8 * DTYPE_BYTES[dtype]
-    low = -(2 ** (bits - 1)) if dtype.startswith("int") else 0
-    if not low <= value < low + 2**bits or value != int(value):
+    low, high = integer_limits(dtype)
+    if not low <= value <= high or value != int(value):
         raise FarmError(f"{key}: {value} does not fit {dtype}; choose another dtype, or divide with //")
     return int(value)
 

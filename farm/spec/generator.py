@@ -14,21 +14,24 @@ from farm.records.errors import FarmError
 from farm.records.job import Recipe
 from farm.records.kernel import Arg
 from farm.records.user_function import UserFunction
+from farm.search.expression import Expression
 from farm.spec.reference import find_reference
 from farm.spec.schema import KernelSpec, Spec, suggestion
 from farm.targets import TARGETS
 from farm.workers import definitions
 from farm.workers.building.generated import knobs_of, machine_of
+from farm.workers.definitions import OpenShape
 from farm.workers.sandbox.forkserver import ForkServer
 from farm.workers.sandbox.sandbox import ChildError, Sandbox
 from kernelgen.compiler import deep_recursion, source_of
-from kernelgen.compute.operator import Operator
+from kernelgen.compute.operator import Operator, size_arguments
 from kernelgen.derive.space import DerivedSpace, derive_space
 from kernelgen.derive.structure import is_sum_of_products, volume
 from kernelgen.errors import ScheduleError
 from kernelgen.generator import generator_version, scheduled
 from kernelgen.library import OPERATORS
 from kernelgen.machine import Machine
+from kernelgen.printers.sizes import size_text
 from kernelgen.sparse.kernel import SparseKernel
 
 MAX_SCHEDULE_BYTES = 1 << 20
@@ -41,6 +44,7 @@ class Generated:
     def __init__(self, spec: KernelSpec, text: str, generator: "Generator") -> None:
         schedule, self._schedule_name = generator.schedule, generator.schedule_name
         self._is_sparse = generator.is_sparse and schedule is None
+        self.formulas: Mapping[str, str] = {}  # as in a `Sizing`
         self._spec, self._target, self.text, self._schedule = spec, TARGETS[spec.target], text, schedule
         self._threads = int(spec.measure.threads)
         self._operator = operator = Operator.from_json(text)
@@ -89,7 +93,44 @@ class Generated:
         return Recipe(self.text, language, self._schedule, limits, threads, checks_bounds, self._is_sparse)
 
 
-Define = Callable[[Sequence[Shape]], list[str]]  # gives the operator at each shape, as JSON
+class GeneratedForRange(Generated):
+    """The operator at one shape of a range. Its data and its default are that shape's, and its code is the range's."""
+
+    def __init__(self, spec: KernelSpec, text: str, generator: "Generator", whole: Generated, shape: Shape) -> None:
+        super().__init__(spec, text, generator)
+        self._whole, operator = whole, whole._operator
+        formulas = {
+            f"args/{at}/shape/{axis}": size_text(length)
+            for at, each in enumerate(operator.arguments)
+            for axis, length in enumerate(each.buffer.lengths)
+            if length.variables
+        }
+        for name, size in size_arguments(operator.sizes).items():
+            formulas[f"args/{len(self.args)}/value"] = size.name
+            self.args += (Arg(name, "int32", value=int(shape[size.name])),)
+        self.formulas, self._defaults = formulas, dict[str, DerivedSpace]()
+
+    def space(self, limits: Mapping[str, int]) -> DerivedSpace:
+        """It begins with what the rules would choose for this shape alone, as far as it has those values."""
+        if (key := digest(limits)) not in self._defaults:
+            whole, own = self._whole.space(limits), super().space(limits).parameters
+            ordered = {
+                name: tuple(sorted(values, key=lambda value: value != own.get(name, values)[0]))  # noqa: B023
+                for name, values in whole.parameters.items()
+            }
+            first = {name: values[0] for name, values in ordered.items()}
+            is_allowed = all(Expression(text)(first) for text in whole.constraints)
+            self._defaults[key] = DerivedSpace(ordered, whole.constraints) if is_allowed else whole
+        return self._defaults[key]
+
+    def check_schedule(self, names: Config) -> None:
+        self._whole.check_schedule(names)
+
+    def recipe(self, limits: Mapping[str, int], checks_bounds: bool) -> Recipe:
+        return self._whole.recipe(limits, checks_bounds)
+
+
+Define = Callable[[Sequence[OpenShape]], list[str]]  # gives the operator at each shape, as JSON
 
 
 @dataclass
@@ -103,23 +144,29 @@ class Generator:
     is_sparse: bool = False
     files: Sequence[Path] = ()  # that the definition and the schedule were read from
     _defined: dict[str, str] = field(default_factory=dict)
+    _wholes: dict[str, Generated] = field(default_factory=dict)  # the operators with run-time sizes
 
     @classmethod
     def of(cls, operator: str) -> "Generator":
         """Of one operator, as JSON, whose sizes are fixed."""
         return cls(lambda shapes: [operator] * len(shapes), digest(generator_version(), operator, None, None, {}))
 
-    def define(self, shapes: Sequence[Shape]) -> None:
+    def define(self, shapes: Sequence[OpenShape]) -> None:
         """The shapes of one call share a process."""
         if new := [shape for shape in shapes if digest(shape) not in self._defined]:
             self._defined.update(zip(map(digest, new), self.definitions(new), strict=True))
 
     def at(self, spec: KernelSpec, shape: Shape) -> Generated:
-        self.define([shape])
-        return Generated(spec, self._defined[digest(shape)], self)
+        if not spec.dynamic:
+            self.define([shape])
+            return Generated(spec, self._defined[digest(shape)], self)
+        self.define([shape, whole := {**shape, **{name: (low, high) for name, (low, high) in spec.dynamic.items()}}])
+        if (key := digest(whole)) not in self._wholes:
+            self._wholes[key] = Generated(spec, self._defined[key], self)
+        return GeneratedForRange(spec, self._defined[digest(shape)], self, self._wholes[key], shape)
 
 
-def _define_in_sandbox(spec: Spec, function: UserFunction, shapes: Sequence[Shape]) -> list[str]:
+def _define_in_sandbox(spec: Spec, function: UserFunction, shapes: Sequence[OpenShape]) -> list[str]:
     with (
         contextlib.closing(ForkServer(["farm.workers.definitions"])) as server,
         contextlib.closing(Sandbox(server)) as sandbox,
@@ -140,7 +187,7 @@ def load_generator(spec: Spec, folder: Path) -> Generator:
         define, key, files = functools.partial(_define_in_sandbox, spec, function), function.key, [*function.files]
     elif (key := op.lower().replace("-", "_")) in OPERATORS:
 
-        def define(shapes: Sequence[Shape]) -> list[str]:
+        def define(shapes: Sequence[OpenShape]) -> list[str]:
             return [definitions.define(OPERATORS[key], key, shape, spec.dtype, spec.options, None) for shape in shapes]
     else:
         raise FarmError(f'op: {op!r} is neither built in nor "FILE.py:FUNCTION"; {suggestion(op, OPERATORS)}')
@@ -151,4 +198,5 @@ def load_generator(spec: Spec, folder: Path) -> Generator:
         except FarmError as error:
             raise FarmError(f"schedule: {error}") from None
     whole = digest(generator_version(), key, spec.dtype, schedule, spec.options)
-    return Generator(define, whole, schedule, spec.schedule or "", key == "int6_sparse_matmul", files)
+    is_sparse = key == "int6_sparse_matmul" and not spec.dynamic  # its own kernel has fixed sizes
+    return Generator(define, whole, schedule, spec.schedule or "", is_sparse, files)

@@ -1,23 +1,28 @@
 """A kernel in memory: its spec, with its source text, data and reference as values."""
 
 import contextlib
+import inspect
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from farm.records.candidate import Config, Shape, assignments
+from farm.records.decision_tree import Box, box_text, holds
 from farm.records.digest import digest, file_digest, file_digests
 from farm.records.errors import FarmError, blaming
 from farm.records.job import BuildJob, Sources
 from farm.records.kernel import Method
 from farm.records.spelling import option
 from farm.records.user_function import UserFunction
+from farm.search.expression import Expression
 from farm.spec.arguments import Arguments
 from farm.spec.formulas import Formula
 from farm.spec.launches import LaunchFormulas
 from farm.spec.macros import Macros
+from farm.spec.ranges import ShapeRange
 from farm.spec.schema import ArgSpec, KernelSpec
+from farm.spec.sizing import argument_numbers, is_sure, launch_needs, require_static
 from farm.spec.sources import split_flags
 from farm.targets import TARGETS
 from farm.workers.building.macros import mentions, unguarded_definitions
@@ -70,6 +75,7 @@ class Kernel:
         self.label = str(path or spec.name)  # for messages
         self.reference, self.inputs, self.verify = reference, inputs, verify
         self.has_reference = bool(reference or generator)  # or else the default is the judge
+        self.dynamic: Box = {name: (low, high) for name, (low, high) in spec.dynamic.items()}
         self.searches_transforms = spec.transforms and self.target.can("transforms")
         self.limit_names = [f"device_{name}" for name in self.target.default_limits]
         measure = spec.measure.model_dump(exclude={"build_timeout_s", "threads"})  # each build has its own threads
@@ -84,6 +90,7 @@ class Kernel:
             self.expected = self._arrays("expected")
             if self.expected and reference:
                 raise FarmError("reference: it would contradict an arg's `expected`; remove one of the two")
+            self._check_dynamic()
             is_c = bool(source and self.target.language)
             self.macros = Macros(spec, self._written, self._used(), is_c, self._is_cpp)
             self.sources = self.macros.sources()
@@ -113,6 +120,9 @@ class Kernel:
                     f"{self.label}: the source declares {name} itself, so that parameter may change nothing; use it in "
                     "the entry, the args or the launch"
                 )
+        for name in self.dynamic if self.target.language and not self.generator else ():
+            if not self.macros.is_withheld(name) and any(mentions(text, spec.macro_prefix + name) for text in texts):
+                found.append(f"{self.label}: {name} is dynamic, so it is no macro; pass it as a scalar among the args")
         return found
 
     @property
@@ -141,7 +151,8 @@ class Kernel:
 
     def _redefined(self) -> dict[str, str]:
         """The spec's macros that the source defines too, whether or not they are defined, each with the place."""
-        names = [self.spec.macro_prefix + name for name in (*self.spec.params, *(self.spec.shapes or [{}])[0])]
+        fixed = (name for name in (self.spec.shapes or [{}])[0] if name not in self.dynamic)
+        names = [self.spec.macro_prefix + name for name in (*self.spec.params, *fixed)]
         texts = [self._written.main, *self._written.files.values()]
         return {name: place for text in texts for name, place in unguarded_definitions(text, names).items()}
 
@@ -154,14 +165,49 @@ class Kernel:
         return blaming(self.label)
 
     def shapes(self, wanted: Shape | None) -> list[Shape]:
-        """The shapes to tune: the spec's, or those of them that `wanted` picks, or `wanted` itself."""
+        """The shapes to tune: the spec's, or those of them that `wanted` picks, or `wanted` itself.
+
+        Where those leave the dynamic variables open, each stands for a few that are spread over the range.
+        """
+        shapes = self._named_shapes(wanted)
+        if not self.chooses_shapes(wanted):
+            return shapes
+        ranges = list(map(self.range_at, shapes))
+        found = {each: each.spread(3 + 2 * len(self.dynamic)) for each in ranges}
+        if empty := [each for each, its in found.items() if not its]:
+            raise FarmError(f"{self.label}: constraints: no shape of {empty[0]} was found that they allow; give `shapes`")
+        return [each.shape(sizes) for each, its in found.items() for sizes in its]
+
+    def chooses_shapes(self, wanted: Shape | None) -> bool:
+        return bool(self.dynamic) and self.dynamic.keys().isdisjoint([*(wanted or ()), *(self.spec.shapes or [{}])[0]])
+
+    def range_at(self, shape: Shape) -> ShapeRange:
+        """The range that has the shape's values of the variables that are not dynamic."""
+        fixed = {name: value for name, value in shape.items() if name not in self.dynamic}
+        if (key := digest(fixed)) not in self._ranges:
+            needs = [each for _, _, its in argument_numbers(self.arguments) for each in its]
+            needs += [each for launch in self.launches for each in launch_needs(launch, self.arguments)]
+            written = [*(each.expression for each in self.constraints), *map(Expression, needs)]
+            known = {*self.dynamic, *fixed, *self.spec.params}
+            usable = [each for each in written if each.names <= known and not is_sure(each, self.dynamic)]
+            self._ranges[key] = ShapeRange(self.dynamic, fixed, self.spec.params, usable)
+        return self._ranges[key]
+
+    def _named_shapes(self, wanted: Shape | None) -> list[Shape]:
         listed = list({digest(shape): shape for shape in self.spec.shapes}.values()) or [{}]
+        if not self.dynamic.keys().isdisjoint(wanted or ()) and self.dynamic.keys().isdisjoint(listed[0]):
+            given = {name: each for name, each in (wanted or {}).items() if name in self.dynamic}
+            listed = [{**dict.fromkeys(self.dynamic, 0), **given, **shape} for shape in listed]  # type: ignore[dict-item]
+            if missing := [name for name in self.dynamic if name not in given]:
+                raise FarmError(f"{option('shape', assignments(given))} lacks {', '.join(missing)}, which are dynamic too")
         shapes: list[Shape] = list(listed)
         for name, value in (wanted or {}).items():
             if type(value) is not int:
                 raise FarmError(
                     f"{option('shape')} gives {name} the value {value!r}; it must be an integer below 10^18"
                 )
+            if name in self.dynamic and not holds({name: self.dynamic[name]}, {name: value}):
+                raise FarmError(f"{option('shape', f'{name}={value}')} is outside the range {box_text(self.dynamic)}")
         if wanted is not None and self.spec.shapes:
             variables = list(listed[0])
             if unknown := [name for name in wanted if name not in variables]:
@@ -177,7 +223,7 @@ class Kernel:
         elif wanted is not None:
             shapes = [wanted]
         with self.blamed():
-            self._require_names(list(shapes[0]))
+            self._require_names(list({**shapes[0], **self.dynamic}))
         return shapes
 
     def _parse_formulas(self) -> None:
@@ -196,6 +242,30 @@ class Kernel:
             )
             for index, each in enumerate(spec.launch_list)
         ]
+
+    def _check_dynamic(self) -> None:
+        """That one build can serve every shape of the range."""
+        box, self._ranges = self.dynamic, dict[str, ShapeRange]()
+        if not box:
+            return
+        built_in = "that is a part of the build"
+        require_static([self.threads, *(each for launch in self.launches for each in launch.cluster)], box, built_in)
+        require_static((each for its in self.arguments.maps.values() for each in its.modes), box, built_in)
+        if not self.target.can("launch"):
+            require_static((launch.condition for launch in self.launches), box, built_in)
+        if named := sorted({word.removeprefix(self.spec.macro_prefix) for word in self.entry_words} & box.keys()):
+            raise FarmError(f"entry: it cannot use {named[0]}, which is dynamic, since {built_in}")
+        if self.expected:
+            raise FarmError(f"args.{min(self.expected)}.expected: it is of one shape; with `dynamic`, give a `reference`")
+        for name in self.data:
+            sizes = (Formula(f"args.{name}.shape", text) for text in self.arguments.specs[name].shape or ())
+            require_static(sizes, box, "its data has one shape; an `inputs` function can make data for each")
+        for function in filter(callable, self.spec.constraints):
+            if named := sorted(inspect.signature(function).parameters.keys() & box.keys()):
+                raise FarmError(f"constraints: an export must test {named[0]}, which is dynamic, so write an expression")
+        # A transform may count on the size of a block, and on which launches there are.
+        shaping = (each for launch in self.launches for each in (launch.condition, *launch.block))
+        self.searches_transforms &= all(each.expression.names.isdisjoint(box) for each in shaping)
 
     def _require_names(self, variables: list[str]) -> None:
         params = list(self.spec.params)
@@ -249,6 +319,7 @@ class Kernel:
             "expected": {name: _data_key(name, each) for name, each in self.expected.items()},
             "inputs": self.inputs and self.inputs.key,
             "verify": self.verify and self.verify.key,
+            "dynamic": self.dynamic if self.generator else sorted(self.dynamic),  # only generated code knows its range
             "is_cpp": sources.is_cpp and not self.target.can("templates"),
         }
         return digest(

@@ -1,11 +1,11 @@
 """A spec's launches, from their expressions to those of one config, and the constraints that a device puts on them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from farm.records.candidate import Config
 from farm.records.errors import FarmError
-from farm.records.kernel import Extent, Geometry, Launch
+from farm.records.kernel import Extent, Geometry, Launch, Struct
 from farm.spec.arguments import Arguments
 from farm.spec.formulas import Formula
 from farm.spec.schema import KernelSpec, LaunchSpec, suggestion
@@ -13,6 +13,7 @@ from farm.targets import TARGETS
 from farm.workers.building.macros import macro_text
 
 _C_NAME, _CPP_NAME = r"[\w$]+", r"(?!.*(//|/\*))[A-Za-z_$:][\w$:<>,()*/%+\-=!&|?. ]*"
+_MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _FIRST_WITH_CLUSTERS, _MOST_IN_A_CLUSTER, _MOST_ALONG_Z = 90, 8, 64
 
 
@@ -48,6 +49,7 @@ class LaunchFormulas:
             part: [Formula(f"{key}.{part}", text) for text in texts or ()] for part, texts in written.items()
         }
         self.formulas = [formula for formulas in self._parts.values() for formula in formulas]
+        self.condition, self.block, self.cluster = self._parts["when"][0], self._parts["block"], self._parts["cluster"]
 
     def function(self, names: Config) -> str:
         prefixed = {self._prefix + name: value for name, value in names.items()}
@@ -55,17 +57,39 @@ class LaunchFormulas:
             raise FarmError(f"entry: {function!r} is not a function's name")
         return function
 
-    def at(self, names: Config, limits: Config) -> Launch | None:
-        """None if its condition does not hold."""
+    def may_run(self, names: Config, deferred: Collection[str] = ()) -> bool:
+        return not self.condition.expression.names.isdisjoint(deferred) or bool(self.condition.number(names))
+
+    def numbers(self) -> Iterator[tuple[str, Formula, int, int | None]]:
+        """Of its geometry: each one's path, its formula, and the least and the most that it may be."""
+        for axis, formula in enumerate(self._parts["grid"]):
+            yield f"grid/{axis}", formula, 1, _MOST_BLOCKS[axis if self._is_cuda else 0]
+        yield from ((f"block/{axis}", formula, 1, None) for axis, formula in enumerate(self.block))
+        yield "shared_bytes", self._parts["shared_bytes"][0], 0, None
+
+    def tensor_maps(self) -> Iterator[tuple[str, str]]:
+        """Each one's path among its arguments, and its name."""
+        for at, each in enumerate(self._arguments):
+            if isinstance(each, Struct):
+                names = (name for _, name in each.fields if name in self._args.maps)
+                yield from ((f"{at}/maps/{number}/1", name) for number, name in enumerate(names))
+            elif each in self._args.maps:
+                yield str(at), each
+
+    def at(self, names: Config, limits: Config, deferred: Collection[str] = ()) -> Launch | None:
+        """None if its condition does not hold. What depends on a `deferred` name is 1 for now."""
         known = {**names, **limits}
-        if not self._parts["when"][0].number(known):
+        if not self.may_run(known, deferred):
             return None
 
+        def count(formula: Formula, least: int = 1) -> int:
+            return formula.count(known, least) if formula.expression.names.isdisjoint(deferred) else 1
+
         def extent(part: str) -> Extent:
-            x, y, z = [*(formula.count(known) for formula in self._parts[part]), 1, 1, 1][:3]
+            x, y, z = [*map(count, self._parts[part]), 1, 1, 1][:3]
             return x, y, z
 
-        shared_bytes = self._parts["shared_bytes"][0].count(known, least=0)
+        shared_bytes = count(self._parts["shared_bytes"][0], least=0)
         cluster = extent("cluster") if extent("cluster") != (1, 1, 1) else None
         geometry = Geometry(extent("grid"), extent("block"), shared_bytes, cluster, self._cooperative)
         arguments = tuple(self._args.passed(each, names) for each in self._arguments)

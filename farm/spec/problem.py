@@ -11,15 +11,18 @@ from collections.abc import Collection, Mapping, Sequence
 from farm.records.candidate import Candidate, Config, Shape, Value, assignments
 from farm.records.device import DeviceType
 from farm.records.errors import FarmError
-from farm.records.job import BuildJob
+from farm.records.job import Build, BuildJob, code_digest
 from farm.records.kernel import Arg, Launch
+from farm.records.ranges import Sizing
 from farm.records.task import Task
+from farm.runtime import sizing
 from farm.search.bounds import must_hold
 from farm.search.expression import Expression, ExpressionError
 from farm.search.solver import holds, interval_of
 from farm.search.space import EmptySpaceError, Space
 from farm.spec.constraints import FunctionConstraint
 from farm.spec.kernel import Kernel
+from farm.spec.sizing import sizing_of
 from farm.text.formatting import size_text
 from farm.workers.data_source import DataSource
 from farm.workers.host_cpu import memory_bytes
@@ -45,7 +48,8 @@ class Problem:
             self.args = self._args(self._any_device.default)
             self._amounts = {key: float(formula.number(shape)) for key, formula in kernel.amounts.items()}
             if self._generated:
-                self._generated.check_schedule({**shape, **self._any_device.default})
+                fixed = {name: value for name, value in shape.items() if name not in kernel.dynamic}
+                self._generated.check_schedule({**fixed, **self._any_device.default})
                 self._amounts = ({"flops": self._generated.flops} if self._generated.flops else {}) | self._amounts
             launch_names = {
                 name for each in kernel.launches for part in each.formulas for name in part.expression.names
@@ -128,17 +132,17 @@ class Problem:
         texts.append(f"({kernel.threads.expression.text}) <= {device_type.device.cores}")
         ranges = {name: interval_of([value]) for name, value in fixed.items()}
         ranges |= {name: interval_of(values) for name, values in kernel.spec.params.items()}
-        return [each for each in map(Expression, texts) if not must_hold(each.tree, ranges)]
+        return [each for each in map(Expression, texts) if not must_hold(each.tree, {**ranges, **kernel.dynamic})]
 
     def _limits(self, device_type: DeviceType) -> Config:
         limits = {**self.kernel.target.default_limits, **device_type.device.limits}
         return {f"device_{name}": value for name, value in limits.items()}
 
     def _written_constraints(self, parameters: Collection[str]) -> list[Expression]:
-        kernel = self.kernel
+        kernel, fixed = self.kernel, [name for name in self._variables if name not in self.kernel.dynamic]
         with kernel.blamed():
             functions = [
-                FunctionConstraint(each, [*parameters, *self._variables], kernel.limit_names)
+                FunctionConstraint(each, [*parameters, *fixed], kernel.limit_names)
                 for each in kernel.spec.constraints
                 if callable(each)
             ]
@@ -160,9 +164,13 @@ class Problem:
         return Task(spec.name, self.kernel.version, spec.target, self.shape, device_type, record, flops, nbytes)
 
     def build_job(self, candidate: Candidate, device_type: DeviceType, debuggable: bool = False) -> BuildJob:
-        """Raises `FarmError` if an expression of the launch or of a scalar has no fit value for this config."""
+        """Raises `FarmError` if an expression of the launch or of a scalar has no fit value for this config.
+
+        With dynamic variables the job is the same at every shape of the range, and its build must be `fitted`.
+        """
         kernel, names = self.kernel, {**self.shape, **candidate.config}
-        (macros, withheld), args = kernel.macros.of(names), self._args(candidate.config)
+        static = {name: value for name, value in names.items() if name not in kernel.dynamic}
+        (macros, withheld), args = kernel.macros.of(static), self._args(candidate.config)
         if (nbytes := sum(arg.nbytes for arg in args)) > device_type.device.memory_bytes:
             raise FarmError(f"its arguments take {size_text(nbytes)}, which is more than the device's memory")
         if (threads := kernel.threads.count(names)) > device_type.device.cores:
@@ -185,7 +193,31 @@ class Problem:
             has_own_timeout=kernel.spec.measure.build_timeout_s is not None,
             siblings=self._siblings(names, device_type) if kernel.target.can("templates") else (),
         )
-        return kernel.completed(job, candidate.config)
+        return kernel.completed(self._generic(job, names, device_type) if kernel.dynamic else job, candidate.config)
+
+    def sizing(self, config: Config, device_type: DeviceType, build: Build | None = None) -> Sizing:
+        """Of a kernel with dynamic variables. A generated one's launches and scratch memory come with its `build`."""
+        kernel, known = self.kernel, {**self.shape, **self._limits(device_type), **config}
+        own = {**(self._generated.formulas if self._generated else {}), **(build.formulas if build else {})}
+        launches = [] if self._generated else kernel.launches
+        return sizing_of(kernel.dynamic, known, kernel.arguments, launches, self.constraints(device_type), own)
+
+    def fitted(self, build: Build, config: Config, device_type: DeviceType) -> Build:
+        """A build of `build_job`, with the args and the launches of this shape."""
+        if not self.kernel.dynamic:
+            return build
+        sizes = self.kernel.range_at(self.shape).sizes(self.shape)
+        build = sizing.fitted(build, self.sizing(config, device_type, build), sizes)
+        return dataclasses.replace(build, code=code_digest(build.code, build.launches, build.args))
+
+    def _generic(self, job: BuildJob, names: Config, device_type: DeviceType) -> BuildJob:
+        kernel, limits = self.kernel, self._limits(device_type)
+        if not self._generated:
+            launches = tuple(filter(None, (each.at(names, limits, kernel.dynamic) for each in kernel.launches)))
+            args = tuple(dataclasses.replace(arg, range=None) for arg in job.args)
+            job = dataclasses.replace(job, launches=launches, args=args, siblings=())
+        top = {name: high for name, (_, high) in kernel.dynamic.items()}
+        return sizing.generic(job, self.sizing({name: names[name] for name in names.keys() - top}, device_type), top)
 
     def _siblings(self, names: Config, device_type: DeviceType) -> tuple[tuple[Launch, ...], ...]:
         """Of the configs that differ from this one only in the entries' parameters: its group, in a fixed division."""

@@ -35,6 +35,7 @@ T = TypeVar("T", bound="Keys")
 MAX_PARAMS = 256
 MAX_VALUES = 100_000
 MAX_LAUNCHES = 64
+MAX_DYNAMIC = 8
 
 _NUMPY_ALIASES = {
     "half": "float16",
@@ -148,6 +149,12 @@ def _threads(value: Any) -> int | str:
     if not isinstance(value, str) and (type(value) is not int or value < 1):
         raise ValueError(f"{value!r} is neither a whole number of at least 1 nor an expression")
     return value
+
+
+def _range(ends: list[int]) -> list[int]:
+    if len(ends) != 2 or not 0 <= ends[0] <= ends[1] < 2**62:
+        raise ValueError(f"{ends} is not a range; give its least and its greatest value, from 0 up, as in [1, 4096]")
+    return ends
 
 
 def _function(value: Any) -> Any:
@@ -374,6 +381,7 @@ class KernelSpec(Keys):
     flops: Formula | None = None
     bytes: Formula | None = None
     shapes: Annotated[list[dict[Variable, int]], BeforeValidator(listed)] = []
+    dynamic: Annotated[dict[Variable, Annotated[list[int], AfterValidator(_range)]], Field(max_length=MAX_DYNAMIC)] = {}
     constraints: Annotated[list[Function], BeforeValidator(listed)] = []
     transforms: bool = True
     params: Annotated[dict[Variable, Values], Field(max_length=MAX_PARAMS)] = {}
@@ -387,7 +395,7 @@ class KernelSpec(Keys):
     def _no_key_among_params(cls, table: Any) -> Any:
         """In TOML, a key that is written below `[params]` is a parameter, whatever its name."""
         params = table.get("params") if isinstance(table, Mapping) else None
-        for key in ("constraints", "shapes", "flags", "reference"):
+        for key in ("constraints", "shapes", "dynamic", "flags", "reference"):
             if isinstance(params, Mapping) and key in params:
                 raise ValueError(f"params: `{key}` is not a parameter; move it above the first [table]")
         return table
@@ -397,6 +405,11 @@ class KernelSpec(Keys):
         for shape in self.shapes:
             if shape.keys() != self.shapes[0].keys():
                 raise ValueError(f"shapes: one has {', '.join(self.shapes[0])} and another {', '.join(shape)}")
+            for name, (low, high) in self.dynamic.items():
+                if name in shape and not low <= shape[name] <= high:
+                    raise ValueError(f"shapes: {name} = {shape[name]} is outside its `dynamic` range, {low} to {high}")
+            if (missing := self.dynamic.keys() - shape.keys()) and missing != self.dynamic.keys():
+                raise ValueError(f"shapes: they lack {min(missing)}; give all of the dynamic variables, or none")
         if self.launch and self.launches:
             raise ValueError("launches: `launch` is the short form of one of them; remove one of the two")
         target, measure, launches = TARGETS[self.target], self.measure, self.launch_list

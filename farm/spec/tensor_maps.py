@@ -32,6 +32,7 @@ class TensorMapFormulas:
             part: [Formula(f"{self._key}.{part}", each) for each in its or ()] for part, its in texts.items()
         }
         self.formulas = [formula for formulas in self._parts.values() for formula in formulas]
+        self.modes = [*self._parts["swizzle"], *self._parts["steps"]]
         used = {name for part in ("box", "swizzle") for each in self._parts[part] for name in each.expression.names}
         self._is_box_tuned = not used.isdisjoint(params)
 
@@ -42,6 +43,19 @@ class TensorMapFormulas:
         if self._is_box_tuned:
             yield from (f"{side} <= {MOST_BOX}" for side in sides)
             yield from (f"{row} % {GRANULE} == 0", f"({swizzle} == 0 or {row} <= {swizzle})")
+
+    def numbers(self) -> Iterator[tuple[str, str, list[str]]]:
+        """Each one's path in the result of `at`, its expression, and what must hold for the driver to take it."""
+        texts = {part: [f"({each.expression.text})" for each in its][::-1] for part, its in self._parts.items()}
+        sizes, offset = texts["shape"], f"{texts['offset'][0]} * {self._element}"
+        steps = texts["strides"] or [" * ".join(sizes[:at]) or "1" for at in range(len(sizes))]
+        reach = " + ".join(f"({size} - 1) * {step}" for size, step in zip(sizes, steps, strict=True))
+        room = f"{' * '.join(texts['of'])} * {self._array_element}"
+        yield "offset", offset, [f"{offset} % {GRANULE} == 0", f"{offset} + ({reach} + 1) * {self._element} <= {room}"]
+        yield from ((f"sizes/{at}", size, [f"{size} >= 1"]) for at, size in enumerate(sizes))
+        yield from ((f"box/{at}", side, [f"1 <= {side} <= {MOST_BOX}"]) for at, side in enumerate(texts["box"]))
+        for at, stride in enumerate(f"{step} * {self._element}" for step in steps[1:]):
+            yield f"strides/{at}", stride, [f"{stride} % {GRANULE} == 0"]
 
     def at(self, names: Config) -> TensorMap:
         """It lets a box pass that `constraints` keeps out of the space, since the default may still be such a one."""

@@ -27,7 +27,7 @@ def _old_source_job(
     problem: Problem, device_type: DeviceType, last: SweepResult, stored: Build, wanted: Candidate
 ) -> BuildJob | None:
     """The last sweep's source at another config, if today's spec would build it as that sweep did."""
-    if not problem.kernel.target.takes_specs:
+    if not problem.kernel.target.takes_specs or problem.kernel.dynamic:
         return None
     spec = problem.task(device_type).spec
     if last.toolchain != device_type.toolchain or any(last.spec.get(key) != spec.get(key) for key in _BUILT_ALIKE):

@@ -62,7 +62,11 @@ class Measurer:
         self._baseline, self._conditions = build, {"reference_config": assignments(default.config)}
 
     async def build(self, candidate: Candidate) -> Build | Measurement:
-        """A config is compiled once for all of its transform sequences."""
+        built = await self.compile(candidate)
+        return self.problem.fitted(built, candidate.config, self.device_type) if isinstance(built, Build) else built
+
+    async def compile(self, candidate: Candidate) -> Build | Measurement:
+        """Not yet fitted to the shape. A config is compiled once for all of its transform sequences."""
         if not self.problem.kernel.searches_transforms:
             return await self._build(candidate, None)
         plain = candidate.plain

@@ -170,6 +170,7 @@ class LocalRun:
                 built = self._node.build(self.problem.build_job(candidate, self._device_type, debuggable=debug))
             if isinstance(built, Measurement):
                 return checked(built)
+            built = self.problem.fitted(built, config, self._device_type)
             job = MeasureJob(usual.workload, (built,), None)
             if debug:
                 data = self._folder / usual.workload.key

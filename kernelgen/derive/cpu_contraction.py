@@ -12,7 +12,7 @@ from kernelgen.derive.cpu_reduction import along_depth
 from kernelgen.derive.cpu_rows import WORTH_THREADS
 from kernelgen.derive.knobs import Knobs, evened, up_to
 from kernelgen.derive.placement import Loops, fused_loops, inline_operands, with_cheap_producers
-from kernelgen.derive.structure import Tiling, cost, is_dense_along, is_in_panels, moving, names, volume, widest
+from kernelgen.derive.structure import Tiling, cost, is_dense_along, is_in_panels, least_volume, moving, names, volume, widest
 from kernelgen.expr.nodes import Load, loads_in
 from kernelgen.machine import Cpu
 from kernelgen.schedule.loops import fuse, parallel, partition, prefetch, reorder, split, unroll, vectorize
@@ -37,6 +37,7 @@ class _Rule:
         self._batches, self._depth = volume(self._tiling.others(formula)), volume(formula.reduce_axes)
         panels = (its for its in operands(formula) if is_in_panels(its, formula, self._tiling.columns, self._lanes))
         self._panels = [each.buffer for each in loads_in(*panels)]
+        self._least = least_volume(self._tiling.others(formula)), least_volume(self._tiling.rows)
         unit = 1 if self.form == "depth" else self._lanes
         across, panel = -(-self._width // unit), max([1, *(each.shape[-1] // self._lanes for each in self._panels)])
         usual = usual_tile(self._height, across, cpu.vector_registers - 2 * (unit == 1), panel)
@@ -61,8 +62,8 @@ class _Rule:
         self._is_parallel = cpu.threads > 1 and knobs.flag(
             "PARALLEL", self._batches * self._height * self._width * self._depth >= 8 * WORTH_THREADS
         )
-        tall, wide = -(-self._height // height), -(-self._width // width)
-        if self._is_parallel and self._batches * tall * wide % cpu.threads:
+        batches, tall, wide = self._least[0], -(-self._least[1] // height), -(-self._width // width)
+        if self._is_parallel and batches * tall * wide % cpu.threads:
             # Threads that share out rows each pack the same columns.
             if self._width >= 2 * cpu.threads * self._panel or self._width >= self._height:
                 width = evened(

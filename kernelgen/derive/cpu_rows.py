@@ -91,6 +91,11 @@ class _Rule:
         do, head, threads = self._do, self._head, self._cpu.threads
         if threads == 1 or not loops or not self._knobs.flag("PARALLEL", self._work >= WORTH_THREADS):
             return loops
+        if do.state[head].lengths()[loops[-1]].variables:  # a run for each thread would be too long at a small size
+            run = max(1, min(8, do.state[head].extents()[loops[-1]] // (64 * threads)))
+            share, rest = do(split, head, loops[-1], run)
+            do(parallel, head, fused := do(fuse, head, *loops[:-1], share))
+            return [*[fused] * (len(loops) - 1), rest]
         # The last is cut into one run for each thread, along which buffers can still roll.
         share, rest = do(split, head, loops[-1], parts=threads)
         is_enough = volume(Var("", do.state[head].extents()[loop]) for loop in loops[:-1]) % threads == 0

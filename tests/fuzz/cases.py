@@ -1,7 +1,8 @@
 """One seed's operator, schedule and machine, and the check of it."""
 
+import dataclasses
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from farm.targets import TARGETS
@@ -9,12 +10,12 @@ from farm.targets.c.toolchain import native_flag
 from farm.workers import host_cpu
 from farm.workers.building.generated import machine_of
 from kernelgen.compiler import printed, programs
-from kernelgen.compute.operator import Operator
+from kernelgen.compute.operator import SIZE_PREFIX, Operator
 from kernelgen.ir.verify import verify
 from kernelgen.machine import Cpu, Gpu, Machine
-from kernelgen.printers import c, cuda
+from kernelgen.printers.source import Source
 from kernelgen.schedule.steps import Schedule, Step, as_text, parse, replay
-from tests.fuzz import loading, products, running
+from tests.fuzz import loading, products, running, sizes
 from tests.fuzz.operators import random_operator
 from tests.fuzz.schedules import derived_schedule, random_schedule
 
@@ -27,6 +28,7 @@ class Case:
     compiler: tuple[str, ...] = ()
     is_for_tensor_cores: bool = False
     loaded_as: str | None = None  # a target whose build is run as an export would be
+    sizes: tuple[Mapping[str, int], ...] = ({},)  # the values of its run-time sizes at which it is checked
 
     def __str__(self) -> str:
         return "\n".join([*map(str, self.operator.formulas), f"{self.machine} {self.compiler}", as_text(self.schedule)])
@@ -36,19 +38,22 @@ class Case:
         state = replay(Operator.from_json(self.operator.to_json()), self.machine, parse(as_text(self.schedule)))
         for _, program in programs(state):
             verify(program)
-        inputs = running.random_inputs(self.operator)
+        source = printed(program, "kernel")
+        for values in self.sizes:
+            self._check_at(sizes.source_at(source, values), sizes.operator_at(self.operator, values), values)
+
+    def _check_at(self, source: Source, operator: Operator, values: Mapping[str, int]) -> None:
+        inputs, passed = running.random_inputs(operator), {SIZE_PREFIX + name: each for name, each in values.items()}
         if self.loaded_as:
-            found = loading.run(self.loaded_as, printed(program, "kernel"), self.operator, inputs)
+            found = loading.run(self.loaded_as, source, operator, inputs, passed)
         elif isinstance(self.machine, Gpu):
-            found, counts = running.run_cuda(
-                cuda.source(program, "kernel"), self.operator, inputs, self.machine.capability
-            )
+            found, counts = running.run_cuda(source, operator, inputs, self.machine.capability, passed)
             assert not self.is_for_tensor_cores or any(each.totals.get("tensor_work") for each in counts), (
                 "it ran no mma"
             )
         else:
-            found = running.run_c(c.source(program, "kernel"), self.operator, inputs, self.compiler)
-        running.require_agreement(self.operator, inputs, found)
+            found = running.run_c(source, operator, inputs, self.compiler, passed)
+        running.require_agreement(operator, inputs, found)
 
 
 def _loaded_case(generator: random.Random, target: str, operator: Operator, draw: Callable[..., Schedule]) -> Case:
@@ -62,6 +67,18 @@ def _loaded_case(generator: random.Random, target: str, operator: Operator, draw
     return Case(operator, machine, (*draw(generator, operator, machine), *checks), loaded_as=target)
 
 
+def sized_case_of(target: str, seed: int) -> Case:
+    """As `case_of`, for an operator with run-time sizes."""
+    generator = random.Random(f"{target} {seed} sized")
+    draw = derived_schedule if seed % 2 or target == "tensor" else random_schedule
+    if target == "tensor":
+        operator, gpu = sizes.random_product(generator), products.gpu_of(generator.choice([75, 80, 86, 90]))
+        case = Case(operator, gpu, draw(generator, operator, gpu), is_for_tensor_cores=True)
+    else:
+        case = _case_of(generator, target, seed, sizes.random_sized_operator(generator), draw)
+    return dataclasses.replace(case, sizes=sizes.random_values(generator, case.operator))
+
+
 def case_of(target: str, seed: int) -> Case | products.SparseCase:
     """Odd seeds have a derived schedule, and even ones random steps. The target `tensor` has only derived ones."""
     generator = random.Random(f"{target} {seed}")
@@ -73,6 +90,10 @@ def case_of(target: str, seed: int) -> Case | products.SparseCase:
         )
         return Case(operator, gpu, derived_schedule(generator, operator, gpu), is_for_tensor_cores=True)
     operator, draw = random_operator(generator), derived_schedule if seed % 2 else random_schedule
+    return _case_of(generator, target, seed, operator, draw)
+
+
+def _case_of(generator: random.Random, target: str, seed: int, operator: Operator, draw: Callable[..., Schedule]) -> Case:
     if target == "cuda":
         gpu = Gpu(generator.choice([75, 80, 86, 90]), generator.choice([2, 108]))
         return Case(operator, gpu, draw(generator, operator, gpu))

@@ -15,18 +15,18 @@ from farm.workers.arrays import Array
 from farm.workers.building.generated import launches_of
 from kernelgen.compute.operator import Operator
 from kernelgen.printers.source import Source
-from tests.fuzz.running import Arrays, CrashError, arrays_for, in_child
+from tests.fuzz.running import Arrays, CrashError, Sizes, arrays_for, in_child
 
 _POISON = 77
 
 LOADED = ("opencl", "wasm", "metal")  # the targets whose cases run as exports
 
 
-def _export(target: str, source: Source, operator: Operator, folder: Path) -> Export:
+def _export(target: str, source: Source, operator: Operator, folder: Path, sizes: Sizes) -> Export:
     args = tuple(
         Arg(each.buffer.name, each.dtype, "out" if each.is_output else "in", each.buffer.shape, fill=_POISON)
         for each in operator.arguments
-    )
+    ) + tuple(Arg(name, "int32", value=size) for name, size in sizes.items())
     launches = launches_of(source, "") or (
         Launch(wasm_toolchain.BINARY, source.entry, tuple(arg.name for arg in args)),
     )
@@ -45,7 +45,7 @@ def _export(target: str, source: Source, operator: Operator, folder: Path) -> Ex
     return Export("kernel", target, {}, "", args, launches, files, dict(source.scratch), {}, {}, {})
 
 
-def run(target: str, source: Source, operator: Operator, inputs: Arrays) -> dict[str, Array]:
+def run(target: str, source: Source, operator: Operator, inputs: Arrays, sizes: Sizes | None = None) -> dict[str, Array]:
     arrays = arrays_for(operator, inputs)
 
     def call(export: Export) -> None:
@@ -55,6 +55,6 @@ def run(target: str, source: Source, operator: Operator, inputs: Arrays) -> dict
             arrays[name][...] = value
 
     with tempfile.TemporaryDirectory() as folder:
-        if "out of bounds" in (log := in_child(partial(call, _export(target, source, operator, Path(folder))))):
+        if "out of bounds" in (log := in_child(partial(call, _export(target, source, operator, Path(folder), sizes or {})))):
             raise CrashError(log)
     return arrays

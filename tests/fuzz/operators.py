@@ -181,12 +181,19 @@ class _Builder:
 _KINDS = [name for name in vars(_Builder) if not name.startswith("_")] + ["product", "convolve", "stencil", "pool"]
 
 
-def random_operator(generator: random.Random) -> Operator:
+def random_operator(generator: random.Random, sizes: Sequence[Any] = ()) -> Operator:
+    """Its first input has any of the run-time `sizes` among its dimensions."""
     builder = _Builder(generator)
     while (
         first := builder._input([generator.choice(SIZES) for _ in range(generator.choice([1, 2, 2, 3]))])
     ).buffer.size > _MOST_ELEMENTS:
         builder.inputs.clear()
+    if sizes:
+        shape = [generator.choice([each, *sizes]) if at else sizes[0] for at, each in enumerate(first.shape)]
+        builder.inputs.clear()
+        first = builder._input(generator.sample(shape, len(shape)) if generator.random() < 0.3 else shape)
+        if first.buffer.size > _MOST_ELEMENTS:
+            return random_operator(generator, sizes)
     count = generator.choice([1, 2, 2, 3, 3, 4, 5])
     while len(builder.made) < count:
         recent = 2 if generator.random() < 0.2 else 1
@@ -197,4 +204,4 @@ def random_operator(generator: random.Random) -> Operator:
         else:
             del builder.inputs[inputs:]
     outputs = dict.fromkeys([*(each for each in builder.made if generator.random() < 0.1), builder.made[-1]])
-    return trace([*builder.inputs, *outputs])
+    return trace([*builder.inputs, *outputs], sizes)

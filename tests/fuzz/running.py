@@ -25,6 +25,7 @@ from ptxopt.emulator.program import Counts, Program
 from ptxopt.parser import parse
 
 Arrays = Mapping[str, Array]
+Sizes = Mapping[str, int]  # the run-time ones, by the names of their arguments
 _DEADLINE_S = 120
 _TOLERANCES = {"float16": 2e-2, "bfloat16": 1.5e-1, "float32": 2e-4, "float64": 1e-11}
 
@@ -83,7 +84,9 @@ def in_child(call: Callable[[], object]) -> str:
         return log.read()
 
 
-def run_c(source: Source, operator: Operator, inputs: Arrays, command: Sequence[str] = ()) -> dict[str, Array]:
+def run_c(
+    source: Source, operator: Operator, inputs: Arrays, command: Sequence[str] = (), sizes: Sizes | None = None
+) -> dict[str, Array]:
     """`command` is a compiler with any flags of its own."""
     arrays = arrays_for(operator, inputs)
     with tempfile.TemporaryDirectory() as folder:
@@ -93,7 +96,8 @@ def run_c(source: Source, operator: Operator, inputs: Arrays, command: Sequence[
         subprocess.run(
             [*compiler, *flags, "-x", "c", "-", "-o", library, "-lm"], input=source.text, text=True, check=True
         )
-        in_child(lambda: ctypes.CDLL(str(library))[source.entry](*(each.ctypes for each in arrays.values())))
+        passed = [*(each.ctypes for each in arrays.values()), *(sizes or {}).values()]
+        in_child(lambda: ctypes.CDLL(str(library))[source.entry](*passed))
     return arrays
 
 
@@ -102,15 +106,17 @@ def ptx_of(source: Source, capability: int) -> bytes:
 
 
 def run_cuda(
-    source: Source, operator: Operator, inputs: Arrays, capability: int
+    source: Source, operator: Operator, inputs: Arrays, capability: int, sizes: Sizes | None = None
 ) -> tuple[dict[str, Array], list[Counts]]:
     """Any race is a fault. NVRTC may load shared memory that was never written and drop it, so that holds NaNs."""
     arrays, memory = arrays_for(operator, inputs), Memory()
     addresses = {name: memory.adopt(as_bytes(array), name).address for name, array in arrays.items()}
     addresses |= {name: memory.allocate(size, name).address for name, size in source.scratch.items()}
     program, counts = Program(parse(ptx_of(source, capability)), memory), []
+    values: dict[str, Array] = {name: np.array(address, np.uint64) for name, address in addresses.items()}
+    values |= {name: np.array(size, np.int32) for name, size in (sizes or {}).items()}
     for launch in source.launches:
-        arguments = packed([np.array(addresses[name], np.uint64) for name in launch.arguments])
+        arguments = packed([values[name] for name in launch.arguments])
         kernel = program.kernel(launch.function)
         counts.append(kernel.launch(launch.grid, launch.block, launch.shared_bytes, arguments, unwritten=0xFF))
     return arrays, counts

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import cast
 
 from farm.records.candidate import Config
-from farm.records.job import BuildJob, Recipe, Sources
+from farm.records.digest import digest
+from farm.records.job import Build, BuildJob, Recipe, Sources
 from farm.records.kernel import Geometry, Launch
 from farm.records.measurement import CandidateError
 from kernelgen.compiler import deep_recursion, source_of
@@ -19,6 +20,8 @@ from kernelgen.printers.source import Source
 from kernelgen.schedule.state import State
 from kernelgen.schedule.steps import Schedule
 from kernelgen.sparse.kernel import SparseKernel
+
+_latest: dict[str, Source] = {}  # a build asks for its source again once the toolchain is done with it
 
 
 def machine_of(language: str | None, limits: Mapping[str, int], threads: int) -> Machine:
@@ -66,14 +69,35 @@ def _no_collection() -> Iterator[None]:
             gc.enable()
 
 
-def generate(job: BuildJob, recipe: Recipe) -> tuple[BuildJob, Source]:
-    """The job as it would be for that source, had a user written it."""
+def _source(job: BuildJob, recipe: Recipe) -> Source:
+    if (key := digest(recipe, job.entry, job.macros)) in _latest:
+        return _latest[key]
     try:
         with deep_recursion(), _no_collection():
             own = sparse_kernel(job, recipe)
             source = own.source(job.entry, job.macros) if own else source_of(schedule_of(job, recipe)[1], job.entry)
     except ScheduleError as error:
         raise CandidateError("compile_error", f"schedule: {error}") from None
+    _latest.clear()
+    return _latest.setdefault(key, source)
+
+
+def with_formulas(build: Build, job: BuildJob, recipe: Recipe) -> Build:
+    """With what its run-time sizes decide, if it has any."""
+    if job.base:
+        return dataclasses.replace(build, formulas=job.base.formulas, tiles=job.base.tiles)
+    if (sizing := _source(job, recipe).sizing) is None:
+        return build
+    formulas = {f"scratch/{name}": text for name, text in sizing.scratch.items()}
+    for at, grid in enumerate(sizing.grids):
+        formulas |= {f"launches/{at}/geometry/grid/{axis}": text for axis, text in enumerate(grid)}
+    moving = {path: text for path, text in formulas.items() if not text.isdigit()}
+    return dataclasses.replace(build, formulas=moving, tiles=sizing.tiles)
+
+
+def generate(job: BuildJob, recipe: Recipe) -> tuple[BuildJob, Source]:
+    """The job as it would be for that source, had a user written it."""
+    source = _source(job, recipe)
     sources = Sources(source.text.encode(), flags=source.flags + job.sources.flags)
     launches = (dataclasses.replace(job.launches[0], function=source.entry),)
     return dataclasses.replace(job, sources=sources, launches=launches, macros={}, recipe=None), source
