@@ -18,7 +18,7 @@ from sqlalchemy import (
     Text,
 )
 
-FORMAT_VERSION = "4"  # the newest migration
+FORMAT_VERSION = "5"  # the newest migration
 VERSION_TABLE = "farm_format"
 IMPORTED = "imported"  # the version, and the kind of device, of a task that was read from a file
 
@@ -145,6 +145,23 @@ past_files = Table(
     "farm_past_files",
     metadata,
     Column("files", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
+
+# What serves a range of shapes. `tree` has the binaries too, but for their files.
+trees = Table(
+    "farm_trees",
+    metadata,
+    Column("task_id", ForeignKey(tasks.c.id), primary_key=True, autoincrement=False),
+    Column("run_id", ForeignKey(runs.c.id), nullable=False),
+    Column("tree", JSON, nullable=False),
+)
+
+tree_files = Table(
+    "farm_tree_files",
+    metadata,
+    Column("task_id", ForeignKey(tasks.c.id), primary_key=True, autoincrement=False),
     Column("name", Text, primary_key=True),
     Column("content", LargeBinary, nullable=False),
 )

@@ -19,6 +19,7 @@ from farm.records.errors import FarmError
 from farm.records.user_function import UserFunction
 from farm.workers.sandbox.lifeline import PACKAGES, ROOT
 
+_LIBRARIES = ("cupy", "numpy", "scipy", "torch", "triton")
 _PICKLED_CODE = "<dynamic-code>"  # what cloudpickle puts in the place of a function's file
 
 
@@ -79,6 +80,11 @@ def installed_folders() -> tuple[str, ...]:
     """Of Python's own modules, installed packages and the farm, each with a slash at its end."""
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     installed += [path for path in sys.path if path.endswith("-packages")]  # another environment's, through a .pth file
+    # Packages also lie elsewhere on the path: after `pip install --target`, or as a build from source.
+    for folder in map(Path, filter(None, sys.path)):
+        names = {*_LIBRARIES, *(path.name.partition("-")[0] for path in folder.glob("*.dist-info"))}
+        is_apart = not any(folder.is_relative_to(each) for each in installed)
+        installed += [str(folder / name) for name in sorted(names) if is_apart and (folder / name).is_dir()]
     return tuple(f"{folder}/" for folder in (*installed, *(ROOT / name for name in PACKAGES)))
 
 

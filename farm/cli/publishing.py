@@ -23,6 +23,7 @@ def export(
 ) -> None:
     """Write a winner's source and binary to a folder, or several winners with a dispatcher."""
     from farm.export.exporting import export
+    from farm.export.ranges import summary
     from farm.results.answers import Question
 
     question = Question(kernel, parse_shape(shape), device, version)
@@ -30,7 +31,7 @@ def export(
     if not manifest["files"]:
         note("note: this result is imported, so the store has its config and time, but no source or binary")
     names = dict.fromkeys("".join(name.partition("/")[:2]) for name in ["kernel.json", *manifest["files"]])
-    output.print_answer(as_json, manifest, f"{to}: {', '.join(names)}")
+    output.print_answer(as_json, manifest, "\n".join([f"{to}: {', '.join(names)}", *summary(manifest)]))
 
 
 def evidence(

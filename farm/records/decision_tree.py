@@ -31,7 +31,7 @@ def holds(box: Box, shape: Mapping[str, Any]) -> bool:
 
 
 def box_text(box: Box) -> str:
-    return ",".join(f"{name}={low}" + f"..{high}" * (high > low) for name, (low, high) in box.items())
+    return ",".join(f"{name}={low}" + f"..{high}" * (high != low) for name, (low, high) in box.items())
 
 
 def leaf_at(node: Node, shape: Sizes) -> Leaf:

@@ -213,6 +213,7 @@ class Method:
     has_verify: bool = False  # whether the user's function compares the outputs, in the place of the tolerances
     uncompared: tuple[str, ...] = ()  # outputs that are restored before each call, and may then hold anything
     samples: int | None = None  # of each candidate's first trial, if the search is not to choose
+    build_timeout_s: float = 60.0  # which a kernel that compiles in its first call has for that
 
 
 @dataclass(frozen=True)

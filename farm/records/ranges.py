@@ -31,7 +31,7 @@ class Sizing:
 
 @dataclass(frozen=True)
 class RangeBinary:
-    """A build for the top of a range, with its trial at one shape and the shapes at which it was checked."""
+    """A build with all of its launches, its trial at one shape, and the shapes at which it was checked."""
 
     build: Build
     sizing: Sizing

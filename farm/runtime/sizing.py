@@ -55,11 +55,12 @@ def fitted(sized: Sized, sizing: Sizing, sizes: Sizes) -> Sized:
     return dataclasses.replace(sized, launches=launches)
 
 
-def generic(job: BuildJob, sizing: Sizing, top: Sizes) -> BuildJob:
-    """The same job for every shape of a range: with the numbers of its top, or 1 where there is none."""
+def with_numbers_at(sized: Sized, sizing: Sizing, sizes: Sizes) -> Sized:
+    """With all of its launches, at any shape. Where a formula gives no usable number there, 1 stands in."""
     for path, text in sizing.formulas.items():
-        if not path.endswith(WHEN):
-            job = _with_number(job, path.split("/"), 1)
+        if (steps := path.split("/"))[-1] != WHEN:
+            number = 1
             with contextlib.suppress(ExpressionError):
-                job = _with_number(job, path.split("/"), max(1, parsed(text)(top)))
-    return job
+                number = parsed(text)(sizes)
+            sized = _with_number(sized, steps, number if steps[-1] == "value" else max(number, 1))
+    return sized

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 from farm.records.candidate import Config, Shape, assignments
 from farm.records.decision_tree import Box, box_text, holds
+from farm.records.device import Device
 from farm.records.digest import digest, file_digest, file_digests
 from farm.records.errors import FarmError, blaming
 from farm.records.job import BuildJob, Sources
 from farm.records.kernel import Method
 from farm.records.spelling import option
 from farm.records.user_function import UserFunction
-from farm.search.expression import Expression
 from farm.spec.arguments import Arguments
 from farm.spec.formulas import Formula
 from farm.spec.launches import LaunchFormulas
 from farm.spec.macros import Macros
 from farm.spec.ranges import ShapeRange
 from farm.spec.schema import ArgSpec, KernelSpec
-from farm.spec.sizing import argument_numbers, is_sure, launch_needs, require_static
+from farm.spec.sizing import needs_of, require_static
 from farm.spec.sources import split_flags
 from farm.targets import TARGETS
 from farm.workers.building.macros import mentions, unguarded_definitions
@@ -79,8 +79,8 @@ class Kernel:
         self.searches_transforms = spec.transforms and self.target.can("transforms")
         self.limit_names = [f"device_{name}" for name in self.target.default_limits]
         measure = spec.measure.model_dump(exclude={"build_timeout_s", "threads"})  # each build has its own threads
-        self.method = Method(**measure, has_verify=verify is not None)
         self.build_timeout_s = spec.measure.build_timeout_s or max(20.0, 6 * spec.measure.timeout_s)
+        self.method = Method(**measure, has_verify=verify is not None, build_timeout_s=self.build_timeout_s)
         self.has_derived_space = generator is not None and generator.schedule is None
         with self.blamed():
             self._written = source or Sources(b"", flags=tuple(split_flags(spec.flags)))
@@ -156,6 +156,9 @@ class Kernel:
         texts = [self._written.main, *self._written.files.values()]
         return {name: place for text in texts for name, place in unguarded_definitions(text, names).items()}
 
+    def require_device(self, device: Device) -> None:
+        """Raises `FarmError` if it cannot be measured there, for a reason that only this kind of kernel has."""
+
     def completed(self, job: BuildJob, config: Config) -> BuildJob:
         """A subclass adds what no expression can say of a config's build, and has the key of that in its version."""
         return job
@@ -185,11 +188,9 @@ class Kernel:
         """The range that has the shape's values of the variables that are not dynamic."""
         fixed = {name: value for name, value in shape.items() if name not in self.dynamic}
         if (key := digest(fixed)) not in self._ranges:
-            needs = [each for _, _, its in argument_numbers(self.arguments) for each in its]
-            needs += [each for launch in self.launches for each in launch_needs(launch, self.arguments)]
-            written = [*(each.expression for each in self.constraints), *map(Expression, needs)]
             known = {*self.dynamic, *fixed, *self.spec.params}
-            usable = [each for each in written if each.names <= known and not is_sure(each, self.dynamic)]
+            written = [*(each.expression for each in self.constraints), *self.needs]
+            usable = [each for each in written if each.names <= known]
             self._ranges[key] = ShapeRange(self.dynamic, fixed, self.spec.params, usable)
         return self._ranges[key]
 
@@ -246,6 +247,8 @@ class Kernel:
     def _check_dynamic(self) -> None:
         """That one build can serve every shape of the range."""
         box, self._ranges = self.dynamic, dict[str, ShapeRange]()
+        # What a config and a shape must meet for the args and the launches to have usable numbers.
+        self.needs = needs_of(box, self.spec.params, self.arguments, self.launches) if box else []
         if not box:
             return
         built_in = "that is a part of the build"

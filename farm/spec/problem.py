@@ -89,6 +89,7 @@ class Problem:
         """Raises `FarmError` if the kernel cannot run on this model at this shape."""
         device, threads = device_type.device, self.kernel.spec.measure.threads
         self.require_room(device.memory_bytes, f"the memory of {device.name}")
+        self.kernel.require_device(device)
         if self.kernel.method.objective == "energy" and not device.measures_energy:
             raise FarmError(
                 f'{self.kernel.label}: measure.objective is "energy", but {device.name} cannot measure energy; '
@@ -146,7 +147,7 @@ class Problem:
                 for each in kernel.spec.constraints
                 if callable(each)
             ]
-        return [*(each.expression for each in kernel.constraints), *functions]
+        return [*(each.expression for each in kernel.constraints), *functions, *kernel.needs]
 
     def broken_constraint(self, config: Config, device_type: DeviceType) -> Expression | None:
         """Of the spec's own. A derived one only steers the search."""
@@ -170,7 +171,8 @@ class Problem:
         """
         kernel, names = self.kernel, {**self.shape, **candidate.config}
         static = {name: value for name, value in names.items() if name not in kernel.dynamic}
-        (macros, withheld), args = kernel.macros.of(static), self._args(candidate.config)
+        macros, withheld = (candidate.config, {}) if kernel.target.can("keywords") else kernel.macros.of(static)
+        args = self._args(candidate.config)
         if (nbytes := sum(arg.nbytes for arg in args)) > device_type.device.memory_bytes:
             raise FarmError(f"its arguments take {size_text(nbytes)}, which is more than the device's memory")
         if (threads := kernel.threads.count(names)) > device_type.device.cores:
@@ -217,7 +219,7 @@ class Problem:
             args = tuple(dataclasses.replace(arg, range=None) for arg in job.args)
             job = dataclasses.replace(job, launches=launches, args=args, siblings=())
         top = {name: high for name, (_, high) in kernel.dynamic.items()}
-        return sizing.generic(job, self.sizing({name: names[name] for name in names.keys() - top}, device_type), top)
+        return sizing.with_numbers_at(job, self.sizing(names, device_type), top)
 
     def _siblings(self, names: Config, device_type: DeviceType) -> tuple[tuple[Launch, ...], ...]:
         """Of the configs that differ from this one only in the entries' parameters: its group, in a fixed division."""

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from farm.records.candidate import Shape, Value, assignments
-from farm.records.decision_tree import Box, Sizes, box_text
+from farm.records.decision_tree import Box, Sizes, box_text, holds
 from farm.search.expression import Expression
 from farm.search.space import EmptySpaceError, Space
 
@@ -55,6 +55,10 @@ class ShapeRange:
 
     def sizes(self, shape: Shape) -> dict[str, int]:
         return {name: int(shape[name]) for name in self.box}
+
+    def has(self, shape: Shape) -> bool:
+        is_alike = shape.keys() == {*self.box, *self.fixed} and self.fixed.items() <= shape.items()
+        return is_alike and holds(self.box, shape) and self.allows(self.sizes(shape))
 
     def allows(self, sizes: Sizes) -> bool:
         return not self._own or self._allows(*(sizes[name] for name in self.box))

@@ -3,13 +3,14 @@
 import ast
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from farm.records.candidate import Config
+from farm.records.candidate import Config, Value
 from farm.records.decision_tree import Box
 from farm.records.errors import FarmError
 from farm.records.kernel import is_inexact
 from farm.records.ranges import WHEN, Sizing
 from farm.search.bounds import must_hold
 from farm.search.expression import Expression
+from farm.search.solver import interval_of
 from farm.spec.arguments import Arguments
 from farm.spec.folding import folded
 from farm.spec.formulas import Formula, integer_limits
@@ -27,7 +28,7 @@ def _needs(text: str, least: int, most: int | None = None) -> Iterator[str]:
         yield f"({text}) % 1 == 0"
 
 
-def argument_numbers(arguments: Arguments) -> Iterator[tuple[str, str, list[str]]]:
+def _argument_numbers(arguments: Arguments) -> Iterator[tuple[str, str, list[str]]]:
     """Each number of the args: its path, its expression, and what must hold for it to be usable."""
     for at, arg in enumerate(arguments.specs.values()):
         for axis, text in enumerate(arg.shape or ()):
@@ -46,17 +47,18 @@ def _launch_numbers(launch: LaunchFormulas, path: str, arguments: Arguments) -> 
             yield f"{path}/arguments/{step}/{part}", text, needs
 
 
-def _if_it_runs(launch: LaunchFormulas, need: str) -> str:
-    when = launch.condition.expression
-    return f"not ({when.text}) or {need}" if when.names else need
-
-
-def launch_needs(launch: LaunchFormulas, arguments: Arguments) -> list[str]:
-    return [_if_it_runs(launch, each) for _, _, needs in _launch_numbers(launch, "", arguments) for each in needs]
-
-
-def is_sure(condition: Expression, box: Box) -> bool:
-    return condition.names <= box.keys() and must_hold(condition.tree, box)
+def needs_of(
+    box: Box, params: Mapping[str, Sequence[Value]], arguments: Arguments, launches: Sequence[LaunchFormulas]
+) -> list[Expression]:
+    """The conditions that the dynamic variables may break."""
+    texts = [need for _, _, needs in _argument_numbers(arguments) for need in needs]
+    for launch in launches:
+        when = launch.condition.expression
+        own = [need for _, _, needs in _launch_numbers(launch, "", arguments) for need in needs]
+        texts += [f"not ({when.text}) or {need}" for need in own] if when.names else own
+    needs = [each for each in map(Expression, dict.fromkeys(texts)) if not each.names.isdisjoint(box)]
+    ranges = {**{name: interval_of(values) for name, values in params.items()}, **box}
+    return [each for each in needs if not (each.names <= ranges.keys() and must_hold(each.tree, ranges))]
 
 
 def sizing_of(
@@ -72,16 +74,14 @@ def sizing_of(
     def moves(expression: Expression) -> bool:
         return not expression.names.isdisjoint(box)
 
-    numbers, formulas = list(argument_numbers(arguments)), dict(generated)
+    numbers, formulas = list(_argument_numbers(arguments)), dict(generated)
     for at, launch in enumerate(each for each in launches if each.may_run(known, box)):
-        own, when = list(_launch_numbers(launch, f"launches/{at}", arguments)), launch.condition.expression
-        if moves(when):
+        numbers += _launch_numbers(launch, f"launches/{at}", arguments)
+        if moves(when := launch.condition.expression):
             formulas[f"launches/{at}/{WHEN}"] = folded(when, known, box)
-        numbers += [(path, text, [_if_it_runs(launch, each) for each in needs]) for path, text, needs in own]
     formulas |= {path: folded(its, known, box) for path, text, _ in numbers if moves(its := Expression(text))}
-    written = [*constraints, *(Expression(each) for _, _, needs in numbers for each in needs)]
-    parts = (part for each in written if moves(each) for part in Expression(folded(each, known, box)).conjuncts())
-    return Sizing(formulas, list(dict.fromkeys(part.text for part in parts if not is_sure(part, box))))
+    parts = (part for each in constraints if moves(each) for part in Expression(folded(each, known, box)).conjuncts())
+    return Sizing(formulas, list(dict.fromkeys(part.text for part in parts if not must_hold(part.tree, box))))
 
 
 def require_static(formulas: Iterable[Formula], box: Box, reason: str) -> None:

@@ -89,11 +89,10 @@ class CopyingLoader(Loader):
         self._export, self._lock = export, threading.Lock()
         with self._failing():
             self._open()
+            self._allocate()
 
     def plan(self, call: Call, allocator: Allocator | None) -> Plan:
         export = call.export
-        if export != self._export:
-            return type(self)(export).plan(call, allocator)
         for name, given in call.arrays:
             if given.layout.kind not in ("numpy", "torch"):
                 raise ValueError(f"{name} lies on {given.layout.place}, but {export.name} takes arrays on the host")
@@ -109,6 +108,9 @@ class CopyingLoader(Loader):
                     content = np.asarray((arg.value if arg.shape is None else arg.fill) or 0)
                 values[slots[arg.name]] = np.full(arg.shape or (), content, dtype_of(arg.dtype))
             with self._lock, self._failing():
+                if export is not self._export:
+                    self._export = export
+                    self._allocate()
                 self._run({name: values[slot] for name, slot in slots.items()})
 
         planner.steps.append(run)
@@ -123,6 +125,9 @@ class CopyingLoader(Loader):
 
     @abstractmethod
     def _open(self) -> None: ...
+
+    def _allocate(self) -> None:
+        """Make room for `_export`, which is the opened binary at the shape of the next call."""
 
     @abstractmethod
     def _run(self, values: Mapping[str, Array]) -> None:

@@ -24,7 +24,7 @@ from farm.tuning.measurer import Measurer
 from farm.tuning.options import SearchOptions
 from farm.tuning.progress import Progress, TaskProgress
 from farm.tuning.run import Run
-from farm.tuning.scheduler import Scheduler
+from farm.tuning.scheduler import Queue, Scheduler
 from farm.tuning.workloads import Workloads
 from farm.workers.executors import OpenExecutor, executor_at
 
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from farm.db.location import Location
     from farm.db.run_storage import RunStorage
     from farm.tuning.budget import Budget
+    from farm.tuning.ranges.queue import Allowances
     from farm.tuning.task import TuningTask
 
 
@@ -78,11 +79,14 @@ class _TuneRun(Run):
         self._storage: RunStorage | None = None
         self._tasks: dict[tuple[Problem, str], TuningTask] = {}
         self._fruitless: list[str] = []
+        self._allowances: Allowances = {}
+        self._chooses_shapes = problems[0].kernel.chooses_shapes(options.shape)
 
     async def run(self) -> None:
+        is_dynamic = bool(self._problems[0].kernel.dynamic)
         with self._stack:
             try:
-                await Scheduler(self, self._problems).run()
+                await Scheduler(self, self._problems, self._range_queue if is_dynamic else None).run()
                 if self.error or self._fruitless:
                     raise self.error or NoResultError("\n".join(self._fruitless))
             except asyncio.CancelledError:
@@ -128,6 +132,18 @@ class _TuneRun(Run):
         task.stored_id = earlier.winning_task_id if earlier else None
         self._tasks[problem, device_type.key] = task
         return task
+
+    def _range_queue(
+        self, client: ExecutorClient, workloads: Workloads, device_type: DeviceType, problems: Sequence[Problem]
+    ) -> Queue:
+        from farm.tuning.ranges.queue import RangeQueue
+        from farm.tuning.ranges.range_tuner import Command
+
+        def report(task: "TuningTask") -> None:
+            self._tasks[task.problem, device_type.key] = task
+
+        command = Command(self, self._search, self._begin, report, self._options.address is None, self._chooses_shapes)
+        return RangeQueue(command, self._allowances, client, workloads, device_type, problems)
 
     def budget(self, client: ExecutorClient, device_type: DeviceType, tasks: Sequence["TuningTask"]) -> "Budget":
         from farm.tuning.budget import PerTaskBudget
@@ -178,11 +194,14 @@ class _TuneRun(Run):
         if self._database is not None and self._storage is not None:
             rows = queries.tasks_with_winners(self._database, self._name)
             results = {row["id"]: result_of(row) for row in rows if row["time_ms"] is not None}
-            ids = (task.winning_task_id for task in self._tasks.values())
+            tasks = list(self._tasks.values())
+            if self._chooses_shapes:
+                tasks.sort(key=lambda task: [task.problem.shape[name] for name in task.problem.kernel.dynamic])
+            ids = dict.fromkeys(task.winning_task_id for task in tasks)
             self.outcome.results = [results[task_id] for task_id in ids if task_id in results]
             self._storage.end(outcome)
             if self._options.summary and self.progress.is_shown and outcome in ("done", "no result"):
-                for task in self._tasks.values():
+                for task in () if self._chooses_shapes else tasks:
                     if task.task_id is not None:
                         task.progress.summarize(self._options.summary(self._database, task.task_id))
 
@@ -191,9 +210,10 @@ def tune(kernel: Kernel, search: SearchOptions, options: TuneOptions) -> TuneOut
     """Raises `FarmError` for bad input. What goes wrong later is in the outcome, with the results so far."""
     if emulated_arch(options.device, kernel.target) and kernel.method.objective == "energy":
         raise FarmError(f'{kernel.label}: measure.objective is "energy", but an emulator cannot measure energy')
-    return tune_problems(
-        checked_problems(kernel, kernel.shapes(options.shape), options.address is None), search, options
-    )
+    shapes = kernel.shapes(options.shape)
+    if kernel.chooses_shapes(options.shape):  # each range begins with one
+        shapes = list({kernel.range_at(shape): shape for shape in reversed(shapes)}.values())[::-1]
+    return tune_problems(checked_problems(kernel, shapes, options.address is None), search, options)
 
 
 def tune_problems(problems: list[Problem], search: SearchOptions, options: TuneOptions) -> TuneOutcome:

@@ -19,8 +19,11 @@ class EmulatedLoader(CopyingLoader):
     """Runs every block of each launch."""
 
     def _open(self) -> None:
+        self._module = parse(self._export.files[PTX])
+
+    def _allocate(self) -> None:
         self._memory = Memory()
-        self._program = Program(parse(self._export.files[PTX]), self._memory)
+        self._program = Program(self._module, self._memory)
         sizes = {arg.name: arg.nbytes for arg in self._export.args if arg.is_buffer} | self._export.scratch
         self._buffers = {name: self._memory.allocate(size, name) for name, size in sizes.items()}
 

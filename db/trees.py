@@ -1,0 +1,45 @@
+"""The tree that serves a range of shapes, with its binaries. It hangs on one of the tasks that were measured for it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, delete, insert, select
+
+from farm.db.database import Database
+from farm.db.queries import Row
+from farm.db.tables import tasks, tree_files, trees, trials
+from farm.records.table import UNSOUND
+
+
+def remove(connection: Connection, task_ids: Collection[int]) -> None:
+    for table in (tree_files, trees):
+        connection.execute(delete(table).where(table.c.task_id.in_(task_ids)))
+
+
+def store(
+    connection: Connection, run_id: int, task_ids: Sequence[int], tree: Mapping[str, Any], files: Mapping[str, bytes]
+) -> None:
+    """It takes the place of any tree of these tasks."""
+    connection.execute(select(tasks.c.id).where(tasks.c.id == min(task_ids)).with_for_update(key_share=True))
+    remove(connection, task_ids)
+    connection.execute(insert(trees), {"task_id": min(task_ids), "run_id": run_id, "tree": tree})
+    rows = [{"task_id": min(task_ids), "name": name, "content": content} for name, content in files.items()]
+    connection.execute(insert(tree_files), rows)
+
+
+def of_tasks(database: Database, task_ids: Collection[int]) -> list[tuple[Row, dict[str, bytes]]]:
+    """Each with its files, the oldest first."""
+    with database.reading() as connection:
+        query = select(trees).where(trees.c.task_id.in_(task_ids)).order_by(trees.c.run_id, trees.c.task_id)
+        files = select(tree_files.c.name, tree_files.c.content)
+        return [
+            (dict(row), dict(connection.execute(files.where(tree_files.c.task_id == row["task_id"])).all()))
+            for row in connection.execute(query).mappings().all()
+        ]
+
+
+def wrong_since(database: Database, task_ids: Collection[int], run_id: int) -> list[Row]:
+    """The trials of later runs that showed a candidate to be wrong at one of these tasks."""
+    query = select(trials.c.config, trials.c.transforms, tasks.c.shape).join_from(trials, tasks)
+    query = query.where(tasks.c.id.in_(task_ids), trials.c.run_id > run_id, trials.c.status.in_(UNSOUND))
+    return database.read(lambda connection: [dict(row) for row in connection.execute(query).mappings()])
