@@ -1,34 +1,84 @@
 """Chooses the trials that do most to settle which candidate is best, over all the shapes that matter."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from farm.records.candidate import Candidate
 from farm.records.log import Subject
 from farm.search.predictor.features import Offer
 from farm.search.predictor.model import Predictor
+from farm.search.surrogate.encoding import Array
 
-_SHAPES, _RIVALS, _SCREENED = 160, 6, 48  # weighed at once; at each shape; and looked at to find those
-_POINTS = _SHAPES * _RIVALS
+_SHAPES, _POINTS = 128, 640  # that are weighed at once
+_SCREENED = 2  # times as many points, of those expected to be fastest, are looked at to find them
 _HOPE = 2.0  # standard deviations
 
 Trial = tuple[Subject, Candidate]
+_Place = tuple[str, frozenset[tuple[str, int | str]]]
 
 
-def _key(subject: Subject) -> tuple[str, frozenset[tuple[str, int | str]]]:
+def _place(subject: Subject) -> _Place:
     return subject.device, frozenset(subject.shape.items())
 
 
-def _contenders(predictor: Predictor, offer: Offer, most: int) -> Offer:
-    """The candidate that is expected to be best, and then those likeliest to beat it."""
-    (subject, candidates), process = offer, predictor.overall
-    mean = process.mean(points := predictor.points([offer]))
-    near = np.argsort(mean, kind="stable")[: max(_SCREENED, 4 * most)]
-    hope = mean[near] - _HOPE * process.deviation(points[near], 0)
-    hope[0] = -np.inf
-    return subject, [candidates[number] for number in near[np.argsort(hope, kind="stable")[:most]]]
+def _leaders(offers: Sequence[Offer]) -> NDArray[np.intp]:
+    """For each candidate, the number of its offer's first."""
+    sizes = np.array([len(candidates) for _, candidates in offers])
+    return np.repeat(sizes.cumsum() - sizes, sizes)
+
+
+def _first(
+    offers: Sequence[Offer], keys: Array, tried: Mapping[_Place, Container[Candidate]], most: int
+) -> list[Offer]:
+    """Of each offer, the candidate with the least key, and the next that are untried."""
+    found, start = [], 0
+    for subject, candidates in offers:
+        leader, *others = (candidates[at] for at in np.argsort(keys[start : start + len(candidates)], kind="stable"))
+        untried = [each for each in others if each not in tried.get(_place(subject), ())]
+        found.append((subject, [leader, *untried[: most - 1]]))
+        start += len(candidates)
+    return found
+
+
+def _contenders(
+    predictor: Predictor, offers: Sequence[Offer], tried: Mapping[_Place, Container[Candidate]], most: int
+) -> list[Offer]:
+    """At each shape, the candidate that is expected to be best, and then those likeliest to beat it."""
+    process = predictor.overall
+    offers = _first(offers, process.mean(predictor.points(offers)), tried, _SCREENED * most)
+    points, leaders = predictor.points(offers), _leaders(offers)
+    hope = process.mean(points) - _HOPE * process.deviation(points, points[leaders])
+    hope[leaders] = -np.inf
+    return _first(offers, hope, tried, most)
+
+
+class _Belief:
+    """The joint posterior of the contenders, as it will be once some more of them have been measured."""
+
+    def __init__(self, predictor: Predictor, offers: Sequence[Offer]) -> None:
+        process, self.leaders = predictor.overall, _leaders(offers)
+        tasks = {_place(log.subject): number for number, log in enumerate(process.logs)}
+        numbers = [tasks.get(_place(subject), len(process.logs) + at) for at, (subject, _) in enumerate(offers)]
+        points = predictor.points(offers, numbers)
+        mean, whitened = process.mean(points), process.whitened(points)
+        self._gaps, self._noise = mean - mean[self.leaders], process.covariance.noise
+        self._covariance = process.covariance.between(points, points) - whitened @ whitened.T
+
+    def expect(self, rows: Sequence[int]) -> None:
+        noisy = self._covariance[np.ix_(rows, rows)] + self._noise * np.eye(len(rows))
+        self._covariance -= self._covariance[:, rows] @ np.linalg.solve(noisy, self._covariance[rows])
+
+    def gains(self) -> Array:
+        """For each contender, how much its time would lower the loss that is expected over all the shapes."""
+        contrasts = self._covariance - self._covariance[self.leaders]
+        variance = np.maximum(contrasts.diagonal() - contrasts[np.arange(len(contrasts)), self.leaders], 1e-6)
+        # How fast the loss from overlooking each rival falls with its variance.
+        stakes = np.exp(-np.minimum(self._gaps**2 / variance / 2, 30)) / np.sqrt(variance)
+        gains: Array = stakes @ contrasts**2 / (np.maximum(self._covariance.diagonal(), 0) + self._noise)
+        return gains
 
 
 def next_trials(
@@ -39,56 +89,33 @@ def next_trials(
     `offers` are the shapes that matter, each with the candidates allowed there; of a large space, give a sample and the
     neighbours of the fastest. One time alone compares nothing, so a new shape's first two trials come together.
     """
-    tried: dict[object, set[Candidate]] = {}
+    done: dict[_Place, set[Candidate]] = {}
     for log in predictor.logs:
-        tried.setdefault(_key(log.subject), set()).update(each.candidate for each in log.observations)
-    waiting = {(_key(subject), candidate) for subject, candidate in under_way}
-    begun = {key for key, _ in waiting} | tried.keys()
-    generator = random.Random(seed)
+        done.setdefault(_place(log.subject), set()).update(each.candidate for each in log.observations)
+    waiting = {(_place(subject), candidate) for subject, candidate in under_way}
+    begun, generator = {place for place, _ in waiting} | done.keys(), random.Random(seed)
     offers = [(subject, generator.sample(list(its), len(its))) for subject, its in offers if its]
-    generator.shuffle(offers)
-    # A trial at a shape that has others is cheaper, so such shapes are always among those weighed.
-    offers = [*sorted(offers[_SHAPES // 2 :], key=lambda offer: _key(offer[0]) not in begun)[: _SHAPES // 2],
-              *offers[: _SHAPES // 2]]  # fmt: skip
     if not offers:
         return []
-    rivals = min(_POINTS // len(offers), _RIVALS + count)
-    offers = [
-        _contenders(predictor, offer, rivals + min(len(tried.get(_key(offer[0]), ())), 4 * rivals) * (rivals > _RIVALS))
-        for offer in offers
-    ]
+    generator.shuffle(offers)
+    # A trial costs less at a shape that has others, so such shapes go first for half of the places.
+    half = _SHAPES // 2
+    offers = [*offers[:half], *sorted(offers[half:], key=lambda offer: _place(offer[0]) not in begun)[:half]]
+    offers = _contenders(predictor, offers, done, min(_POINTS // len(offers), 32 + count + len(waiting)))
 
-    process = predictor.overall
-    known = {_key(log.subject): number for number, log in enumerate(process.logs)}
-    points = predictor.points(
-        offers, [known.get(_key(each), len(known) + len(process.logs) + at) for at, (each, _) in enumerate(offers)]
-    )
+    belief = _Belief(predictor, offers)
     trials = [(subject, candidate) for subject, candidates in offers for candidate in candidates]
-    sizes = [len(candidates) for _, candidates in offers]
-    leader = np.repeat(np.cumsum(sizes) - sizes, sizes)
-    mean, whitened = process.mean(predictor.points(offers)), process.whitened(points)
-    covariance, gaps = process.covariance.between(points, points) - whitened @ whitened.T, mean - mean[leader]
-    is_open = np.array([candidate not in tried.get(_key(subject), ()) for subject, candidate in trials])
-    is_new = np.array([_key(subject) not in begun for subject, _ in trials])
-
-    def observe(rows: Sequence[int]) -> None:
-        noisy = covariance[np.ix_(rows, rows)] + process.covariance.noise * np.eye(len(rows))
-        covariance[:] -= covariance[:, rows] @ np.linalg.solve(noisy, covariance[rows])
-
-    pending = [row for row, (subject, candidate) in enumerate(trials) if (_key(subject), candidate) in waiting]
+    is_open = np.array([candidate not in done.get(_place(subject), ()) for subject, candidate in trials])
+    is_new = np.array([_place(subject) not in begun for subject, _ in trials])
+    pending = [row for row, (subject, candidate) in enumerate(trials) if (_place(subject), candidate) in waiting]
     is_open[pending] = False
-    # The leader's time at a new shape tells only the shape's offset. It is paid for with the first rival's.
-    observe([*pending, *np.unique(leader[is_new]).tolist()])
+    # The leader's time at a new shape tells only the shape's offset, and is paid for with the first rival's.
+    belief.expect([*pending, *np.unique(belief.leaders[is_new]).tolist()])
     chosen: list[int] = []
     while len(chosen) < count and is_open.any():
-        contrasts = covariance - covariance[leader]
-        variance = np.maximum(contrasts.diagonal() - contrasts[np.arange(len(leader)), leader], 1e-9)
-        # How fast the loss that is expected from overlooking each rival falls with its variance.
-        stakes = np.exp(-np.minimum(gaps**2 / variance / 2, 30)) / np.sqrt(variance)
-        gains = stakes @ contrasts**2 / (covariance.diagonal() + process.covariance.noise) / (1 + is_new)
-        row = int(np.where(is_open, gains, -1).argmax())
-        rows = list(dict.fromkeys([int(leader[row]), row])) if is_new[row] else [row]
-        observe([row])
+        row = int(np.where(is_open, belief.gains() / (1 + is_new), -1).argmax())
+        rows = list(dict.fromkeys([int(belief.leaders[row]), row])) if is_new[row] else [row]
+        belief.expect([row])
         chosen += rows
-        is_open[rows], is_new[leader == leader[row]] = False, False
+        is_open[rows], is_new[belief.leaders == belief.leaders[row]] = False, False
     return [trials[row] for row in chosen[:count]]

@@ -60,10 +60,12 @@ class Covariance:
         return linear
 
     def between(self, a: Points, b: Points) -> Array:
-        covariance, centre = self._linear(a, b), b.inputs.mean(0) if len(b.inputs) else 0
+        covariance = self._linear(a, b)
         for scales, amplitude in self._terms:
-            distances = matern.distances(*(((each.inputs - centre) * scales).astype(np.float32) for each in (a, b)))
-            covariance += np.exp(math.log(amplitude) - distances) * (distances + 1)
+            first, second = a.inputs * scales, b.inputs * scales
+            for rows in (slice(at, at + _SMALL) for at in range(0, len(first), _SMALL)):  # which stay in the cache
+                distances = matern.distances(first[rows], second).astype(np.float32)
+                covariance[rows] += np.exp(math.log(amplitude) - distances) * (distances + 1)
         return covariance
 
     def whitening(self, points: Points) -> Array:
@@ -71,21 +73,28 @@ class Covariance:
         covariance[np.diag_indices_from(covariance)] += self.noise
         return whitening(covariance)
 
-    def from_one(self, points: Points, row: int) -> Array:
-        """The variance of each point's difference from one of them, before any trial."""
-        own = sum(amplitude for _, amplitude in self._terms) + ((points.trends * self._slopes) ** 2).sum(1)
-        variance: Array = own + own[row] - 2 * self.between(points, points[row : row + 1])[:, 0]
+    def apart(self, a: Points, b: Points) -> Array:
+        """The variance of the difference of each two in a row, before any trial."""
+        variance: Array = (((a.trends - b.trends) * self._slopes) ** 2).sum(1)
+        for scales, amplitude in self._terms:
+            distances = math.sqrt(3) * np.linalg.norm((a.inputs - b.inputs) * scales, axis=1)
+            variance += 2 * amplitude * (1 - np.exp(-distances) * (distances + 1))
         return variance
+
+    def likelihood(self, points: Points, targets: Array) -> float:
+        """Its log, but for a constant."""
+        white = self.whitening(points)
+        return float(np.log(white.diagonal()).sum() - ((white @ targets) ** 2).sum() / 2)
 
     def gradient(self, points: Points, targets: Array) -> Array:
         """Of the negative log likelihood."""
         covariance, inputs, parts = self._linear(points, points), points.inputs - points.inputs.mean(0), []
         covariance[np.diag_indices_from(covariance)] += self.noise
         for scales, amplitude in self._terms:
-            distances = matern.distances(scaled := (inputs * scales).astype(np.float32), scaled)
+            distances = matern.distances(scaled := inputs * scales, scaled).astype(np.float32)
             decay = np.exp(math.log(amplitude) - distances)
             covariance += (term := decay * (distances + 1))
-            parts.append((scaled, decay, term))
+            parts.append((scaled.astype(np.float32), decay, term))
         white = whitening(covariance).astype(np.float32)
         weights = white.T @ (white @ targets.astype(np.float32))
         pull, trends = white.T @ white - np.outer(weights, weights), (points.trends * self._slopes).astype(np.float32)

@@ -50,6 +50,13 @@ def _magnitude(value: Value | None, otherwise: float) -> float:
     return otherwise if value is None or isinstance(value, str) else min(max(abs(value), 1), 2**62)
 
 
+def _distinct(offers: Sequence[Offer]) -> tuple[list[Candidate], list[int]]:
+    """Their candidates, each once, and the number of each among those."""
+    numbers: dict[Candidate, int] = {}
+    which = [numbers.setdefault(each, len(numbers)) for _, candidates in offers for each in candidates]
+    return list(numbers), which
+
+
 class Features:
     """Encodes the trials of one kernel. A value, a variable or a device that the logs lack is encoded too."""
 
@@ -97,19 +104,23 @@ class Features:
 
     def geometry(self, offers: Sequence[Offer]) -> Geometry:
         counts = [len(candidates) for _, candidates in offers]
-        configs = [candidate.config for _, candidates in offers for candidate in candidates]
+        distinct, which = _distinct(offers)
+        configs = [candidate.config for candidate in distinct]
         sizes = {
             name: np.repeat([float(_magnitude(subject.shape.get(name), usual)) for subject, _ in offers], counts)
             for name, usual in self._usual.items()
         }
-        tiles = {name: np.array([_magnitude(each.get(name), 1) for each in configs], float) for name in self._tiles}
+        tiles = {
+            name: np.array([_magnitude(each.get(name), 1) for each in configs], float)[which] for name in self._tiles
+        }
         devices = np.repeat([subject.device for subject, _ in offers], counts)
         units = np.repeat([float(subject.limits.get("multiprocessors", 0)) for subject, _ in offers], counts)
         return Geometry(sizes, tiles, devices, units)
 
     def __call__(self, offers: Sequence[Offer], tiling: Tiling, tasks: Sequence[int]) -> Points:
         counts, geometry = [len(candidates) for _, candidates in offers], self.geometry(offers)
-        of_configs, _ = self._encoder([candidate for _, candidates in offers for candidate in candidates])
+        distinct, which = _distinct(offers)
+        of_configs = self._encoder(distinct)[0][which]
         of_subjects = np.repeat([self._of_subject(subject) for subject, _ in offers], counts, axis=0)
         of_tiling, idle = tiling(geometry)
         # Work that is done in whole tiles, over the work that is needed.

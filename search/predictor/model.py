@@ -79,8 +79,8 @@ class Process:
 
     def __init__(self, covariance: Covariance, points: Points, targets: Array, logs: Sequence[Log]) -> None:
         self.covariance, self.logs, self._points = covariance, logs, points
-        self._whitening = covariance.whitening(points)
-        self._weights = self._whitening.T @ (self._whitening @ targets)
+        white = covariance.whitening(points)
+        self._weights, self._whitening = white.T @ (white @ targets), white.astype(np.float32)
 
     def mean(self, points: Points) -> Array:
         chunks = (points[at : at + _CHUNK] for at in range(0, len(points.tasks), _CHUNK))
@@ -88,15 +88,16 @@ class Process:
 
     def whitened(self, points: Points) -> Array:
         """The covariance of two points falls by the product of their rows."""
-        whitened: Array = self.covariance.between(points, self._points) @ self._whitening.T
-        return whitened
+        whitened: Array = self.covariance.between(points, self._points).astype(np.float32) @ self._whitening.T
+        return whitened.astype(float)
 
-    def deviation(self, points: Points, row: int) -> Array:
-        """Of each point's difference from one of them."""
-        own = self.whitened(points[row : row + 1])
-        chunks = (points[at : at + _CHUNK] for at in range(0, len(points.tasks), _CHUNK))
-        explained = np.concatenate([((self.whitened(chunk) - own) ** 2).sum(1) for chunk in chunks])
-        return np.sqrt(np.maximum(self.covariance.from_one(points, row) - explained, 0))
+    def deviation(self, points: Points, others: Points) -> Array:
+        """Of each point's difference from the other in its row."""
+        explained = []
+        for rows in (slice(at, at + _CHUNK) for at in range(0, len(points.tasks), _CHUNK)):
+            own, theirs = (self.covariance.between(each[rows], self._points) for each in (points, others))
+            explained.append((((own - theirs).astype(np.float32) @ self._whitening.T) ** 2).sum(1))
+        return np.sqrt(np.maximum(self.covariance.apart(points, others) - np.concatenate(explained), 0))
 
 
 class Predictor:
@@ -138,7 +139,7 @@ class Predictor:
         """There must be a candidate. The caller chooses them, and so sees to the constraints."""
         process, points = self._process_of(self._region(subject)), self.points([(subject, candidates)])
         mean = process.mean(points)
-        deviation = process.deviation(points, int(mean.argmin()))
+        deviation = process.deviation(points, points[np.full(len(mean), mean.argmin())])
         return Prediction(self._relative(mean), self._spread * _KNEE * deviation)
 
     def relative(self, offers: Sequence[Offer]) -> list[Array]:
@@ -195,6 +196,11 @@ class Predictor:
             points, targets = self._data(group, Tiling())
             white = expected.whitening(points).astype(np.float32)
             evidence.append(tiling.Evidence(self._features.geometry(_offers(group)), white, white @ targets))
-        found = tiling.find(evidence, list(trials)) if evidence else Tiling()
+
+        def likelihood(tried: Tiling) -> float:
+            covariance = self._expected(tried)
+            return sum(covariance.likelihood(*self._data(group, tried)) for group in groups)
+
+        found = tiling.find(evidence, list(trials), likelihood) if evidence else Tiling()
         covariance = self._expected(found).fitted([self._data(group, found) for group in groups], _STEPS)
         return Settings(self._features.key, trials, found, covariance.logs.round(3).tolist())

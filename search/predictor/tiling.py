@@ -5,8 +5,7 @@ from the times.
 """
 
 import itertools
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,9 +20,10 @@ Factor = tuple[str | None, str | None]
 _RESIDENT = (1, 2, 4)  # blocks that a multiprocessor may hold at once
 _UNITS = np.array([*range(1, 16), *range(16, 200, 2), *range(200, 321, 4)])
 _UNKNOWN_UNITS = np.geomspace(0.7, 1.4, 9)  # of those of the device with the most trials
-_MOST_FACTORS, _MOST_TRIED, _STARTS = 4, 96, 3
+_BEAM = (4, 1, 0)  # of the tilings with one, two and three factors, how many get another
+_MOST_TRIED, _MOST_DEVICES, _FACTORS_KEPT, _SIZES_KEPT = 48, 8, 3, 4
 _EVIDENCE = 4.0  # in log likelihood, for each thing that is chosen
-_SLOPE_VARIANCE = 1.0
+_SLOPE_VARIANCE = 0.25
 
 
 @dataclass(frozen=True)
@@ -88,74 +88,82 @@ class Evidence:
     whitened: Array  # their targets
 
 
-def _gains(evidence: Sequence[Evidence], trends: Sequence[Array]) -> Array:
-    """For each column of the trends, the log likelihood that a positive slope on it adds."""
-    whitened = [each.whitening @ trend.astype(np.float32) for each, trend in zip(evidence, trends, strict=True)]
-    fit = sum(each.whitened @ trend for each, trend in zip(evidence, whitened, strict=True))
-    precision = sum((trend * trend).sum(0) for trend in whitened) + 1 / _SLOPE_VARIANCE
-    gains: Array = (np.maximum(fit, 0) ** 2 / precision - np.log(precision * _SLOPE_VARIANCE)) / 2
-    return gains
-
-
-def _best_units(
-    evidence: Sequence[Evidence], factors: Sequence[Factor], units: Mapping[str, int], device: str, tried: Array
-) -> tuple[float, int]:
-    """The gain at the likeliest size of one device, given the `units` of others, and that size."""
-    trends = []
-    for geometry in (each.geometry for each in evidence):
-        found = np.array([units.get(name, 0) for name in geometry.devices.tolist()])
-        known, blocks = np.where(geometry.units > 0, geometry.units, found), geometry.blocks(factors)
-        trend = np.repeat((_idle(blocks, np.maximum(known, 1)) * (known > 0))[:, None], len(tried), axis=1)
-        distinct, which = np.unique(blocks[own := geometry.devices == device], return_inverse=True)
-        trend[own] = _idle(distinct[:, None], tried)[which]
-        trends.append(trend)
-    gains = _gains(evidence, trends)
-    return float(gains.max()), int(tried[gains.argmax()])
+def _gains(evidence: Sequence[Evidence], tiling: Tiling, device: str, tried: NDArray[np.int_]) -> Array:
+    """For each size that `device` may have, the log likelihood that trends in the last wave's idleness add."""
+    fit, precision = np.zeros((len(tried), len(_RESIDENT))), np.eye(len(_RESIDENT)) / _SLOPE_VARIANCE
+    slots = np.outer(tried, _RESIDENT).ravel()
+    for each in evidence:
+        blocks, own = each.geometry.blocks(tiling.factors), each.geometry.devices == device
+        distinct, which = np.unique(blocks[own], return_inverse=True)
+        idle = _idle(distinct[:, None], slots).astype(np.float32)
+        whitened = ((each.whitening[:, own] @ np.eye(len(distinct), dtype=np.float32)[which]) @ idle).astype(float)
+        whitened = whitened.reshape(len(own), len(tried), -1)
+        if tiling.units:
+            whitened += (each.whitening[:, ~own] @ tiling(each.geometry)[1][~own])[:, None]
+        fit += np.tensordot(each.whitened, whitened, 1)
+        precision = precision + whitened.transpose(1, 2, 0) @ whitened.transpose(1, 0, 2)
+    slopes = np.linalg.solve(precision, fit[..., None])[..., 0]
+    # Idle multiprocessors speed nothing up.
+    gains: Array = (fit * slopes).sum(1) * (slopes.sum(1) > 0) - np.linalg.slogdet(precision * _SLOPE_VARIANCE)[1]
+    return gains / 2
 
 
 def _possible_factors(geometries: Sequence[Geometry]) -> list[Factor]:
-    def varies(values: Sequence[Array]) -> bool:
-        return bool(np.ptp(np.concatenate(values)))
-
-    sizes = sorted(geometries[0].sizes, key=lambda name: not varies([each.sizes[name] for each in geometries]))
-    tiles = [name for name in geometries[0].tiles if varies([each.tiles[name] for each in geometries])]
+    sizes = list(geometries[0].sizes)
+    tiles = [name for name in geometries[0].tiles if np.ptp(np.concatenate([its.tiles[name] for its in geometries]))]
     pairs: list[Factor] = [*itertools.product(sizes, tiles)]
+    pairs.sort(key=lambda pair: _surprise([pair]))
     return [*pairs[:_MOST_TRIED], *((None, tile) for tile in tiles), *((size, None) for size in sizes)]
 
 
-def find(evidence: Sequence[Evidence], devices: Sequence[str]) -> Tiling:
-    """The tiling that explains most, or none if none explains enough. The device with the most trials is first."""
-    geometries, first = [each.geometry for each in evidence], devices[0]
-    possible = _possible_factors(geometries)
+def _surprise(factors: Sequence[Factor]) -> float:
+    """The evidence that it takes to believe in them. It is less where the names agree, as `N` and `BLOCK_N` do."""
+    agree = [bool(size and tile and tile.lower().endswith(size.lower())) for size, tile in factors]
+    return _EVIDENCE * (len(factors) - 0.75 * sum(agree))
+
+
+def _shortlist(evidence: Sequence[Evidence], device: str, tried: NDArray[np.int_]) -> list[Tiling]:
+    """By a beam search that adds a factor at a time."""
+    possible = _possible_factors([each.geometry for each in evidence])
+    rated: dict[tuple[Factor, ...], dict[int, float]] = {}
+    level: list[tuple[Factor, ...]] = [(each,) for each in possible if all(each)]
+    for width in _BEAM:
+        for factors in level:
+            gains = _gains(evidence, Tiling(factors), device, tried) - _surprise(factors)
+            rated[factors] = {int(tried[at]): gains[at] for at in np.argsort(-gains)[:_SIZES_KEPT]}
+        beam = sorted(level, key=lambda factors: -max(rated[factors].values()))[:width]
+        level = list(
+            dict.fromkeys(
+                tuple(sorted((*factors, each), key=possible.index))
+                for factors in beam
+                for each in possible
+                if {name for factor in factors for name in factor if name}.isdisjoint(each)
+            )
+        )
+    best = sorted(rated, key=lambda factors: -max(rated[factors].values()))[:_FACTORS_KEPT]
+    return [Tiling(factors, {device: units}) for factors in best for units, gain in rated[factors].items() if gain > 0]
+
+
+def find(evidence: Sequence[Evidence], devices: Sequence[str], likelihood: Callable[[Tiling], float]) -> Tiling:
+    """The likeliest tiling, or none if none explains enough. The device with the most trials is first in `devices`.
+
+    `likelihood` is the whole model's, which is too costly for any but a shortlist.
+    """
     stated = {
         name: int(count)
-        for each in geometries
-        for name, count in zip(each.devices.tolist(), each.units.tolist(), strict=True)
+        for each in evidence
+        for name, count in zip(each.geometry.devices.tolist(), each.geometry.units.tolist(), strict=True)
         if count
     }
-    tried = np.array([stated[first]]) if first in stated else _UNITS
 
-    def rated(factors: tuple[Factor, ...], tried: Array) -> tuple[float, int, tuple[Factor, ...]]:
-        gain, units = _best_units(evidence, factors, {}, first, tried)
-        return gain - _EVIDENCE * (len(factors) + 1), units, factors
+    def merit(tiling: Tiling) -> float:
+        return likelihood(tiling) - _surprise(tiling.factors) - _EVIDENCE * len(tiling.units)
 
-    def grown(start: tuple[float, int, tuple[Factor, ...]]) -> tuple[float, int, tuple[Factor, ...]]:
-        gain, units, factors = start
-        used = {name for factor in factors for name in factor if name}
-        unused = [factor for factor in possible if used.isdisjoint(factor)] * (len(factors) < _MOST_FACTORS)
-        # A factor that was missing may have made the device look smaller than it is.
-        near = tried[np.isin(tried, [units, 2 * units, 4 * units])]
-        wider = max((rated((*factors, each), near) for each in unused), key=lambda found: found[0], default=start)
-        return grown(rated(wider[2], tried)) if wider[0] > gain else start
-
-    starts = sorted((rated((each,), tried) for each in possible if all(each)), key=lambda found: -found[0])
-    gain, count, factors = max(map(grown, starts[:_STARTS]), key=lambda found: found[0], default=(-math.inf, 0, ()))
-    if gain <= 0:
-        return Tiling()
-    units = {first: count}
-    for device in (name for name in devices[1:] if name not in stated):
-        likely = _UNITS[np.abs(np.log2(_UNITS / count)) <= 2]
-        without, _ = _best_units(evidence, factors, units, "", likely[:1])
-        gain, its = _best_units(evidence, factors, units, device, likely)
-        units |= {device: its} if gain > without + _EVIDENCE else {}
-    return Tiling(factors, units)
+    tried = np.array([stated[devices[0]]]) if devices[0] in stated else _UNITS
+    shortlist = _shortlist(evidence, devices[0], tried)
+    found = max([Tiling(), *shortlist], key=merit) if shortlist else Tiling()
+    for device in (name for name in devices[1:_MOST_DEVICES] if found.factors and name not in stated):
+        tried = _UNITS[np.abs(np.log2(_UNITS / found.units[devices[0]])) <= 2]
+        sizes = tried[np.argsort(-_gains(evidence, found, device, tried))[:_SIZES_KEPT]].tolist()
+        found = max([found, *(Tiling(found.factors, {**found.units, device: size}) for size in sizes)], key=merit)
+    return found
