@@ -3,10 +3,14 @@
 import bisect
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from farm.records.candidate import Candidate, Observation
+from farm.records.log import Log
+from farm.search.predictor import subsets
+from farm.search.predictor.model import Predictor
 from farm.search.strategies import Strategy
 from farm.search.strategies.random import RandomSearch
 from farm.search.surrogate import process
@@ -15,8 +19,12 @@ from farm.search.surrogate.pool import CandidatePool
 from farm.search.surrogate.posterior import Posterior
 from farm.search.surrogate.prior import Prior
 
-_OPENING, _WARM_OPENING = 6, 2  # proposals before the process takes over
-_COPIES = 5  # of the nearest sources' winners, which come first
+_OPENING = 6  # random proposals before the process takes over, if there is no history
+_PREDICTED, _OF_A_SHAPE = 2, 40  # proposals of the model across shapes, and the trials that it gets of each source
+_COPIES = 5  # of the nearest sources' winners
+# The first trials follow the history closely. All are near the top, so their scores are taken to differ by little, and
+# a candidate gets few standard deviations of credit.
+_TRUSTING, _TRUSTING_SPREAD, _TRUSTING_HOPE = 10, 0.25, 0.35
 # The process holds the fastest results, the latest, and others at random, so its cost does not grow with the run.
 _FASTEST, _LATEST, _OTHERS = 120, 60, 60
 _ROOM = 48  # candidates between two fits, at most
@@ -44,9 +52,23 @@ class GpSearch(Strategy):
         self._next_fit = 0.0
 
     @functools.cached_property
+    def _history(self) -> Sequence[Log]:
+        return self.setting.knowledge.history()
+
+    @functools.cached_property
+    def _predicted(self) -> list[Candidate]:
+        """The sources' fast candidates that should do best at this shape, if the sources have several shapes."""
+        offered = list(dict.fromkeys(each for its in self._prior.top_candidates for each in its))
+        if not offered or len({frozenset(log.subject.shape.items()) for log in self._history}) < 2:
+            return []
+        predictor = Predictor([subsets.cut(log, _OF_A_SHAPE, self.setting.generator) for log in self._history])
+        (relative,) = predictor.relative([(self.setting.knowledge.subject, offered)])
+        return [offered[at] for at in np.argsort(relative, kind="stable")[:_PREDICTED]]
+
+    @functools.cached_property
     def _prior(self) -> Prior:
         setting = self.setting
-        return Prior(setting.space, setting.joint, setting.knowledge.history(), setting.generator)
+        return Prior(setting.space, setting.joint, self._history, setting.generator)
 
     @functools.cached_property
     def _pool(self) -> CandidatePool:
@@ -58,6 +80,14 @@ class GpSearch(Strategy):
             top_candidates = [[self._offered(each) for each in its] for its in self._prior.top_candidates]
             pool.explore([its[0] for its in top_candidates], [each for its in top_candidates for each in its])
         return pool
+
+    @property
+    def _begun(self) -> int:
+        return len(self._times) + len(self._waiting)
+
+    @property
+    def _trusts(self) -> bool:
+        return self._prior.is_warm and self._begun < _TRUSTING
 
     def propose(self) -> Candidate | None:
         with process.one_thread():
@@ -94,12 +124,13 @@ class GpSearch(Strategy):
         )
 
     def _open(self) -> Candidate | None:
-        """The winners of the nearest sources, and then random candidates, until there is something to learn from."""
-        prior, begun = self._prior, len(self._times) + len(self._waiting)
-        for copy in (self._offered(its[0]) for its in prior.top_candidates[:_COPIES]):
-            if copy not in self.setting.taken:
-                return copy
-        if begun >= (_WARM_OPENING if prior.is_warm else _OPENING) and (prior.is_warm or len(self._times) > 2):
+        """What the history favours, or else random candidates, until there is something to learn from."""
+        prior = self._prior
+        copies = [its[0] for its in prior.top_candidates[: 1 if self._trusts else _COPIES]]
+        for candidate in map(self._offered, [*self._predicted, *copies]):
+            if candidate not in self.setting.taken:
+                return candidate
+        if prior.is_warm or (self._begun >= _OPENING and len(self._times) > 2):
             return None
         drawn = self._draw(16)
         return self.setting.generator.choices(drawn, prior.chances(drawn))[0] if drawn else None
@@ -115,7 +146,12 @@ class GpSearch(Strategy):
         if not pool.is_whole:
             pool.explore([candidate for _, candidate in self._fastest[:3]], self._draw(_RANDOM_DRAWS))
         scores = self._scores(posterior.design)
-        if self._prior.is_warm and self._fastest and (len(self._times) + len(self._waiting)) % _LOCAL_TURN == 0:
+        if self._trusts:
+            posterior.grow(pool.points)
+            spread = float(pool.points.prior[posterior.design].std()) if posterior.design else 0
+            mean, deviation = posterior.belief(scores * max(spread, _TRUSTING_SPREAD))
+            return pool.best(mean + _TRUSTING_HOPE * deviation - pool.closed)
+        if self._prior.is_warm and self._fastest and self._begun % _LOCAL_TURN == 0:
             posterior.grow(pool.points)
             if near := pool.best(posterior.improvement(scores, _MARGIN, pool.closed_beyond(self._fastest[0][1]))):
                 return near
@@ -154,7 +190,7 @@ class GpSearch(Strategy):
             others = self.setting.generator.sample(told, _OTHERS)
             told = list(dict.fromkeys([*(candidate for _, candidate in self._fastest), *told[-_LATEST:], *others]))
         design = pool.admit([*told, *(each for each in self._waiting if each not in self._times)])
-        if len(told) > 2:
+        if len(told) > 2 and not self._trusts:
             points = pool.points[design[: len(told)]]
             residuals = self._scores(design[: len(told)]) - points.prior + points.prior.mean()
             self._kernel = process.fit(points, residuals, expected, _DOUBT, self._kernel or expected, steps=12)

@@ -52,11 +52,10 @@ class Posterior:
         self.design.append(member)
         self.room -= 1
 
-    def improvement(self, scores: Array, margin: float, closed: Array) -> Array:
-        """For each member, a number that ranks its expected improvement by more than `margin` on the best score.
+    def belief(self, scores: Array) -> tuple[Array, Array]:
+        """The mean and the standard deviation of each member's score.
 
         `scores` go with the design, and are NaN for those under way, which are taken to turn out as expected.
-        `closed` is infinite for the members that cannot be proposed.
         """
         size, waiting = len(self.design), np.isnan(scores)
         whitening, prior = self._whitening[:size, :size], self._pool.prior
@@ -65,8 +64,15 @@ class Posterior:
         if waiting.any():
             residuals -= whitening[:, waiting] @ np.linalg.lstsq(whitening[:, waiting], residuals)[0]
         mean = prior - level + residuals.astype(np.float32) @ self._whitened[:size]
-        best = np.where(waiting, mean[self.design], scores).max() if size else mean.max()
-        deviation = np.sqrt(np.maximum(self._variance, 1e-6))
+        return mean, np.sqrt(np.maximum(self._variance, 1e-6))
+
+    def improvement(self, scores: Array, margin: float, closed: Array) -> Array:
+        """For each member, a number that ranks its expected improvement by more than `margin` on the best score.
+
+        `closed` is infinite for the members that cannot be proposed.
+        """
+        mean, deviation = self.belief(scores)
+        best = np.where(np.isnan(scores), mean[self.design], scores).max() if self.design else mean.max()
         # The improvement is costly to work out, so only the most hopeful get it. They rank above all the others.
         improvement: Array = (mean + 2 * deviation - closed - 1e3).astype(float)
         short = np.argpartition(-improvement, min(_SHORTLIST, len(improvement) - 1))[:_SHORTLIST]
