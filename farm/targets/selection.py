@@ -1,8 +1,10 @@
 """What `--device` picks."""
 
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from farm.records.device import Device
 from farm.records.errors import FarmError
 from farm.records.spelling import DeviceFromEnvironment, option
 from farm.targets import TARGETS
@@ -24,6 +26,12 @@ def matches(wanted: str | None, kind: str, name: str) -> bool:
     return wanted == kind if wanted in _KINDS else _words(wanted) != " " and _words(wanted) in _words(name)
 
 
+def picked(wanted: str | None, target: Target, devices: Sequence[Device]) -> list[Device]:
+    """Those that `wanted` matches. Unless it is given, the target's fallback is picked only for lack of others."""
+    found = [each for each in devices if matches(wanted, each.kind, each.name)]
+    return [each for each in found if wanted or each.kind != target.fallback_kind] or found
+
+
 def device_name(wanted: str | None) -> str | None:
     """For a command that takes a device's own name. A kind of device, which FARM_DEVICE may hold, is none."""
     is_kind = isinstance(wanted, DeviceFromEnvironment) and wanted.partition(":")[0].casefold() in _KINDS
@@ -38,11 +46,10 @@ def _words(text: str) -> str:
 def emulated_arch(wanted: str | None, target: Target) -> str | None:
     """The architecture that `wanted` asks to emulate, if it does. Raises if it cannot run the target."""
     wanted_kind, _, arch = (wanted or "").strip().lower().partition(":")
-    if wanted_kind in _KINDS - {target.device_kind, "emulator" if target.emulator_module else None}:
-        raise FarmError(
-            f"{option('device', wanted)} cannot run the target {target.name!r}; "
-            f"use {option('device', target.device_kind)}"
-        )
+    able = {target.device_kind, target.fallback_kind, "emulator" if target.emulator_module else None}
+    if wanted_kind in _KINDS - able:
+        what = "a function with this kind of `arrays`" if target.can("keywords") else f"the target {target.name!r}"
+        raise FarmError(f"{option('device', wanted)} cannot run {what}; use {option('device', target.device_kind)}")
     if wanted_kind != "emulator":
         return None
     if arch not in ARCHITECTURES:
