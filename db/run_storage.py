@@ -1,5 +1,6 @@
 """What one run writes to the store, and reads back in order to carry on."""
 
+import dataclasses
 import os
 import socket
 from collections.abc import Mapping, Sequence
@@ -8,17 +9,19 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
 
-from farm.db import logs, past_winners
+from farm.db import logs, past_winners, trees
 from farm.db.database import Database, insert_or
 from farm.db.queries import threads_of
 from farm.db.tables import runs, tasks, trials, winner_files, winners
-from farm.records.candidate import Candidate
+from farm.records import decision_tree
+from farm.records.candidate import Candidate, Shape
 from farm.records.data_sets import Coverage
 from farm.records.digest import FileDigests
 from farm.records.job import Build
 from farm.records.kernel import Arg, Fill, Geometry, Launch, arguments_from_json
 from farm.records.log import Log, Subject
 from farm.records.measurement import Measurement, Trial
+from farm.records.ranges import RangeBinary, RangeResult
 from farm.records.task import Origin, Task, Winner, revision_of, version_label
 
 TRIAL_ID = select(trials.c.id).where(trials.c.uid == bindparam("uid"))
@@ -74,6 +77,15 @@ def _manifest(build: Build) -> dict[str, Any]:
         "symbols": build.symbols,
         "threads": build.threads,
     }
+
+
+def _binary(run_id: int, binary: RangeBinary) -> dict[str, Any]:
+    """Under `row` is what `tasks_with_winners` would give, were it the winner at the shape where it was timed."""
+    trial, names = trial_row(run_id, 0, binary.trial), "config transforms purpose time_ms spread_ms resources conditions"
+    row = {name: trial[name] for name in names.split()}
+    row |= {"shape": binary.timed_at, "build": _manifest(binary.build), "coverage": vars(binary.coverage)}
+    failures = {shape: storable(error) for shape, error in binary.failures.items()}
+    return {"row": row, **vars(binary.sizing), "checked_at": binary.checked_at, "failed_at": failures}
 
 
 def stored_build(connection: Connection, task_id: int) -> Build | None:
@@ -165,6 +177,23 @@ class RunStorage:
             lambda connection: connection.execute(query.order_by(tasks.c.last_run_id.desc())).all()
         )
         return {revision_of(row.key): row.reads or {} for row in rows}
+
+    def shapes_like(self, task: Task) -> list[Shape]:
+        """Of the stored tasks with a winner that differ from this one only in their shapes, the last tuned first."""
+        query = select(tasks.c.key, tasks.c.shape).join_from(tasks, winners).order_by(tasks.c.last_run_id.desc())
+        query = query.where(tasks.c.kernel == task.kernel, tasks.c.version == task.version)
+        rows = self._database.read(lambda connection: connection.execute(query).all())
+        return [row.shape for row in rows if row.key.startswith(dataclasses.replace(task, shape=row.shape).key)]
+
+    def store_range(self, task_ids: Sequence[int], result: RangeResult) -> None:
+        """`task_ids` are those of the shapes that were measured."""
+        tree: dict[str, Any] = {"dynamic": result.tree.dynamic, "shape": result.tree.shape}
+        tree |= {"expected_loss": result.expected_loss, "held_out": result.held_out, "is_whole": result.is_whole}
+        tree |= {"tree": decision_tree.as_json(result.tree.root)}
+        tree |= {"binaries": [_binary(self.run_id, each) for each in result.binaries]}
+        builds = enumerate(each.build for each in result.binaries)
+        files = {f"{number}/{name}": content for number, build in builds for name, content in build.files.items()}
+        self._database.transact(lambda connection: trees.store(connection, self.run_id, task_ids, tree, files))
 
     def add_reads(self, task_id: int, reads: FileDigests) -> None:
         def work(connection: Connection) -> None:

@@ -140,8 +140,8 @@ def load(
     from farm.text.formatting import note
 
     location = getattr(folder, "location", None) if db is None else None
-    export = stored_export(location or Location.parse(db), folder, note)
-    return runtime.kernel_of([export], allocator, may_emulate=folder["evidence"] == "estimated")
+    exports = stored_export(location or Location.parse(db), folder, note)
+    return runtime.kernel_of(exports, allocator, may_emulate=folder["evidence"] == "estimated")
 
 
 def autotune(

@@ -27,7 +27,7 @@ _OTHERS: list[dict[str, Any]] = [
     {"WARPGROUPS": 1, "GROUP_ROWS": 64, "COLUMNS": 128, "CLUSTER": "none"},
     {"GROUP_ROWS": 128, "COLUMNS": 128},
 ]
-_TRITONS = [("pointers", False), ("host descriptors", False), ("host descriptors", True), ("persistent", False)]
+_TRITONS = [("pointers", False), ("host descriptors", False), ("host descriptors", True), ("host descriptors, persistent", False)]
 
 
 def innermost_loop(cubin: bytes, opcode: str) -> collections.Counter[str]:

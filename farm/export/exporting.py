@@ -1,5 +1,6 @@
 """Writes winners' stored sources and binaries to a folder, with `kernel.json` to describe them."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -11,10 +12,11 @@ from farm.db import queries
 from farm.db.database import Database
 from farm.db.location import Location
 from farm.db.queries import Row
+from farm.export import ranges
 from farm.files import overwriting
 from farm.records.candidate import assignments
 from farm.records.errors import FarmError, NoResultError
-from farm.records.export import BUNDLE_VERSION, FORMAT_VERSION, MANIFEST, SINGLE_VERSION, Export, export_of, rank_key
+from farm.records.export import BUNDLE_VERSION, FORMAT_VERSION, MANIFEST, SINGLE_VERSION, Export, export_of, range_exports, rank_key
 from farm.results import answers
 from farm.results.result import result_of, weak_checks
 from farm.targets import HOST, TARGETS
@@ -40,10 +42,10 @@ def _manifest(row: Row, files: Mapping[str, bytes]) -> dict[str, Any]:
         from farm.targets.c.alignment import may_need_alignment
 
         # kernelgen writes only accesses that need none.
-        assumes["needs_alignment"] = not row["spec"].get("operator") and may_need_alignment(files, build["command"])
+        assumes["needs_alignment"] = not row["spec"].get("op") and may_need_alignment(files, build["command"])
     return {
         "format_version": FORMAT_VERSION
-        if row["target"] == "triton" or _needs_newest_format(build)
+        if row["target"] in ("triton", "python") or _needs_newest_format(build)
         else SINGLE_VERSION,
         **result_of(row),
         "target": row["target"],
@@ -91,7 +93,8 @@ def _json(manifest: Mapping[str, Any]) -> bytes:
 
 def _variables(row: Row) -> list[str]:
     """Their order is that of the dispatcher's parameters, so it must not hang on what was tuned."""
-    listed = (row["spec"].get("shapes") or [{}])[0]
+    listed, dynamic = (row["spec"].get("shapes") or [{}])[0], row["spec"].get("dynamic", {})
+    listed = listed if dynamic.keys() <= listed.keys() else {**dynamic, **listed}
     return list(listed if listed.keys() == row["shape"].keys() else sorted(row["shape"]))
 
 
@@ -149,16 +152,12 @@ def _bundle(
 def _objection(manifest: Mapping[str, Any], earlier: Mapping[str, Any]) -> str | None:
     if earlier.get("kernel") != manifest["kernel"]:
         return f"holds the kernel {earlier.get('kernel')}"
-    old, new = (each.get("winners", [each]) for each in (earlier, manifest))
-    # One device may give way to another, as the emulator does to a GPU.
-    keys = ("shape", "device") if len({each.get("device") for each in old}) > 1 else ("shape",)
-    dropped = [each for each in old if not any(all(each.get(key) == its[key] for key in keys) for its in new)]
-    places = "; ".join(f"{assignments(each.get('shape', {}))} on {each.get('device')}".strip() for each in dropped)
+    places = "; ".join(dropped := ranges.dropped(manifest, earlier))
     return f"has winners that this export would drop: {places}" if dropped else None
 
 
-def stored_export(location: Location, result: Mapping[str, Any], note: Callable[[str], None]) -> Export:
-    """The winner of the task that a `Result` is of, as `farm export` would write it."""
+def stored_export(location: Location, result: Mapping[str, Any], note: Callable[[str], None]) -> list[Export]:
+    """The winner of the task that a `Result` is of, or all that serves its range, as `farm export` would write it."""
     if missing := [key for key in ("kernel", "shape", "device", "version", "evidence") if key not in result]:
         raise FarmError(f"this is not a result of `farm.tune` or `farm.best`: it has no {missing[0]!r}")
     if result["evidence"] == "imported":
@@ -170,13 +169,30 @@ def stored_export(location: Location, result: Mapping[str, Any], note: Callable[
         rows = [row for row in answers.select(database, question, lambda _: None) if row["shape"] == result["shape"]]
         if not rows:
             raise NoResultError(f"the store {database.location} no longer has this result of {question.kernel}")
+        if dynamic := rows[0]["spec"].get("dynamic"):
+            fixed = {name: size for name, size in result["shape"].items() if name not in dynamic}
+            its = answers.select(database, dataclasses.replace(question, shape=fixed, version=rows[0]["version"]), lambda _: None)
+            if served := ranges.stored_ranges(database, its, _manifest, note):
+                return range_exports(served[0], served[1].__getitem__)
         row, files = queries.winner_with_files(database, rows[0]["kernel"], rows[0]["id"])
     if not files:
         raise NoResultError(f"a run has just withdrawn the winner of {question.kernel}; try again")
     if (row["config"], row["transforms"]) != (result.get("config"), result.get("transforms")):
         winner = " ".join([assignments(row["config"]), *row["transforms"]])
         note(f"note: {question.kernel} has a newer winner than this result, so that one is loaded: {winner}")
-    return export_of(_manifest(row, files), files)
+    return [export_of(_manifest(row, files), files)]
+
+
+def _of_winners(
+    database: Database, rows: Sequence[Row], note: Callable[[str], None]
+) -> tuple[dict[str, Any], dict[str, bytes]]:
+    winners = [queries.winner_with_files(database, row["kernel"], row["id"]) for row in rows]
+    if any(not files and row["evidence"] != "imported" for row, files in winners):
+        raise NoResultError(f"a run has just withdrawn the winner of {rows[0]['kernel']}; try again")
+    for row, _ in winners:
+        if weakness := weak_checks(result_of(row)):
+            note(f"note: the winner{' at ' * bool(row['shape'])}{assignments(row['shape'])} was checked on {weakness}")
+    return _bundle(winners, note) if winners[1:] else _single(*winners[0])
 
 
 def export(
@@ -188,14 +204,13 @@ def export(
 ) -> dict[str, Any]:
     """Returns what `kernel.json` holds."""
     with Database(Location.parse(db), writable=False) as database:
-        rows = _chosen(answers.select(database, question, note), question.shape is None, note)
-        winners = [queries.winner_with_files(database, row["kernel"], row["id"]) for row in rows]
-    if any(not files and row["evidence"] != "imported" for row, files in winners):
-        raise NoResultError(f"a run has just withdrawn the winner of {question.kernel}; try again")
-    for row, _ in winners:
-        if weakness := weak_checks(result_of(row)):
-            note(f"note: the winner{' at ' * bool(row['shape'])}{assignments(row['shape'])} was checked on {weakness}")
-    manifest, files = _bundle(winners, note) if winners[1:] else _single(*winners[0])
+        rows = answers.select(database, question, note)
+        is_open = not any((question.shape or {}).keys() & row["spec"].get("dynamic", {}).keys() for row in rows)
+        if served := is_open and ranges.stored_ranges(database, rows, _manifest, note):
+            latest = max((row for row in rows if row["spec"].get("dynamic")), key=lambda row: row["last_run_id"])
+            manifest, files = ranges.with_dispatcher(*served, _variables(latest), note)
+        else:
+            manifest, files = _of_winners(database, _chosen(rows, question.shape is None, note), note)
     try:
         return overwriting.write_folder(
             folder, MANIFEST, manifest, files, functools.partial(_objection, manifest), force

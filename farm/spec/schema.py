@@ -28,6 +28,7 @@ from farm.records.errors import FarmError
 from farm.records.kernel import DTYPE_BYTES, Number, Role, is_inexact
 from farm.spec.messages import error_lines
 from farm.targets import TARGETS, names_with
+from farm.targets.python import ArrayKind
 from farm.workers.target import Capability
 
 T = TypeVar("T", bound="Keys")
@@ -35,6 +36,7 @@ T = TypeVar("T", bound="Keys")
 MAX_PARAMS = 256
 MAX_VALUES = 100_000
 MAX_LAUNCHES = 64
+MAX_DYNAMIC = 8
 
 _NUMPY_ALIASES = {
     "half": "float16",
@@ -148,6 +150,12 @@ def _threads(value: Any) -> int | str:
     if not isinstance(value, str) and (type(value) is not int or value < 1):
         raise ValueError(f"{value!r} is neither a whole number of at least 1 nor an expression")
     return value
+
+
+def _range(ends: list[int]) -> list[int]:
+    if len(ends) != 2 or not 0 <= ends[0] <= ends[1] < 2**62:
+        raise ValueError(f"{ends} is not a range; give its least and its greatest value, from 0 up, as in [1, 4096]")
+    return ends
 
 
 def _function(value: Any) -> Any:
@@ -374,6 +382,7 @@ class KernelSpec(Keys):
     flops: Formula | None = None
     bytes: Formula | None = None
     shapes: Annotated[list[dict[Variable, int]], BeforeValidator(listed)] = []
+    dynamic: Annotated[dict[Variable, Annotated[list[int], AfterValidator(_range)]], Field(max_length=MAX_DYNAMIC)] = {}
     constraints: Annotated[list[Function], BeforeValidator(listed)] = []
     transforms: bool = True
     params: Annotated[dict[Variable, Values], Field(max_length=MAX_PARAMS)] = {}
@@ -387,7 +396,7 @@ class KernelSpec(Keys):
     def _no_key_among_params(cls, table: Any) -> Any:
         """In TOML, a key that is written below `[params]` is a parameter, whatever its name."""
         params = table.get("params") if isinstance(table, Mapping) else None
-        for key in ("constraints", "shapes", "flags", "reference"):
+        for key in ("constraints", "shapes", "dynamic", "flags", "reference"):
             if isinstance(params, Mapping) and key in params:
                 raise ValueError(f"params: `{key}` is not a parameter; move it above the first [table]")
         return table
@@ -397,6 +406,11 @@ class KernelSpec(Keys):
         for shape in self.shapes:
             if shape.keys() != self.shapes[0].keys():
                 raise ValueError(f"shapes: one has {', '.join(self.shapes[0])} and another {', '.join(shape)}")
+            for name, (low, high) in self.dynamic.items():
+                if name in shape and not low <= shape[name] <= high:
+                    raise ValueError(f"shapes: {name} = {shape[name]} is outside its `dynamic` range, {low} to {high}")
+            if (missing := self.dynamic.keys() - shape.keys()) and missing != self.dynamic.keys():
+                raise ValueError(f"shapes: they lack {min(missing)}; give all of the dynamic variables, or none")
         if self.launch and self.launches:
             raise ValueError("launches: `launch` is the short form of one of them; remove one of the two")
         target, measure, launches = TARGETS[self.target], self.measure, self.launch_list
@@ -453,7 +467,11 @@ class KernelSpec(Keys):
         """Raises `ValueError` unless it suits a kernel whose source the user wrote."""
         if not TARGETS[self.target].takes_specs:
             raise ValueError(f"target: a {self.target} kernel needs no spec; run `farm tune SCRIPT.py`")
-        if not self.entry and not all(each.entry for each in self.launch_list):
+        if (
+            not self.entry
+            and getattr(self, "function", None) is None
+            and not all(each.entry for each in self.launch_list)
+        ):
             raise ValueError("entry: this key is required; add it")
         if not self.args:
             raise ValueError("args: this key is required; add it")
@@ -473,6 +491,8 @@ class Spec(KernelSpec):
 
     source: Line = ""
     code: Annotated[str | None, Field(exclude=True, repr=False)] = None
+    function: Function | None = None
+    arrays: Annotated[ArrayKind | None, BeforeValidator(lower)] = None
     op: Line | None = None
     dtype: Dtype | None = None
     schedule: Line | None = None
@@ -487,8 +507,34 @@ class Spec(KernelSpec):
         with _as_farm_error(keys):
             super().__init__(**keys)
 
+    @classmethod
+    def _completed(cls, table: dict[str, Any]) -> dict[str, Any]:
+        """A function takes the kind of array that its `data` was."""
+        if lower(table.get("target")) != "python":
+            return table
+        given = [arg.get("data") for arg in listed(table.get("args")) if isinstance(arg, Mapping)]
+        packages = {kind.__module__.partition(".")[0] for each in given for kind in type(each).__mro__}
+        return {"arrays": next((name for name in ("torch", "cupy") if name in packages), None), **table}
+
+    def _check_function(self) -> None:
+        if not TARGETS[self.target].can("keywords"):
+            if given := [key for key in ("function", "arrays") if getattr(self, key) is not None]:
+                raise ValueError(f"{given[0]}: only {names_with('keywords')} kernels take it, not {self.target} ones")
+            return
+        if given := [key for key in ("flags", "macro_prefix") if getattr(self, key)]:
+            raise ValueError(f"{given[0]}: a Python function takes none; it gets its config as keywords")
+        if isinstance(self.function, str):
+            raise ValueError("function: it takes the function itself; name one in a file with `source` and `entry`")
+        if self.function is None and not self.source and self.code is None and not self.op:
+            raise ValueError("function: give it, or name a file's function with `source` and `entry`")
+        if self.function is not None and (self.source or self.entry or self.code is not None):
+            raise ValueError("function: it takes the place of `source`, `code` and `entry`; remove one of the two")
+        if self.measure.timer not in ("events", "graph"):
+            raise ValueError('measure.timer: a Python function is timed by "events" or by a "graph"')
+
     @model_validator(mode="after")
     def _names_one_kernel(self) -> Self:
+        self._check_function()
         if self.op and (self.source or self.code):
             raise ValueError("source: the compiler works that out for an `op`; remove one of the two")
         if self.op:
@@ -498,7 +544,7 @@ class Spec(KernelSpec):
             if self.verify:
                 raise ValueError("verify: an `op` is compared with its own formula; set measure.rtol or measure.atol")
             return self
-        if not self.source and self.code is None:
+        if not self.source and self.code is None and self.function is None:
             raise ValueError("source: this key is required; add it" + ", or name an `op`" * (not self.entry))
         if given := [key for key in ("dtype", "schedule", "options", "tf32") if getattr(self, key)]:
             raise ValueError(f"{given[0]}: only a spec with an `op` takes it")

@@ -62,7 +62,11 @@ class Measurer:
         self._baseline, self._conditions = build, {"reference_config": assignments(default.config)}
 
     async def build(self, candidate: Candidate) -> Build | Measurement:
-        """A config is compiled once for all of its transform sequences."""
+        built = await self.compile(candidate)
+        return self.problem.fitted(built, candidate.config, self.device_type) if isinstance(built, Build) else built
+
+    async def compile(self, candidate: Candidate) -> Build | Measurement:
+        """Not yet fitted to the shape. A config is compiled once for all of its transform sequences."""
         if not self.problem.kernel.searches_transforms:
             return await self._build(candidate, None)
         plain = candidate.plain
@@ -119,10 +123,8 @@ class Measurer:
             name
             for name, each in DATA_SETS.items()
             if (each.varies in kinds or (each.varies in (None, "all") and kinds))
-            and (
-                each.guard == "usual" or device.kind == target.device_kind
-            )  # an emulator sees each stray access by itself
-            and (each.fence is None or target.can("fence"))
+            and (each.guard == "usual" or device.kind != "emulator")  # which sees each stray access by itself
+            and (each.fence is None or (target.can("fence") and device.kind == "cpu"))
         ]
         # Every config may be meant to keep the user's weights from its first call. They then fail only `fresh` and its
         # like, which are set aside, and not the usual data.

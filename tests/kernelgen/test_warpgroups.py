@@ -79,7 +79,7 @@ def test_a_cluster_loads_a_common_tile_once():
         source = source_of(derive_schedule(PRODUCT, SMALL, EVERYTHING | {"CLUSTER": side}).state, "kernel")
         found, (counts,) = running.run_cuda(source, PRODUCT, inputs, 90)
         running.require_agreement(PRODUCT, inputs, found)
-        read.append(counts.totals["load_sectors"])
+        read.append(counts.totals["bulk_load_bytes"])
         assert counts.totals.get("bank_conflicts", 0) == 0
     assert read[0] < 0.9 * read[1]
 

@@ -176,6 +176,10 @@ class CpuRunner(HostCheckedRunner):
         return self._memory[name]
 
     def load(self, build: Build) -> Loaded:
+        function = self._function(build)
+        return _Fenced(function, self._guard_pages) if self._guard_pages else function
+
+    def _function(self, build: Build) -> Loaded:
         (launch,) = build.launches  # in C the entry makes any further calls, and owns its scratch memory
         self._loaded += 1
         timer = open_library(build.support[TIMER], self._folder / f"{self._loaded}-{TIMER}")
@@ -196,7 +200,7 @@ class CpuRunner(HostCheckedRunner):
         function: Loaded = _Function(timer, library[launch.function], values, buffers, is_cold)
         if self._workload.method.timer == "own":
             function = _SelfTimed(function, ctypes.c_double.in_dll(library, OWN_TIME))
-        return _Fenced(function, self._guard_pages) if self._guard_pages else function
+        return function
 
     def timing(self) -> contextlib.AbstractContextManager[dict[str, Any]]:
         return quietly(self._cpus)

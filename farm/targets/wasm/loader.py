@@ -20,7 +20,16 @@ class WasmLoader(CopyingLoader):
     def _open(self) -> None:
         (self._launch,) = self._export.launches
         self._instance = instance.Instance(self._export.files[self._launch.module])
-        self._addresses = {arg.name: self._instance.allocate(arg.nbytes) for arg in self._export.args if arg.is_buffer}
+        self._addresses, self._room = dict[str, int](), dict[str, int]()
+
+    def _allocate(self) -> None:
+        for arg in self._export.args:
+            if arg.is_buffer and arg.nbytes > (room := self._room.get(arg.name, 0)):
+                if room:
+                    self._instance.call("free", instance.passed(np.array(self._addresses[arg.name], np.uint32))[1])
+                self._room[arg.name] = 0
+                self._addresses[arg.name] = self._instance.allocate(size := max(arg.nbytes, room + room // 2))
+                self._room[arg.name] = size
 
     def _run(self, values: Mapping[str, Array]) -> None:
         for name, address in self._addresses.items():
