@@ -27,7 +27,7 @@ _OTHERS: list[dict[str, Any]] = [
     {"WARPGROUPS": 1, "GROUP_ROWS": 64, "COLUMNS": 128, "CLUSTER": "none"},
     {"GROUP_ROWS": 128, "COLUMNS": 128},
 ]
-_TRITONS = [("pointers", False), ("host descriptors", False), ("host descriptors", True), ("host descriptors, persistent", False)]
+_TRITONS = [("pointers", False), ("host descriptors", False), ("device descriptors", True)]
 
 
 def innermost_loop(cubin: bytes, opcode: str) -> collections.Counter[str]:
@@ -70,7 +70,7 @@ def _compare(config: Mapping[str, Any]) -> None:
         warps, stages = 4 if is_specialised else 4 * groups, min(config["STAGES"], 4)
         if not is_specialised or groups == 2:
             product = Matmul(
-                style, ("float16", "float32"), (SIDE, SIDE, SIDE), tile, warps, stages, is_specialised, is_specialised
+                style, ("float16", "float32"), (SIDE, SIDE, SIDE), tile, warps, stages, False, is_specialised
             )
             theirs.append(_per_product(product.compiled().asm["cubin"], 4 * groups))
             print(f"  Triton, {style}{', specialised' * is_specialised}: {theirs[-1][0]:.2f} and {theirs[-1][1]:.2f}")

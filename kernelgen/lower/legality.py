@@ -51,8 +51,8 @@ def check_loops(state: State, stage: Stage, outer: Sequence[Level], own: Sequenc
             raise ScheduleError(
                 f"{what} {'has a ring' if loop.ring else 'alternates'}, so it must be a plain serial loop"
             )
-        if stage.is_tensor_copy and guests:
-            raise ScheduleError(f"{what} is part of a tensor copy, so nothing can be computed at it")
+        if (stage.is_tensor_copy or (stage.stores_tiles_at and at > stage.place_of(stage.stores_tiles_at))) and guests:
+            raise ScheduleError(f"{what} is part of a tile's copy, so nothing can be computed at it")
         if loop.prefetched and (loop.slots or loop.kind == "vector"):
             raise ScheduleError(f"{what} is {'pipelined' if loop.slots else 'vectorized'}, so it cannot prefetch")
         if loop.slots and loop.kind not in ("serial", "unrolled"):

@@ -122,8 +122,10 @@ class _Writer:
         target, value, reducer = _element(nest, nest.coordinates), self._stored(nest.body), nest.stage.formula.reducer
         if nest.stage.stores_tiles_at:
             stores = TileStores(nest, target)
-            filled = stores.around_tile(self._around(nest, stores.at + 1, len(nest.own), Store(stores.element, value)))
-            return stores.around_stage(self._around(nest, 0, stores.at + 1, filled))
+            filling = stores.filling(value)
+            for level in reversed(nest.own[stores.at + 1 :]):
+                filling = self._loop(level, filling)
+            return stores.around_stage(self._around(nest, 0, stores.at + 1, stores.around_tile(filling)))
         if reducer is None:
             return self._around(nest, 0, len(nest.own), Store(target, value))
         first, identity = nest.first_reduction, const(identity_of(reducer, value.dtype), value.dtype)

@@ -47,13 +47,14 @@ class TileStores:
         self._turn = load(Buffer(f"{name}.turn", "int32", (1,), "local"), [0])
         self._tile = (group if group.extent > 1 else ZERO, floordiv(thread, WARP), cast(self._turn, INDEX))
         place = (half * 8 + floordiv(self._lane, 4), eights * 8 + mod(thread, 4) * 2 + second)
-        self.element = load(self._tiles, [*self._tile, *place])
+        self._element = load(self._tiles, [*self._tile, *place])
 
         self._warp = Var("warp", thread.extent // WARP)
         holder = self._warp * WARP + mod(self._row, 8) * 4 + mod(floordiv(self._column, 2), 4)
         owners = {thread: holder, half: floordiv(self._row, 8), second: mod(self._column, 2)}
         owners[eights] = floordiv(self._column, 8)
         own = all_of(part for part in conjuncts(nest.spatial_guard) if part.variables & {*nest.threads, *inner})
+        self._is_inside = own
         self._guard, known = substitute(own, owners), Facts().assuming(nest.spatial_guard)
         self._target = load(target.buffer, (substitute(simplify(at, known), owners) for at in target.indices))
         self._box: Box | None = None
@@ -76,6 +77,10 @@ class TileStores:
 
     def _by_first_lane(self, *calls: Call) -> Stmt:
         return when(equal(self._lane, 0), seq(calls))
+
+    def filling(self, value: Expr) -> Stmt:
+        """It writes all of the tile, so that TMA never reads what no thread wrote."""
+        return Store(self._element, select(self._is_inside, value, const(0, value.dtype)))
 
     def around_tile(self, filling: Stmt) -> Stmt:
         turn = Store(self._turn, make("xor", self._turn, const(1, "int32")))
