@@ -60,6 +60,11 @@ def add_chooser(chooser: Chooser, rank: int, needs_a_choice: bool = False) -> No
     Autotuner.run = _run
 
 
+def forget_choices() -> None:
+    """The choosers are asked again at each kernel's next call."""
+    _choices.clear()
+
+
 def pruned_configs(autotuner: Autotuner, args: tuple[Any, ...], kwargs: Kwargs) -> list[triton.Config]:
     autotuner.nargs = dict(zip(autotuner.arg_names, args, strict=False))
     try:
@@ -75,7 +80,7 @@ def _run(self: Autotuner, *args: Any, **kwargs: Any) -> Any:
         return self.fn.run(*args, **kwargs, **config.all_kwargs())
     pick, names = _places.get((self, len(args))) or _key_places(self, len(args))
     dtypes = map(getattr, (*args, *kwargs.values()), _DTYPE, _NONE)
-    key = (self, pick(args), names and (*map(kwargs.get, names),), *dtypes)
+    key = (self, pick(args), tuple(map(kwargs.get, names)) if names else (), *dtypes)
     choice = _choices.get(key)
     if choice is None or (
         choice.tritons_key is not None and _tritons_config(self, choice.tritons_key) is not choice.config

@@ -125,10 +125,15 @@ class SharedLayout:
         self._places: dict[int, tuple[int, int]] = {}
         self._end = _SHARED_GAP
         self.static_bytes = 0
+        self._dynamic_alignment = 16
+        self.is_exact = (
+            False  # whether dynamic memory follows the static as closely as on a GPU, which swizzles can tell
+        )
 
     def place(self, variable: Variable) -> str:
         """The variable's address, as C."""
         if "extern" in variable.qualifiers or None in variable.dimensions:
+            self._dynamic_alignment = max(self._dynamic_alignment, variable.alignment)
             return "DYNAMIC_SHARED"
         if id(variable) not in self._places:
             self.static_bytes = aligned(self.static_bytes, variable.alignment)
@@ -143,7 +148,8 @@ class SharedLayout:
 
     @property
     def dynamic_start(self) -> int:
-        return aligned(self._end, _SHARED_GAP) + _SHARED_GAP
+        skew = aligned(self.static_bytes, self._dynamic_alignment) % _SHARED_GAP if self.is_exact else 0
+        return aligned(self._end, _SHARED_GAP) + _SHARED_GAP + skew
 
     def occupied(self, dynamic_bytes: int) -> bytes:
         """For each byte of the span, whether it belongs to an array."""

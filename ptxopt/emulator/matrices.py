@@ -117,8 +117,14 @@ def _move_matrices(op: Operation) -> str:
     op.expect(2)
     fragment, address = op.operands if op.opcode == "ldmatrix" else op.operands[::-1]
     count, is_transposed = int(op.require("x1", "x2", "x4")[1]), int(bool(op.take("trans")))
-    if shape_of(op) != (8, 8) or op.type != "b16" or len(items(fragment)) != count:
-        raise UnsupportedError("any form but .m8n8 of .b16")
+    shape, size = shape_of(op), len(items(fragment))
+    if op.type == "b8" and is_transposed and op.opcode == "ldmatrix" and shape == (16, 16) and size == 2 * count:
+        call = f"emu_load_bytes({site_of(op, address, 16, 'PLAIN')}, {count}, own);"
+        return f"u32 own[4]; {call} {_assigned(op, fragment, 'own')}"
+    if op.type == "b8" and is_transposed and op.opcode == "stmatrix" and shape == (16, 8) and size == count:
+        return f"u32 own[] = {_values(op, fragment, 'b32')}; emu_store_bytes({site_of(op, address, 16, 'PLAIN')}, {count}, own);"
+    if shape != (8, 8) or op.type != "b16" or size != count:
+        raise UnsupportedError("this shape for this type")
     given = f"{site_of(op, address, 16, 'PLAIN')}, {count}, {is_transposed}, own"
     if op.opcode == "stmatrix":
         return f"u32 own[] = {_values(op, fragment, 'b32')}; emu_store_matrices({given});"

@@ -10,7 +10,7 @@ from ptxopt.emulator.layout import literal_bits
 from ptxopt.emulator.symbols import SymbolTable, items
 from ptxopt.syntax import TYPE_BITS, Address, Group, Instruction, Literal, Name, Operand
 
-FLOATS = ("f16", "bf16", "f16x2", "bf16x2", "tf32", "f32", "f64")
+FLOATS = ("f16", "bf16", "f16x2", "bf16x2", "tf32", "f32", "f32x2", "f64")
 Handler = Callable[["Operation"], str]
 
 # For each opcode, its translation for integer and untyped forms, and that for floating-point ones. An opcode may be

@@ -15,11 +15,10 @@ from ptxopt.emulator.errors import KernelFaultError, LaunchError, UnsupportedErr
 from ptxopt.emulator.layout import Globals, offsets
 from ptxopt.emulator.memory import Bytes, Memory
 from ptxopt.emulator.sampling import Extent
-from ptxopt.emulator.symbols import Translation
 from ptxopt.emulator.translate import translate
 from ptxopt.emulator.warpgroups import registers_at_entry
 from ptxopt.occupancy import ClusterRules
-from ptxopt.syntax import Directive, Function, Module
+from ptxopt.syntax import Directive, Function, Module, Variable
 
 MAX_BLOCK, MAX_GRID = (1024, 1024, 64), (2**31 - 1, 65535, 65535)
 MAX_SHARED_SPAN = 1 << 20  # as in memory.c
@@ -54,6 +53,14 @@ def _check_geometry(function: Function, grid: Extent, block: Extent, cluster: Ex
         raise LaunchError(f"the block {block} is not the {required.numbers} that .reqntid requires")
 
 
+def _omits_fences(module: Module) -> bool:
+    """Whether it is from an older Triton, such as 3.6, which puts no proxy fence after `cp.async`. That was long the
+    practice, and its users can do nothing about it."""
+    version = next(item.text for item in module.items if isinstance(item, Directive) and item.name == "version")
+    is_tritons = any(isinstance(item, Variable) and item.name == "global_smem" for item in module.items)
+    return is_tritons and int(version.partition(".")[0]) < 9
+
+
 def _window(content: Bytes, name: str, marks: Bytes | None = None) -> native.MemoryWindow:
     return native.MemoryWindow(
         content.ctypes.data, None if marks is None else marks.ctypes.data, content.size, name.encode()
@@ -63,7 +70,8 @@ def _window(content: Bytes, name: str, marks: Bytes | None = None) -> native.Mem
 class EmulatedKernel:
     """A PTX kernel that is translated to C and loaded, ready to launch on the CPU."""
 
-    def __init__(self, function: Function, translation: Translation, module_globals: Globals, memory: Memory) -> None:
+    def __init__(self, module: Module, function: Function, module_globals: Globals, memory: Memory) -> None:
+        translation, self._omits_fences = translate(module, function, module_globals), _omits_fences(module)
         self._function, self._translation, self._globals, self._memory = function, translation, module_globals, memory
         self._size = sum(block.total() for block in translation.basic_blocks)
         self._library = native.load(translation.text, optimise=self._size <= _OPTIMISED_INSTRUCTIONS)
@@ -83,6 +91,7 @@ class EmulatedKernel:
         cluster: Extent | None = None,
         cooperative: bool = False,
         most_loops: int = 0,
+        has_replicas: bool = False,
         progress: Callable[[], None] | None = None,
         sample_suffices: Callable[[], bool] | None = lambda: True,
     ) -> Counts:
@@ -93,6 +102,9 @@ class EmulatedKernel:
         Reading shared memory that was never written is a fault, unless `unwritten` gives the byte that it holds. So
         is a read of global memory that races with a write, unless `stale` says whether it gets the old value. So is
         a block whose threads go round loops more than `most_loops` times in all, unless that is 0.
+
+        With `has_replicas`, threads may store to one word of shared memory on one line. Triton has every lane store
+        its copy of a sum, and the copies are rounded differently.
         """
         _check_geometry(self._function, grid, block, cluster)
         cluster = cluster or ClusterRules.of(self._function).declared
@@ -117,6 +129,7 @@ class EmulatedKernel:
             unwritten=256 if unwritten is None else unwritten,
             racing_reads=native.FAULTING if stale is None else native.STALE if stale else native.FRESH,
             is_asynchronous=self._translation.is_asynchronous,
+            omits_fences=self._omits_fences,
             registers=registers_at_entry(self._function),
             grid=tuple(grid),
             block=tuple(block),
@@ -124,6 +137,7 @@ class EmulatedKernel:
             is_explicit_cluster=cluster is not None,
             grid_workspace=grid_workspace,
             most_loops=most_loops,
+            has_replicas=has_replicas,
         )
         with _one_at_a_time:
             try:
@@ -230,9 +244,7 @@ class Program:
     def kernel(self, name: str) -> EmulatedKernel:
         """Raises KeyError if the module has none of this name."""
         if name not in self._kernels:
-            function = self.module.kernels[name]
-            translation = translate(self.module, function, self._globals)
-            self._kernels[name] = EmulatedKernel(function, translation, self._globals, self._memory)
+            self._kernels[name] = EmulatedKernel(self.module, self.module.kernels[name], self._globals, self._memory)
         return self._kernels[name]
 
     def variable(self, name: str) -> Bytes:

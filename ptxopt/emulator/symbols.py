@@ -111,24 +111,21 @@ class SymbolTable:
             raise UnsupportedError(f"this use of the register {name}")
         key = (names.number, f"{base}.{_COMPONENTS.get(component, '')}")
         register = self._registers.setdefault(key, f"r{len(self._registers)}_{bits}")
-        if bits == 32 and name in self._tagged_names:
+        if bits in (16, 32) and name in self._tagged_names:
             self._tagged.setdefault(register, len(self._tagged))
         return register
 
     def tagged_place(self, name: str) -> int:
         return self._tagged[self._register(name) or name]
 
-    def tagged_copy(self, target: str, source: str) -> str | None:
-        """The C of a `mov` that passes on a tag, if this is one."""
-        if (
-            source not in self._tagged_names
-            or not {self._register(target), self._register(source)} <= self._tagged.keys()
-        ):
+    def tagged_cells(self, operands: Sequence[Operand]) -> list[str] | None:
+        """Their places as C, if all are tagged registers."""
+        if not all(str(each) in self._tagged_names and self._register(str(each)) in self._tagged for each in operands):
             return None
-        return f"emu_move_tagged(t, {self._line}, tagged + {self.tagged_place(target)}, tagged[{self.tagged_place(source)}]);"
+        return [f"tagged[{self.tagged_place(str(each))}]" for each in operands]
 
     def use_asynchrony(self) -> None:
-        self._whole.is_asynchronous = True
+        self._whole.is_asynchronous = self._whole.shared.is_exact = True
 
     def _label(self, name: str) -> str:
         for names in reversed(self._scopes):
@@ -181,7 +178,7 @@ class SymbolTable:
         if not (register := self._register(name)):
             raise UnsupportedError(f"a register named {name}")
         if register in self._tagged:
-            return f"emu_write_tagged(t, {self._line}, tagged + {self._tagged[register]}, {bits});"
+            return f"emu_write_tagged(t, {self._line}, tagged + {self._tagged[register]}, (u{register.partition('_')[2]})({bits}));"
         width = register.partition("_")[2]
         return f"{register} = ({bits}) & 1;" if width == "1" else f"{register} = (u{width})({bits});"
 

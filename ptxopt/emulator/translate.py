@@ -44,6 +44,10 @@ def unit_of(instruction: Instruction) -> str:
     return "fp64" if last == "f64" else "fp32" if last in FLOATS else "other"
 
 
+def _unset(register: str) -> str:
+    return f"{_UNSET % 2 ** int(register.partition('_')[2])}ull"
+
+
 class FunctionTranslator(SymbolTable):
     """Translates one function's body to C, and fills the symbol table on the way."""
 
@@ -97,8 +101,8 @@ class FunctionTranslator(SymbolTable):
 
     def _registers_declared(self) -> list[str]:
         plain = (name for name in self._registers.values() if name not in self._tagged)
-        tagged = [f"u64 tagged[] = {{[0 ... {len(self._tagged) - 1}] = {_UNSET % 2**32}}};"] if self._tagged else []
-        return [*(f"u64 {name} = {_UNSET % 2 ** int(name.partition('_')[2])}ull;" for name in plain), *tagged]
+        tagged = [f"u64 tagged[] = {{{', '.join(map(_unset, self._tagged))}}};"] if self._tagged else []
+        return [*(f"u64 {name} = {_unset(name)};" for name in plain), *tagged]
 
     def _declare(self, variable: Variable) -> None:
         names = self._scopes[-1]

@@ -1,10 +1,12 @@
-"""The stand-in driver's tensor maps. One holds the values that it was made of, so equal maps have equal bytes."""
+"""The stand-in driver's tensor maps. They are the emulator's, so kernels can use them, and equal maps have equal bytes."""
 
 import ctypes
 import struct
 
 from standin_memory import device_address
 from standin_state import GPUS, device_bytes, log, require, state, u32
+
+from ptxopt.tensor_maps import Tiling
 
 ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4)  # by CUtensorMapDataType, without the packed types
 FIRST_FLOAT, INTERLEAVE_32B, SWIZZLE_32B = 6, 2, 1
@@ -31,7 +33,7 @@ def cuTensorMapEncodeTiled(out, kind, rank, address, sizes, strides, box, steps,
     require(interleave or (row_bytes % 16 == 0 and row_bytes <= (SWIZZLE_BYTES[swizzle] or row_bytes)))
     device_bytes(address := device_address(address), 1)
     log("tensor map", rank)
-    words, options = [*sizes, *[0] * (5 - rank), *strides, *[0] * (5 - rank)], (interleave, swizzle, promotion, fill)
-    small = [*box, *[0] * (5 - rank), *steps, *[0] * (5 - rank)]
-    content = struct.pack("11Q10H6B", address, LARGE_TENSOR, *words, *small, kind, rank, *options)
-    ctypes.memmove(out, content.ljust(128, b"\0"), 128)
+    require(not interleave, 801)
+    content = bytearray(Tiling(address, kind, sizes, strides, box, steps, swizzle, bool(fill)).emulated())
+    struct.pack_into("Q", content, 8, LARGE_TENSOR | promotion)  # the word that the emulator ignores
+    ctypes.memmove(out, bytes(content), 128)

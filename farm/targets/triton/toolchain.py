@@ -82,14 +82,15 @@ def _compiled(job: BuildJob) -> tuple[Any, list[Parameter]]:
     return compiled, parameters_of(compiled.src, compiled.metadata, list(bound.arguments.values()))
 
 
-def _tensor_map(descriptor: Any, layout: Any) -> TensorMap:
+def tensor_map_of(descriptor: Any, layout: Any, name: str, offset: int) -> TensorMap:
+    """Of a descriptor whose tensor starts so many bytes into the array of this name."""
     if layout.get("is_im2col"):
         raise CandidateError("launch_error", "the farm cannot pass an im2col descriptor")
     *outer, inner = descriptor.shape
     data_type = _TF32 if getattr(descriptor, "round_f32_to_tf32", False) else layout["elem_type"]
     return TensorMap(
-        descriptor.base.name,
-        descriptor.base.offset,
+        name,
+        offset,
         _HOST_DATA_TYPES.get(data_type, data_type),
         (inner * (2 if layout["fp4_padded"] else 1), *outer[::-1]),
         tuple(layout["elem_size"] * each for each in descriptor.strides[-2::-1]) if outer else (),
@@ -105,7 +106,7 @@ def _arguments(parameters: Sequence[Parameter]) -> tuple[list[Argument], list[Ar
     scalars: list[Arg] = []
     for name, kind, value in parameters:
         if kind == "tensor_map":
-            arguments.append(_tensor_map(*value))
+            arguments.append(tensor_map_of(value[0], value[1], value[0].base.name, value[0].base.offset))
         elif kind == "pointer" and hasattr(value, "name") and value.name:
             arguments.append(Address(value.name, value.offset))
         else:

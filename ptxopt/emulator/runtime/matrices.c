@@ -139,6 +139,23 @@ void emu_store_matrices(thread_t *t, const site_t *site, u64 address, u32 count,
     meet(t, site->line, MOVING_MATRICES, 0);
 }
 
+void emu_load_bytes(thread_t *t, const site_t *site, u64 address, u32 count, u32 *own) {
+    u8 row[16];
+    meet(t, site->line, MOVING_MATRICES, 0);
+    if (t->lane < 16 * count) emu_load_wide(t, site, address, row);
+    const u8 *const *rows = (const u8 *const *)meet(t, site->line, MOVING_MATRICES, (u64)row);
+    for (u32 at = 0; at < 8 * count; at++) ((u8 *)own)[at] = rows[at / 8 * 16 + t->lane % 4 * 4 + at % 4][t->lane / 4 + at / 4 % 2 * 8];
+    meet(t, site->line, MOVING_MATRICES, 0);
+}
+
+void emu_store_bytes(thread_t *t, const site_t *site, u64 address, u32 count, const u32 *own) {
+    const u8 *const *lanes = (const u8 *const *)meet(t, site->line, MOVING_MATRICES, (u64)own);
+    u8 row[16];
+    for (u32 at = 0, r = t->lane % 8; t->lane < 8 * count && at < 16; at++) row[at] = lanes[at % 8 * 4 + r / 2][t->lane / 8 * 4 + at / 8 * 2 + r % 2];
+    if (t->lane < 8 * count) emu_store_wide(t, site, address, row);
+    meet(t, site->line, MOVING_MATRICES, 0);
+}
+
 /* Each lane has two neighbours of a row of an 8 by 8 matrix. */
 u32 emu_transpose(thread_t *t, u32 line, u32 own) {
     const u64 *all = meet(t, line, MOVING_MATRICES, own);

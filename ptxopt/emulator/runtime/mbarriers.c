@@ -80,9 +80,9 @@ static void require_current_phase(thread_t *t, u32 line, const mbarrier_t *barri
     if (phases_inferred(t, barrier) == barrier->phases) return;
     u32 phase = barrier->phases - barrier->first_phase;
     if (is_copy && barrier->previous.has_copies && !barrier->current.announced)
-        emu_fail(t, line, "wrong byte count or phase: the %u bytes that line %u made the mbarrier at byte %u%s expect are copied already, "
-                 "and nothing has waited for them before this copy", barrier->previous.announced, barrier->previous.line, barrier->offset,
-                 memory_whose(barrier->owner));
+        emu_fail(t, line, "wrong byte count or phase: the mbarrier at byte %u%s was told on line %u to expect %u bytes, which earlier copies "
+                 "have brought, and nothing has waited for those before this one", barrier->offset, memory_whose(barrier->owner),
+                 barrier->previous.line, barrier->previous.announced);
     emu_fail(t, line, "wrong phase: it counts for phase %u of the mbarrier at byte %u%s, but nothing makes it wait until phase %u is complete",
              phase, barrier->offset, memory_whose(barrier->owner), phase - 1);
 }
@@ -100,7 +100,7 @@ static void settle(thread_t *t, u32 line, mbarrier_t *barrier) {
     mbarrier_events++;
     if ((u32)abs((s32)(tally->announced - tally->copied)) > MOST_COUNT || (!barrier->pending && tally->copied > tally->announced)) {
         char where[32] = "";
-        if (tally->line) sprintf(where, " by line %u", tally->line);
+        if (tally->line) sprintf(where, ", as told on line %u", tally->line);
         emu_fail(t, line, "wrong byte count: the mbarrier at byte %u%s expects %u bytes%s, but its copies bring %u", barrier->offset,
                  memory_whose(barrier->owner), tally->announced, where, tally->copied);
     }
@@ -213,7 +213,7 @@ void mbarriers_report_deadlock(void) {
                 const mbarrier_t *barrier = each->mbarrier_at[fiber->id / 8];
                 if (!barrier->pending)
                     emu_fail(&fiber->thread, fiber->line,
-                             "wrong byte count: it waits for ever, since the mbarrier at byte %u expects %u bytes by line %u, but its copies bring %u",
+                             "wrong byte count: it waits for ever, since the mbarrier at byte %u expects %u bytes, as told on line %u, but its copies bring %u",
                              barrier->offset, barrier->current.announced, barrier->current.line, barrier->current.copied);
                 if (any_cause)
                     emu_fail(&fiber->thread, fiber->line,

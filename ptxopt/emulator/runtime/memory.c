@@ -12,7 +12,8 @@
 
 typedef struct {
     u32 stamp; /* 0: none */
-    u32 thread : 10, swapping : 1, line : 21;
+    u32 thread : 10, line : 21;
+    u32 excused : 1; /* an update: it is a compare-and-swap. A write: it needs no proxy fence */
 } access_t;
 
 /* Of the reads that nothing has ordered yet, the first and the latest are kept. */
@@ -98,13 +99,14 @@ INLINE void require_landed(thread_t *t, u32 line, int kind, const cta_t *owner, 
 
 INLINE void check_shared(thread_t *t, const site_t *site, int kind, cta_t *owner, u32 offset, int changes, int in_cluster) {
     history_t *past = &owner->history[offset];
-    access_t mine = {now, number(t), site->order == SWAPPING, site->line};
+    access_t mine = {now, number(t), site->line, site->order == SWAPPING};
 #define UNORDERED(access) unordered(access, mine.thread, in_cluster)
     if (kind != STORE) require_written(t, site->line, kind, owner, offset, past);
     /* Threads that store the same value do not race: in any order the result is the same. */
-    if (changes && UNORDERED(past->write)) race(t, site, kind, owner, offset, &past->write, "wrote");
+    if (changes && UNORDERED(past->write) && !(launch->has_replicas && kind == STORE && past->write.line == site->line))
+        race(t, site, kind, owner, offset, &past->write, "wrote");
     /* A compare-and-swap loop begins with a plain read, and does not mind if that is stale. */
-    if (!site->order && changes && !(kind == LOAD && past->update.swapping) && UNORDERED(past->update))
+    if (!site->order && changes && !(kind == LOAD && past->update.excused) && UNORDERED(past->update))
         race(t, site, kind, owner, offset, &past->update, "updated");
     if (kind != LOAD && changes && site->order != SWAPPING)
         for (int which = 0; which < 2; which++)
@@ -145,7 +147,7 @@ u8 *memory_in_shared(thread_t *t, const site_t *site, int kind, cta_t *owner, u3
 }
 
 void memory_lacks_fence(thread_t *t, u32 line, int kind, const cta_t *owner, u32 offset, u32 written_on) {
-    emu_fail(t, line, "missing fence: it %s byte %u%s of shared memory, which line %u wrote, with no fence.proxy.async between",
+    emu_fail(t, line, "missing fence: it %s byte %u%s of shared memory, which was written on line %u, with no fence.proxy.async between",
              VERBS[kind], offset, memory_whose(owner), written_on);
 }
 
@@ -164,7 +166,7 @@ void memory_check_asynchronous(const issue_t *issue, int kind, cta_t *owner, u32
             for (u32 thread = issue->first; thread < issue->first + 32 * issue->warps; thread += 32) {
                 thread_t *t = &cta->fibers[thread].thread;
                 if (unordered(*other, thread, cluster_size > 1)) race(t, &site, kind, owner, at, other, is_write ? "wrote" : "read");
-                if (is_write && issue->access.activity != SMALL_COPY &&
+                if (is_write && !other->excused && issue->access.activity < SMALL_COPY && (kind == LOAD || !launch->omits_fences) &&
                     !clocks_is_fenced(is_own(other->stamp) ? cta : resident_at(other->stamp), other->thread, other->stamp, thread))
                     memory_lacks_fence(t, site.line, kind, owner, at, other->line);
             }
@@ -301,6 +303,10 @@ void emu_copy_async(thread_t *t, const site_t *to_site, u64 to, const site_t *fr
 
 void emu_commit(thread_t *t) { t->commits++; }
 
+static void excuse(const copy_t *copy) {
+    for (u32 at = copy->offset; at < copy->offset + copy->site->bytes; at += cta->in_parts[at / 4] ? 1 : 4) cta->history[at].write.excused = 1;
+}
+
 void emu_wait(thread_t *t, u32 groups_left) {
     queue_t *queue = &cta->queues[number(t)];
     u32 done = 0;
@@ -312,17 +318,20 @@ void emu_wait(thread_t *t, u32 groups_left) {
         }
         memset(&cta->in_flight[copy->offset / 4], 0, copy->site->bytes), cta->copies_in_flight--;
         memcpy(memory_in_shared(t, copy->site, STORE, cta, copy->offset), copy->bytes, copy->site->bytes);
+        if (launch->omits_fences) excuse(copy);
     }
     queue->count -= done, queue->delivered -= MIN(done, queue->delivered);
     memmove(queue->copies, queue->copies + done, sizeof(copy_t) * queue->count);
 }
 
+/* CUTLASS gives such copies to wgmma with no proxy fence. */
 void memory_deliver_copies(thread_t *t, async_t access) {
     for (queue_t *queue = &cta->queues[number(t)]; queue->delivered < queue->count; queue->delivered++) {
         copy_t *copy = &queue->copies[queue->delivered];
         copy->agent = access.agent, copy->phase = access.count, access.line = copy->site->line;
         memset(&cta->in_flight[copy->offset / 4], 0, copy->site->bytes), cta->copies_in_flight--;
         memcpy(tiles_access(&(issue_t){number(t), 1, access}, STORE, cta, copy->offset, copy->site->bytes), copy->bytes, copy->site->bytes);
+        excuse(copy);
     }
 }
 
