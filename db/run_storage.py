@@ -16,6 +16,7 @@ from farm.db.tables import runs, tasks, trials, winner_files, winners
 from farm.records import decision_tree
 from farm.records.candidate import Candidate, Shape
 from farm.records.data_sets import Coverage
+from farm.records.decision_tree import Sizes
 from farm.records.digest import FileDigests
 from farm.records.job import Build
 from farm.records.kernel import Arg, Fill, Geometry, Launch, arguments_from_json
@@ -185,11 +186,15 @@ class RunStorage:
         rows = self._database.read(lambda connection: connection.execute(query).all())
         return [row.shape for row in rows if row.key.startswith(dataclasses.replace(task, shape=row.shape).key)]
 
+    def traps(self, task_ids: Sequence[int]) -> list[Sizes]:
+        """Of the trees that these tasks have."""
+        return [sizes for row, _ in trees.of_tasks(self._database, task_ids) for sizes in row["tree"]["traps"]]
+
     def store_range(self, task_ids: Sequence[int], result: RangeResult) -> None:
         """`task_ids` are those of the shapes that were measured."""
         tree: dict[str, Any] = {"dynamic": result.tree.dynamic, "shape": result.tree.shape}
         tree |= {"expected_loss": result.expected_loss, "held_out": result.held_out, "is_whole": result.is_whole}
-        tree |= {"tree": decision_tree.as_json(result.tree.root)}
+        tree |= {"traps": result.traps, "tree": decision_tree.as_json(result.tree.root)}
         tree |= {"binaries": [_binary(self.run_id, each) for each in result.binaries]}
         builds = enumerate(each.build for each in result.binaries)
         files = {f"{number}/{name}": content for number, build in builds for name, content in build.files.items()}

@@ -59,4 +59,5 @@ class RangeResult:
     binaries: Sequence[RangeBinary]
     expected_loss: float | None  # None: too few shapes were measured to hold any out
     held_out: Sequence[Sizes]
+    traps: Sequence[Sizes]  # the shapes at which any binary has failed, where those of later trees are checked too
     is_whole: bool  # whether no shape was found that the constraints allow and no binary serves

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from tests.fuzz.cases import case_of
+from tests.fuzz.cases import case_of, sized_case_of
 from tests.support import tools
 
 
@@ -20,6 +20,11 @@ def check(case):
 )
 def test_agrees_with_the_evaluator(target, seed):
     check(case_of(target, seed))
+
+
+@pytest.mark.parametrize(("target", "seed"), [("c", 1), ("c", 3), ("c", 4), ("c", 7), ("cuda", 1), ("cuda", 2)])
+def test_agrees_with_the_evaluator_at_run_time_sizes(target, seed):
+    check(sized_case_of(target, seed))
 
 
 def test_a_rolling_buffer_whose_test_holds_a_choice():

@@ -234,6 +234,9 @@ class RangeTuner:
     async def _conclude(self) -> None:
         site, portfolio = self._site, self._portfolio
         site.progress.say(f"{site}: fitting the tree, and checking its binaries at untuned shapes")
+        task_ids = [each.task_id for each in self._rounds if each.task_id is not None]
+        earlier = self._command.storage().traps(task_ids)
+        self._checker.traps += [each for each in earlier if site.shapes.has(site.shapes.shape(each))]
         choice = await self._checked_choice()
         suspects = list(map(portfolio.is_suspect, choice.candidates))
         losses = await self._held_out()
@@ -244,7 +247,7 @@ class RangeTuner:
         binaries, gaps = list(map(self._checker.binary, choice.candidates)), self._gaps(choice)
         loss = math.expm1(statistics.fmean(losses.values())) if losses else None
         tree = RangeTree(site.shapes.box, site.shapes.fixed, choice.root)
-        result = RangeResult(tree, binaries, loss, [each.sizes for each in losses], is_whole=not gaps)
+        result = RangeResult(tree, binaries, loss, [each.sizes for each in losses], self._checker.traps, is_whole=not gaps)
         self._command.storage().store_range([each.tuner.task_id for each in portfolio.samples], result)
         checks = counted(sum(len(each.checked_at) for each in binaries), "check")
         size = f"{len(binaries)} {'binaries' if binaries[1:] else 'binary'}"

@@ -1,0 +1,174 @@
+"""A spec with `dynamic`: what is measured, and what its export serves."""
+
+import ctypes
+import json
+import sys
+
+import numpy as np
+import pytest
+
+import farm
+from farm.records.candidate import Candidate
+from farm.records.device import DeviceType
+from farm.spec.loading import load_kernel
+from farm.spec.problem import Problem
+from farm.workers import host_cpu
+from tests.support import tools
+from tests.support.kernel_specs import split_k_spec
+from tests.support.project import DOUBLE_ARGS, stored, toml
+
+ARGS = [*DOUBLE_ARGS, {"name": "n", "dtype": "int32", "value": "N"}]
+NO_SHAPE = 1
+
+
+def any_size(project, **keys):
+    usual = {"shapes": None, "dynamic": {"N": [1, 5000]}, "params": {"WAY": [0, 1, 2], "TILE": [8]}, "args": ARGS}
+    return project.spec("any_size.c", **usual | keys)
+
+
+class Exported:
+    """Calls an export of `any_size` through `farm.load` and through its C dispatcher."""
+
+    def __init__(self, folder):
+        self.manifest, self._loaded = json.loads((folder / "kernel.json").read_text()), farm.load(folder)
+        self._dispatch = ctypes.CDLL(str(folder / "kernel.so")).twice_dispatch
+
+    def serves(self, size):
+        x, y = np.arange(size, dtype=np.float32), np.full(size + 1, -1, np.float32)
+        if (status := self._dispatch(ctypes.c_int64(size), y.ctypes, x.ctypes)) == NO_SHAPE:
+            with pytest.raises(ValueError, match=f"N={size}"):
+                self._loaded(x)
+            assert (y == -1).all()
+            return False
+        assert status == 0
+        np.testing.assert_array_equal(y, [*(2 * x), -1])
+        np.testing.assert_array_equal(self._loaded(x), 2 * x)
+        return True
+
+    def first_choice(self, size):
+        node = self.manifest["trees"][0]["tree"]
+        while isinstance(node, dict):
+            node = node["then" if size <= node["at_most"] else "else"]
+        return self.manifest["winners"][node[0]]
+
+
+def test_the_farm_chooses_shapes_and_the_export_serves_the_whole_range(project, farm_here):
+    results = farm_here("tune", any_size(project), "--trials", 27, "--seed", 0)
+    sizes = [each["shape"]["N"] for each in results]
+    assert (len(sizes), sizes[0], sizes[-1]) == (9, 1, 5000)
+    manifest = farm_here("export", "twice", "--to", "out")
+    exported = Exported(project.folder / "out")
+    assert all(map(exported.serves, [*range(1, 140), 1499, 1501, 4999, 5000]))
+    assert not any(map(exported.serves, [0, 5001]))
+    assert [exported.first_choice(size)["config"]["WAY"] for size in (2, 20, 150, 700, 3500)] == [0, 0, 1, 1, 2]
+    checked = [{each["N"] for each in winner["checked_at"]} for winner in map(exported.first_choice, (1, 5000))]
+    assert checked[0] >= {1, 2, 7, 8, 9}
+    assert checked[1] >= {4999, 5000}
+    # Where a shape next to a change of winner is held out, the tree may be wrong there by a factor of 3.
+    assert len(manifest["trees"][0]["held_out"]) == 9
+    assert 0 <= manifest["expected_loss"] < 3 ** (5 / 9) - 1
+    assert "if (shape_N <= " in (project.folder / "out/dispatch.c").read_text()
+    assert farm_here("export", "twice", "--to", "one", "--shape", "N=5000")["shape"] == {"N": 5000}
+    assert farm_here("export", "twice", "--to", "one")["trees"]
+    assert "would drop: N=1..5000" in farm_here("export", "twice", "--to", "one", "--shape", "N=1", status=2)
+    farm_here("forget", "--run", 1, "--yes")
+    assert stored(project, "SELECT count(*) FROM farm_tree_files") == [(0,)]
+
+
+def test_a_binary_that_fails_at_an_untuned_shape_serves_only_where_it_passed(project, farm_here):
+    keys = {"shapes": [{"N": 64}], "dynamic": {"N": [1, 200]}, "params": {"WAY": [3], "TILE": [8]}}
+    farm_here("tune", any_size(project, **keys))
+    (winner,) = farm_here("export", "twice", "--to", "out")["winners"]
+    served = set(filter(Exported(project.folder / "out").serves, range(1, 201)))
+    assert served == {each["N"] for each in winner["checked_at"]} >= {7, 8, 64, 200}
+    assert "N=9" in winner["failed_at"]
+
+    farm_here("tune", any_size(project, **keys | {"params": {"WAY": [3, 1], "TILE": [8]}}))
+    farm_here("export", "twice", "--to", "again")
+    assert all(map(Exported(project.folder / "again").serves, range(1, 201)))
+
+
+def test_constraints_decide_which_shapes_are_served(project, farm_here):
+    keys = {"shapes": [{"N": 64}], "dynamic": {"N": [1, 90]}, "params": {"WAY": [3], "TILE": [4, 3]}}
+    farm_here("tune", any_size(project, constraints=["N % TILE == 0", "N != 12"], **keys))
+    farm_here("export", "twice", "--to", "out")
+    served = set(filter(Exported(project.folder / "out").serves, range(1, 100)))
+    assert served == {size for size in range(1, 91) if size != 12 and (size % 3 == 0 or size % 4 == 0)}
+
+
+def test_every_shape_of_a_range_has_the_same_build_job(project):
+    kernel, device = load_kernel(any_size(project)), DeviceType(host_cpu.describe(), "")
+    first, second = (Problem(kernel, {"N": size}).build_job(Candidate.of({"WAY": 1, "TILE": 8}), device) for size in (7, 900))
+    assert first == second
+    assert "N" not in {**first.macros, **first.withheld_macros}
+
+
+@pytest.mark.parametrize(
+    ("keys", "options", "message"),
+    [
+        ({"dynamic": {"N": [9, 3]}}, [], "[9, 3] is not a range"),
+        ({"shapes": [{"N": 6000}]}, [], "N = 6000 is outside its `dynamic` range"),
+        ({}, ["--shape", "N=6000"], "outside the range N=1..5000"),
+        ({"entry": "twice{N}"}, [], "entry: it cannot use N"),
+        ({"measure": {"threads": "min(N, 2)"}}, [], "measure.threads: it cannot use N"),
+        ({"params": {"N": [1]}}, [], "N is more than one of"),
+        ({"constraints": ["N > 9000"]}, [], "no shape of N=1..5000"),
+    ],
+)
+def test_bad_input(project, farm_here, keys, options, message):
+    assert message in farm_here("tune", any_size(project, **keys), *options, status=2)
+
+
+GPU_CALLS = """
+import ctypes, farm, numpy as np
+from tests.support.device import driver, pointer, to_device, to_host
+loaded, dispatch = farm.load("out"), ctypes.CDLL("out/kernel.so").twice_dispatch
+for rows, depth in (3, 5), (2, 17), (4, 16):
+    a, x = np.arange(rows * depth, dtype=np.float32).reshape(rows, depth) % 7, np.arange(depth, dtype=np.float32)
+    y, *inputs = (to_device(each, 0) for each in (np.zeros(rows, np.float32), a, x))
+    with driver().visiting(0):
+        shape = ctypes.c_int64(rows), ctypes.c_int64(depth)
+        assert dispatch(*shape, pointer(y), pointer(inputs[0]), ctypes.c_float(2), pointer(inputs[1]), None) == 0
+    print(np.array_equal(loaded(a, x), 1.5 * a @ x), np.array_equal(to_host(y), 2 * a @ x))
+"""
+
+
+def test_launches_structs_and_workspaces_follow_the_shape(project, gpu):
+    geometry, is_split = {"grid": [1], "block": ["M"]}, "K > 16"
+    launches = [
+        {"entry": "whole", "args": ["y", "p", "x", "bias"], "when": f"not {is_split}", **geometry},
+        {"entry": "split", "args": ["parts", "p", "x"], "when": is_split, "grid": [1, "SPLIT"], "block": ["M"]},
+        {"entry": "merge<SPLIT>", "args": ["y", "parts", "p.gain", "bias"], "when": is_split, **geometry},
+    ]
+    keys = {"shapes": [{"M": 4, "K": 18}], "dynamic": {"M": [2, 4], "K": [5, 18]}, "launches": launches}
+    project.farm("tune", split_k_spec(project, params={"SPLIT": [4], "FAULT": [0]}, **keys), env=gpu)
+    project.farm("export", "twice", "--to", "out")
+    assert project.farm("-c", GPU_CALLS, program=[sys.executable], env=gpu).stdout == "True True\n" * 3
+
+
+@pytest.mark.parametrize(("target", "options"), [("c", {}), ("cuda", {"device": "emulator:sm_86"})])
+def test_a_generated_operator_takes_its_rows_at_run_time(project, target, options):
+    keys = {"name": "product", "target": target, "op": "matmul", "shapes": [{"N": 24, "K": 9}], "dynamic": {"M": [1, 6]}}
+    (result,) = farm.tune(keys, shape={"M": 4}, trials=1, db=project.folder / "farm.db", **options)
+    product, generator = farm.load(result), np.random.default_rng(0)
+    for rows in 1, 5, 6:
+        a, b = generator.random((rows, 9), np.float32), generator.random((9, 24), np.float32)
+        np.testing.assert_allclose(product(a, b), a @ b, rtol=1e-5)
+    with pytest.raises(ValueError, match="M=7 is outside the range"):
+        product(np.ones((7, 9), np.float32), b)
+
+
+def test_a_python_function_whose_shape_must_be_solved_for(project, farm_here):
+    project.write("pairs.py", "def pairs(x, *, FIRST):\n    return x[FIRST:-1:2] + x[1 - FIRST : -1 : 2]\n")
+    args = [{"name": "x", "dtype": "int32", "shape": ["2 * N + 1"]}, {**DOUBLE_ARGS[0], "dtype": "int32"}]
+    keys = {"name": "pairs", "target": "python", "source": "pairs.py", "entry": "pairs", "params": {"FIRST": [0]}}
+    farm_here("tune", project.write("spec.toml", toml(keys | {"args": args, "dynamic": {"N": [1, 4]}})), "--shape", "N=4")
+    assert farm_here("export", "pairs", "--to", "out")["entry"] == "pairs_choose"
+    pairs = farm.load(project.folder / "out")
+    assert [pairs(np.arange(size, dtype=np.int32)).tolist() for size in (3, 7)] == [[1], [1, 5, 9]]
+    with pytest.raises(ValueError, match="is 6 at no N"):
+        pairs(np.arange(6, dtype=np.int32))
+    tools.require("cc")
+    project.farm("-shared", "-fPIC", "-Wall", "-Werror", "out/dispatch.c", "-o", "choose.so", "-lm", program=["cc"])
+    choose = ctypes.CDLL(str(project.folder / "choose.so")).pairs_choose
+    assert [choose(ctypes.c_int64(size), None) for size in (0, 1, 4, 5)] == [-1, 0, 0, -1]
