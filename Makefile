@@ -26,7 +26,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-BENCHMARKS := calls.host_time \
+BENCHMARKS := calls.host_time operators.any_rows \
 	operators.fuzz operators.generation operators.sgemm operators.versus_libraries operators.wasm \
 	ptx.machine_code ptx.speed search.planted search.proposals sweep.regressions sweep.utilization \
 	tuning.check_cost tuning.large_store tuning.mutants tuning.noise tuning.scaling tuning.sound_configs \

@@ -82,7 +82,10 @@ def _manifest(build: Build) -> dict[str, Any]:
 
 def _binary(run_id: int, binary: RangeBinary) -> dict[str, Any]:
     """Under `row` is what `tasks_with_winners` would give, were it the winner at the shape where it was timed."""
-    trial, names = trial_row(run_id, 0, binary.trial), "config transforms purpose time_ms spread_ms resources conditions"
+    trial, names = (
+        trial_row(run_id, 0, binary.trial),
+        "config transforms purpose time_ms spread_ms resources conditions",
+    )
     row = {name: trial[name] for name in names.split()}
     row |= {"shape": binary.timed_at, "build": _manifest(binary.build), "coverage": vars(binary.coverage)}
     failures = {shape: storable(error) for shape, error in binary.failures.items()}

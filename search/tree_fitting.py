@@ -1,5 +1,6 @@
 """Chooses a few of many candidates, and a small tree that gives each shape one that is nearly its best."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ _DEEPEST, _MOST_CUTS = 6, 48
 
 @dataclass(frozen=True)
 class Losses:
-    """A row for each shape and a column for each candidate: the log of its time over the best, or inf if it cannot run."""
+    """For each shape (a row) and candidate: the log of its time over the best, or inf if it cannot run."""
 
     shapes: Sequence[Sizes]
     values: Array
@@ -70,7 +71,7 @@ class _Grower:
         return loss, tuple(order)
 
     def grown(self, rows: Rows, depth: int = 0) -> tuple[float, Node]:
-        """It splits as long as anything is lost, since a poor split may lead to a good one, and prunes on the way back."""
+        """It splits while anything is lost, since a poor split may lead to a good one, and then prunes."""
         loss, leaf = self.leaf(rows)
         cuts = [(name, cut) for name, sizes in self._sizes.items() for cut in _cuts(sizes[rows])]
         if loss < _WORTH_A_LEAF or depth == _DEEPEST or not cuts:
@@ -93,7 +94,7 @@ class _Grower:
 def _cuts(sizes: npt.NDArray[np.int64]) -> list[int]:
     """Halfway between neighbours, in ratios."""
     values: list[int] = np.unique(sizes).tolist()
-    cuts = [max(low, math.isqrt(low * high)) for low, high in zip(values, values[1:], strict=False)]
+    cuts = [max(low, math.isqrt(low * high)) for low, high in itertools.pairwise(values)]
     return cuts[:: -(-len(cuts) // _MOST_CUTS) or 1]
 
 

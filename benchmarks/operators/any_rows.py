@@ -1,4 +1,4 @@
-"""One export of a generated matmul for every M from 1 to 2,048, beside tuning each M for itself, and beside OpenBLAS."""
+"""One export of a generated matmul for M from 1 to 2,048, beside tuning each M for itself, and beside OpenBLAS."""
 
 from benchmarks.operators import openblas  # isort: skip. It sets OpenBLAS up before NumPy loads that
 
@@ -25,7 +25,7 @@ def _untuned(count: int, low: int, high: int, tuned: Collection[int]) -> list[in
     free = [rows for rows in range(low, high + 1) if rows not in tuned]
     found = []
     for wanted in np.geomspace(low, high, count):
-        found.append(nearest := min(free, key=lambda rows: abs(np.log(rows / wanted))))  # noqa: B023
+        found.append(nearest := min(free, key=lambda rows: abs(np.log(rows / wanted))))
         free.remove(nearest)
     return sorted(found)
 
@@ -41,7 +41,7 @@ def _tuned(folder: Path, spec: Path, name: str, time: str) -> tuple[float, Calla
 
 @benchmark
 def main(time: str = "3m", each: str = "8s", points: int = 30, folder: Path | None = None) -> None:
-    """--time is for the range, and --each for each of so many --points. A --folder keeps the exports for another run."""
+    """--time is for the range, and --each for each of so many --points. A --folder keeps the exports for reuse."""
     (folder := (folder or new_folder()).absolute()).mkdir(exist_ok=True)
     spec = tomllib.loads(SPEC.read_text())
     (fixed,), name = spec["shapes"], spec["name"]

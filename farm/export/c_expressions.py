@@ -54,7 +54,9 @@ class _Writer:
                 return _C(str(int(CONSTANTS[name])), bool) if name in CONSTANTS else _C(f"shape_{name}", int)
             case ast.UnaryOp():
                 operand = self.write(node.operand)
-                return _C(f"{_SIGNS[type(node.op)]}{operand}", bool if type(node.op) is ast.Not else _kind(operand), True)
+                return _C(
+                    f"{_SIGNS[type(node.op)]}{operand}", bool if type(node.op) is ast.Not else _kind(operand), True
+                )
             case ast.BinOp():
                 return self._binary(node)
             case ast.BoolOp():
@@ -74,7 +76,7 @@ class _Writer:
         a, b, op = self.write(node.left), self.write(node.right), type(node.op)
         if op in _SIGNS:
             # Without a variable, C would work with an `int`.
-            wide = "(int64_t)" * (op is ast.Mult and "shape_" not in a.text + b.text or a.kind is bool)
+            wide = "(int64_t)" * ((op is ast.Mult and "shape_" not in a.text + b.text) or a.kind is bool)
             return _C(f"{wide}{a} {_SIGNS[op]} {b}", _kind(a, b), True)
         if op is ast.Div:
             return _call("div", a, b, kind=float)
@@ -90,7 +92,9 @@ class _Writer:
             return _joined("||" if is_or else "&&", parts)
 
         def choice(rest: _C, first: _C) -> _C:
-            return _C(f"{first} != 0 ? {first if is_or else rest} : {rest if is_or else first}", _kind(first, rest), True)
+            return _C(
+                f"{first} != 0 ? {first if is_or else rest} : {rest if is_or else first}", _kind(first, rest), True
+            )
 
         return functools.reduce(choice, reversed(parts))
 

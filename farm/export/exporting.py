@@ -16,7 +16,16 @@ from farm.export import ranges
 from farm.files import overwriting
 from farm.records.candidate import assignments
 from farm.records.errors import FarmError, NoResultError
-from farm.records.export import BUNDLE_VERSION, FORMAT_VERSION, MANIFEST, SINGLE_VERSION, Export, export_of, range_exports, rank_key
+from farm.records.export import (
+    BUNDLE_VERSION,
+    FORMAT_VERSION,
+    MANIFEST,
+    SINGLE_VERSION,
+    Export,
+    export_of,
+    range_exports,
+    rank_key,
+)
 from farm.results import answers
 from farm.results.result import result_of, weak_checks
 from farm.targets import HOST, TARGETS
@@ -171,7 +180,9 @@ def stored_export(location: Location, result: Mapping[str, Any], note: Callable[
             raise NoResultError(f"the store {database.location} no longer has this result of {question.kernel}")
         if dynamic := rows[0]["spec"].get("dynamic"):
             fixed = {name: size for name, size in result["shape"].items() if name not in dynamic}
-            its = answers.select(database, dataclasses.replace(question, shape=fixed, version=rows[0]["version"]), lambda _: None)
+            its = answers.select(
+                database, dataclasses.replace(question, shape=fixed, version=rows[0]["version"]), lambda _: None
+            )
             if served := ranges.stored_ranges(database, its, _manifest, note):
                 return range_exports(served[0], served[1].__getitem__)
         row, files = queries.winner_with_files(database, rows[0]["kernel"], rows[0]["id"])

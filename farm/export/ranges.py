@@ -57,7 +57,15 @@ def stored_ranges(
     ranked = []
     for stored, tree, contents in latest.values():
         _require_sound(database, tree, stored["run_id"], rows)
-        ranked.append((tree, [_winner(by_id[stored["task_id"]], at, tree, contents, describe) for at in range(len(tree["binaries"]))]))
+        ranked.append(
+            (
+                tree,
+                [
+                    _winner(by_id[stored["task_id"]], at, tree, contents, describe)
+                    for at in range(len(tree["binaries"]))
+                ],
+            )
+        )
     return _joined(sorted(ranked, key=lambda pair: rank_key(pair[1][0][0])))
 
 
@@ -99,9 +107,13 @@ def summary(manifest: Mapping[str, Any]) -> list[str]:
     for tree in manifest.get("trees", ()):
         count = len(tree["winners"])
         lines.append(f"{_place(tree)}: {count} {'binary' if count == 1 else 'binaries'}; {_loss_text(tree)}")
-        for winner in (each for each in map(manifest["winners"].__getitem__, tree["winners"]) if each["only"] is not None):
+        for winner in (
+            each for each in map(manifest["winners"].__getitem__, tree["winners"]) if each["only"] is not None
+        ):
             lines.append(f"  binary {winner['folder']} failed a check, and serves only {len(winner['only'])} shapes")
-        lines += ["  it refuses some shapes that the constraints allow, since no binary is right there"] * (not tree["is_whole"])
+        lines += ["  it refuses some shapes that the constraints allow, since no binary is right there"] * (
+            not tree["is_whole"]
+        )
     return lines
 
 

@@ -56,7 +56,12 @@ def renumbered(node: Node, numbers: Mapping[int, int]) -> Node:
 
 def as_json(node: Node) -> Any:
     if isinstance(node, Split):
-        return {"if": node.variable, "at_most": node.at_most, "then": as_json(node.then), "else": as_json(node.otherwise)}
+        return {
+            "if": node.variable,
+            "at_most": node.at_most,
+            "then": as_json(node.then),
+            "else": as_json(node.otherwise),
+        }
     return list(node)
 
 

@@ -16,7 +16,8 @@ MANIFEST = "kernel.json"
 # An export is written in the oldest version that can hold it.
 SINGLE_VERSION = 1
 BUNDLE_VERSION = 2  # adds exports of several winners
-# Adds scratch args, null pointers, structs, tensor maps, 8-bit floats, clusters, cooperative launches, ranges and Triton.
+# Adds scratch args, null pointers, structs, tensor maps, 8-bit floats, clusters, cooperative launches and Triton,
+# and ranges of shapes.
 FORMAT_VERSION = 3
 
 

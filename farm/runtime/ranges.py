@@ -29,7 +29,9 @@ def _solutions(formula: Expression, value: int, name: str, known: Sizes, among: 
     def height(size: int) -> Any:
         return sign * formula({**known, name: size})
 
-    return among[bisect.bisect_left(among, sign * value, key=height) : bisect.bisect_right(among, sign * value, key=height)]
+    return among[
+        bisect.bisect_left(among, sign * value, key=height) : bisect.bisect_right(among, sign * value, key=height)
+    ]
 
 
 def solved(equations: Sequence[Equation], box: Box, given: Shape) -> dict[str, Any]:
@@ -77,9 +79,9 @@ class _Range:
             yield from ((self._formulas[path], value) for path, value in paths if path in self._formulas)
 
     def sizes(self, passed: Sequence[Arg], inputs: Sequence[Layout], wanted: Shape) -> dict[str, Any]:
-        if other := {name: wanted[name] for name in wanted.keys() - self.tree.dynamic.keys()}:
-            if not other.items() <= self.tree.shape.items():
-                raise ValueError(f"it has no {assignments(other)}")
+        other = {name: size for name, size in wanted.items() if name not in self.tree.dynamic}
+        if not other.items() <= self.tree.shape.items():
+            raise ValueError(f"it has no {assignments(other)}")
         try:
             found = solved(list(self._equations(passed, inputs)), self.tree.dynamic, wanted)
         except ExpressionError as error:
@@ -89,7 +91,9 @@ class _Range:
         return {name: found[name] for name in self.tree.dynamic}
 
     def at(self, sizes: Sizes) -> Export:
-        if not all(isinstance(each, int) for each in sizes.values()) or not decision_tree.holds(self.tree.dynamic, sizes):
+        if not all(isinstance(each, int) for each in sizes.values()) or not decision_tree.holds(
+            self.tree.dynamic, sizes
+        ):
             raise ValueError(f"{assignments(sizes)} is outside the range")
         leaf = [self._binaries[number] for number in decision_tree.leaf_at(self.tree.root, sizes)]
         for export, sizing in leaf:

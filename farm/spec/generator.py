@@ -115,7 +115,7 @@ class GeneratedForRange(Generated):
         if (key := digest(limits)) not in self._defaults:
             whole, own = self._whole.space(limits), super().space(limits).parameters
             ordered = {
-                name: tuple(sorted(values, key=lambda value: value != own.get(name, values)[0]))  # noqa: B023
+                name: tuple(sorted(values, key=lambda value: value != own.get(name, values)[0]))
                 for name, values in whole.parameters.items()
             }
             first = {name: values[0] for name, values in ordered.items()}

@@ -178,7 +178,9 @@ class Kernel:
         ranges = list(map(self.range_at, shapes))
         found = {each: each.spread(3 + 2 * len(self.dynamic)) for each in ranges}
         if empty := [each for each, its in found.items() if not its]:
-            raise FarmError(f"{self.label}: constraints: no shape of {empty[0]} was found that they allow; give `shapes`")
+            raise FarmError(
+                f"{self.label}: constraints: no shape of {empty[0]} was found that they allow; give `shapes`"
+            )
         return [each.shape(sizes) for each, its in found.items() for sizes in its]
 
     def chooses_shapes(self, wanted: Shape | None) -> bool:
@@ -195,13 +197,13 @@ class Kernel:
         return self._ranges[key]
 
     def _named_shapes(self, wanted: Shape | None) -> list[Shape]:
-        listed = list({digest(shape): shape for shape in self.spec.shapes}.values()) or [{}]
-        if not self.dynamic.keys().isdisjoint(wanted or ()) and self.dynamic.keys().isdisjoint(listed[0]):
-            given = {name: each for name, each in (wanted or {}).items() if name in self.dynamic}
-            listed = [{**dict.fromkeys(self.dynamic, 0), **given, **shape} for shape in listed]  # type: ignore[dict-item]
+        listed: list[Shape] = list({digest(shape): shape for shape in self.spec.shapes}.values()) or [{}]
+        given = {name: wanted[name] for name in self.dynamic if wanted and name in wanted}
+        if given and self.dynamic.keys().isdisjoint(listed[0]):
             if missing := [name for name in self.dynamic if name not in given]:
-                raise FarmError(f"{option('shape', assignments(given))} lacks {', '.join(missing)}, which are dynamic too")
-        shapes: list[Shape] = list(listed)
+                raise FarmError(f"{option('shape', assignments(given))} lacks {missing[0]}, which is dynamic too")
+            listed = [{**given, **shape} for shape in listed]
+        shapes = list(listed)
         for name, value in (wanted or {}).items():
             if type(value) is not int:
                 raise FarmError(
@@ -259,13 +261,17 @@ class Kernel:
         if named := sorted({word.removeprefix(self.spec.macro_prefix) for word in self.entry_words} & box.keys()):
             raise FarmError(f"entry: it cannot use {named[0]}, which is dynamic, since {built_in}")
         if self.expected:
-            raise FarmError(f"args.{min(self.expected)}.expected: it is of one shape; with `dynamic`, give a `reference`")
+            raise FarmError(
+                f"args.{min(self.expected)}.expected: it is of one shape; with `dynamic`, give a `reference`"
+            )
         for name in self.data:
             sizes = (Formula(f"args.{name}.shape", text) for text in self.arguments.specs[name].shape or ())
             require_static(sizes, box, "its data has one shape; an `inputs` function can make data for each")
         for function in filter(callable, self.spec.constraints):
             if named := sorted(inspect.signature(function).parameters.keys() & box.keys()):
-                raise FarmError(f"constraints: an export must test {named[0]}, which is dynamic, so write an expression")
+                raise FarmError(
+                    f"constraints: an export must test {named[0]}, which is dynamic, so write an expression"
+                )
         # A transform may count on the size of a block, and on which launches there are.
         shaping = (each for launch in self.launches for each in (launch.condition, *launch.block))
         self.searches_transforms &= all(each.expression.names.isdisjoint(box) for each in shaping)

@@ -162,7 +162,7 @@ class EmulatedLaunch:
         let pass if very different contents of that memory give the same outputs.
         """
         if not math.prod(self.grid):
-            return
+            return None
         before = self.snapshot()
         try:
             try:

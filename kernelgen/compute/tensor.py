@@ -18,7 +18,21 @@ from kernelgen.errors import DefinitionError
 from kernelgen.expr import simplify
 from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, INTEGERS, is_integer
 from kernelgen.expr.facts import NO_FACTS
-from kernelgen.expr.nodes import ZERO, Buffer, Const, Expr, Load, Size, Var, axis_of, buffer_over, const, length_of, load, sizes_in
+from kernelgen.expr.nodes import (
+    ZERO,
+    Buffer,
+    Const,
+    Expr,
+    Load,
+    Size,
+    Var,
+    axis_of,
+    buffer_over,
+    const,
+    length_of,
+    load,
+    sizes_in,
+)
 
 MAX_RANK, MAX_ELEMENTS, MAX_VALUES = 16, 2**31 - 1, 4096
 _serial = itertools.count()  # tells apart what a user names alike

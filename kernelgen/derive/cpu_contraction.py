@@ -12,7 +12,17 @@ from kernelgen.derive.cpu_reduction import along_depth
 from kernelgen.derive.cpu_rows import WORTH_THREADS
 from kernelgen.derive.knobs import Knobs, evened, up_to
 from kernelgen.derive.placement import Loops, fused_loops, inline_operands, with_cheap_producers
-from kernelgen.derive.structure import Tiling, cost, is_dense_along, is_in_panels, least_volume, moving, names, volume, widest
+from kernelgen.derive.structure import (
+    Tiling,
+    cost,
+    is_dense_along,
+    is_in_panels,
+    least_volume,
+    moving,
+    names,
+    volume,
+    widest,
+)
 from kernelgen.expr.nodes import Load, loads_in
 from kernelgen.machine import Cpu
 from kernelgen.schedule.loops import fuse, parallel, partition, prefetch, reorder, split, unroll, vectorize

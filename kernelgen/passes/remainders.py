@@ -1,6 +1,6 @@
 """Gives a register tile a version for each number of rows that a run-time size can leave at its edge.
 
-Otherwise the last tile would test each row in every step of its reduction, and at a small size that tile is all there is.
+Otherwise the last tile would test each row in every step of its reduction, and at a small size it is the only one.
 """
 
 from collections.abc import Iterator

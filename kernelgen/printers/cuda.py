@@ -110,7 +110,9 @@ def _parameters(buffers: Sequence[Buffer], sizes: Sequence[Var], body: Stmt, nam
     return [*pointers, *(f"int {names.of(size, size.name)}" for size in sizes)]
 
 
-def _host(entry: str, program: Program, scratch: Sequence[Buffer], launches: Sequence[Launch], grids: Sequence[Sequence[Expr]]) -> list[str]:
+def _host(
+    entry: str, program: Program, scratch: Sequence[Buffer], launches: Sequence[Launch], grids: Sequence[Sequence[Expr]]
+) -> list[str]:
     names = Names(entry, *(launch.function for launch in launches))
     parameters = [*_parameters(program.arguments, program.sizes, program.body, names, ""), "cudaStream_t stream"]
     called = {buffer.name: names.of(buffer, buffer.name) for buffer in (*program.arguments, *scratch)}
@@ -122,7 +124,8 @@ def _host(entry: str, program: Program, scratch: Sequence[Buffer], launches: Seq
     body = ["cudaError_t status = cudaSuccess;"]
     body += [f"{scalar_type(its.dtype)} *{called[its.name]} = nullptr;" for its in scratch]
     body += [
-        f"if (!status) status = cudaMallocAsync((void **)&{called[its.name]}, {text(bytes_of(its))}, stream);" for its in scratch
+        f"if (!status) status = cudaMallocAsync((void **)&{called[its.name]}, {text(bytes_of(its))}, stream);"
+        for its in scratch
     ]
     for launch, grid in zip(launches, grids, strict=True):
         if launch.shared_bytes:

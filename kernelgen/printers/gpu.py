@@ -47,7 +47,9 @@ class GpuKernel:
     actual_grid: tuple[Expr, ...]  # `grid` is that of the largest sizes
 
     def launch(self, function: str, dynamic_bytes: int = 0) -> Launch:
-        return Launch(function, (*(its.name for its in self.buffers), *self.sizes), self.grid, self.block, dynamic_bytes)
+        return Launch(
+            function, (*(its.name for its in self.buffers), *self.sizes), self.grid, self.block, dynamic_bytes
+        )
 
 
 def _extent(body: Stmt, axes: Sequence[str]) -> tuple[int, int, int]:

@@ -93,7 +93,9 @@ def case_of(target: str, seed: int) -> Case | products.SparseCase:
     return _case_of(generator, target, seed, operator, draw)
 
 
-def _case_of(generator: random.Random, target: str, seed: int, operator: Operator, draw: Callable[..., Schedule]) -> Case:
+def _case_of(
+    generator: random.Random, target: str, seed: int, operator: Operator, draw: Callable[..., Schedule]
+) -> Case:
     if target == "cuda":
         gpu = Gpu(generator.choice([75, 80, 86, 90]), generator.choice([2, 108]))
         return Case(operator, gpu, draw(generator, operator, gpu))

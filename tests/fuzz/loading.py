@@ -45,7 +45,9 @@ def _export(target: str, source: Source, operator: Operator, folder: Path, sizes
     return Export("kernel", target, {}, "", args, launches, files, dict(source.scratch), {}, {}, {})
 
 
-def run(target: str, source: Source, operator: Operator, inputs: Arrays, sizes: Sizes | None = None) -> dict[str, Array]:
+def run(
+    target: str, source: Source, operator: Operator, inputs: Arrays, sizes: Sizes | None = None
+) -> dict[str, Array]:
     arrays = arrays_for(operator, inputs)
 
     def call(export: Export) -> None:
@@ -55,6 +57,8 @@ def run(target: str, source: Source, operator: Operator, inputs: Arrays, sizes: 
             arrays[name][...] = value
 
     with tempfile.TemporaryDirectory() as folder:
-        if "out of bounds" in (log := in_child(partial(call, _export(target, source, operator, Path(folder), sizes or {})))):
+        if "out of bounds" in (
+            log := in_child(partial(call, _export(target, source, operator, Path(folder), sizes or {})))
+        ):
             raise CrashError(log)
     return arrays

@@ -37,11 +37,11 @@ class Ptx(NamedTuple):
 def with_nvrtc(job: BuildJob, files: Mapping[str, bytes], flags: Flags, virtual: str, folder: Path) -> Ptx:
     options = [f"--gpu-architecture={virtual}", "--device-as-default-execution-space", "-I.", *flags.nvrtc]
     wanted = [*(launch.function for launch in job.launches), *(f"&{arg.name}" for arg in job.args if arg.symbol)]
-    names = [] if job.recipe else list(dict.fromkeys(wanted))
+    names = list(dict.fromkeys(wanted))
     # Paths stay relative, so that the same source gives the same PTX in any folder.
     with contextlib.chdir(folder):
         text, lowered = nvrtc.compile_to_ptx(files[nvrtc.SOURCE], options, names)
-    return Ptx(text, [lowered[names.index(name)] for name in wanted if names])
+    return Ptx(text, [lowered[names.index(name)] for name in wanted])
 
 
 def _with_nvcc(job: BuildJob, files: Mapping[str, bytes], flags: Flags, virtual: str, folder: Path) -> Ptx:

@@ -35,7 +35,10 @@ def build(job: BuildJob, folder: Path) -> Build:
     chosen = flags.architectures(job.arch)
     is_specific = not chosen and int(job.arch.removeprefix("sm_")) >= _FIRST_WITH_VARIANTS
     virtual = chosen[0] if chosen else job.arch.replace("sm_", "compute_") + "a" * is_specific
-    ptx = (compilers.with_nvrtc if source else compilers.with_either)(job, files, flags, virtual, folder)
+    if source:  # its kernels have plain names, and its entry is a host function
+        ptx = compilers.with_nvrtc(dataclasses.replace(job, launches=()), files, flags, virtual, folder)
+    else:
+        ptx = compilers.with_either(job, files, flags, virtual, folder)
 
     def assemble(text: bytes) -> Build:
         if source is None:

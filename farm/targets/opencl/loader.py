@@ -28,7 +28,9 @@ class OpenClLoader(CopyingLoader):
     def _allocate(self) -> None:
         cl, export = platforms.api(), self._export
         sizes = {arg.name: arg.nbytes for arg in export.args if arg.is_buffer} | export.scratch
-        self._buffers = {name: cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, size) for name, size in sizes.items()}
+        self._buffers = {
+            name: cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, size) for name, size in sizes.items()
+        }
         self._kernels = [cl.Kernel(self._program, launch.function) for launch in export.launches]
 
     def _run(self, values: Mapping[str, Array]) -> None:

@@ -27,7 +27,9 @@ class Allowance:
     def shapes_left(self) -> int:
         has_time = time.monotonic() + _LEAST_S < self._deadline or self.spent_shapes < _FEWEST_SHAPES
         has_trials = self._trials_left >= (_LEAST_TRIALS if self.spent_shapes else 1)
-        return int(min(self._most - self.spent_shapes, max(self._trials_left / _LEAST_TRIALS, 1))) * has_time * has_trials
+        return (
+            int(min(self._most - self.spent_shapes, max(self._trials_left / _LEAST_TRIALS, 1))) * has_time * has_trials
+        )
 
     @property
     def comparing_ms(self) -> float:
@@ -39,7 +41,9 @@ class Allowance:
         """For each of so many shapes, which are searched side by side."""
         shapes, search = max(self.planned - self.spent_shapes, at_once), self._search
         time_s = search.time_s and max((self._deadline - time.monotonic()) / shapes, _LEAST_S)
-        trials = search.trials and int(min(max(self._trials_left // shapes, _LEAST_TRIALS), self._trials_left // at_once))
+        trials = search.trials and int(
+            min(max(self._trials_left // shapes, _LEAST_TRIALS), self._trials_left // at_once)
+        )
         return dataclasses.replace(search, time_s=time_s, trials=trials)
 
     def spend(self, shapes: int, trials: int) -> None:

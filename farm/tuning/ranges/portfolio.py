@@ -111,7 +111,7 @@ class Portfolio:
             able = [each for each in pool if each.config in sample.space and not sample.has_failed(each)]
             relative = predictor.relative([(sample.record.subject, able)])[0] if able else np.zeros(0)
             likely = [able[at] for at in np.argsort(relative)[:_RIVALS] if relative[at] <= _WITHIN_REACH]
-            nearest = sorted(self.samples, key=lambda other: distance(sample.sizes, other.sizes))  # noqa: B023
+            nearest = sorted(self.samples, key=lambda other: distance(sample.sizes, other.sizes))
             theirs = [each for other in nearest[1 : 1 + 2 * len(sample.sizes)] for each in other.fastest()[:1]]
             yield sample, [*sample.fastest()[:_OF_A_SHAPE], *theirs, *likely]
 
@@ -126,7 +126,9 @@ class Portfolio:
         runs = np.array([[takes(sizing, sizes) for sizing in sizings] for sizes in shapes])
         relative = self.predictor(samples).relative([(self._subject(sizes), pool) for sizes in shapes])
         values = np.where(runs, np.log(np.array(relative)), math.inf)
-        values = np.minimum(values - np.where(runs.any(1), values.min(1), 0)[:, None], np.where(runs, _SLOWEST, math.inf))
+        values = np.minimum(
+            values - np.where(runs.any(1), values.min(1), 0)[:, None], np.where(runs, _SLOWEST, math.inf)
+        )
         for row, sample in enumerate(samples):
             for column in np.flatnonzero(runs[row]):
                 loss = math.inf if sample.has_failed(pool[column]) else sample.loss(pool[column])

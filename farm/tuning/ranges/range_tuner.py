@@ -71,7 +71,9 @@ class _Round(Run):
         progress = TaskProgress(self.progress, problem, device_type.device, is_quiet=not self._is_reported)
         progress.set_budget(self._search.trials, self._search.time_s)
         measurer, command = Measurer(client, problem, device_type, workloads), self._command
-        self.samples.append(sample := Sample(measurer, space, self._search, progress, command.storage(), command.is_local))
+        self.samples.append(
+            sample := Sample(measurer, space, self._search, progress, command.storage(), command.is_local)
+        )
         if self._is_reported:
             command.report(sample)
         return sample
@@ -119,7 +121,9 @@ class RangeTuner:
             await self._search(self._named, command.search, is_reported=True)
             await self._take_up(known)
         if portfolio.samples and not command.run.error:
-            self._site.progress.say(f"{self._site}: timing the best configs of {counted(len(portfolio.samples), 'shape')}")
+            self._site.progress.say(
+                f"{self._site}: timing the best configs of {counted(len(portfolio.samples), 'shape')}"
+            )
             await self._compare(list(portfolio.rivals()))
             await self._confirm(list(portfolio.samples))
         if command.run.error:
@@ -247,7 +251,9 @@ class RangeTuner:
         binaries, gaps = list(map(self._checker.binary, choice.candidates)), self._gaps(choice)
         loss = math.expm1(statistics.fmean(losses.values())) if losses else None
         tree = RangeTree(site.shapes.box, site.shapes.fixed, choice.root)
-        result = RangeResult(tree, binaries, loss, [each.sizes for each in losses], self._checker.traps, is_whole=not gaps)
+        result = RangeResult(
+            tree, binaries, loss, [each.sizes for each in losses], self._checker.traps, is_whole=not gaps
+        )
         self._command.storage().store_range([each.tuner.task_id for each in portfolio.samples], result)
         checks = counted(sum(len(each.checked_at) for each in binaries), "check")
         size = f"{len(binaries)} {'binaries' if binaries[1:] else 'binary'}"

@@ -47,7 +47,9 @@ class Sample(TuningTask):
     @property
     def log(self) -> Log:
         trials = self.history.by_candidate.values()
-        seen = [Observation(its.candidate, its.measurement.cost if self.history.is_sound(its) else None) for its in trials]
+        seen = [
+            Observation(its.candidate, its.measurement.cost if self.history.is_sound(its) else None) for its in trials
+        ]
         return Log(self.record.subject, seen, self.record.device_type.device.evidence)
 
     def is_sound(self, candidate: Candidate) -> bool:
@@ -74,7 +76,7 @@ class Sample(TuningTask):
             await super().finish(allowed_s)
 
     async def compare(self, candidates: Iterable[Candidate], budget_ms: float) -> bool:
-        """Time those that are allowed and not yet in `costs`, beside the best so far. Returns whether there were any."""
+        """Time those that are allowed and not yet in `costs`, beside the best so far. Returns whether any were."""
         allowed = (each for each in dict.fromkeys(candidates) if each.config in self.space)
         if not (new := [each for each in allowed if each not in self.costs and not self.has_failed(each)]):
             return False

@@ -98,7 +98,9 @@ def test_constraints_decide_which_shapes_are_served(project, farm_here):
 
 def test_every_shape_of_a_range_has_the_same_build_job(project):
     kernel, device = load_kernel(any_size(project)), DeviceType(host_cpu.describe(), "")
-    first, second = (Problem(kernel, {"N": size}).build_job(Candidate.of({"WAY": 1, "TILE": 8}), device) for size in (7, 900))
+    first, second = (
+        Problem(kernel, {"N": size}).build_job(Candidate.of({"WAY": 1, "TILE": 8}), device) for size in (7, 900)
+    )
     assert first == second
     assert "N" not in {**first.macros, **first.withheld_macros}
 
@@ -141,6 +143,7 @@ def test_launches_structs_and_workspaces_follow_the_shape(project, gpu):
         {"entry": "merge<SPLIT>", "args": ["y", "parts", "p.gain", "bias"], "when": is_split, **geometry},
     ]
     keys = {"shapes": [{"M": 4, "K": 18}], "dynamic": {"M": [2, 4], "K": [5, 18]}, "launches": launches}
+    keys |= {"measure": {"timeout_s": 120}}  # the stand-in compiles each kernel in its first call
     project.farm("tune", split_k_spec(project, params={"SPLIT": [4], "FAULT": [0]}, **keys), env=gpu)
     project.farm("export", "twice", "--to", "out")
     assert project.farm("-c", GPU_CALLS, program=[sys.executable], env=gpu).stdout == "True True\n" * 3
@@ -148,7 +151,13 @@ def test_launches_structs_and_workspaces_follow_the_shape(project, gpu):
 
 @pytest.mark.parametrize(("target", "options"), [("c", {}), ("cuda", {"device": "emulator:sm_86"})])
 def test_a_generated_operator_takes_its_rows_at_run_time(project, target, options):
-    keys = {"name": "product", "target": target, "op": "matmul", "shapes": [{"N": 24, "K": 9}], "dynamic": {"M": [1, 6]}}
+    keys = {
+        "name": "product",
+        "target": target,
+        "op": "matmul",
+        "shapes": [{"N": 24, "K": 9}],
+        "dynamic": {"M": [1, 6]},
+    }
     (result,) = farm.tune(keys, shape={"M": 4}, trials=1, db=project.folder / "farm.db", **options)
     product, generator = farm.load(result), np.random.default_rng(0)
     for rows in 1, 5, 6:
@@ -162,7 +171,9 @@ def test_a_python_function_whose_shape_must_be_solved_for(project, farm_here):
     project.write("pairs.py", "def pairs(x, *, FIRST):\n    return x[FIRST:-1:2] + x[1 - FIRST : -1 : 2]\n")
     args = [{"name": "x", "dtype": "int32", "shape": ["2 * N + 1"]}, {**DOUBLE_ARGS[0], "dtype": "int32"}]
     keys = {"name": "pairs", "target": "python", "source": "pairs.py", "entry": "pairs", "params": {"FIRST": [0]}}
-    farm_here("tune", project.write("spec.toml", toml(keys | {"args": args, "dynamic": {"N": [1, 4]}})), "--shape", "N=4")
+    farm_here(
+        "tune", project.write("spec.toml", toml(keys | {"args": args, "dynamic": {"N": [1, 4]}})), "--shape", "N=4"
+    )
     assert farm_here("export", "pairs", "--to", "out")["entry"] == "pairs_choose"
     pairs = farm.load(project.folder / "out")
     assert [pairs(np.arange(size, dtype=np.int32)).tolist() for size in (3, 7)] == [[1], [1, 5, 9]]
