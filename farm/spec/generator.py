@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from farm.files.reading import locate, read_text
 from farm.records.candidate import Config, Shape, assignments
@@ -111,14 +111,14 @@ class GeneratedForRange(Generated):
         self.formulas, self._defaults = formulas, dict[str, DerivedSpace]()
 
     def space(self, limits: Mapping[str, int]) -> DerivedSpace:
-        """It begins with what the rules would choose for this shape alone, as far as it has those values."""
+        """It begins with what the rules would choose for this shape alone. A flag that they have no use for is off."""
         if (key := digest(limits)) not in self._defaults:
             whole, own = self._whole.space(limits), super().space(limits).parameters
-            ordered = {
-                name: tuple(sorted(values, key=lambda value: value != own.get(name, values)[0]))
-                for name, values in whole.parameters.items()
-            }
-            first = {name: values[0] for name, values in ordered.items()}
+            ordered, first = {}, dict[str, Any]()
+            for name, values in whole.parameters.items():
+                wanted = own[name][0] if name in own else False if type(values[0]) is bool else None
+                first[name] = wanted if wanted in values else values[0]
+                ordered[name] = (first[name], *(each for each in values if each != first[name]))
             is_allowed = all(Expression(text)(first) for text in whole.constraints)
             self._defaults[key] = DerivedSpace(ordered, whole.constraints) if is_allowed else whole
         return self._defaults[key]
