@@ -7,7 +7,7 @@ import functools
 import json
 import statistics
 import tomllib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +20,9 @@ SPEC = Path(__file__).parents[2] / "configs/generated/matmul_any_rows.toml"
 _ROUNDS = 7
 
 
-def _untuned(count: int, low: int, high: int, tuned: Collection[int]) -> list[int]:
+def _untuned(count: int, ends: Sequence[int], tuned: Collection[int]) -> list[int]:
     """Evenly spaced in their logarithm. One that was tuned, or is taken, gives way to the nearest that is free."""
+    low, high = ends
     free = [rows for rows in range(low, high + 1) if rows not in tuned]
     found = []
     for wanted in np.geomspace(low, high, count):
@@ -52,7 +53,7 @@ def main(time: str = "3m", each: str = "8s", points: int = 30, folder: Path | No
     print(f"tuned for {time}, {seconds:.0f} s in all, at M = {', '.join(map(str, tuned))}")
     print(f"{len(tree['winners'])} binaries, with an expected loss of {tree['expected_loss']:.1%}", flush=True)
 
-    rows, (n, k) = _untuned(points, *spec["dynamic"]["M"], tuned), (fixed["N"], fixed["K"])
+    rows, (n, k) = _untuned(points, spec["dynamic"]["M"], tuned), (fixed["N"], fixed["K"])
     shapes = ", ".join(f"{{ M = {m}, N = {n}, K = {k} }}" for m in rows)
     (own_spec := folder / "each.toml").write_text(f'name = "each"\ntarget = "c"\nop = "matmul"\nshapes = [{shapes}]\n')
     _, static = _tuned(folder, own_spec, "each", each)

@@ -44,7 +44,8 @@ class Operator:
     def to_json(self) -> str:
         roots = [root for each in self.formulas for root in (*each.axes, *each.reduce_axes, each.body)]
         lengths = [length_of(root) for root in roots if isinstance(root, Bounded)]
-        lengths += [length for each in (*self.arguments, *self.formulas) for length in each.buffer.lengths]
+        buffers = [*(each.buffer for each in self.arguments), *(each.buffer for each in self.formulas)]
+        lengths += [length for buffer in buffers for length in buffer.lengths]
         numbers = {node: number for number, node in enumerate(walk(*self.sizes, *lengths, *roots))}
 
         def encode(value: Any) -> Any:

@@ -127,5 +127,5 @@ def in_range(axes: Iterable[Var]) -> Expr:
 
 def within(buffer: Buffer, indices: Iterable[Expr], facts: Facts = NO_FACTS) -> Expr:
     """Whether the indices name one of its elements."""
-    pairs = zip(indices, buffer.lengths or buffer.shape, strict=True)
+    pairs = zip(indices, buffer.actual_shape, strict=True)
     return all_of(part for at, size in pairs for part in (at_most(0, at, facts), below(at, size, facts)))

@@ -199,4 +199,4 @@ class Samples:
         axes = sorted((a - b).variables, key=lambda var: var.name)
         if not axes or self._number in axes or volume(axes) > _MOST_POINTS or (a - b).buffers:
             return a is b
-        return first_point(a - b, 1, TRUE, axes) is None
+        return first_point(a - b, const(1), TRUE, axes) is None
