@@ -74,6 +74,7 @@ class _Step:
     def __init__(self, build: Build, launch: Launch, program: Program, values: Mapping[str, Array]) -> None:
         assert launch.geometry is not None
         self.geometry, self.resources, self.fills = launch.geometry, _resources_of(build, launch), launch.fills
+        self._has_replicas = build.target == "triton"
         self._kernel, self._arguments = (
             program.kernel(launch.function),
             packed(argument_values(launch.arguments, values, emulated_map)),
@@ -89,6 +90,7 @@ class _Step:
             cooperative=geometry.cooperative,
             progress=child.renew,
             sample_suffices=suffices,
+            has_replicas=self._has_replicas,
         )
 
 

@@ -156,15 +156,18 @@ class RangeTuner:
     async def _explore(self, known: Sequence[Sizes]) -> None:
         """First the middle, the ends and a few shapes between, and then those where the best config is least sure."""
         site, allowance, portfolio = self._site, self._allowance, self._portfolio
-        opening = site.shapes.spread(min(allowance.planned, 3 + 2 * len(site.shapes.box)))
+        opening = site.shapes.spread(min(allowance.searches, 3 + 2 * len(site.shapes.box)))
         await self._take_up([each for each in known if each not in opening])
         while (count := min(site.devices, allowance.shapes_left)) and not self._command.run.error:
             if not (wanted := [each for each in opening if each not in self._tried][:count]) and portfolio.samples:
                 wanted = [dict(each) for each in portfolio.least_sure(count, self._tried)]
             if not wanted:
                 break
+            is_visit = not allowance.is_searching
             samples = await self._search(wanted, allowance.share(len(wanted)), is_reported=True)
             allowance.spend(len(samples), sum(each.progress.trials for each in samples))
+            if is_visit and portfolio.samples:
+                await self._compare([pair for pair in portfolio.rivals() if pair[0] in samples])
         await self._take_up(known)
 
     async def _compare(self, wanted: Sequence[tuple[Sample, Sequence[Candidate]]]) -> bool:
@@ -226,10 +229,15 @@ class RangeTuner:
             repairs += not stands
 
     async def _held_out(self) -> dict[Sample, float]:
-        """At each measured shape, the loss of a tree that was fitted without that shape and its configs."""
+        """At each measured shape, the loss of a tree that was fitted without that shape and its configs.
+
+        The ends of the range stay in if there are others: without one, a tree would guess beyond all that it knows.
+        """
         portfolio, chosen = self._portfolio, list[tuple[Sample, Candidate]]()
         ordered = sorted(portfolio.samples, key=lambda each: list(each.sizes.values()))
-        for fold in (ordered[at::_FOLDS] for at in range(min(_FOLDS, len(ordered)) if ordered[1:] else 0)):
+        ends = [{name: its[end] for name, its in portfolio.shapes.box.items()} for end in (0, 1)]
+        held = [each for each in ordered if each.sizes not in ends] or ordered
+        for fold in (held[at::_FOLDS] for at in range(min(_FOLDS, len(held)) if ordered[1:] else 0)):
             choice = portfolio.fit([each for each in ordered if each not in fold])
             chosen += [(each, its) for each in fold if (its := portfolio.served_by(choice, each.sizes))]
         await self._compare([(sample, [its]) for sample, its in chosen])

@@ -65,8 +65,8 @@ def test_the_farm_chooses_shapes_and_the_export_serves_the_whole_range(project, 
     assert checked[0] >= {1, 2, 7, 8, 9}
     assert checked[1] >= {4999, 5000}
     # Where a shape next to a change of winner is held out, the tree may be wrong there by a factor of 3.
-    assert len(manifest["trees"][0]["held_out"]) == 9
-    assert 0 <= manifest["expected_loss"] < 3 ** (5 / 9) - 1
+    assert len(manifest["trees"][0]["held_out"]) == 7
+    assert 0 <= manifest["expected_loss"] < 3 ** (5 / 7) - 1
     assert "if (shape_N <= " in (project.folder / "out/dispatch.c").read_text()
     assert farm_here("export", "twice", "--to", "one", "--shape", "N=5000")["shape"] == {"N": 5000}
     assert farm_here("export", "twice", "--to", "one")["trees"]
