@@ -71,7 +71,9 @@ class _Round(Run):
         progress = TaskProgress(self.progress, problem, device_type.device, is_quiet=not self._is_reported)
         progress.set_budget(self._search.trials, self._search.time_s)
         measurer, command = Measurer(client, problem, device_type, workloads), self._command
-        self.samples.append(sample := Sample(measurer, space, self._search, progress, command.storage(), command.is_local))
+        self.samples.append(
+            sample := Sample(measurer, space, self._search, progress, command.storage(), command.is_local)
+        )
         if self._is_reported:
             command.report(sample)
         return sample
@@ -119,7 +121,9 @@ class RangeTuner:
             await self._search(self._named, command.search, is_reported=True)
             await self._take_up(known)
         if portfolio.samples and not command.run.error:
-            self._site.progress.say(f"{self._site}: timing the best configs of {counted(len(portfolio.samples), 'shape')}")
+            self._site.progress.say(
+                f"{self._site}: timing the best configs of {counted(len(portfolio.samples), 'shape')}"
+            )
             await self._compare(list(portfolio.rivals()))
             await self._confirm(list(portfolio.samples))
         if command.run.error:
@@ -152,15 +156,18 @@ class RangeTuner:
     async def _explore(self, known: Sequence[Sizes]) -> None:
         """First the middle, the ends and a few shapes between, and then those where the best config is least sure."""
         site, allowance, portfolio = self._site, self._allowance, self._portfolio
-        opening = site.shapes.spread(min(allowance.planned, 3 + 2 * len(site.shapes.box)))
+        opening = site.shapes.spread(min(allowance.searches, 3 + 2 * len(site.shapes.box)))
         await self._take_up([each for each in known if each not in opening])
         while (count := min(site.devices, allowance.shapes_left)) and not self._command.run.error:
             if not (wanted := [each for each in opening if each not in self._tried][:count]) and portfolio.samples:
                 wanted = [dict(each) for each in portfolio.least_sure(count, self._tried)]
             if not wanted:
                 break
+            is_visit = not allowance.is_searching
             samples = await self._search(wanted, allowance.share(len(wanted)), is_reported=True)
             allowance.spend(len(samples), sum(each.progress.trials for each in samples))
+            if is_visit and portfolio.samples:
+                await self._compare([pair for pair in portfolio.rivals() if pair[0] in samples])
         await self._take_up(known)
 
     async def _compare(self, wanted: Sequence[tuple[Sample, Sequence[Candidate]]]) -> bool:
@@ -222,10 +229,15 @@ class RangeTuner:
             repairs += not stands
 
     async def _held_out(self) -> dict[Sample, float]:
-        """At each measured shape, the loss of a tree that was fitted without that shape and its configs."""
+        """At each measured shape, the loss of a tree that was fitted without that shape and its configs.
+
+        The ends of the range stay in if there are others: without one, a tree would guess beyond all that it knows.
+        """
         portfolio, chosen = self._portfolio, list[tuple[Sample, Candidate]]()
         ordered = sorted(portfolio.samples, key=lambda each: list(each.sizes.values()))
-        for fold in (ordered[at::_FOLDS] for at in range(min(_FOLDS, len(ordered)) if ordered[1:] else 0)):
+        ends = [{name: its[end] for name, its in portfolio.shapes.box.items()} for end in (0, 1)]
+        held = [each for each in ordered if each.sizes not in ends] or ordered
+        for fold in (held[at::_FOLDS] for at in range(min(_FOLDS, len(held)) if ordered[1:] else 0)):
             choice = portfolio.fit([each for each in ordered if each not in fold])
             chosen += [(each, its) for each in fold if (its := portfolio.served_by(choice, each.sizes))]
         await self._compare([(sample, [its]) for sample, its in chosen])
@@ -234,6 +246,9 @@ class RangeTuner:
     async def _conclude(self) -> None:
         site, portfolio = self._site, self._portfolio
         site.progress.say(f"{site}: fitting the tree, and checking its binaries at untuned shapes")
+        task_ids = [each.task_id for each in self._rounds if each.task_id is not None]
+        earlier = self._command.storage().traps(task_ids)
+        self._checker.traps += [each for each in earlier if site.shapes.has(site.shapes.shape(each))]
         choice = await self._checked_choice()
         suspects = list(map(portfolio.is_suspect, choice.candidates))
         losses = await self._held_out()
@@ -244,7 +259,9 @@ class RangeTuner:
         binaries, gaps = list(map(self._checker.binary, choice.candidates)), self._gaps(choice)
         loss = math.expm1(statistics.fmean(losses.values())) if losses else None
         tree = RangeTree(site.shapes.box, site.shapes.fixed, choice.root)
-        result = RangeResult(tree, binaries, loss, [each.sizes for each in losses], is_whole=not gaps)
+        result = RangeResult(
+            tree, binaries, loss, [each.sizes for each in losses], self._checker.traps, is_whole=not gaps
+        )
         self._command.storage().store_range([each.tuner.task_id for each in portfolio.samples], result)
         checks = counted(sum(len(each.checked_at) for each in binaries), "check")
         size = f"{len(binaries)} {'binaries' if binaries[1:] else 'binary'}"
