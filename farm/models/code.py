@@ -86,7 +86,7 @@ def _generated(plan: Plan, piece: Piece, name: str, machine: Machine, config: Ma
 def generated_code(plan: Plan, piece: Piece) -> Code:
     try:
         code = _generated(plan, piece, piece.name, machine := plan.machine, piece.winner.get("config", {}))
-        if not isinstance(machine, Gpu) or not any(each.tensor_maps for each in code.launches):
+        if not isinstance(machine, Gpu) or b".target sm_90a" not in code.text:
             return code
         portable = _generated(plan, piece, f"{piece.name}_portable", dataclasses.replace(machine, is_portable=True), {})
         # Only one of the two runs, so they share their scratch memory.

@@ -119,15 +119,16 @@ def _sizes(knobs: Knobs, gpu: Gpu, formula: Formula, head: Formula, dtype: str) 
     (height, width), size = map(volume, tiling_of(formula)), size_of(dtype)
     batches, result_size = volume(formula.axes) // (height * width), size_of(head.buffer.dtype)
     most_sums = _MOST_SUMS // (2 if dtype in QUARTERS else 1)
-    is_heavy = cost(head.body) >= _HEAVY_EPILOGUE and volume(formula.axes) >= 2 * 128 * 128 * gpu.multiprocessors
+    is_large = volume(formula.axes) >= 2 * 128 * 128 * gpu.multiprocessors  # small tiles then have no chance
+    is_heavy = is_large and cost(head.body) >= _HEAVY_EPILOGUE
     rows, columns = _usual_tile(height, width, batches, most_sums, gpu, is_heavy)
     groups = min(2, knobs.choose("WARPGROUPS", 2 if is_heavy else rows // ROWS, (1, 2)))
     alternates = knobs.flag("ALTERNATE", is_heavy) and groups == 2
     group_rows = knobs.choose("GROUP_ROWS", rows if is_heavy else ROWS, up_to(height, (ROWS, 2 * ROWS)))
-    group_rows, widths = _at_most(group_rows, (ROWS, 2 * ROWS)), up_to(width, _COLUMNS)
+    group_rows, widths = _at_most(group_rows, (ROWS, 2 * ROWS)), up_to(width, _COLUMNS[2 * (is_large and width > 32) :])
     columns = knobs.choose("COLUMNS", columns, [each for each in widths if each <= 2 * most_sums])
     columns = _at_most(min(columns, most_sums * WARPGROUP // group_rows), _COLUMNS)
-    depths = _depths(formula, size)
+    depths = _depths(formula, size)[-2 if is_large else 0 :]
     depth, run = _at_most(knobs.choose("DEPTH", depths[-1], depths), depths), math.gcd(columns, _WIDEST // result_size)
     sizes = _Sizes(1 if alternates else groups, group_rows, columns, depth, 0, alternates, run)
 

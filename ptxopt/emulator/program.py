@@ -171,7 +171,8 @@ class EmulatedKernel:
         )
         grid, total, blocks = (x, y, z), x * y * z, math.prod(launch.grid)
         reporting = native.CALLBACK(progress) if progress else native.CALLBACK()
-        if sample_suffices is None or launch.grid_workspace:
+        # A block that drives the asynchronous units is often persistent, and does the work of many.
+        if sample_suffices is None or launch.grid_workspace or launch.is_asynchronous:
             launch.progress = reporting
         if budget is None or launch.grid_workspace:
             return Counts(blocks, blocks, self._size, dict(+self._run(launch, range(total))), None)

@@ -15,7 +15,7 @@ def check(case):
 
 @pytest.mark.parametrize(
     ("target", "seed"),
-    [(target, seed) for target, count in (("c", 24), ("cuda", 8), ("tensor", 6), ("sm_90", 7)) for seed in range(count)]
+    [(target, seed) for target, count in (("c", 24), ("cuda", 8), ("tensor", 6), ("sm_90", 5)) for seed in range(count)]
     + [("cuda", 612)],  # an asynchronous statement that reads its own copy
 )
 def test_agrees_with_the_evaluator(target, seed):

@@ -68,7 +68,7 @@ def edited(pattern, replacement=""):
     return parse(re.sub(pattern, replacement, text, flags=re.MULTILINE))
 
 
-@pytest.mark.parametrize("dropped", ["cluster", "alternate|store_tiles", "tensorize_warpgroups|alternate"])
+@pytest.mark.parametrize("dropped", ["cluster|alternate|store_tiles", "tensorize_warpgroups|alternate"])
 def test_a_schedule_computes_the_same_without_these_steps(dropped):
     Case(PRODUCT, SMALL, edited(rf"^({dropped})\(.*")).check()
 

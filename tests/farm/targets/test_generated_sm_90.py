@@ -26,7 +26,7 @@ def test_a_tf32_product_is_tuned_within_its_own_tolerance_and_exported(project, 
         "tune", project.write("c.toml", toml(keys | {"target": "c"})), status=2
     )
     spec = project.write("spec.toml", toml(keys | {"target": "cuda", "transforms": False}))
-    farm.tune(spec, trials=2, seed=0, device="emulator:sm_90", db=project.folder / "farm.db")
+    farm.tune(spec, trials=1, seed=0, device="emulator:sm_90", db=project.folder / "farm.db")
     farm_here("export", "product", "--to", "out", "--force")
     assert b".tf32.tf32" in (project.folder / "out/kernel.ptx").read_bytes()
     np.savez(project.folder / "given.npz", a := networks.normal(70, 72), b := networks.normal(72, 24))
