@@ -17,7 +17,20 @@ from benchmarks import ROOT
 from benchmarks.gpu import packages
 from benchmarks.gpu.summary import Summary
 
-PARTS = ("tests", "float16", "bfloat16", "gelu", "sgemm", "do_bench", "gemms", "transforms", "int6", "triton_tables", "triton_race", "ray")
+PARTS = (
+    "tests",
+    "float16",
+    "bfloat16",
+    "gelu",
+    "sgemm",
+    "do_bench",
+    "gemms",
+    "transforms",
+    "int6",
+    "triton_tables",
+    "triton_race",
+    "ray",
+)
 _LIMIT_S = 470
 
 

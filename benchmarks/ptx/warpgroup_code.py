@@ -6,8 +6,6 @@ import subprocess
 from collections.abc import Mapping
 from typing import Any
 
-from tests.corpus.triton_matmuls import Matmul
-
 from benchmarks.measuring import new_folder
 from benchmarks.report import benchmark, targets
 from farm.records.candidate import assignments
@@ -17,6 +15,7 @@ from kernelgen import library
 from kernelgen.compiler import source_of
 from kernelgen.compute.tracing import trace
 from kernelgen.derive.space import derive_schedule, derive_space
+from tests.corpus.triton_matmuls import Matmul
 from tests.fuzz.products import gpu_of
 from tests.fuzz.running import ptx_of
 

@@ -17,12 +17,12 @@ from kernelgen.expr.dtypes import QUARTERS, size_of
 from kernelgen.expr.nodes import Expr, Op, Var, loads_in
 from kernelgen.expr.simplify import substitute
 from kernelgen.ir.statements import WARP, WARPGROUP
+from kernelgen.ir.tensor_maps import TILE_ALIGNMENT
 from kernelgen.lower.tensor_copies import GRANULE, ROW_BYTES, is_box
 from kernelgen.lower.tensor_cores import DEPTH_BYTES
 from kernelgen.lower.tile_stores import TILE_ROWS, TILES
 from kernelgen.lower.warpgroup_products import ROWS, sum_type
 from kernelgen.machine import Gpu
-from kernelgen.passes.shared_memory import TILE_ALIGNMENT
 from kernelgen.schedule.loops import bind, fuse, reorder, split, unroll, vectorize
 from kernelgen.schedule.state import State
 from kernelgen.schedule.steps import Recorder

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from kernelgen.expr.dtypes import size_of
 
 TENSOR_MAP = "tensor map"  # the type of such a constant
+TILE_ALIGNMENT = 1024  # of a tile in shared memory, since TMA and wgmma swizzle by the bits of an address
 _BY_SIZE, _TF32 = {1: 0, 2: 1, 4: 2, 8: 4}, 11  # of CUtensorMapDataType
 _SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle, by the bytes of a row
 

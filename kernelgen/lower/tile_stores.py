@@ -20,7 +20,13 @@ from kernelgen.lower.nest import Nest
 from kernelgen.lower.tensor_copies import ROW_BYTES, Box, address, box_of
 
 TILE_ROWS, TILES = 16, 2
+_SUFFIX = ".tiles"
 _MEET = Call("warp_barrier")
+
+
+def is_tile_buffer(buffer: Buffer) -> bool:
+    """Whether it holds the warps' own tiles, which need no barrier of the block."""
+    return buffer.name.endswith(_SUFFIX)
 
 
 class TileStores:
@@ -43,7 +49,7 @@ class TileStores:
         self._thread, self._lane = thread, mod(thread, WARP)
         self._row, self._column = Var("row", TILE_ROWS), Var("column", 8 * eights.extent)
         shape = (group.extent, thread.extent // WARP, TILES, TILE_ROWS, self._column.extent)
-        self._tiles = Buffer(f"{name}.tiles", target.dtype, shape, "shared", is_swizzled=True)
+        self._tiles = Buffer(name + _SUFFIX, target.dtype, shape, "shared", is_swizzled=True)
         self._turn = load(Buffer(f"{name}.turn", "int32", (1,), "local"), [0])
         self._tile = (group if group.extent > 1 else ZERO, floordiv(thread, WARP), cast(self._turn, INDEX))
         place = (half * 8 + floordiv(self._lane, 4), eights * 8 + mod(thread, 4) * 2 + second)

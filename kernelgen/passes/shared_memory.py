@@ -8,10 +8,11 @@ from collections.abc import Callable
 
 from kernelgen.expr.nodes import Buffer, Load
 from kernelgen.ir.statements import GPU_AXES, NOTHING, Allocate, Attr, Block, For, If, Program, Seq, Stmt, seq
+from kernelgen.ir.tensor_maps import TILE_ALIGNMENT
 from kernelgen.ir.walk import buffers_of, is_cooperative, map_children, statements, with_buffers
 from kernelgen.passes.barriers import BARRIER
 
-ALIGNMENT, TILE_ALIGNMENT = 16, 1024  # TMA and wgmma swizzle by the bits of an address
+ALIGNMENT = 16
 
 
 def _without_shared(statement: Stmt) -> Stmt:

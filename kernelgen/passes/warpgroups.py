@@ -39,6 +39,8 @@ from kernelgen.ir.statements import (
     when,
 )
 from kernelgen.ir.walk import buffers_of, map_children, paths_to, statements, with_leading_index, with_values
+from kernelgen.lower.tile_stores import is_tile_buffer
+from kernelgen.machine import Gpu
 from kernelgen.passes.ring import EMPTY, FULL, HELD, SLOT, TURN, Ring
 from kernelgen.passes.simplify import tidied
 
@@ -113,7 +115,7 @@ class _Specializer:
             ]:
                 raise ScheduleError(f"{fill.name} is filled by the producer, which does not have {min(read).name}")
         staged = [each for each in _allocated(self._body, "shared") if each.name not in self._tiles]
-        if [each for each in staged if not each.name.endswith(".tiles")] or _calls(self._body, "all_"):
+        if [each for each in staged if not is_tile_buffer(each)] or _calls(self._body, "all_"):
             raise ScheduleError("in a kernel with a ring, threads may share only the ring's tiles and `store_tiles`")
         if self._gathers and self._group.extent > 1 and any(self._is_spread(each) for each in self._gathers):
             raise ScheduleError(f"the producer is one warpgroup, so the stages of a ring cannot use {THREAD_AXES[1]}")
@@ -243,7 +245,7 @@ def _specialized(kernel: For, most_threads: int) -> Stmt:
     while isinstance(body, For) and body.kind in GPU_AXES:
         axes[body.kind], body = body, body.body
     if not (paths := list(paths_to(body, _is_marked("ring")))):
-        is_staged = any(each.name.endswith(".tiles") for each in _allocated(body, "shared"))
+        is_staged = any(is_tile_buffer(each) for each in _allocated(body, "shared"))
         if is_staged or _calls(body, "warpgroup_product") or any(map(_is_marked("alternates"), statements(body))):
             raise ScheduleError("`tensorize_warpgroups`, `store_tiles` and `alternate` need a `ring` in their kernel")
         return kernel
@@ -263,15 +265,16 @@ def _specialized(kernel: For, most_threads: int) -> Stmt:
     return tidied(whole, Facts())
 
 
+def _visit(statement: Stmt, gpu: Gpu) -> Stmt:
+    if isinstance(statement, For) and statement.kind in GPU_AXES:
+        return _specialized(statement, gpu.max_threads)
+    return map_children(statement, lambda child: _visit(child, gpu))
+
+
 def specialize_warpgroups(program: Program) -> Program:
-    most_threads = getattr(program.machine, "max_threads", 0)
-
-    def visit(statement: Stmt) -> Stmt:
-        is_kernel = isinstance(statement, For) and statement.kind in GPU_AXES
-        return (
-            _specialized(statement, most_threads)
-            if is_kernel and isinstance(statement, For)
-            else map_children(statement, visit)
-        )
-
-    return program.with_body(visit(program.body))
+    machine = program.machine
+    return (
+        program.with_body(_visit(program.body, machine))
+        if isinstance(machine, Gpu) and machine.has_warpgroups
+        else program
+    )

@@ -8,8 +8,8 @@ from kernelgen.compute.operator import size_arguments
 from kernelgen.expr.dtypes import size_of
 from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Const, Expr, Load, Op, Var, separate
 from kernelgen.ir.statements import BLOCK_AXES, THREAD_AXES, Attr, Call, For, Program, Stmt
+from kernelgen.ir.tensor_maps import TILE_ALIGNMENT
 from kernelgen.ir.walk import statements, writes_of
-from kernelgen.passes.shared_memory import TILE_ALIGNMENT
 from kernelgen.printers.cuda_warpgroups import CALLS, PTX_TYPES, WarpgroupCalls, encoding, tensor_maps_of
 from kernelgen.printers.gpu import GpuKernel, GpuWriter, kernels_of
 from kernelgen.printers.names import Names, entry_name

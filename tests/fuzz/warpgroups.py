@@ -56,7 +56,9 @@ class _Products:
         (a, m, left), (b, n, right) = self._matrix("a", self._dtype, batch), self._matrix("b", self._other)
         bias, residual = self._input("bias", n, dtype=self._wide), self._input("residual", batch, m, n)
         result = self._choose([self._wide, self._dtype, "float64" if "float" in self._dtype else "int16"])
-        activation: Callable[[Any], Any] = self._choose([lambda x: kg.maximum(x, 0), lambda x: kg.where(x < 0, x, 3 * x - 1)])
+        activation: Callable[[Any], Any] = self._choose(
+            [lambda x: kg.maximum(x, 0), lambda x: kg.where(x < 0, x, 3 * x - 1)]
+        )
 
         def element(h: Any, i: Any, j: Any) -> Any:
             total = self._sum(left(i, k, h), right(j, k), k) + bias[j] + kg.cast(residual[h, i, j], self._wide)
