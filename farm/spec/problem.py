@@ -210,7 +210,8 @@ class Problem:
             return build
         sizes = self.kernel.range_at(self.shape).sizes(self.shape)
         build = sizing.fitted(build, self.sizing(config, device_type, build), sizes)
-        return dataclasses.replace(build, code=code_digest(build.code, build.launches, build.args))
+        args = self._args(config)  # which have their ranges too
+        return dataclasses.replace(build, args=args, code=code_digest(build.code, build.launches, args))
 
     def _generic(self, job: BuildJob, names: Config, device_type: DeviceType) -> BuildJob:
         kernel, limits = self.kernel, self._limits(device_type)

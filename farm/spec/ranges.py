@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from farm.records.candidate import Shape, Value, assignments
 from farm.records.decision_tree import Box, Sizes, box_text, holds
-from farm.search.expression import Expression
+from farm.records.errors import FarmError
+from farm.search.expression import Expression, ExpressionError
 from farm.search.space import EmptySpaceError, Space
 
 _BASES = (2, 3, 5, 7, 11, 13, 17, 19)  # of a Halton sequence, one for each variable that a spec may have
@@ -113,4 +114,6 @@ class ShapeRange:
             Space(self._parameters, self._constraints, {**self.fixed, **dict(zip(self.box, values, strict=True))})
         except EmptySpaceError:
             return False
+        except ExpressionError as error:
+            raise FarmError(f"constraints: {error}") from None
         return True
