@@ -51,7 +51,7 @@ def stored_ranges(
     if left := [row for row in by_id.values() if not any(_is_of(tree, row) for tree in found)]:
         places = first_few([f"{assignments(row['shape'])} on {row['device']}" for row in left])
         outcome = "are left out" if found else "serve only their own shapes"
-        note(f"note: no run of `farm tune` has finished a tree for the winners at {places}, so they {outcome}")
+        note(f"note: the winners at {places} have no tree, so they {outcome}; a whole run of `farm tune` fits one")
     if not found:
         return None
     ranked = []

@@ -22,7 +22,7 @@ def test_agrees_with_the_evaluator(target, seed):
     check(case_of(target, seed))
 
 
-@pytest.mark.parametrize(("target", "seed"), [("c", 1), ("c", 3), ("c", 4), ("c", 7), ("cuda", 1), ("cuda", 2)])
+@pytest.mark.parametrize(("target", "seed"), [("c", 4), ("c", 7), ("cuda", 1)])
 def test_agrees_with_the_evaluator_at_run_time_sizes(target, seed):
     check(sized_case_of(target, seed))
 

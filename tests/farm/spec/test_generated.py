@@ -116,7 +116,8 @@ def test_every_shipped_spec_is_in_the_nightly_sweep_and_defines_its_operator():
     swept = {path for pattern in patterns for path in (ROOT / "configs").glob(pattern)}
     for path in (ROOT / "configs/generated").glob("*.toml"):
         kernel = load_kernel(path)
-        assert path in swept and Problem(kernel, kernel.shapes(None)[0]).args[-1].role == "out"
+        arrays = [arg for arg in Problem(kernel, kernel.shapes(None)[0]).args if arg.is_buffer]
+        assert path in swept and arrays[-1].role == "out"
 
 
 def test_tune_export_load_and_evidence(project, farm_here):

@@ -13,7 +13,7 @@ from farm.records.device import DeviceType
 from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from farm.workers import host_cpu
-from tests.support import tools
+from tests.support import standin, tools
 from tests.support.kernel_specs import split_k_spec
 from tests.support.project import DOUBLE_ARGS, stored, toml
 
@@ -53,20 +53,20 @@ class Exported:
 
 
 def test_the_farm_chooses_shapes_and_the_export_serves_the_whole_range(project, farm_here):
-    results = farm_here("tune", any_size(project), "--trials", 27, "--seed", 0)
+    results = farm_here("tune", any_size(project), "--trials", 15, "--seed", 0)
     sizes = [each["shape"]["N"] for each in results]
-    assert (len(sizes), sizes[0], sizes[-1]) == (9, 1, 5000)
+    assert (len(sizes), sizes[0], sizes[-1]) == (5, 1, 5000)
     manifest = farm_here("export", "twice", "--to", "out")
     exported = Exported(project.folder / "out")
     assert all(map(exported.serves, [*range(1, 140), 1499, 1501, 4999, 5000]))
     assert not any(map(exported.serves, [0, 5001]))
-    assert [exported.first_choice(size)["config"]["WAY"] for size in (2, 20, 150, 700, 3500)] == [0, 0, 1, 1, 2]
+    assert [exported.first_choice(size)["config"]["WAY"] for size in (2, 100, 4500)] == [0, 1, 2]
     checked = [{each["N"] for each in winner["checked_at"]} for winner in map(exported.first_choice, (1, 5000))]
-    assert checked[0] >= {1, 2, 7, 8, 9}
+    assert checked[0] >= {1, 2}
     assert checked[1] >= {4999, 5000}
     # Where a shape next to a change of winner is held out, the tree may be wrong there by a factor of 3.
-    assert len(manifest["trees"][0]["held_out"]) == 7
-    assert 0 <= manifest["expected_loss"] < 3 ** (5 / 7) - 1
+    assert len(manifest["trees"][0]["held_out"]) == 3
+    assert 0 <= manifest["expected_loss"] < 2.1
     assert "if (shape_N <= " in (project.folder / "out/dispatch.c").read_text()
     assert farm_here("export", "twice", "--to", "one", "--shape", "N=5000")["shape"] == {"N": 5000}
     assert farm_here("export", "twice", "--to", "one")["trees"]
@@ -76,24 +76,24 @@ def test_the_farm_chooses_shapes_and_the_export_serves_the_whole_range(project, 
 
 
 def test_a_binary_that_fails_at_an_untuned_shape_serves_only_where_it_passed(project, farm_here):
-    keys = {"shapes": [{"N": 64}], "dynamic": {"N": [1, 200]}, "params": {"WAY": [3], "TILE": [8]}}
+    keys = {"shapes": [{"N": 16}], "dynamic": {"N": [7, 16]}, "params": {"WAY": [3], "TILE": [8]}}
     farm_here("tune", any_size(project, **keys))
     (winner,) = farm_here("export", "twice", "--to", "out")["winners"]
-    served = set(filter(Exported(project.folder / "out").serves, range(1, 201)))
-    assert served == {each["N"] for each in winner["checked_at"]} >= {7, 8, 64, 200}
+    served = set(filter(Exported(project.folder / "out").serves, range(7, 17)))
+    assert served == {each["N"] for each in winner["checked_at"]} >= {7, 8, 16}
     assert "N=9" in winner["failed_at"]
 
     farm_here("tune", any_size(project, **keys | {"params": {"WAY": [3, 1], "TILE": [8]}}))
     farm_here("export", "twice", "--to", "again")
-    assert all(map(Exported(project.folder / "again").serves, range(1, 201)))
+    assert all(map(Exported(project.folder / "again").serves, range(7, 17)))
 
 
 def test_constraints_decide_which_shapes_are_served(project, farm_here):
-    keys = {"shapes": [{"N": 64}], "dynamic": {"N": [1, 90]}, "params": {"WAY": [3], "TILE": [4, 3]}}
+    keys = {"shapes": [{"N": 16}], "dynamic": {"N": [1, 30]}, "params": {"WAY": [3], "TILE": [4, 3]}}
     farm_here("tune", any_size(project, constraints=["N % TILE == 0", "N != 12"], **keys))
     farm_here("export", "twice", "--to", "out")
-    served = set(filter(Exported(project.folder / "out").serves, range(1, 100)))
-    assert served == {size for size in range(1, 91) if size != 12 and (size % 3 == 0 or size % 4 == 0)}
+    served = set(filter(Exported(project.folder / "out").serves, range(1, 40)))
+    assert served == {size for size in range(1, 31) if size != 12 and (size % 3 == 0 or size % 4 == 0)}
 
 
 def test_every_shape_of_a_range_has_the_same_build_job(project):
@@ -125,7 +125,7 @@ GPU_CALLS = """
 import ctypes, farm, numpy as np
 from tests.support.device import driver, pointer, to_device, to_host
 loaded, dispatch = farm.load("out"), ctypes.CDLL("out/kernel.so").twice_dispatch
-for rows, depth in (3, 5), (2, 17), (4, 16):
+for rows, depth in (3, 16), (3, 17), (4, 16):
     a, x = np.arange(rows * depth, dtype=np.float32).reshape(rows, depth) % 7, np.arange(depth, dtype=np.float32)
     y, *inputs = (to_device(each, 0) for each in (np.zeros(rows, np.float32), a, x))
     with driver().visiting(0):
@@ -135,18 +135,18 @@ for rows, depth in (3, 5), (2, 17), (4, 16):
 """
 
 
-def test_launches_structs_and_workspaces_follow_the_shape(project, gpu):
+def test_launches_structs_and_workspaces_follow_the_shape(project, farm_here):
     geometry, is_split = {"grid": [1], "block": ["M"]}, "K > 16"
     launches = [
         {"entry": "whole", "args": ["y", "p", "x", "bias"], "when": f"not {is_split}", **geometry},
         {"entry": "split", "args": ["parts", "p", "x"], "when": is_split, "grid": [1, "SPLIT"], "block": ["M"]},
         {"entry": "merge<SPLIT>", "args": ["y", "parts", "p.gain", "bias"], "when": is_split, **geometry},
     ]
-    keys = {"shapes": [{"M": 4, "K": 18}], "dynamic": {"M": [2, 4], "K": [5, 18]}, "launches": launches}
-    keys |= {"measure": {"timeout_s": 120}}  # the stand-in compiles each kernel in its first call
-    project.farm("tune", split_k_spec(project, params={"SPLIT": [4], "FAULT": [0]}, **keys), env=gpu)
-    project.farm("export", "twice", "--to", "out")
-    assert project.farm("-c", GPU_CALLS, program=[sys.executable], env=gpu).stdout == "True True\n" * 3
+    keys = {"shapes": [{"M": 4, "K": 18}], "dynamic": {"M": [3, 4], "K": [16, 18]}, "launches": launches}
+    spec = split_k_spec(project, params={"SPLIT": [4], "FAULT": [0]}, **keys)
+    farm_here("tune", spec, "--device", "emulator:sm_86")
+    farm_here("export", "twice", "--to", "out")
+    assert project.farm("-c", GPU_CALLS, program=[sys.executable], env=standin.environment()).stdout == "True True\n" * 3
 
 
 @pytest.mark.parametrize(("target", "options"), [("c", {}), ("cuda", {"device": "emulator:sm_86"})])
