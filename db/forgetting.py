@@ -69,6 +69,7 @@ def forget(database: Database, selection: Selection) -> None:
             connection.execute(delete(table).where(table.c.trial_id.in_(going)))
             connection.execute(update(table).where(table.c.default_trial_id.in_(going)).values(default_trial_id=None))
         connection.execute(delete(t.trials).where(selection.trials))
+        connection.execute(delete(t.starting_points).where(t.starting_points.c.run_id == selection.run_id))
         for task_id in lost:
             _mend(connection, task_id, selection)
         connection.execute(delete(t.past_files).where(t.past_files.c.files.not_in(select(t.past_winners.c.files))))

@@ -4,6 +4,7 @@ Of a candidate's rows, those count that the latest import with that candidate he
 unless that import also held rows that were stored before: then all that it held share its highest `revision`.
 """
 
+import functools
 import socket
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,12 +13,14 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, exists, insert, select, update
 
+from farm.db import starting_points
 from farm.db.database import Database, insert_or
 from farm.db.run_storage import trial_row
 from farm.db.tables import IMPORTED, runs, tasks, trials, winners
 from farm.records.candidate import Candidate, Config
 from farm.records.digest import digest
 from farm.records.measurement import Measurement, Status, Trial
+from farm.records.starting_points import ConfigTable
 from farm.records.table import UNSOUND, Row, Table, representative, typed
 
 _BATCH = 5000
@@ -132,16 +135,17 @@ def _adopt(connection: Connection, table: Table, held: Mapping[str, Trial], miss
             connection.execute(delete(tasks).where(tasks.c.id == former_id, is_empty))
 
 
-def _insert(connection: Connection, table: Table, new: Sequence[Trial]) -> None:
-    run = {"kernel": table.kernel, "strategy": "import", "seed": 0, "options": {}, "host": socket.gethostname()}
-    run_id = connection.execute(
-        insert(runs).values(**run, started_at=datetime.now(UTC)).returning(runs.c.id)
-    ).scalar_one()
+def _new_run(connection: Connection, kernel: str) -> int:
+    run = {"kernel": kernel, "strategy": "import", "seed": 0, "options": {}, "host": socket.gethostname()}
+    statement = insert(runs).values(**run, started_at=(now := datetime.now(UTC)), ended_at=now, outcome="done")
+    return int(connection.execute(statement.returning(runs.c.id)).scalar_one())
+
+
+def _insert(connection: Connection, table: Table, new: Sequence[Trial], run_id: int) -> None:
     task_id = _open_task(connection, table, run_id)
     statement = insert_or(connection, trials).on_conflict_do_nothing(index_elements=["uid"])
     for start in range(0, len(new), _BATCH):
         connection.execute(statement, [trial_row(run_id, task_id, trial) for trial in new[start : start + _BATCH]])
-    connection.execute(update(runs).where(runs.c.id == run_id).values(ended_at=datetime.now(UTC), outcome="done"))
 
 
 def _revise(connection: Connection, task_id: int, held: Mapping[str, Trial]) -> set[int]:
@@ -164,14 +168,16 @@ def _revise(connection: Connection, task_id: int, held: Mapping[str, Trial]) -> 
     return overruling
 
 
-def _store(connection: Connection, table: Table, held: Mapping[str, Trial]) -> tuple[int, set[int]]:
+def _store(
+    connection: Connection, table: Table, held: Mapping[str, Trial], run: Callable[[], int]
+) -> tuple[int, set[int]]:
     key = _task_key(table)
     _locked_task(connection, key)
     stored = set(connection.scalars(select(trials.c.uid).join(tasks).where(tasks.c.key == key)))
     missing = {uid: trial for uid, trial in held.items() if uid not in stored}
     _adopt(connection, table, held, missing)
     if missing:
-        _insert(connection, table, list(missing.values()))
+        _insert(connection, table, list(missing.values()), run())
     if (task_id := _locked_task(connection, key)) is None:
         return 0, set()
     overruling = _revise(connection, task_id, held) if stored or len(missing) < len(held) else set()
@@ -179,12 +185,28 @@ def _store(connection: Connection, table: Table, held: Mapping[str, Trial]) -> t
     return len(missing), overruling
 
 
+def _store_all(
+    connection: Connection, prepared: Sequence[tuple[Table | ConfigTable, Mapping[str, Trial]]]
+) -> list[tuple[int, set[int]]]:
+    """A table is a run of its own, but that the shapes of one file share theirs."""
+    outcomes, shared = [], dict[object, Callable[[], int]]()
+    for table, held in prepared:
+        run = functools.cache(functools.partial(_new_run, connection, table.kernel))
+        if isinstance(table, ConfigTable):
+            if rows := starting_points.rows_to_add(connection, table):
+                starting_points.add(connection, rows, run())
+            outcomes.append((len(rows), set[int]()))
+        else:
+            outcomes.append(_store(connection, table, held, shared.setdefault(table.part_of or object(), run)))
+    return outcomes
+
+
 def store_tables(
-    database: Database, tables: Sequence[Table], warn: Callable[[str], None] = lambda _: None
+    database: Database, tables: Sequence[Table | ConfigTable], warn: Callable[[str], None] = lambda _: None
 ) -> list[int]:
     """All of them, or none; a later one corrects an earlier one. Returns how many of each one's rows were new."""
-    prepared = [(table, _trials(table)) for table in tables]
-    outcomes = database.transact(lambda connection: [_store(connection, table, its) for table, its in prepared])
+    prepared = [(table, _trials(table) if isinstance(table, Table) else {}) for table in tables]
+    outcomes = database.transact(lambda connection: _store_all(connection, prepared))
     for table, (_, overruling) in zip(tables, outcomes, strict=True):
         if overruling:
             warn(

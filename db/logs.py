@@ -3,27 +3,30 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
 from farm.db.database import Database
+from farm.db.queries import among
 from farm.db.tables import tasks, trials
 from farm.records.candidate import Candidate, Observation, shape_distance
 from farm.records.log import Log, Subject
+from farm.records.table import UNSOUND
 
 HISTORY_TASKS, TRIALS_OF_A_TASK = 8, 4000
 _FEWEST_OK = 3
+_TRIALS_OF_A_KERNEL, _FEWEST_OF_A_TASK = 40_000, 32
 _TASK = select(*(tasks.c[name] for name in "id kernel shape device device_kind arch limits last_run_id".split()))
 
 
-def _log(connection: Connection, task: Any) -> Log:
+def _log(connection: Connection, task: Any, limit: int = TRIALS_OF_A_TASK) -> Log:
     """All of its trials or, of a large task, the fastest quarter of the limit and a random draw."""
     columns = (trials.c[name] for name in ("id", "config", "transforms", "time_ms", "features", "evidence"))
     query = select(*columns).where(trials.c.task_id == task.id)
     # A uid is random, or a digest.
-    rows = list(connection.execute(query.order_by(trials.c.uid).limit(TRIALS_OF_A_TASK)))
-    if len(rows) == TRIALS_OF_A_TASK:
+    rows = list(connection.execute(query.order_by(trials.c.uid).limit(limit)))
+    if len(rows) == limit:
         fastest = query.where(trials.c.time_ms.is_not(None)).order_by(trials.c.time_ms, trials.c.id)
-        rows[: TRIALS_OF_A_TASK // 4] = connection.execute(fastest.limit(TRIALS_OF_A_TASK // 4))
+        rows[: limit // 4] = connection.execute(fastest.limit(limit // 4))
     latest = {}
     for row in sorted(rows, key=lambda row: row.id):
         candidate = Candidate.of(row.config, tuple(row.transforms))
@@ -45,6 +48,30 @@ def logs(database: Database, kernels: Collection[str], estimates: bool) -> list[
         return []
     with database.reading() as connection:
         return [_log(connection, task) for task in _tasks(connection, kernels, estimates)]
+
+
+def of_tasks(database: Database, task_ids: Sequence[int]) -> list[Log]:
+    """In that order. The more tasks there are, the fewer trials are read of each."""
+    limit = min(TRIALS_OF_A_TASK, max(_FEWEST_OF_A_TASK, _TRIALS_OF_A_KERNEL // max(len(task_ids), 1)))
+    with database.reading() as connection:
+        found = {task.id: task for task in connection.execute(_TASK.where(among(tasks.c.id, task_ids)))}
+        return [_log(connection, found[task_id], limit) for task_id in task_ids]
+
+
+def unsound(database: Database, task_ids: Collection[int]) -> frozenset[Candidate]:
+    """The candidates that gave a wrong result or crashed in any of these tasks, or whose machine code did."""
+    ours, failed = among(trials.c.task_id, task_ids), trials.c.status.in_(UNSOUND)
+    codes = select(trials.c.code).where(ours, failed, trials.c.code.is_not(None)).correlate(None)
+    query = select(trials.c.config, trials.c.transforms).where(ours, failed | trials.c.code.in_(codes))
+    with database.reading() as connection:
+        return frozenset(Candidate.of(row.config, tuple(row.transforms)) for row in connection.execute(query))
+
+
+def state(database: Database, task_ids: Collection[int]) -> tuple[object, ...]:
+    """Differs whenever their trials do, also between two stores."""
+    query = select(func.count(), func.sum(trials.c.id), func.sum(trials.c.time_ms), func.max(trials.c.uid))
+    with database.reading() as connection:
+        return (*task_ids, *connection.execute(query.where(among(trials.c.task_id, task_ids))).one())
 
 
 def _nearest_first(others: Sequence[Any], subject: Subject) -> list[Any]:

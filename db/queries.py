@@ -4,10 +4,10 @@ from collections.abc import Collection, Generator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import Connection, Table, bindparam, func, select
+from sqlalchemy import Connection, Table, bindparam, func, or_, select
 
 from farm.db.database import Database
-from farm.db.tables import runs, tasks, trials, winner_files, winners
+from farm.db.tables import past_winners, runs, tasks, trials, winner_files, winners
 from farm.records.digest import digest
 
 Row = dict[str, Any]
@@ -28,6 +28,21 @@ def kernels(database: Database) -> list[str]:
         return []
     with database.reading() as connection:
         return list(connection.scalars(select(tasks.c.kernel).distinct().order_by(tasks.c.kernel)))
+
+
+def devices(database: Database) -> list[Row]:
+    """The `device`, `device_kind`, `arch` and `limits` of the last task on each device."""
+    last = select(func.max(tasks.c.id)).group_by(tasks.c.device, tasks.c.device_kind).correlate(None)
+    query = select(*(tasks.c[name] for name in ("device", "device_kind", "arch", "limits"))).where(tasks.c.id.in_(last))
+    return database.read(lambda connection: [dict(row) for row in connection.execute(query).mappings()])
+
+
+def configs_that_won(database: Database, kernel: str) -> list[Row]:
+    """The `shape` and `config` of a kernel's winners, past ones too. Each imported trial may once have been one."""
+    has_won = [trials.c.id.in_(select(table.c.trial_id)) for table in (winners, past_winners)]
+    query = select(tasks.c.shape, trials.c.config).join_from(trials, tasks).where(tasks.c.kernel == kernel)
+    query = query.where(or_(*has_won, trials.c.evidence == "imported"))
+    return database.read(lambda connection: [dict(row) for row in connection.execute(query).mappings()])
 
 
 def with_winners(chosen: Table) -> Any:
@@ -72,7 +87,7 @@ def winner_with_files(database: Database, kernel: str, task_id: int) -> tuple[Ro
         return row, dict(connection.execute(query).all())
 
 
-def _among(column: Any, ids: Collection[int]) -> Any:
+def among(column: Any, ids: Collection[int]) -> Any:
     """The numbers are written into the statement, since a database takes only so many parameters."""
     return column.in_(bindparam(None, list(ids), expanding=True, literal_execute=True))
 
@@ -108,9 +123,9 @@ def trial_log(
         if wanted is not None:
             query = query.where(column == wanted)
     # The sum keeps the database from the index of tasks, after which it would sort all rows before it gave the first.
-    for key, among in ((trials.c.task_id + 0, task_ids), (trials.c.id, ids)):
-        if among is not None:
-            query = query.where(_among(key, among))
+    for key, allowed in ((trials.c.task_id + 0, task_ids), (trials.c.id, ids)):
+        if allowed is not None:
+            query = query.where(among(key, allowed))
     with database.reading() as connection:
         for row in connection.execution_options(yield_per=1000).execute(query).mappings():
             yield dict(row)
@@ -120,7 +135,7 @@ def parameter_names(database: Database, task_ids: Collection[int], run: int | No
     """Of the tasks' trials. Those of one task in one run all have the same, so only the first is read."""
     if not task_ids:
         return []
-    firsts = select(func.min(trials.c.id)).where(_among(trials.c.task_id, task_ids))
+    firsts = select(func.min(trials.c.id)).where(among(trials.c.task_id, task_ids))
     firsts = (firsts if run is None else firsts.where(trials.c.run_id == run)).group_by(
         trials.c.task_id, trials.c.run_id
     )

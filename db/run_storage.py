@@ -8,17 +8,18 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
 
-from farm.db import logs, past_winners
+from farm.db import logs, past_winners, starting_points
 from farm.db.database import Database, insert_or
 from farm.db.queries import threads_of
 from farm.db.tables import runs, tasks, trials, winner_files, winners
-from farm.records.candidate import Candidate
+from farm.records.candidate import Candidate, Config
 from farm.records.data_sets import Coverage
 from farm.records.digest import FileDigests
 from farm.records.job import Build
 from farm.records.kernel import Arg, Fill, Geometry, Launch, arguments_from_json
 from farm.records.log import Log, Subject
 from farm.records.measurement import Measurement, Trial
+from farm.records.starting_points import nearest_first
 from farm.records.task import Origin, Task, Winner, revision_of, version_label
 
 TRIAL_ID = select(trials.c.id).where(trials.c.uid == bindparam("uid"))
@@ -208,6 +209,9 @@ class RunStorage:
 
     def history(self, subject: Subject, task_id: int, estimates: bool) -> list[Log]:
         return logs.history(self._database, subject, task_id, estimates)
+
+    def starting_points(self, subject: Subject) -> list[Config]:
+        return nearest_first(starting_points.tables_of(self._database, subject.kernel), subject)
 
     def winning_trial(self, task_id: int) -> Trial | None:
         query = select(trials).join(winners, winners.c.trial_id == trials.c.id).where(winners.c.task_id == task_id)

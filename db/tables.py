@@ -18,7 +18,7 @@ from sqlalchemy import (
     Text,
 )
 
-FORMAT_VERSION = "4"  # the newest migration
+FORMAT_VERSION = "5"  # the newest migration
 VERSION_TABLE = "farm_format"
 IMPORTED = "imported"  # the version, and the kind of device, of a task that was read from a file
 
@@ -163,4 +163,37 @@ sweep_results = Table(
     Column("noise", Double, nullable=False),
     Column("changed", JSON, nullable=False),
     Column("unresolved", JSON(none_as_null=True)),
+)
+
+# Each training of what `farm best --predict` asks. The latest of a kernel spares it a fit, and all show its progress.
+predictors = Table(
+    "farm_predictors",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("kernel", Text, nullable=False, index=True),
+    Column("sweep_id", ForeignKey(sweeps.c.id)),
+    Column("created_at", DateTime(timezone=True), nullable=False),
+    Column("settings", JSON, nullable=False),
+    Column("evidence", Text, nullable=False),
+    Column("tasks", Integer, nullable=False),
+    Column("trials", Integer, nullable=False),
+    Column("held_out", Integer, nullable=False),
+    Column("held_out_by", Text, nullable=False),
+    Column("loss", Double, nullable=False),
+    Column("nearest_loss", Double, nullable=False),
+)
+
+# Imported configs that have no times, and so are no trials.
+starting_points = Table(
+    "farm_starting_points",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("uid", Text, nullable=False, unique=True),
+    Column("run_id", ForeignKey(runs.c.id), nullable=False),
+    Column("kernel", Text, nullable=False, index=True),
+    Column("device", Text, nullable=False),
+    Column("shape", JSON, nullable=False),
+    Column("variable", Text),
+    Column("size", BigInteger, nullable=False),
+    Column("config", JSON, nullable=False),
 )

@@ -82,14 +82,22 @@ def best(
     shape: Mapping[str, int | str] | str | None = None,
     device: str | None = None,
     nearest: bool = False,
+    predict: bool = False,
     version: str | None = None,
     db: _Path | None = None,
 ) -> list[Result]:
-    """The stored winners, as `farm best` gives them. Raises `NoResultError` if there are none."""
+    """The stored winners, as `farm best` gives them. Raises `NoResultError` if there are none.
+
+    With `predict`, a shape or a device that was not tuned gets a config whose evidence is "predicted".
+    """
     from farm.results import answers
     from farm.text import formatting, options
 
     question = answers.Question(kernel, options.parse_shape(shape), options.chosen_device(device), version, nearest)
+    if predict:
+        from farm.tuning import predicting
+
+        return _from_store(predicting.best(db, question, formatting.note), db)
     return _from_store(answers.best(db, question, formatting.note), db)
 
 
@@ -158,12 +166,15 @@ def autotune(
     return autotune(configs, key, arguments, keywords, params, constraints, own)
 
 
-def use(folder: _Path) -> None:
-    """From now on, autotuned Triton kernels run the winners that `folder` has for them, and benchmark nothing."""
+def use(folder: _Path, *, predict: bool = False) -> None:
+    """From now on, autotuned Triton kernels run the winners that `folder` has for them, and benchmark nothing.
+
+    With `predict`, they run a predicted config at a key or on a device that has no winner.
+    """
     _prepare_triton("farm.use")
     from farm.runtime.triton_exports import use
 
-    use(Path(folder))
+    use(Path(folder), predict)
 
 
 def _prepare_triton(needed_by: str) -> None:

@@ -200,6 +200,11 @@ class Space:
             ]
         )
 
+    def adapted(self, config: Config, generator: random.Random) -> dict[str, Value]:
+        """A valid config near one of another space, which may have other parameters and values."""
+        near = {name: each.nearest(config.get(name, self.default[name])) for name, each in self.parameters.items()}
+        return self.repair(near, generator)
+
     def neighbour(self, config: Config, generator: random.Random) -> dict[str, Value]:
         """`config` with one parameter changed, and any others that the constraints then need changed."""
         if not self._varying:

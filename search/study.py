@@ -19,6 +19,17 @@ from farm.search.strategies import Knowledge, Setting, Strategy, StrategyError, 
 from farm.search.strategies.grid import GridSearch
 from farm.search.strategies.random import RandomSearch
 
+_STARTS = 3
+
+
+def _starts(setting: Setting) -> list[Candidate]:
+    """The likeliest starting points, as near as the space has them."""
+    space, found = setting.space, dict[Candidate, None]()
+    for config in setting.knowledge.starting_points[: 10 * _STARTS]:
+        if len(found) < _STARTS and not config.keys().isdisjoint(space.parameters):
+            found.setdefault(Candidate.of(space.adapted(config, setting.generator)))
+    return list(found)
+
 
 class _Taken(set[Candidate]):
     def __init__(self) -> None:
@@ -53,6 +64,7 @@ class Study:
         self._in_order = isinstance(self._strategy, GridSearch)
         # A strategy with nothing to offer does not end the search: only the grid knows that nothing is left.
         self._fallbacks = [] if self._in_order else [RandomSearch().for_task(setting), GridSearch().for_task(setting)]
+        self._starts = [] if self._in_order else _starts(setting)
         self._unsettled: set[Candidate] = set()
         self._revisits: collections.OrderedDict[Candidate, None] = collections.OrderedDict()
         self._walks: dict[Candidate, Iterator[Candidate]] = {}
@@ -60,7 +72,9 @@ class Study:
     def ask(self) -> Candidate | None:
         """A new candidate, or None when the space has run out."""
         self._first = [each for each in self._first if each not in self._taken]
-        candidate = self._first.pop(0) if self._first else self._propose()
+        start = next((each for each in self._starts if each not in self._taken), None)
+        candidate = self._first.pop(0) if self._first else start or self._propose()
+        self._starts = [each for each in self._starts if each != candidate]
         if candidate is None:
             return self._revisit()
         self._unsettled |= {candidate} if self._joint and candidate not in self._taken else set()

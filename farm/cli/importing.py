@@ -1,8 +1,9 @@
 """The commands that read recorded results and other tuners' files: `import`, `replay` and `convert`."""
 
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -11,6 +12,7 @@ from farm.cli.parameters import Db, Force, Json, Policy, Strategy
 from farm.records.errors import FarmError, NoResultError
 from farm.records.log import Log, Subject
 from farm.records.spelling import DeviceFromEnvironment, option
+from farm.records.starting_points import ConfigTable
 from farm.records.table import Table
 from farm.targets.selection import device_name
 from farm.text.formatting import counted, note, plain, print_table, time_text
@@ -26,22 +28,42 @@ TableShape = Annotated[str | None, Option(metavar="M=64,N=64", help="The shape t
 Columns = Annotated[str | None, Option(metavar="A,B", help="The columns of a CSV table that are parameters.")]
 
 
-def _read(path: Path, kernel: str | None, device: str | None, shape: str | None, parameters: str | None) -> list[Table]:
-    from farm.formats.tables.reading import read_tables
+def _names(text: str | None) -> list[str] | None:
+    return None if text is None else [name.strip() for name in text.split(",")]
 
+
+def _given(path: Path, kernel: str | None, device: str | None, shape: str | None, parameters: str | None) -> list[Any]:
+    """The arguments of a table's reader."""
     if isinstance(device := device_name(chosen_device(device)), DeviceFromEnvironment):
         note(f"note: {option('device', device)} names the device of {path}")
     names = check_name("--kernel", kernel), check_name("--device", device)
-    columns = None if parameters is None else [name.strip() for name in parameters.split(",")]
-    return read_tables(path, *names, parse_shape(shape), Progress(shown=True).warn, columns)
+    return [path, *names, parse_shape(shape), Progress(shown=True).warn, _names(parameters)]
+
+
+def _summary(tables: Sequence[tuple[Path, Table | ConfigTable]], counts: Sequence[int]) -> list[dict[str, Any]]:
+    """An entry for each table, but one for all the shapes of a file with --shape-columns."""
+    entries: dict[object, dict[str, Any]] = {}
+    for (path, read), new in zip(tables, counts, strict=True):
+        rows, whole = (len(read.rows), read.part_of) if isinstance(read, Table) else (len(read.configs), None)
+        entry: dict[str, Any] = {"file": str(path), "kernel": read.kernel, "device": read.device, "rows": 0, "new": 0}
+        entry = entries.setdefault(whole or object(), entry)
+        entry |= {"rows": entry["rows"] + rows, "new": entry["new"] + new}
+        entry |= {"shapes": entry.get("shapes", 0) + 1} if whole else {}
+    return list(entries.values())
 
 
 def import_(
-    files: Annotated[list[Path], Argument(metavar="FILE...", help="CSV tables, Kernel Tuner caches or T4 files.")],
+    files: Annotated[
+        list[Path],
+        Argument(metavar="FILE...", help="CSV tables, Kernel Tuner caches, T4 files or vLLM's tables of configs."),
+    ],
     kernel: TableKernel = None,
     device: TableDevice = None,
     shape: TableShape = None,
     parameters: Columns = None,
+    shape_columns: Annotated[
+        str | None, Option(metavar="M,K,N", help="The columns that give each row's shape, in a table of many shapes.")
+    ] = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
@@ -49,19 +71,24 @@ def import_(
     from farm.db.database import Database
     from farm.db.imports import store_tables
     from farm.db.location import Location
+    from farm.formats.tables.reading import read_file
 
-    location = Location.parse(db)
-    tables = [(path, read) for path in files for read in _read(path, kernel, device, shape, parameters)]
+    location, variables = Location.parse(db), _names(shape_columns) or []
+    if stray := [name for name in variables if not name.isidentifier()]:
+        raise FarmError(f"--shape-columns: {stray[0]!r} cannot name a shape's variable; write it like M,K,N")
+    tables: list[tuple[Path, Table | ConfigTable]] = []
+    for path in files:
+        read = read_file(*[*_given(path, kernel, device, shape, parameters), variables])
+        tables += [(path, read)] if isinstance(read, ConfigTable) else [(path, each) for each in read]
     with Database(location, writable=True) as database:
-        counts = store_tables(database, [read for _, read in tables], Progress(shown=True).warn)
-    summary = [
-        {"file": str(path), "kernel": read.kernel, "device": read.device, "rows": len(read.rows), "new": new}
-        for (path, read), new in zip(tables, counts, strict=True)
-    ]
+        summary = _summary(tables, store_tables(database, [read for _, read in tables], Progress(shown=True).warn))
+    if kernels := dict.fromkeys(read.kernel for _, read in tables if isinstance(read, ConfigTable)):
+        note(f"note: configs without times are starting points: a search of {' or '.join(kernels)} tries them first")
     if as_json:
         output.print_json(summary)
     else:
-        print_table(list(summary[0]), [list(map(str, entry.values())) for entry in summary])
+        heads = list(dict.fromkeys(key for entry in summary for key in entry))
+        print_table(heads, [[str(entry.get(key, "")) for key in heads] for entry in summary])
 
 
 def _history(db: str | None, subject: Subject) -> list[Log]:
@@ -95,6 +122,7 @@ def replay(
     as_json: Json = False,
 ) -> None:
     """Run a strategy against a recorded table."""
+    from farm.formats.tables.reading import read_tables
     from farm.search.policy.loading import caveat, load_policy
     from farm.search.replay import Replay, regret
     from farm.search.strategies import Knowledge
@@ -104,7 +132,7 @@ def replay(
         check_count(flag, count)
     if not 0 <= noise <= 1:
         raise FarmError(f"--noise {noise} is not a share from 0 to 1; 3% is 0.03")
-    recorded, *others = _read(table, kernel, device, shape, parameters)
+    recorded, *others = read_tables(*_given(table, kernel, device, shape, parameters))
     if others:
         raise FarmError(f"{table} holds {len(others) + 1} kernels, shapes or devices; `replay` takes one")
     subject = Subject(recorded.kernel, recorded.shape, recorded.device)

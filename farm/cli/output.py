@@ -12,7 +12,7 @@ from farm.records.candidate import assignments
 from farm.results.result import Result, weak_checks
 from farm.sweep.summary import change_text
 from farm.text.configs import config_text
-from farm.text.formatting import counted, plain, print_table, time_text
+from farm.text.formatting import counted, first_few, plain, print_table, time_text
 
 
 def print_json(value: Any) -> None:
@@ -43,13 +43,26 @@ def title_of(task: Mapping[str, Any]) -> str:
     return " ".join(filter(None, (task["kernel"], assignments(task["shape"]), "on", task["device"])))
 
 
+def _lines(result: Result, rows: Mapping[str, Any]) -> str:
+    first = {"config": config_text(result.config) or "(no parameters)", "transforms": " ".join(result.transforms)}
+    return "\n".join([title_of(result), *(f"  {key:<10} {text}" for key, text in {**first, **rows}.items() if text)])
+
+
+def _describe_prediction(result: Result) -> str:
+    basis = result.predicted_from
+    known = f"{counted(basis['trials'], 'trial')} of {counted(basis['tasks'], 'task')}"
+    origin = f"{known if basis['trials'] else 'configs without times'} on {first_few(basis['devices'])}"
+    origin += "" if basis["evidence"] == "measured" else f" ({basis['evidence']})"
+    return _lines(result, {"time": "unknown: it was neither run nor checked here (predicted)", "from": origin})
+
+
 def _describe(result: Result) -> str:
+    if result.evidence == "predicted":
+        return _describe_prediction(result)
     spread = f" ± {100 * result.spread_ms / result.time_ms:.1f}%" if result.spread_ms is not None else ""
     rates = [f"{rate:.4g} {unit}" for rate, unit in ((result.gflops, "GFLOP/s"), (result.gbytes_per_s, "GB/s")) if rate]
     label = result.evidence + ("" if result.confirmed or result.evidence == "imported" else ", not yet confirmed")
     rows = {
-        "config": config_text(result.config) or "(no parameters)",
-        "transforms": " ".join(result.transforms),
         "time": f"{', '.join([time_text(result.time_ms) + spread, *rates])} ({label})",
         "energy": result.energy_j
         and f"{result.energy_j:.4g} J for a call"
@@ -63,7 +76,7 @@ def _describe(result: Result) -> str:
         and (weak_checks(result) or counted(len(result.checked_on), "data set"))
         + f"; set aside: {', '.join(result.set_aside)}" * bool(result.set_aside),
     }
-    return "\n".join([title_of(result), *(f"  {key:<10} {text}" for key, text in rows.items() if text)])
+    return _lines(result, rows)
 
 
 def print_results(results: Sequence[Result], as_json: bool) -> None:
@@ -83,6 +96,7 @@ def print_sweep(summary: Mapping[str, Any], as_json: bool) -> None:
         if each.found_by_sweep != summary["sweep"]:
             lines.append(f"still slower since sweep {each.found_by_sweep}: {title_of(each)}: {change_text(each)}")
     lines += [f"problem: {problem['message']}" for problem in summary["problems"]]
+    lines += [f"predictor: {_predictor_text(each)}" for each in summary["predictors"]]
     if policy := summary["policy"]:
         verb = "replaces" if policy["replaced"] else "does not replace"
         lines.append(f"policy: the retrained policy {verb} {policy['path']}: {policy['reason']}")
@@ -92,7 +106,17 @@ def print_sweep(summary: Mapping[str, Any], as_json: bool) -> None:
     print(plain("\n" + "\n".join(lines)), file=sys.stderr if as_json else sys.stdout)
 
 
+def _predictor_text(training: Mapping[str, Any]) -> str:
+    tasks = f"{counted(training['held_out'], 'task')} held out by {training['held_out_by']}"
+    losses = f"loses {training['loss']:.1%} on {tasks}; the nearest task's winner loses {training['nearest_loss']:.1%}"
+    return f"{training['kernel']} {losses}" + " (estimated)" * (training["evidence"] == "estimated")
+
+
 def print_training(record: Mapping[str, Any]) -> None:
+    for each in record["predictors"]:
+        print(plain(f"predictor: {_predictor_text(each)}"))
+    if "policy" not in record:
+        return
     lines = [
         [role, task["kernel"], assignments(task["shape"]), task["device"], task["evidence"], f"{task['trials']:,}"]
         for role, key in (("trained on", "trained_on"), ("held out", "held_out"))

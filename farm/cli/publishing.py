@@ -13,10 +13,13 @@ from farm.text.options import parse_duration, parse_shape
 
 def export(
     kernel: KernelName,
-    to: ToFolder,
+    to: Annotated[Path, Option(metavar="DIR", help="The folder to write, or with --table the file.")],
     shape: Shape = None,
     device: Device = None,
     version: Version = None,
+    table: Annotated[
+        str | None, Option(metavar="M", help="Write only the configs, by this shape variable, as vLLM reads them.")
+    ] = None,
     force: Force = False,
     db: Db = None,
     as_json: Json = False,
@@ -26,6 +29,12 @@ def export(
     from farm.results.answers import Question
 
     question = Question(kernel, parse_shape(shape), device, version)
+    if table is not None:
+        from farm.export.table import export_table
+
+        path, configs = export_table(db, question, table.strip(), to, force, note)
+        output.print_answer(as_json, configs, f"{path}: configs for {table.strip()} = {', '.join(configs)}")
+        return
     manifest = export(db, question, to, force, note)
     if not manifest["files"]:
         note("note: this result is imported, so the store has its config and time, but no source or binary")

@@ -33,6 +33,7 @@ def best(
     device: Device = None,
     version: Version = None,
     nearest: Annotated[bool, Option("--nearest", help="Answer with the tuned shape nearest to --shape.")] = False,
+    predict: Annotated[bool, Option("--predict", help="Predict a config for an untuned shape or device.")] = False,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
@@ -42,7 +43,12 @@ def best(
     wanted = parse_shape(shape)
     try:
         question = answers.Question(kernel, wanted, device, version, nearest)
-        results = answers.best(db, question, note)
+        if predict:
+            from farm.tuning import predicting
+
+            results = predicting.best(db, question, note)
+        else:
+            results = answers.best(db, question, note)
     except NoResultError:
         output.print_results([], as_json)
         raise
@@ -120,7 +126,7 @@ def forget(
     as_json: Json = False,
 ) -> None:
     """Remove a run, an import or a kernel's version from the store."""
-    from farm.db import forgetting, queries
+    from farm.db import forgetting, queries, starting_points
 
     if (run is None and kernel is None) or (run is not None and version):
         raise FarmError("say what to forget: --run ID, or KERNEL --version VERSION")
@@ -128,11 +134,12 @@ def forget(
         selection, name = _selection(database, kernel, run, version)
         tasks = {row["id"]: row for row in queries.tasks_with_winners(database)}
         losses = forgetting.losses(database, selection)
+        has_points = run is not None and starting_points.has_run(database, run)
     lost: list[dict[str, Any]] = [
         {key: tasks[task_id][key] for key in ("kernel", "shape", "device")} | {"trials": count, "winner": has_won}
         for task_id, (count, has_won) in losses.items()
     ]
-    note(f"forgetting {name} removes" + (":" if lost else " no trial"))
+    note(f"forgetting {name} removes" + (":" if lost else " its starting points" if has_points else " no trial"))
     for each in lost:
         count = counted(each["trials"], "trial") + ", and the winner" * each["winner"]
         note(f"  {each['kernel']} {assignments(each['shape'])} on {each['device']}: {count}")

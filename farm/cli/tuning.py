@@ -1,6 +1,7 @@
 """The commands that search and learn: `tune`, `sweep` and `train`."""
 
 import contextlib
+import math
 import re
 from pathlib import Path
 from time import monotonic
@@ -93,8 +94,8 @@ def sweep(
 
 
 def train(
-    to: Annotated[Path, Option(metavar="FILE", help="The policy file to write.")],
     kernels: Annotated[list[str] | None, Argument(metavar="[KERNEL...]", help="Default: all kernels.")] = None,
+    to: Annotated[Path | None, Option(metavar="FILE", help="Also train a policy, and write it there.")] = None,
     time: Annotated[str | None, Option(metavar="5m", help="The longest time to train for.")] = None,
     hold_out: Annotated[float, Option(metavar="SHARE", help="Of devices and shapes, kept to score the policy.")] = 0.2,
     estimates: Annotated[bool, Option("--estimates", help="Also learn from the emulator's estimates.")] = False,
@@ -103,13 +104,16 @@ def train(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Train a policy on the stored trials."""
+    """Train what predicts configs, and a policy, on the stored trials."""
     from farm.tuning.progress import Progress
-    from farm.tuning.training import Course, train
+    from farm.tuning.training import Course, train, train_stored_predictors
 
     if not 0 <= hold_out <= 0.9:
         raise FarmError(f"--hold-out {hold_out} is not a share from 0 to 0.9")
     time_s = None if time is None else parse_duration(time)
-    course = Course(kernels or [], to, time_s, hold_out, estimates, seed, force)
-    record = train(course, db, Progress(shown=True))
+    progress, deadline = Progress(shown=True), monotonic() + (time_s or math.inf)
+    # A fifth of the time is left for the predictors.
+    course = to and Course(kernels or [], to, time_s and 0.8 * time_s, hold_out, estimates, seed, force)
+    record = train(course, db, progress) if course else {}
+    record["predictors"] = train_stored_predictors(db, kernels or [], estimates, deadline, progress, to is None)
     (output.print_json if as_json else output.print_training)(record)

@@ -14,7 +14,16 @@ from farm.db.queries import Row
 from farm.files import overwriting
 from farm.records.candidate import assignments
 from farm.records.errors import FarmError, NoResultError
-from farm.records.export import BUNDLE_VERSION, FORMAT_VERSION, MANIFEST, SINGLE_VERSION, Export, export_of, rank_key
+from farm.records.export import (
+    BUNDLE_VERSION,
+    FORMAT_VERSION,
+    MANIFEST,
+    PREDICTOR,
+    SINGLE_VERSION,
+    Export,
+    export_of,
+    rank_key,
+)
 from farm.results import answers
 from farm.results.result import result_of, weak_checks
 from farm.targets import TARGETS
@@ -130,9 +139,9 @@ def stored_export(location: Location, result: Mapping[str, Any], note: Callable[
     """The winner of the task that a `Result` is of, as `farm export` would write it."""
     if missing := [key for key in ("kernel", "shape", "device", "version", "evidence") if key not in result]:
         raise FarmError(f"this is not a result of `farm.tune` or `farm.best`: it has no {missing[0]!r}")
-    if result["evidence"] == "imported":
+    if result["evidence"] in ("imported", "predicted"):
         raise FarmError(
-            f"this result of {result['kernel']} is imported, and has a config but no binary; tune the kernel"
+            f"this result of {result['kernel']} is {result['evidence']}, and has a config but no binary; tune the kernel"
         )
     question = answers.Question(*(result[key] for key in ("kernel", "shape", "device", "version")))
     with Database(location, writable=False) as database:
@@ -148,6 +157,14 @@ def stored_export(location: Location, result: Mapping[str, Any], note: Callable[
     return export_of(_manifest(row, files), files)
 
 
+def _predictor(database: Database, rows: Sequence[Row]) -> dict[str, bytes]:
+    if rows[0]["target"] != "triton":
+        return {}
+    from farm.export.predictor import predictor_file
+
+    return {PREDICTOR: predictor_file(database, rows)}
+
+
 def export(
     db: str | os.PathLike[str] | None,
     question: answers.Question,
@@ -159,12 +176,14 @@ def export(
     with Database(Location.parse(db), writable=False) as database:
         rows = _chosen(answers.select(database, question, note), question.shape is None, note)
         winners = [queries.winner_with_files(database, row["kernel"], row["id"]) for row in rows]
+        beside = _predictor(database, rows)
     if any(not files and row["evidence"] != "imported" for row, files in winners):
         raise NoResultError(f"a run has just withdrawn the winner of {question.kernel}; try again")
     for row, _ in winners:
         if weakness := weak_checks(result_of(row)):
             note(f"note: the winner{' at ' * bool(row['shape'])}{assignments(row['shape'])} was checked on {weakness}")
     manifest, files = _bundle(winners, note) if winners[1:] else (_manifest(*winners[0]), winners[0][1])
+    manifest, files = manifest | {"files": sorted([*manifest["files"], *beside])}, files | beside
     try:
         return overwriting.write_folder(
             folder, MANIFEST, manifest, files, functools.partial(_objection, manifest), force

@@ -10,8 +10,8 @@ import numpy as np
 from farm.kernel_tuner.errors import ArgumentError
 from farm.records.candidate import Config, Value
 from farm.search.expression import Expression, ExpressionError
+from farm.search.function_constraint import FunctionConstraint
 from farm.search.space import EmptySpaceError, Space
-from farm.spec.constraints import FunctionConstraint
 
 Params = dict[str, Any]  # one config, with the script's own values
 

@@ -10,6 +10,7 @@ from farm.records.errors import FarmError
 from farm.records.kernel import DTYPE_BYTES, Arg, Geometry, Launch, arguments_from_json
 
 MANIFEST = "kernel.json"
+PREDICTOR = "predictor.json"  # of a Triton kernel
 # An export is written in the oldest version that can hold it.
 SINGLE_VERSION = 1
 BUNDLE_VERSION = 2  # adds exports of several winners

@@ -66,6 +66,7 @@ class Table:
     # An earlier import of the same file may have taken these columns for parameters, or this name for the device.
     other_columns: tuple[str, ...] = field(default=(), compare=False)
     file_stem: str = field(default="", compare=False)
+    part_of: object = field(default=None, compare=False)  # the same for the shapes that one table was parted into
 
     @cached_property
     def representatives(self) -> dict[Candidate, int]:

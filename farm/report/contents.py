@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from farm.db import queries, sweeps
+from farm.db import predictors, queries, sweeps
 from farm.db.database import Database
 from farm.db.queries import Row, utc
 from farm.records.candidate import assignments
@@ -15,7 +15,7 @@ from farm.results.result import result_of
 from farm.sweep.summary import open_regression, result_of_sweep
 
 SWEEPS_SHOWN = 60
-_DRAWN = 400  # tasks
+_DRAWN, _TRAININGS = 400, 2000  # tasks, and trainings of predictors
 
 
 def _place(row: Row) -> tuple[str, str, str]:
@@ -41,6 +41,14 @@ def _charts(analysis: Analysis, recent: Sequence[Any], dates: Mapping[int, str])
             (sweep.sweep_id, _round(sweep.time_ms), sweep.verdict) for sweep in recent if sweep.sweep_id in dates
         ],
     }
+
+
+def _prediction(database: Database) -> dict[str, Any]:
+    trainings, losses = predictors.trainings(database, _TRAININGS), defaultdict(list)
+    for each in reversed(trainings):
+        each["date"] = f"{utc(each['created_at']):%Y-%m-%d %H:%M:%S}"
+        losses[each["kernel"][:60]].append((each["date"], _round(each["loss"])))
+    return {"trainings": trainings, "losses": list(losses.items())}
 
 
 def gather(database: Database) -> dict[str, Any]:
@@ -83,4 +91,4 @@ def gather(database: Database) -> dict[str, Any]:
         task |= {"trials": analysis.trials, "failed": analysis.failed, "failures": analysis.failures}
         task["charts"] = _charts(analysis, history[_place(row)], dates) if number < _DRAWN and analysis.steps else None
         tasks.append(task)
-    return {"latest": latest, "sweeps": recent, "dates": dates, "tasks": tasks, **changes}
+    return {**_prediction(database), "latest": latest, "sweeps": recent, "dates": dates, "tasks": tasks, **changes}

@@ -1,5 +1,5 @@
 "use strict";
-const {charts, dates} = JSON.parse(document.getElementById("data").textContent);
+const {charts, dates, losses} = JSON.parse(document.getElementById("data").textContent);
 const picker = document.getElementById("task");
 const BLUE = "#2f6db5", COLOURS = {regression: "#b3261e", gain: "#17713a"};
 
@@ -28,12 +28,12 @@ function filter(input) {
 const asText = text => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const column = (points, index) => points.map(point => point[index]);
 
-function draw(id, points, trace, xaxis, yaxis) {
+function draw(id, points, trace, xaxis, yaxis, showlegend = false) {
     const holder = document.getElementById(id);
     if (!holder) return () => {};
     holder.parentNode.hidden = !points.length;
     const layout = {
-        margin: {l: 10, r: 10, t: 10, b: 10}, font: {size: 11}, showlegend: false,
+        margin: {l: 10, r: 10, t: 10, b: 10}, font: {size: 11}, showlegend,
         xaxis: {automargin: true, ...xaxis}, yaxis: {automargin: true, ...yaxis},
     };
     return () => points.length && Plotly.newPlot(holder, [trace].flat(), layout, {displayModeBar: false, responsive: true});
@@ -104,3 +104,5 @@ for (const row of document.querySelectorAll("tr[data-task]")) {
 }
 picker?.addEventListener("change", show);
 show();
+const lines = losses.map(([kernel, points]) => ({name: asText(kernel), x: column(points, 0), y: column(points, 1), mode: "lines+markers"}));
+draw("losses", losses, lines, {type: "date", nticks: 4}, {tickformat: ".1%", rangemode: "tozero"}, true)();

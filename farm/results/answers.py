@@ -33,7 +33,7 @@ def _weakness(row: Row) -> int:
     return ("measured", "imported", "estimated").index(row["evidence"])
 
 
-def _strongest(rows: Sequence[Row], group: Callable[[Row], Hashable]) -> list[Row]:
+def strongest(rows: Sequence[Row], group: Callable[[Row], Hashable]) -> list[Row]:
     """An import or an estimate answers only where there is nothing better."""
     return versions.least(rows, group, _weakness)
 
@@ -44,10 +44,10 @@ def _strongest_of_any_shape(rows: Sequence[Row]) -> list[Row]:
     rows = [row for row in rows if row["shape"] or row["evidence"] != "imported" or row["kernel"] not in measured]
     shapeless = {row["kernel"] for row in rows if row["evidence"] == "imported" and not row["shape"]}
     rows = [row for row in rows if row["evidence"] != "estimated" or row["kernel"] not in shapeless]
-    return _strongest(rows, lambda row: (row["kernel"], frozenset(row["shape"].items())))
+    return strongest(rows, lambda row: (row["kernel"], frozenset(row["shape"].items())))
 
 
-def _no_winner(database: Database, kernel: str | None, has_tasks: bool) -> NoResultError:
+def no_winner(database: Database, kernel: str | None, has_tasks: bool) -> NoResultError:
     if has_tasks:
         subject = kernel or "the store"
         return NoResultError(f"{subject} has no candidate that has passed its checks; {command('trials')} shows why")
@@ -74,7 +74,7 @@ def _nearest(database: Database, rows: Sequence[Row], shape: Shape) -> list[Row]
     from farm.results.nearest import nearest  # only here, since it loads the parser of expressions
 
     groups: dict[tuple[str, str], list[Row]] = {}
-    for row in _strongest(rows, lambda row: row["kernel"]):
+    for row in strongest(rows, lambda row: row["kernel"]):
         groups.setdefault((row["kernel"], row["device"]), []).append(row)
     if found := [row for group in groups.values() for row in nearest(database, group, shape)]:
         return found
@@ -95,10 +95,11 @@ def _answers(database: Database, rows: Sequence[Row], question: Question) -> lis
     if question.nearest:
         return _nearest(database, comparable, shape)
     if found := at_shape(comparable, shape):
-        return _strongest(found, lambda row: (row["kernel"], frozenset(row["shape"].items())))
+        return strongest(found, lambda row: (row["kernel"], frozenset(row["shape"].items())))
     raise NoResultError(
         f"{subject} has no result at {assignments(shape)}, only at {tuned}; "
-        f"tune that shape, or ask {either('`farm best` for the --nearest', '`farm.best` with nearest=True')}"
+        f"tune that shape, or ask "
+        + either("`farm best` for the --nearest or to --predict", "`farm.best` with nearest=True or predict=True")
     )
 
 
@@ -110,7 +111,7 @@ def select(database: Database, question: Question, note: Callable[[str], None]) 
     is_chosen = bool(every) and question.version is not None
     tasks = versions.of_version(every, question.version or "") if is_chosen else versions.current(every)
     if not (rows := [row for row in tasks if row["time_ms"] is not None]):
-        raise _no_winner(database, question.kernel, bool(tasks))
+        raise no_winner(database, question.kernel, bool(tasks))
     earlier = (
         [] if is_chosen else at_shape(versions.only_earlier(on_device(every, question.device), rows), question.shape)
     )

@@ -1,10 +1,12 @@
 """A winner, as users get it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from farm.records import timing
+from farm.records.candidate import Candidate
 from farm.records.data_sets import USUAL
+from farm.records.log import Subject
 from farm.records.task import revision_of, version_label
 
 if TYPE_CHECKING:
@@ -61,6 +63,35 @@ def result_of(row: Mapping[str, Any]) -> Result:
         checked_on=coverage["passed"],
         set_aside=coverage["set_aside"],
         sampled=bool((row["conditions"] or {}).get("sampled")),
+    )
+
+
+def predicted_result(
+    subject: Subject, ranked: Sequence[Candidate], order: Sequence[str], version: str, basis: Mapping[str, Any]
+) -> Result:
+    """With the keys of a winner, and None for each figure, since nothing was measured."""
+
+    def described(candidate: Candidate) -> dict[str, Any]:
+        config = candidate.config
+        ordered = {name: config[name] for name in order if name in config} | config
+        return {"config": ordered, "transforms": list(candidate.transforms)}
+
+    return Result(
+        kernel=subject.kernel,
+        shape=dict(subject.shape),
+        device=subject.device,
+        **described(ranked[0]),
+        **dict.fromkeys(("time_ms", "default_time_ms", "speedup")),
+        evidence="predicted",
+        spread_ms=None,
+        confirmed=False,
+        **dict.fromkeys(("gflops", "gbytes_per_s", "energy_j", "default_energy_j")),
+        version=version,
+        checked_on=[],
+        set_aside={},
+        sampled=False,
+        predicted_from=dict(basis),
+        ranking=list(map(described, ranked)),
     )
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import triton
 from triton.runtime import Autotuner
 
-from farm.records.candidate import Shape
-from farm.targets.triton.keys import ptx_key, shape_of
+from farm.records.candidate import Config, Shape
+from farm.targets.triton.keys import flat, ptx_key, shape_of
 
 Kwargs = dict[str, Any]
 
@@ -52,6 +52,16 @@ def pruned_configs(autotuner: Autotuner, args: tuple[Any, ...], kwargs: Kwargs) 
         return list(autotuner.prune_configs(kwargs) if autotuner.configs[1:] else autotuner.configs)
     finally:
         autotuner.nargs = None
+
+
+def config_finder(autotuner: Any, args: tuple[Any, ...], kwargs: Kwargs) -> Callable[[Config], triton.Config | None]:
+    """Gives Triton's config for a stored one, or None if the kernel does not have it for this call."""
+    if hasattr(autotuner, "params"):
+        return lambda config: autotuner.config_of(config)
+    listed = [(each, flat(each)) for each in pruned_configs(autotuner, args, kwargs)]
+    return lambda config: next(
+        (each for each, its in listed if its == {k: v for k, v in config.items() if k in its or v != "None"}), None
+    )
 
 
 def _run(self: Autotuner, *args: Any, **kwargs: Any) -> Any:

@@ -16,9 +16,9 @@ from farm.records.kernel import Arg, Launch
 from farm.records.task import Task
 from farm.search.bounds import must_hold
 from farm.search.expression import Expression, ExpressionError
+from farm.search.function_constraint import FunctionConstraint
 from farm.search.solver import holds, interval_of
 from farm.search.space import EmptySpaceError, Space
-from farm.spec.constraints import FunctionConstraint
 from farm.spec.kernel import Kernel
 from farm.text.formatting import size_text
 from farm.workers.data_source import DataSource
@@ -157,6 +157,7 @@ class Problem:
         spec = self.kernel.spec
         record = spec.model_dump(exclude_none=True)
         record["constraints"] = [each for each in spec.constraints if isinstance(each, str)]
+        record |= {"has_function_constraints": True} if any(map(callable, spec.constraints)) else {}
         flops, nbytes = self._amounts.get("flops"), self._amounts.get("bytes")
         return Task(spec.name, self.kernel.version, spec.target, self.shape, device_type, record, flops, nbytes)
 

@@ -29,6 +29,7 @@ from farm.sweep.summary import (
 )
 from farm.tuning.interruptible import Interruptible
 from farm.tuning.options import SearchOptions, random_seed
+from farm.tuning.predictor_training import train_predictors
 from farm.tuning.progress import Progress
 from farm.tuning.scheduler import Scheduler
 from farm.workers.executors import OpenExecutor, executor_at
@@ -36,6 +37,7 @@ from farm.workers.executors import OpenExecutor, executor_at
 _BEAT_S = 2.0
 _CLOSING_S = 1.5  # to stop the workers and store the outcome
 _CARRY_ON_S = 30.0  # however late a sweep was killed, it gets this long to finish its tasks
+_PREDICTORS_SHARE, _PREDICTORS_S = 0.02, 600.0  # of the time, at most, to retrain them
 _GRACE_S = 60.0  # for which the outcome waits for a store that is away
 
 
@@ -44,7 +46,15 @@ class AlreadyRunningError(FarmError):
 
 
 class _Session:
-    def __init__(self, config: SweepConfig, address: str | None, database: Database, began: float, progress: Progress):
+    def __init__(
+        self,
+        config: SweepConfig,
+        address: str | None,
+        database: Database,
+        began: float,
+        progress: Progress,
+        predicts: bool = False,
+    ):
         self._began, self._loop, time_s = began, Interruptible(), config.time_s
         policy = load_policy(config.policy_path) if config.policy_path and config.policy_path.exists() else None
         self.claim = Claim(database, config.keys)
@@ -56,12 +66,14 @@ class _Session:
         storage.forget_stale(config.versions)
         self._end = began + (left_s := max(time_s - storage.spent_before_s, min(time_s, _CARRY_ON_S)))
         self._training_s = retraining.time_for_it(left_s) if config.policy_path else 0
-        deadline = self._end - self._training_s - min(_CLOSING_S, left_s / 20)
+        self._predictors_s = min(_PREDICTORS_SHARE * left_s, _PREDICTORS_S) if predicts else 0
+        deadline = self._end - self._predictors_s - self._training_s - min(_CLOSING_S, left_s / 20)
         options = SearchOptions(config.strategy, random_seed(), policy, config.trials)
         self._context = SweepContext(
             config, address, options, database, storage, progress, deadline, storage.devices_before
         )
         self._policy: dict[str, Any] | None = None
+        self._predictors: list[dict[str, Any]] = []
         carried = f", carried on after {storage.spent_before_s:.0f} s" * bool(storage.spent_before_s)
         progress.say(f"sweep {storage.id}{carried}: {left_s:.0f} s, stored in {database.location}")
 
@@ -74,6 +86,8 @@ class _Session:
             context.progress.warn(warning)
         try:
             self._loop.run(lambda: self._tune(open_executor))
+            if self._predictors_s and not self._loop.interrupted:
+                self._retrain_predictors()
             if config.policy_path and not self._loop.interrupted:
                 # The rest goes on importing, scoring and writing.
                 time_s = max(min(self._end - time.monotonic(), 2 * self._training_s) * 0.7, 0.2)
@@ -110,7 +124,16 @@ class _Session:
         still_open = [
             row for row in sweeps.open_regressions(context.database) if row["kernel"] in context.config.versions
         ]
-        return head | state | {"results": results, "open_regressions": list(map(open_regression, still_open))}
+        found = {"results": results, "open_regressions": list(map(open_regression, still_open))}
+        return head | state | found | {"predictors": self._predictors}
+
+    def _retrain_predictors(self) -> None:
+        context, kernels = self._context, self._context.config.versions
+        deadline = max(time.monotonic() + self._predictors_s, self._end - self._training_s - _CLOSING_S)
+        try:
+            self._predictors = train_predictors(context.database, kernels, deadline, sweep_id=context.storage.id)
+        except Exception as error:  # whatever it is, the sweep's findings must still come out
+            context.progress.warn(f"the predictors were not retrained: {error!r}")
 
     def _state(self) -> dict[str, Any]:
         spent_s = self._context.storage.spent_before_s + time.monotonic() - self._began
@@ -168,11 +191,11 @@ def sweep(
     """Returns the summary. `began` is when its time began to count. An error is raised once the summary has it."""
     target, progress = summary_path(summary_to, path, force, Location.parse(db)), Progress(shown=True)
     summary: dict[str, Any] = {"sweep": None, "started_at": None, "spent_s": 0, "devices": {}, "policy": None}
-    summary |= {"results": [], "open_regressions": []}
+    summary |= {"results": [], "open_regressions": [], "predictors": []}
     try:
         config = load_sweep(path, on_this_machine=address is None)
         with Database(Location.parse(db), writable=True, warn=progress.warn) as database:
-            session = _Session(config, address, database, began, progress)
+            session = _Session(config, address, database, began, progress, predicts=True)
             with contextlib.closing(session.claim):
                 write_summary(target, summary := session.summarize("running", None))
                 outcome, error = session.run(db, open_executor or executor_at(address))

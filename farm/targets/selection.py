@@ -34,8 +34,11 @@ def picked(wanted: str | None, target: Target, devices: Sequence[Device]) -> lis
 
 def device_name(wanted: str | None) -> str | None:
     """For a command that takes a device's own name. A kind of device, which FARM_DEVICE may hold, is none."""
-    is_kind = isinstance(wanted, DeviceFromEnvironment) and wanted.partition(":")[0].casefold() in _KINDS
-    return None if is_kind else wanted
+    return None if isinstance(wanted, DeviceFromEnvironment) and is_kind(wanted) else wanted
+
+
+def is_kind(wanted: str) -> bool:
+    return wanted.partition(":")[0].strip().casefold() in _KINDS
 
 
 def _words(text: str) -> str:

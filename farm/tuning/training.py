@@ -1,4 +1,4 @@
-"""`farm train`: from a store to a policy file, with progress and checkpoints."""
+"""`farm train`: from a store to its predictors, and to a policy file, with progress and checkpoints."""
 
 import contextlib
 import functools
@@ -10,6 +10,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from farm.db import logs as stored_logs
+from farm.db import queries
+from farm.db.database import Database, StoreError
 from farm.db.location import Location
 from farm.files import overwriting
 from farm.records.digest import digest
@@ -45,16 +48,44 @@ class Course:
         return self.to.with_name(f"{self.to.name}.checkpoint")
 
 
-def _read_logs(course: Course, location: Location) -> list[Log]:
-    from farm.db import logs, queries
-    from farm.db.database import Database
+def _kernels(database: Database, named: Sequence[str]) -> Sequence[str]:
+    """Those named, or else all."""
+    if not (known := queries.kernels(database)):
+        raise FarmError(f"the store {database.location} is empty; run `farm tune` or `farm import`, or check --db")
+    if missing := [kernel for kernel in named if kernel not in known]:
+        raise FarmError(f"the store {database.location} has no kernel {missing[0]!r}; it has {', '.join(known[:20])}")
+    return named or known
 
+
+def train_stored_predictors(
+    db: str | None, named: Sequence[str], estimates: bool, deadline: float, progress: Progress, is_required: bool
+) -> list[dict[str, Any]]:
+    """The figures of each. Unless they are required, a store may be read-only or have nothing to learn from."""
+    from farm.tuning.predictor_training import train_predictors
+
+    with Database(location := Location.parse(db), writable=False) as database:
+        kernels = _kernels(database, named)
+    try:
+        with Database(location, writable=True) as database:
+            trained = train_predictors(database, kernels, deadline, estimates)
+    except StoreError as error:
+        if is_required:
+            raise
+        progress.warn(f"no predictor is trained: {error}")
+        return []
+    if is_required and not trained:
+        raise FarmError(
+            f"the store {location} has nothing to train a predictor on: that takes a kernel with two shapes or devices"
+            + "; estimated trials count only with --estimates" * (not estimates)
+            + ". For a policy, give --to"
+        )
+    return trained
+
+
+def _read_logs(course: Course, location: Location) -> list[Log]:
     with Database(location, writable=False) as database:
-        if not (known := queries.kernels(database)):
-            raise FarmError(f"the store {location} is empty; run `farm tune` or `farm import`, or check --db")
-        if missing := [kernel for kernel in course.kernels if kernel not in known]:
-            raise FarmError(f"the store {location} has no kernel {missing[0]!r}; it has {', '.join(known[:20])}")
-        found = [log for log in logs.logs(database, course.kernels, course.estimates) if log.compares]
+        _kernels(database, course.kernels)
+        found = [log for log in stored_logs.logs(database, course.kernels, course.estimates) if log.compares]
     lacking = [kernel for kernel in course.kernels if all(log.subject.kernel != kernel for log in found)]
     if lacking or not found:
         raise FarmError(

@@ -54,7 +54,7 @@ class Tuner:
         # With the same draws as last time, a run that carries on would begin by meeting all of its old ones.
         seed = options.seed + len(known) * 2**64
         history = functools.partial(storage.history, task.subject, self.task_id, self._evidence == "estimated")
-        knowledge = Knowledge(task.subject, history, options.policy)
+        knowledge = Knowledge(task.subject, history, options.policy, storage.starting_points(task.subject))
         self._study = Study(space, options.strategy, seed, options.trials, self._joint, knowledge)
         self.costs: list[float | None] = []  # of all that the search has learned from, in order
         self._tell(known)

@@ -14,6 +14,7 @@ from farm.records.candidate import Candidate, Value
 from farm.records.log import Log, Subject
 from farm.search.predictor import subsets, tiling
 from farm.search.predictor.covariance import Covariance
+from farm.search.predictor.extents import Extents
 from farm.search.predictor.features import Features, Offer, Points
 from farm.search.predictor.tiling import Tiling
 from farm.search.surrogate.encoding import Array
@@ -151,6 +152,19 @@ class Predictor:
             ends = np.cumsum([len(offers[number][1]) for number in numbers])
             found |= dict(zip(numbers, map(self._relative, np.split(means, ends[:-1])), strict=True))
         return [found[number] for number in range(len(offers))]
+
+    def rankings(self, offers: Sequence[Offer]) -> list[list[Candidate]]:
+        """The fastest first. One that seems to have been ruled out at such a shape comes after all the others."""
+        found = []
+        for (subject, candidates), relative in zip(offers, self.relative(offers), strict=True):
+            place = self._features.place(subject)
+            is_out = [self._extents.excludes(each, place) for each in candidates]
+            found.append([candidates[at] for at in np.lexsort((relative, is_out))])
+        return found
+
+    @functools.cached_property
+    def _extents(self) -> Extents:
+        return Extents(self.logs, self._places)
 
     @property
     def overall(self) -> Process:

@@ -3,6 +3,7 @@
 import math
 import random
 import statistics
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -36,8 +37,8 @@ def ratios(predictor: Predictor, logs: Sequence[Log]) -> list[float]:
     times = list(map(_times, logs))
     # In an order that says nothing of their times, since the first wins a tie.
     offers = [(log.subject, sorted(its, key=str)) for log, its in zip(logs, times, strict=True)]
-    chosen = [its[relative.argmin()] for (_, its), relative in zip(offers, predictor.relative(offers), strict=True)]
-    return [its[candidate] / min(its.values()) for its, candidate in zip(times, chosen, strict=True)]
+    rankings = predictor.rankings(offers)
+    return [its[ranking[0]] / min(its.values()) for its, ranking in zip(times, rankings, strict=True)]
 
 
 def loss(predictor: Predictor, logs: Sequence[Log]) -> float:
@@ -61,7 +62,7 @@ def nearest_ratios(known: Sequence[Log], logs: Sequence[Log]) -> list[float]:
     return list(map(ratio, logs))
 
 
-def held_out(logs: Sequence[Log], seed: int = 0) -> HeldOut | None:
+def held_out(logs: Sequence[Log], seed: int = 0, deadline: float = math.inf) -> HeldOut | None:
     """By cross-validation, in which a shape is held out on all devices at once. None if there is only one task."""
     logs = [log for log in logs if len(_times(log)) > 1]
     shapes = [str(sorted(log.subject.shape.items())) for log in logs]
@@ -77,6 +78,6 @@ def held_out(logs: Sequence[Log], seed: int = 0) -> HeldOut | None:
         unseen = [log for log, key in zip(logs, keys, strict=True) if key in fold]
         own += ratios(Predictor(known), unseen)
         nearest += nearest_ratios(known, unseen)
-        if len(own) >= _ENOUGH:
+        if len(own) >= _ENOUGH or time.monotonic() > deadline:
             break
     return HeldOut(_loss(own), _loss(nearest), len(own), by)

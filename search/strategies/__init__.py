@@ -13,7 +13,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
-from farm.records.candidate import Candidate, Observation
+from farm.records.candidate import Candidate, Config, Observation
 from farm.records.errors import FarmError
 from farm.records.log import Log, Subject
 from farm.search.sequences import ActionMask
@@ -40,6 +40,7 @@ class Knowledge:
     subject: Subject = field(default_factory=Subject)
     history: Callable[[], Sequence[Log]] = list  # the kernel's other tasks; read only by those who use them
     policy: "Policy | None" = None
+    starting_points: Sequence[Config] = ()  # configs that someone found good, the likeliest first
 
 
 @dataclass(frozen=True)

@@ -35,14 +35,8 @@ class Prior:
 
     @staticmethod
     def _top_candidates(log: Log, space: Space, joint: bool, generator: random.Random) -> list[Candidate]:
-        found = []
-        for candidate in (each.candidate for each in log.fastest_first[:_TOP] if each.time_ms):
-            theirs = candidate.config
-            config = {
-                name: each.nearest(theirs.get(name, space.default[name])) for name, each in space.parameters.items()
-            }
-            found.append(Candidate.of(space.repair(config, generator), candidate.transforms * joint))
-        return found
+        fastest = (each.candidate for each in log.fastest_first[:_TOP] if each.time_ms)
+        return [Candidate.of(space.adapted(each.config, generator), each.transforms * joint) for each in fastest]
 
     def chances(self, candidates: Sequence[Candidate]) -> list[float]:
         """How often each should be drawn for the opening."""

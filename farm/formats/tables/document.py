@@ -25,6 +25,7 @@ class Document:
         self._decoder = json.JSONDecoder()
         self._members = self._walk_members()
         self.head: dict[str, Any] = {}  # the members so far, but for the one that `entries` has walked
+        self.repeated: set[str] = set()  # the keys that `head` has had more than once
         self.is_cut = False
 
     def members(self) -> Iterator[str]:
@@ -51,6 +52,7 @@ class Document:
                 if self.is_cut:
                     return
                 if self._at == at:
+                    self.repeated |= self.head.keys() & {key}
                     self.head[key] = self._value()
             if self._text[self._at :].strip():
                 hint = "; it looks like JSON Lines, or like files that were joined" * (self._peek() == "{")

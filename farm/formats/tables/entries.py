@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from farm.db.tables import IMPORTED
@@ -52,6 +52,12 @@ def _value(value: Any) -> Value:
     return text
 
 
+def pairs_of(config: Mapping[str, Any]) -> Iterator[tuple[str, Value]]:
+    if len(config) > MAX_PARAMETERS or not all(name.isprintable() for name in config):
+        raise EntryError(f"it has more than {MAX_PARAMETERS} parameters, or one whose name is not printable")
+    return ((name, _value(value)) for name, value in config.items())
+
+
 class Entries:
     """Collects a JSON file's results into one table for each kernel, device and shape."""
 
@@ -82,9 +88,7 @@ class Entries:
         shape: Shape | None = None,
         version: str = IMPORTED,
     ) -> None:
-        if len(config) > MAX_PARAMETERS or not all(name.isprintable() for name in config):
-            raise EntryError(f"it has more than {MAX_PARAMETERS} parameters, or one whose name is not printable")
-        values = ((name, _value(config[name])) for name in sorted(config))
+        values = sorted(pairs_of(config))
         pairs = tuple(self._pairs.setdefault((name, type(value), value), (name, value)) for name, value in values)
         self._latest |= {kernel: version} if version != IMPORTED else {}
         key = kernel, version, device, tuple((shape or {}).items()), tuple(sorted(config))

@@ -6,13 +6,16 @@ import re
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from farm.files.reading import decode, reading
-from farm.formats.tables import kernel_tuner, kinds, t4
+from farm.formats.tables import kernel_tuner, kinds, serving, t4
 from farm.formats.tables.document import Document
+from farm.formats.tables.shapes import by_shape
 from farm.formats.tables.sheet import read_csv
 from farm.records.candidate import Shape
 from farm.records.errors import FarmError
+from farm.records.starting_points import ConfigTable
 from farm.records.table import Table
 
 MAX_BYTES = 2 << 30  # once unpacked
@@ -50,53 +53,71 @@ def read_text(path: Path) -> tuple[str, bool]:
     return text, is_cut
 
 
-def _read_json(path: Path, text: str, warn: Callable[[str], None]) -> list[Table]:
+def _read_json(path: Path, text: str, stem: str, warn: Callable[[str], None]) -> list[Table] | ConfigTable:
     document = Document(path, text)
     for key in document.members():
         if key == "results" and "kernel_family" in document.head:  # CLBlast's are not T4's
             break
         if reader := {"cache": kernel_tuner.read_cache, "results": t4.read_results}.get(key.lower()):
             return reader(document, warn)
+    if serving.is_table(document.head):
+        return serving.read_table(document, stem)
     if (kind := kinds.of_keys(document.head)) and not document.is_cut:
         raise FarmError(f"{path} is {kind}")
     cause = "is cut off before its first result" if document.is_cut else 'has neither the key "cache" nor "results"'
     raise FarmError(f"{path} {cause}, so it is not a Kernel Tuner cache or a T4 file that can be read")
 
 
-def read_tables(
+def read_file(
     path: Path,
     kernel: str | None = None,
     device: str | None = None,
     shape: Shape | None = None,
     warn: Callable[[str], None] = lambda _: None,
     parameters: Sequence[str] | None = None,
-) -> list[Table]:
+    shape_columns: Sequence[str] = (),
+) -> list[Table] | ConfigTable:
     """What is given here goes before what the file says. Failing both, the file is taken to be `KERNEL/DEVICE.csv`."""
+    if twice := [name for name in shape_columns if name in (shape or {}) or name in (parameters or ())]:
+        raise FarmError(f"--shape-columns names {twice[0]}, and so does --shape or --parameters")
     text, is_cut = read_text(path)
+    folder = path.absolute().parent.resolve().name or "table"
+    stem = re.sub(r"(?i)(\.(csv|tsv|txt|json))?(\.gz)?$", "", path.name) or "unknown"
     if re.match(r'\s*\{\s*("|\}|$)', text):
         if parameters is not None:
             raise FarmError(f"{path} is JSON, which names its own parameters; --parameters is for CSV")
-        tables = _read_json(path, text, warn)
+        read = _read_json(path, text, stem, warn)
+        if isinstance(read, ConfigTable):
+            if shape_columns[1:]:
+                raise FarmError(f"{path} is keyed by one shape variable, so --shape-columns must name only that")
+            names = kernel or folder, device or read.device or stem
+            return ConfigTable(*names, read.configs, next(iter(shape_columns), None), {**read.shape, **(shape or {})})
+        tables = [part for table in read for part, _ in by_shape(path, table, shape_columns)]
     elif is_cut:
         raise FarmError(f"cannot read {path}: it is cut off, and a table's last row might read as another")
     else:
-        tables = [read_csv(path, text, warn, parameters)]
+        tables = read_csv(path, text, warn, parameters, shape_columns)
     for option, given, own in (
         ("--kernel", kernel, "kernel"),
         ("--device", device, "device"),
-        ("--shape", shape, "shape"),
+        ("--shape", not shape_columns and shape, "shape"),
     ):
         if given and len({str(getattr(table, own)) for table in tables}) > 1:
             raise FarmError(f"{path} holds results of several {own}s, which {option} would mix up")
-    folder = path.absolute().parent.resolve().name or "table"
-    stem = re.sub(r"(?i)(\.(csv|tsv|txt|json))?(\.gz)?$", "", path.name) or "unknown"
     return [
         dataclasses.replace(
             table,
             kernel=kernel or table.kernel or folder,
             device=device or table.device or stem,
-            shape=shape or table.shape,
+            shape={**table.shape, **(shape or {})} if shape_columns else shape or table.shape,
             file_stem="" if device else stem,
         )
         for table in tables
     ]
+
+
+def read_tables(path: Path, *arguments: Any, **keywords: Any) -> list[Table]:
+    """As `read_file`, for a caller that needs times."""
+    if isinstance(tables := read_file(path, *arguments, **keywords), ConfigTable):
+        raise FarmError(f"{path} is a table of configs, which has no times; `farm import` takes it as starting points")
+    return tables

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from farm.formats.tables import cells, columns, kinds
+from farm.formats.tables import cells, columns, kinds, shapes
 from farm.records.candidate import Candidate
 from farm.records.errors import FarmError
 from farm.records.table import UNSOUND, Row, Table
@@ -78,22 +78,22 @@ class _Sheet:
                 if not any(row) or is_comment or self._is_header(row):
                     continue
                 if line > first or "\n" in raw[-1]:
-                    raise self._error(first, "a cell runs over the line's end; is a quote left open?")
+                    raise self.error(first, "a cell runs over the line's end; is a quote left open?")
                 row, found = row + [""] * (width - len(row)), len(row)
                 if found < needed or any(row[width:]) or any(row[at] for at in unnamed):
                     hint = "; a number with a decimal comma needs quotes" * (found > needed and separator == ",")
-                    raise self._error(first, f"it has {counted(found, 'cell')}, and the header names {needed}{hint}")
+                    raise self.error(first, f"it has {counted(found, 'cell')}, and the header names {needed}{hint}")
                 self.lines.append(first)
                 yield row[:width]
         except csv.Error as error:
-            raise self._error(line + 1, f"{error}; is a quote left open?") from None
+            raise self.error(line + 1, f"{error}; is a quote left open?") from None
 
     def _is_header(self, row: Sequence[str]) -> bool:
         """As where files were joined."""
         at = self._names.index("status")
         return at < len(row) and row[at].lower() == "status" and list(map(_column_name, row)) == self._names
 
-    def _error(self, line: int, problem: str) -> FarmError:
+    def error(self, line: int, problem: str) -> FarmError:
         hint = ". The file ends within this row; is it cut off?" * (line == self._open_line)
         return FarmError(f"{self._path}: cannot read the row on line {line}: {problem}{hint}")
 
@@ -107,19 +107,24 @@ class _Sheet:
             return list(map(meaning(texts).__getitem__, texts))
         except cells.CellError as error:
             line = self.lines[rows[texts.index(error.text)]]
-            raise self._error(line, f"{name} {error.text[:60]!r} {error}") from None
+            raise self.error(line, f"{name} {error.text[:60]!r} {error}") from None
 
 
-def _parameters(path: Path, sheet: _Sheet, given: Sequence[str] | None, warn: Callable[[str], None]) -> list[str]:
+def _parameters(
+    path: Path, sheet: _Sheet, given: Sequence[str] | None, variables: Sequence[str], warn: Callable[[str], None]
+) -> list[str]:
+    """With the columns of the shape's `variables`."""
     names = [name for name in sheet.columns if name not in _RESERVED.values()]
+    of_shape = shapes.columns_named(path, variables, names)
     if {"id", "config", "purpose"} <= set(names):
         raise FarmError(f"{path} is a list of trials; `farm trials --t4` writes what can be imported")
     if unknown := [name for name in given or () if name not in names]:
         raise FarmError(f"{path} has no column {unknown[0]!r} for --parameters; it has {', '.join(names[:50])}")
-    if given is None and (left_out := columns.annotations({name: sheet.columns[name] for name in names})):
+    left_out = columns.annotations({name: sheet.columns[name] for name in names}) if given is None else []
+    if left_out := [name for name in left_out if name not in of_shape]:
         warn(f"{path}: not taken for parameters: {', '.join(left_out)}; --parameters names those that are")
         given = [name for name in names if name not in left_out]
-    parameters = [name for name in names if given is None or name in given]
+    parameters = [name for name in names if given is None or name in given or name in of_shape]
     if len(parameters) > MAX_PARAMETERS or not (parameters or "transforms" in sheet.columns):
         raise FarmError(
             f"{path} has {len(parameters) or 'no'} parameter columns; a table has from 1 to {MAX_PARAMETERS}"
@@ -166,18 +171,40 @@ def _without_stump(path: Path, sheet: _Sheet, table: Table, warn: Callable[[str]
     return table
 
 
-def read_csv(path: Path, content: str, warn: Callable[[str], None], given: Sequence[str] | None) -> Table:
-    """`given` names the parameters' columns."""
-    sheet = _Sheet(path, content)
-    parameters = _parameters(path, sheet, given, warn)
-    others = tuple(name for name in sheet.columns if name not in (*parameters, *_RESERVED.values()))
-    table = Table("", "", tuple(parameters), tuple(_rows(path, sheet, parameters, warn)), other_columns=others)
-    table = _without_stump(path, sheet, table, warn)
-    if given is None and (found := columns.doubt(table, {name: sheet.columns[name] for name in parameters})):
+def _require_sizes(sheet: _Sheet, table: Table, names: Sequence[str]) -> None:
+    """A size that was mistyped would make a shape of its own."""
+    for name in names:
+        values = [row.candidate.config[name] for row in table.rows]
+        odd = [at for at, value in enumerate(values) if not isinstance(value, int)]
+        if odd and (len(odd) < len(values) or not isinstance(values[0], str)):
+            cell = sheet.columns[name][odd[0]]
+            raise sheet.error(sheet.lines[odd[0]], f"{name} {cell[:60]!r} is not a whole number, which a size must be")
+
+
+def _require_no_doubt(path: Path, sheet: _Sheet, table: Table, rows: Sequence[int]) -> None:
+    if not any(row.status in UNSOUND for row in table.rows):
+        return
+    if found := columns.doubt(table, {name: [sheet.columns[name][row] for row in rows] for name in table.parameters}):
         number, doubtful = found
         raise FarmError(
-            f"{path}: line {sheet.lines[number]} has a {table.rows[number].status}, and differs from the fastest row "
-            f"only in {', '.join(doubtful)}, which may be notes or repeats. Name the parameters' columns, as in "
-            f"--parameters {shlex.quote(','.join(name for name in parameters if name not in doubtful))}"
+            f"{path}: line {sheet.lines[rows[number]]} has a {table.rows[number].status}, and differs from the fastest "
+            f"row only in {', '.join(doubtful)}, which may be notes or repeats. Name the parameters' columns, as in "
+            f"--parameters {shlex.quote(','.join(name for name in table.parameters if name not in doubtful))}"
         )
-    return table
+
+
+def read_csv(
+    path: Path, content: str, warn: Callable[[str], None], given: Sequence[str] | None, variables: Sequence[str] = ()
+) -> list[Table]:
+    """`given` names the parameters' columns, and `variables` those of the shape. There is a table for each shape."""
+    sheet = _Sheet(path, content)
+    parameters = _parameters(path, sheet, given, variables, warn)
+    others = tuple(name for name in sheet.columns if name not in (*parameters, *_RESERVED.values()))
+    whole = Table("", "", tuple(parameters), tuple(_rows(path, sheet, parameters, warn)), other_columns=others)
+    _require_sizes(sheet, whole, shapes.columns_named(path, variables, parameters))
+    tables = []
+    for table, rows in shapes.by_shape(path, whole, variables):
+        tables.append(_without_stump(path, sheet, table, warn) if rows[-1] == len(whole.rows) - 1 else table)
+        if given is None:
+            _require_no_doubt(path, sheet, tables[-1], rows)
+    return tables
