@@ -20,6 +20,11 @@ from farm.search.replay import regret
 from farm.text.formatting import table
 
 BUDGETS = (25, 50, 100, 200)
+_FIRST = 10  # trials, which show what history is worth. The mean leaves this budget out
+_CREDIT = (
+    "The published spaces are from the FAIR Benchmark Hub for Auto-Tuning, by Floris-Jan Willemsen, "
+    "Rob V. van Nieuwpoort and Ben van Werkhoven (doi:10.5281/zenodo.15364124)."
+)
 _SLOW_PEERS, _SLOW_SEEDS = ("genetic_algorithm", "bayes_opt"), 5
 _DRAWN = (*PEERS, "auto", "copying", "auto, warm", "rl, untrained", "rl, trained on 200")
 
@@ -90,9 +95,10 @@ def _print(regrets: _Regrets, contenders: Sequence[str], kernels: Sequence[str])
     rows = []
     for name in contenders:
         figures = [regrets(name, budget) if budget in regrets.budgets(name) else math.nan for budget in BUDGETS]
+        figures = [regrets(name, _FIRST), *figures]
         figures += [regrets(name), regrets.error(name), *(regrets(name, kernel=kernel) for kernel in kernels)]
         rows.append([name, *("-" if math.isnan(figure) else f"{figure:.3f}" for figure in figures)])
-    print(table(("regret", *map(str, BUDGETS), "mean", "error", *kernels), rows))
+    print(table(("regret", str(_FIRST), *map(str, BUDGETS), "mean", "error", *kernels), rows))
 
 
 def _judge(regrets: _Regrets) -> None:
@@ -100,6 +106,7 @@ def _judge(regrets: _Regrets) -> None:
     targets.at_most("cold, over the best peer", cold / best_peer, 0.5)
     targets.at_most("8 in flight and noisy, over the best peer", regrets("auto, 8 in flight, 3% noise") / best_peer, 1)
     targets.at_most("warm, over copying", regrets("auto, warm") / regrets("copying"), 0.4)
+    targets.at_most(f"warm, at {_FIRST}", regrets("auto, warm", _FIRST), 0.07)
     targets.at_most("shuffled history, over cold", regrets("auto, shuffled history") / cold, 1.15)
     for budget in BUDGETS[:2]:
         ratio = regrets("rl, trained on 200", budget) / regrets("optuna_tpe", budget)
@@ -139,6 +146,7 @@ def main(
     """SPACES is a folder of KERNEL/GPU.csv.gz. --only names a contender. --log keeps the runs, to carry on from."""
     paths, contenders = table_paths(spaces), only or list(CONTENDERS)
     regrets = _Regrets(paths, _collect(paths, contenders, seeds, log))
+    print(_CREDIT)
     print(f"{len(paths)} tables, {seeds} seeds (at most {_SLOW_SEEDS} for {' and '.join(_SLOW_PEERS)})")
     _print(regrets, contenders, list(dict.fromkeys(path.parent.name for path in paths)))
     if draw:

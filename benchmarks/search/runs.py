@@ -16,9 +16,12 @@ from farm.formats.tables.reading import read_tables
 from farm.records.candidate import Observation
 from farm.records.log import Log, Subject
 from farm.records.table import Table
+from farm.search.listed import ListedSpace
 from farm.search.policy.file import Policy, load
+from farm.search.predictor.model import Predictor
 from farm.search.replay import Replay
 from farm.search.strategies import Knowledge
+from farm.search.surrogate.prior import Prior
 from farm.tuning.progress import Progress
 from farm.tuning.training import Course, train
 
@@ -86,6 +89,18 @@ def _copying(path: Path, seed: int, other_vendor: bool = False) -> list[int]:
     return [row_of[candidate] for candidate in dict.fromkeys(in_turn) if candidate in row_of][:TRIALS]
 
 
+def _ranked(path: Path, seed: int, by_predictor: bool) -> list[int]:
+    """The order that one of the two models of history gives the configs, with no results of this GPU's own."""
+    table, history = table_at(path), [_log(each, list) for each in _samples(others(path), HISTORY, seed)]
+    space = ListedSpace(table.parameters, candidates := sorted(table.representatives, key=str))
+    if by_predictor:
+        predictor = Predictor(history, {name: each.values for name, each in space.parameters.items()})
+        (keys,) = predictor.relative([(Subject(table.kernel, {}, table.device), candidates)])
+    else:
+        keys = -Prior(space, False, history, random.Random(seed))(candidates).prior
+    return [table.representatives[candidates[at]] for at in keys.argsort(kind="stable")[:TRIALS]]
+
+
 @functools.lru_cache(1)
 def _policy(path: Path, size: int) -> Policy:
     """As `farm import` and `farm train` make it, so one GPU is held out and teaches it nothing."""
@@ -114,6 +129,8 @@ CONTENDERS: dict[str, Callable[[Path, int], list[int]]] = {
     "auto, reversed history": functools.partial(_warm, distort=_reversed),
     "copying": _copying,
     "auto, warm": _warm,
+    "in the predictor's order": functools.partial(_ranked, by_predictor=True),
+    "in the search prior's order": functools.partial(_ranked, by_predictor=False),
     "copying, other vendor": functools.partial(_copying, other_vendor=True),
     "auto, warm, other vendor": functools.partial(_warm, other_vendor=True),
     "rl, untrained": lambda path, seed: _replay(path).run("rl", TRIALS, seed),

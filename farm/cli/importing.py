@@ -32,12 +32,20 @@ def _names(text: str | None) -> list[str] | None:
     return None if text is None else [name.strip() for name in text.split(",")]
 
 
-def _given(path: Path, kernel: str | None, device: str | None, shape: str | None, parameters: str | None) -> list[Any]:
-    """The arguments of a table's reader."""
+def _read(
+    path: Path,
+    kernel: str | None,
+    device: str | None,
+    shape: str | None,
+    parameters: str | None,
+    variables: Sequence[str] = (),
+) -> list[Table] | ConfigTable:
+    from farm.formats.tables.reading import read_file
+
     if isinstance(device := device_name(chosen_device(device)), DeviceFromEnvironment):
         note(f"note: {option('device', device)} names the device of {path}")
     names = check_name("--kernel", kernel), check_name("--device", device)
-    return [path, *names, parse_shape(shape), Progress(shown=True).warn, _names(parameters)]
+    return read_file(path, *names, parse_shape(shape), Progress(shown=True).warn, _names(parameters), variables)
 
 
 def _summary(tables: Sequence[tuple[Path, Table | ConfigTable]], counts: Sequence[int]) -> list[dict[str, Any]]:
@@ -71,14 +79,13 @@ def import_(
     from farm.db.database import Database
     from farm.db.imports import store_tables
     from farm.db.location import Location
-    from farm.formats.tables.reading import read_file
 
     location, variables = Location.parse(db), _names(shape_columns) or []
     if stray := [name for name in variables if not name.isidentifier()]:
         raise FarmError(f"--shape-columns: {stray[0]!r} cannot name a shape's variable; write it like M,K,N")
     tables: list[tuple[Path, Table | ConfigTable]] = []
     for path in files:
-        read = read_file(*[*_given(path, kernel, device, shape, parameters), variables])
+        read = _read(path, kernel, device, shape, parameters, variables)
         tables += [(path, read)] if isinstance(read, ConfigTable) else [(path, each) for each in read]
     with Database(location, writable=True) as database:
         summary = _summary(tables, store_tables(database, [read for _, read in tables], Progress(shown=True).warn))
@@ -122,7 +129,7 @@ def replay(
     as_json: Json = False,
 ) -> None:
     """Run a strategy against a recorded table."""
-    from farm.formats.tables.reading import read_tables
+    from farm.formats.tables.reading import with_times
     from farm.search.policy.loading import caveat, load_policy
     from farm.search.replay import Replay, regret
     from farm.search.strategies import Knowledge
@@ -132,7 +139,7 @@ def replay(
         check_count(flag, count)
     if not 0 <= noise <= 1:
         raise FarmError(f"--noise {noise} is not a share from 0 to 1; 3% is 0.03")
-    recorded, *others = read_tables(*_given(table, kernel, device, shape, parameters))
+    recorded, *others = with_times(table, _read(table, kernel, device, shape, parameters))
     if others:
         raise FarmError(f"{table} holds {len(others) + 1} kernels, shapes or devices; `replay` takes one")
     subject = Subject(recorded.kernel, recorded.shape, recorded.device)

@@ -109,7 +109,7 @@ def print_sweep(summary: Mapping[str, Any], as_json: bool) -> None:
 def _predictor_text(training: Mapping[str, Any]) -> str:
     tasks = f"{counted(training['held_out'], 'task')} held out by {training['held_out_by']}"
     losses = f"loses {training['loss']:.1%} on {tasks}; the nearest task's winner loses {training['nearest_loss']:.1%}"
-    return f"{training['kernel']} {losses}" + " (estimated)" * (training["evidence"] == "estimated")
+    return f"{training['kernel']} {losses}" + (" (estimated)" if training["evidence"] == "estimated" else "")
 
 
 def print_training(record: Mapping[str, Any]) -> None:

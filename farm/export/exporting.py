@@ -141,7 +141,8 @@ def stored_export(location: Location, result: Mapping[str, Any], note: Callable[
         raise FarmError(f"this is not a result of `farm.tune` or `farm.best`: it has no {missing[0]!r}")
     if result["evidence"] in ("imported", "predicted"):
         raise FarmError(
-            f"this result of {result['kernel']} is {result['evidence']}, and has a config but no binary; tune the kernel"
+            f"this result of {result['kernel']} is {result['evidence']}, and has a config but no binary; "
+            "tune the kernel"
         )
     question = answers.Question(*(result[key] for key in ("kernel", "shape", "device", "version")))
     with Database(location, writable=False) as database:

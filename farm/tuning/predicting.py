@@ -85,7 +85,7 @@ def _space_of_spec(task: Row, subject: Subject, kind: str) -> Space | None:
     limits = {**TARGETS[task["target"]].default_limits, **subject.limits}
     device = Device(kind, subject.device, subject.arch or task["arch"], "", sys.maxsize, limits, cores=sys.maxsize)
     device_type = DeviceType(dataclasses.replace(device, measures_energy=True), task["toolchain"])
-    return kernel and Problem(kernel, subject.shape).space(device_type)
+    return Problem(kernel, subject.shape).space(device_type) if kernel else None
 
 
 def _space(task: Row, subject: Subject, kind: str, note: Note) -> Space:
@@ -138,7 +138,7 @@ class _Kernel:
             return [self._from_tables(Subject(self._name, wanted or {}, name), None) for name in dict.fromkeys(names)]
         known = list({frozenset(row["shape"].items()): row["shape"] for row in self._rows}.values())
         shapes = [_whole_shape(self._name, wanted, known)] if wanted else [each for each in known if each] or [{}]
-        found, used = [], [self._tuned] if self._tuned else []
+        found, used = list[Result](), [self._tuned] if self._tuned else []
         for place in _devices(self._database, self._rows, device):
             here = [row for row in self._rows if row["device"] == place["device"]]
             for shape in shapes:
@@ -181,7 +181,7 @@ class _Kernel:
 
     def _predicted(self, subject: Subject, kind: str) -> Result:
         known, predictor = self._learn(estimates=kind == "emulator")
-        space = self._tuned and _space(self._tuned, subject, kind, self._note)
+        space = _space(self._tuned, subject, kind, self._note) if self._tuned else None
         if self._tables and not any(log.compares for log in known.logs):
             return self._from_tables(subject, space, known.unsound)
         candidates = proven(known.logs, known.unsound, subject.device)

@@ -20,7 +20,7 @@ def train_predictors(
     sweep_id: int | None = None,
 ) -> list[dict[str, Any]]:
     """Of those kernels that have two tasks to compare, as far as the time goes: the longest untrained first."""
-    last, trained = predictors.last_trained(database), []
+    last, trained = predictors.last_trained(database), list[dict[str, Any]]()
     for kernel in sorted(kernels, key=lambda kernel: last.get(kernel, 0)):
         if trained and time.monotonic() > deadline:
             break

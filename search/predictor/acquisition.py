@@ -34,7 +34,7 @@ def _first(
     offers: Sequence[Offer], keys: Array, tried: Mapping[_Place, Container[Candidate]], most: int
 ) -> list[Offer]:
     """Of each offer, the candidate with the least key, and the next that are untried."""
-    found, start = [], 0
+    found, start = list[Offer](), 0
     for subject, candidates in offers:
         leader, *others = (candidates[at] for at in np.argsort(keys[start : start + len(candidates)], kind="stable"))
         untried = [each for each in others if each not in tried.get(_place(subject), ())]

@@ -68,7 +68,8 @@ class Prediction:
 def _targets(log: Log) -> Array:
     times = np.array([each.time_ms or math.inf for each in log.observations])
     least = times.min() if np.isfinite(times.min()) else 1
-    return np.log1p(np.minimum(np.log(times / least), _SLOWEST) / _KNEE)
+    targets: Array = np.log1p(np.minimum(np.log(times / least), _SLOWEST) / _KNEE)
+    return targets
 
 
 def _offers(logs: Sequence[Log]) -> list[Offer]:
@@ -98,7 +99,8 @@ class Process:
         for rows in (slice(at, at + _CHUNK) for at in range(0, len(points.tasks), _CHUNK)):
             own, theirs = (self.covariance.between(each[rows], self._points) for each in (points, others))
             explained.append((((own - theirs).astype(np.float32) @ self._whitening.T) ** 2).sum(1))
-        return np.sqrt(np.maximum(self.covariance.apart(points, others) - np.concatenate(explained), 0))
+        variance: Array = np.maximum(self.covariance.apart(points, others) - np.concatenate(explained), 0)
+        return np.sqrt(variance)
 
 
 class Predictor:
@@ -145,7 +147,7 @@ class Predictor:
 
     def relative(self, offers: Sequence[Offer]) -> list[Array]:
         """The `relative` of `predict` for many shapes, at much less cost."""
-        found, regions = {}, [self._region(subject) for subject, _ in offers]
+        found, regions = dict[int, Array](), [self._region(subject) for subject, _ in offers]
         for region in dict.fromkeys(regions):
             numbers = [number for number, its in enumerate(regions) if its == region]
             means = self._process_of(region).mean(self.points([offers[number] for number in numbers]))
@@ -158,7 +160,7 @@ class Predictor:
         found = []
         for (subject, candidates), relative in zip(offers, self.relative(offers), strict=True):
             place = self._features.place(subject)
-            is_out = [self._extents.excludes(each, place) for each in candidates]
+            is_out = np.array([self._extents.excludes(each, place) for each in candidates])
             found.append([candidates[at] for at in np.lexsort((relative, is_out))])
         return found
 
@@ -175,7 +177,8 @@ class Predictor:
         return self._features(offers, self.settings.tiling, [-1] * len(offers) if tasks is None else tasks)
 
     def _relative(self, mean: Array) -> Array:
-        return np.exp(np.minimum(_KNEE * np.expm1(np.minimum(self._spread * (mean - mean.min()), 9)), 99))
+        logs: Array = _KNEE * np.expm1(np.minimum(self._spread * (mean - mean.min()), 6))
+        return np.exp(logs)
 
     def _region(self, subject: Subject) -> int | None:
         if not self._regions:

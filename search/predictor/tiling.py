@@ -91,7 +91,7 @@ class Evidence:
 def _gains(evidence: Sequence[Evidence], tiling: Tiling, device: str, tried: NDArray[np.int_]) -> Array:
     """For each size that `device` may have, the log likelihood that trends in the last wave's idleness add."""
     fit, precision = np.zeros((len(tried), len(_RESIDENT))), np.eye(len(_RESIDENT)) / _SLOPE_VARIANCE
-    slots = np.outer(tried, _RESIDENT).ravel()
+    slots = np.outer(tried, _RESIDENT).ravel().astype(float)
     for each in evidence:
         blocks, own = each.geometry.blocks(tiling.factors), each.geometry.devices == device
         distinct, which = np.unique(blocks[own], return_inverse=True)

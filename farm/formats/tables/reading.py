@@ -116,8 +116,12 @@ def read_file(
     ]
 
 
+def with_times(path: Path, read: list[Table] | ConfigTable) -> list[Table]:
+    if isinstance(read, ConfigTable):
+        raise FarmError(f"{path} is a table of configs, which has no times; `farm import` takes it as starting points")
+    return read
+
+
 def read_tables(path: Path, *arguments: Any, **keywords: Any) -> list[Table]:
     """As `read_file`, for a caller that needs times."""
-    if isinstance(tables := read_file(path, *arguments, **keywords), ConfigTable):
-        raise FarmError(f"{path} is a table of configs, which has no times; `farm import` takes it as starting points")
-    return tables
+    return with_times(path, read_file(path, *arguments, **keywords))
