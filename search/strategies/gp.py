@@ -22,9 +22,9 @@ from farm.search.surrogate.prior import Prior
 _OPENING = 6  # random proposals before the process takes over, if there is no history
 _PREDICTED, _OF_A_SHAPE = 2, 40  # proposals of the model across shapes, and the trials that it gets of each source
 _COPIES = 5  # of the nearest sources' winners
-# The first trials follow the history closely. All are near the top, so their scores are taken to differ by little, and
-# a candidate gets few standard deviations of credit.
-_TRUSTING, _TRUSTING_SPREAD, _TRUSTING_HOPE = 10, 0.25, 0.35
+# The first trials follow the history closely. All are near the top, so they are taken to have the scores that it
+# expects of them, in the order of their times and spread a little. A candidate gets little credit for its uncertainty.
+_TRUSTING, _TRUSTING_SPREAD, _TRUSTING_HOPE = 10, 0.12, 0.5
 # The process holds the fastest results, the latest, and others at random, so its cost does not grow with the run.
 _FASTEST, _LATEST, _OTHERS = 120, 60, 60
 _ROOM = 48  # candidates between two fits, at most
@@ -147,10 +147,7 @@ class GpSearch(Strategy):
             pool.explore([candidate for _, candidate in self._fastest[:3]], self._draw(_RANDOM_DRAWS))
         scores = self._scores(posterior.design)
         if self._trusts:
-            posterior.grow(pool.points)
-            spread = float(pool.points.prior[posterior.design].std()) if posterior.design else 0
-            mean, deviation = posterior.belief(scores * max(spread, _TRUSTING_SPREAD))
-            return pool.best(mean + _TRUSTING_HOPE * deviation - pool.closed)
+            return self._trusted(posterior, scores)
         if self._prior.is_warm and self._fastest and self._begun % _LOCAL_TURN == 0:
             posterior.grow(pool.points)
             if near := pool.best(posterior.improvement(scores, _MARGIN, pool.closed_beyond(self._fastest[0][1]))):
@@ -161,6 +158,16 @@ class GpSearch(Strategy):
             if best is None or pool.is_whole or climb == _CLIMBS or not pool.explore([best]):
                 break
         return best
+
+    def _trusted(self, posterior: Posterior, scores: Array) -> Candidate | None:
+        pool, told = self._pool, np.flatnonzero(~np.isnan(scores))
+        posterior.grow(pool.points)
+        if len(told):
+            expected = np.sort(pool.points.prior[posterior.design][told])
+            scores = _TRUSTING_SPREAD * scores
+            scores[told[np.argsort(scores[told], kind="stable")]] += expected - expected.mean()
+        mean, deviation = posterior.belief(scores)
+        return pool.best(mean + _TRUSTING_HOPE * deviation - pool.closed)
 
     def _scores(self, design: list[int]) -> Array:
         members, scores = [self._pool.members[number] for number in design], np.full(len(design), math.nan)

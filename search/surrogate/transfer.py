@@ -18,6 +18,9 @@ _FEWEST = 8
 _SPEED_WEIGHT = 1.0
 _TAKEN_OVER = 0.5  # of what the sources show of which inputs matter
 _SHARED = 0.9  # the correlation that two sources are taken to have
+# Added to the logs of the consensus's inverse length scales and amplitude. A smoother process carries trends on into
+# the corners that no source has tried, where the optimum often lies.
+_SMOOTHER, _LARGER = -0.6, 0.7
 _CHUNK = 2048
 
 
@@ -76,6 +79,8 @@ class Transfer:
         if sources:
             # One process on all their trials sees finer detail than the mean of their own processes does.
             kernel = Covariance(np.mean([source.kernel.logs for source in sources], axis=0))
+            self.relevance = _TAKEN_OVER * kernel.relevance + (1 - _TAKEN_OVER) * encoder.relevance
+            kernel = Covariance(kernel.logs + np.array([*[_SMOOTHER] * len(kernel.relevance), _LARGER, 0, 0]))
             inputs = np.concatenate([source.inputs for source in sources])
             owner = np.repeat(range(len(sources)), [len(source.inputs) for source in sources])
             covariance = _covariance(kernel, inputs) * np.where(owner[:, None] == owner, 1, _SHARED)
@@ -84,7 +89,6 @@ class Transfer:
                 covariance, np.concatenate([source.scores for source in sources]), assume_a="pos"
             )
             self._consensus = _model(kernel, inputs, weights * (_SHARED if len(sources) > 1 else 1))
-            self.relevance = _TAKEN_OVER * kernel.relevance + (1 - _TAKEN_OVER) * encoder.relevance
 
     def __bool__(self) -> bool:
         return bool(self._models)

@@ -1,5 +1,6 @@
 """The shipped kernels are right at awkward shapes, for any config."""
 
+import json
 import random
 import re
 import shutil
@@ -104,3 +105,12 @@ def test_the_shared_convolution_on_the_emulator(tmp_path):
         measurement = rig.trial(block_size_x=48, block_size_y=4, tile_size_y=3)
     assert (measurement.status, measurement.conditions["blocks_run"]) == ("ok", 9)
     assert "of block (85,0,0): reads shared memory" in measurement.conditions["harmless_read"]  # beyond the edge
+
+
+def test_the_mixture_of_experts_gives_a_table(project):
+    pytest.importorskip("triton")
+    where = ("--device", "emulator:sm_80", "--shape", "M=19,E=2,K=24,N=8")
+    (result,) = project.json("tune", CONFIGS / "python" / "moe.toml", *where, "--trials", 1)
+    done = project.farm("export", "moe", "--table", "M", "--to", "moe.json")
+    assert json.loads((project.folder / "moe.json").read_text()) == {"19": result["config"]}
+    assert "estimates, and not measured" in done.stderr

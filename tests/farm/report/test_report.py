@@ -10,6 +10,7 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
+from farm.db import predictors
 from farm.db.database import Database
 from farm.db.location import Location
 from farm.db.run_storage import RunStorage
@@ -47,6 +48,9 @@ def fill(url):
                 finding = Finding(verdict, 4.0, ratio, "side by side", 0, {"driver": ["540", MARKUP]})
                 finding = dataclasses.replace(finding, unresolved=unresolved(finding, None, 0.05, sweep.id))
                 sweep.record(task_id, trials[3], trials[0], finding)
+            figures = {"kernel": MARKUP, "evidence": "measured", "tasks": 7, "trials": 140, "held_out": 7}
+            figures |= {"held_out_by": "shape", "loss": 0.04 / (1 + night), "nearest_loss": 0.1}
+            predictors.add(database, figures, {}, sweep.id)
             use = {MODEL.device.name: {"devices": 2, "offered_s": 100, "busy_s": 93, "trials": 161}}
             sweep.note(outcome="done", devices=use, problems=[{"spec": "s", "message": MARKUP}])
 
@@ -89,7 +93,8 @@ def test_the_page(project, farm_here, browser):
     assert texts("#failure-table tr:first-child td")[3:] == ["compile_error", "3", f"k.cu:0: error: {MARKUP}"]
     assert texts("#device-table tr:first-child td")[-1] == "93%"
     assert {text.strip() for text in texts("#importance .ytick")} == {MARKUP[:60].strip(), "B", "(transforms)"}
-    assert (len(texts("#winner-times .point")), len(texts("figure"))) == (2, 6)
+    assert (len(texts("#winner-times .point")), len(texts("figure"))) == (2, 7)
+    assert (texts("#prediction-table td:nth-child(4)"), len(texts("#losses .point"))) == (["2.0%", "4.0%"], 2)
     assert (texts("#parameters figcaption"), texts("#parameter-0 .xtick")) == ([MARKUP[:60].strip(), "B"], list("0123"))
     for _ in range(2):
         browser.find_element(By.CSS_SELECTOR, "#best-table th:nth-child(4)").click()

@@ -60,6 +60,10 @@ def test_a_winner_for_other_source_or_another_gpu_is_not_used(project):
     project.farm("tune", path := script(project, "in_place.py", sound), *EMULATOR, "--", 1000, 300)
     assert len(project.json("export", "add", "--to", "out")["winners"]) == 2
     assert python(project, path, device="emulator:sm_86", WINNERS="out").split()[-1] == "True"
+    # With predictions, Triton times nothing at a new key or on a new GPU, and a config that has gone is not used.
+    script(project, "in_place.py", sound, ("(32, 128)]", "(32, 64)]"))
+    predicted = python(project, path, 700, device="emulator:sm_86", WINNERS="out", PREDICT="1")
+    assert predicted == "700 True 32 False\n"
     script(project, "in_place.py", sound, ("tl.constexpr(2)", "tl.constexpr(2.0)"))
     assert python(project, path, WINNERS="out").split()[1::2] == ["True", "True"]
 

@@ -14,7 +14,7 @@ CONFIGS.append(triton.Config({"BLOCK": 256, "MASKED": False}, num_warps=1))
 if folder := os.environ.get("WINNERS"):
     import farm
 
-    farm.use(folder)
+    farm.use(folder, predict="PREDICT" in os.environ)
 
 
 @triton.jit
