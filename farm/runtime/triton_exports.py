@@ -18,11 +18,14 @@ _winners: dict[str, Export] = {}  # by the source, the shape and the device
 _predictors: dict[str, "ExportedPredictor"] = {}  # by the source
 
 
+def _is_transformed(files: dict[str, bytes]) -> bool:
+    return bool(ptx_key(files["kernel.ptx"]) != json.loads(files["triton.json"])["ptx_key"])
+
+
 def choice_of(autotuner: Any, config: dict[str, Any], files: dict[str, bytes], args: Any, kwargs: Any) -> Choice | None:
     """For a stored winner. None if the kernel no longer allows its config."""
     found = config_finder(autotuner, args, kwargs)(config)
-    is_transformed = ptx_key(files["kernel.ptx"]) != json.loads(files["triton.json"])["ptx_key"]
-    return found and Choice(found, files if is_transformed else None)
+    return found and Choice(found, files if _is_transformed(files) else None)
 
 
 def _choose(autotuner: Any, shape: Shape, args: Any, kwargs: Any) -> Choice | None:
@@ -50,4 +53,4 @@ def use(folder: Path, predict: bool = False) -> None:
         from farm.runtime.triton_prediction import ExportedPredictor
 
         _predictors.update({source: ExportedPredictor(its / PREDICTOR) for source, its in sources.items()})
-    add_chooser(_choose, rank=0)
+    add_chooser(_choose, rank=0, needs_a_choice=not any(_is_transformed(each.files) for _, each in exports))

@@ -89,10 +89,9 @@ def test_chosen_trials_adapt_it_to_another_gpu(predictor):
     before = loss_of(predictor, "large", 60)
     for seed in range(4):
         for subject, candidate in next_trials(predictor, offers, 20, seed=seed):
-            assert candidate not in own.setdefault(key := tuple(subject.shape.items()), [])
-            own[key].append(candidate)
+            own.setdefault(tuple(subject.shape.items()), []).append(candidate)
         predictor = Predictor([*KNOWN, *(log_at(dict(key), "large", 60, its) for key, its in own.items())])
-    assert sum(map(len, own.values())) == 80
+    assert sum(len(set(its)) for its in own.values()) == 80
     assert loss_of(predictor, "large", 60) < 0.5 * before
 
 

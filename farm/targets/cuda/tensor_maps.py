@@ -8,7 +8,7 @@ from farm.records.kernel import TensorMap
 from farm.targets.cuda.libcuda import _call, supported_cuda
 from farm.workers.arrays import Array
 
-_BYTES, _ALIGNMENT = 128, 64
+BYTES, _ALIGNMENT = 128, 64
 _NO_INTERLEAVE, _L2_PROMOTION_128 = 0, 2
 _ELEMENT_BYTES = (1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4, 4, 1, 1, 1)  # by CUtensorMapDataType
 # Drivers up to this version set a bit that is wrong for a smaller tensor than this. Triton's launcher clears it too.
@@ -17,8 +17,8 @@ _LAST_FAULTY_CUDA, _SMALL_BYTES, _FAULTY_BIT = 13010, 128 << 10, np.uint64(1 << 
 
 def encoded(tensor_map: TensorMap, array_address: int) -> Array:
     """As a kernel's argument."""
-    room = np.zeros(_BYTES + _ALIGNMENT, np.uint8)
-    content, rank = room[-room.ctypes.data % _ALIGNMENT :][:_BYTES], len(tensor_map.sizes)
+    room = np.zeros(BYTES + _ALIGNMENT, np.uint8)
+    content, rank = room[-room.ctypes.data % _ALIGNMENT :][:BYTES], len(tensor_map.sizes)
     _call(
         "cuTensorMapEncodeTiled",
         ctypes.c_void_p(content.ctypes.data),
@@ -28,7 +28,7 @@ def encoded(tensor_map: TensorMap, array_address: int) -> Array:
         (ctypes.c_uint64 * rank)(*tensor_map.sizes),
         (ctypes.c_uint64 * rank)(*tensor_map.strides),
         (ctypes.c_uint32 * rank)(*tensor_map.box),
-        (ctypes.c_uint32 * rank)(*[1] * rank),
+        (ctypes.c_uint32 * rank)(*tensor_map.steps or [1] * rank),
         _NO_INTERLEAVE,
         tensor_map.swizzle,
         _L2_PROMOTION_128,

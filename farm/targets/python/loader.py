@@ -4,31 +4,26 @@ import contextlib
 import importlib
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, cast
 
 from farm.records.errors import FarmError
 from farm.records.export import Export
 from farm.records.kernel import Arg
 from farm.records.measurement import CandidateError
-from farm.targets.binding import bind, require_layout, returned, shape_of
+from farm.targets import binding
+from farm.targets.binding import Call
 from farm.targets.cuda.libcuda import driver
-from farm.targets.loader import Loader
-from farm.targets.python import TARGET
-from farm.targets.python.arrays import Arrays, address_of, arrays_of, dtype_name, is_array, to_host
+from farm.targets.loader import Allocator, Loader
+from farm.targets.plan import Plan, Planner
+from farm.targets.python import TARGET, ArrayKind
+from farm.targets.python.arrays import Arrays, arrays_of, to_host
 from farm.targets.python.calling import Bound, scalar_value
 from farm.targets.python.function import DESCRIPTION, Description, imported, unpacked
 from farm.workers import host_cpu
 from farm.workers.arrays import filled, is_tensor, shaped
 
-
-def _gpu_of(value: Any) -> int | None:
-    if is_tensor(value):
-        return int(value.device.index) if value.is_cuda else None
-    return driver().device_of(address_of(value)) if hasattr(value, "__cuda_array_interface__") else None
+Values = dict[str, Any]  # by an arg's name
 
 
 def _is_for_gpus(export: Export) -> bool:
@@ -39,6 +34,17 @@ def _gpus() -> int:
     with contextlib.suppress(FarmError):
         return driver().device_count()
     return 0
+
+
+def _handed_over(call: Call, arg: Arg, result: Any, values: list[Any]) -> Any:
+    """In `out`, or else as a tensor for tensors and as a NumPy array for NumPy arrays."""
+    if out := call.outs.get(arg.name):
+        if result is not values[out.slot]:
+            arrays_of(cast("ArrayKind", out.layout.kind), out.layout.gpu).assign(values[out.slot], result)
+        return values[out.slot]
+    if (tensor := call.tensor) and not is_tensor(result):
+        return arrays_of("torch", tensor.layout.gpu).copy(arg, result)
+    return to_host(result) if all(given.layout.kind == "numpy" for _, given in call.arrays) else result
 
 
 class FunctionLoader(Loader):
@@ -55,41 +61,60 @@ class FunctionLoader(Loader):
         except ImportError as error:
             raise FarmError(f"{export.name} cannot run here: {error}") from None
         self._bound = Bound(function, description.config, export.args)
-        self.config = description.config
 
-    def __call__(self, *given: Any) -> Any:
-        export, bound = self._export, self._bound
-        is_whole = len(given) == len(bound.passed) and any(not arg.is_input for arg in bound.passed)
-        whole = {arg.name: each for arg, each in zip(bound.passed, given, strict=True)} if is_whole else {}
-        given_values = whole | bind(
-            export, [whole[arg.name] for arg in export.args if arg.is_input] if whole else given
-        )
-        arrays = self._arrays(given)
-        with self._on(arrays.gpu):
-            values = {arg.name: self._value(arg, given_values.get(arg.name), arrays, is_whole) for arg in bound.passed}
-            outcome = bound.function(*(values[arg.name] for arg in bound.passed), **bound.config)
-            try:
-                results = bound.results(outcome, values)
-            except CandidateError as error:
-                raise FarmError(f"{export.name}: {error}") from None
-            for arg, array in results.items():
-                if arg in bound.passed:
-                    arrays.assign(values[arg.name], array)
-                elif arrays.owns(array) and tuple(array.shape) == arg.shape:
-                    values[arg.name] = array
-                else:
-                    values[arg.name] = arrays.copy(arg, array)
-        outputs = [values[arg.name] for arg in bound.outputs]
-        is_from_numpy = not any(is_array(each) and not isinstance(each, np.ndarray) for each in given)
-        return returned(list(map(to_host, outputs)) if is_from_numpy else outputs)
+    def plan(self, call: Call, allocator: Allocator | None) -> Plan:
+        export, passed = call.export, {arg.name for arg in self._bound.passed}
+        if export != self._export:
+            return type(self)(export).plan(call, allocator)
+        is_whole = any(not arg.is_input and arg.name in call.inputs for arg in export.args)
+        if is_whole and call.inputs.keys() != passed:
+            binding.parameters(export, len(call.inputs))  # raises, since they are not the inputs either
+        gpu = next((given.layout.gpu for _, given in call.arrays if given.layout.gpu is not None), None)
+        for name, given in call.outs.items():
+            if given.layout.gpu != gpu:
+                raise ValueError(f"{name} in out= lies on {given.layout.place}, but another array on GPU {gpu}")
+        on_gpu = None if self._kind == "numpy" else 0 if gpu is None and self._needs_a_gpu(call) else gpu
+        arrays, planner = arrays_of(self._kind, on_gpu), Planner(call)
+        planner.guard(call.outs)
+        slots = {arg.name: planner.slot() for arg in self._bound.outputs}
 
-    def _arrays(self, given: Sequence[Any]) -> Arrays:
-        if self._kind == "numpy":
-            return arrays_of("numpy", None)
-        gpu = next((each for each in map(_gpu_of, given) if each is not None), None)
-        return arrays_of(self._kind, 0 if gpu is None and self._needs_a_gpu(given) else gpu)
+        def run(values: list[Any], words: list[Any]) -> None:
+            inputs, outs = ({name: values[each.slot] for name, each in its.items()} for its in (call.inputs, call.outs))
+            with self._on(arrays.gpu):
+                results = self._results(inputs, outs, arrays, is_whole)
+                for arg in self._bound.outputs:
+                    values[slots[arg.name]] = _handed_over(call, arg, results[arg.name], values)
 
-    def _needs_a_gpu(self, given: Sequence[Any]) -> bool:
+        planner.steps.append(run)
+        return planner.plan(slots)
+
+    def _results(self, inputs: Values, outs: Values, arrays: Arrays, is_whole: bool) -> Values:
+        bound, values = self._bound, {}
+        for arg in bound.passed:
+            value, out = inputs.get(arg.name, arg.value), outs.get(arg.name)
+            if out is None:
+                values[arg.name] = self._value(arg, value, arrays, is_whole)
+            elif arrays.owns(out) and arrays.is_plain(out):
+                if arg.is_input:
+                    arrays.assign(out, value)
+                values[arg.name] = self._value(arg, out, arrays, is_whole=True)
+            else:
+                values[arg.name] = arrays.copy(arg, value) if arg.is_input else self._value(arg, None, arrays, False)
+        outcome = bound.function(*values.values(), **bound.config)
+        try:
+            results = bound.results(outcome, values)
+        except CandidateError as error:
+            raise FarmError(f"{self._export.name}: {error}") from None
+        for arg, array in results.items():
+            if arg in bound.passed:
+                arrays.assign(values[arg.name], array)
+            elif arrays.owns(array) and tuple(array.shape) == arg.shape:
+                values[arg.name] = array
+            else:
+                values[arg.name] = arrays.copy(arg, array)
+        return values
+
+    def _needs_a_gpu(self, call: Call) -> bool:
         return _is_for_gpus(self._export)
 
     def _on(self, gpu: int | None) -> contextlib.AbstractContextManager[Any]:
@@ -107,8 +132,6 @@ class FunctionLoader(Loader):
             return scalar_value(arg, value)
         if value is None:
             return arrays.new(arg) if arg.fill is None else arrays.copy(arg, shaped(arg, filled(arg)))
-        value = value if is_array(value) else np.asarray(value)
-        require_layout(arg, dtype_name(value), shape_of(value))
         if arg.role == "in":
             return arrays.contiguous(arg, value)
         if arrays.owns(value) and arrays.is_plain(value) and (is_whole or arrays.gpu is not None):
@@ -121,24 +144,17 @@ class FunctionLoader(Loader):
         return arrays.copy(arg, value)
 
     @staticmethod
-    def inputs_among(export: Export, given: Sequence[Any]) -> Sequence[Any]:
-        for passed in (export.args, [arg for arg in export.args if arg.role != "out"]):
-            if len(given) == len(passed):
-                return [each for arg, each in zip(passed, given, strict=True) if arg.is_input]
-        return given
+    def parameters(export: Export, count: int) -> list[Arg]:
+        own = (list(export.args), [arg for arg in export.args if arg.role != "out"])
+        return next((passed for passed in own if len(passed) == count), None) or binding.parameters(export, count)
 
     @staticmethod
-    def device_of(inputs: Sequence[Any]) -> int:
-        """-1 for the host."""
-        return next((each for each in map(_gpu_of, inputs) if each is not None), -1)
+    def device_names(gpu: int | None) -> list[str]:
+        gpus = [driver().device_name(gpu or 0)] if _gpus() else []
+        return [host_cpu.describe().name, *gpus] if gpu is None else gpus
 
     @staticmethod
-    def device_names(device: int) -> list[str]:
-        gpus = [driver().device_name(max(device, 0))] if _gpus() else []
-        return gpus if device >= 0 else [host_cpu.describe().name, *gpus]
-
-    @staticmethod
-    def can_run(export: Export, device: int) -> bool:
+    def can_run(export: Export, gpu: int | None) -> bool:
         return not _is_for_gpus(export) or bool(_gpus())
 
     @staticmethod
@@ -151,8 +167,8 @@ class _EmulatedLoader(FunctionLoader):
         importlib.import_module(str(TARGET.emulator_module)).activate(export.assumes["arch"])
         super().__init__(export)
 
-    def _needs_a_gpu(self, given: Sequence[Any]) -> bool:
-        return not any(map(is_tensor, given))  # the emulator takes the host's tensors as they are
+    def _needs_a_gpu(self, call: Call) -> bool:
+        return call.tensor is None  # the emulator takes the host's tensors as they are
 
 
 LOADER = FunctionLoader

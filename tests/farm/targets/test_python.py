@@ -129,6 +129,7 @@ def twice(y, x, *, PAUSE):
     assert project.farm("-c", program, program=[sys.executable]).stdout == "2.0 3\n"
     loaded, y = farm.load(project.folder / "out"), np.zeros_like(X)
     assert loaded(y, X) is y
+    assert loaded(-X, out=(z := np.zeros_like(X))) is z and np.array_equal(z, -2 * X)
     assert np.array_equal(y, 2 * X) and np.array_equal(loaded(X[::-1]), 2 * X[::-1])
     with pytest.raises(ValueError, match="was not tuned for"):
         loaded(X[:5])
