@@ -18,7 +18,7 @@ from sqlalchemy import (
     Text,
 )
 
-FORMAT_VERSION = "5"  # the newest migration
+FORMAT_VERSION = "6"  # the newest migration
 VERSION_TABLE = "farm_format"
 IMPORTED = "imported"  # the version, and the kind of device, of a task that was read from a file
 

@@ -13,6 +13,7 @@ from farm.runtime.sizing import parsed
 from farm.spec.ranges import ShapeRange
 
 _MOST_TILES, _MOST_CORNERS, _LARGEST_PRIME = 16, 8, 2**31 - 1
+_UNSEEN_TILES = (32, 256)  # they stand for any power of two that the source itself fixes
 
 
 def _first_prime(numbers: Iterable[int]) -> list[int]:
@@ -27,7 +28,7 @@ def written_tiles(config: Config, sizing: Sizing, build: Build) -> list[int]:
     numbers += [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, int)]
     sizes = sorted(each for each in numbers if type(each) is int and each > 1)
     products = sorted(a * b for a, b in itertools.combinations(sizes, 2))
-    return list(dict.fromkeys([*sizes, *products]))[: max(_MOST_TILES, len(set(sizes)))]
+    return [*list(dict.fromkeys([*sizes, *products]))[: max(_MOST_TILES, len(set(sizes)))], *_UNSEEN_TILES]
 
 
 def edge_sizes(low: int, high: int, tiles: Collection[int]) -> list[int]:

@@ -146,7 +146,9 @@ def test_launches_structs_and_workspaces_follow_the_shape(project, farm_here):
     spec = split_k_spec(project, params={"SPLIT": [4], "FAULT": [0]}, **keys)
     farm_here("tune", spec, "--device", "emulator:sm_86")
     farm_here("export", "twice", "--to", "out")
-    assert project.farm("-c", GPU_CALLS, program=[sys.executable], env=standin.environment()).stdout == "True True\n" * 3
+    assert (
+        project.farm("-c", GPU_CALLS, program=[sys.executable], env=standin.environment()).stdout == "True True\n" * 3
+    )
 
 
 @pytest.mark.parametrize(("target", "options"), [("c", {}), ("cuda", {"device": "emulator:sm_86"})])

@@ -1,10 +1,10 @@
-"""Format 5: the trees that serve ranges of shapes."""
+"""Format 6: the trees that serve ranges of shapes."""
 
 import sqlalchemy as sa
 from alembic import op
 
-revision = "5"
-down_revision = "4"
+revision = "6"
+down_revision = "5"
 
 
 def upgrade() -> None:
