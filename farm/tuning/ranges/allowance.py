@@ -10,7 +10,7 @@ from farm.tuning.options import SearchOptions
 _SEARCH_SHARE, _VISITS_SHARE, _COMPARING_SHARE = 0.5, 0.2, 0.1  # of the time. The rest goes on the checks
 _SEARCH_SHARE_OF_TRIALS = 0.8
 _USUAL_S, _USUAL_TRIALS = 10.0, 12  # of one search
-_LEAST_S, _VISIT_TRIALS = 0.3, 3
+_LEAST_S, _VISIT_TRIALS = 2.0, 3  # a shorter search might get no further than the default
 _FEWEST_SEARCHES, _SEARCHES_PER_VARIABLE, _VISITS_PER_VARIABLE = 3, 6, 12
 _LEAST_COMPARING_MS, _MOST_COMPARING_MS = 200.0, 3000.0
 
@@ -50,10 +50,10 @@ class Allowance:
     def share(self, at_once: int) -> SearchOptions:
         """For each of so many shapes, which are measured side by side."""
         search, room = self._search, (self._most_trials - self._trials) / at_once
-        if not self.is_searching:
-            return dataclasses.replace(search, time_s=None, trials=int(min(_VISIT_TRIALS, room)))
         shapes = max(self.searches - self._shapes, at_once)
-        time_s = search.time_s and max((self._search_end - time.monotonic()) / shapes, _LEAST_S)
+        time_s = search.time_s and (self._search_end - time.monotonic()) / shapes
+        if not self.is_searching or (time_s is not None and time_s < _LEAST_S):
+            return dataclasses.replace(search, time_s=None, trials=int(min(_VISIT_TRIALS, room)))
         trials = min(max((self._search_trials - self._trials) / shapes, _VISIT_TRIALS), room)
         return dataclasses.replace(search, time_s=time_s, trials=search.trials and int(trials))
 
