@@ -14,7 +14,7 @@ Array = npt.NDArray[np.float64]
 Rows = npt.NDArray[np.intp]
 
 MOST_BINARIES = 8  # unless it takes more to serve every shape
-_WORTH_A_BINARY, _WORTH_A_LEAF = 0.001, 0.0005  # in mean log time
+_WORTH_A_BINARY, _WORTH_A_LEAF = 0.001, 0.001  # in mean log time
 _UNSERVED = 1000.0  # the loss of a shape that no candidate takes
 _DEEPEST, _MOST_CUTS = 6, 48
 
@@ -26,6 +26,7 @@ class Losses:
     shapes: Sequence[Sizes]
     values: Array
     weights: Array  # of the shapes; they add up to 1
+    measured: int  # so many of the first shapes. Each leaf has one, so that none rests on predictions alone
 
 
 def _portfolio(losses: Losses) -> list[int]:
@@ -57,7 +58,7 @@ class _Grower:
         self._runs = np.isfinite(own)
         self._excess = np.where(self._runs, own - own.min(1, keepdims=True, initial=math.inf), 0)
         self._sizes = {name: np.array([each[name] for each in losses.shapes])[kept] for name in losses.shapes[0]}
-        self.rows = np.arange(len(own))
+        self._is_measured, self.rows = np.flatnonzero(kept) < losses.measured, np.arange(len(own))
 
     def leaf(self, rows: Rows) -> tuple[float, Leaf]:
         """Its loss, and its candidates: each is the best at the shapes that it takes and the earlier ones do not."""
@@ -72,8 +73,8 @@ class _Grower:
 
     def grown(self, rows: Rows, depth: int = 0) -> tuple[float, Node]:
         """It splits while anything is lost, since a poor split may lead to a good one, and then prunes."""
-        loss, leaf = self.leaf(rows)
-        cuts = [(name, cut) for name, sizes in self._sizes.items() for cut in _cuts(sizes[rows])]
+        (loss, leaf), measured = self.leaf(rows), rows[self._is_measured[rows]]
+        cuts = [(name, cut) for name, sizes in self._sizes.items() for cut in _cuts(sizes[rows], sizes[measured])]
         if loss < _WORTH_A_LEAF or depth == _DEEPEST or not cuts:
             return loss, leaf
 
@@ -91,9 +92,10 @@ class _Grower:
         return (split, Split(name, cut, then, otherwise)) if split < loss else (loss, leaf)
 
 
-def _cuts(sizes: npt.NDArray[np.int64]) -> list[int]:
-    """Halfway between neighbours, in ratios."""
-    values: list[int] = np.unique(sizes).tolist()
+def _cuts(sizes: npt.NDArray[np.int64], measured: npt.NDArray[np.int64]) -> list[int]:
+    """Halfway between neighbours, in ratios, with a measured size on either side."""
+    between = sizes[(sizes >= measured.min()) & (sizes <= measured.max())] if len(measured) else measured
+    values: list[int] = np.unique(between).tolist()
     cuts = [max(low, math.isqrt(low * high)) for low, high in itertools.pairwise(values)]
     return cuts[:: -(-len(cuts) // _MOST_CUTS) or 1]
 

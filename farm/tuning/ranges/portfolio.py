@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from farm.records import decision_tree
 from farm.records.candidate import Candidate
@@ -124,18 +126,10 @@ class Portfolio:
         others = [*self.grid, *(sizes for each in sizings for sizes in each.only or ())]
         shapes = [*measured, *(each for at, each in enumerate(others) if each not in (*measured, *others[:at]))]
         runs = np.array([[takes(sizing, sizes) for sizing in sizings] for sizes in shapes])
-        relative = self.predictor(samples).relative([(self._subject(sizes), pool) for sizes in shapes])
-        values = np.where(runs, np.log(np.array(relative)), math.inf)
-        values = np.minimum(
-            values - np.where(runs.any(1), values.min(1), 0)[:, None], np.where(runs, _SLOWEST, math.inf)
-        )
-        for row, sample in enumerate(samples):
-            for column in np.flatnonzero(runs[row]):
-                loss = math.inf if sample.has_failed(pool[column]) else sample.loss(pool[column])
-                values[row, column] = values[row, column] + _UNTIMED if loss is None else loss
+        values = self._losses(samples, shapes, pool, runs)
         weights = np.full(len(shapes), (1 - _SHARE_OF_MEASURED) / max(len(shapes) - len(samples), len(samples)))
         weights[: len(samples)] = _SHARE_OF_MEASURED / len(samples)
-        root = fit_tree(Losses(shapes, values, weights / weights.sum()))
+        root = fit_tree(Losses(shapes, values, weights / weights.sum(), len(samples)))
         used = list(dict.fromkeys(each for leaf, _ in decision_tree.leaves(root, self.shapes.box) for each in leaf))
         root = decision_tree.renumbered(root, {column: at for at, column in enumerate(used)})
         return Choice(_with_fallbacks(root, self.shapes.box, [sizings[at] for at in used]), [pool[at] for at in used])
@@ -144,8 +138,41 @@ class Portfolio:
         leaf = (choice.candidates[number] for number in decision_tree.leaf_at(choice.root, sizes))
         return next((each for each in leaf if takes(self.sizing(each), sizes)), None)
 
+    def _losses(
+        self, samples: Sequence[Sample], shapes: Sequence[Sizes], pool: Sequence[Candidate], runs: NDArray[np.bool_]
+    ) -> NDArray[np.float64]:
+        """The samples' shapes come first. At the others, a prediction is kept within what those around it show.
+
+        From a few noisy shapes a model may well make up a config that is fast between two at which it is slow.
+        """
+        predictor, values = self.predictor(samples), np.full(runs.shape, math.inf)
+        predicted = np.log(np.array(predictor.relative([(self._subject(sizes), pool) for sizes in shapes])))
+        predicted = np.minimum(predicted - np.where(runs, predicted, _SLOWEST).min(1, keepdims=True), _SLOWEST)
+        for row, sample in enumerate(samples):
+            deviation = predictor.predict(sample.record.subject, pool).deviation
+            for column in np.flatnonzero(runs[row]):
+                loss = math.inf if sample.has_failed(pool[column]) else sample.loss(pool[column])
+                values[row, column] = predicted[row, column] + deviation[column] + _UNTIMED if loss is None else loss
+        for row in range(len(samples), len(shapes)):
+            around = values[_around(shapes[row], shapes[: len(samples)])]
+            least, most = around.min(0), np.where(np.isfinite(around), around, -math.inf).max(0)
+            held = np.where(np.isfinite(least), np.minimum(np.maximum(predicted[row], least), most), predicted[row])
+            values[row] = np.where(runs[row], held, math.inf)
+        return values
+
     def _subject(self, sizes: Sizes) -> Subject:
         return dataclasses.replace(self.samples[0].record.subject, shape=self.shapes.shape(sizes))
+
+
+def _around(sizes: Sizes, measured: Sequence[Sizes]) -> list[int]:
+    """The nearest on each side along each variable."""
+    nearest = sorted(range(len(measured)), key=lambda at: distance(sizes, measured[at]))
+    sides = (
+        (at for at in nearest if sign * (measured[at][name] - size) >= 0)
+        for name, size in sizes.items()
+        for sign in (1, -1)
+    )
+    return [at for side in sides for at in itertools.islice(side, 1)]
 
 
 def _with_fallbacks(node: Node, box: Box, sizings: Sequence[Sizing]) -> Node:

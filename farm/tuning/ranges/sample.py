@@ -1,6 +1,7 @@
 """One measured shape of a range."""
 
 import math
+import statistics
 from collections.abc import Iterable
 
 from farm.db.run_storage import RunStorage
@@ -16,6 +17,7 @@ from farm.tuning.promotion import Promotion
 from farm.tuning.task import TuningTask
 
 _FEWEST_SAMPLES, _MOST_SAMPLES, _PRECISION = 3, 30, 0.005
+_ANCHORS = 2  # the best so far, which are timed again to put new timings on the same scale
 _FINALISTS = 2  # of a brief race. All that were close have just been timed side by side
 
 
@@ -80,13 +82,14 @@ class Sample(TuningTask):
         allowed = (each for each in dict.fromkeys(candidates) if each.config in self.space)
         if not (new := [each for each in allowed if each not in self.costs and not self.has_failed(each)]):
             return False
-        known = sorted(filter(self.is_sound, self.costs), key=self.costs.__getitem__)[:1]
+        known = sorted(filter(self.is_sound, self.costs), key=self.costs.__getitem__)[:_ANCHORS]
         best_ms = self.history.leader.measurement.time_ms if self.history.leader else None
         plan = SamplingPlan(_FEWEST_SAMPLES, _MOST_SAMPLES, budget_ms / len(new), _PRECISION, best_ms and 1.3 * best_ms)
         trials, _ = await self.tuner.confirmation.time([*known, *new], plan)
         costs = {trial.candidate: trial.measurement.cost for trial in trials if trial.measurement.cost}
-        scale = self.costs[known[0]] / costs[known[0]] if known and known[0] in costs else 1
-        self.costs |= {each: cost * scale for each, cost in costs.items()}
+        scale = statistics.geometric_mean([self.costs[each] / costs[each] for each in known if each in costs] or [1])
+        scaled = {each: cost * scale for each, cost in costs.items()}
+        self.costs |= {each: math.sqrt(cost * self.costs.get(each, cost)) for each, cost in scaled.items()}
         return True
 
     async def confirm(self, brief_ms: float | None) -> None:
