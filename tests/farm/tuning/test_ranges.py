@@ -60,7 +60,7 @@ def test_the_farm_chooses_shapes_and_the_export_serves_the_whole_range(project, 
     exported = Exported(project.folder / "out")
     assert all(map(exported.serves, [*range(1, 140), 1499, 1501, 4999, 5000]))
     assert not any(map(exported.serves, [0, 5001]))
-    assert [exported.first_choice(size)["config"]["WAY"] for size in (2, 100, 4500)] == [0, 1, 2]
+    assert [exported.first_choice(size)["config"]["WAY"] for size in (2, 100, 4999)] == [0, 1, 2]
     checked = [{each["N"] for each in winner["checked_at"]} for winner in map(exported.first_choice, (1, 5000))]
     assert checked[0] >= {1, 2}
     assert checked[1] >= {4999, 5000}
