@@ -1,5 +1,6 @@
 """Reads vLLM's and SGLang's tables of configs: `{"1": {config}, "2": ...}`, under a name that has the rest."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -23,6 +24,9 @@ def is_table(head: Mapping[str, Any]) -> bool:
 def _config(entry: Any) -> Config:
     if not isinstance(entry, dict) or not entry:
         raise EntryError("it is not an object of parameters")
+    for name, value in entry.items():
+        if value is None or (isinstance(value, float) and not math.isfinite(value)):
+            raise EntryError(f"{name[:40]!r} has no value")
     return {name: typed(value) for name, value in pairs_of(entry)}
 
 
@@ -51,6 +55,10 @@ def read_table(document: Document, stem: str) -> ConfigTable:
             configs[int(key)] = _config(entry)
         except EntryError as error:
             raise FarmError(f"{path}: cannot read the config {key[:40]!r}: {error}") from None
+    numeric = {name for config in configs.values() for name, value in config.items() if not isinstance(value, str)}
+    for size, config in configs.items():
+        if name := next((name for name in config if name in numeric and isinstance(config[name], str)), None):
+            raise FarmError(f"{path}: cannot read the config '{size}': {name} is a number at other sizes, but not here")
     shape = _said_by(stem)
     device = str(shape.pop("device_name", "")).replace("_", " ")
     return ConfigTable("", check_name(f"{path}: the device's name", device or None) or "", configs, None, shape)

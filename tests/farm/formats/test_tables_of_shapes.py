@@ -66,7 +66,7 @@ def test_a_file_of_shapes_is_one_import_and_gives_a_table(project, farm_here, st
     for text in ((project.folder / "t.json").read_text().replace("16", "17"), json.dumps(expected, indent=4) + "\n"):
         assert "--force" in run("export", "k", "--table", "M", "--to", project.write("t.json", text), status=2)
 
-    assert "it has E, N, M" in run("export", "k", "--table", "dtype", "--to", "u.json", status=2)
+    assert "it has M, E, N" in run("export", "k", "--table", "dtype", "--to", "u.json", status=2)
     run(*arguments[:-1], "E=8,N=5")
     assert "choose with --shape" in run("export", "k", "--table", "M", "--to", "u.json", status=2)
     run(*arguments, "--device", "other")
@@ -90,6 +90,8 @@ def test_a_table_of_configs_is_described_by_its_name(project):
         ('{"1": {"A": 1}, "2": {"A": ', "is cut off"),
         ('{"1": {"A": 1}, "1": {"A": 2}}', "that size twice"),
         ('{"1": {"A": 1}, "two": {"A": 2}}', "'two': its key is not a size"),
+        ('{"1": {"A": null}}', "'A' has no value"),
+        ('{"1": {"A": 1}, "2": {"A": "n/a"}}', "'2': A is a number at other sizes"),
         ('{"1": [16, 32]}', "not an object of parameters"),
     ],
 )
