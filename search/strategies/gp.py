@@ -3,6 +3,7 @@
 import bisect
 import functools
 import math
+import statistics
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,6 +26,7 @@ _COPIES = 5  # of the nearest sources' winners
 # The first trials follow the history closely. All are near the top, so they are taken to have the scores that it
 # expects of them, in the order of their times and spread a little. A candidate gets little credit for its uncertainty.
 _TRUSTING, _TRUSTING_SPREAD, _TRUSTING_HOPE = 10, 0.12, 0.5
+_PROBES = 2  # random candidates in a row that must beat most of those trials for the history to be given up
 # The process holds the fastest results, the latest, and others at random, so its cost does not grow with the run.
 _FASTEST, _LATEST, _OTHERS = 120, 60, 60
 _ROOM = 48  # candidates between two fits, at most
@@ -50,6 +52,8 @@ class GpSearch(Strategy):
         self._posterior: Posterior | None = None
         self._kernel: process.Covariance | None = None
         self._next_fit = 0.0
+        self._followed: list[Candidate] = []  # what was proposed on the history's word
+        self._probes: list[Candidate] = []
 
     @functools.cached_property
     def _history(self) -> Sequence[Log]:
@@ -91,8 +95,9 @@ class GpSearch(Strategy):
 
     def propose(self) -> Candidate | None:
         with process.one_thread():
-            candidate = self._open() or self._choose()
+            candidate = self._probe() or self._open() or self._choose()
         if candidate is not None:
+            self._followed += [candidate] * self._trusts
             self.expect(candidate)
         return candidate
 
@@ -122,6 +127,24 @@ class GpSearch(Strategy):
             if self.setting.joint
             else candidate
         )
+
+    def _probe(self) -> Candidate | None:
+        """Trials that all follow the history cannot show that it misleads. A random candidate that beats them does."""
+        if self._trusts or not self._followed or any(probe in self._waiting for probe in self._probes):
+            return None
+        times = {each.values: time_ms or math.inf for each, time_ms in self._times.items()}
+        usual = statistics.median([times[each.values] for each in self._followed if each.values in times] or [0])
+        if any(times.get(probe.values, math.inf) >= usual for probe in self._probes):
+            self._followed = []
+        elif len(self._probes) < _PROBES:
+            self._probes += (drawn := self._draw(1))
+            return next(iter(drawn), None)
+        else:
+            self._followed, self._history, self._predicted = [], [], []
+            self._posterior = self._kernel = None
+            for name in ("_prior", "_pool"):
+                vars(self).pop(name, None)
+        return None
 
     def _open(self) -> Candidate | None:
         """What the history favours, or else random candidates, until there is something to learn from."""

@@ -88,6 +88,9 @@ def test_a_space_with_a_reference_needs_no_command(project):
     }
     trials = project.json("trials")
     assert (python(project, path), project.json("trials")) == ("True\n", trials)
+    # At this key the constraint leaves one config that is right, and it is predicted without a trial.
+    project.farm("export", "transposed", "--to", "out")
+    assert (python(project, path, "out", 64), project.json("trials")) == ("True\n", trials)
 
 
 def test_a_default_that_drops_the_remainder_is_contradicted(project):

@@ -1,5 +1,7 @@
 """A kernel under `farm.autotune`, whose first config is wrong."""
 
+import sys
+
 import torch
 import triton
 import triton.language as tl
@@ -20,6 +22,10 @@ def transposed(y, x, n, GAIN: tl.constexpr, BLOCK: tl.constexpr):
     tl.store(y + at % 8 * (n // 8) + at // 8, GAIN * tl.load(x + at))
 
 
-x, y = torch.rand(32, 8, dtype=torch.float16), torch.empty(8, 32, dtype=torch.float16)
-transposed[lambda meta: (triton.cdiv(256, meta["BLOCK"]),)](y, x, 256)
+n = 256
+if sys.argv[1:]:
+    farm.use(sys.argv[1], predict=True)
+    n = int(sys.argv[2])
+x, y = torch.rand(n // 8, 8, dtype=torch.float16), torch.empty(8, n // 8, dtype=torch.float16)
+transposed[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](y, x, n)
 print(torch.equal(y, 2 * x.T))
