@@ -150,7 +150,7 @@ class Portfolio:
         predicted = np.minimum(predicted - np.where(runs, predicted, _SLOWEST).min(1, keepdims=True), _SLOWEST)
         for row, sample in enumerate(samples):
             deviation = predictor.predict(sample.record.subject, pool).deviation
-            for column in np.flatnonzero(runs[row]):
+            for column in np.flatnonzero(runs[row]).tolist():
                 loss = math.inf if sample.has_failed(pool[column]) else sample.loss(pool[column])
                 values[row, column] = predicted[row, column] + deviation[column] + _UNTIMED if loss is None else loss
         for row in range(len(samples), len(shapes)):
