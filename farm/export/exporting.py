@@ -20,6 +20,7 @@ from farm.records.export import (
     BUNDLE_VERSION,
     FORMAT_VERSION,
     MANIFEST,
+    PREDICTOR,
     SINGLE_VERSION,
     Export,
     export_of,
@@ -171,9 +172,10 @@ def stored_export(location: Location, result: Mapping[str, Any], note: Callable[
     """The winner of the task that a `Result` is of, or all that serves its range, as `farm export` would write it."""
     if missing := [key for key in ("kernel", "shape", "device", "version", "evidence") if key not in result]:
         raise FarmError(f"this is not a result of `farm.tune` or `farm.best`: it has no {missing[0]!r}")
-    if result["evidence"] == "imported":
+    if result["evidence"] in ("imported", "predicted"):
         raise FarmError(
-            f"this result of {result['kernel']} is imported, and has a config but no binary; tune the kernel"
+            f"this result of {result['kernel']} is {result['evidence']}, and has a config but no binary; "
+            "tune the kernel"
         )
     question = answers.Question(*(result[key] for key in ("kernel", "shape", "device", "version")))
     with Database(location, writable=False) as database:
@@ -205,7 +207,17 @@ def _of_winners(
     for row, _ in winners:
         if weakness := weak_checks(result_of(row)):
             note(f"note: the winner{' at ' * bool(row['shape'])}{assignments(row['shape'])} was checked on {weakness}")
-    return _bundle(winners, note) if winners[1:] else _single(*winners[0])
+    manifest, files = _bundle(winners, note) if winners[1:] else _single(*winners[0])
+    beside = _predictor(database, rows)
+    return manifest | {"files": sorted([*manifest["files"], *beside])}, files | beside
+
+
+def _predictor(database: Database, rows: Sequence[Row]) -> dict[str, bytes]:
+    if rows[0]["target"] != "triton":
+        return {}
+    from farm.export.predictor import predictor_file
+
+    return {PREDICTOR: predictor_file(database, rows)}
 
 
 def export(

@@ -18,9 +18,9 @@ from farm.records.task import Task
 from farm.runtime import sizing
 from farm.search.bounds import must_hold
 from farm.search.expression import Expression, ExpressionError
+from farm.search.function_constraint import FunctionConstraint
 from farm.search.solver import holds, interval_of
 from farm.search.space import EmptySpaceError, Space
-from farm.spec.constraints import FunctionConstraint
 from farm.spec.kernel import Kernel
 from farm.spec.sizing import sizing_of
 from farm.text.formatting import size_text
@@ -171,6 +171,7 @@ class Problem:
         spec = self.kernel.spec
         record = spec.model_dump(exclude_none=True)
         record["constraints"] = [each for each in spec.constraints if isinstance(each, str)]
+        record |= {"has_function_constraints": True} if any(map(callable, spec.constraints)) else {}
         flops, nbytes = self._amounts.get("flops"), self._amounts.get("bytes")
         return Task(spec.name, self.kernel.version, spec.target, self.shape, device_type, record, flops, nbytes)
 
@@ -220,7 +221,8 @@ class Problem:
             return build
         sizes = self.kernel.range_at(self.shape).sizes(self.shape)
         build = sizing.fitted(build, self.sizing(config, device_type, build), sizes)
-        return dataclasses.replace(build, code=code_digest(build.code, build.launches, build.args))
+        args = self._args(config)  # which have their ranges too
+        return dataclasses.replace(build, args=args, code=code_digest(build.code, build.launches, args))
 
     def _generic(self, job: BuildJob, names: Config, device_type: DeviceType) -> BuildJob:
         kernel, limits = self.kernel, self._limits(device_type)

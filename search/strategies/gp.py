@@ -3,6 +3,7 @@
 import bisect
 import functools
 import math
+import statistics
 from collections.abc import Sequence
 
 import numpy as np
@@ -22,9 +23,10 @@ from farm.search.surrogate.prior import Prior
 _OPENING = 6  # random proposals before the process takes over, if there is no history
 _PREDICTED, _OF_A_SHAPE = 2, 40  # proposals of the model across shapes, and the trials that it gets of each source
 _COPIES = 5  # of the nearest sources' winners
-# The first trials follow the history closely. All are near the top, so their scores are taken to differ by little, and
-# a candidate gets few standard deviations of credit.
-_TRUSTING, _TRUSTING_SPREAD, _TRUSTING_HOPE = 10, 0.25, 0.35
+# The first trials follow the history closely. All are near the top, so they are taken to have the scores that it
+# expects of them, in the order of their times and spread a little. A candidate gets little credit for its uncertainty.
+_TRUSTING, _TRUSTING_SPREAD, _TRUSTING_HOPE = 10, 0.12, 0.5
+_PROBES = 2  # random candidates in a row that must beat most of those trials for the history to be given up
 # The process holds the fastest results, the latest, and others at random, so its cost does not grow with the run.
 _FASTEST, _LATEST, _OTHERS = 120, 60, 60
 _ROOM = 48  # candidates between two fits, at most
@@ -50,6 +52,8 @@ class GpSearch(Strategy):
         self._posterior: Posterior | None = None
         self._kernel: process.Covariance | None = None
         self._next_fit = 0.0
+        self._followed: list[Candidate] = []  # what was proposed on the history's word
+        self._probes: list[Candidate] = []
 
     @functools.cached_property
     def _history(self) -> Sequence[Log]:
@@ -91,8 +95,9 @@ class GpSearch(Strategy):
 
     def propose(self) -> Candidate | None:
         with process.one_thread():
-            candidate = self._open() or self._choose()
+            candidate = self._probe() or self._open() or self._choose()
         if candidate is not None:
+            self._followed += [candidate] * self._trusts
             self.expect(candidate)
         return candidate
 
@@ -123,6 +128,24 @@ class GpSearch(Strategy):
             else candidate
         )
 
+    def _probe(self) -> Candidate | None:
+        """Trials that all follow the history cannot show that it misleads. A random candidate that beats them does."""
+        if self._trusts or not self._followed or any(probe in self._waiting for probe in self._probes):
+            return None
+        times = {each.values: time_ms or math.inf for each, time_ms in self._times.items()}
+        usual = statistics.median([times[each.values] for each in self._followed if each.values in times] or [0])
+        if any(times.get(probe.values, math.inf) >= usual for probe in self._probes):
+            self._followed = []
+        elif len(self._probes) < _PROBES:
+            self._probes += (drawn := self._draw(1))
+            return next(iter(drawn), None)
+        else:
+            self._followed, self._history, self._predicted = [], [], []
+            self._posterior = self._kernel = None
+            for name in ("_prior", "_pool"):
+                vars(self).pop(name, None)
+        return None
+
     def _open(self) -> Candidate | None:
         """What the history favours, or else random candidates, until there is something to learn from."""
         prior = self._prior
@@ -147,10 +170,7 @@ class GpSearch(Strategy):
             pool.explore([candidate for _, candidate in self._fastest[:3]], self._draw(_RANDOM_DRAWS))
         scores = self._scores(posterior.design)
         if self._trusts:
-            posterior.grow(pool.points)
-            spread = float(pool.points.prior[posterior.design].std()) if posterior.design else 0
-            mean, deviation = posterior.belief(scores * max(spread, _TRUSTING_SPREAD))
-            return pool.best(mean + _TRUSTING_HOPE * deviation - pool.closed)
+            return self._trusted(posterior, scores)
         if self._prior.is_warm and self._fastest and self._begun % _LOCAL_TURN == 0:
             posterior.grow(pool.points)
             if near := pool.best(posterior.improvement(scores, _MARGIN, pool.closed_beyond(self._fastest[0][1]))):
@@ -161,6 +181,16 @@ class GpSearch(Strategy):
             if best is None or pool.is_whole or climb == _CLIMBS or not pool.explore([best]):
                 break
         return best
+
+    def _trusted(self, posterior: Posterior, scores: Array) -> Candidate | None:
+        pool, told = self._pool, np.flatnonzero(~np.isnan(scores))
+        posterior.grow(pool.points)
+        if len(told):
+            expected = np.sort(pool.points.prior[posterior.design][told])
+            scores = _TRUSTING_SPREAD * scores
+            scores[told[np.argsort(scores[told], kind="stable")]] += expected - expected.mean()
+        mean, deviation = posterior.belief(scores)
+        return pool.best(mean + _TRUSTING_HOPE * deviation - pool.closed)
 
     def _scores(self, design: list[int]) -> Array:
         members, scores = [self._pool.members[number] for number in design], np.full(len(design), math.nan)
