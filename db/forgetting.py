@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import ColumnElement, Connection, delete, func, select, update
 
-from farm.db import imports, past_winners
+from farm.db import imports, past_winners, trees
 from farm.db import tables as t
 from farm.db.database import Database
 from farm.db.queries import Row
@@ -65,10 +65,13 @@ def forget(database: Database, selection: Selection) -> None:
         runs = {selection.run_id, *connection.scalars(select(t.trials.c.run_id).where(selection.trials).distinct())}
         deposed = [task_id for task_id, (_, is_deposed) in lost.items() if is_deposed]
         connection.execute(delete(t.winner_files).where(t.winner_files.c.task_id.in_(deposed)))
+        made = t.trees.c.run_id.in_(runs - {None}) | t.trees.c.task_id.in_(lost)
+        trees.remove(connection, list(connection.scalars(select(t.trees.c.task_id).where(made))))
         for table in (t.winners, t.past_winners, t.sweep_results):
             connection.execute(delete(table).where(table.c.trial_id.in_(going)))
             connection.execute(update(table).where(table.c.default_trial_id.in_(going)).values(default_trial_id=None))
         connection.execute(delete(t.trials).where(selection.trials))
+        connection.execute(delete(t.starting_points).where(t.starting_points.c.run_id == selection.run_id))
         for task_id in lost:
             _mend(connection, task_id, selection)
         connection.execute(delete(t.past_files).where(t.past_files.c.files.not_in(select(t.past_winners.c.files))))

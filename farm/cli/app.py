@@ -66,7 +66,8 @@ def _farm(
     if context.invoked_subcommand is None:
         context.fail("name a command")
     shared = {"db": db, "as_json": as_json}  # given before the command's name, these are the command's defaults
-    context.default_map = {context.invoked_subcommand: shared | dict.fromkeys(_COMMANDS["ptx"], shared)}
+    name = context.invoked_subcommand
+    context.default_map = {name: dict.fromkeys(_COMMANDS["ptx"], shared) if name == "ptx" else shared}
 
 
 def _application(first_word: str) -> typer.Typer:

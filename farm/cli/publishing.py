@@ -13,25 +13,35 @@ from farm.text.options import parse_duration, parse_shape
 
 def export(
     kernel: KernelName,
-    to: ToFolder,
+    to: Annotated[Path, Option(metavar="DIR", help="The folder to write, or with --table the file.")],
     shape: Shape = None,
     device: Device = None,
     version: Version = None,
+    table: Annotated[
+        str | None, Option(metavar="M", help="Write only the configs, by this shape variable, as vLLM reads them.")
+    ] = None,
     force: Force = False,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
     """Write a winner's source and binary to a folder, or several winners with a dispatcher."""
     from farm.export.exporting import export
+    from farm.export.ranges import summary
     from farm.results.answers import Question
 
     question = Question(kernel, parse_shape(shape), device, version)
+    if table is not None:
+        from farm.export.table import export_table
+
+        path, configs = export_table(db, question, table.strip(), to, force, note)
+        output.print_answer(as_json, configs, f"{path}: configs for {table.strip()} = {', '.join(configs)}")
+        return
     manifest = export(db, question, to, force, note)
     if not manifest["files"]:
         note("note: this result is imported, so the store has its config and time, but no source or binary")
     written = [*manifest["files"], *manifest.get("header_files", ())]
     names = dict.fromkeys("".join(name.partition("/")[:2]) for name in ["kernel.json", *written])
-    output.print_answer(as_json, manifest, f"{to}: {', '.join(names)}")
+    output.print_answer(as_json, manifest, "\n".join([f"{to}: {', '.join(names)}", *summary(manifest)]))
 
 
 def evidence(

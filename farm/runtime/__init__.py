@@ -34,7 +34,12 @@ def kernel_of(
     from farm.runtime.dispatch import Dispatch
     from farm.runtime.kernel import loaded_kernel
 
-    return loaded_kernel(Dispatch(ranked, _loader_of(ranked[0], may_emulate)), allocator)
+    loader = _loader_of(ranked[0], may_emulate)
+    if ranked[0].tree is None:
+        return loaded_kernel(Dispatch(ranked, loader), allocator)
+    from farm.runtime.ranges import RangeDispatch
+
+    return loaded_kernel(RangeDispatch(ranked, loader), allocator)
 
 
 def _loader_of(export: Export, may_emulate: bool) -> "type[Loader]":

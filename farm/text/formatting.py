@@ -39,6 +39,13 @@ def time_text(time_ms: float | None) -> str:
     return f"{time_ms * 1e6:.4g} ns"
 
 
+def loss_text(loss: float | None, held_out: int) -> str:
+    """Of a tree that serves a range."""
+    if loss is None:
+        return "too few shapes were measured to tell the loss against tuning each shape"
+    return f"expected loss against tuning each shape {loss:.1%}, from {counted(held_out, 'held-out shape')}"
+
+
 def gist(error: str) -> str:
     """The one line of a failure's message that says most."""
     lines = error.strip().splitlines() or [""]

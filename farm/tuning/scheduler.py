@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 import shutil
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
+from farm.records.device import DeviceType
 from farm.records.errors import FarmError
 from farm.spec.problem import Problem
 from farm.targets.selection import emulated_arch, no_device, picked
@@ -17,11 +19,24 @@ from farm.tuning.workloads import Workloads
 from farm.workers.executors.messages import ClusterState, Pool
 from farm.workers.scratch import Scratch
 
-if TYPE_CHECKING:
-    from farm.tuning.device_queue import DeviceQueue
-
 _KEPT_BYTES = 8 << 30  # of data that no job is using, or a quarter of the free space
 _RESTART_S = 3.0
+
+
+class Queue(Protocol):
+    """The work of one device type, as a `DeviceQueue` does it."""
+
+    misfits: dict[Problem, FarmError]
+
+    @property
+    def has_advanced(self) -> bool: ...
+
+    async def run(self) -> None: ...
+
+    def close(self, is_final: bool) -> None: ...
+
+
+MakeQueue = Callable[[ExecutorClient, Workloads, DeviceType, Sequence[Problem]], Queue]
 
 
 class _ExecutorLostError(Exception):
@@ -38,12 +53,13 @@ async def _next_state(client: ExecutorClient) -> ClusterState:
 class Scheduler:
     """Tunes problems of one target on every device type. After a lost cluster it starts again from the store."""
 
-    def __init__(self, run: Run, problems: Sequence[Problem]) -> None:
+    def __init__(self, run: Run, problems: Sequence[Problem], make_queue: MakeQueue | None = None) -> None:
+        self._make_queue = make_queue
         self._run, self._problems, self._target = run, problems, problems[0].kernel.target
         self._wanted = run.wanted_device(problems[0].kernel)
         self._emulate = emulated_arch(self._wanted, self._target)
         self._has_worked = False
-        self._queues: dict[str, tuple[DeviceQueue, asyncio.Task[None]]] = {}  # of the present executor
+        self._queues: dict[str, tuple[Queue, asyncio.Task[None]]] = {}  # of the present executor
         self._owed: dict[str, str] = {}  # the names of the device types that have had a queue, and are not done
         self._waits_until = math.inf  # for the workers, once they are lost
         self._warned: set[str] = set()
@@ -97,6 +113,7 @@ class Scheduler:
         """Give each device type that joins a queue, until all queues are done."""
         from farm.tuning.device_queue import DeviceQueue  # the search and the store load while the workers start
 
+        make_queue: MakeQueue = self._make_queue or functools.partial(DeviceQueue, self._run)
         queues, watcher, is_final = self._queues, asyncio.create_task(_next_state(client)), False
         try:
             while self._left_s > 0 and (self._owed or not self._has_worked):
@@ -109,7 +126,7 @@ class Scheduler:
                 if watcher.done():
                     for key, pool in self._fitting(state := watcher.result()).items():
                         if key not in queues:
-                            queue = DeviceQueue(self._run, client, workloads, pool.device_type, self._problems)
+                            queue = make_queue(client, workloads, pool.device_type, self._problems)
                             queues[key] = queue, asyncio.create_task(queue.run())
                             self._owed[key] = pool.device_type.device.name
                     if not queues and not self._has_worked:
@@ -137,7 +154,7 @@ class Scheduler:
             self._warned.add(text)
             self._run.progress.warn(text)
 
-    def _report_misfits(self, queues: Sequence["DeviceQueue"]) -> None:
+    def _report_misfits(self, queues: Sequence[Queue]) -> None:
         for problem in self._problems:
             misfits = [queue.misfits[problem] for queue in queues if problem in queue.misfits]
             if misfits and len(misfits) == len(queues):

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from kernelgen.compute.operator import Formula, Operator
 from kernelgen.derive import cpu_contraction, cpu_rows, gpu_contraction, gpu_rows
 from kernelgen.derive.gpu_alignment import align_operands
+from kernelgen.derive.gpu_warpgroups import suits_warpgroups
 from kernelgen.derive.knobs import Knobs, Value
 from kernelgen.derive.placement import inline_producers, share_out_reductions
 from kernelgen.derive.recomputation import often_repeated
-from kernelgen.derive.structure import feeders, is_contraction, streams
+from kernelgen.derive.structure import feeders, is_contraction, moving, streams
+from kernelgen.ir.statements import GPU_AXES
 from kernelgen.lower.bounds import infer
 from kernelgen.machine import Cpu, Gpu, Machine
 from kernelgen.schedule.state import State
@@ -29,7 +31,8 @@ class DerivedSpace:
 
 def _next_head(state: State, done: set[str]) -> str | None:
     """The last stage that is neither scheduled nor computed within another."""
-    return next((name for name, stage in reversed(state.stages.items()) if not stage.host and name not in done), None)
+    roots = (stage for stage in reversed(state.stages.values()) if not stage.host and stage.name not in done)
+    return next((stage.name for stage in roots if not any(loop.kind in GPU_AXES for loop in stage.loops)), None)
 
 
 def _anchor(state: State, head: str, suits: Callable[[Formula], bool]) -> str | None:
@@ -59,14 +62,18 @@ def _on_a_gpu(do: Recorder, knobs: Knobs, gpu: Gpu, apart: set[str], may_tile: b
     apart |= inline_producers(do, knobs) | share_out_reductions(do, knobs, (4 * units, 8192), (512 * units, 64))
     done: set[str] = set()
     contractions = [name for name, stage in state.stages.items() if is_contraction(stage.formula)]
+    by_warpgroups = {name for name in contractions if suits_warpgroups(state, gpu, name)}
     for name in contractions:
         its = knobs if name == list(state.stages)[-1] else knobs.of(name)
-        done |= align_operands(do, knobs if name == contractions[-1] else its, gpu, name)
-        apart |= {gpu_contraction.split_depth(do, its, gpu, name) or "", *done}
+        if name not in by_warpgroups or moving(state[name].formula.reduce_axes)[1:]:  # that rule packs its own matrices
+            done |= align_operands(do, knobs if name == contractions[-1] else its, gpu, name)
+        apart |= {part := gpu_contraction.split_depth(do, its, gpu, name) or "", *done}
+        by_warpgroups |= {part} if name in by_warpgroups else set()
     is_first = True
     while head := _next_head(state, done):
         if anchor := _anchor(state, head, is_contraction):
-            gpu_contraction.schedule_contraction(do, knobs if is_first else knobs.of(head), gpu, head, anchor)
+            its = knobs if is_first else knobs.of(head)
+            gpu_contraction.schedule_contraction(do, its, gpu, head, anchor, anchor in by_warpgroups)
             done, is_first = done | {head}, False
         else:
             # Whether or not its depth is split, a contraction's parameters keep their names.

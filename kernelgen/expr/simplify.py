@@ -5,9 +5,9 @@ Only indices and conditions obey algebra. Arithmetic on data stays as it was wri
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-from kernelgen.expr.conditions import all_of, any_of, at_most, below, equal, negation, within
+from kernelgen.expr.conditions import all_of, any_of, at_most, below, equal, in_range, negation, within
 from kernelgen.expr.division import floordiv, mod, recombined
-from kernelgen.expr.dtypes import BOOL, HALVES, INDEX, INTEGERS, integer_range
+from kernelgen.expr.dtypes import BOOL, INDEX, INTEGERS, NARROW_FLOATS, integer_range
 from kernelgen.expr.facts import NO_FACTS, Facts
 from kernelgen.expr.nodes import (
     FALSE,
@@ -58,9 +58,14 @@ def select(condition: Expr, a: Expr, b: Expr) -> Expr:
 def cast(value: Expr, dtype: str) -> Expr:
     if value.dtype == dtype:
         return value
-    if isinstance(value, Op) and value.name == "cast" and dtype == value.args[0].dtype and dtype in HALVES:
+    if isinstance(value, Op) and value.name == "cast" and dtype == value.args[0].dtype and dtype in NARROW_FLOATS:
         return value.args[0]
-    if isinstance(value, Op) and value.name == "select" and value.args[2] is const(0, value.dtype) and dtype in HALVES:
+    if (
+        isinstance(value, Op)
+        and value.name == "select"
+        and value.args[2] is const(0, value.dtype)
+        and dtype in NARROW_FLOATS
+    ):
         return select(value.args[0], cast(value.args[1], dtype), const(0, dtype))
     if value.dtype == BOOL:
         return select(value, cast(const(1), dtype), cast(const(0), dtype))
@@ -205,7 +210,7 @@ def kept_in_bounds(expr: Expr, valid: Expr | None = None) -> Expr:
     A load that could then leave its tensor gives 0 instead. `valid`, if known, holds in the places of old.
     """
     needed: dict[Load, set[Expr]] = {}
-    for read, facts in guarded_loads(expr, Facts()):
+    for read, facts in guarded_loads(expr, Facts().assuming(in_range(expr.variables))):
         if (inside := within(read.buffer, read.indices, facts)) is not TRUE:
             parts = [part for part in operands_of(valid or TRUE, "and") if part.variables & inside.variables]
             suffices = parts and within(read.buffer, read.indices, facts.assuming(all_of(parts))) is TRUE

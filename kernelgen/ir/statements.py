@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from kernelgen.expr.nodes import FALSE, TRUE, ZERO, Buffer, Expr, Load, Var, const
+from kernelgen.expr.nodes import FALSE, TRUE, ZERO, Buffer, Expr, Load, Size, Var, const
 from kernelgen.machine import Machine
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 GPU_AXES = (*BLOCK_AXES, *THREAD_AXES)
+WARP, WARPGROUP = 32, 128  # threads
 
 
 class Slot(NamedTuple):
@@ -85,7 +86,10 @@ class Block:
 
 @dataclass(frozen=True)
 class Attr:
-    """An annotation. Keys: `team` (threads), `slots` and `part` (of a pipeline), `asynchronous` and `bytes`."""
+    """An annotation. Keys: `team` (threads), `slots` and `part` (of a pipeline), `asynchronous` and `bytes`.
+
+    On sm_90 also `cluster` (an axis), `ring` (slots) and `alternates`, and `warpgroups` once a ring has its mbarriers.
+    """
 
     key: str
     value: Any
@@ -103,9 +107,10 @@ class Program:
     arguments: tuple[Buffer, ...]
     body: Stmt
     machine: Machine
+    sizes: tuple[Size, ...] = ()  # which it is given at run time
 
     def with_body(self, body: Stmt) -> "Program":
-        return Program(self.arguments, body, self.machine)
+        return Program(self.arguments, body, self.machine, self.sizes)
 
 
 def parts_of(statement: Stmt) -> tuple[Stmt, ...]:

@@ -1,15 +1,15 @@
 """Writes out the loops of all stages, each within its host's."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from kernelgen.errors import ScheduleError
-from kernelgen.expr.conditions import all_of, equal
+from kernelgen.expr.conditions import all_of, below, equal
 from kernelgen.expr.division import mod
 from kernelgen.expr.dtypes import identity_of
 from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Expr, Load, Var, const, load
 from kernelgen.expr.simplify import make, replace_loads
 from kernelgen.ir.statements import (
+    BLOCK_AXES,
     GPU_AXES,
     THREAD_AXES,
     Allocate,
@@ -22,7 +22,6 @@ from kernelgen.ir.statements import (
     Stmt,
     Store,
     allocating,
-    loop_over,
     seq,
     when,
 )
@@ -31,7 +30,10 @@ from kernelgen.lower.bounds import infer, unsized_thread
 from kernelgen.lower.legality import launch_extents
 from kernelgen.lower.nest import Level, Nest, place_guards
 from kernelgen.lower.prefetching import prefetches
+from kernelgen.lower.tensor_copies import tile_loads
 from kernelgen.lower.tensor_cores import warp_tile
+from kernelgen.lower.tile_stores import TileStores
+from kernelgen.lower.warpgroup_products import awaited, warpgroup_products
 from kernelgen.machine import Gpu, Machine
 from kernelgen.schedule.state import State
 
@@ -54,27 +56,37 @@ def _annotated(level: Level, statements: Sequence[Stmt], inner: Level | None) ->
     return [Attr("slots", share, statement) for share, statement in zip(shares, statements, strict=True)]
 
 
+def _stop(nest: Nest, level: Level) -> Expr:
+    """Of a loop over threads or blocks, which a guard within it would not shorten."""
+    is_whole = not nest.outer and nest.buffer.shape == nest.stage.formula.buffer.shape
+    return nest.stage.lengths()[level.loop.name] if is_whole else const(level.var.extent)
+
+
 class _Writer:
-    def __init__(self, nests: Mapping[str, Nest], machine: Machine) -> None:
-        self._nests, self._machine = nests, machine
+    def __init__(self, nests: Mapping[str, Nest], machine: Machine, allows_tf32: bool) -> None:
+        self._nests, self._machine, self._allows_tf32 = nests, machine, allows_tf32
 
     def block(self, nest: Nest) -> Stmt:
-        return Block(nest.stage.name, when(all_of(nest.guards.get(-1, [])), self._body(nest)))
+        if nest.stage.is_tensor_copy:  # it needs no guards, since TMA stays within the tensor
+            readers = (its for its in self._nests.values() if nest.stage.formula.buffer in its.body.buffers)
+            is_tf32 = nest.buffer.dtype == "float32" and all(its.stage.by_warpgroups for its in readers)
+            return Block(nest.stage.name, tile_loads(nest, self._stored, is_tf32))
+        block = Block(nest.stage.name, when(all_of(nest.guards.get(-1, [])), self._body(nest)))
+        return Attr("cluster", nest.stage.cluster, block) if nest.stage.cluster else block
 
-    def _value(self, nest: Nest) -> Expr:
+    def _stored(self, body: Expr) -> Expr:
         def stored(element: Load) -> Expr:
             source = self._nests.get(element.buffer.name)
             return _element(source, element.indices) if source else element
 
-        return replace_loads(nest.body, stored)
+        return replace_loads(body, stored)
 
     def _loop(self, level: Level, body: Stmt, is_pipelined: bool = False) -> Stmt:
         loop = level.loop
         if loop.kind in GPU_AXES:  # the whole kernel is within these
             return body
-        return For(
-            level.var, ZERO, const(level.var.extent), body, loop.kind, loop.unroll, loop.partitioned, is_pipelined
-        )
+        stop = _stop(self._nests[level.stage], level) if loop.kind == "parallel" else const(level.var.extent)
+        return For(level.var, ZERO, stop, body, loop.kind, loop.unroll, loop.partitioned, is_pipelined)
 
     def _loops(self, nest: Nest, at: int, *inner: Stmt, fragments: Sequence[Buffer] = ()) -> Stmt:
         """One loop of the stage around `inner`, with its guards and with what is computed or stored at it."""
@@ -85,6 +97,8 @@ class _Writer:
             statements = _annotated(level, statements, nest.own[at + 1] if at + 1 < len(nest.own) else None)
         buffers = [*(each.buffer for each in within if each.stored_at == len(each.outer) == depth), *fragments]
         body = allocating(buffers, seq([*prefetches((*nest.outer, *nest.own)[:depth]), *statements]))
+        if level.loop.ring or level.loop.alternates:
+            body = Attr("ring", level.loop.ring, body) if level.loop.ring else Attr("alternates", 2, body)
         made = self._loop(level, when(all_of(nest.guards.get(at, [])), body), bool(level.loop.slots))
         return allocating((each.buffer for each in within if each.stored_at == depth - 1), made)  # those that roll
 
@@ -105,7 +119,13 @@ class _Writer:
         return statement
 
     def _body(self, nest: Nest) -> Stmt:
-        target, value, reducer = _element(nest, nest.coordinates), self._value(nest), nest.stage.formula.reducer
+        target, value, reducer = _element(nest, nest.coordinates), self._stored(nest.body), nest.stage.formula.reducer
+        if nest.stage.stores_tiles_at:
+            stores = TileStores(nest, target)
+            filling = stores.filling(value)
+            for level in reversed(nest.own[stores.at + 1 :]):
+                filling = self._loop(level, filling)
+            return stores.around_stage(self._around(nest, 0, stores.at + 1, stores.around_tile(filling)))
         if reducer is None:
             return self._around(nest, 0, len(nest.own), Store(target, value))
         first, identity = nest.first_reduction, const(identity_of(reducer, value.dtype), value.dtype)
@@ -113,7 +133,9 @@ class _Writer:
         def accumulate(total: Load, since: int = first) -> Stmt:
             return self._around(nest, since, len(nest.own), Store(total, make(reducer, total, value)))
 
-        if nest.stage.tensorized and isinstance(self._machine, Gpu):
+        if nest.stage.tensorized and nest.stage.by_warpgroups:
+            reduction = self._by_warpgroups(nest, nest.stage.place_of(nest.stage.tensorized), target, value, identity)
+        elif nest.stage.tensorized and isinstance(self._machine, Gpu):
             fragments, work = warp_tile(
                 nest, at := nest.stage.place_of(nest.stage.tensorized), self._machine, target, value
             )
@@ -129,6 +151,14 @@ class _Writer:
         else:
             reduction = seq([self._each_element(nest, Store(target, identity)), accumulate(target)])
         return self._around(nest, 0, first, reduction)
+
+    def _by_warpgroups(self, nest: Nest, at: int, target: Load, value: Expr, identity: Expr) -> Stmt:
+        """Where the tensorized loop is the whole reduction, its first products start the sums."""
+        first = nest.first_reduction
+        adds = below(0, nest.own[at].var) if at == first else TRUE
+        products = self._loops(nest, at, warpgroup_products(nest, at, target, value, adds, self._allows_tf32))
+        reduction = self._around(nest, first, at, awaited(products, target))
+        return reduction if at == first else seq([self._each_element(nest, Store(target, identity)), reduction])
 
     def _tile_of_parts(self, nest: Nest) -> int | None:
         """Where a stage only adds up parts tile by tile, the first is stored as it is, which saves a pass over all."""
@@ -162,17 +192,21 @@ def _kernel(body: Stmt, nests: Sequence[Nest], gpu: Gpu) -> Stmt:
     body = with_values(body, values)
     for axis, var in reversed(variables.items()):
         is_partitioned = any(level.loop.kind == axis and level.loop.partitioned for level in levels)
-        body = dataclasses.replace(loop_over(var, body, axis), partitioned=is_partitioned)
+        own = [level for level in nests[0].own if level.loop.kind == axis and axis in BLOCK_AXES]
+        stop = _stop(nests[0], own[0]) if own else const(var.extent)
+        body = For(var, ZERO, stop, body, axis, partitioned=is_partitioned)
     return body
 
 
 def lower(state: State) -> Program:
     nests = infer(state)
-    writer, roots = _Writer(nests, state.machine), [nest for nest in nests.values() if not nest.outer]
+    writer = _Writer(nests, state.machine, state.operator.allows_tf32)
+    roots = [nest for nest in nests.values() if not nest.outer]
     blocks = [writer.block(root) for root in roots]
     if isinstance(state.machine, Gpu):
         for at, root in enumerate(roots):
             guests = [nest for nest in nests.values() if nest.outer and nest.outer[0].stage == root.stage.name]
             blocks[at] = _kernel(blocks[at], [root, *guests], state.machine)
     scratch = [root.buffer for root in roots if root.stage.name not in state.arguments]
-    return Program(tuple(state.arguments.values()), allocating(scratch, seq(blocks)), state.machine)
+    sizes = state.operator.sizes
+    return Program(tuple(state.arguments.values()), allocating(scratch, seq(blocks)), state.machine, sizes)

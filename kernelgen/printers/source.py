@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from kernelgen.ir.tensor_maps import TensorMap
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -13,6 +15,16 @@ class Launch:
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     shared_bytes: int  # dynamic
+    tensor_maps: tuple[TensorMap, ...] = ()  # which follow the arguments
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """What a kernel's run-time sizes decide, as expressions of them in Python's notation."""
+
+    grids: tuple[tuple[str, ...], ...]  # of each launch
+    scratch: Mapping[str, str]  # bytes by name
+    tiles: tuple[int, ...]  # the steps in which its loops cover the sizes
 
 
 @dataclass(frozen=True)
@@ -24,3 +36,4 @@ class Source:
     flags: tuple[str, ...] = ()  # that the compiler needs
     launches: tuple[Launch, ...] = ()  # on a GPU, what `entry` does
     scratch: Mapping[str, int] = field(default_factory=dict)  # bytes by name
+    sizing: Sizing | None = None  # with one, `launches` and `scratch` are those of the largest sizes

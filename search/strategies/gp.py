@@ -3,10 +3,15 @@
 import bisect
 import functools
 import math
+import statistics
+from collections.abc import Sequence
 
 import numpy as np
 
 from farm.records.candidate import Candidate, Observation
+from farm.records.log import Log
+from farm.search.predictor import subsets
+from farm.search.predictor.model import Predictor
 from farm.search.strategies import Strategy
 from farm.search.strategies.random import RandomSearch
 from farm.search.surrogate import process
@@ -15,8 +20,13 @@ from farm.search.surrogate.pool import CandidatePool
 from farm.search.surrogate.posterior import Posterior
 from farm.search.surrogate.prior import Prior
 
-_OPENING, _WARM_OPENING = 6, 2  # proposals before the process takes over
-_COPIES = 5  # of the nearest sources' winners, which come first
+_OPENING = 6  # random proposals before the process takes over, if there is no history
+_PREDICTED, _OF_A_SHAPE = 2, 40  # proposals of the model across shapes, and the trials that it gets of each source
+_COPIES = 5  # of the nearest sources' winners
+# The first trials follow the history closely. All are near the top, so they are taken to have the scores that it
+# expects of them, in the order of their times and spread a little. A candidate gets little credit for its uncertainty.
+_TRUSTING, _TRUSTING_SPREAD, _TRUSTING_HOPE = 10, 0.12, 0.5
+_PROBES = 2  # random candidates in a row that must beat most of those trials for the history to be given up
 # The process holds the fastest results, the latest, and others at random, so its cost does not grow with the run.
 _FASTEST, _LATEST, _OTHERS = 120, 60, 60
 _ROOM = 48  # candidates between two fits, at most
@@ -42,11 +52,27 @@ class GpSearch(Strategy):
         self._posterior: Posterior | None = None
         self._kernel: process.Covariance | None = None
         self._next_fit = 0.0
+        self._followed: list[Candidate] = []  # what was proposed on the history's word
+        self._probes: list[Candidate] = []
+
+    @functools.cached_property
+    def _history(self) -> Sequence[Log]:
+        return self.setting.knowledge.history()
+
+    @functools.cached_property
+    def _predicted(self) -> list[Candidate]:
+        """The sources' fast candidates that should do best at this shape, if the sources have several shapes."""
+        offered = list(dict.fromkeys(each for its in self._prior.top_candidates for each in its))
+        if not offered or len({frozenset(log.subject.shape.items()) for log in self._history}) < 2:
+            return []
+        predictor = Predictor([subsets.cut(log, _OF_A_SHAPE, self.setting.generator) for log in self._history])
+        (relative,) = predictor.relative([(self.setting.knowledge.subject, offered)])
+        return [offered[at] for at in np.argsort(relative, kind="stable")[:_PREDICTED]]
 
     @functools.cached_property
     def _prior(self) -> Prior:
         setting = self.setting
-        return Prior(setting.space, setting.joint, setting.knowledge.history(), setting.generator)
+        return Prior(setting.space, setting.joint, self._history, setting.generator)
 
     @functools.cached_property
     def _pool(self) -> CandidatePool:
@@ -59,10 +85,19 @@ class GpSearch(Strategy):
             pool.explore([its[0] for its in top_candidates], [each for its in top_candidates for each in its])
         return pool
 
+    @property
+    def _begun(self) -> int:
+        return len(self._times) + len(self._waiting)
+
+    @property
+    def _trusts(self) -> bool:
+        return self._prior.is_warm and self._begun < _TRUSTING
+
     def propose(self) -> Candidate | None:
         with process.one_thread():
-            candidate = self._open() or self._choose()
+            candidate = self._probe() or self._open() or self._choose()
         if candidate is not None:
+            self._followed += [candidate] * self._trusts
             self.expect(candidate)
         return candidate
 
@@ -93,13 +128,32 @@ class GpSearch(Strategy):
             else candidate
         )
 
+    def _probe(self) -> Candidate | None:
+        """Trials that all follow the history cannot show that it misleads. A random candidate that beats them does."""
+        if self._trusts or not self._followed or any(probe in self._waiting for probe in self._probes):
+            return None
+        times = {each.values: time_ms or math.inf for each, time_ms in self._times.items()}
+        usual = statistics.median([times[each.values] for each in self._followed if each.values in times] or [0])
+        if any(times.get(probe.values, math.inf) >= usual for probe in self._probes):
+            self._followed = []
+        elif len(self._probes) < _PROBES:
+            self._probes += (drawn := self._draw(1))
+            return next(iter(drawn), None)
+        else:
+            self._followed, self._history, self._predicted = [], [], []
+            self._posterior = self._kernel = None
+            for name in ("_prior", "_pool"):
+                vars(self).pop(name, None)
+        return None
+
     def _open(self) -> Candidate | None:
-        """The winners of the nearest sources, and then random candidates, until there is something to learn from."""
-        prior, begun = self._prior, len(self._times) + len(self._waiting)
-        for copy in (self._offered(its[0]) for its in prior.top_candidates[:_COPIES]):
-            if copy not in self.setting.taken:
-                return copy
-        if begun >= (_WARM_OPENING if prior.is_warm else _OPENING) and (prior.is_warm or len(self._times) > 2):
+        """What the history favours, or else random candidates, until there is something to learn from."""
+        prior = self._prior
+        copies = [its[0] for its in prior.top_candidates[: 1 if self._trusts else _COPIES]]
+        for candidate in map(self._offered, [*self._predicted, *copies]):
+            if candidate not in self.setting.taken:
+                return candidate
+        if prior.is_warm or (self._begun >= _OPENING and len(self._times) > 2):
             return None
         drawn = self._draw(16)
         return self.setting.generator.choices(drawn, prior.chances(drawn))[0] if drawn else None
@@ -115,7 +169,9 @@ class GpSearch(Strategy):
         if not pool.is_whole:
             pool.explore([candidate for _, candidate in self._fastest[:3]], self._draw(_RANDOM_DRAWS))
         scores = self._scores(posterior.design)
-        if self._prior.is_warm and self._fastest and (len(self._times) + len(self._waiting)) % _LOCAL_TURN == 0:
+        if self._trusts:
+            return self._trusted(posterior, scores)
+        if self._prior.is_warm and self._fastest and self._begun % _LOCAL_TURN == 0:
             posterior.grow(pool.points)
             if near := pool.best(posterior.improvement(scores, _MARGIN, pool.closed_beyond(self._fastest[0][1]))):
                 return near
@@ -125,6 +181,16 @@ class GpSearch(Strategy):
             if best is None or pool.is_whole or climb == _CLIMBS or not pool.explore([best]):
                 break
         return best
+
+    def _trusted(self, posterior: Posterior, scores: Array) -> Candidate | None:
+        pool, told = self._pool, np.flatnonzero(~np.isnan(scores))
+        posterior.grow(pool.points)
+        if len(told):
+            expected = np.sort(pool.points.prior[posterior.design][told])
+            scores = _TRUSTING_SPREAD * scores
+            scores[told[np.argsort(scores[told], kind="stable")]] += expected - expected.mean()
+        mean, deviation = posterior.belief(scores)
+        return pool.best(mean + _TRUSTING_HOPE * deviation - pool.closed)
 
     def _scores(self, design: list[int]) -> Array:
         members, scores = [self._pool.members[number] for number in design], np.full(len(design), math.nan)
@@ -154,7 +220,7 @@ class GpSearch(Strategy):
             others = self.setting.generator.sample(told, _OTHERS)
             told = list(dict.fromkeys([*(candidate for _, candidate in self._fastest), *told[-_LATEST:], *others]))
         design = pool.admit([*told, *(each for each in self._waiting if each not in self._times)])
-        if len(told) > 2:
+        if len(told) > 2 and not self._trusts:
             points = pool.points[design[: len(told)]]
             residuals = self._scores(design[: len(told)]) - points.prior + points.prior.mean()
             self._kernel = process.fit(points, residuals, expected, _DOUBT, self._kernel or expected, steps=12)

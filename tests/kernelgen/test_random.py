@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from tests.fuzz.cases import case_of
+from tests.fuzz.cases import case_of, sized_case_of
 from tests.support import tools
 
 
@@ -15,11 +15,16 @@ def check(case):
 
 @pytest.mark.parametrize(
     ("target", "seed"),
-    [(target, seed) for target, count in (("c", 24), ("cuda", 8), ("tensor", 6)) for seed in range(count)]
+    [(target, seed) for target, count in (("c", 24), ("cuda", 8), ("tensor", 6), ("sm_90", 5)) for seed in range(count)]
     + [("cuda", 612)],  # an asynchronous statement that reads its own copy
 )
 def test_agrees_with_the_evaluator(target, seed):
     check(case_of(target, seed))
+
+
+@pytest.mark.parametrize(("target", "seed"), [("c", 4), ("c", 7), ("cuda", 1)])
+def test_agrees_with_the_evaluator_at_run_time_sizes(target, seed):
+    check(sized_case_of(target, seed))
 
 
 def test_a_rolling_buffer_whose_test_holds_a_choice():

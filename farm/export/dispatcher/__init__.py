@@ -40,7 +40,7 @@ def _parameter(arg: Mapping[str, Any]) -> str:
 class CDispatcher:
     """The sources of an export's C dispatcher. `manifests` are those of the winners' own exports, by rank.
 
-    `prefix` begins the files' names.
+    `prefix` begins the files' names. With `trees`, those choose the winner, whose numbers may be expressions in C.
     """
 
     command = shlex.join(["cc", *_FLAGS])
@@ -52,6 +52,7 @@ class CDispatcher:
         manifests: Sequence[Mapping[str, Any]],
         files: Sequence[Mapping[str, bytes]],
         prefix: str = "",
+        trees: Sequence[Mapping[str, Any]] = (),
     ) -> None:
         first = manifests[0]
         if any(manifest["shape"].keys() != first["shape"].keys() for manifest in manifests):
@@ -74,6 +75,7 @@ class CDispatcher:
             "variables": variables,
             "args": first["args"],
             "winners": winners,
+            "trees": trees,
             "types": c_toolchain.SCALAR_TYPES,
             "on_gpu": on_gpu,
             "driver_header": DRIVER_HEADER.read_text(),

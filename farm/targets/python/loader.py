@@ -1,6 +1,7 @@
 """Gives an exported function with its winner's config bound."""
 
 import contextlib
+import copy
 import importlib
 import sys
 import tempfile
@@ -64,8 +65,10 @@ class FunctionLoader(Loader):
 
     def plan(self, call: Call, allocator: Allocator | None) -> Plan:
         export, passed = call.export, {arg.name for arg in self._bound.passed}
-        if export != self._export:
-            return type(self)(export).plan(call, allocator)
+        if export is not self._export:  # the function stays the same, with all that it has compiled
+            resized = copy.copy(self)
+            resized._export, resized._bound = export, Bound(self._bound.function, self._bound.config, export.args)
+            return resized.plan(call, allocator)
         is_whole = any(not arg.is_input and arg.name in call.inputs for arg in export.args)
         if is_whole and call.inputs.keys() != passed:
             binding.parameters(export, len(call.inputs))  # raises, since they are not the inputs either
