@@ -19,9 +19,11 @@ _CLUSTER = (2, 2, 1)
 _SHAPE = (496, 232, 424)  # ragged tiles, four of them for each block, and more steps than stages
 _MULTIPROCESSORS = 4
 _NUMBER, _ADDRESS, _SIZES = ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint64)
+_Encoder = ctypes.CFUNCTYPE(
+    None, _ADDRESS, _NUMBER, _NUMBER, _ADDRESS, _SIZES, _SIZES, ctypes.POINTER(ctypes.c_uint32), _NUMBER
+)
 
 
-@ctypes.CFUNCTYPE(None, _ADDRESS, _NUMBER, _NUMBER, _ADDRESS, _SIZES, _SIZES, ctypes.POINTER(ctypes.c_uint32), _NUMBER)
 def _encode(to: int, kind: int, rank: int, address: int, sizes: Any, strides: Any, box: Any, swizzle: int) -> None:
     tiling = Tiling(address, kind, sizes[:rank], strides[: rank - 1], box[:rank], swizzle=swizzle)
     ctypes.memmove(to, tiling.emulated(), BYTES)
@@ -55,7 +57,7 @@ class CutlassGemm:
         arrays = zip((a, b, c, d), "ABCD", strict=True)
         addresses = (ctypes.c_uint64 * 4)(*(memory.adopt(as_bytes(each), name).address for each, name in arrays))
         parameters, sizes = ctypes.create_string_buffer(4096), (ctypes.c_uint32 * 5)()
-        self._prepare(_encode, addresses, m, n, k, _MULTIPROCESSORS, parameters, sizes)
+        self._prepare(_Encoder(_encode), addresses, m, n, k, _MULTIPROCESSORS, parameters, sizes)
         x, y, z, threads, shared_bytes = sizes
         kernel = Program(module := parse(ptx), memory).kernel(next(iter(module.kernels)))
         kernel.launch((x, y, z), (threads, 1, 1), shared_bytes, parameters.raw, cluster=_CLUSTER)

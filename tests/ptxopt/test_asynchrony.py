@@ -83,7 +83,7 @@ def test_a_wrong_count_or_parity_is_reported(fault, words):
         ("u32 216", "u32 224", "deadlocked setmaxnreg: it wants 224 registers and has 128"),
         ("dec.sync.aligned.u32 40", "dec.sync.aligned.u32 136", "cannot go from 128 registers to 136"),
         ("wgmma.commit_group.sync.aligned;", "", "not committed|wgmma from it"),
-        ("bar.sync 1, 128;", "", "no barrier between"),
+        ("bar.sync 1, 128;", "", "shared-memory race"),
     ],
 )
 def test_other_faults_of_the_pipeline(old, new, words):

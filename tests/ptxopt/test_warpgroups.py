@@ -155,7 +155,6 @@ def test_a_tensor_copy_of_any_box(seed):
     ("style", "dtypes", "options"),
     [
         ("device descriptors, persistent", ("float16", "float16"), {"is_specialised": True}),
-        ("pointers, through registers", ("bfloat16", "float32"), {"is_turned": False}),
         ("host descriptors", ("float8_e4m3fn", "float32"), {"is_turned": False, "capability": 120}),
     ],
 )

@@ -1,7 +1,6 @@
 """Tensor maps as a spec's arguments: their errors, and one kernel from its spec to its export."""
 
 import ctypes
-import json
 import shutil
 
 import numpy as np
@@ -91,7 +90,7 @@ def test_a_bad_map_is_refused_by_name(project, farm_here, tiles, words):
 def test_check_points_at_the_source_of_a_missing_fence(project, farm_here):
     spec, source = spec_of(project), project.folder / "pipeline.cu"
     source.write_text(text := source.read_text().replace("fence.proxy.async; ", ""))
-    (check,) = json.loads(farm_here("check", spec, "--device", "emulator:sm_90", "--json", status=1))["checks"]
+    (check,) = farm_here("check", spec, "--device", "emulator:sm_90", "--json", status=1)["checks"]
     store, write = (text.partition(each)[0].count("\n") + 1 for each in (".global.shared::cta.bulk", "= d[i]"))
     assert (check["kind"], check["line"]) == ("race", store)
     assert f"pipeline.cu:{write}, with no fence.proxy.async" in check["reason"]
