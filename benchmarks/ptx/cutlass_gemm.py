@@ -21,10 +21,14 @@ _MULTIPROCESSORS = 4
 _NUMBER, _ADDRESS, _SIZES = ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_uint64)
 
 
-@ctypes.CFUNCTYPE(None, _ADDRESS, _NUMBER, _NUMBER, _ADDRESS, _SIZES, _SIZES, ctypes.POINTER(ctypes.c_uint32), _NUMBER)
-def _encode(to: int, kind: int, rank: int, address: int, sizes: Any, strides: Any, box: Any, swizzle: int) -> None:
+def _write_map(to: int, kind: int, rank: int, address: int, sizes: Any, strides: Any, box: Any, swizzle: int) -> None:
     tiling = Tiling(address, kind, sizes[:rank], strides[: rank - 1], box[:rank], swizzle=swizzle)
     ctypes.memmove(to, tiling.emulated(), BYTES)
+
+
+_encode = ctypes.CFUNCTYPE(
+    None, _ADDRESS, _NUMBER, _NUMBER, _ADDRESS, _SIZES, _SIZES, ctypes.POINTER(ctypes.c_uint32), _NUMBER
+)(_write_map)
 
 
 class CutlassGemm:
