@@ -93,7 +93,7 @@ def main(names: Names = None, cutlass: Path | None = None, build: Path | None = 
     tally: collections.Counter[str] = collections.Counter()
     for name, ptx, agrees in _kernels(names or [*_KERNELS, "CUTLASS"], cutlass, build or new_folder()):
         print(f"{name}: {(finding := _finding(agrees, ptx)) or 'no finding'}")
-        tally.update(kernels=1, blamed=bool(finding))
+        tally.update(kernels=1, blamed=int(bool(finding)))
         every = list(deletions(ptx))
         for at, deletion in enumerate(every):
             finding, reason = _finding(agrees, deletion.ptx), _reason(name, deletion, every[:at])
