@@ -20,7 +20,10 @@ from tests.support.cluster import lone_cluster
 
 _GPU_TESTS = [
     f"tests/farm/{name}.py"
-    for name in ("targets/test_gpu_runners", "targets/test_python_on_gpus", "triton/test_launcher")
+    for name in (
+        *("spec/test_launches", "targets/test_clusters", "targets/test_gpu_runners"),
+        *("targets/test_python_on_gpus", "targets/test_tensor_maps", "triton/test_launcher"),
+    )
 ]
 _ODD = {"M": 67, "N": 130, "K": 35}
 _ALIGNED = {"M": 136, "N": 72, "K": 200}
