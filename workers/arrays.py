@@ -124,7 +124,7 @@ def argument_values(
 
 
 def packed(values: Sequence[Array]) -> bytes:
-    """A GPU kernel's parameter block: each value at a multiple of the size of its elements."""
+    """A kernel's parameter block: each value at a multiple of the size of its elements, as on a GPU up to 16 bytes."""
     block = b""
     for value in values:
         block += bytes(-len(block) % value.itemsize) + value.tobytes()

@@ -205,17 +205,25 @@ def cuFuncSetBlockShape(handle):
     held(handle)
 
 
+def _within_buffer(parameters, extra):
+    """Each one's address. ptxas aligns them within the constant bank, where they begin at a multiple of only 16."""
+    _, buffer, _, size = struct.unpack("4Q", ctypes.string_at(extra, 32))
+    here = int(GPUS[state.contexts[-1] - 1][1][3:])
+    start = end = 0x160 if here < 90 else 0x210 if here == 90 else 0x380
+    for parameter in parameters:
+        end += -end % parameter.alignment
+        yield buffer + end - start
+        end += parameter.nbytes
+    require(ctypes.c_uint64.from_address(size).value == end - start, 701)
+
+
 def _arguments(declared, pointers, extra):
     places, nbytes = offsets(declared.parameters)
-    if not extra:
-        block = bytearray(nbytes)
-        for index, (offset, parameter) in enumerate(zip(places, declared.parameters, strict=True)):
-            pointer = ctypes.c_uint64.from_address(pointers + 8 * index).value
-            block[offset : offset + parameter.nbytes] = ctypes.string_at(pointer, parameter.nbytes)
-        return bytes(block)
-    _, buffer, _, size = struct.unpack("4Q", ctypes.string_at(extra, 32))
-    require(ctypes.c_uint64.from_address(size).value == nbytes, 701)
-    return ctypes.string_at(buffer, nbytes)
+    block, listed = bytearray(nbytes), (ctypes.c_uint64 * len(places)).from_address(pointers or 0)
+    sources = list(_within_buffer(declared.parameters, extra) if extra else listed)
+    for offset, parameter, source in zip(places, declared.parameters, sources, strict=True):
+        block[offset : offset + parameter.nbytes] = ctypes.string_at(source, parameter.nbytes)
+    return bytes(block)
 
 
 def _fingerprint(program):

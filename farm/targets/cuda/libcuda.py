@@ -13,7 +13,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Any
 
 from farm.records.errors import FarmError
-from farm.records.kernel import Geometry
+from farm.records.kernel import Geometry, Launch
 
 if TYPE_CHECKING:
     from farm.workers.arrays import Array
@@ -285,7 +285,7 @@ class Driver:
             column = (_Handle(address + 4 * at), _Size(len(element)), word, _Size(1), _Size(count))
             _call("cuMemsetD2D32Async", *column, _Handle(stream))
 
-    def for_launches(self, geometries: Iterable[Geometry]) -> "Driver":
+    def for_launches(self, launches: Iterable[Launch]) -> "Driver":
         """The binding with which to load a module that has these launches. All share memory, streams and events."""
         return self
 

@@ -7,13 +7,23 @@ from typing import Any, ParamSpec, TypeVar
 import pycuda
 import pycuda.driver as cuda
 
-from farm.records.kernel import Geometry
+from farm.records.kernel import Geometry, Launch, Struct, TensorMap
 from farm.targets.cuda import libcuda
 from farm.targets.cuda.libcuda import Driver, DriverError, FunctionAttribute, error_text
 from farm.workers.arrays import Array, packed
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+# pycuda passes the arguments as one block. ptxas aligns each within the constant bank, not within that block, and
+# on sm_90 the block starts at byte 0x210 of the bank. So only the driver knows where a more strictly aligned one goes.
+_BLOCK_ALIGNMENT = 16
+
+
+def _is_beyond_pycuda(launch: Launch) -> bool:
+    alignments = (each.align for each in launch.arguments if isinstance(each, Struct | TensorMap))
+    has_attributes = launch.geometry is not None and libcuda.has_attributes(launch.geometry)
+    return has_attributes or max(alignments, default=1) > _BLOCK_ALIGNMENT
 
 
 def _code_of(message: str) -> int:
@@ -71,9 +81,9 @@ class PycudaDriver(Driver):
     def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
         cuda.memcpy_dtod_async(to, source, nbytes, self._streams[stream])
 
-    def for_launches(self, geometries: Iterable[Geometry]) -> Driver:
+    def for_launches(self, launches: Iterable[Launch]) -> Driver:
         """pycuda has no `cuLaunchKernelEx`, and does not give out the handles of its modules and functions."""
-        return libcuda.driver() if any(map(libcuda.has_attributes, geometries)) else self
+        return libcuda.driver() if any(map(_is_beyond_pycuda, launches)) else self
 
     @_translated
     def load_module(self, image: bytes) -> Any:

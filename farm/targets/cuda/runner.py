@@ -115,7 +115,7 @@ class CudaRunner(Runner):
         return address
 
     def _driver_for(self, build: Build) -> Driver:
-        return self._driver.for_launches(launch.geometry for launch in build.launches if launch.geometry)
+        return self._driver.for_launches(build.launches)
 
     def _load(self, build: Build, files: Mapping[str, bytes]) -> tuple[Launches, dict[str, Any]]:
         # Running out of memory is put down to the machine, but this much could never fit.

@@ -52,7 +52,7 @@ def call_the_export(folder):
 
 
 def test_from_spec_to_export(project, gpu):
-    gpu = gpu and standin.environment(HOPPER)
+    gpu = gpu and standin.environment(HOPPER, "pycuda")  # whose own launches would misplace a map
     if call_in(gpu, capability) != 90:
         pytest.skip("needs sm_90")
     project.farm("tune", spec_of(project, shapes=[{"K": 200}, {"K": 64}]), env=gpu)
