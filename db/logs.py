@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, func, select
 
+from farm.db import trees
 from farm.db.database import Database
 from farm.db.queries import among
 from farm.db.tables import tasks, trials
@@ -59,12 +60,16 @@ def of_tasks(database: Database, task_ids: Sequence[int]) -> list[Log]:
 
 
 def unsound(database: Database, task_ids: Collection[int]) -> frozenset[Candidate]:
-    """The candidates that gave a wrong result or crashed in any of these tasks, or whose machine code did."""
+    """The candidates that gave a wrong result or crashed in any of these tasks, or whose machine code did.
+
+    So are those that failed at an untuned shape of a range.
+    """
     ours, failed = among(trials.c.task_id, task_ids), trials.c.status.in_(UNSOUND)
     codes = select(trials.c.code).where(ours, failed, trials.c.code.is_not(None)).correlate(None)
     query = select(trials.c.config, trials.c.transforms).where(ours, failed | trials.c.code.in_(codes))
     with database.reading() as connection:
-        return frozenset(Candidate.of(row.config, tuple(row.transforms)) for row in connection.execute(query))
+        found = frozenset(Candidate.of(row.config, tuple(row.transforms)) for row in connection.execute(query))
+    return found.union(trees.unsound(database, task_ids))
 
 
 def state(database: Database, task_ids: Collection[int]) -> tuple[object, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, exists, insert, select, update
 
 from farm.db import logs, past_winners, starting_points, trees
 from farm.db.database import Database, insert_or
@@ -24,6 +24,7 @@ from farm.records.log import Log, Subject
 from farm.records.measurement import Measurement, Trial
 from farm.records.ranges import RangeBinary, RangeResult
 from farm.records.starting_points import nearest_first
+from farm.records.table import UNSOUND
 from farm.records.task import Origin, Task, Winner, revision_of, version_label
 
 TRIAL_ID = select(trials.c.id).where(trials.c.uid == bindparam("uid"))
@@ -184,9 +185,11 @@ class RunStorage:
         return {revision_of(row.key): row.reads or {} for row in rows}
 
     def shapes_like(self, task: Task) -> list[Shape]:
-        """Of the stored tasks with a winner that differ from this one only in their shapes, the last tuned first."""
-        query = select(tasks.c.key, tasks.c.shape).join_from(tasks, winners).order_by(tasks.c.last_run_id.desc())
+        """Of the tasks with a winner or a wrong result that differ from this one only in shape, the latest first."""
+        is_wrong = exists().where(trials.c.task_id == tasks.c.id, trials.c.status.in_(UNSOUND))
+        query = select(tasks.c.key, tasks.c.shape).where(tasks.c.id.in_(select(winners.c.task_id)) | is_wrong)
         query = query.where(tasks.c.kernel == task.kernel, tasks.c.version == task.version)
+        query = query.order_by(tasks.c.last_run_id.desc())
         rows = self._database.read(lambda connection: connection.execute(query).all())
         return [row.shape for row in rows if row.key.startswith(dataclasses.replace(task, shape=row.shape).key)]
 
@@ -199,6 +202,8 @@ class RunStorage:
         tree: dict[str, Any] = {"dynamic": result.tree.dynamic, "shape": result.tree.shape}
         tree |= {"expected_loss": result.expected_loss, "held_out": result.held_out, "is_whole": result.is_whole}
         tree |= {"traps": result.traps, "tree": decision_tree.as_json(result.tree.root)}
+        unsound = dict.fromkeys([*trees.unsound(self._database, task_ids), *result.unsound])
+        tree |= {"constraints": result.constraints, "unsound": [[each.config, each.transforms] for each in unsound]}
         tree |= {"binaries": [_binary(self.run_id, each) for each in result.binaries]}
         builds = enumerate(each.build for each in result.binaries)
         files = {f"{number}/{name}": content for number, build in builds for name, content in build.files.items()}

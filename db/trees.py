@@ -6,8 +6,9 @@ from typing import Any
 from sqlalchemy import Connection, delete, insert, select
 
 from farm.db.database import Database
-from farm.db.queries import Row
+from farm.db.queries import Row, among
 from farm.db.tables import tasks, tree_files, trees, trials
+from farm.records.candidate import Candidate
 from farm.records.table import UNSOUND
 
 
@@ -38,8 +39,16 @@ def of_tasks(database: Database, task_ids: Collection[int]) -> list[tuple[Row, d
         ]
 
 
-def wrong_since(database: Database, task_ids: Collection[int], run_id: int) -> list[Row]:
-    """The trials of later runs that showed a candidate to be wrong at one of these tasks."""
+def unsound(database: Database, task_ids: Collection[int]) -> list[Candidate]:
+    """The candidates that have failed a check for any tree of these tasks."""
+    query = select(trees.c.tree).where(among(trees.c.task_id, task_ids))
+    found = database.read(lambda connection: connection.scalars(query).all())
+    return [Candidate.of(config, tuple(transforms)) for tree in found for config, transforms in tree["unsound"]]
+
+
+def wrong_since(database: Database, task: Row, run_id: int) -> list[Row]:
+    """The trials of later runs that showed a candidate to be wrong, at any shape of the task's version and device."""
     query = select(trials.c.config, trials.c.transforms, tasks.c.shape).join_from(trials, tasks)
-    query = query.where(tasks.c.id.in_(task_ids), trials.c.run_id > run_id, trials.c.status.in_(UNSOUND))
+    query = query.where(*(tasks.c[name] == task[name] for name in ("kernel", "version", "device")))
+    query = query.where(trials.c.run_id > run_id, trials.c.status.in_(UNSOUND))
     return database.read(lambda connection: [dict(row) for row in connection.execute(query).mappings()])

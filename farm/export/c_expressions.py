@@ -12,6 +12,7 @@ from farm.search.expression import CONSTANTS, Expression
 _SIGNS: dict[type, str] = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.BitAnd: "&", ast.BitOr: "|", ast.BitXor: "^"}
 _SIGNS |= {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 _SIGNS |= {ast.UAdd: "+", ast.USub: "-", ast.Invert: "~", ast.Not: "!"}
+_CHECKED: dict[type, str] = {ast.Add: "plus", ast.Sub: "minus", ast.Mult: "times"}
 _FUNCTIONS: dict[type, str] = {ast.FloorDiv: "floor_div", ast.Mod: "floor_mod", ast.Pow: "power"}
 _FUNCTIONS |= {ast.LShift: "shift_left", ast.RShift: "shift_right"}
 
@@ -75,8 +76,12 @@ class _Writer:
     def _binary(self, node: ast.BinOp) -> _C:
         a, b, op = self.write(node.left), self.write(node.right), type(node.op)
         if op in _SIGNS:
-            # Without a variable, C would work with an `int`.
-            wide = "(int64_t)" * ((op is ast.Mult and "shape_" not in a.text + b.text) or a.kind is bool)
+            reach = max(map(abs, bounds(node, self._box))) if op in _CHECKED and _kind(a, b) is int else 0
+            if reach >= 2**63:
+                return _call(_CHECKED[op], a, b)
+            # C works with an `int` unless an operand is wider, as a variable is.
+            has_variable = a.text.startswith("shape_") and not a.is_compound
+            wide = "(int64_t)" * (reach >= 2**31 and not has_variable)
             return _C(f"{wide}{a} {_SIGNS[op]} {b}", _kind(a, b), True)
         if op is ast.Div:
             return _call("div", a, b, kind=float)

@@ -29,10 +29,17 @@ def _is_of(tree: Mapping[str, Any], row: Row) -> bool:
     return bool(row["device"] == tree["device"] and tree["shape"].items() <= row["shape"].items())
 
 
-def _require_sound(database: Database, tree: Manifest, run_id: int, rows: Sequence[Row]) -> None:
+def _require_current(database: Database, tree: Manifest, run_id: int, rows: Sequence[Row]) -> None:
+    """A sweep, or a run that was cut short, may have learnt more than the tree knows."""
+    last = max((row for row in rows if _is_of(tree, row)), key=lambda row: row["last_run_id"])
+    if any(last["spec"][key] != tree[key] for key in ("dynamic", "constraints")):
+        raise NoResultError(
+            f"the range or the constraints have changed since the tree of {_place(tree)} was fitted; "
+            "run `farm tune` on its spec again"
+        )
     served = [(each["row"]["config"], each["row"]["transforms"]) for each in tree["binaries"]]
-    for trial in trees.wrong_since(database, [row["id"] for row in rows if _is_of(tree, row)], run_id):
-        if (trial["config"], trial["transforms"]) in served:
+    for trial in trees.wrong_since(database, last, run_id):
+        if (trial["config"], trial["transforms"]) in served and _is_of(tree, {**last, **trial}):
             raise NoResultError(
                 f"{assignments(trial['config'])} serves a part of {_place(tree)}, but a later run found it wrong at "
                 f"{assignments(trial['shape'])}; run `farm tune` on its spec again"
@@ -56,7 +63,7 @@ def stored_ranges(
         return None
     ranked = []
     for stored, tree, contents in latest.values():
-        _require_sound(database, tree, stored["run_id"], rows)
+        _require_current(database, tree, stored["run_id"], list(by_id.values()))
         ranked.append(
             (
                 tree,
@@ -83,7 +90,7 @@ def _joined(ranked: Sequence[tuple[Manifest, Sequence[tuple[Manifest, Files]]]])
     for tree, binaries in ranked:
         numbers = {at: len(winners) + at for at in range(len(binaries))}
         root = decision_tree.renumbered(decision_tree.from_json(tree["tree"]), numbers)
-        own = {key: value for key, value in tree.items() if key != "binaries"}
+        own = {key: value for key, value in tree.items() if key not in ("binaries", "unsound")}
         own |= {"evidence": binaries[0][0]["evidence"], "winners": [*numbers.values()]}
         listed.append(own | {"tree": decision_tree.as_json(root)})
         for winner, contents in binaries:
@@ -176,4 +183,4 @@ def with_dispatcher(
             added = added | dispatcher.build()
     except FarmError as error:
         note(f"note: the dispatcher is {'written but not built' if added else 'not written'}: {error}")
-    return manifest | {"files": sorted(files | added)}, files | added
+    return manifest | {"header": "dispatch.h" if added else None, "files": sorted(files | added)}, files | added

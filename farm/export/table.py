@@ -4,17 +4,17 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from farm.db import queries
+from farm.db import logs, queries
 from farm.db.database import Database
 from farm.db.location import Location
 from farm.db.queries import Row
 from farm.files import overwriting
 from farm.records.atomic import replace_files
-from farm.records.candidate import assignments
+from farm.records.candidate import Candidate, assignments
 from farm.records.errors import FarmError
 from farm.results import answers
 from farm.results.result import result_of, weak_checks
@@ -41,7 +41,10 @@ def _by_size(rows: Sequence[Row], variable: str) -> dict[int, Row]:
     return found
 
 
-def _caveats(winners: Sequence[Row], variable: str) -> list[str]:
+def _caveats(winners: Sequence[Row], variable: str, unsound: Collection[Candidate]) -> list[str]:
+    def has_failed(row: Row) -> bool:
+        return Candidate.of(row["config"], tuple(row["transforms"])) in unsound
+
     def sizes(test: Callable[[Row], Any]) -> str:
         return first_few([str(row["shape"][variable]) for row in winners if test(row)], 8, ", ")
 
@@ -50,6 +53,7 @@ def _caveats(winners: Sequence[Row], variable: str) -> list[str]:
         for among, text in (
             (sizes(lambda row: row["evidence"] == "estimated"), "are the emulator's estimates, and not measured"),
             (sizes(lambda row: row["evidence"] == "imported"), "are imported, and the farm has not checked them"),
+            (sizes(has_failed), "have failed at other shapes, and a server also uses each at the sizes around it"),
             (sizes(lambda row: row["transforms"]), "won with PTX transforms, which a table cannot hold"),
             (sizes(lambda row: weak_checks(result_of(row))), "were checked on less than usual; see `farm best`"),
         )
@@ -93,6 +97,11 @@ def export_table(
     with Database(location := Location.parse(db), writable=False) as database:
         winners = _by_size(answers.select(database, question, note), variable)
         won = queries.configs_that_won(database, question.kernel or "")
+        every, tuned = (
+            queries.tasks_with_winners(database, question.kernel),
+            {row["version"] for row in winners.values()},
+        )
+        unsound = logs.unsound(database, [row["id"] for row in every if row["version"] in tuned])
     path = path / _file_name(list(winners.values()), variable) if path.is_dir() else path
     if not path.absolute().parent.is_dir():
         raise FarmError(f"--to {path} must be a file in a folder that exists")
@@ -103,6 +112,6 @@ def export_table(
         replace_files({path: _text(table)})
     except OSError as error:
         raise FarmError(f"cannot write {path}: {error.strerror}; check --to") from None
-    for text in _caveats(list(winners.values()), variable):
+    for text in _caveats(list(winners.values()), variable, unsound):
         note(f"note: {text}")
     return path, table

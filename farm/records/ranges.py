@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from farm.records.candidate import Shape
+from farm.records.candidate import Candidate, Shape
 from farm.records.data_sets import Coverage
 from farm.records.decision_tree import Box, Node, Sizes
 from farm.records.job import Build
@@ -60,4 +60,6 @@ class RangeResult:
     expected_loss: float | None  # None: too few shapes were measured to hold any out
     held_out: Sequence[Sizes]
     traps: Sequence[Sizes]  # the shapes at which any binary has failed, where those of later trees are checked too
+    unsound: Sequence[Candidate]  # those that failed there. A check leaves no trial to tell of it
+    constraints: Sequence[str]  # the spec's, which are no part of the kernel's version
     is_whole: bool  # whether no shape was found that the constraints allow and no binary serves

@@ -17,6 +17,7 @@ from farm.spec.formulas import Formula, integer_limits
 from farm.spec.launches import LaunchFormulas
 
 _MAY_BE_REAL = (ast.Div, ast.Pow)
+_MOST_ELEMENTS = 2**58  # of a workspace, so that C can count its bytes
 
 
 def _needs(text: str, least: int, most: int | None = None) -> Iterator[str]:
@@ -52,6 +53,10 @@ def needs_of(
 ) -> list[Expression]:
     """The conditions that the dynamic variables may break."""
     texts = [need for _, _, needs in _argument_numbers(arguments) for need in needs]
+    for arg in (each for each in arguments.specs.values() if each.role == "scratch"):
+        texts.append(f"{' * '.join(f'({text})' for text in arg.shape or '1')} <= {_MOST_ELEMENTS}")
+    if all(launch.condition.expression.names for launch in launches):  # with no launch, nothing writes the outputs
+        texts += [" or ".join(f"({launch.condition.expression.text})" for launch in launches)] * bool(launches)
     for launch in launches:
         when = launch.condition.expression
         own = [need for _, _, needs in _launch_numbers(launch, "", arguments) for need in needs]

@@ -15,6 +15,7 @@ from farm.db.location import Location
 from farm.db.queries import Row
 from farm.db.tables import IMPORTED
 from farm.records.candidate import Candidate, Config, Shape, assignments
+from farm.records.decision_tree import box_text, holds
 from farm.records.device import Device, DeviceType
 from farm.records.digest import differing, file_digests
 from farm.records.errors import FarmError, NoResultError
@@ -37,6 +38,7 @@ from farm.text.options import check_name
 Note = Callable[[str], None]
 
 _RANKED, _ADAPTED = 20, 200
+_BESIDE_THE_SPACE = ("reference", "inputs", "verify", "has_function_constraints")
 # The last kernel's, by the state of its trials. A program may ask about one shape after another.
 _learned: dict[object, tuple[Experience, Predictor]] = {}
 
@@ -72,14 +74,16 @@ def _space_of_spec(task: Row, subject: Subject, kind: str) -> Space | None:
     """From the spec itself, if that is at hand as it was tuned. It knows what a launch or a generator rules out."""
     origin, spec = task["origin"], task["spec"]
     is_at_hand = origin and not differing(origin["files"], file_digests(origin["files"]))
-    is_built_in = "op" in spec and ":" not in spec["op"] and not spec.get("schedule") and not spec.get("reference")
+    is_built_in = "op" in spec and ":" not in spec["op"] and not spec.get("schedule")
     if not ("op" in spec or TARGETS[task["target"]].can("launch")) or task["target"] == "triton":
         return None
     from farm.spec.loading import load_kernel
     from farm.spec.problem import Problem
 
+    # The stored form has every key, even those that a spec may not leave empty.
+    keys = {key: value for key, value in spec.items() if value not in ("", []) and key not in _BESIDE_THE_SPACE}
     try:
-        kernel = load_kernel(origin["spec"] if is_at_hand else spec) if is_at_hand or is_built_in else None
+        kernel = load_kernel(origin["spec"] if is_at_hand else keys) if is_at_hand or is_built_in else None
     except FarmError:
         return None
     limits = {**TARGETS[task["target"]].default_limits, **subject.limits}
@@ -91,6 +95,8 @@ def _space_of_spec(task: Row, subject: Subject, kind: str) -> Space | None:
 def _space(task: Row, subject: Subject, kind: str, note: Note) -> Space:
     """Of the kernel as `task` was tuned, at another shape and on another device."""
     spec, limits = task["spec"], {**TARGETS[task["target"]].default_limits, **subject.limits}
+    if not holds(box := spec.get("dynamic", {}), subject.shape):
+        raise FarmError(f"{assignments(subject.shape)} is outside the range {box_text(box)} of {subject.kernel}")
     texts = list(map(Expression, spec.get("constraints", ())))
     if not subject.limits and any(name.startswith("device_") for each in texts for name in each.names):
         note(f"note: the store does not know the limits of {subject.device}, so modest ones are assumed")

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -47,10 +48,18 @@ class Checker:
         for sample in portfolio.samples:
             if (served := portfolio.served_by(choice, sample.sizes)) and sample.has_failed(served):
                 self._fail(served, sample.sizes, sample.history.by_candidate[served].measurement)
+        for sample, each in itertools.product(portfolio.fruitless, choice.candidates):
+            if (trial := sample.history.by_candidate.get(each)) and sample.history.is_wrong(trial):
+                self._fail(each, sample.sizes, sample.history.by_code[trial.code or ""].measurement)
         wanted = [(each, sizes) for each in sound for sizes in self._probes(choice, each)]
         self._site.define([sizes for _, sizes in wanted])
         await together([self._probe(*each) for each in wanted])
         return not any(map(portfolio.is_suspect, sound))
+
+    def note_fruitless(self, sample: Sample) -> None:
+        """No config worked there, so any binary that would serve that shape must first pass at it."""
+        self._portfolio.fruitless += [sample] * (sample.task_id is not None)
+        self.traps += [sample.sizes] * (sample.sizes not in self.traps)
 
     def binary(self, candidate: Candidate) -> RangeBinary:
         """Of a tree that stands."""

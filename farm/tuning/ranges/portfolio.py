@@ -43,6 +43,7 @@ class Portfolio:
 
     def __init__(self, shapes: ShapeRange) -> None:
         self.shapes, self.samples = shapes, list[Sample]()
+        self.fruitless: list[Sample] = []  # shapes at which no config worked. They have no timings, but show faults
         # By a candidate: the untuned shapes at which it has passed its check, and the errors at the others.
         self.passed: dict[Candidate, list[Sizes]] = {}
         self.failures: dict[Candidate, dict[str, str]] = {}
@@ -60,11 +61,12 @@ class Portfolio:
 
     def checked_at(self, candidate: Candidate) -> list[Sizes]:
         """One that some data set has caught counts as checked only where it has passed them all."""
-        trials = filter(None, (each.history.by_candidate.get(candidate) for each in self.samples))
+        tried = [*self.samples, *self.fruitless]
+        trials = filter(None, (each.history.by_candidate.get(candidate) for each in tried))
         if any("data_set" in trial.measurement.conditions for trial in trials):
             return [each.sizes for each in self.samples if each.is_verified(candidate)]
         found = [*(each.sizes for each in self.samples if each.is_sound(candidate)), *self.passed.get(candidate, ())]
-        failed = [each.sizes for each in self.samples if each.has_failed(candidate)]
+        failed = [each.sizes for each in tried if each.has_failed(candidate)]
         return [each for at, each in enumerate(found) if each not in failed and each not in found[:at]]
 
     def sizing(self, candidate: Candidate) -> Sizing:

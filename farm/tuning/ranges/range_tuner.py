@@ -148,6 +148,8 @@ class RangeTuner:
             queue.close(is_final=False)
         self._rounds |= dict.fromkeys(its.samples, its)
         self._portfolio.samples += [each for each in its.samples if each.outcome == "done"]
+        for sample in (each for each in its.samples if each.outcome != "done"):
+            self._checker.note_fruitless(sample)
         return its.samples
 
     async def _take_up(self, known: Sequence[Sizes]) -> None:
@@ -182,6 +184,7 @@ class RangeTuner:
                 await sample.confirm(None if is_named else self._allowance.comparing_ms)
             except NoResultError as error:
                 self._portfolio.samples.remove(sample)
+                self._checker.note_fruitless(sample)
                 self._rounds[sample].on_failure(sample, error)
 
         for at in range(0, len(samples), step := self._site.devices + 1):
@@ -248,7 +251,8 @@ class RangeTuner:
         site.progress.say(f"{site}: fitting the tree, and checking its binaries at untuned shapes")
         task_ids = [each.task_id for each in self._rounds if each.task_id is not None]
         earlier = self._command.storage().traps(task_ids)
-        self._checker.traps += [each for each in earlier if site.shapes.has(site.shapes.shape(each))]
+        traps = self._checker.traps
+        traps += [each for each in earlier if each not in traps and site.shapes.has(site.shapes.shape(each))]
         choice = await self._checked_choice()
         suspects = list(map(portfolio.is_suspect, choice.candidates))
         losses = await self._held_out()
@@ -259,9 +263,9 @@ class RangeTuner:
         binaries, gaps = list(map(self._checker.binary, choice.candidates)), self._gaps(choice)
         loss = math.expm1(statistics.fmean(losses.values())) if losses else None
         tree = RangeTree(site.shapes.box, site.shapes.fixed, choice.root)
-        result = RangeResult(
-            tree, binaries, loss, [each.sizes for each in losses], self._checker.traps, is_whole=not gaps
-        )
+        held_out, unsound = [each.sizes for each in losses], [each for each, its in portfolio.failures.items() if its]
+        constraints = self._task.spec["constraints"]
+        result = RangeResult(tree, binaries, loss, held_out, traps, unsound, constraints, is_whole=not gaps)
         self._command.storage().store_range([each.tuner.task_id for each in portfolio.samples], result)
         checks = counted(sum(len(each.checked_at) for each in binaries), "check")
         size = f"{len(binaries)} {'binaries' if binaries[1:] else 'binary'}"

@@ -19,6 +19,8 @@ INTEGERS = ["M", "M", "N", "N", "TILE", "DOWN", "WIDE", "0", "7", "(MODE == 'row
 WHOLE = ["{} + {}", "{} - {}", "{} * {}", "{} // {}", "{} % {}", "min({}, {})", "max({}, {}, 3)", "ceil_div({}, {})"]
 WHOLE += ["{} < {} <= {}", "{} != {}", "{} in ({}, 2)", "{} and {}", "{} or {}", "not {}", "{} if {} else {}", "-{}"]
 BITS, REAL = ["{} & {}", "{} >> {}", "{} % 9 << {} % 5", "({} % 9 - 4) ** ({} % 4)"], ["{} / {}", "{} * HALF"]
+WIDE = ["(65536 if M else 2) * 65536", "2147483647 + (M > 0)", "(N << 20) * N - 1"]
+TOO_WIDE = ["N * N * N * N * N * N", "N * N * N << 40", "2**62 + N * N * N * 2**26"]  # at the greatest N
 
 
 def random_text(generator, depth, may_be_real=True):
@@ -32,6 +34,7 @@ def random_text(generator, depth, may_be_real=True):
 def test_c_agrees_with_python(tmp_path):
     generator = random.Random(0)
     expressions = [Expression(random_text(generator, 2)) for _ in range(150)]
+    expressions += map(Expression, [*WIDE, *TOO_WIDE])
     source = ["#include <stdint.h>", Path(dispatcher.__file__).with_name("arithmetic.jinja").read_text()]
     for at, each in enumerate(expressions):
         value = c_expression(folded(each, KNOWN, BOX), BOX)
@@ -46,4 +49,5 @@ def test_c_agrees_with_python(tmp_path):
             expected = each({**KNOWN, "M": m, "N": n})
         except UndefinedError:
             expected = 0.125
+        expected = 0.125 if each.text in TOO_WIDE and expected >= 2**63 else expected
         assert function(ctypes.c_int64(m), ctypes.c_int64(n)) == pytest.approx(float(expected)), (each.text, m, n)

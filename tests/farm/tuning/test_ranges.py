@@ -8,8 +8,12 @@ import numpy as np
 import pytest
 
 import farm
+from farm.export.exporting import export
 from farm.records.candidate import Candidate
 from farm.records.device import DeviceType
+from farm.records.errors import NoResultError
+from farm.results.answers import Question
+from farm.runtime.sizing import takes
 from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
 from farm.workers import host_cpu
@@ -86,6 +90,35 @@ def test_a_binary_that_fails_at_an_untuned_shape_serves_only_where_it_passed(pro
     farm_here("tune", any_size(project, **keys | {"params": {"WAY": [3, 1], "TILE": [8]}}))
     farm_here("export", "twice", "--to", "again")
     assert all(map(Exported(project.folder / "again").serves, range(7, 17)))
+    (predicted,) = farm_here("best", "twice", "--shape", "N=9", "--device", "other", "--predict")
+    assert [each["config"]["WAY"] for each in predicted["ranking"]] == [1]
+    assert "outside the range" in farm_here("best", "twice", "--shape", "N=17", "--predict", status=2)
+
+
+def test_a_tree_gives_way_to_what_a_sweep_finds(project, farm_here):
+    def sweep(size, status, **changed):
+        spec = any_size(project, **keys | {"shapes": [{"N": size}]} | changed)
+        farm_here("sweep", project.write("night.toml", toml({"specs": [str(spec)], "time": "5m"})), status=status)
+
+    keys = {"shapes": [{"N": 21}], "dynamic": {"N": [19, 21]}, "params": {"WAY": [4], "TILE": [8]}}
+    farm_here("tune", any_size(project, **keys))
+    sweep(20, 1)
+    with pytest.raises(NoResultError, match="wrong at N=20"):
+        export(None, Question("twice"), project.folder / "out", False, lambda _: None)
+    farm_here("tune", any_size(project, **keys))
+    assert farm_here("export", "twice", "--to", "out")["header"] == "dispatch.h"
+    assert list(map(Exported(project.folder / "out").serves, (19, 20, 21))) == [True, False, True]
+    sweep(21, 0, constraints=["N != 19"])
+    with pytest.raises(NoResultError, match="constraints have changed"):
+        export(None, Question("twice"), project.folder / "out", False, lambda _: None)
+
+
+def test_a_shape_at_which_no_launch_runs_is_not_served(project):
+    launches = [{"entry": "whole", "args": ["y", "p", "x", "bias"], "when": "K != 17", "grid": [1], "block": ["M"]}]
+    keys = {"shapes": [{"M": 4}], "dynamic": {"K": [16, 18]}, "params": {"SPLIT": [4], "FAULT": [0]}}
+    problem = Problem(load_kernel(split_k_spec(project, launches=launches, **keys)), {"M": 4, "K": 16})
+    sizing = problem.sizing({"SPLIT": 4, "FAULT": 0}, DeviceType(host_cpu.describe(), ""))
+    assert [takes(sizing, {"K": size}) for size in (16, 17, 18)] == [True, False, True]
 
 
 def test_constraints_decide_which_shapes_are_served(project, farm_here):
@@ -136,7 +169,7 @@ for rows, depth in (3, 16), (3, 17), (4, 16):
 
 
 def test_launches_structs_and_workspaces_follow_the_shape(project, farm_here):
-    geometry, is_split = {"grid": [1], "block": ["M"]}, "K > 16"
+    geometry, is_split = {"grid": [1], "block": ["M"], "shared_bytes": "4 * K"}, "K > 16"
     launches = [
         {"entry": "whole", "args": ["y", "p", "x", "bias"], "when": f"not {is_split}", **geometry},
         {"entry": "split", "args": ["parts", "p", "x"], "when": is_split, "grid": [1, "SPLIT"], "block": ["M"]},
@@ -167,6 +200,8 @@ def test_a_generated_operator_takes_its_rows_at_run_time(project, target, option
         np.testing.assert_allclose(product(a, b), a @ b, rtol=1e-5)
     with pytest.raises(ValueError, match="M=7 is outside the range"):
         product(np.ones((7, 9), np.float32), b)
+    (predicted,) = farm.best("product", shape={"M": 3}, predict=True, db=project.folder / "farm.db")
+    assert (predicted.evidence, predicted.config) == ("predicted", result.config)
 
 
 def test_a_python_function_whose_shape_must_be_solved_for(project, farm_here):
