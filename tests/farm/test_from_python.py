@@ -54,7 +54,7 @@ def test_torch_tensors_give_dtypes_and_shapes(project):
     spec = farm.Spec(**spec_of(code=code, args=args, params={}, reference=lambda x: -x))
     assert [(arg.dtype, arg.shape) for arg in spec.args] == [("bfloat16", ["8", "8"])] * 2 + [("int32", None)]
     (best,) = farm.tune(spec, db=project.folder / "farm.db")
-    np.testing.assert_array_equal(farm.load(best)(x).astype(np.float32), -x.detach().float().numpy())
+    assert torch.equal(farm.load(best)(x), -x.detach())
 
 
 @pytest.mark.parametrize(
