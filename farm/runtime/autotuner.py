@@ -3,6 +3,7 @@
 import itertools
 import json
 import operator
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +47,7 @@ _places: dict[tuple[Autotuner, int], KeyPlaces] = {}  # by how many arguments ar
 _DTYPE, _NONE = itertools.repeat("dtype"), itertools.repeat(None)
 _NO_CONFIG = triton.Config({})  # never Triton's, so that each such call is left to it
 _tritons_run = Autotuner.run
+_choosing = threading.RLock()  # a chooser may tune, which it can do for one call at a time
 
 
 def add_chooser(chooser: Chooser, rank: int, needs_a_choice: bool = False) -> None:
@@ -142,8 +144,9 @@ def _tritons_config(autotuner: Autotuner, key: tuple[Any, ...]) -> triton.Config
 def _choose(autotuner: Autotuner, named: Kwargs, args: tuple[Any, ...], kwargs: Kwargs) -> Choice | None:
     shape = shape_of(autotuner, named)
     answers = (_choosers[rank](autotuner, shape, args, kwargs) for rank in sorted(_choosers))
-    if (choice := next(filter(None, answers), None)) is None:
-        return None
+    with _choosing:
+        if (choice := next(filter(None, answers), None)) is None:
+            return None
     key = _tritons_key(autotuner, named)
     # Triton resets `reset_to_zero` after it has tuned, and a script may count on that.
     if key not in autotuner.cache and (autotuner.configs[1:] or hasattr(autotuner, "params")):

@@ -78,6 +78,8 @@ class _Walk:
                 return self._names.get(name, _NONE)
             case ast.Call():
                 return self._call(node)
+            case ast.Attribute(attr="pi32_t"):
+                return _ADDRESS
             case ast.Compare() | ast.Attribute(attr="dtype" | "type" | "shape" | "block_shape" | "strides"):
                 return _NONE
         return _NONE.union(*map(self._origins, ast.iter_child_nodes(node)))
@@ -113,13 +115,13 @@ class _Walk:
         pointer = given[0] if given else keywords.get("pointer") or keywords.get("desc", _NONE)
         found.has_products |= name.startswith("dot")
         if name == "pointer_type":
-            return _NONE
+            return _ADDRESS
         if name in (*_LOADS, *_STORES) or name.startswith("atomic_"):
             found.read |= _NONE if name in _STORES else pointer
             found.written |= _NONE if name in _LOADS else pointer
             return _NONE
-        if name in ("to", "cast") and not given[0] and self._makes_pointer(node):
-            return _ADDRESS
+        if name in ("to", "cast"):
+            return (given[0] if given else keywords.get("input")) or every
         if (
             name in _OPAQUE
             or (function is None and not hasattr(tl.tensor, name))
@@ -128,11 +130,6 @@ class _Walk:
             found.read |= every
             found.written |= every
         return every
-
-    def _makes_pointer(self, node: ast.Call) -> bool:
-        return any(
-            getattr(each, "attr", getattr(each, "id", "")) in ("pointer_type", "pi32_t") for each in ast.walk(node)
-        )
 
 
 def accesses_of(function: JITFunction, pointers: set[str]) -> Accesses:

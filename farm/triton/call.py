@@ -1,6 +1,8 @@
 """One call of an autotuned kernel: its data, and what each config makes of its arguments."""
 
+import copy
 import functools
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,7 +14,7 @@ from farm.records.errors import FarmError
 from farm.records.kernel import Arg, Extent, Fill
 from farm.runtime.autotuner import pruned_configs
 from farm.targets.triton import portable
-from farm.targets.triton.keys import flat, source_key
+from farm.targets.triton.keys import as_value, flat, source_key
 from farm.targets.triton.scope import jit_function
 from farm.triton.accesses import accesses_of
 from farm.triton.hooks import fills_of
@@ -54,6 +56,15 @@ class Call:
             return "it writes to none of its tensors, so there would be nothing to check"
         return None
 
+    @property
+    def outline(self) -> list[Any]:
+        """What may differ between calls with one key, and decide which configs are right or fit."""
+        constexprs = {each.name for each in self.function.params if each.is_constexpr}
+        return [
+            as_value(each) if name in constexprs else [(*its.shape, *its.stride()) for its in tensors_in(each)]
+            for name, each in self.named.items()
+        ]
+
     @functools.cached_property
     def storages(self) -> dict[int, Storage]:
         storages = copied_storages(self.named)
@@ -86,6 +97,8 @@ class Call:
     def invocation(self, flat_config: Config) -> Invocation:
         """Runs the hooks, the heuristics and the grid's function. Raises `FarmError` for what they raise."""
         args, kwargs, grid, fills = self._resolved(flat_config)
+        if 0 in grid:
+            raise FarmError(f"its grid is {grid}, which is empty")
         names = self._names
 
         def pointer(tensor: Any) -> portable.Pointer:
@@ -107,22 +120,20 @@ class Call:
         return {address: storage.name for address, storage in self.storages.items()}
 
     def _resolved(self, flat_config: Config) -> tuple[Any, dict[str, Any], Extent, tuple[Fill, ...]]:
-        config, caught = self.config_of(flat_config), []
+        config, caught = self.config_of(flat_config), list[Any]()
         args = [mapped(each, lambda tensor: tensor) for each in self._args]
         kwargs = {name: mapped(each, lambda tensor: tensor) for name, each in self._kwargs.items()}
-        self.function.run = lambda *args, **kwargs: caught.append((args, kwargs))
+        layers = _ending_in(lambda *its, **named: caught.append((its, named)), self.autotuner.fn, self.function)
         try:
             named = dict(zip(self.autotuner.arg_names, args, strict=False)) | kwargs | config.all_kwargs()
             fills = fills_of(self.autotuner, config, named, self._names)
-            self.autotuner.fn.run(*args, **kwargs, **config.all_kwargs())
+            layers.run(*args, **kwargs, **config.all_kwargs())
             ((args, kwargs),) = caught
             return args, kwargs, self._grid(args, kwargs), fills
         except FarmError:
             raise
         except Exception as error:
             raise FarmError(f"its hooks, heuristics or grid raise {type(error).__name__}: {error}") from None
-        finally:
-            del self.function.run
 
     def _grid(self, args: Any, kwargs: Mapping[str, Any]) -> Extent:
         if callable(grid := kwargs["grid"]):
@@ -166,6 +177,14 @@ class Call:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, storages={each.content.ctypes.data: each for each in state["storages"].values()})
+
+
+def _ending_in(run: Callable[..., Any], layer: Any, function: Any) -> Any:
+    """A copy of the heuristics around a function, which call `run` in its place. Other threads may be launching it."""
+    if layer is function:
+        return types.SimpleNamespace(run=run)
+    (layer := copy.copy(layer)).fn = _ending_in(run, layer.fn, function)
+    return layer
 
 
 class _View:

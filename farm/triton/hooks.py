@@ -26,7 +26,8 @@ class Recording(torch.overrides.TorchFunctionMode):
         target = args[0] if is_update and args else kwargs.get("out")
         if not isinstance(target, torch.Tensor) or address_of(target) not in self._names:
             return function(*args, **kwargs)
-        part, value = (target[args[1]], args[2]) if name == "__setitem__" else (target, args[1] if args[1:] else 0)
+        part = target[args[1]] if name == "__setitem__" else target
+        value = args[-1] if args[1:] else kwargs.get("value", 0)
         is_fill = name in ("zero_", "fill_", "__setitem__") and isinstance(value, int | float)
         extent = 1 + sum((size - 1) * stride for size, stride in zip(part.shape, part.stride(), strict=True))
         if is_fill and address_of(part) == address_of(target) and extent == part.numel():

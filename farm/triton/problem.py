@@ -44,7 +44,7 @@ def space_key(call: Call, transforms: bool) -> str:
     constraints = [
         each if isinstance(each, str) else pickled_function("constraints", each).key for each in own[1] or ()
     ]
-    return digest(list(call.listed), params, constraints, own[2:], transforms)
+    return digest(list(call.listed), params, constraints, own[2:], transforms, call.outline)
 
 
 def rtol_of(call: Call, args: tuple[Arg, ...]) -> float | None:
@@ -116,6 +116,18 @@ class CallProblem(Problem):
             else iter(self._any_device)
         )
 
+    def obstacle(self) -> str | None:
+        """Why none of its configs can be tried on copies of its tensors."""
+        if reason := self._call.obstacle:
+            return reason
+        for config in itertools.islice(self.configs(), _MOST_UNFIT):
+            try:
+                self._call.invocation(config)
+                return None
+            except FarmError as error:
+                reason = reason or str(error)
+        return reason
+
     def settle_default(self) -> Config:
         """The first config that compiles and fits the script's own device. Triton, too, passes over the others."""
         failure = None
@@ -156,8 +168,6 @@ class CallProblem(Problem):
     def build_job(self, candidate: Candidate, device_type: DeviceType, debuggable: bool = False) -> BuildJob:
         call, kernel = self._call, self.kernel
         arguments, grid, fills = call.invocation(candidate.config)
-        if 0 in grid:
-            raise FarmError(f"its grid is {grid}, which is empty")
         return BuildJob(
             target="triton",
             toolchain=device_type.toolchain,

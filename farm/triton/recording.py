@@ -28,12 +28,13 @@ class _Recorder:
 
     def __call__(self, autotuner: Any, shape: Shape, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice | None:
         if (key := digest(id(autotuner), shape)) not in self._chosen:
-            call = Call(autotuner, shape, args, kwargs)
-            self._chosen[key] = None if call.obstacle else self._record(call)
+            self._chosen[key] = self._record(Call(autotuner, shape, args, kwargs))
         return self._chosen[key]
 
-    def _record(self, call: Call) -> Choice:
-        config = CallProblem(call, transforms=False).settle_default()
+    def _record(self, call: Call) -> Choice | None:
+        if (problem := CallProblem(call, transforms=False)).obstacle():
+            return None if call.listed else Choice(call.config_of(problem.settle_default()))
+        config = problem.settle_default()
         (self._folder / f"{len(self._chosen):08}").write_bytes(call.dumps())
         return Choice(call.config_of(config))
 

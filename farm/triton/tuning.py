@@ -58,17 +58,22 @@ class ScriptTuner:
     def __call__(self, autotuner: Any, shape: Shape, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice | None:
         if (key := digest(id(autotuner), shape)) not in self._chosen:
             call = Call(autotuner, shape, args, kwargs)
-            if reason := call.obstacle:
-                note(f"warning: {call.function.__name__} is left to Triton's own tuning: {reason}")
-                self._chosen[key] = None
-            else:
-                with Database(self._location, writable=False) as database:
-                    finished = self._finished(database, call)
-                row = finished or self._tuned(call)
-                with Database(self._location, writable=False) as database:
-                    row, files = queries.winner_with_files(database, row["kernel"], row["id"])
-                self._chosen[key] = choice_of(autotuner, row["config"], files, args, kwargs)
+            self._chosen[key] = self._choice(call, args, kwargs)
         return self._chosen[key]
+
+    def _choice(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice | None:
+        with Database(self._location, writable=False) as database:
+            row = self._finished(database, call)
+        if row is None:
+            problem, name = CallProblem(call, self._options.transforms), call.function.__name__
+            if reason := problem.obstacle():
+                outcome = "is left to Triton's own tuning" if call.listed else "runs its first config, unchecked"
+                note(f"warning: {name} {outcome}: {reason}")
+                return None if call.listed else Choice(call.config_of(problem.settle_default()))
+            row = self._tuned(call, problem)
+        with Database(self._location, writable=False) as database:
+            row, files = queries.winner_with_files(database, row["kernel"], row["id"])
+        return choice_of(call.autotuner, row["config"], files, args, kwargs)
 
     def _tasks(self, database: Database, call: Call) -> list[Row]:
         """The latest last."""
@@ -93,17 +98,14 @@ class ScriptTuner:
                     return row
         return None
 
-    def _tuned(self, call: Call) -> Row:
+    def _tuned(self, call: Call, problem: CallProblem) -> Row:
         options, own = self._options, call.autotuner
         has_budget = options.trials or options.time
         trials, time = (
             (options.trials, options.time) if has_budget else (getattr(own, "trials", None), getattr(own, "time", None))
         )
         search = SearchOptions.of(trials, time, options.strategy, options.seed, options.policy)
-        problem, where = (
-            CallProblem(call, options.transforms),
-            dataclasses.replace(options.where, db=self._location, open_executor=self._executor),
-        )
+        where = dataclasses.replace(options.where, db=self._location, open_executor=self._executor)
         problem.settle_default()
         self._learn_unfit(call, problem)
         while True:

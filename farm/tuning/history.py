@@ -77,9 +77,14 @@ class TrialHistory:
         if _outweighs(self.by_candidate.get(trial.candidate), trial):
             return
         self.by_candidate[trial.candidate] = trial
-        if trial.code is None:
-            return
-        earlier = self.by_code.get(trial.code)
+        if trial.code is not None:
+            self._add_code(trial.code, trial)
+        # The leader's candidate may have been built anew, as for a call with other sizes, or have failed to build.
+        if self.leader is not None and self.leader.candidate == trial.candidate and self.leader.code != trial.code:
+            self.leader = min(self._sound(), key=_cost, default=None)
+
+    def _add_code(self, code: str, trial: Trial) -> None:
+        earlier = self.by_code.get(code)
         if earlier is not None and (earlier.measurement.status != "ok" or _outweighs(earlier, trial)):
             return
         # Of candidates with one machine code, the first stands for all.
@@ -89,7 +94,7 @@ class TrialHistory:
             or trial.measurement.status != "ok"
             or _outweighs(trial, earlier)
         ):
-            self.by_code[trial.code] = trial
+            self.by_code[code] = trial
             if self.leader is not None and self.leader.code == trial.code:
                 self.leader = min(self._sound(), key=_cost, default=None)
             elif trial.measurement.status == "ok" and (self.leader is None or _cost(trial) < _cost(self.leader)):

@@ -26,6 +26,15 @@ def jit_options(function: JITCallable) -> dict[str, Any]:
     return {name: getattr(function, name) for name in _JIT_OPTIONS} if isinstance(function, JITFunction) else {}
 
 
+def _called_by(value: Any) -> list[Any]:
+    """The functions that a plain one, such as a heuristic, names. Its other globals may be a script's data."""
+    if not isinstance(value, types.FunctionType):
+        return []
+    read = inspect.getclosurevars(value)
+    named = {**read.globals, **read.nonlocals}
+    return [named[name] for name in sorted(named) if isinstance(named[name], types.FunctionType)]
+
+
 def _outline(value: Any, within: tuple[int, ...] = ()) -> Any:
     """The same in every process and version of Python, and wherever in a file the functions stand."""
 
@@ -52,8 +61,8 @@ def _outline(value: Any, within: tuple[int, ...] = ()) -> Any:
         case triton.runtime.KernelInterface():
             return of(value.fn)
         case types.FunctionType() | type():
-            with contextlib.suppress(OSError, TypeError):
-                return textwrap.dedent(inspect.getsource(value))
+            with contextlib.suppress(OSError, TypeError, ValueError):
+                return [textwrap.dedent(inspect.getsource(value)), *of(*_called_by(value))]
     return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
 
 
@@ -84,7 +93,9 @@ def as_value(value: Any) -> Value:
     value = value.item() if type(value).__module__ == "numpy" else value
     if isinstance(value, int | str) or (isinstance(value, float) and value - value == 0):
         return value
-    return value.__name__ if isinstance(value, JITCallable) else re.sub(r" at 0x[0-9a-f]+", "", str(value))
+    if isinstance(value, JITCallable):  # the kernel calls it, and its own key does not cover it
+        return f"{value.__name__}@{digest(_outline(value))[:8]}"
+    return re.sub(r" at 0x[0-9a-f]+", "", str(value))
 
 
 def flat(config: triton.Config) -> dict[str, Value]:

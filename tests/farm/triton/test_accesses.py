@@ -8,7 +8,7 @@ import pytest
 pytest.importorskip("triton")
 
 from farm.targets.triton import portable
-from farm.targets.triton.keys import source_key
+from farm.targets.triton.keys import as_value, source_key
 from farm.triton.accesses import accesses_of
 
 HEAD = """import triton, triton.language as tl
@@ -49,9 +49,26 @@ def test_accesses(project, body, read, written):
     assert (found.read, found.written, found.follows_pointers) == (set(read), set(written), False)
 
 
-def test_a_table_of_addresses_is_noticed(project):
-    body = "tl.store(tl.load(a).to(tl.pointer_type(tl.float32)), 1)"
-    assert accesses_of(kernel_of(project, body), set("abc")).follows_pointers
+@pytest.mark.parametrize(
+    ("body", "follows"),
+    [
+        ("tl.store(tl.load(a).to(tl.pointer_type(tl.float32)), 1)", True),
+        ("kind = tl.pointer_type(tl.float32);tl.store(tl.cast(input=tl.load(a), dtype=kind), 1)", True),
+        ("kind = tl.pointer_type(tl.float32);tl.store(a.to(kind), 1)", False),
+    ],
+)
+def test_a_table_of_addresses_is_noticed(project, body, follows):
+    assert accesses_of(kernel_of(project, body), set("abc")).follows_pointers == follows
+
+
+def test_functions_that_are_passed_or_that_heuristics_call_are_keyed_by_their_code(project):
+    head = HEAD.replace(
+        "@triton.jit\ndef kernel",
+        "def even(n): return n % 2\n@triton.heuristics({'F': lambda named: even(named['c'])})\n@triton.jit\ndef kernel",
+    )
+    one, other = (kernel_of(project, f"put(a, {n})", head, f"k{n}.py") for n in (1, 2))
+    assert as_value(one.fn) != as_value(other.fn)
+    assert source_key(one) != source_key(kernel_of(project, "put(a, 1)", head.replace("% 2", "% 4")))
 
 
 def test_the_key_covers_what_the_kernel_calls_and_reads_and_survives_pickling(project):
