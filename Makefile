@@ -4,7 +4,10 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # A run starts several interpreters, and each would compile the sources again where bytecode is not written.
 COMPILE := $(BIN)/python -m compileall -q db farm kernelgen ptxopt search workers
 
-.PHONY: demo install test test-search lint bench gpu gpu-bundle gpu-rehearsal
+# Which tenth of tests/slow.txt is run. It differs from commit to commit.
+SHARE = --share=$(or $(shell git rev-parse --short HEAD 2>/dev/null),0)
+
+.PHONY: demo install test test-all test-search lint bench gpu gpu-bundle gpu-rehearsal
 
 demo: .venv/base
 	$(BIN)/farm tune configs/sgemm.toml --time 45s
@@ -14,11 +17,14 @@ demo: .venv/base
 install: .venv/dev .venv/standin/built
 
 test: install test-search
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --ignore tests/search
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --ignore tests/search $(SHARE)
+
+test-all: SHARE =
+test-all: test
 
 # These need no compiler and time nothing, so under --jobs they run while pycuda builds.
 test-search: .venv/dev
-	$(BIN)/python -m pytest tests/search
+	$(BIN)/python -m pytest tests/search $(SHARE)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -46,7 +52,7 @@ gpu-bundle: | $(BIN)/python
 	$(BIN)/python -m benchmarks.gpu.bundle
 
 gpu-rehearsal: | $(BIN)/python
-	$(BIN)/python -m benchmarks.gpu.rehearsal
+	$(BIN)/python -m benchmarks.gpu.rehearsal $(REHEARSAL_OPTIONS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

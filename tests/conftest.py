@@ -1,6 +1,9 @@
 import json
 import os
+import random
+import re
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -23,9 +26,24 @@ TIMING_ON_THE_CPU = [
 ]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--share", metavar="SEED", help="run only a seeded tenth of the tests in tests/slow.txt")
+
+
+def _keep_a_share(config, items, seed):
+    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
+    slow = re.compile("|".join(line for line in lines if line and not line.startswith("#")))
+    listed = [item for item in items if slow.search(item.nodeid) and not item.get_closest_marker("gpu")]
+    left_out = set(listed) - set(random.Random(seed).sample(listed, round(len(listed) / 10)))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """When the tests are run in parallel, each file stays in one process, and those above all in the same one."""
+    if seed := config.getoption("share"):
+        _keep_a_share(config, items, seed)
     # The cluster's tests hold the CPU too. As the smallest files they are handed out last, so the sweeps go first.
     items.sort(key=lambda item: item.path.stem != "test_sweep")
     for item in items:

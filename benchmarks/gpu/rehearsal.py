@@ -3,8 +3,10 @@
 That is NVRTC as a wheel, a toolkit on the PATH, and no network. It needs Python 3.12, or micromamba to get that.
 """
 
+import argparse
 import json
 import os
+import random
 import shutil
 import subprocess
 import sys
@@ -13,6 +15,7 @@ from pathlib import Path
 
 from benchmarks import ROOT
 from benchmarks.gpu import bundle
+from benchmarks.gpu.__main__ import PARTS
 from benchmarks.gpu.packages import project
 from benchmarks.gpu.summary import Summary
 
@@ -48,6 +51,10 @@ def _set_up_host() -> None:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--share", metavar="SEED", help="run the tests and only two of the other parts")
+    seed = parser.parse_args().share
+    parts = [PARTS[0], *random.Random(seed).sample(PARTS[1:], 2)] if seed else PARTS
     archive, results = bundle.pack(), ROOT / "build" / "gpu-rehearsal"
     _set_up_host()
     shutil.rmtree(results, ignore_errors=True)
@@ -63,11 +70,11 @@ def main() -> int:
             "PYTHONPATH": str(checkout / "tests/standin"),
             "STANDIN_GPUS": "Stand-in H100:sm_90",
         }
-        command = ["make", "gpu", f"GPU_OPTIONS=--small --to '{results}'"]
+        command = ["make", "gpu", f"GPU_OPTIONS=--small --to '{results}' {' '.join(parts)}"]
         status = subprocess.run(command, cwd=checkout, env=environment).returncode
         # That Python lacks torch and Triton, which are slow to install. This one has them after `make install`.
         environment |= {"PATH": os.environ["PATH"], "PYTHONPATH": f"{checkout}:{environment['PYTHONPATH']}"}
-        for part in ("triton_tables", "triton_race"):
+        for part in (each for each in parts if each.startswith("triton")):
             Summary(results, part).begin()
             command = [sys.executable, "-m", "benchmarks.gpu.parts", part, str(results), "--small"]
             status |= subprocess.run(command, cwd=checkout, env=environment).returncode

@@ -3,8 +3,6 @@
 import ctypes
 import gc
 import importlib.util
-import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -114,33 +112,13 @@ def test_a_capture_refuses_what_it_cannot_record(gpu):
     call_in(gpu, break_the_rules)
 
 
-class TrackedTensor:
-    """As a torch tensor on a GPU that requires grad, for where torch has no CUDA."""
-
-    is_cuda, dtype, device = True, "torch.float32", 0
-
-    def __init__(self, array):
-        self.array, self.shape = array, array.shape
-
-    def data_ptr(self):
-        return self.array.address
-
-    def is_contiguous(self):
-        return True
-
-    def new_empty(self, shape, dtype):
-        return TrackedTensor(to_device(np.empty(shape, np.float32)))
-
-    @property
-    def __cuda_array_interface__(self):
-        raise RuntimeError("Can't get __cuda_array_interface__ on Variable that requires grad")
-
-
 def call_on_a_tracked_tensor(folder):
-    cuda = SimpleNamespace(current_stream=lambda _: SimpleNamespace(cuda_stream=0))
-    sys.modules["torch"] = SimpleNamespace(Tensor=TrackedTensor, float32=None, cuda=cuda)
+    import standin_tensors  # noqa: F401
+    import torch
+
     model, image = farm.load(folder), np.ones((1, 3, 4, 4), np.float32)
-    assert (to_host(model(TrackedTensor(to_device(image))).array) == model(image)).all()
+    scores = model(torch.from_numpy(image).cuda().requires_grad_())
+    assert (scores.is_cuda, scores.tolist()) == (True, model(image).tolist())
 
 
 def test_a_model_takes_a_tensor_that_requires_grad(project):

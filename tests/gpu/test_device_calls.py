@@ -1,6 +1,7 @@
 """Where a loaded CUDA kernel gets its memory, and what it takes as `out`."""
 
 import concurrent.futures
+import importlib.util
 
 import numpy as np
 import pytest
@@ -91,5 +92,7 @@ def test_memory_comes_from_the_callers_allocator(project, gpu):
     project.write("own.cu", SOURCE)
     project.farm("tune", project.spec("own.cu", target="cuda", reference=None, **keys), env=gpu)
     assert project.json("export", "twice", "--to", "out")["header"] == "dispatch.h"
-    for function in (on_device_arrays, on_tensors):
-        call_in(gpu, function, project.folder / "out")
+    call_in(gpu, on_device_arrays, project.folder / "out")
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("the rest needs torch")
+    call_in(gpu, on_tensors, project.folder / "out")
