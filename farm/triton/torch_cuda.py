@@ -216,12 +216,13 @@ def _queries(gpu: Gpu) -> dict[str, Any]:
         "is_bf16_supported": major >= 8,
         "is_tf32_supported": major >= 8,
         "is_current_stream_capturing": False,
+        "memory_summary": "",
         "mem_get_info": (gpu.device.memory_bytes,) * 2,
         **dict.fromkeys(("current_stream", "default_stream"), Stream()),
         **dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved"), 0),
     }
     ignored = "init synchronize set_device set_stream empty_cache ipc_collect reset_peak_memory_stats"
-    ignored += " reset_max_memory_allocated reset_accumulated_memory_stats"
+    ignored += " reset_max_memory_allocated reset_accumulated_memory_stats _sleep"
     generator = torch.default_generator  # the device draws from the CPU's
     return {
         **{name: _constant(value) for name, value in answers.items()},
@@ -278,6 +279,8 @@ def _patch_generator() -> None:
 
 def _patch_others() -> None:
     vars(torch.cuda.nvtx).update({name: _constant(0) for name in ("range_push", "range_pop", "mark")})
+    vars(torch.cuda.profiler).update(start=_constant(None), stop=_constant(None))
+    vars(torch._C).update(_cuda_getCurrentRawStream=_constant(0))
     answers = {"current_accelerator": torch.device("cuda"), "is_available": True, "device_count": 1}
     answers |= {"current_device_index": 0, "current_stream": torch.cuda.current_stream()}
     answers |= dict.fromkeys(("synchronize", "empty_cache", "set_device_index", "set_stream"))
@@ -297,7 +300,8 @@ def _restored(storage: Any, location: str) -> Any:
 def install(gpu: Gpu) -> None:
     """For good, in this thread and those that are started later. A real GPU is hidden from torch."""
     mode = _Mode(gpu)
-    vars(torch.cuda).update(_queries(gpu))
+    vars(torch.cuda).update(queries := _queries(gpu))
+    vars(torch.cuda.memory).update({name: queries[name] for name in queries.keys() & vars(torch.cuda.memory).keys()})
     _patch_others()
     torch.version.cuda = torch.version.cuda or "12.8"  # libraries tell NVIDIA's GPUs from others by it
     os.environ["TORCHDYNAMO_DISABLE"] = "1"  # `torch.compile` would generate code for the device that it is shown

@@ -95,6 +95,8 @@ with torch.cuda.stream(torch.cuda.Stream()):
     thread.join()
     end.record()
 torch.cuda.synchronize()
+torch.cuda.memory.reset_peak_memory_stats()
+assert torch.cuda.memory.max_memory_allocated() == torch.cuda.max_memory_allocated()
 assert start.elapsed_time(end) > 0 and results[0].sum() == 200
 assert min(triton.testing.do_bench(lambda: doubled(x), quantiles=[0.5, 0.2])) > 0
 print("all as on a GPU")
