@@ -28,17 +28,22 @@ class Replay:
         knowledge: Knowledge | None = None,
         in_flight: int = 1,
         noise: float = 0,
+        batch: int = 1,
     ) -> list[int]:
-        """The rows tried, in order. A strategy hears of a result once `in_flight` - 1 more have been proposed."""
+        """The rows tried, in order. A strategy hears of a result once `in_flight` - 1 more have been proposed.
+
+        It is asked for a `batch` whenever so many places are free.
+        """
         joint, errors = self.joint, random.Random(f"noise {seed}")
         study = Study(self._space, strategy, seed, trials, joint, knowledge)
         tried: list[int] = []
         waiting: collections.deque[Candidate] = collections.deque()
-        while len(tried) < trials and (wish := study.ask()):
-            if candidate := study.settle(wish, ()) if joint else wish:
-                tried.append(self._rows[candidate])
-                waiting.append(candidate)
-            if len(waiting) >= in_flight:
+        while wishes := study.ask_batch(min(batch, trials - len(tried))):
+            for wish in wishes:
+                if candidate := study.settle(wish, ()) if joint else wish:
+                    tried.append(self._rows[candidate])
+                    waiting.append(candidate)
+            while len(waiting) + batch > max(in_flight, batch):
                 time_ms = self._table.rows[self._rows[done := waiting.popleft()]].time_ms
                 study.tell(Observation(done, time_ms and time_ms * errors.lognormvariate(0, noise)))
         return tried

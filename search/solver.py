@@ -41,6 +41,8 @@ class ParameterGroup:
         self._watching = {name: [each for each in constraints if name in each.names] for name in domains}
 
     def allows(self, config: Config) -> bool:
+        if not self.constraints:
+            return True
         names = {**self._fixed, **config}
         return all(holds(constraint, names) for constraint in self.constraints)
 

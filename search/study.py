@@ -65,15 +65,26 @@ class Study:
         # A strategy with nothing to offer does not end the search: only the grid knows that nothing is left.
         self._fallbacks = [] if self._in_order else [RandomSearch().for_task(setting), GridSearch().for_task(setting)]
         self._starts = [] if self._in_order else _starts(setting)
+        self._proposals: list[Candidate] = []  # the rest of the strategy's last batch
         self._unsettled: set[Candidate] = set()
         self._revisits: collections.OrderedDict[Candidate, None] = collections.OrderedDict()
         self._walks: dict[Candidate, Iterator[Candidate]] = {}
 
     def ask(self) -> Candidate | None:
         """A new candidate, or None when the space has run out."""
+        return self._ask(1)
+
+    def ask_batch(self, count: int) -> list[Candidate]:
+        """So many new candidates, or all that are left."""
+        batch: list[Candidate] = []
+        while len(batch) < count and (candidate := self._ask(count - len(batch))):
+            batch.append(candidate)
+        return batch
+
+    def _ask(self, wanted: int) -> Candidate | None:
         self._first = [each for each in self._first if each not in self._taken]
         start = next((each for each in self._starts if each not in self._taken), None)
-        candidate = self._first.pop(0) if self._first else start or self._propose()
+        candidate = self._first.pop(0) if self._first else start or self._propose(wanted)
         self._starts = [each for each in self._starts if each != candidate]
         if candidate is None:
             return self._revisit()
@@ -143,8 +154,8 @@ class Study:
             self._revisits.move_to_end(config)
         return config
 
-    def _propose(self) -> Candidate | None:
-        for propose in (self._checked_proposal, *(fallback.propose for fallback in self._fallbacks)):
+    def _propose(self, wanted: int) -> Candidate | None:
+        for propose in (lambda: self._checked_proposal(wanted), *(fallback.propose for fallback in self._fallbacks)):
             try:
                 if (candidate := propose()) is not None:
                     return candidate
@@ -152,11 +163,12 @@ class Study:
                 self.gave_up = True
         return None
 
-    def _checked_proposal(self) -> Candidate | None:
+    def _checked_proposal(self, wanted: int) -> Candidate | None:
         with self._reporting("propose"):
-            proposal = self._strategy.propose()
-        if proposal is None:
+            self._proposals = self._proposals or list(self._strategy.propose_batch(wanted))
+        if not self._proposals:
             return None
+        proposal = self._proposals.pop(0)
         space, blamed = self._setting.space, f"the strategy {self._name!r} proposed"
         if not isinstance(proposal, Candidate):
             raise StrategyError(f"{blamed} {proposal!r:.80}; return Candidate.of(config), or None")

@@ -15,7 +15,7 @@ import threadpoolctl
 
 from benchmarks.report import benchmark, targets
 from benchmarks.search.peers import PEERS
-from benchmarks.search.runs import CONTENDERS, LOG_SIZES, TRIALS, others, table_at, table_paths
+from benchmarks.search.runs import CONTENDERS, LOG_SIZES, TRIALS, WIDE, others, table_at, table_paths
 from farm.search.replay import regret
 from farm.text.formatting import table
 
@@ -105,6 +105,9 @@ def _judge(regrets: _Regrets) -> None:
     best_peer, cold = min(map(regrets, PEERS)), regrets("auto")
     targets.at_most("cold, over the best peer", cold / best_peer, 0.5)
     targets.at_most("8 in flight and noisy, over the best peer", regrets("auto, 8 in flight, 3% noise") / best_peer, 1)
+    for name in WIDE:
+        ratio = regrets(name, TRIALS) / min(regrets(peer, TRIALS) for peer in PEERS)
+        targets.at_most(f"{name}, over the best peer with one in flight, at {TRIALS}", ratio, 1)
     targets.at_most("warm, over copying", regrets("auto, warm") / regrets("copying"), 0.4)
     targets.at_most(f"warm, at {_FIRST}", regrets("auto, warm", _FIRST), 0.07)
     targets.at_most("shuffled history, over cold", regrets("auto, shuffled history") / cold, 1.15)

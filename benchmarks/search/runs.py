@@ -27,6 +27,7 @@ from farm.tuning.training import Course, train
 
 TRIALS = HISTORY = 200
 LOG_SIZES = (12, 50, 200, 800)  # trials of each other GPU, for a policy to train on
+WIDE = {"auto, 32 in flight, 3% noise": 1, "the same, in batches of 8": 8, "the same, in batches of 32": 32}
 _AMD = ("MI", "W")  # how the names of its GPUs begin
 
 
@@ -125,6 +126,10 @@ CONTENDERS: dict[str, Callable[[Path, int], list[int]]] = {
     **{peer: functools.partial(_peer, peer=peer) for peer in peers.PEERS},
     "auto": lambda path, seed: _replay(path).run("auto", TRIALS, seed),
     "auto, 8 in flight, 3% noise": lambda path, seed: _replay(path).run("auto", TRIALS, seed, None, 8, 0.03),
+    **{
+        name: lambda path, seed, batch=batch: _replay(path).run("auto", TRIALS, seed, None, 32, 0.03, batch)
+        for name, batch in WIDE.items()
+    },
     "auto, shuffled history": functools.partial(_warm, distort=_shuffled),
     "auto, reversed history": functools.partial(_warm, distort=_reversed),
     "copying": _copying,

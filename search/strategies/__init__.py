@@ -85,6 +85,10 @@ class Strategy(ABC):
         asks for another of its sequences.
         """
 
+    def propose_batch(self, most: int) -> list[Candidate]:
+        """Up to `most` different candidates, for a strategy that makes several faster than one by one."""
+        return [] if (candidate := self.propose()) is None else [candidate]
+
     def tell(self, observation: Observation) -> None:  # noqa: B027
         """Learn a result, which may be of a candidate that this strategy did not propose."""
 

@@ -26,13 +26,20 @@ class AutoSearch(Strategy):
             self._rl = resolve("rl").for_task(setting) if setting.joint or knows_values else None
 
     def propose(self) -> Candidate | None:
+        return next(iter(self.propose_batch(1)), None)
+
+    def propose_batch(self, most: int) -> list[Candidate]:
         self._proposed += 1
-        is_policys_turn = self._proposed <= _POLICY_OPENING or self._proposed % _POLICY_TURN == 0
-        if self._rl is not None and is_policys_turn and (candidate := self._rl.propose()):
-            if self._gp is not None:
-                self._gp.expect(candidate)
-            return candidate
-        return (self._gp or self._random).propose()
+        until_policy = 0 if self._proposed <= _POLICY_OPENING else -self._proposed % _POLICY_TURN
+        if self._rl is not None:
+            if not until_policy and (candidate := self._rl.propose()):
+                if self._gp is not None:
+                    self._gp.expect(candidate)
+                return [candidate]
+            most = min(most, until_policy or 1)
+        batch = (self._gp or self._random).propose_batch(most)
+        self._proposed += len(batch[1:])
+        return batch
 
     def sequence(self, wish: Candidate, action_mask: ActionMask) -> Candidate:
         return self._rl.sequence(wish, action_mask) if self._rl else wish

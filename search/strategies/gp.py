@@ -29,7 +29,7 @@ _TRUSTING, _TRUSTING_SPREAD, _TRUSTING_HOPE = 10, 0.12, 0.5
 _PROBES = 2  # random candidates in a row that must beat most of those trials for the history to be given up
 # The process holds the fastest results, the latest, and others at random, so its cost does not grow with the run.
 _FASTEST, _LATEST, _OTHERS = 120, 60, 60
-_ROOM = 48  # candidates between two fits, at most
+_ROOM, _MOST_ROOMS = 48, 4  # candidates between two fits, at most; with batches, up to so many times that
 _GROWTH = 1.25  # of the results, between two fits
 _MARGIN = 0.3  # of score, by which a candidate must beat the best to count as an improvement
 _DOUBT = 0.6  # of each input's relevance
@@ -38,6 +38,7 @@ _DOUBT = 0.6  # of each input's relevance
 _WARM_SPEED_WEIGHT, _LOCAL_TURN = 1.0, 3
 _IN_FLIGHT = 256  # a proposal that is older than so many others is taken to be lost
 _RANDOM_DRAWS, _CLIMBS = 12, 2  # for each proposal in a large space: random members, and hill-climbing steps
+_OF_A_CLIMB = 16  # candidates of a batch
 
 
 class GpSearch(Strategy):
@@ -94,12 +95,16 @@ class GpSearch(Strategy):
         return self._prior.is_warm and self._begun < _TRUSTING
 
     def propose(self) -> Candidate | None:
+        return next(iter(self.propose_batch(1)), None)
+
+    def propose_batch(self, most: int) -> list[Candidate]:
         with process.one_thread():
-            candidate = self._probe() or self._open() or self._choose()
-        if candidate is not None:
+            candidate = self._probe() or self._open()
+            batch = [candidate] if candidate else self._choose(1 if self._trusts else most)
+        for candidate in batch:
             self._followed += [candidate] * self._trusts
             self.expect(candidate)
-        return candidate
+        return batch
 
     def expect(self, candidate: Candidate) -> None:
         """Keep away from a candidate that is under way."""
@@ -164,13 +169,29 @@ class GpSearch(Strategy):
             drawn.append(candidate)
         return drawn
 
-    def _choose(self) -> Candidate | None:
-        pool, posterior = self._pool, self._catch_up()
+    def _choose(self, most: int) -> list[Candidate]:
+        pool, posterior = self._pool, self._catch_up(_ROOM * min(most, _MOST_ROOMS))
         if not pool.is_whole:
-            pool.explore([candidate for _, candidate in self._fastest[:3]], self._draw(_RANDOM_DRAWS))
+            pool.explore([candidate for _, candidate in self._fastest[:3]], self._draw(_RANDOM_DRAWS + most - 1))
         scores = self._scores(posterior.design)
-        if self._trusts:
-            return self._trusted(posterior, scores)
+        if most > 1 and (batch := self._best_batch(posterior, scores, most)):
+            return batch
+        best = self._trusted(posterior, scores) if self._trusts else self._best(posterior, scores)
+        return [best] if best else []
+
+    def _best_batch(self, posterior: Posterior, scores: Array, most: int) -> list[Candidate]:
+        pool = self._pool
+        if not pool.is_whole:  # the batch shares one climb, from a few of the most promising
+            posterior.grow(pool.points)
+            starts = posterior.batch(scores, _MARGIN, [pool.closed] * (1 + most // _OF_A_CLIMB))
+            pool.explore(pool.members[number] for number in starts)
+        posterior.grow(pool.points)
+        near = pool.closed_beyond(self._fastest[0][1]) if self._prior.is_warm and self._fastest else pool.closed
+        turns = [pool.closed if (self._begun + at) % _LOCAL_TURN else near for at in range(most)]
+        return list(filter(None, map(pool.if_free, posterior.batch(scores, _MARGIN, turns))))
+
+    def _best(self, posterior: Posterior, scores: Array) -> Candidate | None:
+        pool = self._pool
         if self._prior.is_warm and self._fastest and self._begun % _LOCAL_TURN == 0:
             posterior.grow(pool.points)
             if near := pool.best(posterior.improvement(scores, _MARGIN, pool.closed_beyond(self._fastest[0][1]))):
@@ -199,22 +220,22 @@ class GpSearch(Strategy):
             scores[told] = process.scores([self._times[members[at]] for at in told], speed_weight)
         return scores
 
-    def _catch_up(self) -> Posterior:
+    def _catch_up(self, room: int) -> Posterior:
         pool, posterior, unheard, self._unheard = self._pool, self._posterior, self._unheard, []
         pool.close(unheard)
-        if posterior is not None and len(self._times) < self._next_fit and len(unheard) <= posterior.room:
-            numbers = pool.admit(unheard)
-            posterior.grow(pool.points)
-            for number in numbers:
-                if number not in posterior.design:
-                    posterior.add(number)
-            return posterior
+        if posterior is not None and len(self._times) < self._next_fit:
+            known = {pool.members[number] for number in posterior.design}
+            if len(new := [each for each in dict.fromkeys(unheard) if each not in known]) <= posterior.room:
+                numbers = pool.admit(new)
+                posterior.grow(pool.points)
+                posterior.add(numbers)
+                return posterior
         if posterior is not None and not pool.is_whole:
             pool.thin(posterior.improvement(self._scores(posterior.design), _MARGIN, pool.closed))
-        self._posterior = self._fit()
+        self._posterior = self._fit(room)
         return self._posterior
 
-    def _fit(self) -> Posterior:
+    def _fit(self, room: int) -> Posterior:
         pool, expected, told = self._pool, self._prior.kernel, list(self._times)
         if len(told) > _FASTEST + _LATEST + _OTHERS:
             others = self.setting.generator.sample(told, _OTHERS)
@@ -225,4 +246,4 @@ class GpSearch(Strategy):
             residuals = self._scores(design[: len(told)]) - points.prior + points.prior.mean()
             self._kernel = process.fit(points, residuals, expected, _DOUBT, self._kernel or expected, steps=12)
         self._next_fit = max(len(self._times) + 2, _GROWTH * len(self._times))
-        return Posterior(self._kernel or expected, pool.points, design, _ROOM)
+        return Posterior(self._kernel or expected, pool.points, design, room)

@@ -65,11 +65,18 @@ class CandidatePool:
     def best(self, improvement: Array) -> Candidate | None:
         """The most promising member that may be proposed."""
         while improvement[number := int(improvement.argmax())] > -math.inf:
-            member, masks = self.members[number], self._action_masks
-            applies = masks is None or masks[member.plain].candidate(member.transforms) == member
-            if applies and member not in self._taken:
+            if member := self.if_free(number):
                 return member
-            improvement[number], self.closed[number] = -math.inf, math.inf
+            improvement[number] = -math.inf
+        return None
+
+    def if_free(self, number: int) -> Candidate | None:
+        """That member, if it may be proposed. If not, it is closed."""
+        member, masks = self.members[number], self._action_masks
+        applies = masks is None or masks[member.plain].candidate(member.transforms) == member
+        if applies and member not in self._taken:
+            return member
+        self.closed[number] = math.inf
         return None
 
     def thin(self, improvement: Array) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,10 +29,31 @@ def _libraries() -> Any:
     return threadpoolctl.ThreadpoolController()
 
 
-def one_thread() -> contextlib.AbstractContextManager[Any]:
+class _OneThread:
+    """The limit is the whole process's, so of several threads the first sets it, and the last lifts it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._limit = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._limit.enter_context(_libraries().limit(limits=1, user_api="blas"))
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._limit.close()
+
+
+_ONE_THREAD = _OneThread()
+
+
+def one_thread() -> contextlib.AbstractContextManager[None]:
     """BLAS threads spin after their work, which would disturb a kernel that is being timed."""
-    limit: contextlib.AbstractContextManager[Any] = _libraries().limit(limits=1, user_api="blas")
-    return limit
+    return _ONE_THREAD
 
 
 def _standard(values: Array) -> Array:
