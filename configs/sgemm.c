@@ -13,6 +13,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#if defined(__aarch64__) && __GNUC__ >= 12 /* it would load so early that the tile spills */
+#pragma GCC optimize("no-schedule-insns")
+#endif
+
 #ifndef FARM_THREADS
 #define FARM_THREADS 1
 #endif

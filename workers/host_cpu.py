@@ -3,7 +3,9 @@
 import os
 import platform
 import re
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from farm.records.device import Device
 
@@ -13,6 +15,23 @@ _INSTRUCTION_SET = re.compile(
     "s?sse|avx|amx|fma|f16c|bmi|abm|adx|v?aes|gfni|sha|v?pclmul|popcnt|movbe|clflushopt|apx|xop"
     "|asimd|sve|fphp|bf16|i8mm|atomics|crc32"
 )
+
+
+class Vectors(NamedTuple):
+    """A CPU's widest vector registers."""
+
+    name: str
+    width: int
+    registers: int
+
+    @property
+    def limits(self) -> dict[str, int]:
+        return {"vector_bytes": self.width, "vector_registers": self.registers}
+
+
+def vectors_of(flags: Collection[str]) -> Vectors:
+    known = (("avx512f", 64, 32), ("avx2", 32, 16), ("avx", 32, 16), ("asimd", 16, 32))
+    return Vectors(*next((entry for entry in known if entry[0] in flags), ("sse2", 16, 16)))
 
 
 def _read(path: Path) -> str:
@@ -59,27 +78,19 @@ def describe() -> Device:
     info = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_cpu.splitlines())}
     all_flags = (info.get("flags") or info.get("Features", "")).split()
     flags = sorted(flag for flag in all_flags if _INSTRUCTION_SET.match(flag))
-    vectors, width, registers = next(
-        (
-            entry
-            for entry in (("avx512f", 64, 32), ("avx2", 32, 16), ("avx", 32, 16), ("asimd", 16, 32))
-            if entry[0] in flags
-        ),
-        ("sse2", 16, 16),
-    )
+    vectors = vectors_of(flags)
     # Virtual machines give several generations one name, so the name carries the family and the model too.
     generation = ".".join(info[key] for key in ("cpu family", "model", "CPU implementer", "CPU part") if key in info)
     brand = " ".join((info.get("model name") or platform.machine()).split())
     cpu = timing_cpus(1)[0]
     return Device(
         kind="cpu",
-        name=f"{brand} ({generation}, {vectors})",
+        name=f"{brand} ({generation}, {vectors.name})",
         arch=" ".join([platform.machine(), *flags]),
         driver="",
         memory_bytes=memory_bytes(),
         limits={
-            "vector_bytes": width,
-            "vector_registers": registers,
+            **vectors.limits,
             "l1_bytes": _cache_bytes(cpu, 1, 32 << 10),
             "l2_bytes": _cache_bytes(cpu, 2, 512 << 10),
         },

@@ -16,6 +16,7 @@ def compile_(
     model: Annotated[Path, Argument(metavar="MODEL.onnx", help="The model to compile.")],
     to: ToFolder,
     target: Annotated[list[str] | None, Option(metavar="c", help="c (default), cuda, opencl, wasm, metal.")] = None,
+    cpu: Annotated[list[str] | None, Option(metavar="x86-64-v3", help="CPUs to build for. Default: this one.")] = None,
     level: Annotated[int | None, Option("-O", min=0, max=3, help="0 plain, 1 fused, 2 scheduled, 3 tuned.")] = None,
     time: Annotated[str | None, Option(metavar="2m", help="Time for all tuning; implies -O3. Default: 2m.")] = None,
     trials: Annotated[int | None, Option(metavar="N", help="The most new candidates for each operator.")] = None,

@@ -73,7 +73,8 @@ def _pointers(names: Sequence[str]) -> tuple[Arg, ...]:
 
 
 def _generated(plan: Plan, piece: Piece, name: str, machine: Machine, config: Mapping[str, Value]) -> Code:
-    source = _source(plan, piece, f"{plan.options.name.lower()}_{name}", machine, config)
+    prefix = plan.options.name.lower() + f"_{plan.word}" * bool(plan.cpu)
+    source = _source(plan, piece, f"{prefix}_{name}", machine, config)
     arguments, text = tuple(each.buffer.name for each in piece.operator.arguments), source.text.encode()
     launches = source.launches or [Launch(source.entry, (*arguments, *source.scratch), _ALONE, _ALONE, 0)]
     code = Code(name, {f"{name}.{plan.target.suffix}": text}, arguments, launches, source.scratch, flags=source.flags)

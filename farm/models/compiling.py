@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from farm.files import overwriting
-from farm.models import calibration, tuning
+from farm.models import calibration, cpus, tuning
 from farm.models.devices import absent_device, local_device
 from farm.models.library import build_library, write_manifest
 from farm.models.network import Network
@@ -44,7 +44,7 @@ def _runs_on_this_cpu(
     samples: Samples,
 ) -> Iterator[list[Array]]:
     """The outputs for each sample."""
-    options = dataclasses.replace(options, profile=False, level=2, is_direct=True)
+    options = dataclasses.replace(options, profile=False, level=2, is_direct=True, cpus=())
     (plan := Plan(options, HOST.name, host_cpu.describe(), grids)).add(1, flow)
     with tempfile.TemporaryDirectory() as folder:
         build_library(options, *ports, [Tables(plan)], Path(folder))
@@ -71,7 +71,7 @@ def _errors(
     options: CompileOptions, network: Network, grids: Mapping[str, Grid], samples: Samples, exact: Samples, folder: Path
 ) -> dict[str, Any]:
     """Every target does the same arithmetic, so the CPU answers for them all."""
-    if HOST.name in options.targets:
+    if HOST.name in options.targets and not options.cpus:
         with contextlib.closing(CompiledModel(folder, HOST.name)) as model:
             found = list(map(model.run, samples))
     else:
@@ -90,12 +90,15 @@ def _plans(options: CompileOptions, network: Network, grids: Mapping[str, Grid],
         device = device or (
             absent_device(quiet, target, lambda _: None) if is_remote else absent_device(options, target, note)
         )
-        plans.append(plan := Plan(options, target, device, grids))
+        named = [Plan(options, target, cpu.device, grids, cpu) for cpu in options.cpus if target == HOST.name]
+        plans += named or [Plan(options, target, device, grids)]
+    for plan in plans:
         for batch in network.batches:
             plan.add(batch, network.flow(batch, options.level))
     if options.level == 3:
         tunable = [plan for plan in plans if local[plan.target.name] or (is_remote and not plan.support.has_cpu_check)]
-        if left := [plan.target.name for plan in plans if plan not in tunable]:
+        tunable = [plan for plan in tunable if not plan.cpu or plan.device.name != plan.cpu.name]
+        if left := [plan.name for plan in plans if plan not in tunable]:
             note(f"note: there is no device to tune {' or '.join(left)} on")
         tuning.tune(options, tunable, note)
     for plan in plans:
@@ -155,6 +158,7 @@ def _objection(options: CompileOptions, network: Network, earlier: dict[str, Any
 def compile_model(options: CompileOptions, note: Note) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """Returns what `model.json` holds, and the profile of one sample if that is asked for."""
     with _blamed(options), contextlib.closing(Scratch()) as scratch:
+        cpus.compiler_for(options.cpus)  # to fail before the work
         network = Network(options)
         objection = functools.partial(_objection, options, network)
         overwriting.require_folder(options.folder, MANIFEST, objection, options.force)

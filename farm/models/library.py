@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from farm.export.c_templates import environment_in
+from farm.models import cpus
 from farm.models.options import CompileOptions
 from farm.models.tables import Function, Tables
 from farm.models.weights import write_weights
@@ -24,10 +25,11 @@ from farm.targets.wasm import toolchain as wasm_toolchain
 from farm.text.formatting import plain
 from farm.workers.building.source import write_files
 from farm.workers.building.tool import run_tool
+from kernelgen.compute.external import External
 from kernelgen.compute.operator import identifier, unused
 
 _OWN = Path(__file__).parent
-_SCREEN = "runtime/screen.c"
+_SCREEN, _NEEDS = "runtime/screen.c", "runtime/needs.c"
 _NATIVE = "!defined(__wasm__)"
 _HIDDEN = ("-fPIC", "-fvisibility=hidden", "-pipe")
 _EXPORTS = ("open_memory", "call", "run", "layout", "error", "target", "close")
@@ -54,14 +56,15 @@ def _tensors(inputs: Sequence[Port], outputs: Sequence[Port]) -> list[dict[str, 
 
 
 def _target(tables: Tables, weights_at: int) -> dict[str, Any]:
-    name, support = tables.plan.target.name, tables.plan.support
+    plan, support = tables.plan, tables.plan.support
     return {
         **{key: getattr(tables, key) for key in ("modules", "functions", "launches", "steps", "programs")},
         "direct_programs": tables.direct_programs,
         "faults": tables.faults,
-        "name": name,
-        "word": name,
-        "folder": name,
+        "name": plan.name,
+        "word": plan.word,
+        "folder": plan.folder,
+        "has_needs": plan.target is HOST,
         "device": support.runtime.stem,
         "runtime": support.runtime,
         "condition": "defined(__wasm__)" if support.is_separate_module else _NATIVE,
@@ -107,7 +110,7 @@ def _sources(
     texts["names.h"] = f"#define NAMED(word) {options.name}_##word\n"
     for target in targets:
         texts[f"{target['folder']}/tables.inc"] = environment.get_template("tables.inc.jinja").render(target=target)
-    runtime = ["plan.h", "memory.inc", "checksum.inc", "threads.inc", "run.inc", "needs.c"]
+    runtime = ["plan.h", "memory.inc", "checksum.inc", "threads.inc", "run.inc", "needs.c", "extensions.h"]
     runtime += [Path(_SCREEN).name for target in targets if target["direct_programs"]]
     copied = {f"runtime/{name}": (_OWN / "runtime" / name).read_bytes() for name in runtime}
     for path in (target["runtime"] for target in targets):
@@ -115,33 +118,45 @@ def _sources(
     return {name: text.encode() for name, text in texts.items()} | copied
 
 
-def _units(tables: Tables) -> dict[str, tuple[str, ...]]:
+def _units(tables: Tables, with_external: bool = True) -> dict[str, tuple[str, ...]]:
     """The C files to compile, with their flags."""
-    units = {f"{tables.plan.target.name}/{next(iter(code.files))}": code.flags for code in tables.codes.values()}
+    codes = (code for operator, code in tables.codes.items() if with_external or not isinstance(operator, External))
+    units = {f"{tables.plan.folder}/{next(iter(code.files))}": code.flags for code in codes}
     return units | ({_SCREEN: ("-O3",)} if tables.direct_programs else {})
+
+
+def _kernel_commands(options: CompileOptions, every: Sequence[Tables]) -> list[list[str]]:
+    """`every` has the best CPU first. What has one name for them all is built for the last."""
+    shared = [*["-fopenmp"] * (options.threads > 1), *["-Og", "-g"] * (not options.level)]
+    commands = {}
+    for tables in every:
+        plan, is_last = tables.plan, tables is every[-1]
+        cpu = plan.cpu.flags if plan.cpu else (c_toolchain.native_flag(),)
+        needs = [*_HIDDEN, *cpu, f"-DNEEDS=needs_{plan.word}", "-c", _NEEDS]
+        commands[plan.word] = [*needs, "-o", f"{plan.folder}/needs.o"]
+        units = _units(tables, is_last) | ({_SCREEN: ("-O3",)} if any(its.direct_programs for its in every) else {})
+        commands |= {
+            name: [*_HIDDEN, *its, *cpu, *shared, "-c", name, "-o", f"{name}.o"] for name, its in units.items()
+        }
+    return list(commands.values())
 
 
 def _build_native(options: CompileOptions, every: Mapping[str, Tables], folder: Path) -> list[str]:
     """Returns the commands that do so again, on any machine."""
-    units = {"runtime/needs.c": (), **(_units(every[HOST.name]) if HOST.name in every else {})}
-    shared = [
-        *[c_toolchain.native_flag()] * (HOST.name in every),
-        *["-fopenmp"] * (options.threads > 1),
-        *["-Og", "-g"] * (not options.level),
-    ]
-    commands = [[*_HIDDEN, *flags, *shared, "-c", name, "-o", f"{name}.o"] for name, flags in units.items()]
+    compiler, cross = cpus.compiler_for(options.cpus), cpus.cross_compiler(options.cpus)
+    commands = _kernel_commands(options, [tables for tables in every.values() if tables.plan.target is HOST])
     threads = ["-pthread", *["-fopenmp"] * (options.threads > 1)]
     commands.append(main := ["-O2", "-g", *_HIDDEN, *threads, "-c", "model.c", "-o", "model.c.o"])
     objects = [command[-1] for command in commands]
-    checked = [tables for tables in every.values() if tables.plan.support.has_cpu_check]
+    checked = [tables for tables in every.values() if tables.plan.support.has_cpu_check and not cross]
     with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         here = [[*main, *["-DMETAL_CHECK"] * len(checked)], *commands[:-1]]
-        list(pool.map(lambda command: run_tool([*c_toolchain.compiler(), *command], folder), here))
+        list(pool.map(lambda command: run_tool([*compiler, *command], folder), here))
         check = [word for tables in checked for word in _check_objects(tables, folder, pool)]
     link, movable = ["-shared", "-Wl,-z,defs", *threads, *objects, "-lm", "-ldl", "-Xlinker"], f"lib{options.name}.so"
     # A program looks for a library by its soname, or else by the path as typed, which may hold in one folder only.
     for name, soname in ((LIBRARY, options.folder.resolve() / LIBRARY), (movable, movable)):
-        run_tool([*c_toolchain.compiler(), *check, *link, f"-soname={soname}", "-o", name], folder)
+        run_tool([*compiler, *check, *link, f"-soname={soname}", "-o", name], folder)
     for path in list(folder.rglob("*.o")):
         path.unlink()
     lines = [
@@ -149,7 +164,7 @@ def _build_native(options: CompileOptions, every: Mapping[str, Tables], folder: 
         f'{shlex.join(link)} "-soname=$PWD/{LIBRARY}" -o {LIBRARY}',
         f"{shlex.join(link)} -soname={movable} -o {movable}",
     ]
-    return [*(f"${{CC:-cc}} {line}" for line in lines), shlex.join(["rm", *objects])]
+    return [*(f"${{CC:-{cross or 'cc'}}} {line}" for line in lines), shlex.join(["rm", *objects])]
 
 
 def _check_objects(tables: Tables, folder: Path, pool: concurrent.futures.Executor) -> list[str]:
@@ -177,7 +192,7 @@ def _description(tables: Tables) -> dict[str, Any]:
     steps = [{key: value for key, value in step.items() if key != "first"} for step in tables.steps]
     usual = sum(program["steps"] for program in tables.programs)
     return {
-        "device": tables.plan.device.name,
+        "device": (tables.plan.cpu or tables.plan.device).name,
         "arch": tables.plan.device.arch,
         "threads": tables.plan.threads,
         "arena_bytes": tables.arena_bytes,
@@ -193,12 +208,12 @@ def build_library(
 ) -> dict[str, Any]:
     """Into an empty folder. Returns what `model.json` holds."""
     weights = write_weights(folder / WEIGHTS, every)
-    by_name, targets = {each.plan.target.name: each for each in every}, list(map(_target, every, weights.starts))
+    by_name, targets = {each.plan.name: each for each in every}, list(map(_target, every, weights.starts))
     targets += [_metal_check(target) for target in targets if by_name[target["name"]].plan.support.has_cpu_check]
     write_files(_sources(options, _tensors(inputs, outputs), targets, weights=weights), folder)
-    for name, tables in by_name.items():
+    for tables in every:
         for code in tables.codes.values():
-            write_files(code.files, folder / name)
+            write_files(code.files, folder / tables.plan.folder)
     try:
         separate = [tables for tables in every if tables.plan.support.is_separate_module]
         commands = _build_native(options, by_name, folder) if len(separate) < len(every) else []

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from farm.models.cpus import CpuLevel, levels_named
 from farm.records.errors import FarmError
 from farm.spec.schema import suggestion
 from farm.targets import HOST, TARGETS
@@ -41,6 +42,7 @@ class CompileOptions:
     address: str | None = None
     db: str | None = None
     force: bool = False
+    cpus: tuple[CpuLevel, ...] = ()  # the best first; none stands for this machine's
 
 
 def _words(given: list[str] | None) -> list[str]:
@@ -87,7 +89,7 @@ def compile_options(options: Namespace) -> CompileOptions:
         options.model,
         options.to,
         options.name,
-        _targets(options.target),
+        _targets([*(options.target or ()), *[HOST.name] * bool(options.cpu)]),
         2 + is_tuned if options.level is None else options.level,
         options.threads,
         _dims(options.dim),
@@ -103,4 +105,5 @@ def compile_options(options: Namespace) -> CompileOptions:
         options.address,
         options.db,
         options.force,
+        levels_named(_words(options.cpu)),
     )

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from farm.models.cpus import CpuLevel
 from farm.models.options import CompileOptions
 from farm.records.device import Device
 from farm.records.digest import digest
@@ -63,8 +64,18 @@ def _piece_name(operator: Operator, text: str) -> str:
 class Plan:
     """A model's programs on one target and device."""
 
-    def __init__(self, options: CompileOptions, target: str, device: Device, grids: Mapping[str, Grid]) -> None:
+    def __init__(
+        self,
+        options: CompileOptions,
+        target: str,
+        device: Device,
+        grids: Mapping[str, Grid],
+        cpu: CpuLevel | None = None,
+    ) -> None:
         self.options, self.target, self.device = options, TARGETS[target], device
+        self.cpu = cpu
+        self.name = f"{target}:{cpu.name}" if cpu else target  # by which it is opened
+        self.folder, self.word = self.name.replace(":", "/"), identifier(self.name, "")
         assert self.target.model is not None
         self.support = self.target.model
         self.threads = options.threads if self.target.can("threads") else 1

@@ -11,7 +11,7 @@ def _target_line(name: str, target: Mapping[str, Any]) -> str:
     kernels = {step["kernel"]: step["tuned"] for step in target["steps"]}
     batches = [program["batch"] for program in target["programs"]]
     return (
-        f"  {name}, for {target['device']}: {len(target['steps'])} steps"
+        f"  {name.partition(':')[0]}, for {target['device']}: {len(target['steps'])} steps"
         + f" for batches of {' and '.join(map(str, batches))}" * (batches != [1])
         + f", {len(kernels)} kernels, {sum(map(bool, kernels.values()))} of them tuned; "
         f"{size_text(target['arena_bytes'])} of tensors, {size_text(target['weights_bytes'])} of weights"

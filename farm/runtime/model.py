@@ -1,6 +1,7 @@
 """Calls a compiled model."""
 
 import os
+import platform
 import threading
 import weakref
 from collections.abc import Sequence
@@ -52,6 +53,9 @@ class CompiledModel:
         kind = Wasm if target in separate else Native
         if kind is Native and names == separate:
             raise FarmError(f"{folder}: the model was not compiled for the target {target}")
+        machines = {its["arch"].partition(" ")[0] for name, its in manifest["targets"].items() if name.startswith("c:")}
+        if kind is Native and machines - {platform.machine()}:
+            raise FarmError(f"{folder}: the model was compiled for {min(machines)}, and this is {platform.machine()}")
         self._engine = kind(folder, manifest["name"], target)
         self.target = self._engine.target
         if self._engine.layout != [size for port in (*self._inputs, *self._outputs) for size in _sizes(port)]:

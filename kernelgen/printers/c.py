@@ -12,6 +12,11 @@ from kernelgen.printers.source import Source
 
 _STACK_BYTES, _ONE_ON_THE_STACK = 96 << 10, 32 << 10
 _LINE = 64
+_NO_EARLY_LOADS = """\
+#if defined(__aarch64__) && __GNUC__ >= 12 /* it would load so early that a register tile spills */
+#pragma GCC optimize("no-schedule-insns")
+#endif
+"""
 
 
 class _CWriter(VectorWriter):
@@ -99,6 +104,7 @@ def source(program: Program, name: str, borrows_scratch: bool = False) -> Source
         f" * Build it with {' '.join(flags)} -march=native{' -fopenmp' * has_teams}. */",
         *["#include <omp.h>"] * has_teams,
         "#include <stdint.h>\n",
+        _NO_EARLY_LOADS,
         "#define KG_INLINE static inline __attribute__((always_inline))\n",
     ]
     sizing = sizing_of(program, [], [])

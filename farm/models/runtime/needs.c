@@ -1,10 +1,9 @@
-/* Built with the kernels' flags, so that the model can tell before it runs them whether this CPU can. */
+/* Built with one target's flags, so that the model can tell before it runs the kernels whether this CPU can. */
 #include "../names.h"
+#include "extensions.h"
 
 #define SPELT(macro) #macro
-#define IS_SET(macro) (sizeof SPELT(macro) == 2) /* to 1 */
+#define IS_SET(name, macro) (sizeof SPELT(macro) == 2) /* to 1 */,
+#define LIST(word) NAMED(word)
 
-const unsigned char NAMED(needs)[] = {
-    IS_SET(__AVX__), IS_SET(__AVX2__), IS_SET(__FMA__), IS_SET(__AVX512F__), IS_SET(__AVX512VL__),
-    IS_SET(__AVX512VNNI__), IS_SET(__AVX512VBMI__),
-};
+const unsigned char LIST(NEEDS)[] = { EXTENSIONS(IS_SET) 0 };

@@ -66,4 +66,5 @@ struct target {
     int module_count, function_count, launch_count, step_count, program_count, fault_count;
     uint64_t arena_bytes, weights_at, weights_bytes;
     int is_fallback; /* whether it may be taken without being named */
+    const unsigned char *needs; /* on a CPU: for each entry of extensions.h, whether the kernels use it */
 };

@@ -81,9 +81,10 @@ static const char *open_device(NAMED(model) *model, const char *weights, const c
     return leave(model, cause ? cause : clear_fault(model));
 }
 
-/* What follows the target's name in `wanted`, if that names it. */
+/* What follows the target's name in `wanted`, if that names it. `c` also names `c:x86-64-v3`. */
 static const char *after_name(const char *wanted, const char *name) {
     while (*name && *wanted == *name) wanted++, name++;
+    if (*name == ':' && !*wanted) return wanted;
     return *name || (*wanted && *wanted != ':') ? NULL : wanted + (*wanted == ':');
 }
 

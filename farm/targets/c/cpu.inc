@@ -1,30 +1,24 @@
 /* The CPU that runs this code, or a WebAssembly machine. */
 #pragma once
+#include "extensions.h"
 
 struct cpu { const struct target *target; const char *weights; char *memory, *arena; };
 
-/* In the order of `needs.c`. */
-static const char *cpu_lack(void) {
-#if defined(__x86_64__)
-    extern const unsigned char NAMED(needs)[];
-    const int has[] = {
-        __builtin_cpu_supports("avx"), __builtin_cpu_supports("avx2"), __builtin_cpu_supports("fma"),
-        __builtin_cpu_supports("avx512f"), __builtin_cpu_supports("avx512vl"), __builtin_cpu_supports("avx512vnni"),
-        __builtin_cpu_supports("avx512vbmi"),
-    };
-    for (size_t i = 0; i < sizeof has / sizeof *has; i++)
-        if (NAMED(needs)[i] && !has[i]) return "it was built for instructions that this CPU lacks; run build.sh here";
-#endif
+static const char *cpu_lack(const unsigned char *needs) {
+#define REQUIRE(name, macro) \
+    if (needs && *needs++ && !__builtin_cpu_supports(name)) return "this CPU lacks " name "; compile the model here, or with --cpu";
+    EXTENSIONS(REQUIRE)
     return NULL;
 }
 
 static const char *cpu_open(void **state, const struct target *target, const char *weights, const char *choice) {
     (void)choice;
+    if (cpu_lack(target->needs)) return cpu_lack(target->needs);
     struct cpu *cpu = *state = zeroed(sizeof *cpu);
     if (!cpu || !(cpu->arena = large(target->arena_bytes, &cpu->memory))) return "there is not enough memory";
     cpu->target = target;
     cpu->weights = weights;
-    return cpu_lack();
+    return NULL;
 }
 
 static const char *cpu_copy(void *state, uint64_t offset, void *host, size_t bytes, int to_device) {
