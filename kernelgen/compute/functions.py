@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from kernelgen.compute.tensor import Axis, checked_dtype, reduction
-from kernelgen.compute.value import Value, alike, arithmetic, condition, derived, logic, real, working_type
+from kernelgen.compute.value import Value, alike, arithmetic, condition, derived, logic, power, real, working_type
 from kernelgen.expr import simplify
-from kernelgen.expr.dtypes import BOOL, FLOATS, INTEGERS
+from kernelgen.expr.dtypes import BOOL, FLOATS, INTEGERS, is_integer
 from kernelgen.expr.nodes import const
 
 
@@ -52,6 +52,40 @@ def tanh(value: Any) -> Value:
 
 def erf(value: Any) -> Value:
     return real("erf", value)
+
+
+def sin(value: Any) -> Value:
+    return real("sin", value)
+
+
+def cos(value: Any) -> Value:
+    return real("cos", value)
+
+
+def pow(base: Any, exponent: Any) -> Value:
+    return power("pow", base, exponent)
+
+
+def _whole(name: str, value: Any) -> Value:
+    (typed,) = alike(name, value)
+    return typed if is_integer(typed.dtype) else real(name, typed)
+
+
+def floor(value: Any) -> Value:
+    return _whole("floor", value)
+
+
+def ceil(value: Any) -> Value:
+    return _whole("ceil", value)
+
+
+def trunc(value: Any) -> Value:
+    return _whole("trunc", value)
+
+
+def round(value: Any) -> Value:
+    """Halves go to the even neighbour."""
+    return _whole("rint", value)
 
 
 def cast(value: Any, dtype: Any) -> Value:

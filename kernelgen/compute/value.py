@@ -9,12 +9,14 @@ from typing import Any, NoReturn
 from kernelgen.compute.definition import Read
 from kernelgen.errors import DefinitionError
 from kernelgen.expr import simplify
-from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, INTEGERS, NARROW_FLOATS, integer_range, is_integer
+from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, INTEGERS, NARROW_FLOATS, integer_range, is_integer, size_of
 from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.nodes import Const, Expr, Load, const, sizes_in
 
 MAX_DEPTH = 500  # of operations within one another, in one formula
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%", "select": "kg.where"}
+_SIGNS |= {"bitand": "&", "bitor": "|", "xor": "^", "shl": "<<", "shr": ">>", "pow": "**"}
+_MULTIPLIED_POWER = 64  # the largest constant exponent that becomes multiplications
 
 
 def working_type(dtype: str) -> str:
@@ -68,8 +70,12 @@ class Value:
     __mod__, __rmod__ = _operators("mod")
     __lt__, __gt__ = _operators("lt")
     __le__, __ge__ = _operators("le")
-    __and__ = __rand__ = _operators("and")[0]
-    __or__ = __ror__ = _operators("or")[0]
+    __pow__, __rpow__ = _operators("pow")
+    __and__ = __rand__ = _operators("bitand")[0]
+    __or__ = __ror__ = _operators("bitor")[0]
+    __xor__ = __rxor__ = _operators("xor")[0]
+    __lshift__, __rlshift__ = _operators("shl")
+    __rshift__, __rrshift__ = _operators("shr")
 
     def __neg__(self) -> "Value":
         return arithmetic("neg", self)
@@ -80,15 +86,6 @@ class Value:
     def __abs__(self) -> "Value":
         return arithmetic("abs", self)
 
-    def __pow__(self, power: Any) -> "Value":
-        if not isinstance(power, int | float) or 2 * power % 1 or not 0 < abs(power) <= 64:
-            raise DefinitionError("** takes a whole or a half number up to 64; write kg.exp(b * kg.log(a)) for others")
-        if power < 0:
-            return 1 / self**-power
-        if power % 1:
-            return real("sqrt", self) if power == 0.5 else real("sqrt", self) * self ** int(power)
-        return self if power == 1 else self * self ** (power - 1) if power % 2 else (self * self) ** (power // 2)
-
     def __eq__(self, other: Any) -> "Value":  # type: ignore[override]
         return _compared("eq", self, other)
 
@@ -96,7 +93,9 @@ class Value:
         return _compared("ne", self, other)
 
     def __invert__(self) -> "Value":
-        return logic("not", self)
+        if self.dtype in INTEGERS:
+            return _bitwise("xor", self, integer_range(self.dtype)[1] if self.dtype.startswith("u") else -1)
+        return -1 - self if self.dtype == INDEX else logic("not", self)
 
 
 def derived(node: Expr, dtype: str, *sources: Value) -> Value:
@@ -197,10 +196,78 @@ def logic(name: str, *operands: Any) -> Value:
     return derived(simplify.make(name, *(value.node for value in values)), BOOL, *values)
 
 
+def _chosen(test: Value, a: Any, b: Any) -> Value:
+    a, b = alike("select", a, b)
+    return derived(simplify.select(test.node, a.node, b.node), a.dtype, test, a, b)
+
+
+def _shifted(name: str, value: Value, count: Value) -> Value:
+    """As in NumPy, a count that is negative or too large shifts every bit out. In C it would be undefined."""
+    last = 8 * size_of(value.dtype) - 1
+    low, high = NO_FACTS.bounds(count.node)
+    if low >= 0 and high <= last:
+        return arithmetic(name, value, count)
+    emptied = value >> last if name == "shr" and value.dtype.startswith("i") else 0
+    return _chosen((count & last) == count, arithmetic(name, value, count & last), emptied)
+
+
+def _bits_of_indices(name: str, a: Value, b: Value) -> Value:
+    """Where it can be, it is arithmetic, which the compiler can reason about."""
+    if isinstance(b.node, Const) and (number := b.node.value) >= 0:
+        if name in ("shl", "shr") and number < 31:
+            return arithmetic("mul" if name == "shl" else "floordiv", a, 2**number)
+        if name == "bitand" and not number & (number + 1) and number < 2**30:
+            return arithmetic("mod", a, number + 1)
+    word = _bitwise(name, as_type(a, "int32"), as_type(b, "int32"))
+    return as_type(word, INDEX) if NO_FACTS.bounds(word.node).low > -(2**31) else word
+
+
+def _bitwise(name: str, *operands: Any) -> Value:
+    if name not in ("shl", "shr") and BOOL in map(_natural_type, operands):
+        a, b = map(condition, operands)
+        return a != b if name == "xor" else logic(name.removeprefix("bit"), a, b)
+    a, b = alike(name, *operands)
+    if not is_integer(a.dtype):
+        hint = "use kg.cast" if name in ("shl", "shr") else "put comparisons in brackets around it"
+        raise DefinitionError(f"mismatched dtypes: {_SIGNS[name]} is for integers, not {a.dtype}; {hint}")
+    if a.dtype == INDEX:
+        return _bits_of_indices(name, a, b)
+    return _shifted(name, a, b) if name in ("shl", "shr") else arithmetic(name, a, b)
+
+
+def _multiplied(base: Value, exponent: float) -> Value:
+    """For an exponent that is a multiple of 0.5, and is not 0."""
+    if exponent < 0:
+        return 1 / _multiplied(base, -exponent)
+    if exponent % 1:
+        return real("sqrt", base) if exponent == 0.5 else real("sqrt", base) * _multiplied(base, int(exponent))
+    if exponent == 1:
+        return base
+    return base * _multiplied(base, exponent - 1) if exponent % 2 else _multiplied(base * base, exponent // 2)
+
+
+def _integer_power(base: Value, exponent: Value) -> Value:
+    """By squaring. With a negative exponent it is truncated, so it is 0 unless the base is 1 or -1."""
+    low, high = NO_FACTS.bounds(exponent.node)
+    result, square = as_type(1, base.dtype), base
+    for bit in range(max(high, 1).bit_length()):
+        result, square = result * _chosen((exponent >> bit & 1) == 1, square, 1), square * square
+    return result if low >= 0 else _chosen((exponent < 0) & (abs(base) != 1), 0, result)
+
+
+def power(name: str, base: Any, exponent: Any) -> Value:
+    known = float(exponent) if isinstance(exponent, numbers.Real) else math.nan
+    if 0 < abs(known) <= _MULTIPLIED_POWER and not 2 * known % 1:
+        return _multiplied(alike(name, base)[0], known)
+    a, b = alike(name, base, exponent)
+    return _integer_power(a, b) if a.dtype in INTEGERS else real(name, a, b)
+
+
 _BINARY: Mapping[str, Callable[..., Value]] = {
     **dict.fromkeys(("add", "sub", "mul"), arithmetic),
     **dict.fromkeys(("floordiv", "mod"), _divided),
     **dict.fromkeys(("lt", "le"), _compared),
-    **dict.fromkeys(("and", "or"), logic),
+    **dict.fromkeys(("bitand", "bitor", "xor", "shl", "shr"), _bitwise),
+    "pow": power,
     "div": real,
 }

@@ -119,8 +119,14 @@ class Facts:
                 return _NOTHING.plus(a, -1)
             case "abs":
                 return Interval(0, max(-a.low, a.high))
-            case "xor" if min(a.low, b.low) >= 0:
+            case "xor" | "bitor" if min(a.low, b.low) >= 0:
                 return Interval(0, 2 ** max(a.high, b.high).bit_length() - 1)
+            case "bitand" if max(a.low, b.low) >= 0:
+                return Interval(0, min(end.high for end in each if end.low >= 0))
+            case "shl" if 0 <= b.low <= b.high < 64:
+                return a.times(Interval(1 << b.low, 1 << b.high))
+            case "shr" if 0 <= b.low <= b.high < 64:
+                return Interval(min(a.low >> b.low, a.low >> b.high), max(a.high >> b.low, a.high >> b.high))
             case "mul":
                 return a.times(b)
             case "min" | "max":

@@ -13,6 +13,7 @@ from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, size_of
 _ALIVE: "weakref.WeakValueDictionary[tuple[Any, ...], Expr]" = weakref.WeakValueDictionary()
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"}
 _INFIX |= {"and": "and", "or": "or", "xor": "^", "lt": "<", "le": "<=", "ge": ">=", "eq": "==", "ne": "!="}
+_INFIX |= {"bitand": "&", "bitor": "|", "shl": "<<", "shr": ">>"}  # a shift is by fewer bits than its type has
 
 
 class Buffer(NamedTuple):

@@ -10,7 +10,7 @@ from kernelgen.expr.nodes import Buffer, Const, Load, walk
 from kernelgen.ir.statements import Program
 from kernelgen.ir.walk import expressions, statements, writes_of
 from kernelgen.printers.gpu import GpuKernel, GpuWriter, kernels_of
-from kernelgen.printers.names import Names
+from kernelgen.printers.names import MATH_FUNCTIONS, Names
 from kernelgen.printers.prelude import Prelude, scalar_type
 from kernelgen.printers.sizes import sizing_of
 from kernelgen.printers.source import Source
@@ -19,7 +19,7 @@ _SCALARS = "bool char uchar short ushort int uint long ulong half float double".
 TYPE_NAMES = [f"{scalar}{lanes}" for scalar in _SCALARS for lanes in ("", 2, 3, 4, 8, 16)]
 # Vectors all, since a compiler lets those alias anything, and would not let a plain uint alias four chars.
 _WIDE_TYPES = {4: "uchar4", 8: "uint2", 16: "uint4"}
-_OVERLOADED = {f"{name}f": name for name in ("sqrt", "exp", "log", "tanh", "erf", "fabs")}
+_OVERLOADED = {f"{name}f": name for name in MATH_FUNCTIONS}
 
 
 class SpacesWriter(GpuWriter):

@@ -13,6 +13,7 @@ _RESERVED = """
 kernel vertex fragment device constant thread threadgroup threadgroup_imageblock ray_data object_data metal precise
 bfloat mem_flags threadgroup_barrier
 """.split()
+_EXACT = ("fabs", "floor", "ceil", "trunc", "rint")  # they have no precise form
 _POSITIONS = ("uint3 kg_group [[threadgroup_position_in_grid]]", "uint3 kg_thread [[thread_position_in_threadgroup]]")
 
 
@@ -34,7 +35,7 @@ class _MetalWriter(SpacesWriter):
 
     def library(self, function: str) -> str:
         name = super().library(function)
-        return self.prelude.need("erf") if name == "erf" else name if name == "fabs" else f"precise::{name}"
+        return self.prelude.need("erf") if name == "erf" else name if name in _EXACT else f"precise::{name}"
 
 
 def source(program: Program, name: str) -> Source:

@@ -17,9 +17,10 @@ typename typeof typeof_unqual union unsigned using virtual void volatile wchar_t
 """.split()
 _PREDEFINED = """
 linux unix i386 main errno stdin stdout stderr assert offsetof math_errhandling dim3 std stream status malloc free
-abort memcpy memmove memset fprintf printf exp expf log logf tanh tanhf erf erff sqrt sqrtf fabs fabsf
+abort memcpy memmove memset fprintf printf
 """.split()
-_RESERVED = frozenset(_KEYWORDS + _PREDEFINED)
+MATH_FUNCTIONS = "exp log tanh erf sqrt sin cos pow fabs floor ceil trunc rint".split()
+_RESERVED = frozenset([*_KEYWORDS, *_PREDEFINED, *MATH_FUNCTIONS, *(f"{name}f" for name in MATH_FUNCTIONS)])
 _PLAIN = re.compile(r"(?!kg_|cuda|omp_|(bf|[fiu])\d+(x|_|$)|[LP]_tmp)([a-z][a-z\d]*|[A-Z]\d*)(_[a-z\d]+)*(?<!_t)")
 
 

@@ -10,11 +10,13 @@ from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, INTEGERS, NARROW_FLOATS, 
 from kernelgen.expr.nodes import TRUE, Buffer, Const, Expr, Load, Op, Sum, Var, sum_text, walk
 from kernelgen.ir.statements import NOTHING, Allocate, Attr, Block, Call, For, If, Seq, Stmt, Store
 from kernelgen.ir.walk import expressions
-from kernelgen.printers.names import Names
+from kernelgen.printers.names import MATH_FUNCTIONS, Names
 from kernelgen.printers.prelude import Prelude, scalar_type
 
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "quotient": "/", "remainder": "%", "and": "&&", "or": "||"}
 INFIX |= {"lt": "<", "le": "<=", "ge": ">=", "eq": "==", "ne": "!=", "xor": "^"}
+INFIX |= {"bitand": "&", "bitor": "|", "shl": "<<", "shr": ">>"}
+_WIDENING = ("add", "sub", "mul", "neg", "abs", "shl")
 
 
 def bracketed(text: str) -> str:
@@ -180,9 +182,7 @@ class Writer(ABC):
         assert isinstance(node, Op)
         text = self.operation(node)
         # C widens what is narrower than an int, so it would not wrap round.
-        is_widened = (
-            node.dtype in INTEGERS and size_of(node.dtype) < 4 and node.name in ("add", "sub", "mul", "neg", "abs")
-        )
+        is_widened = node.dtype in INTEGERS and size_of(node.dtype) < 4 and node.name in _WIDENING
         return f"({self.type_of(node)})({text})" if is_widened else text
 
     def operation(self, node: Op) -> str:
@@ -210,9 +210,8 @@ class Writer(ABC):
                 return f" {INFIX[name]} ".join(bracketed(side) if "?" in side else side for side in sides)
             case _ if name in INFIX:
                 return f" {INFIX[name]} ".join(map(self.operand, args))
-            case "sqrt" | "exp" | "log" | "tanh" | "erf" | "abs" if node.dtype in FLOATS:
-                function = self.library("f" * (name == "abs") + name + "f" * (node.dtype == "float32"))
-                return f"{function}({self.value(args[0])})"
+            case _ if node.dtype in FLOATS and (function := "fabs" if name == "abs" else name) in MATH_FUNCTIONS:
+                return f"{self.library(function + 'f' * (node.dtype == 'float32'))}({', '.join(map(self.value, args))})"
         helper = self.prelude.kind(
             f"int{32 if self.index_type == 'int' else 64}" if node.dtype == INDEX else node.dtype
         )(name)

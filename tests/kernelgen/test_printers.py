@@ -41,9 +41,11 @@ def test_functions_are_within_a_few_units_in_the_last_place(width, compiler, dty
             np.linspace(6, 760, 3000),
         ]
     )
-    values = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan]]).astype(dtype)
+    values = np.concatenate([sizes, -sizes, np.arange(-9, 9, 0.5), [np.inf, -np.inf, np.nan]]).astype(dtype)
     x = kg.placeholder(values.size, dtype, name="x")
     pairs = {kg.exp: np.exp, kg.log: np.log, kg.tanh: np.tanh, kg.erf: scipy.special.erf, kg.sqrt: np.sqrt}
+    pairs |= {kg.sin: np.sin, kg.cos: np.cos, kg.floor: np.floor, kg.ceil: np.ceil, kg.trunc: np.trunc}
+    pairs |= {kg.round: np.rint, (lambda a: a**a): lambda a: a**a, (lambda a: (-3) ** a): lambda a: (-3) ** a}
     pairs[lambda a: kg.maximum(a, 1) + kg.minimum(2, a) * 0] = lambda a: np.maximum(a, 1) + np.minimum(2, a) * 0
     found = results([x, *(kg.compute(values.size, lambda i, f=f: f(x[i])) for f in pairs)], values, width, compiler)
     with np.errstate(all="ignore"):
@@ -66,6 +68,33 @@ def test_conversions_to_and_from_16_bits_are_exact(width, compiler):
             results([x, *narrow, *wide], values, width, compiler), [*kinds.values()] * 2, strict=True
         ):
             np.testing.assert_array_equal(ours.astype(np.float32), values.astype(kind).astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("machine", "dtype"),
+    [(CPU, "uint8"), (CPU, "int64"), (GPU, "int8"), (GPU, "uint32")],
+    ids=["c", "c", "cuda", "cuda"],
+)
+def test_integer_operators_agree_with_numpy(machine, dtype):
+    generator, limits = np.random.default_rng(0), np.iinfo(dtype)
+    a = generator.integers(limits.min, limits.max, 150, dtype, endpoint=True)
+    b, at = np.arange(-75, 75).astype(dtype), np.arange(150)
+    x, y = (kg.placeholder(150, dtype, name=name) for name in "xy")
+    functions = [
+        lambda a, b, i: (a << b) + (a >> b),
+        lambda a, b, i: (a << 3) >> 5,
+        lambda a, b, i: (a & b | 9) ^ ~a,
+        lambda a, b, i: a ** (b & 31) + 3 ** (b & 7),
+        lambda a, b, i: (i ^ 5) + (i >> 2) + (i & 7) + (i & 9 | 2) + (1 << i % 9) + ~i,
+    ]
+    operator = trace([x, y, *(kg.compute(150, lambda i, f=f: f(x[i], y[i], i)) for f in functions)])
+    source, given = source_of(derive_schedule(operator, machine, {}).state, "kernel"), {"x": a, "y": b}
+    found = (
+        running.run_c(source, operator, given) if machine is CPU else running.run_cuda(source, operator, given, 86)[0]
+    )
+    running.require_agreement(operator, given, found)
+    for ours, function in zip(list(found.values())[2:], functions, strict=True):
+        np.testing.assert_array_equal(ours, function(a, b, at))
 
 
 NAMES = [

@@ -17,29 +17,6 @@ def clamped(x: Any, low: Any, high: Any) -> Value:
     return kg.minimum(kg.maximum(x, low), high)
 
 
-def truncated(x: Value) -> Value:
-    # From there on every float is whole, and need not fit an integer.
-    whole, integer, wide = (2.0**52, "int64", "float64") if x.dtype == "float64" else (2.0**23, "int32", "float32")
-    return kg.where(kg.abs(x) < whole, typed(kg.cast(kg.cast(x, integer), wide), x.dtype), x)
-
-
-def floor(x: Value) -> Value:
-    whole = truncated(x)
-    return kg.where(whole > x, whole - 1, kg.where(whole == x, x, whole))
-
-
-def is_odd(x: Value) -> Value:
-    return (truncated(x) == x) & (truncated(x / 2) != x / 2)
-
-
-def rounded(x: Value) -> Value:
-    """Halves go to the even neighbour."""
-    whole = truncated(kg.abs(x))
-    rest = kg.abs(x) - whole
-    size = kg.where((rest > 0.5) | ((rest == 0.5) & is_odd(whole)), whole + 1, whole)
-    return kg.where(x < 0, -size, size)
-
-
 def sign(x: Value) -> Value:
     above = kg.where(x > 0, 1, x)
     return above if x.dtype.startswith("u") else kg.where(x < 0, -1, above)
@@ -126,31 +103,22 @@ def floored_remainder(a: Value, b: Value) -> Value:
     return kg.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
 
-def _real_power(x: Value, y: Value) -> Value:
-    """With the special cases of C's pow."""
-    size = kg.where((y == 0) | (kg.abs(x) == 1), 1, kg.exp(y * kg.log(kg.abs(x))))
-    is_complex = (x < 0) & (x > -math.inf) & (truncated(y) != y)
-    return kg.where(is_complex, math.nan, kg.where(((x < 0) | (1 / x < 0)) & is_odd(y), -size, size))
-
-
 def _integer_power(x: Value, y: Value) -> Value:
     y = kg.cast(y, "int64")
     # Beyond 63 only the powers of 0, 1 and -1 do not overflow, and those go by parity. So do negative ones.
-    bits, result, square = kg.where((y < 0) | (y > 63), 62 + y % 2, y), typed(1, x.dtype), x
-    for bit in range(6):
-        result, square = result * kg.where(bits // 2**bit % 2 == 1, square, 1), square * square
-    return kg.where((y < 0) & (kg.abs(x) != 1), 0, result)
+    small = kg.cast(kg.where((y < 0) | (y > 63), 62 + y % 2, y), x.dtype) & 63
+    return kg.where((y < 0) & (kg.abs(x) != 1), 0, x**small)
 
 
 def power(x: Value, y: Value) -> Value:
     if x.dtype in FLOATS:
         wide = "float32" if {x.dtype, y.dtype} <= set(FLOATS) - {"float64"} else "float64"
-        return _real_power(typed(x, wide), typed(y, wide))
+        return typed(x, wide) ** typed(y, wide)
     if y.dtype not in FLOATS:
         return _integer_power(x, y)
-    real = _real_power(kg.cast(x, "float64"), kg.cast(y, "float64"))
+    real = kg.cast(x, "float64") ** kg.cast(y, "float64")
     # A whole result, such as the root of 9, may come out a little short, and truncation would lose 1.
-    return kg.where(truncated(y) == y, _integer_power(x, y), kg.cast(real * (1 + 2.0**-46), x.dtype))
+    return kg.where(kg.trunc(y) == y, _integer_power(x, y), kg.cast(real * (1 + 2.0**-46), x.dtype))
 
 
 def constant_power(x: Value, y: float) -> Value:

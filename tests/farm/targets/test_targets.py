@@ -240,6 +240,7 @@ def test_the_metal_check_links_into_a_plain_c_program(project):
 def test_the_c_library_of_a_module(tmp_path):
     tools.require_for("wasm")
     functions = {"exp": np.exp, "expm1": np.expm1, "log": np.log, "tanh": np.tanh, "erf": scipy.special.erf}
+    functions |= {"sin": np.sin, "cos": np.cos}
     wasm_toolchain.build_module(tmp_path, [], list(functions))
     module = Instance((tmp_path / wasm_toolchain.BINARY).read_bytes())
     sizes = [0, 5e-324, 1e-9, *np.linspace(0.01, 7, 40), 39.9, 100, 709.7, 745, 1e300, np.inf, np.nan]

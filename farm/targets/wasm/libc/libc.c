@@ -159,6 +159,50 @@ static double error_function(double x) {
     return __builtin_fabs(y) < 1 ? y : __builtin_copysign(1, x);
 }
 
+/* The bits of 2 / pi, after a word of zeros. */
+static const uint64_t TWO_OVER_PI[] = {
+    0x0000000000000000, 0xa2f9836e4e441529, 0xfc2757d1f534ddc0, 0xdb6295993c439041, 0xfe5163abdebbc561,
+    0xb7246e3a424dd2e0, 0x06492eea09d1921c, 0xfe1deb1cb129a73e, 0xe88235f52ebb4484, 0xe99c7026b45f7e41,
+    0x3991d639835339f4, 0x9c845f8bbdf9283b, 0x1ff897ffde05980f, 0xef2f118b5a0a6d1f, 0x6d367ecf27cb09b7,
+    0x4f463f669e5fea2d, 0x7527bac7ebe5f17b, 0x3d0739f78a5292ea, 0x6bfb5fb11f8d5d08, 0x56033046fc7b6bab,
+};
+
+/* With a positive x = n pi / 2 + r, it gives r and adds n to `*quarters`. Bits that give only whole turns are skipped. */
+static double within_a_quarter(double x, int *quarters) {
+    if (x < M_PI / 4) return x;
+    const uint64_t bits = (double_bits_t){x}.bits, digits = (bits & 0xfffffffffffff) | (uint64_t)1 << 52;
+    const int first = (int)(bits >> 52) - 1075 + 62, shift = first % 64;
+    uint64_t word[3];
+    for (int i = 0; i < 3; i++) word[i] = TWO_OVER_PI[first / 64 + i] << shift | TWO_OVER_PI[first / 64 + i + 1] >> 1 >> (63 - shift);
+    const __uint128_t turns = ((__uint128_t)word[0] << 64 | word[1]) * digits + ((__uint128_t)word[2] * digits >> 64);
+    const uint64_t high = turns >> 62, low = (uint64_t)turns << 2;
+    *quarters += (int)(turns >> 126) + (int)(high >> 63);
+    return ((int64_t)(high + (low >> 63)) + (int64_t)low * 0x1p-64) * (0x1p-65 * M_PI);
+}
+
+/* sin(x + quarters pi / 2), for x from 0. */
+static double wave(double x, int quarters) {
+    if (!(x < INFINITY)) return NAN;
+    const double r = within_a_quarter(x, &quarters);
+    double sum = 1;
+    for (int k = 19 - quarters % 2; k > 1; k -= 2) sum = 1 - sum * (r * r / (k * (k - 1)));
+    return (quarters & 2 ? -sum : sum) * (quarters % 2 ? 1 : r);
+}
+
+static double sine(double x) { return __builtin_copysign(1, x) * wave(__builtin_fabs(x), 0); }
+static double cosine(double x) { return wave(__builtin_fabs(x), 1); }
+
+/* Its error grows with the size of y log(x), to 2e-13 of the result. */
+static double power(double x, double y) {
+    const int is_whole = __builtin_trunc(y) == y, is_odd = is_whole && __builtin_trunc(y / 2) * 2 != y;
+    if (x < 0 && x > -INFINITY && !is_whole) return NAN;
+    const double size = y == 0 || __builtin_fabs(x) == 1 ? 1 : exponential(y * logarithm(__builtin_fabs(x)));
+    return is_odd ? __builtin_copysign(size, x) : size;
+}
+
+REPLACEABLE double pow(double x, double y) { return power(x, y); }
+REPLACEABLE float powf(float x, float y) { return power(x, y); }
+
 #define IN_BOTH_WIDTHS(name, function)                      \
     REPLACEABLE double name(double x) { return function(x); } \
     REPLACEABLE float name##f(float x) { return function(x); }
@@ -168,6 +212,8 @@ IN_BOTH_WIDTHS(expm1, exponential_less_one)
 IN_BOTH_WIDTHS(log, logarithm)
 IN_BOTH_WIDTHS(tanh, hyperbolic_tangent)
 IN_BOTH_WIDTHS(erf, error_function)
+IN_BOTH_WIDTHS(sin, sine)
+IN_BOTH_WIDTHS(cos, cosine)
 
 REPLACEABLE double fmin(double a, double b) { return a < b || b != b ? a : b; }
 REPLACEABLE double fmax(double a, double b) { return a > b || b != b ? a : b; }

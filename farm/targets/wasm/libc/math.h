@@ -19,3 +19,5 @@ float sqrtf(float), fabsf(float), floorf(float), ceilf(float), truncf(float), ri
 
 double exp(double), expm1(double), log(double), tanh(double), erf(double), fmin(double, double), fmax(double, double);
 float expf(float), expm1f(float), logf(float), tanhf(float), erff(float), fminf(float, float), fmaxf(float, float);
+double sin(double), cos(double), pow(double, double);
+float sinf(float), cosf(float), powf(float, float);
