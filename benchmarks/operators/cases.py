@@ -1,5 +1,7 @@
 """The cases of `benchmarks.operators.versus_libraries`, and how each peer computes them."""
 
+import math
+import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -98,6 +100,27 @@ def _dense_gelu(_: object, *arrays: Array) -> Peers:
 
 def _convolution(*sizes: int) -> Case:
     return Case("conv2d", dict(zip("N C H W F R S stride pad".split(), sizes, strict=True)), _conv2d)
+
+
+def _between(generator: random.Random, low: int, high: int) -> int:
+    """Evenly in its logarithm."""
+    return round(math.exp(generator.uniform(math.log(low), math.log(high))))
+
+
+def random_case(seed: int, number: int) -> Case:
+    """Matmuls and convolutions in turn, of 2 MFLOP to 4 GFLOP. No size is rounded to a multiple of anything."""
+    generator = random.Random(f"{seed} {number}")
+    while True:
+        if number % 2 == 0:
+            m, n, k = _between(generator, 4, 2048), _between(generator, 32, 4096), _between(generator, 32, 4096)
+            case, products = Case("matmul", {"M": m, "N": n, "K": k}, _matmul), m * n * k
+        else:
+            channels, side, filters = (_between(generator, *ends) for ends in ((3, 512), (7, 128), (16, 512)))
+            batch, taps, stride = map(generator.choice, ((1, 1, 1, 2, 4), (1, 1, 3, 3, 3, 5, 7), (1, 1, 2)))
+            case = _convolution(batch, channels, side, side, filters, taps, taps, stride, taps // 2)
+            products = batch * channels * filters * (taps * -(-side // stride)) ** 2
+        if 1e6 <= products <= 2e9:
+            return case
 
 
 LIBRARY = (

@@ -63,11 +63,15 @@ def _default_library(spec: Path) -> bytes:
     return c_toolchain.build(job, new_folder()).files[c_toolchain.BINARY]
 
 
-def _compare(case: Case, time_s: float, threads: int, tvm: Ask | None) -> dict[str, float]:
-    """The winner's speed over each peer's and over the default's: the median of the rounds' ratios."""
+def compare(case: Case, time_s: float, threads: int, tvm: Ask | None = None) -> dict[str, float]:
+    """The winner's speed over each peer's and over the default's: the median of the rounds' ratios.
+
+    With no time for tuning, the winner is the default.
+    """
     folder = new_folder()
     keys = {"name": "kernel", "target": "c", "op": case.op, "shapes": [case.shape], "measure": {"threads": threads}}
-    (result,) = farm.tune(spec := write_toml(folder / "spec.toml", **keys), time=time_s, seed=0, db=folder / "farm.db")
+    spec, budget = write_toml(folder / "spec.toml", **keys), {"time": time_s} if time_s else {"trials": 1}
+    (result,) = farm.tune(spec, **budget, seed=0, db=folder / "farm.db")
     manifest = export(folder / "farm.db", Question("kernel"), folder / "out", True, print)
     (folder / "default.so").write_bytes(_default_library(spec))
     generator = np.random.default_rng(0)
@@ -105,7 +109,7 @@ def main(
     print(f"{openblas.peer()}; torch {torch.__version__}")
     if only != "custom":
         with _metaschedule(tvm) if tvm else contextlib.nullcontext() as ask:
-            found = [_compare(case, time, threads, ask) for case in LIBRARY]
+            found = [compare(case, time, threads, ask) for case in LIBRARY]
         best = [each["best peer"] for each in found]
         targets.at_least("geometric mean over the better of OpenBLAS and torch", statistics.geometric_mean(best), 1)
         targets.at_least("the worst case", min(best), 0.75)
@@ -116,6 +120,6 @@ def main(
                 f"geometric mean over MetaSchedule, {len(over_tvm)} cases", statistics.geometric_mean(over_tvm), 1
             )
     for case in CUSTOM if only != "library" else ():
-        ratios = _compare(case, time, threads, None)
+        ratios = compare(case, time, threads)
         peer = "torch" if "torch" in ratios else "NumPy"
         targets.at_least(f"{case} over {peer}", ratios[peer], 1 if peer == "torch" else 5)
