@@ -15,6 +15,7 @@ from kernelgen.derive.placement import Loops, fused_loops, inline_operands, with
 from kernelgen.derive.structure import (
     Tiling,
     cost,
+    dense_tail,
     is_dense_along,
     is_in_panels,
     least_volume,
@@ -23,13 +24,13 @@ from kernelgen.derive.structure import (
     volume,
     widest,
 )
-from kernelgen.expr.nodes import Load, loads_in
+from kernelgen.expr.nodes import Load, Var, length_of, loads_in
 from kernelgen.machine import Cpu
 from kernelgen.schedule.loops import fuse, parallel, partition, prefetch, reorder, split, unroll, vectorize
 from kernelgen.schedule.steps import Recorder
 from kernelgen.schedule.storage import cache_write, compute_at, layout, operands, pack, rfactor
 
-_UNROLLED_PRODUCTS = 100
+_UNROLLED_PRODUCTS, _LONG_LOOP = 100, 12
 _LEAST_STREAMED_BYTES, _MOST_STREAMED_ROWS = 128 << 10, 1024
 
 
@@ -129,9 +130,8 @@ class _Rule:
         )
         for axis in moving(do.state[total].formula.reduce_axes)[:1]:
             rest = self._depth // axis.extent
-            if (
-                step := evened(axis.extent, most // rest, self._lanes if most // rest >= 4 * self._lanes else 1)
-            ) < axis.extent:
+            step = evened(axis.extent, most // rest, self._lanes if most // rest >= 4 * self._lanes else 1)
+            if step < axis.extent and most < self._depth:
                 return total, do(rfactor, total, do(split, total, axis.name, step)[0]), step * rest
         return (
             (total, do(cache_write, total), self._depth)
@@ -222,15 +222,27 @@ class _Rule:
         for loop in spatial:
             do(unroll, tile, loop)
         do(vectorize, tile, lane)
+        if depth := moving(formula.reduce_axes):
+            self._steps(tile, depth)
+
+    def _steps(self, tile: str, depth: list[Var]) -> None:
+        """The tile's loops over the depth, with a long one innermost: gcc allocates registers badly for an unrolled window."""
+        do, formula = self._do, self._do.state[tile].formula
         times, work = self._knobs.choose("UNROLL", 2, (1, 2, 4, 8)), self._rows * self._vectors * cost(formula.body)
-        for axis in reversed(moving(formula.reduce_axes)):
-            is_window = axis is not moving(formula.reduce_axes)[0] and axis.extent <= 2 * times + 1
-            if not is_window or work * axis.extent > 2 * _UNROLLED_PRODUCTS:
-                if work * times <= 2 * _UNROLLED_PRODUCTS and work == self._rows * self._vectors * cost(formula.body):
-                    do(unroll, tile, axis.name, times)
-                break
-            do(unroll, tile, axis.name)
-            work *= axis.extent
+        do(reorder, tile, *names(axis for axis in formula.reduce_axes if axis not in depth), *names(depth))
+        run = dense_tail(formula.body, depth) if not any(length_of(its).variables for its in depth) else depth[-1:]
+        loops = {axis.name: axis.extent for axis in depth[: -len(run)]} | {do(fuse, tile, *names(run)): volume(run)}
+        *outer, inner = loops
+        if outer and loops[inner] < _LONG_LOOP:
+            longest = max(reversed(loops), key=loops.__getitem__)
+            if self._knobs.flag("UNROLL_WINDOW", loops[longest] < _LONG_LOOP):
+                for name in reversed([*outer[1:], inner]):
+                    if (work := work * loops[name]) <= 2 * _UNROLLED_PRODUCTS:
+                        do(unroll, tile, name)
+                return
+            do(reorder, tile, *(name for name in loops if name != longest), inner := longest)
+        if work * times <= 2 * _UNROLLED_PRODUCTS:
+            do(unroll, tile, inner, times)
 
     def _epilogue(self, loops: Loops) -> None:
         do, head, lanes = self._do, self._head, self._lanes

@@ -82,7 +82,7 @@ def usual_tile(rows: int, vectors: int, registers: int, panel: int = 1) -> tuple
 
     def cycles(tile: tuple[int, int]) -> float:
         each = ((r, v, m * n) for r, m in pieces(rows, tile[0]) for v, n in pieces(vectors, tile[1]))
-        return sum(count * (max(r * v, r + v, 8) + 0.15 * r + 0.25 * v) for r, v, count in each)
+        return sum(count * (max(r * v, r + v, 8) + 0.13 * r + 0.3 * v) for r, v, count in each)
 
     tiles = [
         (r, v)
