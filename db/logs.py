@@ -16,23 +16,31 @@ from farm.records.table import UNSOUND
 HISTORY_TASKS, TRIALS_OF_A_TASK = 8, 4000
 _FEWEST_OK = 3
 _TRIALS_OF_A_KERNEL, _FEWEST_OF_A_TASK = 40_000, 32
-_TASK = select(*(tasks.c[name] for name in "id kernel shape device device_kind arch limits last_run_id".split()))
+_TASK = select(
+    *(tasks.c[name] for name in "id kernel shape device device_kind arch limits objective last_run_id".split())
+)
 
 
-def _log(connection: Connection, task: Any, limit: int = TRIALS_OF_A_TASK) -> Log:
-    """All of its trials or, of a large task, the fastest quarter of the limit and a random draw."""
-    columns = (trials.c[name] for name in ("id", "config", "transforms", "time_ms", "features", "evidence"))
-    query = select(*columns).where(trials.c.task_id == task.id)
+def tells_of(its_objective: str, wanted: str) -> bool:
+    """Every trial has a time, but only one that was tuned for energy has joules."""
+    return wanted in ("time", its_objective)
+
+
+def _log(connection: Connection, task: Any, objective: str, limit: int = TRIALS_OF_A_TASK) -> Log:
+    """All of its trials or, of a large task, the best quarter of the limit and a random draw."""
+    cost = trials.c.energy_j if objective == "energy" else trials.c.time_ms
+    columns = (trials.c[name] for name in ("id", "config", "transforms", "features", "evidence"))
+    query = select(*columns, cost.label("cost")).where(trials.c.task_id == task.id)
     # A uid is random, or a digest.
     rows = list(connection.execute(query.order_by(trials.c.uid).limit(limit)))
     if len(rows) == limit:
-        fastest = query.where(trials.c.time_ms.is_not(None)).order_by(trials.c.time_ms, trials.c.id)
-        rows[: limit // 4] = connection.execute(fastest.limit(limit // 4))
+        best = query.where(cost.is_not(None)).order_by(cost, trials.c.id)
+        rows[: limit // 4] = connection.execute(best.limit(limit // 4))
     latest = {}
     for row in sorted(rows, key=lambda row: row.id):
         candidate = Candidate.of(row.config, tuple(row.transforms))
-        latest[candidate] = Observation(candidate, row.time_ms, row.features)
-    subject = Subject(task.kernel, task.shape, task.device, task.arch, task.limits)
+        latest[candidate] = Observation(candidate, row.cost, row.features)
+    subject = Subject(task.kernel, task.shape, task.device, task.arch, task.limits, objective)
     return Log(subject, list(latest.values()), rows[0].evidence if rows else "")
 
 
@@ -44,19 +52,19 @@ def _tasks(connection: Connection, kernels: Collection[str], estimates: bool) ->
 
 
 def logs(database: Database, kernels: Collection[str], estimates: bool) -> list[Log]:
-    """Of every task of these kernels, or of all if none is named."""
+    """Of every task of these kernels, or of all if none is named, each in the objective that it was tuned for."""
     if database.empty:
         return []
     with database.reading() as connection:
-        return [_log(connection, task) for task in _tasks(connection, kernels, estimates)]
+        return [_log(connection, task, task.objective) for task in _tasks(connection, kernels, estimates)]
 
 
-def of_tasks(database: Database, task_ids: Sequence[int]) -> list[Log]:
+def of_tasks(database: Database, task_ids: Sequence[int], objective: str) -> list[Log]:
     """In that order. The more tasks there are, the fewer trials are read of each."""
     limit = min(TRIALS_OF_A_TASK, max(_FEWEST_OF_A_TASK, _TRIALS_OF_A_KERNEL // max(len(task_ids), 1)))
     with database.reading() as connection:
         found = {task.id: task for task in connection.execute(_TASK.where(among(tasks.c.id, task_ids)))}
-        return [_log(connection, found[task_id], limit) for task_id in task_ids]
+        return [_log(connection, found[task_id], objective, limit) for task_id in task_ids]
 
 
 def unsound(database: Database, task_ids: Collection[int]) -> frozenset[Candidate]:
@@ -94,14 +102,15 @@ def _nearest_first(others: Sequence[Any], subject: Subject) -> list[Any]:
 
 
 def history(database: Database, subject: Subject, own_task: int | None = None, estimates: bool = False) -> list[Log]:
-    """The logs of the kernel's other tasks that are likeliest to resemble `subject`."""
+    """The logs of the kernel's other tasks that are likeliest to resemble `subject`, in its objective."""
 
     def work(connection: Connection) -> list[Log]:
         found: list[Log] = []
-        for task in _nearest_first(_tasks(connection, [subject.kernel], estimates), subject):
+        others = _tasks(connection, [subject.kernel], estimates)
+        for task in _nearest_first([each for each in others if tells_of(each.objective, subject.objective)], subject):
             some = select(trials.c.id).where(trials.c.task_id == task.id, trials.c.status == "ok").limit(_FEWEST_OK)
             if task.id != own_task and len(connection.execute(some).all()) == _FEWEST_OK:
-                found.append(_log(connection, task))
+                found.append(_log(connection, task, subject.objective))
             if len(found) == HISTORY_TASKS:
                 break
         return found

@@ -145,11 +145,11 @@ def parameter_names(database: Database, task_ids: Collection[int], run: int | No
 
 
 def sound_trials(database: Database, task_id: int, run: int | None = None) -> list[Row]:
-    """The latest trial of each candidate of a task that has never failed, nor has its machine code. Fastest first.
+    """The latest trial of each candidate of a task that has never failed, nor has its machine code. The best first.
 
     A disturbed timing stands only where the candidate has no other. `run` narrows the timings, but not the failures.
     """
-    names = ("config", "transforms", "evidence", "time_ms", "spread_ms", "resources", "conditions", "code", "status")
+    names = "config transforms evidence time_ms energy_j spread_ms resources conditions code status".split()
     query = select(trials.c.id.label("trial_id"), trials.c.run_id, *(trials.c[name] for name in names))
     query = query.where(trials.c.task_id == task_id).order_by(trials.c.id)
     latest: dict[str, Row] = {}
@@ -164,7 +164,7 @@ def sound_trials(database: Database, task_id: int, run: int | None = None) -> li
                 if not (has_clean and "disturbed" in row["conditions"]):
                     latest[key] = dict(row)
     sound = [row for key, row in latest.items() if failed.isdisjoint((key, row["code"]))]
-    return sorted(sound, key=lambda row: row["time_ms"])
+    return sorted(sound, key=lambda row: row["energy_j"] or row["time_ms"])
 
 
 def outcomes(database: Database, task_id: int) -> Generator[Any, None, None]:

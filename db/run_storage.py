@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, delete, exists, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, exists, func, insert, select, update
 
 from farm.db import logs, past_winners, starting_points, trees
 from farm.db.database import Database, insert_or
@@ -35,6 +35,15 @@ def storable(text: str | None) -> str | None:
     return text and text.replace("\0", "\ufffd").encode(errors="replace").decode()
 
 
+def storable_json(value: Any) -> Any:
+    """Postgres could store such text within JSON, but no query could then read the value."""
+    if isinstance(value, Mapping):
+        return {storable(key): storable_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(storable_json, value))
+    return storable(value) if isinstance(value, str) else value
+
+
 def stored_trial(row: Row[Any]) -> Trial:
     measurement = Measurement(row.status, tuple(row.samples_ms), row.error, row.conditions)
     candidate = Candidate.of(row.config, tuple(row.transforms))
@@ -57,6 +66,7 @@ def trial_row(run_id: int, task_id: int, trial: Trial) -> dict[str, Any]:
         "error": storable(measurement.error),
         "evidence": trial.evidence,
         "time_ms": measurement.time_ms,
+        "energy_j": measurement.energy_j,
         "spread_ms": measurement.spread_ms,
         "samples_ms": measurement.samples_ms,
         "code": trial.code,
@@ -145,8 +155,9 @@ class RunStorage:
         statement = insert(runs).values(**row, started_at=datetime.now(UTC)).returning(runs.c.id)
         self.run_id: int = database.transact(lambda connection: connection.execute(statement).scalar_one())
 
-    def end(self, outcome: str) -> None:
+    def end(self, outcome: str, progress: Mapping[str, Any] | None = None) -> None:
         statement = update(runs).where(runs.c.id == self.run_id).values(ended_at=datetime.now(UTC), outcome=outcome)
+        statement = statement.values(seen_at=func.now(), progress=storable_json(progress))
         self._database.transact(lambda connection: connection.execute(statement))
 
     def open_task(self, task: Task) -> int:
@@ -166,6 +177,7 @@ class RunStorage:
             "driver": device.driver,
             "toolchain": task.device_type.toolchain,
             "limits": device.limits,
+            "objective": task.objective,
         }
 
         def work(connection: Connection) -> int:

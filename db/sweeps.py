@@ -1,17 +1,16 @@
 """What a sweep writes to the store, and what it and the report read of sweeps."""
 
 import dataclasses
-import json
 import socket
 from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, union, update
 
 from farm.db.database import Database, insert_or
 from farm.db.queries import Row, utc, with_winners
-from farm.db.run_storage import TRIAL_ID, storable, stored_build, stored_trial
+from farm.db.run_storage import TRIAL_ID, storable, storable_json, stored_build, stored_trial
 from farm.db.tables import past_winners, runs, sweep_results, sweeps, tasks, trials, winners
 from farm.records.candidate import Candidate
 from farm.records.digest import digest
@@ -47,7 +46,7 @@ class SweepStorage:
         def work(connection: Connection) -> Any:
             alike = select(sweeps).where(_has_either(keys))
             last = connection.execute(alike.order_by(sweeps.c.id.desc()).limit(1)).first()
-            fresh = {"host": socket.gethostname(), "seen_at": now, "outcome": "running", "exit_status": None}
+            fresh = {"host": socket.gethostname(), "seen_at": func.now(), "outcome": "running", "exit_status": None}
             if last is not None and last.outcome in ("running", "interrupted", "error"):
                 is_recent = now - utc(last.seen_at) < CARRIES_ON_WITHIN
                 values = fresh if is_recent else {"outcome": last.outcome.replace("running", "killed")}
@@ -71,9 +70,7 @@ class SweepStorage:
         self.devices_before: dict[str, dict[str, Any]] = row.devices
 
     def note(self, **columns: Any) -> None:
-        # Postgres could store a NUL within JSON, but no query could then read the value.
-        plain = json.loads(json.dumps(columns).replace("\\u0000", "?"))
-        statement = update(sweeps).where(sweeps.c.id == self.id).values(seen_at=datetime.now(UTC), **plain)
+        statement = update(sweeps).where(sweeps.c.id == self.id).values(seen_at=func.now(), **storable_json(columns))
         self._database.transact(lambda connection: connection.execute(statement))
 
     def forget_stale(self, versions: Mapping[str, Collection[str]]) -> None:
@@ -105,11 +102,26 @@ class SweepStorage:
         query = query.where(_of_any_revision(task), runs.c.sweep_id == self.id, trials.c.purpose == "search")
         return int(self._database.read(lambda connection: connection.execute(query).scalar_one()))
 
+    def trials_by_kernel(self) -> dict[str, int]:
+        """Of new candidates."""
+        query = select(runs.c.kernel, func.count()).join_from(trials, runs).group_by(runs.c.kernel)
+        query = query.where(runs.c.sweep_id == self.id, trials.c.purpose == "search")
+        return dict(self._database.read(lambda connection: connection.execute(query).all()))
+
+    def winner_before(self, task_id: int) -> Candidate | None:
+        """The task's last winner that this sweep did not choose."""
+        won = union(*(select(table.c.trial_id).where(table.c.task_id == task_id) for table in (winners, past_winners)))
+        query = select(trials.c.config, trials.c.transforms).join_from(trials, runs).order_by(trials.c.id.desc())
+        query = query.where(trials.c.id.in_(won), runs.c.sweep_id.is_distinct_from(self.id)).limit(1)
+        row = self._database.read(lambda connection: connection.execute(query).first())
+        return Candidate.of(row.config, tuple(row.transforms)) if row else None
+
     def earlier_results(self, task: Task) -> list[SweepResult]:
         """Other sweeps' results for the task's kernel, shape and device name: one of each sweep, the latest first."""
 
         def work(connection: Connection) -> list[SweepResult]:
             query = select(tasks).where(tasks.c.kernel == task.kernel, tasks.c.device == task.device_type.device.name)
+            query = query.where(tasks.c.objective == task.objective)  # joules do not compare with milliseconds
             alike = {row.id: row for row in connection.execute(query) if row.shape == task.shape}
             reported = select(sweeps.c.id).where(sweeps.c.outcome == "done")
             results = (

@@ -18,7 +18,7 @@ from sqlalchemy import (
     Text,
 )
 
-FORMAT_VERSION = "6"  # the newest migration
+FORMAT_VERSION = "7"  # the newest migration
 VERSION_TABLE = "farm_format"
 IMPORTED = "imported"  # the version, and the kind of device, of a task that was read from a file
 
@@ -39,6 +39,7 @@ sweeps = Table(
     Column("devices", JSON, nullable=False),
     Column("problems", JSON, nullable=False),
     Column("policy", JSON(none_as_null=True)),
+    Column("progress", JSON(none_as_null=True)),
 )
 
 runs = Table(
@@ -53,7 +54,9 @@ runs = Table(
     Column("started_at", DateTime(timezone=True), nullable=False),
     Column("ended_at", DateTime(timezone=True)),
     Column("outcome", Text),
-    Column("sweep_id", ForeignKey(sweeps.c.id)),
+    Column("sweep_id", ForeignKey(sweeps.c.id), index=True),
+    Column("seen_at", DateTime(timezone=True)),
+    Column("progress", JSON(none_as_null=True)),
 )
 
 tasks = Table(
@@ -77,6 +80,7 @@ tasks = Table(
     Column("last_run_id", ForeignKey(runs.c.id), nullable=False),
     Column("reads", JSON(none_as_null=True)),
     Column("opened", JSON(none_as_null=True)),
+    Column("objective", Text, nullable=False, server_default="time"),
 )
 
 _TRIAL_ID = BigInteger().with_variant(Integer, "sqlite")  # SQLite numbers only INTEGER keys
@@ -104,6 +108,7 @@ trials = Table(
     Column("conditions", JSON, nullable=False),
     Column("created_at", DateTime(timezone=True), nullable=False),
     Column("policy", Text),
+    Column("energy_j", Double),
     Index("ix_farm_trials_task", "task_id", "id"),
 )
 
@@ -180,6 +185,8 @@ sweep_results = Table(
     Column("noise", Double, nullable=False),
     Column("changed", JSON, nullable=False),
     Column("unresolved", JSON(none_as_null=True)),
+    Column("gain", Double),
+    Column("gain_over", Text),
 )
 
 # Each training of what `farm best --predict` asks. The latest of a kernel spares it a fit, and all show its progress.

@@ -21,7 +21,7 @@ from farm.text.formatting import note
 # Each module's commands. A command is the function of its name, whose docstring is its help.
 _COMMANDS = {
     "tuning": ("tune", "sweep", "train"),
-    "store": ("best", "trials", "forget", "accept"),
+    "store": ("status", "best", "trials", "forget", "accept"),
     "publishing": ("export", "evidence", "report"),
     "debugging": ("run", "compare", "show", "doctor"),
     "checking": ("check",),

@@ -12,7 +12,7 @@ from farm.records.candidate import assignments
 from farm.results.result import Result, weak_checks
 from farm.sweep.summary import change_text
 from farm.text.configs import config_text
-from farm.text.formatting import counted, first_few, plain, print_table, time_text
+from farm.text.formatting import counted, first_few, plain, print_table, table, time_text
 
 
 def print_json(value: Any) -> None:
@@ -90,6 +90,7 @@ def print_sweep(summary: Mapping[str, Any], as_json: bool) -> None:
     """What needs a look comes last, where a log ends. It goes to stderr where stdout is JSON."""
     results, lines = summary["results"], []
     print_results(results, as_json)
+    lines += _spending(summary)
     for verdict in ("gain", "regression"):
         lines += [f"{verdict}: {title_of(each)}: {change_text(each)}" for each in results if each.verdict == verdict]
     for each in summary["open_regressions"]:
@@ -104,6 +105,28 @@ def print_sweep(summary: Mapping[str, Any], as_json: bool) -> None:
     tally = ", ".join(f"{word}: {count}" for word, count in counts.items())
     lines.append(f"sweep {summary['sweep']} {summary['outcome']} after {summary['spent_s']:.0f} s; {tally}")
     print(plain("\n" + "\n".join(lines)), file=sys.stderr if as_json else sys.stdout)
+
+
+def _spending(summary: Mapping[str, Any]) -> list[str]:
+    def gain(kernel: Mapping[str, Any]) -> str:
+        if kernel["gain"] is None:
+            return "unknown"
+        text = f"{kernel['gain']:.2f}x" + " in energy" * (kernel["objective"] == "energy")
+        text += f" over the {' or '.join(kernel['gain_over'])}" + " (estimated)" * (kernel["evidence"] == "estimated")
+        return f"{text}; {kernel['best_gain']:.2f}x at best" if kernel["best_gain"] > kernel["gain"] + 0.005 else text
+
+    if not (hours := summary["device_hours"]):
+        return []
+    rows = [
+        [each["kernel"], _hours(each["device_hours"]), f"{each['trials']:,}", f"{each['tasks']:,}", gain(each)]
+        for each in summary["kernels"]
+    ]
+    total = f"{_hours(hours)} device hours, {summary['busy_hours'] / hours:.0%} of them busy"
+    return [table(("kernel", "device hours", "trials", "tasks", "gain"), rows), total, ""]
+
+
+def _hours(hours: float) -> str:
+    return f"{hours:,.1f}" if hours >= 10 else f"{hours:.2f}" if hours >= 0.1 else f"{hours:.4f}"
 
 
 def _predictor_text(training: Mapping[str, Any]) -> str:

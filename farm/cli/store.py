@@ -1,4 +1,4 @@
-"""The commands that query or change the store: `best`, `trials`, `forget` and `accept`."""
+"""The commands that query or change the store: `status`, `best`, `trials`, `forget` and `accept`."""
 
 import contextlib
 import sys
@@ -25,6 +25,25 @@ def _open(db: str | None, writable: bool = False) -> "Database":
     from farm.db.location import Location
 
     return Database(Location.parse(db), writable, note)
+
+
+def status(
+    last: Annotated[int, Option(metavar="N", min=0, max=1000, help="How many runs that have ended to show.")] = 3,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Show the runs' progress, how busy their devices are, and recent failures."""
+    from farm.cli.status_output import status_text
+    from farm.results.status import status as status_of
+
+    with _open(db) as database:
+        found = status_of(database, last)
+    if not found["runs"]:
+        note(f"note: the store {database.location} has no run{'s' if last else ' that is running'}")
+    if as_json:
+        output.print_json(found)
+    elif found["runs"]:
+        print(status_text(found))
 
 
 def best(

@@ -33,7 +33,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Observation:
-    """A candidate's time, or None if it failed."""
+    """A candidate's time, or None if it failed. Where energy is the objective, `time_ms` holds its joules."""
 
     candidate: Candidate
     time_ms: float | None

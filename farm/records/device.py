@@ -37,6 +37,16 @@ class Device:
 
 
 @dataclass(frozen=True)
+class DeviceId:
+    """One device of a cluster, the same for every target that can use it."""
+
+    node_id: str
+    node: str  # as users know it
+    index: int
+    uid: str
+
+
+@dataclass(frozen=True)
 class DeviceType:
     """A make of device with a toolchain. Its devices are interchangeable: they share a search and a winner."""
 

@@ -16,11 +16,12 @@ class Subject:
     device: str = ""
     arch: str = ""
     limits: Mapping[str, int] = field(default_factory=dict)
+    objective: str = "time"
 
 
 @dataclass(frozen=True)
 class Log:
-    """The latest result of each candidate of one task."""
+    """The latest result of each candidate of one task, in the subject's objective."""
 
     subject: Subject
     observations: Sequence[Observation]

@@ -39,6 +39,10 @@ class Measurement:
         return timing.typical(self.costs) if self.status == "ok" else None
 
     @property
+    def energy_j(self) -> float | None:
+        return self.cost if self.conditions.get("joules") else None
+
+    @property
     def is_disturbed(self) -> bool:
         """Whether its time may be a neighbour's doing, or the clocks'. It then decides nothing that a clean one can."""
         return self.status == "ok" and "disturbed" in self.conditions

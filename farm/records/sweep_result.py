@@ -22,6 +22,8 @@ class Finding:
     # A regression of this or an earlier sweep that is neither undone nor accepted: the sweep that `found` it,
     # the `previous_time_ms` before it, the `ratio` that is left, how it was `compared`, and what had `changed`.
     unresolved: Mapping[str, Any] | None = None
+    gain: float | None = None  # the cost of the config that the sweep began with, over the winner's
+    gain_over: Literal["previous winner", "default"] | None = None
 
 
 @dataclass(frozen=True)

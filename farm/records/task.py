@@ -45,9 +45,13 @@ class Task:
         return digest(self.kernel, self.version, self.shape, self.device_type.key) + self.revision
 
     @property
+    def objective(self) -> str:
+        return str(self.spec.get("measure", {}).get("objective", "time"))
+
+    @property
     def subject(self) -> Subject:
         device = self.device_type.device
-        return Subject(self.kernel, self.shape, device.name, device.arch, device.limits)
+        return Subject(self.kernel, self.shape, device.name, device.arch, device.limits, self.objective)
 
 
 @dataclass(frozen=True)

@@ -42,11 +42,14 @@ def experience(database: Database, every: Sequence[Row], answering: Sequence[Row
     """`every` are one kernel's tasks, and `answering` those of the version that is asked about.
 
     Estimates count if `estimates` says so, or if there is nothing else. An earlier version counts where the later has
-    no winner, and as a device of its own, so that the predictor learns how far to trust it.
+    no winner, and as a device of its own, so that the predictor learns how far to trust it. The logs are in the
+    objective of the version that is asked about.
     """
     own = [row for row in answering if row["time_ms"]]
     earlier = [row for row in versions.only_earlier(every, answering) if row not in own]
     rows = [*sorted(own, key=lambda row: -row["last_run_id"]), *earlier]
+    objective = next((row["objective"] for row in rows if row["evidence"] != "imported"), "time")
+    rows = [row for row in rows if stored_logs.tells_of(row["objective"], objective)]
     real = [row for row in rows if row["evidence"] != "estimated"]
     rows = (rows if estimates else real or rows)[:_MOST_TASKS]
     is_earlier = {row["id"] for row in earlier}
@@ -54,7 +57,7 @@ def experience(database: Database, every: Sequence[Row], answering: Sequence[Row
         dataclasses.replace(log, subject=dataclasses.replace(log.subject, device=f"{row['device']}, earlier"))
         if row["id"] in is_earlier
         else log
-        for row, log in zip(rows, stored_logs.of_tasks(database, [row["id"] for row in rows]), strict=True)
+        for row, log in zip(rows, stored_logs.of_tasks(database, [row["id"] for row in rows], objective), strict=True)
     ]
     trained = predictors.latest(database, every[0]["kernel"])
     unsound = stored_logs.unsound(database, [row["id"] for row in answering])

@@ -98,8 +98,8 @@ class StoredTrials:
             return
         for task_id in self._tasks:
             ids = [each["trial_id"] for each in queries.sound_trials(self._database, task_id, self._run)]
-            rows = queries.trial_log(self._database, more=more, ids=ids[: self._wanted.top])
-            yield from sorted(rows, key=lambda row: row["time_ms"])
+            ranks = {trial_id: rank for rank, trial_id in enumerate(ids[: self._wanted.top])}
+            yield from sorted(queries.trial_log(self._database, more=more, ids=ranks), key=lambda row: ranks[row["id"]])
 
     def table(self) -> tuple[list[str], Generator[Row, None, None]]:
         """The columns' names, and rows of plain values that have them all."""

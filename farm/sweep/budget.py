@@ -26,7 +26,7 @@ class SharedBudget(Budget):
         super().__init__(client, device_type, tasks)
         self._context, self._time_s, self._is_over = context, context.left_s, False
         self._search_left_s, self._drained_at = self._time_s / 2, 0.0
-        self._counted = (time.monotonic(), 0.0)
+        self._updated = time.monotonic()
         self._set_limits()
 
     @property
@@ -38,9 +38,9 @@ class SharedBudget(Budget):
         return 0 if self._context.config.weights else self._context.storage.last_run(task.record)
 
     def update(self, unfinished: Collection[TuningTask], running: Sequence[TuningTask]) -> None:
-        if time.monotonic() - self._counted[0] < _UPDATE_S:
+        if time.monotonic() - self._updated < _UPDATE_S:
             return
-        self._count_use()
+        self._updated = time.monotonic()
         self._search_left_s = self._context.left_s - self._reserve_s(unfinished)
         if not self._is_over and self._search_left_s < 0:
             self._is_over, self._drained_at = True, time.monotonic() + self._context.left_s / 4
@@ -66,21 +66,10 @@ class SharedBudget(Budget):
             fair_s = min(fair_s, _FINISH_SHARE * self._even_split_s)
         return max(fair_s, cast(SweepTask, task).finish_needs_s()[0] / 2)
 
-    def close(self) -> None:
-        self._count_use()
-
     def _set_limits(self) -> None:
         self.opening_s = _OPENING_SHARE * self._even_split_s
         # Even if all that is in flight hangs, the devices are free again when the search ends.
         self.trial_limit_s = self._search_left_s * self._pool.devices / self._pool.width
-
-    def _count_use(self) -> None:
-        use, devices = self._context.use_of(self._device_type.device.name), self._client.devices(self._device_type.key)
-        (then, was_busy_s), now = self._counted, time.monotonic()
-        self._counted = now, busy_s = now, sum(task.measurer.device_s for task in self._tasks)
-        use["devices"] = max(use["devices"], devices)
-        use["offered_s"] += devices * (now - then)
-        use["busy_s"] += busy_s - was_busy_s
 
     def _reserve_s(self, unfinished: Collection[TuningTask]) -> float:
         """How long before the deadline the search must stop."""

@@ -1,12 +1,15 @@
 """What all parts of a running sweep share."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from farm.db.database import Database
 from farm.db.sweeps import SweepStorage
 from farm.sweep.config import SweepConfig
+from farm.sweep.spending import added
+from farm.tuning.device_use import DeviceUse
 from farm.tuning.options import SearchOptions
 from farm.tuning.progress import Progress
 
@@ -22,8 +25,8 @@ class SweepContext:
     storage: SweepStorage
     progress: Progress
     deadline: float  # by which all work on devices ends
-    # For each device name: `devices` at most, `offered_s` and `busy_s` over all of them, and `trials`.
-    use: dict[str, dict[str, Any]]
+    use: DeviceUse = field(default_factory=DeviceUse)  # since it began, or was resumed
+    trials: Counter[str] = field(default_factory=Counter)  # in that time, by the device's name
     problems: dict[str, dict[str, Any]] = field(default_factory=dict)  # by subject
 
     @property
@@ -35,5 +38,6 @@ class SweepContext:
             self.progress.warn(message)
         self.problems[subject] = {"spec": str(spec), "message": message}
 
-    def use_of(self, device: str) -> dict[str, Any]:
-        return self.use.setdefault(device, {"devices": 0, "offered_s": 0.0, "busy_s": 0.0, "trials": 0})
+    def whole_use(self) -> dict[str, dict[str, Any]]:
+        """By the device's name."""
+        return added(self.storage.devices_before, self.use.by_name(), self.trials)

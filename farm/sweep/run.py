@@ -27,7 +27,7 @@ class SweepRun(Run):
     """
 
     def __init__(self, context: SweepContext, open_executor: OpenExecutor) -> None:
-        super().__init__(open_executor, context.progress)
+        super().__init__(open_executor, context.progress, context.use)
         self._context, self.deadline = context, context.deadline
 
     def wanted_device(self, kernel: Kernel) -> str | None:

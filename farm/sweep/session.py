@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,12 +13,14 @@ from farm.db.claim import Claim
 from farm.db.database import Database
 from farm.db.location import Location
 from farm.db.queries import utc
+from farm.db.status import beat_of_sweep
 from farm.records.errors import FarmError
 from farm.search.policy.loading import load_policy
 from farm.sweep import retraining
 from farm.sweep.config import SweepConfig, load_sweep
 from farm.sweep.context import SweepContext
 from farm.sweep.run import SweepRun
+from farm.sweep.spending import spending
 from farm.sweep.summary import (
     INTERRUPTED,
     REGRESSION,
@@ -27,6 +30,7 @@ from farm.sweep.summary import (
     summary_path,
     write_summary,
 )
+from farm.tuning.heartbeat import Heartbeat, snapshot
 from farm.tuning.interruptible import Interruptible
 from farm.tuning.options import SearchOptions, random_seed
 from farm.tuning.predictor_training import train_predictors
@@ -69,9 +73,8 @@ class _Session:
         self._predictors_s = min(_PREDICTORS_SHARE * left_s, _PREDICTORS_S) if predicts else 0
         deadline = self._end - self._predictors_s - self._training_s - min(_CLOSING_S, left_s / 20)
         options = SearchOptions(config.strategy, random_seed(), policy, config.trials)
-        self._context = SweepContext(
-            config, address, options, database, storage, progress, deadline, storage.devices_before
-        )
+        self._context = SweepContext(config, address, options, database, storage, progress, deadline)
+        self._run: SweepRun | None = None
         self._policy: dict[str, Any] | None = None
         self._predictors: list[dict[str, Any]] = []
         carried = f", carried on after {storage.spent_before_s:.0f} s" * bool(storage.spent_before_s)
@@ -84,6 +87,8 @@ class _Session:
             context.problem(f"broken {path}", path, message)
         for warning in config.warnings:
             context.progress.warn(warning)
+        beat = functools.partial(beat_of_sweep, context.storage.id)
+        heartbeat = Heartbeat(context.database.location, self._progress, beat)
         try:
             self._loop.run(lambda: self._tune(open_executor))
             if self._predictors_s and not self._loop.interrupted:
@@ -101,31 +106,33 @@ class _Session:
         except FarmError as error:
             return "error", error
         finally:
+            heartbeat.close()
             context.progress.close()
         return "interrupted" if self._loop.interrupted else "done", None
 
     def summarize(self, outcome: str, error: FarmError | None) -> dict[str, Any]:
         """Store the state that the sweep is in, and return it."""
         context, storage = self._context, self._context.storage
-        results = [result_of_sweep(row) for row in sweeps.results(context.database, [storage.id])]
+        results = list(map(result_of_sweep, rows := sweeps.results(context.database, [storage.id])))
         problems = [*context.problems.values(), *([{"spec": None, "message": str(error)}] if error else [])]
         status = {"running": None, "interrupted": INTERRUPTED, "error": 2}.get(outcome, int(bool(problems)))
         status = REGRESSION if status in (0, 1, 2) and any(each.verdict == "regression" for each in results) else status
-        state = {
+        state: dict[str, Any] = {
             "outcome": outcome,
             "exit_status": status,
             **self._state(),
             "problems": problems,
             "policy": self._policy,
         }
-        storage.note(**state)
+        storage.note(**state, progress=self._progress() | {"error": error and str(error)})
         times = {"started_at": storage.started_at, "written_at": datetime.now(UTC)}
         head = {"sweep": storage.id, **{key: value.isoformat(timespec="seconds") for key, value in times.items()}}
         still_open = [
             row for row in sweeps.open_regressions(context.database) if row["kernel"] in context.config.versions
         ]
         found = {"results": results, "open_regressions": list(map(open_regression, still_open))}
-        return head | state | found | {"predictors": self._predictors}
+        spent = spending(state["devices"], rows, storage.trials_by_kernel())
+        return head | state | found | spent | {"predictors": self._predictors}
 
     def _retrain_predictors(self) -> None:
         context, kernels = self._context, self._context.config.versions
@@ -135,9 +142,20 @@ class _Session:
         except Exception as error:  # whatever it is, the sweep's findings must still come out
             context.progress.warn(f"the predictors were not retrained: {error!r}")
 
+    @property
+    def _spent_s(self) -> float:
+        return self._context.storage.spent_before_s + time.monotonic() - self._began
+
     def _state(self) -> dict[str, Any]:
-        spent_s = self._context.storage.spent_before_s + time.monotonic() - self._began
-        return {"spent_s": spent_s, "devices": self._context.use, "problems": list(self._context.problems.values())}
+        context = self._context
+        return {"spent_s": self._spent_s, "devices": context.whole_use(), "problems": list(context.problems.values())}
+
+    def _progress(self) -> dict[str, Any]:
+        """For `farm status`."""
+        spent_s, left_s = self._spent_s, max(self._end - time.monotonic(), 0)
+        tasks = sum(list(self._run.planned.values())) if self._run else 0
+        own = {"tasks": tasks or None, "progress": spent_s / (spent_s + left_s), "left_s": left_s}
+        return snapshot(self._context.progress, self._context.use) | own
 
     def _hold(self, config: SweepConfig, database: Database) -> None:
         if not self.claim.hold():
@@ -149,7 +167,7 @@ class _Session:
 
     async def _tune(self, open_executor: OpenExecutor) -> None:
         context = self._context
-        run = SweepRun(context, open_executor)
+        self._run = run = SweepRun(context, open_executor)
         schedulers = [Scheduler(run, problems) for problems in context.config.problems.values()]
         running = tasks = {asyncio.create_task(scheduler.run()) for scheduler in schedulers}
         try:
@@ -158,8 +176,8 @@ class _Session:
                 for task in done:
                     task.result()
                 self._hold(context.config, context.database)
-                context.storage.note(**self._state())
-                trials = sum(use["trials"] for use in context.use.values())
+                context.storage.note(**(state := self._state()))
+                trials = sum(use["trials"] for use in state["devices"].values())
                 context.progress.status(f"  {trials:,} trials; {max(self._end - time.monotonic(), 0):.0f} s left")
         finally:
             for task in tasks:
@@ -191,7 +209,7 @@ def sweep(
     """Returns the summary. `began` is when its time began to count. An error is raised once the summary has it."""
     target, progress = summary_path(summary_to, path, force, Location.parse(db)), Progress(shown=True)
     summary: dict[str, Any] = {"sweep": None, "started_at": None, "spent_s": 0, "devices": {}, "policy": None}
-    summary |= {"results": [], "open_regressions": [], "predictors": []}
+    summary |= {"results": [], "open_regressions": [], "predictors": [], **spending({}, [], {})}
     try:
         config = load_sweep(path, on_this_machine=address is None)
         with Database(Location.parse(db), writable=True, warn=progress.warn) as database:

@@ -13,6 +13,7 @@ from farm.sweep import baselines
 from farm.sweep.comparison import Comparison, changes, unresolved
 from farm.sweep.context import SweepContext
 from farm.sweep.retry import NoTimeError, RetryingMeasurer
+from farm.sweep.spending import gain_of
 from farm.text.formatting import time_text
 from farm.tuning import race
 from farm.tuning.progress import TaskProgress
@@ -35,6 +36,7 @@ class SweepTask(TuningTask):
         super().__init__(measurer, space, context.options, progress, None, context.address is None)
         self._context = context
         self._earlier: list[SweepResult] = []  # the latest first
+        self._start: Candidate | None = None  # the winner that the sweep began with
         self._is_open = self._is_recorded = False
 
     async def start(self) -> None:
@@ -53,6 +55,7 @@ class SweepTask(TuningTask):
         """Measure the default, and time the incumbent again."""
         await self.tuner.open()
         earlier = self._earlier[0].trial.candidate if self._earlier else None
+        self._start = self._context.storage.winner_before(self.tuner.task_id) or earlier
         await self.tuner.recheck(earlier, min(_RECHECK_MS, 1000 * budget_s))
         self._is_open = True
         self._learn()
@@ -61,7 +64,7 @@ class SweepTask(TuningTask):
         self.measurer.limit_s = limit_s
         with contextlib.suppress(NoTimeError):  # nothing is stored, so another sweep tries it again
             await super().attempt(candidate, limit_s)
-            self._context.use_of(self.record.device_type.device.name)["trials"] += 1
+            self._context.trials[self.record.device_type.device.name] += 1
 
     @property
     def _check_s(self) -> float:
@@ -111,7 +114,8 @@ class SweepTask(TuningTask):
             )
             is_first, self._is_recorded, most = not self._is_recorded, True, 1
             threshold, sweep_id = self._context.config.regression, self._context.storage.id
-            finding = dataclasses.replace(finding, changed=changed)
+            gain = gain_of(winner.trial, winner.default, confirmation.history, self._start)
+            finding = dataclasses.replace(finding, changed=changed, **gain)
             left = unresolved(finding, self._context.storage.unresolved(last), threshold, sweep_id)
             finding = dataclasses.replace(finding, unresolved=left)
             self._context.storage.record(self.tuner.task_id, winner.trial, winner.default, finding)

@@ -39,6 +39,13 @@ def time_text(time_ms: float | None) -> str:
     return f"{time_ms * 1e6:.4g} ns"
 
 
+def duration_text(seconds: float) -> str:
+    for unit, size_s in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size_s:
+            return f"{seconds / size_s:,.{int(size_s > 60)}f} {unit}"
+    return f"{seconds:.0f} s"
+
+
 def loss_text(loss: float | None, held_out: int) -> str:
     """Of a tree that serves a range."""
     if loss is None:

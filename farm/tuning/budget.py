@@ -48,9 +48,6 @@ class Budget(ABC):
         """The time for confirming the task's winner."""
         return math.inf
 
-    def close(self) -> None:  # noqa: B027
-        """The queue has stopped."""
-
 
 class PerTaskBudget(Budget):
     """Gives each task the time of its own options. Tasks that share the devices share the clock too.

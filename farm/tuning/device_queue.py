@@ -75,7 +75,6 @@ class DeviceQueue:
             for step in self._running:
                 step.cancel()
             await asyncio.gather(*self._running, return_exceptions=True)
-            self._budget.close()
 
     def close(self, is_final: bool) -> None:
         """`is_final` if the run will not come back to the tasks that are unfinished."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from farm.records.errors import FarmError
 from farm.records.job import Job
+from farm.tuning.device_use import DeviceUse
 from farm.workers.executors import OpenExecutor
 from farm.workers.executors.messages import (
     Cancel,
@@ -46,7 +47,9 @@ class ExecutorClient:
         folder: Path,
         warn: Callable[[str], None],
         absence_s: float = ABSENCE_S,
+        use: DeviceUse | None = None,
     ) -> None:
+        self._use, self._used_types = use or DeviceUse(), set[str]()
         self._loop, self._warn, self._absence_s = asyncio.get_running_loop(), warn, absence_s
         self._waiting: dict[int, tuple[str, asyncio.Future[Done]]] = {}
         self._absent: dict[str, asyncio.TimerHandle] = {}
@@ -75,16 +78,24 @@ class ExecutorClient:
         self._executor.send(Forget(workload_key))
 
     def close(self) -> None:
+        self._used_types.clear()
+        self._count_held()
         self._executor.close()
 
-    async def run(self, device_type: str, job: Job) -> Done:
+    async def run(self, device_type: str, job: Job, kernel: str = "") -> Done:
+        """The time on a device is counted as the `kernel`'s."""
         if device_type in self._gone:
             raise DeviceTypeGoneError
+        if device_type not in self._used_types:
+            self._used_types.add(device_type)
+            self._count_held()
         future: asyncio.Future[Done] = self._loop.create_future()
         self._waiting[ticket := next(self._tickets)] = (device_type, future)
         self._executor.send(Submit(ticket, device_type, job))
         try:
-            return await future
+            if (done := await future).device is not None:
+                self._use.add_job(done.device, self._name_of(device_type), kernel, done.seconds)
+            return done
         finally:
             if self._waiting.pop(ticket, None):
                 self._executor.send(Cancel(ticket))
@@ -119,7 +130,16 @@ class ExecutorClient:
             self._gone.discard(device_type)
         self.pools.update(cluster_state.pools)
         self._unseen = cluster_state
+        self._count_held()
         self._news.set()
+
+    def _name_of(self, device_type: str) -> str:
+        return self.pools[device_type].device_type.device.name
+
+    def _count_held(self) -> None:
+        """A machine's devices of the types that the run has no job for are not the run's."""
+        held = self._unseen.held if self._unseen else {}
+        self._use.hold(self, {device: self._name_of(its) for device, its in held.items() if its in self._used_types})
 
     def _give_up(self, device_type: str) -> None:
         self._gone.add(device_type)

@@ -27,7 +27,7 @@ class Workers(Protocol):
 
     pools: dict[str, Pool]
 
-    async def run(self, device_type: str, job: Job) -> Done: ...
+    async def run(self, device_type: str, job: Job, kernel: str) -> Done: ...
 
 
 def _limited(workload: Workload, limit_s: float) -> Workload:
@@ -206,4 +206,4 @@ class Measurer:
         return dataclasses.replace(measurement, error=error, conditions={**measurement.conditions, **self._conditions})
 
     async def _send(self, job: Job) -> Done:
-        return await self._client.run(self.device_type.key, job)
+        return await self._client.run(self.device_type.key, job, self.problem.kernel.spec.name)

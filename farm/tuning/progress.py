@@ -6,14 +6,16 @@ In a notebook, all but the warnings is one output of the cell.
 import contextlib
 import sys
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
 
 from farm.records.candidate import Candidate, assignments
 from farm.records.data_sets import DATA_SETS
 from farm.records.device import Device
 from farm.records.measurement import Measurement, Trial
+from farm.records.passwords import hidden
 from farm.text.configs import config_text
 from farm.text.formatting import counted, gist, plain, time_text
 from farm.tuning.notebook import CellOutput, in_notebook
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 _REDRAW_S = 0.2
 _LOG_S = 10.0  # between status lines, where they cannot be redrawn
 _MOST_BARS = 12
+_KEPT_WARNINGS, _WARNING_CHARS = 20, 1000
 
 
 def set_aside_text(data_set: str, failure: str) -> str:
@@ -45,6 +48,7 @@ class Progress:
         self._status, self._drawn_at = "", time.monotonic()
         self.tasks: dict[TaskProgress, bool] = {}  # those under way, with whether each has news; the latest last
         self.titles, self.devices = set[str](), set[str]()
+        self.warnings: deque[dict[str, str]] = deque(maxlen=_KEPT_WARNINGS)  # for `farm status`
 
     def say(self, text: str) -> None:
         if self._cell is not None:
@@ -54,6 +58,8 @@ class Progress:
             self._write(text)
 
     def warn(self, text: str) -> None:
+        at = datetime.now(UTC).isoformat(timespec="seconds")
+        self.warnings.append({"at": at, "message": hidden(text[:_WARNING_CHARS])})
         self._write(f"warning: {text}")
 
     def status_is_due(self) -> bool:
@@ -125,6 +131,7 @@ class TaskProgress:
         self._shape = self.title if is_quiet else assignments(problem.shape)
         self._is_bounded = not problem.kernel.searches_transforms  # by the number of its configs
         self._evidence = " (estimated)" if device.evidence == "estimated" else ""
+        self._subject = {"kernel": problem.kernel.spec.name, "shape": problem.shape, "device": device.name}
         progress.titles.add(self.title)
         progress.devices.add(device.name)
         self.began, self.spent_s = time.monotonic(), 0.0  # the second is its share of the search's time
@@ -239,6 +246,13 @@ class TaskProgress:
     def share_done(self) -> float | None:
         budgets = ((self.trials, self._most_trials), (self.spent_s, self._most_s))
         return max((spent / most for spent, most in budgets if most), default=None)
+
+    def as_json(self) -> dict[str, Any]:
+        """For `farm status`. Another thread may call it."""
+        statuses, share = self._statuses.copy(), self.share_done()
+        counts = {"trials": statuses.total(), "failed": statuses.total() - statuses["ok"]}
+        best = {"best_ms": self._best_ms, "evidence": "estimated" if self._evidence else "measured"}
+        return {**self._subject, "progress": share and min(share, 1), **counts, **best}
 
     def tally(self) -> str:
         trials = f"{self.trials} of {self._most_trials} trials" if self._most_trials else counted(self.trials, "trial")

@@ -11,6 +11,7 @@ from farm.records.errors import FarmError
 from farm.search.space import Space
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem
+from farm.tuning.device_use import DeviceUse
 from farm.tuning.executor_client import ExecutorClient
 from farm.tuning.progress import Progress
 from farm.tuning.workloads import Workloads
@@ -28,8 +29,9 @@ class Run(ABC):
     absence_s = math.inf  # for which it waits for workers that are lost
     error: FarmError | None = None  # once it is set, the tasks under way finish, and no others start
 
-    def __init__(self, open_executor: OpenExecutor, progress: Progress) -> None:
-        self.open_executor, self.progress = open_executor, progress
+    def __init__(self, open_executor: OpenExecutor, progress: Progress, use: DeviceUse | None = None) -> None:
+        self.open_executor, self.progress, self.use = open_executor, progress, use or DeviceUse()
+        self.planned: dict[tuple[str, str], int] = {}  # how many tasks there are, by target and device type
 
     @property
     def left_s(self) -> float:

@@ -93,7 +93,7 @@ class Scheduler:
             folder = stack.enter_context(contextlib.closing(Scratch())).path
             try:
                 client = ExecutorClient(
-                    self._target, self._emulate, run.open_executor, folder, run.progress.warn, run.absence_s
+                    self._target, self._emulate, run.open_executor, folder, run.progress.warn, run.absence_s, run.use
                 )
             except FarmError as error:
                 raise _ExecutorLostError(error) from None
@@ -129,6 +129,7 @@ class Scheduler:
                             queue = make_queue(client, workloads, pool.device_type, self._problems)
                             queues[key] = queue, asyncio.create_task(queue.run())
                             self._owed[key] = pool.device_type.device.name
+                            self._run.planned[self._target.key, key] = len(self._problems) - len(queue.misfits)
                     if not queues and not self._has_worked:
                         self._run.on_no_workers(self._problems, str(no_device(self._target.name, self._wanted, state)))
                         return

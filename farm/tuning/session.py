@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from farm.records.candidate import Shape
 from farm.records.device import DeviceType
 from farm.records.errors import FarmError, NoResultError
+from farm.records.passwords import hidden
 from farm.results.result import Result, result_of
 from farm.search.expression import ExpressionError
 from farm.search.policy.loading import caveat
@@ -111,6 +113,8 @@ class _TuneRun(Run):
         if self._options.address:
             self.progress.say(f"joining Ray at {self._options.address}")
         await first_data
+        if self._options.address:  # it may wait for nodes, which `farm status` should show
+            self._begin()
 
     def wanted_device(self, kernel: Kernel) -> str | None:
         return self._options.device
@@ -178,6 +182,8 @@ class _TuneRun(Run):
 
     def _begin(self) -> "RunStorage":
         from farm.db.run_storage import RunStorage
+        from farm.db.status import beat_of_run
+        from farm.tuning.heartbeat import Heartbeat
 
         if self._storage is None:
             assert self._database is not None
@@ -186,7 +192,26 @@ class _TuneRun(Run):
             stored |= {"address": options.address, "policy": search.policy and search.policy.name}
             self._storage = RunStorage(self._database, self._name, search.strategy_name, search.seed, stored)
             self.progress.say(f"run {self._storage.run_id}, seed {search.seed}, stored in {self._database.location}")
+            beat = functools.partial(beat_of_run, self._storage.run_id)
+            self._stack.callback(Heartbeat(self._database.location, self._state, beat).close)
         return self._storage
+
+    def _state(self) -> dict[str, Any]:
+        """For `farm status`. How many shapes a range will have is not known beforehand."""
+        from farm.tuning.heartbeat import snapshot
+
+        tasks = None if self._chooses_shapes else sum(list(self.planned.values())) or None
+        begun = list(self._tasks.values())
+        under_way = [task for task in begun if task.outcome in (None, "interrupted")]
+        done = len(begun) - len(under_way)
+        share = tasks and (done + sum(min(task.progress.share_done() or 0, 1) for task in under_way)) / tasks
+        error = self.outcome.error and hidden(str(self.outcome.error))
+        return snapshot(self.progress, self.use) | {
+            "tasks": tasks,
+            "tasks_done": done,
+            "progress": share,
+            "error": error,
+        }
 
     def _end(self, outcome: str) -> None:
         from farm.db import queries
@@ -199,7 +224,7 @@ class _TuneRun(Run):
                 tasks.sort(key=lambda task: [task.problem.shape[name] for name in task.problem.kernel.dynamic])
             ids = dict.fromkeys(task.winning_task_id for task in tasks)
             self.outcome.results = [results[task_id] for task_id in ids if task_id in results]
-            self._storage.end(outcome)
+            self._storage.end(outcome, self._state())
             if self._options.summary and self.progress.is_shown and outcome in ("done", "no result"):
                 for task in () if self._chooses_shapes else tasks:
                     if task.task_id is not None:
@@ -220,7 +245,11 @@ def tune_problems(problems: list[Problem], search: SearchOptions, options: TuneO
     """As `tune`, for problems of one kernel."""
     run, kernel = _TuneRun(problems, search, options), problems[0].kernel
     for warning in filter(
-        None, [*kernel.warnings, caveat(search.policy, kernel.spec.name, kernel.searches_transforms)]
+        None,
+        [
+            *kernel.warnings,
+            caveat(search.policy, kernel.spec.name, kernel.searches_transforms, kernel.method.objective),
+        ],
     ):
         run.progress.warn(warning)
     try:

@@ -92,7 +92,7 @@ class InProcessWorker:
     def __init__(self, node: Node, device_type: DeviceType) -> None:
         self._node, self._device, self.pools = node, device_type.device, {device_type.key: Pool(device_type, 1, 1)}
 
-    async def run(self, device_type: str, job: Job) -> Done:
+    async def run(self, device_type: str, job: Job, kernel: str) -> Done:
         assert isinstance(job, BuildJob | CheckJob)
         return Done(0, self._node.build(job) if isinstance(job, BuildJob) else self._node.verify(job, self._device), 0)
 

@@ -100,7 +100,7 @@ def _read_logs(course: Course, location: Location) -> list[Log]:
 def _described(logs: Sequence[Log]) -> list[dict[str, Any]]:
     return [
         {"kernel": log.subject.kernel, "shape": dict(log.subject.shape), "device": log.subject.device}
-        | {"evidence": log.evidence, "trials": len(log.observations)}
+        | {"objective": log.subject.objective, "evidence": log.evidence, "trials": len(log.observations)}
         for log in logs
     ]
 

@@ -38,6 +38,11 @@ class Policy:
     def knows(self, kernel: str) -> bool:
         return tokens.kernel(Subject(kernel)).keys() <= self.network.tokens.keys()
 
+    def objectives(self, kernel: str) -> set[str]:
+        """Those of the kernel's tasks that it was trained on. Earlier releases trained on times alone."""
+        tasks = self.record.get("trained_on", ())
+        return {task.get("objective", "time") for task in tasks if task["kernel"] == kernel} or {"time"}
+
     def learner(self) -> PolicyNetwork:
         """A network to go on learning with. The policy stays as it is."""
         return copy.deepcopy(self.network)

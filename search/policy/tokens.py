@@ -26,7 +26,9 @@ def kernel(subject: Subject) -> Bag:
         for name, size in subject.shape.items()
         if not isinstance(size, str)
     }
-    return {_token("kernel", subject.kernel): 1.0, **sizes}
+    # Time goes unnamed: a policy that has met no other objective knows no token for it.
+    objective = {} if subject.objective == "time" else {_token("objective", subject.kernel, subject.objective): 1.0}
+    return {_token("kernel", subject.kernel): 1.0, **sizes, **objective}
 
 
 def device(subject: Subject) -> Bag:

@@ -17,7 +17,7 @@ from alembic.migration import MigrationContext
 from sqlalchemy import create_engine, text
 from sqlalchemy.pool import NullPool
 
-from farm.db import migrations, queries, sqlite_files, sweeps, tables
+from farm.db import logs, migrations, queries, sqlite_files, sweeps, tables
 from farm.db.claim import Claim
 from farm.db.database import Database
 from farm.db.location import Location
@@ -122,6 +122,20 @@ def test_a_store_of_an_older_format_opens_whole(store_url, version):
         storage, task = begin(database)
         storage.commit(task, [dataclasses.replace(trial(2), policy="p.pt@1")])
         assert [row["policy"] for row in queries.trial_log(database)] == [None, "p.pt@1"]
+
+
+def test_the_joules_of_an_older_store_are_learned_from(store_url):
+    engine = create_engine(Location.parse(store_url).url)
+    with engine.begin() as connection:
+        migrations.upgrade(connection, "6")
+        for statement in (Path(__file__).parent / "format_1.sql").read_text().split(";")[:-1]:
+            connection.exec_driver_sql(statement)
+        connection.exec_driver_sql("""UPDATE farm_tasks SET spec = '{"measure": {"objective": "energy"}}'""")
+        connection.exec_driver_sql("""UPDATE farm_trials SET conditions = '{"joules": [6, 7, 90]}'""")
+    engine.dispose()
+    with opened(store_url) as database:
+        (log,) = logs.logs(database, [], estimates=False)
+    assert (log.subject.objective, [each.time_ms for each in log.observations]) == ("energy", [7])
 
 
 def test_a_regression_of_format_3_is_open(store_url):

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import farm
 from farm.records.candidate import Config
-from farm.records.device import Device, DeviceType
+from farm.records.device import Device, DeviceType, NodeReport
 from farm.records.digest import digest
 from farm.records.job import Build, BuildJob, CheckJob, MeasureJob
 from farm.records.measurement import Measurement
@@ -16,6 +17,8 @@ from farm.targets.c.runner import CpuRunner
 from farm.tuning.options import SearchOptions
 from farm.tuning.session import TuneOptions, tune
 from farm.workers import host_cpu, sampling
+from farm.workers.executors import OpenExecutor
+from farm.workers.executors.local import LocalExecutor
 from farm.workers.executors.messages import ClusterState, Done, Event, Pool, Request, Start, Submit
 from tests.support.specs import write_toml
 
@@ -76,6 +79,28 @@ class InlineExecutor:
 
     def close(self) -> None:
         """It has no workers to end."""
+
+
+class _ThreadWorker:
+    name = "node"
+
+    def __init__(self, node: SimulatedNode, devices: int, start: Start) -> None:
+        own = tuple(dataclasses.replace(DEVICE, index=index, uid=f"device-{index}") for index in range(devices))
+        self._node, self._threads = node, ThreadPoolExecutor(devices + 4)
+        self._answers = {"report": NodeReport(self.name, 2, "simulated", own), "ping": set()}
+
+    def call(self, method: str, *arguments: object) -> Future[object]:
+        return self._threads.submit(getattr(self._node, method, lambda *_: self._answers.get(method)), *arguments)
+
+    def stop(self) -> None:
+        self._threads.shutdown(wait=False)
+
+    kill = stop
+
+
+def dispatched(node: SimulatedNode, devices: int) -> OpenExecutor:
+    """The real dispatcher, with the node's jobs on threads."""
+    return functools.partial(LocalExecutor, worker=functools.partial(_ThreadWorker, node, devices))
 
 
 def simulate(spec: Path, node: SimulatedNode, trials: int, seed: int, db: Path) -> farm.Result:

@@ -191,7 +191,13 @@ class Dispatcher:
             for report in reports
             for problem in self._placement.problems(report)
         ]
-        cluster_state = ClusterState(self._placement.pools, len(reports), (*problems, *self._unusable.values()))
+        held = {
+            state.id_of(device): device_type.key
+            for state in self._states.values()
+            if state.report
+            for device, device_type in self._placement.device_types(state.report)
+        }
+        cluster_state = ClusterState(self._placement.pools, len(reports), (*problems, *self._unusable.values()), held)
         if cluster_state != self._cluster_state:
             self._cluster_state = cluster_state
             self._deliver(cluster_state)
@@ -253,7 +259,8 @@ class Dispatcher:
             state.rest(device)
         else:
             del self._jobs[job.request.ticket]
-            self._deliver(Done(job.request.ticket, done.result(), time.monotonic() - job.began))
+            seconds = time.monotonic() - job.began
+            self._deliver(Done(job.request.ticket, done.result(), seconds, state.id_of(device) if device else None))
 
     def _retry(self, job: _Job, reason: str) -> None:
         job.holder, job.attempts = None, job.attempts + 1

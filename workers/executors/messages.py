@@ -1,11 +1,11 @@
 """What passes between the coordinator and an executor."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from farm.records.device import DeviceType
+from farm.records.device import DeviceId, DeviceType
 from farm.records.job import Job
 from farm.workers.target import Target
 
@@ -69,6 +69,7 @@ class ClusterState:
     pools: Mapping[str, Pool]  # by DeviceType.key
     nodes: int
     problems: tuple[str, ...]
+    held: Mapping[DeviceId, str] = field(default_factory=dict)  # the devices that it has, each with its type's key
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Done:
     ticket: int
     result: Any  # what the node's method for that kind of job returns
     seconds: float  # for which it held its device or its core
+    device: DeviceId | None = None  # None for a build
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import time
 from concurrent.futures import Future
 from typing import Any, Protocol
 
-from farm.records.device import Device, NodeReport
+from farm.records.device import Device, DeviceId, NodeReport
 
 _REST_S = 5.0
 
@@ -42,6 +42,10 @@ class WorkerState:
         self.unanswered_pings = 0
         self.told_waits: set[str] = set()
         self._rests_until: dict[str | None, float] = {}
+
+    def id_of(self, device: Device) -> DeviceId:
+        assert self.report is not None
+        return DeviceId(self.node_id, self.report.name, device.index, device.uid)
 
     def is_resting(self, device: Device | None) -> bool:
         return time.monotonic() < self._rests_until.get(device.uid if device else None, 0)

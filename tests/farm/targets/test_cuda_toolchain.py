@@ -227,7 +227,7 @@ def test_a_configs_ptx_is_compiled_once_for_its_transform_sequences(project, mon
     )
     monkeypatch.setattr(nvrtc, "compile_to_ptx", lambda *arguments: compiled.append(1) or compile_to_ptx(*arguments))
 
-    async def run(_, job):
+    async def run(_, job, kernel):
         await asyncio.sleep(0)
         return Done(0, cuda_toolchain.build(job, project.folder), 0)
 
