@@ -1,6 +1,5 @@
 """History, predictors and policies learn the objective that was tuned for. Here the slow configs are frugal."""
 
-
 import statistics
 
 import pytest
