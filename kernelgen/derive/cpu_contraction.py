@@ -6,7 +6,7 @@ the head applies the epilogue, or transposes, a block at a time. The collector i
 
 import math
 
-from kernelgen.derive.cpu_forms import ROWS, VECTORS, forms_of, usual_tile
+from kernelgen.derive.cpu_forms import ROWS, VECTORS, forms_of, reads_in_place, takes_far_elements, usual_tile
 from kernelgen.derive.cpu_packing import pack_along_depth, pack_columns
 from kernelgen.derive.cpu_reduction import along_depth
 from kernelgen.derive.cpu_rows import WORTH_THREADS
@@ -27,11 +27,19 @@ from kernelgen.derive.structure import (
 from kernelgen.expr.nodes import Load, Var, length_of, loads_in
 from kernelgen.machine import Cpu
 from kernelgen.schedule.loops import fuse, parallel, partition, prefetch, reorder, split, unroll, vectorize
+from kernelgen.schedule.stage import Stage
 from kernelgen.schedule.steps import Recorder
 from kernelgen.schedule.storage import cache_write, compute_at, layout, operands, pack, rfactor
 
 _UNROLLED_PRODUCTS, _LONG_LOOP = 100, 12
 _LEAST_STREAMED_BYTES, _MOST_STREAMED_ROWS = 128 << 10, 1024
+_AHEAD_BYTES = 2048
+
+
+def _innermost_step(tile: Stage) -> str | None:
+    """Of its loops over the depth that are not unrolled."""
+    loops = [its.name for its in tile.loops if its.reduces and its.kind == "serial" and tile.extents()[its.name] > 1]
+    return loops[-1] if loops else None
 
 
 class _Rule:
@@ -57,13 +65,15 @@ class _Rule:
         knobs.require(f"$ROWS * $VECTORS + min($VECTORS, 8 * $ROWS - 7) + 1 <= {cpu.vector_registers}")
         knobs.require(f"$ROWS * $VECTORS >= {min(6, usual[0] * usual[1])}")
         self._panel = self._vectors * unit
+        self._is_in_place = self.form == "columns" and reads_in_place(formula, self._tiling) and not self._panels
+        self._is_far = self.form == "rows" and takes_far_elements(formula, self._tiling)
 
     def _blocks(self, depth: int) -> tuple[int, int]:
         """In rows and columns."""
         knobs, cpu, is_staged = self._knobs, self._cpu, self.form == "rows" or self._head != self._anchor
         kibibytes = knobs.choose(
             "PANEL_KB",
-            cpu.l2_bytes >> 12,
+            cpu.l2_bytes >> 12 if self._panels else min(512, cpu.l2_bytes >> 11),  # with room for the next panels
             up_to(self._width * self._depth * self._size / 1024, (32, 64, 128, 256, 512, 1024)),
         )
         width = evened(self._width, kibibytes * 1024 // (depth * self._size), self._panel)
@@ -122,9 +132,10 @@ class _Rule:
         inline_operands(do, total, self._tiling.columns[-1])
         if self.form == "rows" and total == head:
             total = do(cache_write, head)
-        # With few rows nothing is packed, and a short depth lets a few rows of the operand stream by at once.
-        is_flat = self._height <= 2 * self._rows and self.form == "columns" and self._width >= 4 * self._panel
-        usual = 2048 if self._panels else 16 if is_flat else 512
+        # Where nothing is packed, a short depth lets a few rows of the operand stream by at once.
+        is_flat = self._is_in_place and self._width >= 4 * self._panel
+        short = 16 if self._height <= 2 * self._rows else 64
+        usual = 2048 if self._panels else short if is_flat else 96 if self._is_far else 512
         most = self._knobs.choose(
             "DEPTH", min(usual, self._depth), up_to(self._depth, (8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048))
         )
@@ -162,7 +173,8 @@ class _Rule:
         rows = [do(split, collector, loop, self._rows) for loop in loops.rows]
         left, vector = do(split, collector, vectors, self._vectors)
         tiles, inner = [*(its[0] for its in rows), left], [*(its[1] for its in rows), vector]
-        if self._height > self._rows and self._knobs.choose("INNER", "columns", ["rows"]) == "rows":
+        usual = "rows" if self._is_in_place else "columns"
+        if self._height > self._rows and self._knobs.choose("INNER", usual, ("columns", "rows")) == "rows":
             tiles.reverse()
         reducing = [loop.name for loop in do.state[collector].loops if loop.reduces]
         do(reorder, collector, *loops.others, *reducing, *tiles, *inner, lane)
@@ -179,22 +191,26 @@ class _Rule:
             (collector, tiles[0]) if tiles[-1] == left and rows else around,
         )
         self._registers(tile)
-        if self._rows < self._height <= min(height, _MOST_STREAMED_ROWS):
-            self._stream(tile, width if tiles[-1] == left else self._panel)
+        if loop := _innermost_step(do.state[tile]):
+            self._prefetch(tile, loop, height, width if tiles[-1] == left else self._panel)
 
-    def _stream(self, tile: str, width: int) -> None:
-        """Weights in panels come from memory, a block at a time, and the next can arrive while this one is used.
+    def _prefetch(self, tile: str, loop: str, height: int, width: int) -> None:
+        """The large inputs that the lanes run along. `height` and `width` are those of a block.
 
-        It is no choice for the search, which would time it with the weights in the cache.
+        For weights in panels it is no choice for the search, which would time it with the weights in the cache.
         """
-        state, extents = self._do.state, self._do.state[tile].extents()
-        loops = [
-            its.name for its in state[tile].loops if its.reduces and its.kind == "serial" and extents[its.name] > 1
-        ]
-        for buffer in self._panels:
-            is_input = buffer.name not in state.stages
-            if loops and is_input and buffer.nbytes >= _LEAST_STREAMED_BYTES:
-                self._do(prefetch, tile, loops[-1], buffer.name, width * self._depth)
+        do, formula = self._do, self._do.state[tile].formula
+        reads = (each for each in loads_in(formula.body) if formula.axes[-1] in each.variables)
+        for buffer in dict.fromkeys(each.buffer for each in reads):
+            if buffer.name in do.state.stages or buffer.nbytes < _LEAST_STREAMED_BYTES:
+                continue
+            if buffer not in self._panels:  # the tile goes down its columns, where the hardware cannot follow
+                if self._knobs.flag("PREFETCH", self._height > self._rows):
+                    do(prefetch, tile, loop, buffer.name, 2 * self._panel, True)
+            elif self._rows < self._height <= min(height, _MOST_STREAMED_ROWS):  # the next block, during this one
+                do(prefetch, tile, loop, buffer.name, width * self._depth)
+            elif self._panel <= buffer.shape[-1]:  # the hardware keeps up with several panels at once, but not with one
+                do(prefetch, tile, loop, buffer.name, _AHEAD_BYTES // self._size, True)
 
     def _pack(self, tile: str, loops: Loops, columns_at: tuple[str, str], rows_at: tuple[str, str]) -> None:
         do, knobs = self._do, self._knobs
@@ -206,7 +222,7 @@ class _Rule:
                 continue
             if formula.axes[-1].name in used:
                 is_ready = is_dense_along(part, formula.axes[-1:]) and cost(part) <= 1
-                if not is_ready or knobs.flag("PACK_COLUMNS", self._height > 2 * self._rows and not self._panels):
+                if not is_ready or knobs.flag("PACK_COLUMNS", not self._is_in_place and not self._panels):
                     pack_columns(do, do(pack, tile, at), formula, self._vectors, columns_at)
             elif (
                 used.intersection(loops.rows)
@@ -226,7 +242,7 @@ class _Rule:
             self._steps(tile, depth)
 
     def _steps(self, tile: str, depth: list[Var]) -> None:
-        """The tile's loops over the depth, with a long one innermost: gcc allocates registers badly for an unrolled window."""
+        """The tile's loops over the depth. A long one goes innermost, since gcc spills in an unrolled window."""
         do, formula = self._do, self._do.state[tile].formula
         times, work = self._knobs.choose("UNROLL", 2, (1, 2, 4, 8)), self._rows * self._vectors * cost(formula.body)
         do(reorder, tile, *names(axis for axis in formula.reduce_axes if axis not in depth), *names(depth))

@@ -1,11 +1,12 @@
 """The ways to lay a contraction onto a CPU's vectors, and a rough model that picks the default among them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from kernelgen.compute.operator import Formula
 from kernelgen.derive.structure import (
     Tiling,
+    cost,
     dense_tail,
     is_dense_along,
     is_in_panels,
@@ -14,11 +15,14 @@ from kernelgen.derive.structure import (
     tiling_of,
     volume,
 )
+from kernelgen.expr.dtypes import size_of
 from kernelgen.expr.nodes import Expr, Load, Var, loads_in
 from kernelgen.schedule.storage import operands
 
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14)
 VECTORS = (1, 2, 3, 4, 5, 6, 8)
+_FEW_ROWS, _FEWER_ROWS = 72, 12
+_WAY_BYTES = 2048  # rows that lie a multiple of this apart fall into one or two sets of the L1 cache
 
 
 class Form(NamedTuple):
@@ -43,6 +47,26 @@ def _load_cycles(part: Expr, formula: Formula, columns: list[Var], lanes: int) -
     return 7 if is_dense_along(part, moving(formula.reduce_axes)[-1:]) and isinstance(part, Load) else 2.5 * lanes
 
 
+def _depth_strides(formula: Formula, parts: Iterable[Expr]) -> list[int]:
+    """In bytes."""
+    depth = moving(formula.reduce_axes)[-1:]
+    return [abs(stride_along(each, depth) or 0) * size_of(each.dtype) for each in loads_in(*parts) if depth]
+
+
+def reads_in_place(formula: Formula, tiling: Tiling) -> bool:
+    """Whether there are so few rows that packing the columns would cost more than it saves."""
+    parts = [part for part in operands(formula) if tiling.columns[-1] in part.variables]
+    collides = any(stride and stride % _WAY_BYTES == 0 for stride in _depth_strides(formula, parts))
+    is_ready = all(is_dense_along(part, tiling.columns) and cost(part) <= 1 for part in parts)
+    return is_ready and volume(tiling.rows) <= (_FEWER_ROWS if collides else _FEW_ROWS)
+
+
+def takes_far_elements(formula: Formula, tiling: Tiling) -> bool:
+    """Whether a tile's rows read another cache line at each step of the depth."""
+    parts = [part for part in operands(formula) if tiling.columns[-1] not in part.variables]
+    return any(stride > 64 for stride in _depth_strides(formula, parts))
+
+
 def forms_of(formula: Formula, lanes: int) -> Mapping[str, Form]:
     """Lanes along the last axes fused (`columns`) or the last alone (`line`), along the `rows`, or the `depth`."""
     rows, columns = tiling = tiling_of(formula)
@@ -59,7 +83,9 @@ def forms_of(formula: Formula, lanes: int) -> Mapping[str, Form]:
             _load_cycles(part, formula, its.columns, lanes) for part in parts if its.columns[-1] in part.variables
         )
         stores = volume(its.rows) * (8 if name == "rows" else 1)
-        forms[name] = Form(its, vectors * (volume(depth) * (volume(its.rows) + loads) + stores))
+        loads = min(loads, 0.5) if name == "columns" and reads_in_place(formula, its) else loads
+        products = volume(its.rows) * (1.04 if name == "rows" and takes_far_elements(formula, its) else 1)
+        forms[name] = Form(its, vectors * (volume(depth) * (products + loads) + stores))
     if rows and depth and (run := volume(dense_tail(formula.body, depth))) >= lanes:
         steps = volume(depth) // run * _vectors(run, lanes)
         turned = sum(volume(part.variables) for part in parts if not is_dense_along(part, depth[-1:]))

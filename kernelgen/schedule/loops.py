@@ -123,14 +123,17 @@ def partition(state: State, stage: str, *loops: str) -> None:
         state.put(state[stage].with_loop(dataclasses.replace(state[stage].loop(name), partitioned=True)))
 
 
-def prefetch(state: State, stage: str, loop: str, tensor: str, ahead: int) -> None:
-    """Stream an input into the cache in memory's order, so many elements ahead of the kernel's own progress."""
+def prefetch(state: State, stage: str, loop: str, tensor: str, ahead: int, of_reads: bool = False) -> None:
+    """Stream an input into the cache in memory's order, so many elements ahead of the kernel's own progress.
+
+    With `of_reads`, each iteration instead fetches what lies that far beyond its own reads.
+    """
     if state.on_gpu or tensor in state.stages or tensor not in state.arguments:
         raise ScheduleError("only an input can be prefetched, and only on a CPU")
     if not 0 <= ahead < 2**31:
         raise ScheduleError("`ahead` must be a number of elements, from 0 to 2**31 - 1")
     old = state[stage].loop(loop)
-    new = dataclasses.replace(old, prefetched=(*old.prefetched, (state.arguments[tensor], ahead)))
+    new = dataclasses.replace(old, prefetched=(*old.prefetched, (state.arguments[tensor], ahead, of_reads)))
     state.put(state[stage].with_loop(new))
 
 

@@ -26,7 +26,7 @@ class Loop:
     unroll: int = 1
     partitioned: bool = False
     slots: tuple[Slot, ...] = ()  # if it is pipelined
-    prefetched: tuple[tuple[Buffer, int], ...] = ()  # inputs, each with how many elements ahead
+    prefetched: tuple[tuple[Buffer, int, bool], ...] = ()  # inputs, each with `ahead` and `of_reads`
     ring: int = 0  # slots, if a producer warpgroup fills the tiles that are computed at it
     alternates: bool = False  # between two warpgroups
 

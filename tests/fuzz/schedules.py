@@ -137,7 +137,7 @@ class _Scheduler:
         ]
         self.attempt(*choose(moves))
         if len(self.do.steps) % 11 == 0:
-            self.attempt(loops.prefetch, stage, loop, next(iter(self.state.arguments)), 100)
+            self.attempt(loops.prefetch, stage, loop, next(iter(self.state.arguments)), 100, len(loop) % 2 == 0)
 
 
 def random_schedule(generator: random.Random, operator: Operator, machine: Machine) -> Schedule:

@@ -111,6 +111,13 @@ def test_bound_inference_sees_through_conditions():
     whole.run(), tiled.run()
 
 
+def test_a_prefetch_of_reads_runs_ahead_of_each_line():
+    compiled = Compiled(library.matmul(3, 40, 10), 'reorder("C", "k", "n"); prefetch("C", "k", "B", 64, True)')
+    fetched = [each.args[0].args[0].indices for each in calls(compiled.after["lower"].body, "prefetch")]
+    assert [(row.name, column.value) for row, column in fetched] == [("C:k", 64), ("C:k", 80), ("C:k", 96)]
+    compiled.run()
+
+
 def test_prefetches_cover_their_tensor_in_order_and_may_run_past_its_end():
     compiled = Compiled(library.matmul(3, 64, 10), 'prefetch("C", "m", "B", 500); check_bounds()')
     compiled.run()
