@@ -51,6 +51,9 @@ def tune(
     db: _Path | None = None,
     progress: bool | None = None,
     policy: _Path | None = None,
+    devices: int | None = None,
+    wait: float | str | None = None,
+    runtime_env: bool = False,
 ) -> list[Result]:
     """Search a spec's space, as `farm tune` does, and return the winner for each shape and device model.
 
@@ -62,11 +65,14 @@ def tune(
     from farm.text.options import chosen_device, parse_shape
     from farm.tuning import session
     from farm.tuning.notebook import in_notebook
-    from farm.tuning.options import SearchOptions
+    from farm.tuning.options import ResourceOptions, SearchOptions
 
     search = SearchOptions.of(trials, time, strategy, seed, policy)
     shown = in_notebook() if progress is None else progress
-    options = session.TuneOptions(parse_shape(shape), chosen_device(device), address, db, shown, summary=summary)
+    resources = ResourceOptions.of(devices, wait, runtime_env)
+    options = session.TuneOptions(
+        parse_shape(shape), chosen_device(device), address, db, shown, summary=summary, resources=resources
+    )
     outcome = session.tune(load_kernel(spec), search, options)
     if outcome.interrupted:
         raise KeyboardInterrupt

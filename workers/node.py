@@ -206,11 +206,12 @@ class Node:
         for folder in self._scratch.path.glob(f"{workload_key}*"):
             shutil.rmtree(folder, ignore_errors=True)
 
-    def release(self) -> None:
-        """End the processes that hold the devices' memory. The next job starts another."""
+    def release(self, only: str | None = None) -> None:
+        """End the processes that hold the devices' memory, or that of one `uid`. The next job starts another."""
         for (uid, _), sandbox in list(self._measurers.items()):
-            with locks.device_lock(uid):
-                sandbox.discard()
+            if only in (None, uid):
+                with locks.device_lock(uid):
+                    sandbox.discard()
 
     def close(self) -> None:
         self._server.close()

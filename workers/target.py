@@ -80,6 +80,7 @@ class Target:
     preload: tuple[str, ...] = ()  # packages that are slow to import and may be missing
     environment: Mapping[str, str] = field(default_factory=dict)  # of its sandboxes; {scratch} is the node's folder
     libraries: tuple[str, ...] = ()  # the packages that its kernels import, whose versions are part of the toolchain
+    extra: str | None = None  # of kernelfarm, which a node needs for it
     fallback_kind: str | None = None  # of the devices that it runs on when asked to, or where there are no others
     can_use: Callable[[Device], bool] | None = None  # asked in a sandbox on the device's node
     # Why a device cannot load what the toolchain of that name builds, with the remedy; None if it can.

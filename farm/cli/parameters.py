@@ -31,5 +31,10 @@ Config = Annotated[
 Strategy = Annotated[str, Option(metavar="NAME", help="A search strategy, such as auto, random or grid.")]
 Policy = Annotated[Path | None, Option(metavar="FILE", help="A policy from `farm train`, or a Chronos checkpoint.")]
 Address = Annotated[str | None, Option(metavar="RAY", help="A running Ray cluster, HOST:PORT or auto. Default: local.")]
+Devices = Annotated[int | None, Option(metavar="N", help="The most devices of each model to take. Default: all.")]
+Wait = Annotated[
+    str | None, Option(metavar="10m", help="How long to wait for a cluster's node, or for a device that others hold.")
+]
+RuntimeEnv = Annotated[bool, Option("--runtime-env", help="Have Ray bring the farm to nodes that have only Ray.")]
 ToFolder = Annotated[Path, Option(metavar="DIR", help="The folder to write.")]
 Force = Annotated[bool, Option("--force", help="Replace even files that the farm did not write, or that were edited.")]

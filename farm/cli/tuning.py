@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from farm.cli import output
-from farm.cli.parameters import Address, Db, Device, Force, Json, Policy, Shape, Strategy
+from farm.cli.parameters import Address, Db, Device, Devices, Force, Json, Policy, RuntimeEnv, Shape, Strategy, Wait
 from farm.records.errors import FarmError, NoResultError
 from farm.text.formatting import note
 from farm.text.options import parse_duration, parse_shape
@@ -27,7 +27,10 @@ def tune(
     strategy: Strategy = "auto",
     seed: Annotated[int | None, Option(metavar="S", help="The strategy's seed. Default: a random one.")] = None,
     device: Device = None,
+    devices: Devices = None,
     address: Address = None,
+    wait: Wait = None,
+    runtime_env: RuntimeEnv = False,
     policy: Policy = None,
     transforms: Annotated[bool, Option("--transforms", help="For a script: search PTX transforms too.")] = False,
     db: Db = None,
@@ -40,10 +43,13 @@ def tune(
     from farm.report.summary import summary
     from farm.spec.loading import load_kernel
     from farm.tuning import session
-    from farm.tuning.options import SearchOptions
+    from farm.tuning.options import ResourceOptions, SearchOptions
 
     search = SearchOptions.of(trials, time, strategy, seed, policy)
-    options = session.TuneOptions(parse_shape(shape), device, address, db, show_progress=True, summary=summary)
+    resources = ResourceOptions.of(devices, wait, runtime_env)
+    options = session.TuneOptions(
+        parse_shape(shape), device, address, db, show_progress=True, summary=summary, resources=resources
+    )
     if spec.suffix.lower() == ".py":
         from farm.triton.script import require_triton
 
@@ -77,7 +83,10 @@ def tune(
 def sweep(
     file: Annotated[Path, Argument(metavar="SWEEP.toml", help="The sweep's config.")],
     summary: Annotated[Path | None, Option(metavar="PATH", help="The JSON summary's file, or its folder.")] = None,
+    devices: Devices = None,
     address: Address = None,
+    wait: Wait = None,
+    runtime_env: RuntimeEnv = False,
     force: Force = False,
     db: Db = None,
     as_json: Json = False,
@@ -85,8 +94,10 @@ def sweep(
     """Tune many specs on all devices under one time budget, and report regressions."""
     began = monotonic()
     from farm.sweep import session
+    from farm.tuning.options import ResourceOptions
 
-    result = session.sweep(file, address, db, summary, force, began)
+    resources = ResourceOptions.of(devices, wait, runtime_env)
+    result = session.sweep(file, address, db, summary, force, began, resources=resources)
     output.print_sweep(result, as_json)
     if result["outcome"] == "interrupted":
         note("interrupted; every finished trial is stored, and the same command resumes the sweep")

@@ -1,7 +1,7 @@
 """What a node reports about itself."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from farm.records.digest import digest
@@ -67,3 +67,4 @@ class NodeReport:
     toolchain: str | None
     devices: tuple[Device, ...]
     problems: tuple[str, ...] = ()  # why the toolchain or the devices are missing
+    gpu_ids: Mapping[str, str] = field(default_factory=dict)  # by `uid`, the ids under which a cluster hands them out

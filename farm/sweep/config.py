@@ -22,7 +22,7 @@ from farm.spec.schema import Keys, Line, listed
 from farm.targets import TARGETS
 from farm.targets.selection import emulated_arch
 from farm.text.options import chosen_device, parse_duration
-from farm.tuning.options import check_strategy
+from farm.tuning.options import ResourceOptions, check_strategy
 
 MAX_SPECS = 10_000
 _SCRIPT_SHARE = 0.5  # of a sweep's time: the most that running one script may take
@@ -57,6 +57,9 @@ class SweepFile(Keys):
     policy: Line | None = None
     strategy: Line = "auto"
     device: Line | None = None
+    devices: Annotated[int, Field(ge=1)] | None = None
+    wait: Annotated[float, BeforeValidator(_seconds)] | None = None
+    runtime_env: bool = False
 
 
 @dataclass
@@ -71,6 +74,7 @@ class SweepConfig:
     regression: float = 0.05
     strategy: str = "auto"
     policy_path: Path | None = None
+    resources: ResourceOptions = field(default_factory=ResourceOptions)
     # Only where the kernels are parts of one whole, and their sum counts: how much each one's time weighs in it.
     weights: dict[Kernel, float] = field(default_factory=dict)
     problems: dict[str, list[Problem]] = field(default_factory=dict)  # by their target's key
@@ -163,6 +167,7 @@ def load_sweep(path: Path, on_this_machine: bool) -> SweepConfig:
         raise FarmError(f"{path}: {str(error).replace('--', '')}") from None
     devices = dict.fromkeys(TARGETS, chosen_device(file.device))
     config = SweepConfig(path, on_this_machine, file.time, file.trials, devices, file.regression, strategy, policy)
+    config.resources = ResourceOptions(file.devices, file.wait, file.runtime_env)
     for spec in dict.fromkeys(_spec_paths(config, file.specs)):
         try:
             if spec.suffix.lower() == ".py":

@@ -29,6 +29,7 @@ class SweepRun(Run):
     def __init__(self, context: SweepContext, open_executor: OpenExecutor) -> None:
         super().__init__(open_executor, context.progress, context.use)
         self._context, self.deadline = context, context.deadline
+        self.wait_s = context.config.resources.wait_s if context.address else None
 
     def wanted_device(self, kernel: Kernel) -> str | None:
         return self._context.config.device_for(kernel)

@@ -32,11 +32,11 @@ from farm.sweep.summary import (
 )
 from farm.tuning.heartbeat import Heartbeat, snapshot
 from farm.tuning.interruptible import Interruptible
-from farm.tuning.options import SearchOptions, random_seed
+from farm.tuning.options import ResourceOptions, SearchOptions, random_seed
 from farm.tuning.predictor_training import train_predictors
 from farm.tuning.progress import Progress
 from farm.tuning.scheduler import Scheduler
-from farm.workers.executors import OpenExecutor, executor_at
+from farm.workers.executors import OpenExecutor
 
 _BEAT_S = 2.0
 _CLOSING_S = 1.5  # to stop the workers and store the outcome
@@ -191,7 +191,7 @@ def run_config(config: SweepConfig, address: str | None, db: str | None, began: 
     with Database(Location.parse(db), writable=True, warn=progress.warn) as database:
         session = _Session(config, address, database, began, progress)
         with contextlib.closing(session.claim):
-            outcome, error = session.run(db, executor_at(address))
+            outcome, error = session.run(db, config.resources.executor_at(address))
             session.summarize(outcome, error)
     if error is not None or outcome == "interrupted":
         raise error or KeyboardInterrupt
@@ -205,6 +205,7 @@ def sweep(
     force: bool,
     began: float,
     open_executor: OpenExecutor | None = None,
+    resources: ResourceOptions | None = None,
 ) -> dict[str, Any]:
     """Returns the summary. `began` is when its time began to count. An error is raised once the summary has it."""
     target, progress = summary_path(summary_to, path, force, Location.parse(db)), Progress(shown=True)
@@ -212,11 +213,12 @@ def sweep(
     summary |= {"results": [], "open_regressions": [], "predictors": [], **spending({}, [], {})}
     try:
         config = load_sweep(path, on_this_machine=address is None)
+        config.resources = resources.over(config.resources) if resources else config.resources
         with Database(Location.parse(db), writable=True, warn=progress.warn) as database:
             session = _Session(config, address, database, began, progress, predicts=True)
             with contextlib.closing(session.claim):
                 write_summary(target, summary := session.summarize("running", None))
-                outcome, error = session.run(db, open_executor or executor_at(address))
+                outcome, error = session.run(db, open_executor or config.resources.executor_at(address))
                 summary = session.summarize(outcome, error)
                 if error is not None and summary["exit_status"] != REGRESSION:
                     raise error

@@ -46,6 +46,22 @@ def _words(text: str) -> str:
     return "".join(f" {word}" for word in re.findall(r"[^\W_]+", text.casefold())) + " "
 
 
+def needs_gpu(wanted: str | None, target: Target) -> bool:
+    """Whether a node that is started for the target must have one."""
+    kind = wanted.partition(":")[0].strip().casefold() if wanted and is_kind(wanted) else None
+    return (kind or target.device_kind) == "cuda" or (target.device_kind == "opencl" and bool(wanted) and not kind)
+
+
+def accelerator_type(wanted: str | None, known: Sequence[str]) -> str | None:
+    """Ray's name for the GPUs that `wanted` names: the known one that says the same, less, or else more."""
+    if wanted is None or is_kind(wanted):
+        return None
+    within = [name for name in known if _words(name) in _words(wanted)]
+    around = [name for name in known if _words(wanted) in _words(name)]
+    spelled = "-".join(re.findall(r"[^\W_]+", re.sub("(?i)^\\s*nvidia\\b", "", wanted)))
+    return max(within, key=len, default=None) or min(around, key=len, default=spelled) or None
+
+
 def emulated_arch(wanted: str | None, target: Target) -> str | None:
     """The architecture that `wanted` asks to emulate, if it does. Raises if it cannot run the target."""
     wanted_kind, _, arch = (wanted or "").strip().lower().partition(":")

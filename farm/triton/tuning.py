@@ -28,7 +28,6 @@ from farm.triton.problem import CallProblem, space_key, version_of
 from farm.triton.script import run_script
 from farm.tuning import session
 from farm.tuning.options import SearchOptions
-from farm.workers.executors import executor_at
 from farm.workers.executors.kept import KeptExecutor
 
 
@@ -52,7 +51,7 @@ class ScriptTuner:
         self._options, self.results = options, list[Result]()
         self._location = Location.parse(options.where.db)  # the script may change its folder
         self._chosen: dict[str, Choice | None] = {}
-        self._executor = KeptExecutor(executor_at(options.where.address))
+        self._executor = KeptExecutor(options.where.resources.executor_at(options.where.address))
         atexit.register(self._executor.shut_down)
 
     def __call__(self, autotuner: Any, shape: Shape, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice | None:

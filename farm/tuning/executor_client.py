@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import itertools
+import math
 from collections.abc import Callable
 from pathlib import Path
 
 from farm.records.errors import FarmError
 from farm.records.job import Job
+from farm.text.formatting import duration_text
 from farm.tuning.device_use import DeviceUse
 from farm.workers.executors import OpenExecutor
 from farm.workers.executors.messages import (
@@ -20,12 +22,13 @@ from farm.workers.executors.messages import (
     Lost,
     Notice,
     Pool,
+    Seek,
     Start,
     Submit,
 )
 from farm.workers.target import Target
 
-ABSENCE_S = 120.0  # how long jobs wait for a device model whose last node has gone
+ABSENCE_S = 120.0  # how long jobs wait for workers that are lost
 
 
 class LostJobError(Exception):
@@ -33,7 +36,7 @@ class LostJobError(Exception):
 
 
 class DeviceTypeGoneError(Exception):
-    """No device of the model is left."""
+    """No device of the model is left, or none can be had."""
 
 
 class ExecutorClient:
@@ -57,7 +60,7 @@ class ExecutorClient:
         self._fatal: str | None = None
         self._unseen: ClusterState | None = None
         self._news = asyncio.Event()
-        self.pools: dict[str, Pool] = {}  # as each was last seen
+        self.pools: dict[str, Pool] = {}  # what is within reach of each, as it was last seen
         self._tickets = itertools.count()
         self._executor = open_executor(Start(target, emulate, folder), self._deliver)
 
@@ -67,6 +70,11 @@ class ExecutorClient:
         if self._fatal is not None:
             raise FarmError(self._fatal)
         self._news.clear()
+        return self.state
+
+    @property
+    def state(self) -> ClusterState:
+        """The latest."""
         assert self._unseen is not None
         return self._unseen
 
@@ -89,16 +97,24 @@ class ExecutorClient:
         if device_type not in self._used_types:
             self._used_types.add(device_type)
             self._count_held()
+        done = await self._answer(device_type, Submit(next(self._tickets), device_type, job))
+        if done.device is not None:
+            self._use.add_job(done.device, self._name_of(device_type), kernel, done.seconds)
+        return done
+
+    async def seek(self, is_gpu: bool, accelerator: str | None) -> None:
+        """Returns once the cluster has such a node, which its autoscaler is asked for, and `state` tells of it."""
+        await self._answer("", Seek(next(self._tickets), is_gpu, accelerator))
+
+    async def _answer(self, device_type: str, request: Submit | Seek) -> Done:
         future: asyncio.Future[Done] = self._loop.create_future()
-        self._waiting[ticket := next(self._tickets)] = (device_type, future)
-        self._executor.send(Submit(ticket, device_type, job))
+        self._waiting[request.ticket] = (device_type, future)
+        self._executor.send(request)
         try:
-            if (done := await future).device is not None:
-                self._use.add_job(done.device, self._name_of(device_type), kernel, done.seconds)
-            return done
+            return await future
         finally:
-            if self._waiting.pop(ticket, None):
-                self._executor.send(Cancel(ticket))
+            if self._waiting.pop(request.ticket, None):
+                self._executor.send(Cancel(request.ticket))
 
     def _deliver(self, event: Event) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
@@ -123,12 +139,17 @@ class ExecutorClient:
                 self._follow(event)
 
     def _follow(self, cluster_state: ClusterState) -> None:
-        for device_type in self.pools.keys() - cluster_state.pools.keys() - self._absent.keys():
+        self.pools |= {**cluster_state.pools, **cluster_state.within_reach}
+        present = cluster_state.pools.keys() - cluster_state.awaited
+        for device_type in self.pools.keys() - present - self._absent.keys():
             self._absent[device_type] = self._loop.call_later(min(self._absence_s, 1e9), self._give_up, device_type)
-        for device_type in self._absent.keys() & cluster_state.pools.keys():
+            if any(its_type == device_type for its_type, _ in self._waiting.values()):
+                limit = f" up to {duration_text(self._absence_s)}" if self._absence_s < math.inf else ""
+                cause = "other jobs hold what it needs" if device_type in cluster_state.pools else "no node has one now"
+                self._warn(f"waiting{limit} for {self._name_of(device_type)}: {cause}")
+        for device_type in self._absent.keys() & present:
             self._absent.pop(device_type).cancel()
             self._gone.discard(device_type)
-        self.pools.update(cluster_state.pools)
         self._unseen = cluster_state
         self._count_held()
         self._news.set()

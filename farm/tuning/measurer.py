@@ -85,7 +85,9 @@ class Measurer:
         built = await self.run(dataclasses.replace(job, base=base))
         if isinstance(built, Build):
             # The nodes of a cluster may well have different releases of a system header.
-            if (changed := differing(self.reads, built.reads)) and self.devices == 1:
+            if (changed := differing(self.reads, built.reads)) and self._client.pools[
+                self.device_type.key
+            ].builders == 1:
                 raise FarmError(f"{changed[0]} has changed during the run, so its trials would not compare; run again")
             self.reads = {**built.reads, **self.reads}
         return built

@@ -12,6 +12,7 @@ from farm.search.policy import require_torch
 from farm.search.policy.loading import load_policy
 from farm.search.strategies import NAMES, WITH_POLICY, Strategy, strategy_name
 from farm.text.options import check_count, parse_duration
+from farm.workers.executors import OpenExecutor, executor_at
 
 if TYPE_CHECKING:
     from farm.search.policy.file import Policy
@@ -31,6 +32,30 @@ def check_strategy(strategy: str, has_policy: bool) -> str:
 
 def random_seed() -> int:
     return random.SystemRandom().getrandbits(31)
+
+
+@dataclass(frozen=True)
+class ResourceOptions:
+    """How much a run takes of its machines. On one machine, only `devices` counts."""
+
+    devices: int | None = None  # of each model, at most
+    wait_s: float | None = None  # for a node, or a device that other jobs hold
+    ships_code: bool = False  # whether the nodes get the farm as a runtime environment
+
+    @classmethod
+    def of(cls, devices: int | None, wait: float | str | None, runtime_env: bool) -> "ResourceOptions":
+        """From the values that a user gives."""
+        check_count(option("devices"), devices)
+        return cls(devices and int(devices), None if wait is None else parse_duration(wait, "wait"), bool(runtime_env))
+
+    def over(self, other: "ResourceOptions") -> "ResourceOptions":
+        """With the other's values where these say nothing."""
+        return ResourceOptions(
+            self.devices or other.devices, self.wait_s or other.wait_s, self.ships_code or other.ships_code
+        )
+
+    def executor_at(self, address: str | None) -> OpenExecutor:
+        return executor_at(address, self.devices, self.ships_code)
 
 
 @dataclass(frozen=True)

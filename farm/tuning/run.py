@@ -27,6 +27,8 @@ class Run(ABC):
 
     deadline = math.inf  # by which all work on devices ends
     absence_s = math.inf  # for which it waits for workers that are lost
+    patience_s = math.inf  # for which it waits for a device model whose nodes have gone, or are held by other jobs
+    wait_s: float | None = None  # for a first node, if the user has said
     error: FarmError | None = None  # once it is set, the tasks under way finish, and no others start
 
     def __init__(self, open_executor: OpenExecutor, progress: Progress, use: DeviceUse | None = None) -> None:

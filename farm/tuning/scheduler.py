@@ -6,7 +6,7 @@ import functools
 import math
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Protocol
 
 from farm.records.device import DeviceType
@@ -14,6 +14,7 @@ from farm.records.errors import FarmError
 from farm.spec.problem import Problem
 from farm.targets.selection import emulated_arch, no_device, picked
 from farm.tuning.executor_client import ExecutorClient
+from farm.tuning.first_device import first_state
 from farm.tuning.run import Run
 from farm.tuning.workloads import Workloads
 from farm.workers.executors.messages import ClusterState, Pool
@@ -43,9 +44,9 @@ class _ExecutorLostError(Exception):
     pass
 
 
-async def _next_state(client: ExecutorClient) -> ClusterState:
+async def _next_state(source: Callable[[], Awaitable[ClusterState]]) -> ClusterState:
     try:
-        return await client.next_state()
+        return await source()
     except FarmError as error:
         raise _ExecutorLostError(error) from None
 
@@ -63,6 +64,7 @@ class Scheduler:
         self._owed: dict[str, str] = {}  # the names of the device types that have had a queue, and are not done
         self._waits_until = math.inf  # for the workers, once they are lost
         self._warned: set[str] = set()
+        self._waited = ""  # a line on a wait for a first node that was in vain
 
     async def run(self) -> None:
         """Raises `FarmError` if the executor never answered, for the store, and from the run's hooks."""
@@ -93,7 +95,7 @@ class Scheduler:
             folder = stack.enter_context(contextlib.closing(Scratch())).path
             try:
                 client = ExecutorClient(
-                    self._target, self._emulate, run.open_executor, folder, run.progress.warn, run.absence_s, run.use
+                    self._target, self._emulate, run.open_executor, folder, run.progress.warn, run.patience_s, run.use
                 )
             except FarmError as error:
                 raise _ExecutorLostError(error) from None
@@ -114,7 +116,8 @@ class Scheduler:
         from farm.tuning.device_queue import DeviceQueue  # the search and the store load while the workers start
 
         make_queue: MakeQueue = self._make_queue or functools.partial(DeviceQueue, self._run)
-        queues, watcher, is_final = self._queues, asyncio.create_task(_next_state(client)), False
+        queues, is_final = self._queues, False
+        watcher = asyncio.create_task(_next_state(lambda: self._first_state(client)))
         try:
             while self._left_s > 0 and (self._owed or not self._has_worked):
                 awaited: list[asyncio.Task[Any]] = [watcher, *(task for _, task in queues.values() if not task.done())]
@@ -131,9 +134,10 @@ class Scheduler:
                             self._owed[key] = pool.device_type.device.name
                             self._run.planned[self._target.key, key] = len(self._problems) - len(queue.misfits)
                     if not queues and not self._has_worked:
-                        self._run.on_no_workers(self._problems, str(no_device(self._target.name, self._wanted, state)))
+                        cause = f"{self._waited}{no_device(self._target.name, self._wanted, state)}"
+                        self._run.on_no_workers(self._problems, cause)
                         return
-                    self._has_worked, watcher = True, asyncio.create_task(_next_state(client))
+                    self._has_worked, watcher = True, asyncio.create_task(_next_state(client.next_state))
             is_final = True
         finally:
             tasks = [watcher, *(task for _, task in queues.values())]
@@ -142,6 +146,12 @@ class Scheduler:
             await asyncio.gather(*tasks, return_exceptions=True)
             for queue, _ in queues.values():
                 queue.close(is_final)
+
+    async def _first_state(self, client: ExecutorClient) -> ClusterState:
+        state, self._waited = await first_state(
+            client, self._target, self._wanted, self._fitting, self._run.wait_s, self._warn
+        )
+        return state
 
     def _fitting(self, state: ClusterState) -> dict[str, Pool]:
         devices = picked(self._wanted, self._target, [pool.device_type.device for pool in state.pools.values()])

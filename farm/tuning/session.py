@@ -20,15 +20,17 @@ from farm.search.space import Space
 from farm.spec.kernel import Kernel
 from farm.spec.problem import Problem, checked_problems
 from farm.targets.selection import emulated_arch
+from farm.text.formatting import duration_text
 from farm.tuning.executor_client import ABSENCE_S, DeviceTypeGoneError, ExecutorClient, LostJobError
+from farm.tuning.first_device import WAIT_S
 from farm.tuning.interruptible import Interruptible
 from farm.tuning.measurer import Measurer
-from farm.tuning.options import SearchOptions
+from farm.tuning.options import ResourceOptions, SearchOptions
 from farm.tuning.progress import Progress, TaskProgress
 from farm.tuning.run import Run
 from farm.tuning.scheduler import Queue, Scheduler
 from farm.tuning.workloads import Workloads
-from farm.workers.executors import OpenExecutor, executor_at
+from farm.workers.executors import OpenExecutor
 
 # The store and the search are slow to import, so they are imported while the workers start.
 if TYPE_CHECKING:
@@ -51,6 +53,7 @@ class TuneOptions:
     show_progress: bool = False
     open_executor: OpenExecutor | None = None  # in the place of the one that `address` picks
     summary: "Callable[[Database, int], list[str]] | None" = None  # the lines that end a task's progress, by its id
+    resources: ResourceOptions = field(default_factory=ResourceOptions)
 
 
 @dataclass
@@ -68,7 +71,10 @@ class _TuneRun(Run):
     absence_s = ABSENCE_S
 
     def __init__(self, problems: list[Problem], search: SearchOptions, options: TuneOptions) -> None:
-        super().__init__(options.open_executor or executor_at(options.address), Progress(options.show_progress))
+        open_executor = options.open_executor or options.resources.executor_at(options.address)
+        super().__init__(open_executor, Progress(options.show_progress))
+        self.wait_s = options.resources.wait_s if options.address else None
+        self.patience_s = (self.wait_s or WAIT_S) if options.address else ABSENCE_S
         self._problems, self._search, self._options, self._name = (
             problems,
             search,
@@ -165,7 +171,7 @@ class _TuneRun(Run):
             case NoResultError():
                 self._fruitless.append(f"{task}: {error}")
             case DeviceTypeGoneError():
-                self._fruitless.append(f"{task}: no such device was left for {ABSENCE_S:.0f} s")
+                self._fruitless.append(f"{task}: no such device could be had for {duration_text(self.patience_s)}")
             case LostJobError():
                 self._stop(task, FarmError(f"the workers keep failing: {error}\n`farm doctor` checks a node."))
             case ExpressionError():

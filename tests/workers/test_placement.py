@@ -46,7 +46,7 @@ def test_c_is_built_only_on_the_same_cpu_with_the_same_compiler():
 def test_an_opencl_gpu_counts_against_the_nodes_gpus_and_not_its_cpus():
     devices = [Device("opencl", "A", "", "", 1, {}, index=index, uid=f"opencl-{index}") for index in range(4)]
     report = NodeReport("node", 8, "driver", (*devices, Device("opencl", "PoCL", "", "", 1, {})))
-    assert summary("opencl", declared_share(report, cores=1, gpus=3)) == [
+    assert summary("opencl", declared_share(report, cores=1, gpu_ids="012")) == [
         ("A", "driver", 3, 1),
         ("PoCL", "driver", 1, 1),
     ]

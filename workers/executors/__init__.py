@@ -1,9 +1,9 @@
 """Executors run the coordinator's jobs on workers: in local processes, or on a Ray cluster.
 
-Both hand the jobs out with one `Dispatcher`, so they differ only in how a `Worker` is started and called.
+Both hand the jobs out with one `DispatchLoop`, so they differ only in how a `Worker` is started and called.
 """
 
-import functools
+import dataclasses
 from collections.abc import Callable
 from typing import Protocol
 
@@ -23,16 +23,17 @@ class Executor(Protocol):
 OpenExecutor = Callable[[Start, Callable[[Event], None]], Executor]
 
 
-def executor_at(address: str | None) -> OpenExecutor:
-    return functools.partial(_open, address)
+def executor_at(address: str | None, most_devices: int | None = None, ships_code: bool = False) -> OpenExecutor:
+    """For one run. What it returns starts workers without waiting, and delivers their events from a thread.
 
-
-def _open(address: str | None, start: Start, deliver: Callable[[Event], None]) -> Executor:
-    """Starts the workers without waiting for them. `deliver` is called with each event, from a thread."""
+    On a cluster, the executors that it opens share what they reserve, and so the cap of `most_devices` too.
+    """
     if address is None:
         from farm.workers.executors.local import LocalExecutor
 
-        return LocalExecutor(start, deliver)
-    from farm.workers.executors.cluster.executor import RayExecutor
+        opener: OpenExecutor = LocalExecutor
+    else:
+        from farm.workers.executors.cluster.executor import RayExecutors
 
-    return RayExecutor(start, address, deliver)
+        opener = RayExecutors(address, ships_code)
+    return lambda start, deliver: opener(dataclasses.replace(start, most_devices=most_devices), deliver)

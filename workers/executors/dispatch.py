@@ -1,17 +1,21 @@
-"""Hands jobs to workers, follows nodes as they join and leave, and queues again what a lost worker held."""
+"""Hands one target's jobs to workers, and queues again what a lost worker held."""
 
-import functools
-import queue
+import itertools
+import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
-from farm.records.device import Device
-from farm.records.job import BuildJob, DigestJob, MeasureJob
+from farm.records.device import DeviceId
+from farm.records.job import BuildJob, CheckJob, DigestJob, MeasureJob
+from farm.workers.executors import demand
+from farm.workers.executors.holding import Holding, Use
+from farm.workers.executors.inbox import Inbox
+from farm.workers.executors.membership import Membership
 from farm.workers.executors.messages import (
     Cancel,
     ClusterState,
@@ -19,252 +23,236 @@ from farm.workers.executors.messages import (
     Event,
     Forget,
     Lost,
-    Notice,
     Release,
     Request,
+    Seek,
+    Start,
     Submit,
 )
-from farm.workers.executors.placement import Placement
-from farm.workers.executors.worker import Worker, WorkerDiedError, WorkerStartError, WorkerState
-from farm.workers.target import Target
+from farm.workers.executors.survey import Cluster
+from farm.workers.executors.worker import Place, WorkerDiedError, WorkerState, reason_for, soundest
 
 ATTEMPTS = 4  # for one job
-_STARTS = 3  # in a row, for one node's worker
-_RESTART_S = 60.0  # after which a node whose worker would not start is tried again
-_SURVEY_S = 2.0
-# A worker that leaves so many pings in a row unanswered is frozen. They are counted, and not timed, because this
-# process may itself have been suspended.
-_SILENT_SURVEYS = 15
 _STRAGGLER_S = 10.0  # how long the first cluster state waits for slow nodes, once it has a device
+_STARVED_S = 5.0  # after which the coordinator hears that a device type's jobs cannot be given a place
+_METHODS = {BuildJob: "build", DigestJob: "digest", MeasureJob: "measure", CheckJob: "verify"}
+_serials = itertools.count()
 
-Nodes = Mapping[str, Callable[[], Worker]]  # by a node's id, what starts a worker on it
-_Place = tuple[WorkerState, Device | None]
 
-
-@dataclass
+@dataclass(eq=False)
 class _Job:
     request: Submit
+    line: "Line"
+    serial: int = field(default_factory=_serials.__next__)
     attempts: int = 0
-    holder: WorkerState | None = None  # where it is running
-    began: float = 0
 
 
-def _reason(error: BaseException) -> str:
-    """The last line, which is the cause without a remote traceback."""
-    if isinstance(error, WorkerDiedError):
-        return "its worker died"
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1][:500]
+@dataclass(eq=False)
+class _Running:
+    job: _Job
+    place: Place
+    use: Use
+    began: float = field(default_factory=time.monotonic)
 
 
-def _soundest(places: list[_Place]) -> list[_Place]:
-    """A full disk or a full GPU fails jobs at once, so it is always free, and would use up every job's attempts."""
-    return [(state, device) for state, device in places if not state.is_resting(device)] or places
+@dataclass(eq=False)
+class Line:
+    """Jobs that wait for the same kind of place, the oldest first."""
+
+    device_type: str
+    threads: int | None  # None for builds
+    jobs: dict[int, _Job] = field(default_factory=dict)  # by ticket
+
+    def __len__(self) -> int:
+        return len(self.jobs)
+
+    @property
+    def head(self) -> int:
+        return next(iter(self.jobs.values())).serial
 
 
 class Dispatcher:
-    """All state belongs to the thread in `run`. Other threads hand it closures.
-
-    `survey` lists the nodes, or gives None if it cannot just now. With `names_nodes`, problems say whose they are.
-    """
+    """It belongs to the thread of a `DispatchLoop`."""
 
     def __init__(
-        self, target: Target, survey: Callable[[], Nodes | None], deliver: Callable[[Event], None], names_nodes: bool
+        self,
+        start: Start,
+        cluster: Cluster,
+        inbox: Inbox,
+        holding_of: Callable[[str], Holding],
+        deliver: Callable[[Event], None],
     ) -> None:
-        self._target, self._survey, self._deliver, self._names_nodes = target, survey, deliver, names_nodes
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._ended = threading.Event()
-        self._states: dict[str, WorkerState] = {}
-        self._failed_starts: Counter[str] = Counter()
-        self._unusable: dict[str, str] = {}
-        self._next_start: dict[str, float] = {}
-        self._jobs: dict[int, _Job] = {}  # in order of arrival
-        self._placement = Placement(self._target, [])
+        self._inbox, self._deliver, self._most_devices = inbox, deliver, start.most_devices or math.inf
+        self.members = Membership(start, cluster, inbox, holding_of, deliver, self._on_loss, self._announce)
+        self.lines: dict[tuple[str, int | None], Line] = {}
+        self._jobs: dict[int, _Job] = {}
+        self._running: dict[_Running, None] = {}
+        self._on_devices = Counter[str]()  # running jobs, by device type
+        self._seeks: dict[int, Seek] = {}
+        self._starved_since: dict[str, float] = {}
         self._cluster_state: ClusterState | None = None
         self._began = time.monotonic()
 
-    def send(self, request: Request) -> None:
-        self._inbox.put(functools.partial(self._on_request, request))
-
-    def stop(self) -> None:
-        """Have `run` end the workers and return."""
-        self._inbox.put(None)
-
-    def run(self) -> None:
-        try:
-            self._on_survey(self._survey() or {})
-            threading.Thread(target=self._keep_surveying, daemon=True).start()
-            while (action := self._inbox.get()) is not None:
-                action()
-                self._assign()
-        finally:
-            self._ended.set()
-            with ThreadPoolExecutor(len(self._states) + 1) as threads:
-                for state in self._states.values():
-                    threads.submit(state.worker.stop)
-
-    def _keep_surveying(self) -> None:
-        while not self._ended.wait(_SURVEY_S):
-            if (nodes := self._survey()) is not None:
-                self._inbox.put(functools.partial(self._on_survey, nodes))
-
-    def _then(self, call: Future[Any], handle: Callable[..., None], *arguments: Any) -> None:
-        call.add_done_callback(lambda done: self._inbox.put(functools.partial(handle, *arguments, done)))
-
-    def _on_request(self, request: Request) -> None:
+    def on_request(self, request: Request) -> None:
         match request:
-            case Submit():
-                self._jobs[request.ticket] = _Job(request)
-            case Cancel():
-                self._jobs.pop(request.ticket, None)
-            case Forget():
-                for state in self._states.values():
-                    state.worker.call("forget", request.workload)
-            case Release():
-                for state in self._states.values():
-                    state.worker.call("release")
-
-    def _on_survey(self, nodes: Nodes) -> None:
-        for state in list(self._states.values()):
-            if state.node_id not in nodes:
-                self._drop(state, "it left the cluster")
-            elif state.unanswered_pings >= _SILENT_SURVEYS:
-                self._drop(state, "its worker stopped answering")
-            elif state.report:
-                state.unanswered_pings += 1
-                self._then(state.worker.call("ping"), self._on_ping, state)
-        for node_id, start_worker in nodes.items():
-            if node_id not in self._states and time.monotonic() >= self._next_start.get(node_id, 0):
-                state = self._states[node_id] = WorkerState(node_id, start_worker())
-                self._then(state.worker.call("report"), self._on_report, state)
-        self._announce()
-
-    def _on_ping(self, state: WorkerState, done: Future[set[str]]) -> None:
-        if (error := done.exception()) is None:
-            state.unanswered_pings = 0
-            for text in done.result() - state.told_waits:
-                state.told_waits.add(text)
-                self._deliver(Notice(f"{state.worker.name}: " * self._names_nodes + text))
-        elif isinstance(error, WorkerDiedError):
-            self._drop(state, _reason(error))
-
-    def _on_report(self, state: WorkerState, done: Future[Any]) -> None:
-        if self._states.get(state.node_id) is not state:
-            return
-        if error := done.exception():
-            del self._states[state.node_id]
-            state.worker.kill()
-            self._failed_starts[state.node_id] += _STARTS if isinstance(error, WorkerStartError) else 1
-            if self._failed_starts[state.node_id] >= _STARTS:
-                self._next_start[state.node_id] = time.monotonic() + _RESTART_S
-                remedy = "; install the same kernelfarm on every node" * self._names_nodes
-                cause = f"its worker does not start ({_reason(error)})"
-                self._unusable[state.node_id] = f"{state.worker.name}: {cause}{remedy}"
+            case Submit(job=work):
+                kind = request.device_type, None if isinstance(work, BuildJob | DigestJob) else work.threads
+                line = self.lines.setdefault(kind, Line(*kind))
+                line.jobs[request.ticket] = self._jobs[request.ticket] = _Job(request, line)
+            case Seek():
+                self._seeks[request.ticket] = request
                 self._announce()
-            return
-        self._failed_starts[state.node_id] = 0
-        self._unusable.pop(state.node_id, None)
-        state.report = report = done.result()
-        state.free_slots, state.free_devices = report.cores, list(report.devices)
-        self._announce()
+            case Cancel():
+                self._seeks.pop(request.ticket, None)
+                if job := self._jobs.pop(request.ticket, None):
+                    job.line.jobs.pop(request.ticket, None)
+            case Forget():
+                for worker in self.members.workers():
+                    worker.call("forget", request.workload)
+            case Release():
+                for worker in self.members.workers():
+                    worker.call("release")
 
-    def _drop(self, state: WorkerState, reason: str) -> None:
-        """The next survey gives the node a new worker, if the node itself is still there."""
-        if self._states.get(state.node_id) is not state:
-            return
-        del self._states[state.node_id]
-        state.worker.kill()
-        held = [job for job in self._jobs.values() if job.holder is state]
-        self._deliver(Notice(f"lost {state.worker.name}: {reason}; jobs queued again: {len(held)}"))
-        for job in held:
-            self._retry(job, f"{state.worker.name}: {reason}")
-        self._announce()
+    def close(self) -> list[threading.Thread]:
+        """Returns the threads that stop its workers."""
+        for running in list(self._running):
+            self._end(running)
+        return self.members.close()
+
+    def start_next(self, line: Line) -> bool:
+        """Whether there was a place for the line's first job."""
+        if line.threads is None:
+            places = self.members.builders.get(line.device_type, [])  # with none, it waits for a node of its model
+        elif self._on_devices[line.device_type] >= self._most_devices:
+            return False
+        elif places := self.members.devices.get(line.device_type, []):
+            places = places if line.threads == 1 else [p for p in places if p.device and p.device.cores >= line.threads]
+        for place in soundest(places):
+            if place.busy < place.slots and place.state.holding.admits(use := place.use(line.threads or 1)):
+                if place.state.is_ready:
+                    self._run(line.jobs.pop(next(iter(line.jobs))), place, use)
+                    return True
+                if place.state.worker is None:
+                    self.members.wake(place.state)
+        return False
+
+    def demands(self) -> Iterator[demand.Demand]:
+        """What should be reserved, beyond what is."""
+        members, now, starved = self.members, time.monotonic(), set[str]()
+        for line in filter(None, self.lines.values()):
+            if (key := line.device_type) not in members.devices:
+                yield demand.for_absent(members, key)
+                continue
+            if line.threads is None:
+                its = demand.for_builds(members, key, len(line), self._most_devices)
+            else:
+                its = demand.for_devices(members, key, line.threads, len(line), self._most_devices)
+            starved |= {key} if its.is_starved else set()
+            yield its
+        for seek in self._seeks.values():
+            yield from demand.for_seek(members, seek)
+        # If its jobs were given up, a type is still starved.
+        waiting = {line.device_type for line in self.lines.values() if line}
+        self._starved_since = {
+            key: since for key, since in self._starved_since.items() if key in starved or key not in waiting
+        }
+        for key in starved:
+            self._starved_since.setdefault(key, now)
+
+    def announce_holdings(self) -> None:
+        state = self._cluster_state
+        if state and (self._held(), self._awaited()) != (state.held, state.awaited):
+            self._announce()
+
+    def _held(self) -> dict[DeviceId, str]:
+        held: dict[DeviceId, str] = {}
+        for key, places in self.members.devices.items():
+            cores, ids = Counter[WorkerState](), []
+            for place in places:
+                cores[place.state] += place.gpu is None
+                if place.id and place.state.holding.has(place.use(1) if place.gpu else Use(cores=cores[place.state])):
+                    ids.append(place.id)
+            held |= dict.fromkeys(ids[: int(min(len(ids), self._most_devices))], key)
+        return held
+
+    def _awaited(self) -> frozenset[str]:
+        return frozenset(key for key, since in self._starved_since.items() if time.monotonic() - since > _STARVED_S)
 
     def _announce(self) -> None:
-        reports = [state.report for state in self._states.values() if state.report]
-        self._placement = Placement(self._target, reports, self._placement)
-        starting = len(reports) < len(self._states) or any(0 < n < _STARTS for n in self._failed_starts.values())
-        impatient = self._placement.pools and time.monotonic() - self._began > _STRAGGLER_S
-        if self._cluster_state is None and starting and not impatient:
+        members = self.members
+        pools, is_starting = members.placement.pools, bool(members.unsurveyed)
+        if (
+            self._cluster_state is None
+            and is_starting
+            and not (pools and time.monotonic() - self._began > _STRAGGLER_S)
+        ):
             return
-        problems = [
-            f"{report.name}: " * self._names_nodes + problem
-            for report in reports
-            for problem in self._placement.problems(report)
-        ]
-        held = {
-            state.id_of(device): device_type.key
-            for state in self._states.values()
-            if state.report
-            for device, device_type in self._placement.device_types(state.report)
-        }
-        cluster_state = ClusterState(self._placement.pools, len(reports), (*problems, *self._unusable.values()), held)
+        cluster_state = ClusterState(
+            pools,
+            sum(state.report is not None for state in members.states.values()),
+            tuple(members.problems),
+            self._held(),
+            {key: demand.within_reach(members, key, self._most_devices) for key in pools},
+            self._awaited(),
+            members.survey.can_grow,
+            members.survey.accelerators,
+        )
         if cluster_state != self._cluster_state:
             self._cluster_state = cluster_state
             self._deliver(cluster_state)
+        for ticket, seek in () if is_starting else list(self._seeks.items()):
+            if not demand.for_seek(members, seek):
+                del self._seeks[ticket]
+                self._deliver(Done(ticket, None, 0))
 
-    def _assign(self) -> None:
-        full: set[tuple[str, type]] = set()
-        for job in self._jobs.values():
-            kind = (job.request.device_type, type(job.request.job))
-            if job.holder is None and kind not in full and not self._place(job):
-                full.add(kind)
+    def _run(self, job: _Job, place: Place, use: Use) -> None:
+        state, work = place.state, job.request.job
+        assert state.worker is not None
+        self._running[running := _Running(job, place, use)] = None
+        self._starved_since.pop(job.request.device_type, None)
+        self._on_devices[job.request.device_type] += place.device is not None
+        place.busy += 1
+        state.holding.take(use)
+        call = state.worker.call(_METHODS[type(work)], work, *filter(None, [place.device]))
+        self._inbox.then(call, self._on_result, running)
 
-    def _place(self, job: _Job) -> bool:
-        pool, work = self._placement.pools.get(job.request.device_type), job.request.job
-        if pool is None:
-            return False  # it waits for a node of its model to come back
-        states = [(state, state.report) for state in self._states.values() if state.report]
-        if isinstance(work, BuildJob | DigestJob):
-            able: list[_Place] = [
-                (each, None) for each, its in states if self._placement.can_build(its, pool.device_type)
-            ]
-            builder = max((state for state, _ in _soundest(able)), key=lambda state: state.free_slots)
-            if not builder.free_slots:
-                return False
-            builder.free_slots -= 1
-            self._run(
-                job, builder, None, builder.worker.call("build" if isinstance(work, BuildJob) else "digest", work)
-            )
-            return True
-        places: list[_Place] = [
-            (state, device)
-            for state, report in states
-            for device, device_type in self._placement.device_types(report)
-            if device_type.key == job.request.device_type and device.cores >= work.threads
-        ]
-        for state, device in _soundest(places):
-            if device in state.free_devices:
-                state.free_devices.remove(device)
-                method = "measure" if isinstance(work, MeasureJob) else "verify"
-                self._run(job, state, device, state.worker.call(method, work, device))
-                return True
-        return False
+    def _end(self, running: _Running) -> bool:
+        """Free its place. Returns whether its job is still wanted."""
+        del self._running[running]
+        place, request = running.place, running.job.request
+        self._on_devices[request.device_type] -= place.device is not None
+        place.busy -= 1
+        place.state.used_at = time.monotonic()
+        place.state.holding.give(running.use)
+        return request.ticket in self._jobs
 
-    def _run(self, job: _Job, state: WorkerState, device: Device | None, call: Future[Any]) -> None:
-        job.holder, job.began = state, time.monotonic()
-        self._then(call, self._on_result, job, state, device)
-
-    def _on_result(self, job: _Job, state: WorkerState, device: Device | None, done: Future[Any]) -> None:
-        if device is None:
-            state.free_slots += 1
-        else:
-            state.free_devices.append(device)
-        error = done.exception()
+    def _on_result(self, running: _Running, done: Future[Any]) -> None:
+        if running not in self._running:
+            return  # its worker was lost in the meantime
+        place, ticket, error = running.place, running.job.request.ticket, done.exception()
         if isinstance(error, WorkerDiedError):
-            self._drop(state, _reason(error))
-        elif job.holder is not state or job.request.ticket not in self._jobs:
-            return  # queued again, or cancelled, in the meantime
+            self.members.drop(place.state, reason_for(error))
+        elif not self._end(running):
+            return
         elif error is not None:
-            self._retry(job, f"{state.worker.name}: {_reason(error)}")
-            state.rest(device)
+            self._retry(running.job, f"{place.state.name}: {reason_for(error)}")
+            place.rest()
         else:
-            del self._jobs[job.request.ticket]
-            seconds = time.monotonic() - job.began
-            self._deliver(Done(job.request.ticket, done.result(), seconds, state.id_of(device) if device else None))
+            del self._jobs[ticket]
+            self._deliver(Done(ticket, done.result(), time.monotonic() - running.began, place.id))
+
+    def _on_loss(self, state: WorkerState, reason: str) -> int:
+        jobs = [each.job for each in list(self._running) if each.place.state is state and self._end(each)]
+        for job in jobs:
+            self._retry(job, reason)
+        return len(jobs)
 
     def _retry(self, job: _Job, reason: str) -> None:
-        job.holder, job.attempts = None, job.attempts + 1
+        job.attempts += 1
+        ticket, line = job.request.ticket, job.line
         # A build may need a compiler or a library that only one node has.
-        if job.attempts >= max(ATTEMPTS, len(self._states) * isinstance(job.request.job, BuildJob)):
-            del self._jobs[job.request.ticket]
-            self._deliver(Lost(job.request.ticket, reason))
+        if job.attempts >= max(ATTEMPTS, len(self.members.states) * isinstance(job.request.job, BuildJob)):
+            del self._jobs[ticket]
+            self._deliver(Lost(ticket, reason))
+        else:
+            line.jobs = {ticket: job, **line.jobs}

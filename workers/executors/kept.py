@@ -16,6 +16,7 @@ from farm.workers.executors.messages import (
     Lost,
     Release,
     Request,
+    Seek,
     Start,
     Submit,
 )
@@ -55,7 +56,7 @@ class KeptExecutor:
             for key in {each.key for each in request.job.workloads} - self._linked:
                 (self._scratch.path / key).symlink_to(self._folder / key)
                 self._linked.add(key)
-        if isinstance(request, Submit | Cancel):
+        if isinstance(request, Submit | Seek | Cancel):
             request = dataclasses.replace(request, ticket=self._first_ticket + request.ticket)
             self._next_ticket = max(self._next_ticket, request.ticket + 1)
         self._executor.send(request)

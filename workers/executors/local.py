@@ -9,9 +9,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from farm.records.measurement import WorkerError
-from farm.workers.executors.dispatch import Dispatcher
+from farm.workers.executors.loop import DispatchLoop
 from farm.workers.executors.messages import Event, Fatal, Request, Start
 from farm.workers.executors.service import Service, worker_environment
+from farm.workers.executors.survey import NodeInfo, Survey
 from farm.workers.executors.worker import Worker, WorkerDiedError, WorkerStartError
 
 
@@ -70,26 +71,39 @@ class _LocalWorker:
             call.set_exception(error)
 
 
+class _ThisMachine:
+    """A cluster of one node."""
+
+    def __init__(self, worker: Callable[[Start], Worker]) -> None:
+        self._worker = worker
+
+    def survey(self) -> Survey:
+        return Survey({"local": NodeInfo()})
+
+    def worker(self, start: Start, node_id: str) -> Worker:
+        return self._worker(start)
+
+
 class LocalExecutor:
     """Dispatches jobs to one worker, which is a process of this machine unless `worker` makes another kind."""
 
     def __init__(
         self, start: Start, deliver: Callable[[Event], None], worker: Callable[[Start], Worker] = _LocalWorker
     ) -> None:
-        nodes = {"local": lambda: worker(start)}
-        self._deliver, self._dispatcher = deliver, Dispatcher(start.target, lambda: nodes, deliver, names_nodes=False)
+        self._deliver, self._loop = deliver, DispatchLoop(_ThisMachine(worker))
+        self._loop.open(0, start, deliver)
         self._thread = threading.Thread(target=self._dispatch, name="dispatcher", daemon=True)
         self._thread.start()
 
     def send(self, request: Request) -> None:
-        self._dispatcher.send(request)
+        self._loop.send(0, request)
 
     def close(self) -> None:
-        self._dispatcher.stop()
+        self._loop.stop()
         self._thread.join()
 
     def _dispatch(self) -> None:
         try:
-            self._dispatcher.run()
+            self._loop.run()
         except Exception as error:  # the coordinator would wait for ever
             self._deliver(Fatal(f"lost this machine's worker: {error}"))

@@ -17,6 +17,7 @@ class Start:
     target: Target
     emulate: str | None  # the architecture whose emulator is to stand in for the devices
     folder: Path  # the coordinator's scratch folder, which holds each workload's data under its key
+    most_devices: int | None = None  # of each model
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,15 @@ class Submit:
     ticket: int  # which its `Done` or `Lost` will bear
     device_type: str  # DeviceType.key
     job: Job
+
+
+@dataclass(frozen=True)
+class Seek:
+    """Have the cluster's autoscaler start a node, unless there is one. `Done` follows once it has reported."""
+
+    ticket: int
+    is_gpu: bool  # whether it needs a GPU, or only cores
+    accelerator: str | None = None  # the type of that GPU
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,7 @@ class Pool:
     device_type: DeviceType
     devices: int
     build_slots: int
+    builders: int = 1  # the nodes that have those
 
     @property
     def width(self) -> int:
@@ -70,6 +81,11 @@ class ClusterState:
     nodes: int
     problems: tuple[str, ...]
     held: Mapping[DeviceId, str] = field(default_factory=dict)  # the devices that it has, each with its type's key
+    # Of each pool, the part that the run holds or could reserve now, within its cap.
+    within_reach: Mapping[str, Pool] = field(default_factory=dict)
+    awaited: frozenset[str] = frozenset()  # the types whose jobs wait, because other jobs hold all that they need
+    can_grow: bool = False  # whether an autoscaler may add nodes
+    accelerators: tuple[str, ...] = ()  # the types of GPU that the cluster has names for
 
 
 @dataclass(frozen=True)
@@ -104,5 +120,5 @@ class Fatal:
     text: str
 
 
-Request = Submit | Cancel | Forget | Release
+Request = Submit | Seek | Cancel | Forget | Release
 Event = ClusterState | Done | Lost | Notice | Fatal

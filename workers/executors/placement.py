@@ -9,15 +9,22 @@ from farm.workers.executors.messages import Pool
 from farm.workers.target import Target
 
 
-def declared_share(report: NodeReport, cores: int, gpus: int) -> NodeReport:
-    """A cluster's node gives what it has declared to Ray: a head with `--num-cpus 0` gives no core."""
-    devices: list[Device] = []
-    problems = list(report.problems)
-    for resource, most in (("GPU", gpus), ("CPU", cores)):
-        its = [device for device in report.devices if device.is_gpu == (resource == "GPU")]
-        devices += its[:most]
-        problems += [f"it declares no {resource} to Ray"] * bool(its and not most)
-    return dataclasses.replace(report, cores=min(cores, report.cores), devices=tuple(devices), problems=tuple(problems))
+def declared_share(report: NodeReport, cores: int, gpu_ids: Sequence[str]) -> NodeReport:
+    """A cluster's node gives what it has declared to Ray: a head with `--num-cpus 0` gives no core.
+
+    `gpu_ids` has Ray's id for each GPU that it hands out there, in the driver's order.
+    """
+    gpus = [device for device in report.devices if device.is_gpu]
+    others = [dataclasses.replace(each, cores=min(each.cores, cores)) for each in report.devices if not each.is_gpu]
+    ids = {device.uid: gpu_ids[device.index] for device in gpus if device.index < len(gpu_ids)}
+    lacking = [name for name, its, most in (("GPU", gpus, gpu_ids), ("CPU", others, cores)) if its and not most]
+    return dataclasses.replace(
+        report,
+        cores=min(cores, report.cores),
+        devices=(*(device for device in gpus if device.uid in ids), *others[:cores]),
+        problems=(*report.problems, *(f"it declares no {name} to Ray" for name in lacking)),
+        gpu_ids=ids,
+    )
 
 
 class Placement:
@@ -34,13 +41,10 @@ class Placement:
             key=lambda device_type: device_type.device.cores
         )  # the last of each model, with most cores, stands for it
         counts = Counter(device_type.key for device_type in device_types)
-        pools = [
-            Pool(
-                device_type, counts[key], sum(report.cores for report in reports if self.can_build(report, device_type))
-            )
-            for key, device_type in {device_type.key: device_type for device_type in device_types}.items()
-        ]
-        self.pools = {pool.device_type.key: pool for pool in pools if pool.build_slots}
+        self.pools: dict[str, Pool] = {}
+        for key, device_type in {device_type.key: device_type for device_type in device_types}.items():
+            if cores := [report.cores for report in reports if report.cores and self.can_build(report, device_type)]:
+                self.pools[key] = Pool(device_type, counts[key], sum(cores), len(cores))
 
     def device_types(self, report: NodeReport) -> Iterator[tuple[Device, DeviceType]]:
         """Each of a node's devices that can be built for, with its model."""

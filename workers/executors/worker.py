@@ -1,10 +1,11 @@
-"""A worker as the dispatcher sees it: how it is called, and what it has free."""
+"""A worker as the dispatcher sees it: how it is called, and the places on its node where a job can run."""
 
 import time
 from concurrent.futures import Future
 from typing import Any, Protocol
 
 from farm.records.device import Device, DeviceId, NodeReport
+from farm.workers.executors.holding import Holding, Use
 
 _REST_S = 5.0
 
@@ -31,25 +32,65 @@ class Worker(Protocol):
     def kill(self) -> None: ...
 
 
+def reason_for(error: BaseException) -> str:
+    """The last line, which is the cause without a remote traceback."""
+    if isinstance(error, WorkerDiedError):
+        return "its worker died"
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1][:500]
+
+
 class WorkerState:
-    """A place for a job is one of the worker's devices or, as None, its cores."""
+    """One node, for one target. Its report outlasts its worker, which runs only while the node is of use."""
 
-    def __init__(self, node_id: str, worker: Worker) -> None:
-        self.node_id, self.worker = node_id, worker
+    def __init__(self, node_id: str, holding: Holding) -> None:
+        self.node_id, self.holding = node_id, holding
+        self.name = ""
         self.report: NodeReport | None = None
-        self.free_slots = 0
-        self.free_devices: list[Device] = []
-        self.unanswered_pings = 0
+        self.worker: Worker | None = None
+        self.is_ready = False  # whether the present worker has reported
+        self.used_at = 0.0
+        self.unanswered_pings = self.failed_starts = 0
+        self.next_start = 0.0
+        self.problem: str | None = None  # why its worker does not start
         self.told_waits: set[str] = set()
-        self._rests_until: dict[str | None, float] = {}
+        self._places: dict[tuple[str, int] | None, Place] = {}
 
-    def id_of(self, device: Device) -> DeviceId:
+    def place(self, device: Device | None) -> "Place":
+        """One of its devices or, for None, the cores that it builds on."""
         assert self.report is not None
-        return DeviceId(self.node_id, self.report.name, device.index, device.uid)
+        place = self._places.setdefault((device.uid, device.index) if device else None, Place(self))
+        place.device, place.slots = device, 1 if device else self.report.cores
+        place.gpu = self.report.gpu_ids.get(device.uid, device.uid) if device and device.is_gpu else None
+        place.id = DeviceId(self.node_id, self.report.name, device.index, device.uid) if device else None
+        return place
 
-    def is_resting(self, device: Device | None) -> bool:
-        return time.monotonic() < self._rests_until.get(device.uid if device else None, 0)
 
-    def rest(self, device: Device | None) -> None:
-        """A job has failed there. For a while that place gets only the jobs that no other can take."""
-        self._rests_until[device.uid if device else None] = time.monotonic() + _REST_S
+class Place:
+    """Where jobs run: a device, or the cores that a node builds on."""
+
+    device: Device | None
+    id: DeviceId | None
+    gpu: str | None  # the cluster's id for the device, if that is a GPU
+    slots: int  # for jobs at once
+
+    def __init__(self, state: WorkerState) -> None:
+        self.state, self.busy, self._rests_until = state, 0, 0.0
+
+    @property
+    def is_timed_on_cores(self) -> bool:
+        return self.device is not None and not (self.device.is_gpu or self.device.is_simulated)
+
+    def use(self, threads: int) -> Use:
+        if self.gpu is not None:
+            return Use(gpu=self.gpu)
+        return Use(cores=threads, is_timing=True) if self.is_timed_on_cores else Use(cores=1)
+
+    def rest(self) -> None:
+        """A job has failed here. For a while this place gets only the jobs that no other can take."""
+        self._rests_until = time.monotonic() + _REST_S
+
+
+def soundest(places: list[Place]) -> list[Place]:
+    """A full disk or a full GPU fails jobs at once, so it is always free, and would use up every job's attempts."""
+    now = time.monotonic()
+    return [place for place in places if now >= place._rests_until] or places

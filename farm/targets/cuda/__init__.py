@@ -53,6 +53,7 @@ TARGET = Target(
         rank=1, runtime=Path(__file__).with_name("cuda.inc"), is_precompiled=True, takes_device_arrays=True
     ),
     objection=_objection,
+    extra="cuda",
 )
 PTX_TARGET = dataclasses.replace(
     TARGET,

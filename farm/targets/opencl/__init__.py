@@ -30,6 +30,7 @@ TARGET = Target(
     language="opencl",
     suffix="cl",
     model=ModelSupport(rank=3, runtime=Path(__file__).with_name("opencl.inc"), open_as=_open_as),
+    extra="opencl",
     preload=("pyopencl",),
     # The node has a build cache of its own.
     environment={"PYOPENCL_NO_CACHE": "1", "POCL_KERNEL_CACHE": "0", "POCL_CACHE_DIR": "{scratch}/pocl"},

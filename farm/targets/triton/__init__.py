@@ -15,6 +15,7 @@ TARGET = dataclasses.replace(
     model=None,
     takes_specs=False,
     objection=None,
+    extra="triton",
     preload=("triton",),
     environment={"TRITON_CACHE_DIR": "{scratch}/triton"},  # the node has a build cache of its own
 )

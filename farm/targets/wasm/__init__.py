@@ -13,6 +13,7 @@ TARGET = Target(
     loader_module="farm.targets.wasm.loader",
     capabilities=frozenset({"reuse_sandbox"}),
     default_limits=c.TARGET.default_limits,
+    extra="wasm",
     language="c",
     suffix="c",
     model=ModelSupport(rank=5, runtime=Path(c.__file__).with_name("cpu.inc"), is_separate_module=True),

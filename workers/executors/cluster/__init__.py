@@ -1,1 +1,1 @@
-"""The executor for a Ray cluster. The coordinator holds a `RayExecutor`; Ray's driver is a child process behind it."""
+"""The executor for a Ray cluster. The coordinator holds `RayExecutors`; Ray's driver is a child process behind it."""

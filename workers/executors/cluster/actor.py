@@ -1,5 +1,7 @@
 """The Ray actor that serves one node."""
 
+import os
+
 import ray
 
 from farm.records.errors import FarmError
@@ -18,7 +20,11 @@ class FarmWorker(Node):
         lifeline.die_with_parent()  # a busy actor would outlive its raylet
         super().__init__(target, emulate=emulate)
 
+    def visible_gpus(self) -> list[str] | None:
+        """If Ray was started with only some GPUs visible, as under Slurm, it hands them out under these names."""
+        lists = (os.environ.get(f"{runtime}_VISIBLE_DEVICES") for runtime in ("CUDA", "HIP"))
+        return next((each.split(",") for each in lists if each), None)
 
-# The actor reserves nothing from Ray: its life is a whole run, and the machine's locks already share
-# each device between farms job by job.
+
+# The actor itself reserves nothing. Its jobs run on leases, which come and go while it keeps the node's data.
 RemoteWorker = ray.remote(num_cpus=0)(FarmWorker)

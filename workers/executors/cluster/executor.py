@@ -5,6 +5,7 @@ handling that it needs without imposing them on the user's program, which may ha
 """
 
 import contextlib
+import itertools
 import json
 import os
 import threading
@@ -17,6 +18,7 @@ from farm.records.spelling import option
 from farm.workers.executors.messages import Event, Fatal, Request, Start
 from farm.workers.executors.service import Service, worker_environment
 from farm.workers.sandbox.lifeline import ROOT
+from farm.workers.scratch import Scratch
 
 _CONNECT_TIMEOUT_S = 30
 _JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
@@ -35,12 +37,12 @@ def _head_of(address: str) -> tuple[str, int] | None:
     )
 
 
-def _environment() -> dict[str, str]:
+def _environment(ships_code: bool) -> dict[str, str]:
     environment = worker_environment() | {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
     # Ray needs it even if it holds a store's URL, which each node keeps from its sandboxes.
     if _JOB_CONFIG in os.environ:
         environment[_JOB_CONFIG] = os.environ[_JOB_CONFIG]
-    if _JOB_CONFIG in environment and Path.cwd().resolve() != ROOT.resolve():
+    if _JOB_CONFIG in environment and (ships_code or Path.cwd().resolve() != ROOT.resolve()):
         # Under `ray job submit`, keep the job's folder off the workers' path unless the farm itself is in it.
         config = json.loads(environment[_JOB_CONFIG])
         config.get("runtime_env", {}).pop("working_dir", None)
@@ -48,39 +50,86 @@ def _environment() -> dict[str, str]:
     return environment
 
 
-class RayExecutor:
-    """Runs jobs on a Ray cluster, through a driver process."""
+class _Driver:
+    """Ray's driver, for as long as any of a run's executors is open."""
 
-    def __init__(self, start: Start, address: str, deliver: Callable[[Event], None]) -> None:
+    def __init__(self, address: str, ships_code: bool) -> None:
         head = _head_of(address)
-        self._address, self._deliver, self._closing = address, deliver, False
+        self._address, self._scratch = address, Scratch()
         # Ray puts the driver's working folder on every worker's module path, and a service's is empty.
-        self._driver = Service("farm.workers.executors.cluster.driver", start.folder, _environment())
-        self._driver.connection.send((start, address, head))
+        self._service = Service("farm.workers.executors.cluster.driver", self._scratch.path, _environment(ships_code))
+        self._service.connection.send((address, head, ships_code))
+        self._numbers, self._lock = itertools.count(), threading.Lock()
+        self._receivers: dict[int, Callable[[Event], None]] = {}
+        self._has_ended = False
         self._listener = threading.Thread(target=self._listen, name="ray driver", daemon=True)
-        self._listener.start()
 
-    def send(self, request: Request | None) -> None:
+    def open(self, start: Start, deliver: Callable[[Event], None]) -> int | None:
+        """The new executor's number, or None if this driver has ended."""
+        with self._lock:
+            if self._has_ended:
+                return None
+            self._receivers[number := next(self._numbers)] = deliver
+        if not number:
+            self._listener.start()
+        self.send((number, start))
+        return number
+
+    def send(self, message: tuple[int, Start | Request | None] | None) -> None:
         with contextlib.suppress(OSError):  # the listener reports the driver's death
-            self._driver.connection.send(request)
+            self._service.connection.send(message)
 
-    def close(self) -> None:
-        self._closing = True
+    def close(self, number: int) -> None:
+        with self._lock:
+            del self._receivers[number]
+            self._has_ended |= (is_last := not self._receivers)
+        if not is_last:
+            self.send((number, None))
+            return
         self.send(None)  # let it take its actors off the cluster, and leave the job marked as finished
         self._listener.join(3)
-        self._driver.kill()
+        self._service.kill()
         self._listener.join(3)
-        self._driver.connection.close()
+        self._service.connection.close()
+        self._scratch.close()
 
     def _listen(self) -> None:
-        connection, where = self._driver.connection, f"the Ray cluster at {self._address}"
+        connection, where = self._service.connection, f"the Ray cluster at {self._address}"
         try:
             if not connection.poll(_CONNECT_TIMEOUT_S):
-                self._deliver(Fatal(f"{where} did not answer within {_CONNECT_TIMEOUT_S} s{self._driver.last_words()}"))
-                return
-            while True:
-                if (event := connection.recv()) is not None:  # None says that the driver has joined
-                    self._deliver(event)
+                fatal = Fatal(f"{where} did not answer within {_CONNECT_TIMEOUT_S} s{self._service.last_words()}")
+            elif (fatal := connection.recv()) is None:  # which says that the driver has joined
+                while True:
+                    number, event = connection.recv()
+                    if deliver := self._receivers.get(number):
+                        deliver(event)
         except (EOFError, OSError):
-            if not self._closing:
-                self._deliver(Fatal(f"lost {where}{self._driver.last_words()}"))
+            fatal = Fatal(f"lost {where}{self._service.last_words()}")
+        with self._lock:
+            self._has_ended, receivers = True, list(self._receivers.values())
+        for deliver in receivers:
+            deliver(fatal)
+
+
+class _RayExecutor:
+    def __init__(self, driver: _Driver, number: int) -> None:
+        self._driver, self._number = driver, number
+
+    def send(self, request: Request) -> None:
+        self._driver.send((self._number, request))
+
+    def close(self) -> None:
+        self._driver.close(self._number)
+
+
+class RayExecutors:
+    """Call it as an `OpenExecutor`. The executors that are open at the same time share one driver."""
+
+    def __init__(self, address: str, ships_code: bool) -> None:
+        self._address, self._ships_code = address, ships_code
+        self._driver: _Driver | None = None
+
+    def __call__(self, start: Start, deliver: Callable[[Event], None]) -> _RayExecutor:
+        while self._driver is None or (number := self._driver.open(start, deliver)) is None:
+            self._driver = _Driver(self._address, self._ships_code)
+        return _RayExecutor(self._driver, number)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,39 +12,29 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from farm.records.measurement import WorkerError
 from farm.workers.executors.cluster.actor import RemoteWorker
-from farm.workers.executors.dispatch import Nodes
+from farm.workers.executors.cluster.runtime_env import failure_in
 from farm.workers.executors.messages import Start
 from farm.workers.executors.placement import declared_share
 from farm.workers.executors.worker import WorkerDiedError, WorkerStartError
 from farm.workers.version import code_key
 
 _CHUNK_BYTES = 16 << 20
-_REPORT_TIMEOUT_S = 300
+_REPORT_TIMEOUT_S, _INSTALL_S = 300, 1800
 _threads = ThreadPoolExecutor(4096)  # one for each call that is under way; they are made as needed
 
 
-def survey(start: Start) -> Nodes | None:
-    try:
-        nodes = ray.nodes()
-    except ray.exceptions.RayError:  # if the head is gone, Ray ends this process
-        return None
-    return {
-        node["NodeID"]: functools.partial(RayWorker, start, node)
-        for node in nodes
-        if node["Alive"] and (node["Resources"].get("CPU") or node["Resources"].get("GPU"))
-    }
-
-
 class RayWorker:
-    """The dispatcher's handle on one node's actor."""
+    """The dispatcher's handle on one node's actor. With `packages`, Ray installs those for it."""
 
-    def __init__(self, start: Start, node: Mapping[str, Any]) -> None:
+    def __init__(self, start: Start, node: Mapping[str, Any], packages: list[str] | None) -> None:
         self.name, self._folder = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})", start.folder
         self._cores, self._gpus = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
         self._actor: Any = RemoteWorker.options(
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
             max_concurrency=2 * self._cores + self._gpus + 4,  # the four are for pings and transfers
+            runtime_env={"pip": packages, "config": {"setup_timeout_seconds": _INSTALL_S}} if packages else None,
         ).remote(start.target, start.emulate, code_key())
+        self._is_shipped = bool(packages)
         self._has_data: set[str] = set()
         self._sending = threading.Lock()
 
@@ -55,6 +44,7 @@ class RayWorker:
     def stop(self) -> None:
         with contextlib.suppress(ray.exceptions.RayError):
             ray.get(self._actor.close.remote(), timeout=2)
+        self.kill()
 
     def kill(self) -> None:
         ray.kill(self._actor)
@@ -62,8 +52,10 @@ class RayWorker:
     def _call(self, method: str, *arguments: Any) -> Any:
         try:
             if method == "report":
-                report = ray.get(self._actor.report.remote(), timeout=_REPORT_TIMEOUT_S)
-                return declared_share(dataclasses.replace(report, name=self.name), self._cores, self._gpus)
+                calls = [self._actor.report.remote(), self._actor.visible_gpus.remote()]
+                report, visible = ray.get(calls, timeout=_REPORT_TIMEOUT_S + _INSTALL_S * self._is_shipped)
+                gpu_ids = (visible or list(map(str, range(self._gpus))))[: self._gpus]
+                return declared_share(dataclasses.replace(report, name=self.name), self._cores, gpu_ids)
             if method in ("measure", "verify"):
                 for workload in arguments[0].workloads:
                     self._send_data(workload.key)
@@ -74,7 +66,10 @@ class RayWorker:
             if not error.actor_init_failed:
                 raise WorkerDiedError from None
             cause = str(error).strip().splitlines()[-1].removeprefix("farm.records.errors.FarmError: ")
-            raise WorkerStartError(cause) from None
+            remedy = "install the same kernelfarm on every node, or give --runtime-env"
+            raise WorkerStartError(cause if self._is_shipped else f"{cause}; {remedy}") from None
+        except ray.exceptions.RuntimeEnvSetupError as error:
+            raise WorkerStartError(f"its runtime environment was not installed: {failure_in(str(error))}") from None
         except ray.exceptions.RayTaskError as error:
             raise WorkerError(str(error.cause) or type(error.cause).__name__) from None
 
