@@ -25,10 +25,14 @@ class FunctionConstraint(Expression):
         self.names = frozenset([*known, *(variables if takes_all else ())])
         self._evaluate = self._call
 
+    def result(self, values: Names) -> Any:
+        """What the function returns for the values of just its `names`."""
+        return self._function(values) if self._takes_dict else self._function(**values)
+
     def _call(self, names: Names) -> bool:
         values = {name: names[name] for name in self.names}
         try:
-            return bool(self._function(values) if self._takes_dict else self._function(**values))
+            return bool(self.result(values))
         except ZeroDivisionError:
             raise
         except Exception as error:

@@ -70,18 +70,18 @@ def at_shape(rows: Sequence[Row], shape: Shape | None) -> list[Row]:
     return [row for row in rows if (shape or {}).items() <= row["shape"].items()]
 
 
-def _nearest(database: Database, rows: Sequence[Row], shape: Shape) -> list[Row]:
+def _nearest(database: Database, rows: Sequence[Row], shape: Shape, note: Callable[[str], None]) -> list[Row]:
     from farm.results.nearest import nearest  # only here, since it loads the parser of expressions
 
     groups: dict[tuple[str, str], list[Row]] = {}
     for row in strongest(rows, lambda row: row["kernel"]):
         groups.setdefault((row["kernel"], row["device"]), []).append(row)
-    if found := [row for group in groups.values() for row in nearest(database, group, shape)]:
+    if found := [row for group in groups.values() for row in nearest(database, group, shape, note)]:
         return found
     raise NoResultError(f"the constraints forbid every measured config at {assignments(shape)}; tune that shape")
 
 
-def _answers(database: Database, rows: Sequence[Row], question: Question) -> list[Row]:
+def _answers(database: Database, rows: Sequence[Row], question: Question, note: Callable[[str], None]) -> list[Row]:
     subject, shape = question.kernel or "the store", question.shape
     if not (there := on_device(rows, question.device)):
         devices = first_few([row["device"] for row in rows])
@@ -93,7 +93,7 @@ def _answers(database: Database, rows: Sequence[Row], question: Question) -> lis
     if not (comparable := [row for row in there if shape.keys() <= row["shape"].keys()]):
         raise FarmError(f"{option('shape', assignments(shape))} names a variable that {subject} lacks; it has {tuned}")
     if question.nearest:
-        return _nearest(database, comparable, shape)
+        return _nearest(database, comparable, shape, note)
     if found := at_shape(comparable, shape):
         return strongest(found, lambda row: (row["kernel"], frozenset(row["shape"].items())))
     raise NoResultError(
@@ -120,7 +120,7 @@ def select(database: Database, question: Question, note: Callable[[str], None]) 
         for kernel in dict.fromkeys(row["kernel"] for row in earlier)
     ]
     try:
-        found = _answers(database, rows, question)
+        found = _answers(database, rows, question, note)
     except NoResultError as error:
         raise NoResultError(
             f"{'; '.join(texts)}; give that option, or tune it again" if texts else str(error)

@@ -236,6 +236,7 @@ class Kernel:
             for index, each in enumerate(spec.constraints)
             if isinstance(each, str)
         ]
+        self.traced_constraints: dict[str, list[tuple[str, str | None]]] = {}  # as its problems work them out
         self.amounts = {key: Formula(key, text) for key in ("flops", "bytes") if (text := getattr(spec, key))}
         self.threads = Formula("measure.threads", str(spec.measure.threads))
         self.arguments = Arguments(spec.args, spec.params)

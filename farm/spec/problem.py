@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from farm.records.candidate import Candidate, Config, Shape, Value, assignments
 from farm.records.device import DeviceType
+from farm.records.digest import digest
 from farm.records.errors import FarmError
 from farm.records.job import Build, BuildJob, code_digest
 from farm.records.kernel import Arg, Launch, Method
@@ -21,6 +22,7 @@ from farm.search.expression import Expression, ExpressionError
 from farm.search.function_constraint import FunctionConstraint
 from farm.search.solver import holds, interval_of
 from farm.search.space import EmptySpaceError, Space
+from farm.search.tracing import as_expression
 from farm.spec.kernel import Kernel
 from farm.spec.sizing import sizing_of
 from farm.text.formatting import size_text
@@ -171,9 +173,19 @@ class Problem:
         spec = self.kernel.spec
         record = spec.model_dump(exclude_none=True)
         record["constraints"] = [each for each in spec.constraints if isinstance(each, str)]
-        record |= {"has_function_constraints": True} if any(map(callable, spec.constraints)) else {}
+        if any(map(callable, spec.constraints)):
+            record["function_constraints"] = self._traced_constraints(device_type)
         flops, nbytes = self._amounts.get("flops"), self._amounts.get("bytes")
         return Task(spec.name, self.kernel.version, spec.target, self.shape, device_type, record, flops, nbytes)
+
+    def _traced_constraints(self, device_type: DeviceType) -> list[tuple[str, str | None]]:
+        """Each function's name, and its expression if it has one. Those serve all shapes with the same parameters."""
+        parameters, traced = self._parameters(device_type), self.kernel.traced_constraints
+        if (key := digest(parameters, list(self._variables))) not in traced:
+            fixed = {**self._variables, **self._limits(device_type)}
+            functions = (each for each in self._written_constraints(parameters) if isinstance(each, FunctionConstraint))
+            traced[key] = [(each.text, as_expression(each, parameters, fixed)) for each in functions]
+        return traced[key]
 
     def build_job(self, candidate: Candidate, device_type: DeviceType, debuggable: bool = False) -> BuildJob:
         """Raises `FarmError` if an expression of the launch or of a scalar has no fit value for this config.

@@ -24,9 +24,9 @@ from farm.records.spelling import option
 from farm.records.starting_points import ConfigTable, nearest_first
 from farm.results import answers, versions
 from farm.results.answers import Question
+from farm.results.constraints import constraint_texts, stored_constraints
 from farm.results.experience import Experience, experience
 from farm.results.result import Result, predicted_result, result_of, version_of
-from farm.search.expression import Expression
 from farm.search.predictor.candidates import proven
 from farm.search.predictor.model import Predictor
 from farm.search.space import EmptySpaceError, Space
@@ -38,7 +38,7 @@ from farm.text.options import check_name
 Note = Callable[[str], None]
 
 _RANKED, _ADAPTED = 20, 200
-_BESIDE_THE_SPACE = ("reference", "inputs", "verify", "has_function_constraints")
+_BESIDE_THE_SPACE = ("reference", "inputs", "verify", "function_constraints", "has_function_constraints")
 # The last kernel's, by the state of its trials. A program may ask about one shape after another.
 _learned: dict[object, tuple[Experience, Predictor]] = {}
 
@@ -82,6 +82,7 @@ def _space_of_spec(task: Row, subject: Subject, kind: str) -> Space | None:
 
     # The stored form has every key, even those that a spec may not leave empty.
     keys = {key: value for key, value in spec.items() if value not in ("", []) and key not in _BESIDE_THE_SPACE}
+    keys["constraints"] = constraint_texts(spec)
     try:
         kernel = load_kernel(origin["spec"] if is_at_hand else keys) if is_at_hand or is_built_in else None
     except FarmError:
@@ -97,21 +98,16 @@ def _space(task: Row, subject: Subject, kind: str, note: Note) -> Space:
     spec, limits = task["spec"], {**TARGETS[task["target"]].default_limits, **subject.limits}
     if not holds(box := spec.get("dynamic", {}), subject.shape):
         raise FarmError(f"{assignments(subject.shape)} is outside the range {box_text(box)} of {subject.kernel}")
-    texts = list(map(Expression, spec.get("constraints", ())))
-    if not subject.limits and any(name.startswith("device_") for each in texts for name in each.names):
+    fixed = {**subject.shape, **{f"device_{name}": value for name, value in limits.items()}}
+    known = stored_constraints(spec, {*fixed, *spec.get("params", ()), *task["config"]}, note)
+    if not subject.limits and any(name.startswith("device_") for each in known for name in each.names):
         note(f"note: the store does not know the limits of {subject.device}, so modest ones are assumed")
-    if spec.get("has_function_constraints"):
-        note("note: constraints that are Python functions are not stored, so the prediction may break them")
     if (space := _space_of_spec(task, subject, kind)) is not None:
         return space
     if "op" in spec and not spec.get("schedule"):
         raise NoResultError(
             f"the space of {subject.kernel} comes from its spec, which is gone or changed; tune it again"
         )
-    fixed = {**subject.shape, **{f"device_{name}": value for name, value in limits.items()}}
-    known = [each for each in texts if each.names <= {*fixed, *spec["params"]}]
-    for each in (each for each in texts if each not in known):
-        note(f"note: the constraint {each} needs a call's arguments, so the prediction may break it")
     try:
         return Space(spec["params"], known, fixed)
     except EmptySpaceError as error:

@@ -1,14 +1,21 @@
 """`farm best --predict`, and the training of what it asks."""
 
+import functools
 import json
+import math
 import sys
+import tomllib
 
 import pytest
 
 import farm
 from farm.cli import app
+from farm.spec.loading import load_kernel
+from farm.tuning.options import SearchOptions
+from farm.tuning.session import TuneOptions, tune
 from tests.support import waves
 from tests.support.project import toml
+from tests.support.simulation import InlineExecutor, SimulatedNode, write_spec
 
 
 @pytest.fixture
@@ -94,3 +101,22 @@ def test_training_is_stored_and_reported(project, farm_here, store_url, monkeypa
     farm_here("report", "--to", "r.html", "--db", store_url)
     section = (project.folder / "r.html").read_text().partition('id="prediction-table"')[2].partition("</table>")[0]
     assert (section.count("<td>waves</td>"), f">{trained['loss']:.1%}<" in section) == (2, True)
+
+
+def test_functions_among_the_constraints_hold_at_untuned_shapes(project, farm_here, capsys):
+    def tuned(*constraints):
+        keys = tomllib.loads(write_spec(project.folder, {"X": [1, 3, 8]}, shapes=[{"N": 24}, {"N": 48}]).read_text())
+        executor = functools.partial(InlineExecutor, SimulatedNode(lambda macros: 8 / macros["X"]))
+        kernel = load_kernel(keys | {"constraints": list(constraints)})
+        assert tune(kernel, SearchOptions("grid", 0), TuneOptions(db="farm.db", open_executor=executor)).error is None
+
+    def answers(size):
+        found = (farm_here("best", "trivial", "--shape", f"N={size}", how) for how in ("--predict", "--nearest"))
+        return [result["config"]["X"] for (result,) in found]
+
+    tuned(lambda X, N: N % X == 0)
+    assert [answers(size) for size in (32, 33, 35)] == [[8, 8], [3, 3], [1, 1]]
+    tuned(lambda X, N: math.log2(N) > math.log2(X))
+    for how in ("--predict", "--nearest"):
+        assert app.main(["best", "trivial", "--shape", "N=33", how]) == 0
+        assert "<lambda>(X, N) cannot be written as an expression" in capsys.readouterr().err
