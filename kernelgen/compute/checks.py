@@ -60,6 +60,8 @@ def check_formula(value: Value, axes: Sequence[Var], of: str) -> None:
     if stray := sorted(given_name(var.name) for var in value.node.variables - {*axes, *sizes_in(value.node)}):
         raise DefinitionError(f"{of} uses the axis {stray[0]!r} outside kg.sum, kg.max or kg.min over it")
     for element, read, path in _reads(value.node, value.reads, TRUE, set()):
+        if read.place is None:
+            continue
         path = all_of([path, in_range(element.variables | path.variables)])
         facts = NO_FACTS.assuming(path)
         if path is negation(TRUE) or within(element.buffer, element.indices, facts) is TRUE:

@@ -31,7 +31,7 @@ class Read:
     """A formula's read of a tensor, with the file and line where the user wrote the read."""
 
     tensor: TensorDefinition
-    place: tuple[str, int]
+    place: tuple[str, int] | None  # None if its indices need no proof
 
 
 def given_name(unique: str) -> str:

@@ -18,6 +18,7 @@ from kernelgen.errors import DefinitionError
 from kernelgen.expr import simplify
 from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, INTEGERS, is_integer
 from kernelgen.expr.facts import NO_FACTS
+from kernelgen.expr.lengths import axis_for
 from kernelgen.expr.nodes import (
     ZERO,
     Buffer,
@@ -57,6 +58,14 @@ class Tensor(TensorDefinition):
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __matmul__ = __neg__ = _unindexed
 
     def __getitem__(self, given: Any) -> Value:
+        caller = sys._getframe(1)
+        return self._element(self._indices(given), (caller.f_code.co_filename, caller.f_lineno))
+
+    def unchecked(self, given: Any) -> Value:
+        """An element whose indices are known to be in range, where run-time sizes keep the compiler from proving it."""
+        return self._element(self._indices(given), None)
+
+    def _indices(self, given: Any) -> list[Value]:
         given = given if isinstance(given, tuple) else (given,)
         if len(given) != len(self.shape):
             raise DefinitionError(f"wrong rank: {self} has the shape {self.shape}, but is given {len(given)} indices")
@@ -65,11 +74,9 @@ class Tensor(TensorDefinition):
         indices = [alike("index", index)[0] for index in given]
         if wrong := [index.dtype for index in indices if not is_integer(index.dtype)]:
             raise DefinitionError(f"mismatched dtypes: an index of {self} is {wrong[0]}; use // or kg.cast")
-        caller = sys._getframe(1)
-        place = (caller.f_code.co_filename, caller.f_lineno)
-        return self._element([as_type(index, INDEX) for index in indices], place)
+        return [as_type(index, INDEX) for index in indices]
 
-    def _element(self, indices: Sequence[Value], place: tuple[str, int]) -> Value:
+    def _element(self, indices: Sequence[Value], place: tuple[str, int] | None) -> Value:
         element = load(self.buffer, (index.node for index in indices))
         if self.dtype == BOOL:
             node = simplify.make("ne", element, const(0, element.dtype))
@@ -111,7 +118,8 @@ def _checked_axes(shape: Any, of: str) -> list[Var]:
     except TypeError:
         raise DefinitionError(f"the shape of {of} must be whole numbers, not {shape!r:.60}; divide with //") from None
     ranges = list(map(NO_FACTS.bounds, lengths))
-    if not lengths or min(low for low, _ in ranges) < 1:
+    # A run-time length may be 0, as that of a cache is at first.
+    if not lengths or any(low < 0 or high < 1 for low, high in ranges):
         hint = "every size must be at least 1" if lengths else "for one number, write (1,)"
         raise DefinitionError(f"{of} has the empty shape {tuple(low for low, _ in ranges)}; {hint}")
     sizes = tuple(high for _, high in ranges)
@@ -119,7 +127,7 @@ def _checked_axes(shape: Any, of: str) -> list[Var]:
         raise DefinitionError(
             f"{of} has the shape {sizes}; the limits are {MAX_RANK} dimensions and 2**31 - 1 elements"
         )
-    return [axis_of("", most, length) for most, length in zip(sizes, lengths, strict=True)]
+    return [axis_for("", length) for length in lengths]
 
 
 def renamed(axis: Var, name: str) -> Var:

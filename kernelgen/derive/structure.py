@@ -8,7 +8,20 @@ from kernelgen.compute.operator import Formula
 from kernelgen.expr.division import floordiv, mod, recombined
 from kernelgen.expr.dtypes import BOOL, INDEX, size_of
 from kernelgen.expr.facts import NO_FACTS
-from kernelgen.expr.nodes import ZERO, Expr, Load, Op, Var, is_multiple, length_of, loads_in, stride_of, walk, weighted
+from kernelgen.expr.nodes import (
+    ZERO,
+    Bounded,
+    Expr,
+    Load,
+    Op,
+    Var,
+    is_multiple,
+    length_of,
+    loads_in,
+    stride_of,
+    walk,
+    weighted,
+)
 from kernelgen.expr.simplify import substitute
 from kernelgen.schedule.state import State
 from kernelgen.schedule.storage import operands
@@ -96,9 +109,15 @@ def is_in_panels(part: Expr, formula: Formula, columns: Sequence[Var], lanes: in
     return stride_along(inner, [lane]) == 1 and stride_along(inner, depth) in range(lanes, 4 * lanes + 1, lanes)
 
 
+def _are_fusable(axes: Sequence[Var]) -> bool:
+    """A fused loop would run through all of an inner axis's largest extent, whatever its run-time length."""
+    return not any(isinstance(axis, Bounded) for axis in axes[1:])
+
+
 def dense_tail(expr: Expr, axes: Sequence[Var]) -> list[Var]:
     """The most of the last axes that can be fused into one dense run, but at least the last."""
-    return next((list(axes[at:]) for at in range(len(axes)) if is_dense_along(expr, axes[at:])), list(axes[-1:]))
+    tails = (list(axes[at:]) for at in range(len(axes)) if _are_fusable(axes[at:]))
+    return next((tail for tail in tails if is_dense_along(expr, tail)), list(axes[-1:]))
 
 
 def is_aligned(reader: Formula, producer: Formula) -> bool:
@@ -151,7 +170,7 @@ def tiling_of(formula: Formula) -> Tiling:
 
     def run_ending_at(last: int) -> list[Var]:
         first = last
-        while first and users(axes[first - 1]) == users(axes[last]):
+        while first and users(axes[first - 1]) == users(axes[last]) and _are_fusable(axes[first - 1 : last + 1]):
             first -= 1
         return axes[first : last + 1]
 

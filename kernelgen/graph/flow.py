@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from kernelgen.compute.definition import given_name
 from kernelgen.compute.evaluator import Array
@@ -13,12 +14,16 @@ from kernelgen.compute.external import External, Returned
 from kernelgen.compute.operator import Formula
 from kernelgen.compute.tensor import Tensor, placeholder
 from kernelgen.compute.tracing import trace
+from kernelgen.compute.value import Value
 from kernelgen.errors import DefinitionError
+from kernelgen.expr.conditions import equal
 from kernelgen.expr.division import recombined
-from kernelgen.expr.dtypes import BOOL
+from kernelgen.expr.dtypes import BOOL, INDEX
 from kernelgen.expr.facts import NO_FACTS
-from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, load, weighted
-from kernelgen.expr.simplify import replace_loads
+from kernelgen.expr.lengths import axis_for
+from kernelgen.expr.nodes import ZERO, Bounded, Buffer, Expr, Load, Op, Var, buffer_over, const, load, weighted
+from kernelgen.expr.simplify import cast, replace_loads, select, substitute
+from kernelgen.graph.dims import node_of, stored_shape
 from kernelgen.graph.nodes import Graph, ModelError, Node, Type
 
 Define = Callable[[Node, Graph, Sequence[Tensor | None]], Sequence[Tensor | None]]
@@ -44,8 +49,18 @@ class Fault:
     messages: tuple[str, ...]
 
 
-def axes_of(shape: Sequence[int]) -> tuple[Var, ...]:
-    return tuple(Var(f"i{at}", size) for at, size in enumerate(shape))
+def axes_of(buffer: Buffer) -> tuple[Var, ...]:
+    """With the buffer's run-time lengths, if it has any."""
+    return tuple(axis_for(f"i{at}", length) for at, length in enumerate(buffer.actual_shape))
+
+
+def size_at(sizes: Array, at: Sequence[Any]) -> Value:
+    """An element of one of a graph's `symbolic` tensors."""
+    place = weighted((node_of(index), math.prod(sizes.shape[axis + 1 :])) for axis, index in enumerate(at))
+    *others, element = map(node_of, sizes.flat)
+    for number, other in enumerate(others):
+        element = select(equal(place, number), other, element)
+    return Value(element, INDEX)
 
 
 def element(buffer: Buffer, axes: Iterable[Var]) -> Load:
@@ -53,6 +68,7 @@ def element(buffer: Buffer, axes: Iterable[Var]) -> Load:
 
 
 def offset_of(read: Load) -> Expr:
+    """At the largest sizes."""
     shape = read.buffer.shape
     return recombined(weighted((at, math.prod(shape[axis + 1 :])) for axis, at in enumerate(read.indices)), NO_FACTS)
 
@@ -82,6 +98,7 @@ class Flow:
         self.screened: dict[Buffer, float] = {}  # the data of Winograd's method, and the largest size that it takes
         self.tiled: list[Buffer] = []  # the results of that method
         self.fault: Fault | None = None
+        self.usual: dict[Var, int] = {}  # the run-time sizes at which costs are estimated
         self._values = {name: self._tensor("x", graph.types[name]) for name in graph.inputs}
         self.inputs = list(self._values.values())
         for at, node in enumerate(graph.nodes):
@@ -98,10 +115,11 @@ class Flow:
         twin.origins = {buffer: list(nodes) for buffer, nodes in self.origins.items()}
         return twin
 
-    def buffer(self, stage: str, dtype: str, shape: Iterable[int]) -> Buffer:
-        return Buffer(f"{stage}#{next(self._serial)}", dtype, tuple(shape))
+    def buffer(self, stage: str, dtype: str, shape: Iterable[int | Expr]) -> Buffer:
+        """For symbolic sizes, pass lengths and not extents: `map(length_of, axes)`, or a buffer's `actual_shape`."""
+        return buffer_over(f"{stage}#{next(self._serial)}", dtype, [axis_for("", node_of(size)) for size in shape])
 
-    def like(self, buffer: Buffer, shape: Iterable[int]) -> Buffer:
+    def like(self, buffer: Buffer, shape: Iterable[int | Expr]) -> Buffer:
         """A new one in its place."""
         new = self.buffer(given_name(buffer.name), buffer.dtype, shape)
         if buffer in self.origins:
@@ -116,6 +134,12 @@ class Flow:
         if usual:
             self.ranges[buffer] = usual
         return buffer
+
+    def usual_size(self, length: Expr) -> int:
+        return NO_FACTS.bounds(substitute(length, {size: const(at) for size, at in self.usual.items()})).high
+
+    def usual_volume(self, axes: Iterable[Var]) -> int:
+        return math.prod(self.usual_size(axis.length) if isinstance(axis, Bounded) else axis.extent for axis in axes)
 
     @property
     def pinned(self) -> set[Buffer]:
@@ -141,7 +165,7 @@ class Flow:
         self.constants = {buffer: values for buffer, values in self.constants.items() if buffer in needed}
 
     def _tensor(self, stage: str, kind: Type) -> Buffer:
-        buffer = self.buffer(stage, "uint8" if kind.dtype == BOOL else kind.dtype, kind.shape or (1,))
+        buffer = self.buffer(stage, "uint8" if kind.dtype == BOOL else kind.dtype, stored_shape(kind.shape))
         if kind.dtype == BOOL:
             self.ranges[buffer] = (0, 1)
         return buffer
@@ -150,6 +174,11 @@ class Flow:
         """The buffer of one of the graph's tensors, until a pass has run."""
         if name not in self._values:
             buffer = self._values[name] = self._tensor("w", self.graph.types[name])
+            if (sizes := self.graph.symbolic.get(name)) is not None:
+                at = element(buffer, axes := axes_of(buffer)).indices[: sizes.ndim]
+                self.formulas.append(Formula(buffer, axes, cast(size_at(sizes, at).node, buffer.dtype)))
+                self.origins[buffer] = []
+                return buffer
             values = self.graph.constants[name].reshape(buffer.shape)
             self.constants[buffer] = values.view("uint8") if values.dtype == bool else values
         return self._values[name]
@@ -157,14 +186,14 @@ class Flow:
     def _output(self, name: str) -> Buffer:
         source, output = self.value(name), self._tensor("y", self.graph.types[name])
         if output.size:
-            self.formulas.append(Formula(output, axes := axes_of(output.shape), element(source, axes)))
+            self.formulas.append(Formula(output, axes := axes_of(output), element(source, axes)))
             self.origins[output] = []
         return output
 
     def _add(self, at: int, node: Node, define: Define) -> None:
         types = self.graph.types
         given = {
-            name: placeholder(types[name].shape or (1,), types[name].dtype, name="x")
+            name: placeholder(stored_shape(types[name].shape), types[name].dtype, name="x")
             for name in node.inputs
             if name and 0 not in types[name].shape
         }
@@ -182,7 +211,7 @@ class Flow:
 
             def ours(buffer: Buffer) -> Buffer:
                 if buffer not in names and buffer not in inner:
-                    inner[buffer] = self.buffer(buffer.name, buffer.dtype, buffer.shape)
+                    inner[buffer] = self.buffer(buffer.name, buffer.dtype, buffer.actual_shape)
                 return inner.get(buffer) or self.value(names[buffer])
 
             for formula in operator.formulas:

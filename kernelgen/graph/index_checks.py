@@ -5,9 +5,12 @@ needs no wait to check, and work that a CUDA graph replays is checked too.
 """
 
 from kernelgen.compute.operator import Formula
+from kernelgen.compute.tensor import renamed
 from kernelgen.expr.conditions import all_of, equal
+from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.nodes import Buffer, Expr, Var, const, load
 from kernelgen.expr.simplify import cast, make, select
+from kernelgen.graph.dims import node_of
 from kernelgen.graph.flow import Fault, Flow, axes_of, element
 from kernelgen.graph.nodes import Node
 
@@ -19,9 +22,9 @@ def _message(node: Node, sizes: tuple[int, ...]) -> str:
 
 
 def _is_inside(indices: Buffer, axes: tuple[Var, ...], sizes: tuple[int, ...]) -> Expr:
-    index, size = cast(element(indices, axes), "int64"), cast(const(sizes[-1]), "int64")
+    index, size = cast(element(indices, axes), "int64"), cast(node_of(sizes[-1]), "int64")
     for column, its in enumerate(sizes[:-1]):
-        size = select(equal(axes[-1], column), const(its, "int64"), size)
+        size = select(equal(axes[-1], column), cast(node_of(its), "int64"), size)
     return all_of([make("lt", index, size), make("le", make("neg", size), index)])
 
 
@@ -40,9 +43,9 @@ def add_index_checks(flow: Flow) -> None:
     messages: list[str] = []
     for at, node in reversed(checked):  # the greatest number wins, and the first node is the cause
         indices, sizes = flow.value(node.inputs[1]), graph.indexed[node.outputs[0]]
-        flow.ranges[indices] = (0, min(sizes) - 1)
+        flow.ranges[indices] = (0, max(1, min(NO_FACTS.bounds(node_of(size)).low for size in sizes)) - 1)
         messages.append(_message(node, sizes))
-        axes = tuple(Var(f"k{axis.name}", axis.extent) for axis in axes_of(indices.shape))
+        axes = tuple(renamed(axis, f"k{axis.name}") for axis in axes_of(indices))
         number = select(_is_inside(indices, axes, sizes), const(0, "int32"), const(len(messages), "int32"))
         own = add(number, [at], tuple(axis for axis in axes if axis.extent > 1))
         found = add(make("max", load(found, [0]), load(own, [0])), [at])

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from kernelgen.compute.operator import Formula
 from kernelgen.derive.structure import is_aligned
-from kernelgen.expr.nodes import Buffer, Expr, Load, Op, walk
+from kernelgen.expr.lengths import Polynomial, expanded, product
+from kernelgen.expr.nodes import Buffer, Expr, Load, Op, walk, weighted
 from kernelgen.expr.simplify import substitute
 from kernelgen.graph.flow import Flow, element, offset_of, with_loads
 
@@ -73,12 +74,22 @@ def merge_elementwise(flow: Flow) -> None:
     _inline(flow, True, suits)
 
 
+def _placement(read: Load) -> tuple[Polynomial, Polynomial]:
+    """Its offset and its buffer's size, at any run-time sizes."""
+    shape = read.buffer.actual_shape
+    offset = weighted((product(at, *shape[axis + 1 :]), 1) for axis, at in enumerate(read.indices))
+    return expanded(offset), expanded(product(*shape))
+
+
 def reshaped_from(formula: Formula) -> Buffer | None:
     """What it copies, if it leaves every element in its place."""
     read = formula.body
-    if not isinstance(read, Load) or formula.reducer or read.buffer.size != formula.buffer.size:
+    if not isinstance(read, Load) or formula.reducer:
         return None
-    return read.buffer if offset_of(read) is offset_of(element(formula.buffer, formula.axes)) else None
+    written = element(formula.buffer, formula.axes)
+    if read.buffer.lengths or written.buffer.lengths:
+        return read.buffer if _placement(read) == _placement(written) else None
+    return read.buffer if read.buffer.size == written.buffer.size and offset_of(read) is offset_of(written) else None
 
 
 def share_memory(flow: Flow) -> None:

@@ -15,7 +15,7 @@ from kernelgen.compute.evaluator import Array
 from kernelgen.compute.operator import Formula
 from kernelgen.derive.structure import moving, volume
 from kernelgen.expr.conditions import below
-from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, const, load
+from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, const, length_of, load
 from kernelgen.expr.simplify import cast, make, select
 from kernelgen.graph.flow import Flow, axes_of, element
 from kernelgen.graph.layouts import along, weights_of
@@ -139,7 +139,7 @@ class _Quantizer:
 
     def _add(self, stage: str, axes: tuple[Var, ...], body: Expr, origin: Formula, *reduction: Any) -> Buffer:
         axes = axes or (Var("i", 1),)
-        buffer = self._flow.buffer(stage, body.dtype, (axis.extent for axis in axes))
+        buffer = self._flow.buffer(stage, body.dtype, map(length_of, axes))
         self._flow.origins[buffer] = self._flow.origins[origin.buffer][:1] * (stage != "levels")
         self.formulas.append(Formula(buffer, axes, body, *reduction))
         return buffer
@@ -148,7 +148,7 @@ class _Quantizer:
         """With the channels last."""
         if (source, at, grid) in self._levels:
             return self._levels[source, at, grid]
-        flow, axes, count = self._flow, list(axes_of(source.shape)), source.shape[at]
+        flow, axes, count = self._flow, list(axes_of(source)), source.shape[at]
         axes[at] = channel = Var("c", count + -count % self._group)
         factors = flow.constant((1 / grid.step / np.array(grid.stretches)).astype(np.float32), (20, 60))
         scaled = make("mul", element(source, axes), element(factors, [channel]))
@@ -163,7 +163,7 @@ class _Quantizer:
         is_lowest = make("eq", cast(_at(least, places), "int32"), const(-self._shift, "int32"))
         marks = self._add("marks", places, select(is_lowest, _NAN, _NONE), origin)
         if self._in_words:
-            words = flow.buffer("x", "int32", (*levels.shape[:-1], channel.extent // 4))
+            words = flow.buffer("x", "int32", (*levels.actual_shape[:-1], channel.extent // 4))
             flow.views[words], flow.ranges[words], levels = levels, _ANY_WORD, words
         self._marks[levels] = marks
         return self._levels.setdefault((source, at, grid), levels)
@@ -208,7 +208,7 @@ class _Quantizer:
             body = make("dot4", data, element(words, axes))
         else:
             body = make("mul", cast(data, "int32"), cast(element(flow.constant(levels, (-127, 127)), axes), "int32"))
-        total = flow.buffer("total", "int32", formula.buffer.shape)
+        total = flow.buffer("total", "int32", formula.buffer.actual_shape)
         flow.origins[total] = list(flow.origins[formula.buffer])
         spoilt = self._spoilt(formula, site, grid, window)
         self.formulas.append(Formula(total, formula.axes, body, "add", (*window, channel)))

@@ -10,7 +10,7 @@ from kernelgen.compute.operator import Formula
 from kernelgen.derive.structure import moving
 from kernelgen.expr.division import floordiv, mod
 from kernelgen.expr.dtypes import size_of
-from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, load, loads_in
+from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, length_of, load, loads_in
 from kernelgen.expr.simplify import replaced
 from kernelgen.graph.flow import Flow, axes_of, element, with_loads
 from kernelgen.machine import Cpu, Machine
@@ -61,7 +61,7 @@ class _Turner:
             last = self._followed(formula)
         if last and formula.buffer not in self._pinned:
             axes = (*(axis for axis in formula.axes if axis not in last), *last)
-            buffer = self._flow.like(formula.buffer, (axis.extent for axis in axes))
+            buffer = self._flow.like(formula.buffer, map(length_of, axes))
             self._turned[formula.buffer] = buffer, [formula.axes.index(axis) for axis in axes]
             self._leaders.add(buffer)
             formula = self._matched(dataclasses.replace(formula, buffer=buffer, axes=axes), last[-1])
@@ -101,10 +101,10 @@ class _Turner:
         return with_loads(formula, change)
 
     def _copy(self, source: Buffer, order: list[int], reader: Formula) -> Buffer:
-        flow, axes = self._flow, axes_of(source.shape)
+        flow, axes = self._flow, axes_of(source)
         if source in flow.constants:
             return flow.constant(flow.constants[source].transpose(order), flow.ranges.get(source))
-        copy = flow.buffer("turned", source.dtype, (source.shape[at] for at in order))
+        copy = flow.buffer("turned", source.dtype, (source.actual_shape[at] for at in order))
         flow.origins[copy] = flow.origins[reader.buffer][:1]
         self.formulas.append(Formula(copy, tuple(axes[at] for at in order), element(source, axes)))
         return copy

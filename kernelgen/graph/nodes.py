@@ -1,4 +1,4 @@
-"""A model as a plain value, with every shape known."""
+"""A model as a plain value, with every shape known, as numbers or in terms of its symbolic dimensions."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy.typing as npt
 
 from kernelgen.errors import CompilerError
+from kernelgen.expr.nodes import Expr
 
 
 class ModelError(CompilerError):
@@ -16,7 +17,7 @@ class ModelError(CompilerError):
 class Type(NamedTuple):
     """A tensor's shape and dtype."""
 
-    shape: tuple[int, ...]  # it may have no dimensions, or one of size 0
+    shape: tuple[int, ...]  # it may have no dimensions, or one of size 0. A size may be a `dims.Dim`
     dtype: str
 
 
@@ -48,3 +49,6 @@ class Graph:
     # By the output of each node whose second input is indices from data: the sizes of the axes that they index.
     # If there are several, the indices have one for each along their last axis.
     indexed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    # The small tensors of whole numbers that follow from symbolic dimensions alone, as arrays of numbers and `Dim`s.
+    symbolic: Mapping[str, npt.NDArray[Any]] = field(default_factory=dict)
+    conditions: tuple[Expr, ...] = ()  # that the symbolic dimensions meet

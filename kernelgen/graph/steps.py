@@ -6,15 +6,17 @@ from collections.abc import Mapping, Sequence
 from kernelgen.compute.definition import given_name
 from kernelgen.compute.external import External
 from kernelgen.compute.operator import Argument, Formula, Operator, unused
-from kernelgen.derive.structure import cost, volume
-from kernelgen.expr.nodes import Buffer, Load, Op, loads_in
+from kernelgen.derive.structure import cost
+from kernelgen.expr.nodes import Buffer, Expr, Load, Op, Var, loads_in
 from kernelgen.graph import inlining, int8, layouts
 from kernelgen.graph.batch_norm import fold_batch_norms
 from kernelgen.graph.constants import hoist_constants
 from kernelgen.graph.flow import Define, Flow, with_loads
 from kernelgen.graph.fusion import fused_groups, unfused_groups
 from kernelgen.graph.index_checks import add_index_checks
+from kernelgen.graph.merged_axes import with_merged_axes
 from kernelgen.graph.nodes import Graph, Node
+from kernelgen.graph.size_arguments import with_size_arguments
 from kernelgen.graph.winograd import filter_minimally
 from kernelgen.machine import Cpu, Machine
 
@@ -28,11 +30,13 @@ class Step:
     outputs: tuple[Buffer, ...]
     nodes: tuple[Node, ...]
     flops: int  # a product and its addition count as two, and any other operation as one
+    sizes: tuple[Expr, ...] = ()  # the values of the operator's run-time sizes, from the model's symbolic dimensions
 
 
-def prepared(graph: Graph, define: Define, level: int) -> Flow:
-    """After the passes that are alike for all machines."""
+def prepared(graph: Graph, define: Define, level: int, usual: Mapping[Var, int] | None = None) -> Flow:
+    """After the passes that are alike for all machines. `usual` has the run-time sizes to optimize for."""
     flow = Flow(fold_batch_norms(graph) if level else graph, define)
+    flow.usual.update(usual or {})
     add_index_checks(flow)
     if level:
         inlining.inline_movements(flow)
@@ -65,8 +69,8 @@ def steps_of(
     return _in_order(flow, [*steps, *calls])
 
 
-def _flops(formula: Formula) -> int:
-    points = volume((*formula.axes, *formula.reduce_axes))
+def _flops(formula: Formula, flow: Flow) -> int:
+    points = flow.usual_volume((*formula.axes, *formula.reduce_axes))
     if formula.reducer and isinstance(formula.body, Op) and formula.body.name in ("mul", "dot4"):
         return points * (8 if formula.body.name == "dot4" else 2)
     return points * (cost(formula.body, each=1) + bool(formula.reducer))
@@ -92,9 +96,8 @@ def _step(flow: Flow, group: Sequence[Formula], readers: Mapping[Buffer, set[Buf
     arguments = [Argument(names[each], each.dtype, False, flow.ranges.get(each)) for each in inputs]
     arguments += [Argument(names[each], each.dtype, True) for each in outputs]
     nodes = tuple(flow.graph.nodes[at] for at in sorted({at for buffer in own for at in flow.origins[buffer]}))
-    return Step(
-        Operator(tuple(arguments), tuple(formulas)), tuple(inputs), tuple(outputs), nodes, sum(map(_flops, group))
-    )
+    operator, sizes = with_size_arguments(with_merged_axes(Operator(tuple(arguments), tuple(formulas))))
+    return Step(operator, tuple(inputs), tuple(outputs), nodes, sum(_flops(each, flow) for each in group), sizes)
 
 
 def base_of(flow: Flow, buffer: Buffer) -> Buffer:

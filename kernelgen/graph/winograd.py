@@ -15,10 +15,11 @@ import numpy as np
 
 from kernelgen.compute.evaluator import Array
 from kernelgen.compute.operator import Formula
-from kernelgen.derive.structure import moving, volume
+from kernelgen.derive.structure import moving
 from kernelgen.expr.conditions import all_of, below
 from kernelgen.expr.division import floordiv, mod
-from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Var, const, load
+from kernelgen.expr.lengths import axis_for
+from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Var, const, length_of, load
 from kernelgen.expr.simplify import make, select, substitute
 from kernelgen.graph.flow import Flow, element, is_padding
 from kernelgen.graph.layouts import along, weights_of
@@ -55,13 +56,14 @@ def _convolution(flow: Flow, formula: Formula) -> _Convolution | None:
     return _Convolution(data[0].buffer, values, others, h, w, f) if np.isfinite(values).all() else None
 
 
-def _tile_size(conv: _Convolution, lanes: int) -> int:
+def _tile_size(flow: Flow, conv: _Convolution, lanes: int) -> int:
     """1 where the direct way is as good."""
     taps, _, channels, filters = conv.weights.shape
     inward, outward = -(-channels // lanes), -(-filters // lanes)
+    others, height, width = map(flow.usual_volume, (conv.others, [conv.h], [conv.w]))
 
     def cost(tile: int) -> float:
-        span, tiles = tile + taps - 1, volume(conv.others) * -(-conv.h.extent // tile) * -(-conv.w.extent // tile)
+        span, tiles = tile + taps - 1, others * -(-height // tile) * -(-width // tile)
         products = span**2 * channels * outward * max(tiles, 4 * lanes / _BYTES_PER_PRODUCT)
         transforms = tiles * span * (span + tile) * (span * inward + tile * outward) * (tile > 1)
         waiting = 1 + (4 * tiles * span**2 * (channels + filters) > _CACHED_BYTES) * lanes / 8
@@ -80,10 +82,11 @@ class _Rewriter:
     def __init__(self, flow: Flow, formula: Formula, conv: _Convolution, tile: int) -> None:
         self._flow, self._formula, self._conv, self._tile = flow, formula, conv, tile
         self._span = tile + len(conv.weights) - 1
+        self._counts = [floordiv(length_of(axis) + tile - 1, tile) for axis in (conv.h, conv.w)]  # of tiles
         self.formulas: list[Formula] = []
 
     def _add(self, stage: str, axes: Sequence[Var], body: Expr, depth: Var | None = None) -> Buffer:
-        buffer = self._flow.buffer(stage, "float32", (axis.extent for axis in axes))
+        buffer = self._flow.buffer(stage, "float32", map(length_of, axes))
         self._flow.origins[buffer] = list(self._flow.origins[self._formula.buffer])
         self.formulas.append(Formula(buffer, tuple(axes), body, "add" if depth else None, (depth,) if depth else ()))
         return buffer
@@ -95,16 +98,16 @@ class _Rewriter:
         """`[others, tile row * span + a, tile column * span + b, c]`."""
         conv, tile, span = self._conv, self._tile, self._span
         counts, c, k = (
-            [-(-axis.extent // tile) for axis in (conv.h, conv.w)],
+            self._counts,
             Var("c", conv.weights.shape[2]),
             Var("k", span),
         )
-        h, w = (Var(name, count * tile + span - tile) for name, count in zip("hw", counts, strict=True))
-        a, b = (Var(name, count * span) for name, count in zip("ab", counts, strict=True))
+        h, w = (axis_for(name, count * tile + span - tile) for name, count in zip("hw", counts, strict=True))
+        a, b = (axis_for(name, count * span) for name, count in zip("ab", counts, strict=True))
         value: Expr = (read := self._read(conv.data, h, w, c))
         if padding:
             value = substitute(padding.body, dict(zip(padding.axes, read.indices, strict=True)))
-        inside = all_of(map(below, (h, w), conv.data.shape[-3:-1]))
+        inside = all_of(map(below, (h, w), conv.data.actual_shape[-3:-1]))
         padded = self._add("padded", (*conv.others, h, w, c), select(inside, value, const(0, "float32")))
         table = self._flow.constant(np.linalg.inv(_powers(span, span)).T.astype(np.float32))
 
@@ -125,7 +128,7 @@ class _Rewriter:
         weights = np.tensordot(np.kron(powers, powers), conv.weights.reshape(-1, *conv.weights.shape[2:]), 1)
         table = self._flow.constant(weights.astype(np.float32).reshape(span, span, *weights.shape[1:]))
         a, b, c = Var("a", span), Var("b", span), Var("c", data.shape[-1])
-        h, w = Var("h", data.shape[-3] // span), Var("w", data.shape[-2] // span)
+        h, w = map(axis_for, "hw", self._counts)
         row, column = element(data, (h, w)).indices
         body = make("mul", self._read(data, row * span + a, column * span + b, c), element(table, (a, b, c, conv.f)))
         return self._add("product", (a, b, *conv.others, h, w, conv.f), body, c)
@@ -133,7 +136,7 @@ class _Rewriter:
     def outward(self, product: Buffer) -> None:
         conv, tile, span = self._conv, self._tile, self._span
         table, k = self._flow.constant(_powers(span, tile).T.astype(np.float32)), Var("k", span)
-        h, w, f, b = conv.h, conv.w, conv.f, Var("b", product.shape[-2] * span)
+        h, w, f, b = conv.h, conv.w, conv.f, axis_for("b", self._counts[1] * span)
         others = element(product, conv.others).indices
         read = load(product, (k, mod(b, span), *others, floordiv(h, tile), floordiv(b, span), f))
         down = self._add("down", (*conv.others, h, b, f), make("mul", load(table, (mod(h, tile), k)), read), k)
@@ -157,7 +160,7 @@ def _largest_datum(conv: _Convolution, tile: int) -> float:
 
 def _rewritten(flow: Flow, formula: Formula, producers: Mapping[Buffer, Formula], cpu: Cpu) -> list[Formula]:
     conv = _convolution(flow, formula)
-    if conv is None or (tile := _tile_size(conv, cpu.vector_bytes // 4)) == 1:
+    if conv is None or (tile := _tile_size(flow, conv, cpu.vector_bytes // 4)) == 1:
         return [formula]
     rewriter, padding = _Rewriter(flow, formula, conv, tile), _zero_padding(producers.get(conv.data))
     rewriter.outward(rewriter.product(rewriter.inward(padding)))

@@ -15,11 +15,11 @@ from kernelgen.onnx.definitions import Custom, custom_for, rule_for
 from kernelgen.onnx.inference import Inference
 from kernelgen.onnx.operators import elementwise
 from kernelgen.onnx.ordering import needed
+from kernelgen.onnx.shape_arithmetic import MOVES
 from kernelgen.onnx.support import OF_SHAPES, values_read
 
 # Linear in their first input, or for Concat in all.
-_MOVES = "Identity Reshape Flatten Squeeze Unsqueeze Transpose Concat Split Slice Expand Tile ReduceSum CumSum".split()
-_MOVES += "Gather GatherElements GatherND".split()
+_MOVES = [*MOVES, "ReduceSum", "CumSum"]
 _ORDERS = "Equal Less LessOrEqual Greater GreaterOrEqual Min Max Abs Relu Sign".split()
 _ONLY_FOLDED = "Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh".split()  # elementwise, but with no definition
 _WIDE = ("int32", "int64", "uint32", "uint64", "float32", "float64")

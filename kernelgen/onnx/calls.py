@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from kernelgen.graph.dims import Dim
 from kernelgen.graph.nodes import ModelError, Node
 from kernelgen.onnx.operands import Operand, Shape
 
@@ -20,6 +21,7 @@ class NodeCall:
     node: Node
     operands: Sequence[Operand | None]
     constants: Mapping[str, Array]
+    symbolic: Mapping[str, Array] = field(default_factory=dict)  # as in a graph
 
     def __getitem__(self, position: int) -> Operand:
         if (operand := self.optional(position)) is None:
@@ -45,17 +47,20 @@ class NodeCall:
     def constant(self, position: int) -> Array | None:
         return None if self.optional(position) is None else self.constants.get(self.node.inputs[position])
 
+    def _known(self, position: int) -> Array | None:
+        return self.symbolic.get(self.node.inputs[position], self.constant(position))
+
     def numbers(self, position: int, attribute: str = "") -> list[Any] | None:
-        """An input that must be constant, or the attribute that older opsets have in its place."""
+        """An input that must be constant, or the attribute that older opsets have in its place. Some may be `Dim`s."""
         if self.optional(position) is None:
             return list(self.node.attributes[attribute]) if attribute in self.node.attributes else None
-        if (array := self.constant(position)) is None:
+        if (array := self._known(position)) is None:
             raise ModelError(f"its input {self.node.inputs[position]!r} must be a constant")
         return list(array.ravel().tolist())
 
     def integers(self, position: int, attribute: str = "") -> list[int] | None:
         found = self.numbers(position, attribute)
-        if found and type(found[0]) is not int:
+        if found and type(found[0]) not in (int, Dim):
             raise ModelError(f"its input {position} must be integers, not {self[position].dtype}")
         return found
 
@@ -65,12 +70,12 @@ class NodeCall:
         return found
 
     def scalar(self, position: int, default: Any = None) -> Any:
-        """An input of one element: a number where it is constant, and else an expression."""
+        """An input of one element: a number if it is constant, a `Dim` if it is a size, and else an expression."""
         if (operand := self.optional(position)) is None:
             return default
         if operand.size != 1:
             raise ModelError(f"its input {position} must be one number, not of the shape {list(operand.shape)}")
-        array = self.constant(position)
+        array = self._known(position)
         return operand[(0,) * operand.rank] if array is None else np.asarray(array).item()
 
 

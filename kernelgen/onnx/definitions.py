@@ -1,10 +1,13 @@
 """From a node to formulas, for standard and custom operators. The types of its outputs come from those."""
 
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 import kernelgen as kg
 from kernelgen.errors import CompilerError
+from kernelgen.graph.dims import dim, stored_shape
+from kernelgen.graph.flow import size_at
 from kernelgen.graph.nodes import ModelError, Node, Type
 from kernelgen.onnx.calls import Array, NodeCall, Rule
 from kernelgen.onnx.operands import Operand
@@ -46,26 +49,34 @@ def rule_for(node: Node) -> Rule | None:
 def placeholders(node: Node, types: Mapping[str, Type]) -> list[kg.Tensor | None]:
     kinds = [types[name] if name else None for name in node.inputs]
     return [
-        kg.placeholder(kind.shape or (1,), kind.dtype, f"x{position}") if kind and all(kind.shape) else None
+        kg.placeholder(stored_shape(kind.shape), kind.dtype, f"x{position}") if kind and all(kind.shape) else None
         for position, kind in enumerate(kinds)
     ]
 
 
-def _operand(tensor: kg.Tensor | None, kind: Type | None) -> Operand | None:
+def _operand(tensor: kg.Tensor | None, kind: Type | None, sizes: Array | None) -> Operand | None:
+    if kind and sizes is not None:
+        return Operand(kind.shape, kind.dtype, lambda *at: size_at(sizes, at))
     if tensor is None:
         return kind and Operand.of(None, kind)
-    return Operand.of(tensor, Type(() if kind and not kind.shape else tensor.shape, tensor.dtype))
+    is_stated = kind and (not kind.shape or tensor.buffer.lengths)
+    return Operand.of(tensor, Type(kind.shape if kind and is_stated else tensor.shape, tensor.dtype))
 
 
 def standard_results(
-    node: Node, types: Mapping[str, Type], constants: Mapping[str, Array], tensors: Sequence[kg.Tensor | None]
+    node: Node,
+    types: Mapping[str, Type],
+    constants: Mapping[str, Array],
+    tensors: Sequence[kg.Tensor | None],
+    symbolic: Mapping[str, Array] = MappingProxyType({}),
 ) -> list[NodeOutput | None]:
     """None stands for an omitted output."""
     if (rule := rule_for(node)) is None:
         raise ModelError(f"{node} is not supported")
     kinds = [types.get(name) if name else None for name in node.inputs]
     try:
-        returned = rule.define(NodeCall(node, list(map(_operand, tensors, kinds)), constants))
+        given = list(map(_operand, tensors, kinds, map(symbolic.get, node.inputs)))
+        returned = rule.define(NodeCall(node, given, constants, symbolic))
         operands = dict(enumerate([returned] if isinstance(returned, Operand) else returned))
         results: list[NodeOutput | None] = []
         for position, name in enumerate(node.outputs):
@@ -87,6 +98,6 @@ def custom_results(node: Node, definition: Definition, tensors: Sequence[kg.Tens
         raise ModelError(f"{node}: its custom definition must return a list of {count} tensors, not {returned!r:.80}")
     results: list[NodeOutput | None] = []
     for position, (name, tensor) in enumerate(zip(node.outputs, returned, strict=True)):
-        kind, is_new = Type(tensor.shape, tensor.dtype), tensor not in (*tensors, *returned[:position])
+        kind, is_new = Type(tuple(map(dim, tensor.shape)), tensor.dtype), tensor not in (*tensors, *returned[:position])
         results.append(NodeOutput(kind, tensor if is_new else Operand.of(tensor, kind).tensor("y")) if name else None)
     return results

@@ -12,9 +12,11 @@ from onnx import helper, numpy_helper
 import kernelgen as kg
 from kernelgen.compute.evaluator import evaluate
 from kernelgen.compute.tracing import trace
+from kernelgen.graph.dims import is_fixed
 from kernelgen.graph.nodes import ModelError, Node, Type
 from kernelgen.onnx.calls import Array
 from kernelgen.onnx.definitions import NodeOutput
+from kernelgen.onnx.shape_arithmetic import array_of
 from kernelgen.onnx.weights import DTYPES
 
 MAX_FOLDED = 1 << 24  # elements of a result, unless the inputs have as many
@@ -31,9 +33,12 @@ def is_small(shapes: Sequence[Sequence[int]], inputs: Sequence[Array | None]) ->
 
 
 def of_shape(node: Node, shape: Sequence[int]) -> Array:
-    if node.op == "Size":
-        return np.array(math.prod(shape), np.int64)
-    return np.array(shape[node.attributes.get("start", 0) : node.attributes.get("end")], np.int64)
+    """An array of objects, if a size is symbolic."""
+    sizes = (
+        [math.prod(shape)] if node.op == "Size" else shape[node.attributes.get("start", 0) : node.attributes.get("end")]
+    )
+    array = array_of(sizes, () if node.op == "Size" else [len(sizes)])
+    return array.astype(np.int64) if is_fixed(*sizes) else array
 
 
 def by_definition(

@@ -9,24 +9,35 @@ import kernelgen as kg
 from kernelgen.compute.tensor import MAX_ELEMENTS, MAX_RANK
 from kernelgen.compute.value import Value, working_type
 from kernelgen.expr.dtypes import BOOL, identity_of
+from kernelgen.expr.nodes import Bounded, Size
+from kernelgen.graph.dims import assumptions, equated, equated_shape, larger, most, node_of, require, stored_shape
 from kernelgen.graph.nodes import ModelError, Type
 
-Shape = tuple[int, ...]
+Shape = tuple[int, ...]  # a size may be a `Dim`
 _REDUCERS = {"add": kg.sum, "max": kg.max, "min": kg.min}
 
 
 def checked_shape(shape: Sequence[int], of: str) -> Shape:
-    if min(shape, default=0) < 0:
+    if not all(require(size >= 0) for size in shape):
         raise ModelError(f"{of} has the impossible shape {list(shape)}")
-    if len(shape) > MAX_RANK or math.prod(filter(None, shape)) > MAX_ELEMENTS:
+    if len(shape) > MAX_RANK or math.prod(map(most, filter(None, shape))) > MAX_ELEMENTS:
+        sizes = assumptions().too_large = frozenset(var for size in shape for var in node_of(size).variables)
         raise ModelError(
             f"{of} has the shape {list(shape)}; the limits are {MAX_RANK} dimensions and 2**31 - 1 elements"
+            + "; give --dim lower limits" * bool(sizes)
         )
     return tuple(shape)
 
 
 def typed(value: Any, dtype: str) -> Value:
     return value if isinstance(value, Value) and value.dtype == dtype else kg.cast(value, dtype)
+
+
+def _read(tensor: kg.Tensor, at: Sequence[Any]) -> Value:
+    """With symbolic sizes, a definition's indices are in range by what it requires of those, which no proof knows."""
+    variables = (var for index in at if isinstance(index, Value) for var in index.node.variables)
+    is_symbolic = tensor.buffer.lengths or any(isinstance(var, Size | Bounded) for var in variables)
+    return tensor.unchecked(at) if is_symbolic else tensor[at]
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,7 @@ class Operand:
     def of(tensor: kg.Tensor | None, kind: Type) -> "Operand":
         if tensor is None:
             return Operand(kind.shape, kind.dtype, lambda *_: 0)
-        return Operand(kind.shape, kind.dtype, lambda *at: tensor[at or (0,)])
+        return Operand(kind.shape, kind.dtype, lambda *at: _read(tensor, at or (0,)))
 
     @property
     def rank(self) -> int:
@@ -63,7 +74,7 @@ class Operand:
         return self[tuple(0 if size == 1 else index for index, size in zip(own, self.shape, strict=True))]
 
     def tensor(self, name: str) -> kg.Tensor | None:
-        return kg.compute(self.shape or (1,), lambda *at: self[at[: self.rank]], name) if self.size else None
+        return kg.compute(stored_shape(self.shape), lambda *at: self[at[: self.rank]], name) if self.size else None
 
     def stored(self, name: str) -> "Operand":
         """As a stage of its own."""
@@ -98,16 +109,18 @@ def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
 
 
 def common_shape(*shapes: Shape) -> Shape:
+    """A symbolic size does not broadcast, even where it is 1."""
     rank = max(map(len, shapes))
-    sizes = [set(each) - {1} for each in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)]
-    if any(len(each) > 1 for each in sizes):
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    sizes = [equated(*[size for size in each if size != 1] or [1]) for each in columns]
+    if None in sizes:
         raise ModelError(f"the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
-    return tuple(max(each, default=1) for each in sizes)
+    return tuple(size for size in sizes if size is not None)
 
 
 def fitted(operand: Operand, shape: Shape) -> Operand:
     """It must broadcast to the shape, without enlarging that."""
-    if common_shape(operand.shape, shape) != shape:
+    if equated_shape(common_shape(operand.shape, shape), shape) is None:
         raise ModelError(f"the shape {list(operand.shape)} does not broadcast to {list(shape)}")
     return operand
 
@@ -122,9 +135,19 @@ def flat_index(at: Sequence[Any], shape: Sequence[int]) -> Any:
     return sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(at))
 
 
+def unflattened(flat: Any, shape: Sequence[int]) -> list[Any]:
+    """The indices of an element, from its place in memory."""
+    if all(type(size) is int for size in shape):
+        return [flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
+    at: list[Any] = []
+    for size in (larger(size, 1) for size in reversed(shape[1:])):
+        flat, at = flat // size, [flat % size, *at]
+    return [flat, *at]
+
+
 def reshaped(x: Operand, shape: Sequence[int]) -> Operand:
     """Only the axes that are split or merged get any arithmetic."""
-    if math.prod(shape) != x.size:
+    if equated(math.prod(shape), x.size) is None:
         raise ModelError(f"the shape {list(x.shape)} cannot become {list(shape)}")
 
     def element(*at: Any) -> Value:
@@ -132,9 +155,10 @@ def reshaped(x: Operand, shape: Sequence[int]) -> Operand:
         start = 0
         for stop in range(1, len(shape) + 1):
             done = math.prod(shape[:stop])
-            if ends := [end for end in range(len(source), x.rank + 1) if math.prod(x.shape[:end]) == done]:
+            ends = [end for end in range(len(source), x.rank + 1) if math.prod(x.shape[:end]) == done]
+            if ends := ends or [x.rank] * (stop == len(shape)):
                 flat, sizes = flat_index(at[start:stop], shape[start:stop]), x.shape[len(source) : ends[0]]
-                source += [flat // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes)]
+                source += unflattened(flat, sizes)
                 start = stop
         return x[(*source, *[0] * (x.rank - len(source)))]
 

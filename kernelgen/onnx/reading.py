@@ -1,5 +1,6 @@
 """An ONNX file, read and checked. It gives a graph for any sizes of its symbolic dimensions."""
 
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,9 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 import kernelgen as kg
+from kernelgen.expr.nodes import Expr
+from kernelgen.graph.dims import assuming, is_fixed
+from kernelgen.graph.domain import Domain
 from kernelgen.graph.nodes import Graph, ModelError, Node, Type
 from kernelgen.onnx.batch_scaling import Scaling
 from kernelgen.onnx.definitions import Custom, Definition, custom_for, custom_results, standard_results
@@ -106,8 +110,29 @@ class Model:
             text(each.name): (_input_shape(each), DTYPES[each.type.tensor_type.elem_type]) for each in inputs
         }
 
-    def graph(self, dims: Mapping[str, int]) -> Graph:
-        """`dims` has the size of each symbolic dimension."""
+    def graph(self, dims: Mapping[str, int], conditions: tuple[Expr, ...] = ()) -> Graph:
+        """`dims` has the size of each symbolic dimension. If some are `Dim`s, both come from `accepted`."""
+        with assuming(conditions):
+            return dataclasses.replace(self._graph(dims), conditions=conditions)
+
+    def accepted(self, domain: Domain) -> Domain:
+        """The part of a domain in which the model's operators fit together."""
+        while True:
+            failure = None
+            with assuming(domain.conditions) as found:
+                try:
+                    self._graph(domain.sizes)
+                except ModelError as error:  # it may only follow from what is not yet known of the sizes
+                    failure = error
+            refinements = map(domain.refined, (*found.required, *domain.conditions))
+            if better := next(filter(None, refinements), None) or domain.halved(found.too_large):
+                domain = better
+            elif failure:
+                raise failure
+            else:
+                return domain.meeting(*found.required)
+
+    def _graph(self, dims: Mapping[str, int]) -> Graph:
         graph = self._inference(dims).graph(self._nodes, [name for name, _, _ in self._outputs])
         for output in self._outputs:
             _check_output(graph, *output)
@@ -136,10 +161,11 @@ class Model:
 
     def define(self, node: Node, graph: Graph, tensors: Sequence[kg.Tensor | None]) -> list[kg.Tensor | None]:
         """A new tensor for each output. As in `tensors`, None is omitted or empty, and rank 0 has the shape (1,)."""
-        if definition := custom_for(node, self._custom):
-            results = custom_results(node, definition, tensors)
-        else:
-            results = standard_results(node, graph.types, graph.constants, tensors)
+        with assuming(graph.conditions):
+            if definition := custom_for(node, self._custom):
+                results = custom_results(node, definition, tensors)
+            else:
+                results = standard_results(node, graph.types, graph.constants, tensors, graph.symbolic)
         return [each.tensor if each else None for each in results]
 
 
@@ -149,7 +175,10 @@ def _check_output(graph: Graph, name: str, shape: Sequence[int | str] | None, dt
         raise refusal({f"an output of {found.dtype}": [name]})
     fits = shape is None or (
         len(shape) == len(found.shape)
-        and all(isinstance(stated, str) or stated == size for stated, size in zip(shape, found.shape, strict=True))
+        and all(
+            isinstance(stated, str) or stated == size or not is_fixed(size)
+            for stated, size in zip(shape, found.shape, strict=True)
+        )
     )
     if not fits or dtype not in (None, found.dtype):
         raise ModelError(

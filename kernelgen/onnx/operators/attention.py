@@ -8,6 +8,7 @@ from typing import Any
 import kernelgen as kg
 from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import BOOL
+from kernelgen.graph.dims import is_fixed
 from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import Operand, fitted, mapped, padded, reduced, reshaped, transposed, unsqueezed
@@ -44,7 +45,7 @@ def _masked(call: NodeCall, scores: Operand) -> Operand:
     if mask is not None:
         if mask.dtype == BOOL:
             mask = mapped(lambda is_seen: kg.where(is_seen, 0.0, -math.inf), mask, dtype=scores.dtype)
-        if mask.rank and (short := scores.shape[3] - mask.shape[-1]) > 0:
+        if mask.rank and is_fixed(short := scores.shape[3] - mask.shape[-1]) and short > 0:
             mask = padded(mask, [(0, short)], -math.inf)
         scores = mapped(operator.add, scores, fitted(mask, scores.shape).cast(scores.dtype))
     if lengths is not None and lengths.shape != scores.shape[:1]:

@@ -13,6 +13,7 @@ import numpy as np
 import kernelgen as kg
 from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import FLOATS, INTEGERS
+from kernelgen.graph.dims import equated_shape, require
 from kernelgen.graph.nodes import ModelError, Node
 from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import Operand, Shape, replaced, reshaped
@@ -36,13 +37,14 @@ def _require_in_range(call: NodeCall, sizes: Shape) -> None:
         raise ModelError(f"its indices must be integers, not {call[1].dtype}")
     if (known := call.constant(1)) is not None and known.size:
         for column, size in zip(np.reshape(known, (-1, len(sizes))).T, sizes, strict=True):
-            if (outside := column[(column < -size) | (column >= size)]).size:
-                raise ModelError(f"the index {outside[0]} is outside an axis of size {size}")
+            for index in (int(column.max()), int(column.min())):
+                if not require(index < size if index >= 0 else index >= -size):
+                    raise ModelError(f"the index {index} is outside an axis of size {size}")
 
 
 def _fetched(call: NodeCall, indices: Sequence[Value], sizes: Shape, read: Callable[..., Value]) -> Value:
     """`read` takes a place for each index."""
-    if not all(sizes):
+    if not all(require(size > 0) for size in sizes):
         raise ModelError("it gathers from an empty axis")
     pairs = list(zip(indices, sizes, strict=True))
     value = read(*(clamped(kg.where(index < 0, index + size, index), 0, size - 1) for index, size in pairs))
@@ -62,7 +64,7 @@ def _gather(call: NodeCall) -> Operand:
             return x[(*at[:axis], place, *at[end:])]
 
         if known is not None and known.size == 1:
-            return read(known.item() % sizes[0])
+            return read(known.item() + sizes[0] * (known.item() < 0))
         return _fetched(call, [indices[at[axis:end]]], sizes, read)
 
     return Operand(replaced(x.shape, axis, *indices.shape), x.dtype, element)
@@ -71,7 +73,9 @@ def _gather(call: NodeCall) -> Operand:
 def _gather_elements(call: NodeCall) -> Operand:
     x, indices = call[0], call[1]
     axis = x.axis(call.attribute("axis", 0))
-    if x.rank != indices.rank or any(indices.shape[at] > x.shape[at] for at in range(x.rank) if at != axis):
+    if x.rank != indices.rank or not all(
+        require(indices.shape[at] <= x.shape[at]) for at in range(x.rank) if at != axis
+    ):
         raise ModelError(f"indices of the shape {list(indices.shape)} do not suit the shape {list(x.shape)}")
     _require_in_range(call, sizes := _one_axis(call.node, x.shape, indices.shape))
 
@@ -84,7 +88,11 @@ def _gather_elements(call: NodeCall) -> Operand:
 def _gather_nd(call: NodeCall) -> Operand:
     x, indices, shared = call[0], call[1], call.attribute("batch_dims", 0)
     outer = indices.rank - 1
-    if not 0 <= shared <= outer or shared + indices.shape[-1] > x.rank or x.shape[:shared] != indices.shape[:shared]:
+    if (
+        not 0 <= shared <= outer
+        or shared + indices.shape[-1] > x.rank
+        or equated_shape(x.shape[:shared], indices.shape[:shared]) is None
+    ):
         raise ModelError(f"indices of the shape {list(indices.shape)} do not suit the shape {list(x.shape)}")
     _require_in_range(call, sizes := _leading_axes(call.node, x.shape, indices.shape))
 

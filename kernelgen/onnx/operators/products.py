@@ -8,13 +8,14 @@ from typing import Any
 
 from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import FLOATS
+from kernelgen.graph.dims import equated
 from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import Operand, common_shape, fitted, mapped, over, transposed
 
 
 def matmul(a: Operand, b: Operand) -> Operand:
-    if not a.rank or not b.rank or a.shape[-1] != b.shape[-min(2, b.rank)]:
+    if not a.rank or not b.rank or (depth := equated(a.shape[-1], b.shape[-min(2, b.rank)])) is None:
         raise ModelError(f"the shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied")
     batch, rows = common_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2:-1]
     columns = b.shape[-1:] if b.rank > 1 else ()
@@ -22,7 +23,7 @@ def matmul(a: Operand, b: Operand) -> Operand:
     def element(*at: Any) -> Any:
         outer, row, column = at[: len(batch)], at[len(batch) :][: len(rows)], at[len(batch) + len(rows) :]
         return over(
-            "add", a.shape[-1:], lambda k: a.broadcast((*outer, *row, k)) * b.broadcast((*outer, k, *column)), a.dtype
+            "add", [depth], lambda k: a.broadcast((*outer, *row, k)) * b.broadcast((*outer, k, *column)), a.dtype
         )
 
     return Operand((*batch, *rows, *columns), a.dtype, element)

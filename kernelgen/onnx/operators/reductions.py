@@ -9,6 +9,7 @@ from typing import Any
 import kernelgen as kg
 from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import FLOATS
+from kernelgen.graph.dims import larger, most, require
 from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import Operand, checked_axes, mapped, reduced, replaced, typed, unsqueezed
@@ -43,11 +44,11 @@ def _partial_products(x: Operand, axis: int) -> Operand:
     size = x.shape[axis]
 
     def element(*at: Any) -> Any:
-        places = [at[axis] * _RADIX + step for step in range(min(size, _RADIX))]
+        places = [at[axis] * _RADIX + step for step in range(min(most(size), _RADIX))]
         factors = [kg.where(place < size, x[replaced(at, axis, place)], 1) for place in places]
         return functools.reduce(operator.mul, factors) if factors else 1
 
-    return Operand(replaced(x.shape, axis, max(1, -(-size // _RADIX))), x.dtype, element).stored("product")
+    return Operand(replaced(x.shape, axis, larger(1, -(-size // _RADIX))), x.dtype, element).stored("product")
 
 
 def _product(x: Operand, axes: Sequence[int]) -> Operand:
@@ -73,7 +74,7 @@ def _reduce(reduction: Reduction) -> Rule:
 def _position(reducer: str, call: NodeCall) -> Operand:
     x, is_last = call[0], call.attribute("select_last_index")
     axis = x.axis(call.attribute("axis", 0))
-    if not x.shape[axis]:
+    if not require(x.shape[axis] > 0):
         raise ModelError(f"the axis {axis} of the shape {list(x.shape)} is empty")
     best = unsqueezed(reduced(reducer, x, [axis]).stored("best"), [axis])
 
@@ -102,7 +103,7 @@ def _cum_sum(call: NodeCall) -> Operand:
         raise ModelError(f"it takes one axis, not {axes}")
     y, axis, sign = call[0].wide(), call[0].axis(axes[0]), -1 if call.attribute("reverse") else 1
     y, reach = _gathered(y, axis, [sign]) if call.attribute("exclusive") else y, 1
-    while reach < y.shape[axis]:
+    while reach < most(y.shape[axis]):
         source = y.stored("partial") if reach > 1 else y
         y, reach = _gathered(source, axis, [sign * reach * step for step in range(_RADIX)]), reach * _RADIX
     return y.cast(call[0].dtype)

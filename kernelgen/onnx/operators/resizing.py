@@ -10,37 +10,50 @@ import numpy as np
 import kernelgen as kg
 from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import FLOATS
+from kernelgen.graph.dims import Ratio, is_fixed, larger, most, require
 from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import Operand, checked_axes, replaced
 from kernelgen.onnx.operators.numerics import clamped
 
-_HALF = Fraction(1, 2)
+_NONE, _HALF, _ONE = Ratio(0), Ratio(1, 2), Ratio(1)
 
 
 class _Line(NamedTuple):
     """The place in the input of the output's index i is `slope * i + offset`."""
 
-    slope: Fraction
-    offset: Fraction
+    slope: Ratio
+    offset: Ratio
 
     def at(self, index: Any, count: int) -> tuple[Any, int]:
         """As a numerator and a denominator."""
-        unit = math.lcm(self.slope.denominator, self.offset.denominator)
-        slope, offset = int(self.slope * unit), int(self.offset * unit)
-        is_large = slope * count + abs(offset) + unit >= 2**31
+        apart = Ratio.of(self.slope.denominator, self.offset.denominator)
+        unit = larger(self.slope.denominator * apart.denominator, 1)
+        slope, offset = self.slope.numerator * apart.denominator, self.offset.numerator * apart.numerator
+        is_large = most(slope) * most(count) + max(most(offset), most(-offset)) + most(unit) >= 2**31
         return (kg.cast(index, "int64") if is_large else index) * slope + offset, unit
 
 
-def _fraction(scale: float) -> Fraction:
+def _fraction(scale: float) -> Ratio:
     """The simplest that rounds to this float32: 0.6 means 3/5."""
     if not 0 < scale < math.inf:
         raise ModelError(f"a scale must be positive, not {scale}")
     candidates = (Fraction(scale).limit_denominator(10**digits) for digits in range(7))
-    return next((each for each in candidates if np.float32(float(each)) == np.float32(scale)), Fraction(scale))
+    found = next((each for each in candidates if np.float32(float(each)) == np.float32(scale)), Fraction(scale))
+    return Ratio(found.numerator, found.denominator)
 
 
-def _targets(call: NodeCall) -> dict[int, tuple[Fraction, int]]:
+def _scaled(size: int, scale: float) -> int:
+    """Rounded down, after the product has been rounded to float32."""
+    if is_fixed(size):
+        return int(np.float32(scale) * np.float32(size))
+    ratio, every = _fraction(scale), np.arange(most(size) + 1)
+    if (np.floor(np.float32(scale) * every.astype(np.float32)) != every * ratio.numerator // ratio.denominator).any():
+        raise ModelError(f"the scale {scale} rounds unevenly, so the size {size} must be fixed with --dim")
+    return (ratio * Ratio(size)).floor()
+
+
+def _targets(call: NodeCall) -> dict[int, tuple[Ratio, int]]:
     """The scale and the new size of each axis."""
     x, policy = call[0], call.attribute("keep_aspect_ratio_policy", "stretch")
     axes = checked_axes(call.attribute("axes") or range(x.rank), x.rank)
@@ -48,31 +61,33 @@ def _targets(call: NodeCall) -> dict[int, tuple[Fraction, int]]:
     scales, sizes = call.numbers(1 if is_old else 2, "scales") or [], call.integers(3) or []
     if {len(scales), len(sizes)} != {0, len(axes)} or not all(old := [x.shape[axis] for axis in axes]):
         raise ModelError(f"the scales {scales} and the sizes {sizes} do not suit the shape {list(x.shape)}")
-    ratios = list(map(_fraction, scales) if scales else map(Fraction, sizes, old))
+    ratios = list(map(_fraction, scales) if scales else map(Ratio.of, sizes, old))
     if scales:
-        sizes = [int(np.float32(scale) * np.float32(size)) for scale, size in zip(scales, old, strict=True)]
+        sizes = list(map(_scaled, old, scales))
     elif policy != "stretch":
         ratios = [min(ratios) if policy == "not_larger" else max(ratios)] * len(axes)
-        sizes = [math.floor(ratios[0] * size + _HALF) for size in old]
+        sizes = [(ratios[0] * Ratio(size) + _HALF).floor() for size in old]
     return dict(zip(axes, zip(ratios, sizes, strict=True), strict=True))
 
 
-def _line(mode: str, scale: Fraction, old: int, new: int) -> _Line:
-    if new == 1 and mode in ("pytorch_half_pixel", "align_corners"):
-        return _Line(Fraction(0), Fraction(0))
+def _line(mode: str, scale: Ratio, old: int, new: int) -> _Line:
+    if mode in ("pytorch_half_pixel", "align_corners") and new == 1:
+        return _Line(_NONE, _NONE)
+    if mode == "pytorch_half_pixel" and not is_fixed(new):
+        require(new > 1)
     if mode == "align_corners":
-        return _Line(Fraction(old - 1, new - 1), Fraction(0))
+        return _Line(Ratio.of(old - 1, larger(new - 1, 1)), _NONE)
     centre = _HALF / scale
     offsets = {
-        "asymmetric": Fraction(0),
+        "asymmetric": _NONE,
         "tf_half_pixel_for_nn": centre,
-        "half_pixel_symmetric": (old - new / scale) / 2 + centre - _HALF,
+        "half_pixel_symmetric": (Ratio(old) - Ratio(new) / scale) * _HALF + centre - _HALF,
     }
-    return _Line(1 / scale, offsets.get(mode, centre - _HALF))
+    return _Line(_ONE / scale, offsets.get(mode, centre - _HALF))
 
 
 def _nearest(x: Operand, axis: int, size: int, line: _Line, rounding: str) -> Operand:
-    shift = {"round_prefer_floor": -_HALF, "round_prefer_ceil": _HALF}.get(rounding, 0)
+    shift = {"round_prefer_floor": _NONE - _HALF, "round_prefer_ceil": _HALF}.get(rounding, _NONE)
 
     def element(*at: Any) -> Value:
         numerator, unit = line._replace(offset=line.offset + shift).at(at[axis], size)
@@ -98,13 +113,13 @@ def _resize(call: NodeCall) -> Operand:
     mode = call.attribute("coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel")
     y = source = (x.wide() if x.dtype in FLOATS else x.cast("float64")) if is_linear else x
     for axis, (scale, size) in _targets(call).items():
-        if scale == 1 and size == x.shape[axis]:
+        if scale == _ONE and size == x.shape[axis]:
             continue
-        line = _line(mode, scale or Fraction(1), x.shape[axis], size)
+        line = _line(mode, scale if scale.numerator else _ONE, x.shape[axis], size)
         if is_linear:
             y = _linear(y if y is source else y.stored("partly"), axis, size, line)
         else:
-            default = "round_prefer_floor" if not is_old else "ceil" if scale < 1 else "floor"
+            default = "round_prefer_floor" if not is_old else "ceil" if scale < _ONE else "floor"
             y = _nearest(y, axis, size, line, call.attribute("nearest_mode", default))
     return y.cast(x.dtype)
 

@@ -10,6 +10,7 @@ import numpy as np
 import kernelgen as kg
 from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import FLOATS
+from kernelgen.graph.dims import choice, equated, equated_shape, is_fixed, larger, most, require, smaller
 from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import (
@@ -30,9 +31,13 @@ def _reshape(call: NodeCall) -> Operand:
     x, given = call[0], call.required(1)
     copies = not call.attribute("allowzero")
     shape = [x.shape[axis] if size == 0 and copies and axis < x.rank else size for axis, size in enumerate(given)]
-    if shape.count(-1) == 1 and (known := -math.prod(shape)) > 0 and x.size % known == 0:
+    for size, own in zip(given, x.shape, strict=False):
+        if copies and not is_fixed(size) and size != own:
+            require(size > 0)  # a 0 would copy the input's size
+    known = math.prod(size for size in shape if size != -1)
+    if shape.count(-1) == 1 and most(known) > 0 and equated(x.size % known, 0) is not None:
         shape[shape.index(-1)] = x.size // known
-    if min(shape, default=0) < 0:
+    if not all(require(size >= 0) for size in shape):
         raise ModelError(f"the shape {list(x.shape)} cannot become {given}")
     return reshaped(x, shape)
 
@@ -46,8 +51,11 @@ def _flatten(call: NodeCall) -> Operand:
 def _squeeze(call: NodeCall) -> Operand:
     x, given = call[0], call.integers(1, "axes")
     axes = checked_axes(given, x.rank) if given else [axis for axis, size in enumerate(x.shape) if size == 1]
-    if any(x.shape[axis] != 1 for axis in axes):
+    if any(equated(x.shape[axis], 1) is None for axis in axes):
         raise ModelError(f"the axes {given} of the shape {list(x.shape)} are not all of size 1")
+    for size in x.shape:
+        if not given and not is_fixed(size):
+            require(size > 1)  # or the rank would vary
     return reshaped(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
@@ -64,7 +72,8 @@ def _transpose(call: NodeCall) -> Operand:
 
 
 def joined(parts: Sequence[Operand], axis: int) -> Operand:
-    if len({(part.rank, part.dtype, replaced(part.shape, axis)) for part in parts}) > 1:
+    is_alike = len({(part.rank, part.dtype) for part in parts}) == 1
+    if not is_alike or (others := equated_shape(*(replaced(part.shape, axis) for part in parts))) is None:
         listed = " and ".join(f"{part.dtype}{list(part.shape)}" for part in parts)
         raise ModelError(f"{listed} cannot be joined along the axis {axis}")
     if len(parts := [part for part in parts if part.shape[axis]] or parts[:1]) == 1:
@@ -72,7 +81,7 @@ def joined(parts: Sequence[Operand], axis: int) -> Operand:
     first, second = joined(parts[: len(parts) // 2], axis), joined(parts[len(parts) // 2 :], axis)
     edge = first.shape[axis]
     return Operand(
-        replaced(first.shape, axis, edge + second.shape[axis]),
+        (*others[:axis], edge + second.shape[axis], *others[axis:]),
         first.dtype,
         lambda *at: kg.where(at[axis] < edge, first[at], second[replaced(at, axis, at[axis] - edge)]),
     )
@@ -84,20 +93,26 @@ def _concat(call: NodeCall) -> Operand:
     return joined(parts, parts[0].axis(call.attribute("axis")))
 
 
-def _sliced(x: Operand, axis: int, places: range) -> Operand:
-    step = places.step if len(places) > 1 else 1  # one that is never taken may be too large for an index
-    shape = replaced(x.shape, axis, len(places))
-    return Operand(shape, x.dtype, lambda *at: x[replaced(at, axis, places.start + at[axis] * step)])
+def _sliced(x: Operand, axis: int, start: int, stop: int, step: int = 1) -> Operand:
+    count = larger(0, -((start - stop) // step) if step > 0 else -((stop - start) // -step))
+    step = step if most(count) > 1 else 1  # one that is never taken may be too large for an index
+    return Operand(replaced(x.shape, axis, count), x.dtype, lambda *at: x[replaced(at, axis, start + at[axis] * step)])
+
+
+def _bound(given: int, size: int, low: int, high: int) -> Any:
+    """A slice's start or end as a place from `low` to `high`."""
+    given = max(-(2**31), min(given, 2**31)) if is_fixed(given) else given
+    return choice(given < 0, smaller(larger(given + size, low), high), smaller(given, high))
 
 
 def _split(call: NodeCall) -> list[Operand]:
     x, count = call[0], len(call.node.outputs)
     axis = x.axis(call.attribute("axis", 0))
-    size, most = x.shape[axis], -(-x.shape[axis] // count)
-    sizes = call.integers(1, "split") or [*[most] * (count - 1), size - most * (count - 1)]
-    if len(sizes) != count or sum(sizes) != size or min(sizes) < 0:
+    size, part = x.shape[axis], -(-x.shape[axis] // count)
+    sizes = call.integers(1, "split") or [*[part] * (count - 1), size - part * (count - 1)]
+    if len(sizes) != count or equated(sum(sizes), size) is None or not all(require(each >= 0) for each in sizes):
         raise ModelError(f"an axis of size {size} cannot be split into {count} parts of the sizes {sizes}")
-    return [_sliced(x, axis, range(*ends)) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+    return [_sliced(x, axis, *ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
 def _slice(call: NodeCall) -> Operand:
@@ -107,8 +122,8 @@ def _slice(call: NodeCall) -> Operand:
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
         raise ModelError(f"the starts {starts}, ends {ends}, axes {axes} and steps {steps} make no slice")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        # Python would take nothing when it steps back from before the first element.
-        y = _sliced(y, axis, range(y.shape[axis])[max(start, -y.shape[axis]) : end : step])
+        size, back = y.shape[axis], int(step < 0)
+        y = _sliced(y, axis, _bound(start, size, 0, size - back), _bound(end, size, -back, size - back), step)
     return y
 
 
@@ -122,8 +137,12 @@ def _tile(call: NodeCall) -> Operand:
     x, repeats = call[0], call.required(1)
     if len(repeats) != x.rank:
         raise ModelError(f"the repeats {repeats} do not suit the shape {list(x.shape)}")
+
+    def place(index: Any, size: int, times: int) -> Any:
+        return index if times == 1 else index % larger(size, 1)
+
     shape = tuple(size * times for size, times in zip(x.shape, repeats, strict=True))
-    return Operand(shape, x.dtype, lambda *at: x[tuple(index % size for index, size in zip(at, x.shape, strict=True))])
+    return Operand(shape, x.dtype, lambda *at: x[tuple(map(place, at, x.shape, repeats))])
 
 
 def _folded(mode: str, index: Any, size: int) -> Any:
@@ -131,8 +150,8 @@ def _folded(mode: str, index: Any, size: int) -> Any:
     if mode == "edge" or size == 1:
         return clamped(index, 0, size - 1)
     if mode == "wrap":
-        return index % size
-    phase = index % (2 * size - 2)
+        return index % larger(size, 1)
+    phase = index % larger(2 * size - 2, 1)
     return kg.minimum(phase, 2 * size - 2 - phase)
 
 
@@ -147,13 +166,17 @@ def _pad(call: NodeCall) -> Operand:
     if mode == "constant" or not y.size:
         return y
     for axis, (before, after) in enumerate(pads):
-        x = _sliced(x, axis, range(max(0, -before), x.shape[axis] - max(0, -after)))
-    if not x.size:
+        x = _sliced(x, axis, larger(0, -before), x.shape[axis] - larger(0, -after))
+    if not all(require(size > 0) for size in x.shape):
         raise ModelError(f"the mode {mode!r} has no elements to repeat")
 
     def element(*at: Any) -> Value:
         places = zip(at, pads, x.shape, strict=True)
-        return x[tuple(_folded(mode, i - max(0, pad[0]), size) if max(pad) > 0 else i for i, pad, size in places)]
+        return x[
+            tuple(
+                _folded(mode, i - larger(0, pad[0]), size) if max(map(most, pad)) > 0 else i for i, pad, size in places
+            )
+        ]
 
     return Operand(y.shape, x.dtype, element)
 
@@ -161,7 +184,8 @@ def _pad(call: NodeCall) -> Operand:
 def _blocks(call: NodeCall) -> Operand:
     x, side, is_crd = call[0], call.attribute("blocksize"), call.attribute("mode") == "CRD"
     spreads = call.node.op == "DepthToSpace"
-    if x.rank != 4 or side < 1 or (x.shape[1] % side**2 if spreads else x.shape[2] % side or x.shape[3] % side):
+    divided, unit = (x.shape[1:2], side**2) if spreads else (x.shape[2:], side)
+    if x.rank != 4 or side < 1 or equated(0, *(size % unit for size in divided)) is None:
         raise ModelError(f"a `blocksize` of {side} does not suit the shape {list(x.shape)}")
     n, c, h, w = x.shape
     if spreads:
@@ -178,7 +202,7 @@ def _trilu(call: NodeCall) -> Operand:
     x, diagonal = call[0], call.scalar(1, 0)
     if x.rank < 2:
         raise ModelError(f"it takes matrices, not the shape {list(x.shape)}")
-    diagonal = max(-x.shape[-2], min(diagonal, x.shape[-1])) if isinstance(diagonal, int) else diagonal
+    diagonal = max(-most(x.shape[-2]), min(diagonal, most(x.shape[-1]))) if isinstance(diagonal, int) else diagonal
 
     def element(*at: Any) -> Value:
         offset = at[-1] - at[-2]
@@ -195,11 +219,16 @@ def _constant_of_shape(call: NodeCall) -> Operand:
 
 def _range(call: NodeCall) -> Operand:
     (start, limit, step), dtype = (call.scalar(position) for position in range(3)), call[0].dtype
-    if step == 0 or not math.isfinite((limit - start) / step):
+    is_real = dtype in FLOATS and is_fixed(start, limit)
+    if not is_real:
+        if any(isinstance(each, float) and each % 1 for each in (start, limit, step)):
+            raise ModelError(f"a range from {start} to {limit} in steps of {step} is symbolic, but not whole")
+        start, limit, step = (int(each) if isinstance(each, float) else each for each in (start, limit, step))
+    if step == 0 or (is_real and not math.isfinite((limit - start) / step)):
         raise ModelError(f"there is no range from {start} to {limit} in steps of {step}")
-    is_real = dtype in FLOATS
-    count = math.ceil((limit - start) / step) if is_real else len(range(start, limit, step))
-    return Operand((max(0, count),), dtype, lambda i: start + kg.cast(i, "float64" if is_real else "int64") * step)
+    sign = 1 if step > 0 else -1
+    count = math.ceil((limit - start) / step) if is_real else -((start - limit) * sign // (step * sign))
+    return Operand((larger(0, count),), dtype, lambda i: start + kg.cast(i, "float64" if is_real else "int64") * step)
 
 
 RULES: Mapping[str, Rule] = {

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import kernelgen as kg
 from kernelgen.compute.value import Value, working_type
 from kernelgen.expr.dtypes import identity_of
+from kernelgen.graph.dims import choice, larger, most, require
 from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import Operand, flat_index, mapped, over, padded, reduced, reshaped, unsqueezed
@@ -61,21 +62,21 @@ def _windows(call: NodeCall, taps: Sequence[int]) -> list[_Window]:
     for window in _stated(call, taps):
         if auto_pad.startswith("SAME"):
             last = (window.size - 1) // window.stride * window.stride
-            window = window.with_padding(max(0, last + window.span - window.size), auto_pad)
+            window = window.with_padding(larger(0, last + window.span - window.size), auto_pad)
         room = window.before + window.size + window.after - window.span
         steps = room // window.stride + 1
         # Rounding up adds a step, unless that would start in the padding.
         if call.attribute("ceil_mode") and auto_pad == "NOTSET":
             steps = -(-room // window.stride) + 1
-            steps -= (steps - 1) * window.stride >= window.before + window.size
-        if steps < 1:
+            steps -= choice((steps - 1) * window.stride >= window.before + window.size, 1, 0)
+        if not require(steps > 0):
             raise ModelError(f"a window of {list(taps)} does not fit an input of the shape {list(call[0].shape)}")
         found.append(window._replace(steps=steps))
     return found
 
 
 def _surrounded(x: Operand, windows: Sequence[_Window], value: float) -> Operand:
-    pads = [(w.before, max(w.after, (w.steps - 1) * w.stride + w.span - w.size - w.before)) for w in windows]
+    pads = [(w.before, larger(w.after, (w.steps - 1) * w.stride + w.span - w.size - w.before)) for w in windows]
     return padded(x, pads, value).stored("padded") if any(map(any, pads)) else x
 
 
@@ -134,8 +135,8 @@ def _transposed_windows(call: NodeCall) -> list[_Window]:
         steps = whole - window.before - window.after
         if wanted or auto_pad.startswith("SAME"):
             steps = wanted[axis] if wanted else window.size * window.stride
-            window = window.with_padding(max(0, whole - steps), auto_pad)
-        if steps < 1:
+            window = window.with_padding(larger(0, whole - steps), auto_pad)
+        if not require(steps > 0):
             raise ModelError(f"its padding leaves nothing of an input of the shape {list(call[0].shape)}")
         found.append(window._replace(steps=steps))
     return found
@@ -173,7 +174,7 @@ def _conv_transpose(call: NodeCall) -> Operand:
     batch, depth = call[0].shape[0], channels // groups
     taps = [-(-w.span // w.stride) for w in windows]
     rows = [(w.before + w.steps - 1) // w.stride + 1 for w in windows]
-    pads = [(tap - 1, max(0, row - w.size)) for w, tap, row in zip(windows, taps, rows, strict=True)]
+    pads = [(tap - 1, larger(0, row - w.size)) for w, tap, row in zip(windows, taps, rows, strict=True)]
     x = padded(call[0], pads, 0).stored("padded") if any(map(any, pads)) else call[0]
 
     def part(chosen: Sequence[_Phases]) -> Operand:
@@ -183,8 +184,8 @@ def _conv_transpose(call: NodeCall) -> Operand:
 
         def weight(c: Any, f: Any, *at: Any) -> Value:
             places = (
-                (its.phases.start + phase + (most - 1 - its.tap(tap)) * w.stride) // w.dilation
-                for its, phase, tap, most, w in zip(chosen, at[:count], at[count:], taps, windows, strict=True)
+                (its.phases.start + phase + (last - 1 - its.tap(tap)) * w.stride) // w.dilation
+                for its, phase, tap, last, w in zip(chosen, at[:count], at[count:], taps, windows, strict=True)
             )
             return kernel[(c, f, *places)]
 
@@ -211,7 +212,7 @@ def _conv_transpose(call: NodeCall) -> Operand:
 
 def _pooled(reducer: str, x: Operand, windows: Sequence[_Window]) -> Operand:
     # Under `ceil_mode` a window may be far longer than the input, and its last taps then never meet any of it.
-    windows = [w._replace(taps=min(w.taps, -(-(w.before + w.size) // w.dilation))) for w in windows]
+    windows = [w._replace(taps=min(w.taps, -(-most(w.before + w.size) // w.dilation))) for w in windows]
     source, taps = _surrounded(x, windows, identity_of(reducer, x.dtype)), [w.taps for w in windows]
 
     def element(n: Any, c: Any, *at: Any) -> Any:
