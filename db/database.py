@@ -5,6 +5,7 @@ import importlib
 import os
 import sqlite3
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -66,6 +67,8 @@ class Database:
         # Where nobody is there to try again, it waits until `give_up`, also for room on the disk.
         self.is_unattended = False
         self._warn, self._sqlite = warn, location.path is not None
+        # SQLite has one connection, at which threads take turns.
+        self._turn: AbstractContextManager[Any] = threading.RLock() if self._sqlite else contextlib.nullcontext()
         with contextlib.ExitStack() as self._held:
             self._engine = self._create_engine(writable)
             self._held.callback(self._engine.dispose)
@@ -103,7 +106,7 @@ class Database:
 
     @contextlib.contextmanager
     def _snapshot(self) -> Iterator[Connection]:
-        with self._engine.connect() as connection:
+        with self._turn, self._engine.connect() as connection:
             if self._sqlite:
                 connection.exec_driver_sql("BEGIN")
             else:
@@ -112,7 +115,7 @@ class Database:
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[Connection]:
-        with self._engine.begin() as connection:
+        with self._turn, self._engine.begin() as connection:
             if self._sqlite:
                 # A transaction that reads first and asks for the write lock later can be refused it.
                 connection.exec_driver_sql("BEGIN IMMEDIATE")

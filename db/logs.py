@@ -1,5 +1,6 @@
 """What learners read: each task's trials as a log, cut to a size that does not grow with the store."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -89,11 +90,11 @@ def state(database: Database, task_ids: Collection[int]) -> tuple[object, ...]:
 
 def _nearest_first(others: Sequence[Any], subject: Subject) -> list[Any]:
     """By shape and device. The older versions at one shape and device come late: the latest says most of it."""
-    seen: list[tuple[Any, str]] = []
+    seen = Counter[tuple[frozenset[Any], str]]()
 
     def distance(task: Any) -> float:
-        newer = seen.count((task.shape, task.device))
-        seen.append((task.shape, task.device))
+        newer = seen[place := (frozenset(task.shape.items()), task.device)]
+        seen[place] += 1
         shared = {name: size for name, size in subject.shape.items() if name in task.shape}
         device = 0 if task.device == subject.device else 1 if task.arch and task.arch == subject.arch else 2
         return shape_distance(shared, task.shape) + device + 2 * newer + (4 if task.evidence == "estimated" else 0)

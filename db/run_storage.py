@@ -131,6 +131,10 @@ def stored_build(connection: Connection, task_id: int) -> Build | None:
     return Build(row.target, dict(connection.execute(files).all()), args=args, launches=launches, code=row.code, **rest)
 
 
+def _insert_trials(connection: Connection, rows: Sequence[Mapping[str, Any]]) -> None:
+    connection.execute(insert_or(connection, trials).on_conflict_do_nothing(index_elements=["uid"]), rows)
+
+
 class RunStorage:
     """Writes one tuning run's tasks, trials and winners to the store, and reads earlier trials back."""
 
@@ -237,7 +241,7 @@ class RunStorage:
             tasks.c.kernel == task.kernel, tasks.c.last_run_id != self.run_id, winners.c.origin.is_not(None)
         )
         row = self._database.read(
-            lambda connection: connection.execute(query.order_by(tasks.c.last_run_id.desc())).first()
+            lambda connection: connection.execute(query.order_by(tasks.c.last_run_id.desc()).limit(1)).first()
         )
         if not (row and task.origin) or row.version == task.version or row.origin["spec"] == task.origin.spec:
             return None
@@ -255,11 +259,14 @@ class RunStorage:
 
     def trials_after(self, task_id: int, after: int, with_own: bool = False) -> tuple[list[Trial], int]:
         """The task's trials with an id above `after`, and the last id. This run's own come only `with_own`."""
-        query = select(trials).where(trials.c.task_id == task_id, trials.c.id > after).order_by(trials.c.id)
-        rows = self._database.transact(lambda connection: connection.execute(query).all())
-        return [stored_trial(row) for row in rows if with_own or row.run_id != self.run_id], rows[
-            -1
-        ].id if rows else after
+        newer = (trials.c.task_id == task_id) & (trials.c.id > after)
+        query = select(trials).where(newer if with_own else newer & (trials.c.run_id != self.run_id))
+
+        def work(connection: Connection) -> tuple[list[Trial], int]:
+            last = connection.scalar(select(func.max(trials.c.id)).where(newer))
+            return list(map(stored_trial, connection.execute(query.order_by(trials.c.id)))), last or after
+
+        return self._database.read(work)
 
     def history(self, subject: Subject, task_id: int, estimates: bool) -> list[Log]:
         return logs.history(self._database, subject, task_id, estimates)
@@ -271,6 +278,11 @@ class RunStorage:
         query = select(trials).join(winners, winners.c.trial_id == trials.c.id).where(winners.c.task_id == task_id)
         row = self._database.transact(lambda connection: connection.execute(query).first())
         return stored_trial(row) if row else None
+
+    def commit_together(self, new: Sequence[tuple["RunStorage", int, Trial]]) -> None:
+        """Store trials in one transaction. Each comes with its run, which is of this store, and its task's id."""
+        rows = [trial_row(storage.run_id, task_id, trial) for storage, task_id, trial in new]
+        self._database.transact(lambda connection: _insert_trials(connection, rows))
 
     def commit(
         self,
@@ -285,7 +297,7 @@ class RunStorage:
 
         def work(connection: Connection) -> None:
             if rows:
-                connection.execute(insert_or(connection, trials).on_conflict_do_nothing(index_elements=["uid"]), rows)
+                _insert_trials(connection, rows)
             if winner is None and not depose:
                 return
             # Farms that share the task take turns here, so a winner never has another's files.

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, delete, func, insert, select, union, update
+from sqlalchemy import ColumnElement, Connection, Text, cast, delete, func, insert, select, union, update
 
 from farm.db.database import Database, insert_or
 from farm.db.queries import Row, utc, with_winners
@@ -86,15 +86,19 @@ class SweepStorage:
 
         self._database.transact(work)
 
-    def last_run(self, task: Task) -> int:
-        """The id of the last run that opened it, or 0."""
-        query = select(func.max(tasks.c.last_run_id)).where(_of_any_revision(task))
-        return int(self._database.read(lambda connection: connection.scalar(query)) or 0)
+    def last_runs(self, device: str) -> dict[str, int]:
+        """For the tasks on devices of that name, the id of the last run that opened each. Keys have no revision."""
+        query = select(tasks.c.key, tasks.c.last_run_id).where(tasks.c.device == device).order_by(tasks.c.last_run_id)
+        rows = self._database.read(lambda connection: connection.execute(query).all())
+        return {key.partition(".")[0]: run_id for key, run_id in rows}
 
-    def is_done(self, task: Task) -> bool:
-        query = select(sweep_results.c.verdict).join(tasks).where(_of_any_revision(task))
-        query = query.where(sweep_results.c.sweep_id == self.id)
-        return self._database.read(lambda connection: connection.scalar(query)) not in (None, "unchecked")
+    def done(self) -> set[str]:
+        """The keys of the tasks that it has finished, with no revision."""
+        query = select(tasks.c.key).join(sweep_results)
+        query = query.where(sweep_results.c.sweep_id == self.id, sweep_results.c.verdict != "unchecked")
+        return {
+            key.partition(".")[0] for key in self._database.read(lambda connection: connection.scalars(query).all())
+        }
 
     def tried(self, task: Task) -> int:
         """How many new candidates of the task this sweep has stored."""
@@ -122,6 +126,9 @@ class SweepStorage:
         def work(connection: Connection) -> list[SweepResult]:
             query = select(tasks).where(tasks.c.kernel == task.kernel, tasks.c.device == task.device_type.device.name)
             query = query.where(tasks.c.objective == task.objective)  # joules do not compare with milliseconds
+            for name, size in task.shape.items():  # which spares reading the specs of thousands of other shapes
+                if name.isascii() and name.isidentifier() and type(size) is int:
+                    query = query.where(cast(tasks.c.shape[name].as_string(), Text) == str(size))
             alike = {row.id: row for row in connection.execute(query) if row.shape == task.shape}
             reported = select(sweeps.c.id).where(sweeps.c.outcome == "done")
             results = (

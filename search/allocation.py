@@ -8,6 +8,7 @@ _FIRST_TRIALS, _UNDER_WAY = 8, 25  # the first share ends early after so many in
 _PRIOR_TRIALS = 10
 # What its last half has gained tells less than that, so it can at most treble a task's promise.
 _PACE, _MOST_GAIN = 4.0, 0.5
+_LARGEST_BATCH = 64
 
 
 class TaskStatistics:
@@ -26,6 +27,11 @@ class TaskStatistics:
     def best_ms(self) -> float:
         """0 while nothing has worked."""
         return math.exp(self._best[-1]) if self._best and self._best[-1] < math.inf else 0
+
+    @property
+    def largest_batch(self) -> int:
+        """Of trials to give it at once: about as many as halve its promise."""
+        return min(max(_FIRST_TRIALS, (self.trials + self.in_flight + _PRIOR_TRIALS) * 2 // 5), _LARGEST_BATCH)
 
     def learn(self, time_ms: float | None) -> None:
         self._best.append(min([math.log(time_ms) if time_ms else math.inf, *self._best[-1:]]))

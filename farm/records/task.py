@@ -42,7 +42,7 @@ class Task:
 
     @cached_property
     def key(self) -> str:
-        return digest(self.kernel, self.version, self.shape, self.device_type.key) + self.revision
+        return task_key(self.kernel, self.version, self.shape, self.device_type) + self.revision
 
     @property
     def objective(self) -> str:
@@ -64,8 +64,13 @@ class Winner:
     coverage: Coverage | None = None
 
 
-def revision_of(task_key: str) -> str:
-    return "".join(task_key.partition(".")[1:])
+def task_key(kernel: str, version: str, shape: Shape, device_type: DeviceType) -> str:
+    """With no revision."""
+    return digest(kernel, version, shape, device_type.key)
+
+
+def revision_of(key: str) -> str:
+    return "".join(key.partition(".")[1:])
 
 
 def version_label(version: str, revision: str) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import shutil
@@ -21,6 +22,7 @@ from farm.search.expression import Expression, ExpressionError
 from farm.search.function_constraint import FunctionConstraint
 from farm.search.solver import holds, interval_of
 from farm.search.space import EmptySpaceError, Space
+from farm.spec.generator import Generated
 from farm.spec.kernel import Kernel
 from farm.spec.sizing import sizing_of
 from farm.text.formatting import size_text
@@ -28,34 +30,65 @@ from farm.workers.data_source import DataSource
 from farm.workers.host_cpu import memory_bytes
 
 _SIBLINGS, _MOST_DIVIDED = 16, 256
+_RECORDED_SHAPES = 64  # each task has a copy of the spec, so with all of them the store would grow with their square
 
 
 class Problem:
-    """A kernel at one shape. Making one checks all that can be checked without a device."""
+    """A kernel at one shape. Making one checks all that can be checked without a device.
 
-    def __init__(self, kernel: Kernel, shape: Shape) -> None:
-        self.kernel, self.shape = kernel, shape
+    One that `is_deferred` holds nothing but the two, and is not checked, until it is needed.
+    """
+
+    is_checked = True
+
+    def __init__(self, kernel: Kernel, shape: Shape, is_deferred: bool = False) -> None:
+        self.kernel, self.shape, self.is_checked = kernel, shape, False
+        if not is_deferred:
+            self.check()
+
+    def check(self) -> None:
+        _ = self._generated, self._any_device, self.args, self._amounts
+        kernel, shape, default = self.kernel, self.shape, self._any_device.default
         with kernel.blamed():
-            self._generated = kernel.generator.at(kernel.spec, shape) if kernel.generator else None
-        written = (
-            ({}, [])
-            if kernel.has_derived_space
-            else (kernel.spec.params, self._written_constraints(kernel.spec.params))
-        )
-        self._any_device = self._space(*written, {})
-        with kernel.blamed():
-            # Where a scalar depends on the config, the reference gets the default's.
-            self.args = self._args(self._any_device.default)
-            self._amounts = {key: float(formula.number(shape)) for key, formula in kernel.amounts.items()}
             if self._generated:
                 fixed = {name: value for name, value in shape.items() if name not in kernel.dynamic}
-                self._generated.check_schedule({**fixed, **self._any_device.default})
-                self._amounts = ({"flops": self._generated.flops} if self._generated.flops else {}) | self._amounts
+                self._generated.check_schedule({**fixed, **default})
             launch_names = {
                 name for each in kernel.launches for part in each.formulas for name in part.expression.names
             }
             if launch_names.isdisjoint(kernel.limit_names):
-                self._launches({**shape, **self._any_device.default}, {})
+                self._launches({**shape, **default}, {})
+        self.is_checked = True
+
+    def release(self) -> None:
+        """Free what can be worked out again. It then is as if deferred."""
+        self.is_checked = False
+        for name in ("_generated", "_any_device", "args", "_amounts"):
+            vars(self).pop(name, None)
+
+    @functools.cached_property
+    def _generated(self) -> Generated | None:
+        with self.kernel.blamed():
+            return self.kernel.generator.at(self.kernel.spec, self.shape) if self.kernel.generator else None
+
+    @functools.cached_property
+    def _any_device(self) -> Space:
+        if self.kernel.has_derived_space:
+            return self._space({}, [], {})
+        return self._space(params := self.kernel.spec.params, self._written_constraints(params), {})
+
+    @functools.cached_property
+    def args(self) -> tuple[Arg, ...]:
+        """Where a scalar depends on the config, the reference gets the default's."""
+        default = self._any_device.default
+        with self.kernel.blamed():
+            return self._args(default)
+
+    @functools.cached_property
+    def _amounts(self) -> dict[str, float]:
+        own = {"flops": self._generated.flops} if self._generated and self._generated.flops else {}
+        with self.kernel.blamed():
+            return own | {key: float(formula.number(self.shape)) for key, formula in self.kernel.amounts.items()}
 
     def __str__(self) -> str:
         return f"{self.kernel.spec.name} {assignments(self.shape)}".strip()
@@ -94,6 +127,12 @@ class Problem:
                 f"{self.kernel.label}: args.{largest.name} takes {size_text(largest.nbytes)}, and all arguments "
                 f"{size_text(total)}, but {where} is {size_text(available_bytes)}; choose a smaller shape"
             )
+
+    def require_room_here(self, runs_here: bool) -> None:
+        if runs_here or self.kernel.has_reference:
+            self.require_room(memory_bytes(), "this machine's memory")
+        temp = tempfile.gettempdir()
+        self.require_room(shutil.disk_usage(temp).free, f"the free space in {temp}", with_data_only=True)
 
     def space(self, device_type: DeviceType) -> Space:
         """Raises `FarmError` if the kernel cannot run on this model at this shape."""
@@ -169,7 +208,7 @@ class Problem:
 
     def task(self, device_type: DeviceType) -> Task:
         spec = self.kernel.spec
-        record = spec.model_dump(exclude_none=True)
+        record = spec.model_dump(exclude_none=True, exclude={"shapes"}) | {"shapes": spec.shapes[:_RECORDED_SHAPES]}
         record["constraints"] = [each for each in spec.constraints if isinstance(each, str)]
         record |= {"has_function_constraints": True} if any(map(callable, spec.constraints)) else {}
         flops, nbytes = self._amounts.get("flops"), self._amounts.get("bytes")
@@ -285,9 +324,6 @@ def checked_problems(kernel: Kernel, shapes: list[Shape], on_this_machine: bool)
         with kernel.blamed():
             kernel.generator.define(shapes)
     problems = [Problem(kernel, shape) for shape in shapes]
-    temp = tempfile.gettempdir()
     for problem in problems:
-        if on_this_machine or kernel.has_reference:
-            problem.require_room(memory_bytes(), "this machine's memory")
-        problem.require_room(shutil.disk_usage(temp).free, f"the free space in {temp}", with_data_only=True)
+        problem.require_room_here(on_this_machine)
     return problems

@@ -25,6 +25,7 @@ from farm.text.options import chosen_device, parse_duration
 from farm.tuning.options import check_strategy
 
 MAX_SPECS = 10_000
+_CHECKED_AT_ONCE = 200  # shapes. The others are checked when their turn comes
 _SCRIPT_SHARE = 0.5  # of a sweep's time: the most that running one script may take
 
 
@@ -124,7 +125,12 @@ class SweepConfig:
             first = self._seen.setdefault(digest(kernel.spec.name, kernel.version, shape), kernel)
             try:
                 if first is kernel:
-                    found = checked_problems(kernel, [shape], self.on_this_machine)
+                    is_early = len(self._seen) <= _CHECKED_AT_ONCE
+                    found = (
+                        checked_problems(kernel, [shape], self.on_this_machine)
+                        if is_early
+                        else [Problem(kernel, shape, is_deferred=True)]
+                    )
                     self.problems.setdefault(kernel.target.key, []).extend(found)
                 elif (first.spec.params, first.spec.constraints) != (kernel.spec.params, kernel.spec.constraints):
                     raise FarmError(

@@ -16,6 +16,7 @@ from farm.sweep.retry import NoTimeError, RetryingMeasurer
 from farm.sweep.spending import gain_of
 from farm.text.formatting import time_text
 from farm.tuning import race
+from farm.tuning.group_commit import GroupCommit
 from farm.tuning.progress import TaskProgress
 from farm.tuning.task import TuningTask
 
@@ -39,7 +40,7 @@ class SweepTask(TuningTask):
         self._start: Candidate | None = None  # the winner that the sweep began with
         self._is_open = self._is_recorded = False
 
-    async def start(self) -> None:
+    async def start(self, commits: GroupCommit) -> None:
         context, task, options = self._context, self.record, self.options
         trials = options.trials and max(options.trials - context.storage.tried(task), 0)
         self.options = dataclasses.replace(options, trials=trials)
@@ -49,7 +50,7 @@ class SweepTask(TuningTask):
         self._storage = RunStorage(
             context.database, task.kernel, options.strategy_name, options.seed, stored, context.storage.id
         )
-        await super().start()
+        await super().start(commits)
 
     async def open(self, budget_s: float) -> None:
         """Measure the default, and time the incumbent again."""
@@ -150,4 +151,5 @@ class SweepTask(TuningTask):
         if self._storage is not None:
             self._storage.end(outcome)
         self._tuner = self._storage = None
+        self.problem.release()
         super().end(outcome)

@@ -1,7 +1,6 @@
 """A call of a Triton kernel as a problem for the scheduler."""
 
 import dataclasses
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -151,9 +150,8 @@ class CallProblem(Problem):
             space.default = space.listed_default = next(others, space.default)
         return space
 
-    @functools.cached_property
-    def _any_device(self) -> Space:  # type: ignore[override]
-        return self._space(params := self.kernel.spec.params, self._written_constraints(params), {})
+    def release(self) -> None:
+        """All that it has came with the call."""
 
     def task(self, device_type: DeviceType) -> Task:
         task = super().task(device_type)

@@ -4,7 +4,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 from farm.records.device import DeviceType
 from farm.tuning.executor_client import ExecutorClient
@@ -19,26 +19,28 @@ class Budget(ABC):
     trial_limit_s = math.inf  # for one call of the next candidate
     is_drained = False  # whether even an attempt that is on a device must end now
 
-    def __init__(self, client: ExecutorClient, device_type: DeviceType, tasks: Sequence[TuningTask]) -> None:
-        self._client, self._device_type, self._tasks = client, device_type, tasks
+    def __init__(self, client: ExecutorClient, device_type: DeviceType) -> None:
+        self._client, self._device_type = client, device_type
 
     @property
     def _pool(self) -> Pool:
         return self._client.pools[self._device_type.key]
 
-    def opening_order(self, task: TuningTask) -> int:
-        return 0
-
-    def has_room(self, active: Collection[TuningTask]) -> bool:
-        """Whether another task may start beside these, which have candidates left."""
-        return True
+    @abstractmethod
+    def admit(self, task: TuningTask, active: Collection[TuningTask], open_tasks: int, waiting: int) -> bool:
+        """Whether it may start now. Of the open tasks, the `active` have candidates left. Others are `waiting`."""
 
     @abstractmethod
-    def update(self, unfinished: Collection[TuningTask], running: Sequence[TuningTask]) -> None:
-        """Count the time since the last call. `running` has a task once for each of its steps in that time."""
+    def update(self, open_tasks: Collection[TuningTask], steps: Counter[TuningTask]) -> None:
+        """Count the time since the last call, in which each task had so many `steps` running."""
 
     @abstractmethod
-    def is_spent(self, task: TuningTask) -> bool: ...
+    def is_spent(self, task: TuningTask) -> bool:
+        """Whether it gets no more trials."""
+
+    def is_late(self, task: TuningTask) -> bool:
+        """Whether its attempts that are under way should end too."""
+        return self.is_spent(task)
 
     @abstractmethod
     def choose(self, searching: Collection[TuningTask]) -> TuningTask | None:
@@ -55,14 +57,14 @@ class PerTaskBudget(Budget):
     One task searches for each device, and the next starts as one runs out, so later shapes learn from earlier ones.
     """
 
-    def __init__(self, client: ExecutorClient, device_type: DeviceType, tasks: Sequence[TuningTask]) -> None:
-        super().__init__(client, device_type, tasks)
+    def __init__(self, client: ExecutorClient, device_type: DeviceType) -> None:
+        super().__init__(client, device_type)
         self._updated = time.monotonic()
 
-    def update(self, unfinished: Collection[TuningTask], running: Sequence[TuningTask]) -> None:
-        then, self._updated = self._updated, time.monotonic()
-        for task, steps in Counter(running).items() if self._client.devices(self._device_type.key) else ():
-            task.progress.spent_s += (self._updated - then) * steps / len(running)
+    def update(self, open_tasks: Collection[TuningTask], steps: Counter[TuningTask]) -> None:
+        then, self._updated, total = self._updated, time.monotonic(), steps.total()
+        for task, its in steps.items() if self._client.devices(self._device_type.key) else ():
+            task.progress.spent_s += (self._updated - then) * its / total
 
     def is_spent(self, task: TuningTask) -> bool:
         return task.progress.spent_s >= (task.options.time_s or math.inf)
@@ -71,5 +73,5 @@ class PerTaskBudget(Budget):
         able = (task for task in searching if not self.is_spent(task))
         return min(able, key=lambda task: task.statistics.in_flight, default=None)
 
-    def has_room(self, active: Collection[TuningTask]) -> bool:
-        return sum(not self.is_spent(task) for task in active) < self._pool.devices
+    def admit(self, task: TuningTask, active: Collection[TuningTask], open_tasks: int, waiting: int) -> bool:
+        return sum(not self.is_spent(each) for each in active) < max(self._pool.devices, 1)

@@ -1,12 +1,13 @@
 """Commits one task's trials, and keeps its stored winner true to them at every moment."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from farm.db.run_storage import RunStorage
 from farm.records.candidate import Candidate
 from farm.records.data_sets import Coverage
 from farm.records.measurement import Trial
 from farm.records.task import Task, Winner
+from farm.tuning.group_commit import GroupCommit
 from farm.tuning.history import TrialHistory
 
 # A search trial takes a confirmed winner's place, until the next race, only by more than drift explains.
@@ -16,7 +17,10 @@ _CLEARLY = 0.9
 class Incumbent:
     """The winner of one task so far, as the store has it."""
 
-    def __init__(self, storage: RunStorage, task: Task, history: TrialHistory, default: Candidate) -> None:
+    def __init__(
+        self, storage: RunStorage, task: Task, history: TrialHistory, default: Candidate, commits: GroupCommit
+    ) -> None:
+        self._commits = commits
         self._storage, self._history, self.default, self._origin = storage, history, default, task.origin
         self.task_id = storage.open_task(task)
         self._seen = 0
@@ -57,22 +61,38 @@ class Incumbent:
 
     def commit(self, trials: Sequence[Trial]) -> None:
         """Store trials and, in the same transaction, remove a winner that they show to be wrong."""
+        if (depose := self._take_in(trials)) or trials:
+            self._write(trials, depose=depose)
+
+    def commit_soon(self, trial: Trial, on_commit: Callable[[], None]) -> None:
+        """As `commit`, together with other trials, and before anything else that this task writes."""
+        if self._take_in([trial]):
+            self._write([trial], depose=True)
+            on_commit()
+        else:
+            self._commits.add(self._storage, self.task_id, trial, on_commit)
+
+    def _take_in(self, trials: Sequence[Trial]) -> bool:
+        """Returns whether the stored winner must go."""
         for trial in trials:
             self._history.add(trial)
         if self.winner is not None and not self._history.may_win(self.winner):
             self.winner = self._promoted = None
         if depose := self._stored is not None and self._history.is_wrong(self._stored):
             self._stored = None
-        if trials or depose:
-            self._storage.commit(self.task_id, trials, depose=depose)
+        return depose
+
+    def _write(self, trials: Sequence[Trial], winner: Winner | None = None, depose: bool = False) -> None:
+        self._commits.flush()
+        self._storage.commit(self.task_id, trials, winner, depose, self._origin)
 
     def promote(self, winner: Winner) -> None:
-        self._storage.commit(self.task_id, [], winner, origin=self._origin)
+        self._write([], winner)
         self.winner = self._stored = winner.trial
         self._promoted = winner
 
     def withdraw(self) -> None:
-        self._storage.commit(self.task_id, [], depose=True)
+        self._write([], depose=True)
         self.winner = self._stored = self._promoted = None
 
     def is_beaten_by(self, trial: Trial) -> bool:

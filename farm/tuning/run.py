@@ -40,6 +40,17 @@ class Run(ABC):
     async def prepare(self, workloads: Workloads) -> None:  # noqa: B027
         """Called while the workers start."""
 
+    def unfinished(self, problems: Sequence[Problem], device_type: DeviceType) -> list[Problem]:
+        """Those that may still need a task, in the order in which to start them."""
+        return list(problems)
+
+    def space(self, problem: Problem, device_type: DeviceType) -> Space:
+        """Called on a thread, when the problem's turn is near. Raises `FarmError` if it does not suit the devices."""
+        return problem.space(device_type)
+
+    def on_unstarted(self, problems: Sequence[Problem], device_type: DeviceType, cause: str) -> None:  # noqa: B027
+        """The run is over, and their turn never came."""
+
     @abstractmethod
     def wanted_device(self, kernel: Kernel) -> str | None:
         """As `--device` would name it."""
@@ -51,8 +62,8 @@ class Run(ABC):
         """None if the run has finished it already."""
 
     @abstractmethod
-    def budget(self, client: ExecutorClient, device_type: DeviceType, tasks: Sequence["TuningTask"]) -> "Budget":
-        """For the tasks of one device type."""
+    def budget(self, client: ExecutorClient, device_type: DeviceType, tasks: int) -> "Budget":
+        """For so many tasks of one device type."""
 
     @abstractmethod
     def on_no_workers(self, problems: Sequence[Problem], cause: str) -> None:

@@ -126,7 +126,7 @@ class _TuneRun(Run):
 
         search, progress = self._search, TaskProgress(self.progress, problem, device_type.device)
         if earlier := self._tasks.get((problem, device_type.key)):  # on a cluster that was lost
-            if earlier.outcome != "interrupted":
+            if earlier.outcome not in (None, "interrupted"):
                 return None
             progress = earlier.progress
             search = dataclasses.replace(search, trials=search.trials and max(search.trials - progress.trials, 0))
@@ -149,10 +149,10 @@ class _TuneRun(Run):
         command = Command(self, self._search, self._begin, report, self._options.address is None, self._chooses_shapes)
         return RangeQueue(command, self._allowances, client, workloads, device_type, problems)
 
-    def budget(self, client: ExecutorClient, device_type: DeviceType, tasks: Sequence["TuningTask"]) -> "Budget":
+    def budget(self, client: ExecutorClient, device_type: DeviceType, tasks: int) -> "Budget":
         from farm.tuning.budget import PerTaskBudget
 
-        return PerTaskBudget(client, device_type, tasks)
+        return PerTaskBudget(client, device_type)
 
     def on_no_workers(self, problems: Sequence[Problem], cause: str) -> None:
         raise FarmError(cause)
@@ -219,7 +219,8 @@ class _TuneRun(Run):
         if self._database is not None and self._storage is not None:
             rows = queries.tasks_with_winners(self._database, self._name)
             results = {row["id"]: result_of(row) for row in rows if row["time_ms"] is not None}
-            tasks = list(self._tasks.values())
+            device_types = [key for _, key in self.planned]
+            tasks = sorted(self._tasks.values(), key=lambda task: device_types.index(task.record.device_type.key))
             if self._chooses_shapes:
                 tasks.sort(key=lambda task: [task.problem.shape[name] for name in task.problem.kernel.dynamic])
             ids = dict.fromkeys(task.winning_task_id for task in tasks)

@@ -5,6 +5,7 @@ from farm.records.candidate import Candidate
 from farm.search.allocation import TaskStatistics
 from farm.search.space import Space
 from farm.tuning import race
+from farm.tuning.group_commit import GroupCommit
 from farm.tuning.identity import identified
 from farm.tuning.measurer import Measurer
 from farm.tuning.options import SearchOptions
@@ -13,7 +14,7 @@ from farm.tuning.tuner import Tuner
 
 
 class TuningTask:
-    """One kernel at one shape on one device type: `start`, `open`, any number of `attempt`s, and `finish`."""
+    """One kernel at one shape on one device type: `start`, `open`, any number of `attempt`s, and `conclude`."""
 
     searches_while_opening = True  # whether candidates are built before `open` has ended
 
@@ -53,29 +54,33 @@ class TuningTask:
             return self.stored_id
         return self._tuner.task_id if self._tuner.confirmation.incumbent.winner else None
 
-    async def start(self) -> None:
+    async def start(self, commits: GroupCommit) -> None:
         """Find the task in the store, and take up what is known of it."""
         assert self._storage is not None
         self.record = await identified(self.record, self.measurer, self._storage, self._is_local)
-        self._tuner = Tuner(self.options, self.record, self._space, self.measurer, self._storage, self.progress)
+        self._tuner = Tuner(
+            self.options, self.record, self._space, self.measurer, self._storage, self.progress, commits
+        )
+        await self._tuner.start()
 
     async def open(self, budget_s: float) -> None:
         """Measure the default."""
         await self.tuner.open()
         self._learn()
 
-    def ask(self) -> Candidate | None:
-        self.tuner.catch_up()
-        return self.tuner.ask()
+    def measuring_since(self) -> dict[object, float]:
+        return self._tuner.measuring_since() if self._tuner else {}
 
     async def attempt(self, candidate: Candidate, limit_s: float) -> None:
         await self.tuner.attempt(candidate)
         self._learn()
 
+    async def conclude(self, allowed_s: float) -> None:
+        await self.tuner.stop()
+        await self.finish(allowed_s)
+
     async def finish(self, allowed_s: float) -> None:
         """Confirm the winner. Raises `NoResultError` if no candidate is sound."""
-        if self.tuner.gave_up:
-            self.progress.warn("the search ends early: the constraints hide any configs that are left")
         await self.tuner.confirmation.confirm(race.race_budget_ms(self.progress.spent_s))
 
     def cut_short(self) -> str | None:

@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import functools
-import math
 import time
 from collections.abc import Sequence
 
@@ -20,16 +19,19 @@ from farm.search.study import Study
 from farm.tuning import race
 from farm.tuning.confirmation import Confirmation
 from farm.tuning.executor_client import LostJobError
+from farm.tuning.group_commit import GroupCommit
 from farm.tuning.history import TrialHistory
 from farm.tuning.incumbent import Incumbent
 from farm.tuning.measurer import Measurer
 from farm.tuning.options import SearchOptions
 from farm.tuning.progress import TaskProgress
 from farm.tuning.promotion import Promotion
+from farm.tuning.proposer import Proposer
 
 _LOST_IN_A_ROW = 5
 _MOST_MISFITS = 1000  # any more count as trials, so that a budget of trials ends every search
 _CATCH_UP_S = 1.0
+_INDEPENDENT = ("auto", "gp", "grid", "random")  # strategies whose tasks may be searched side by side
 
 
 class Tuner:
@@ -43,25 +45,25 @@ class Tuner:
         measurer: Measurer,
         storage: RunStorage,
         progress: TaskProgress,
+        commits: GroupCommit,
     ) -> None:
         self._options, self._measurer, self._progress = options, measurer, progress
         self._default, kernel = Candidate.of(space.default), measurer.problem.kernel
         self._evidence, self._joint = task.device_type.device.evidence, kernel.searches_transforms
         self._history = TrialHistory(kernel, space, self._evidence)
-        self._incumbent = Incumbent(storage, task, self._history, self._default)
+        self._incumbent = Incumbent(storage, task, self._history, self._default, commits)
         self.task_id = self._incumbent.task_id
         known = self._incumbent.restore()
         # With the same draws as last time, a run that carries on would begin by meeting all of its old ones.
         seed = options.seed + len(known) * 2**64
         history = functools.partial(storage.history, task.subject, self.task_id, self._evidence == "estimated")
         knowledge = Knowledge(task.subject, history, options.policy, storage.starting_points(task.subject))
-        self._study = Study(space, options.strategy, seed, options.trials, self._joint, knowledge)
+        study = functools.partial(Study, space, options.strategy, seed, options.trials, self._joint, knowledge)
+        is_independent = isinstance(options.strategy, str) and options.strategy in _INDEPENDENT and not options.policy
+        self._proposer = Proposer(study, is_independent)
         self.costs: list[float | None] = []  # of all that the search has learned from, in order
         self._tell(known)
         self._asked = self._lost_in_a_row = self._misfits = 0
-        if self._default not in self._history.by_candidate:
-            self.ask()  # the study's first
-            self._study.keep(self._default)
         self._default_settled = asyncio.Event()
         # By machine code: the attempt, its end, and when it asked for a device.
         self._measuring: dict[str, tuple[object, asyncio.Event, float]] = {}
@@ -79,26 +81,36 @@ class Tuner:
             config = assignments(displaced.candidate.config)
             progress.warn(f"the spec has changed, and the stored winner {config} no longer stands; its trials are kept")
 
-    @property
-    def gave_up(self) -> bool:
-        return self._study.gave_up
+    async def start(self) -> None:
+        """Set the study up. The default is its first candidate, unless that is known."""
+        is_new = self._default not in self._history.by_candidate
+        if is_new:
+            await self.ask(1)
+        await self._proposer.call(lambda study: study.keep(self._default) if is_new else None)
 
-    def measuring_since(self, attempt: object) -> float:
-        """When the asyncio task of an `attempt` asked for a device; infinity if it is not waiting for a measurement."""
-        return next((since for task, _, since in self._measuring.values() if task is attempt), math.inf)
+    async def stop(self) -> None:
+        """There will be no more attempts."""
+        if await self._proposer.call(lambda study: study.gave_up):
+            self._progress.warn("the search ends early: the constraints hide any configs that are left")
+        self._proposer.close()
 
-    def catch_up(self) -> None:
-        """Another farm may be on the same task."""
-        if time.monotonic() - self._caught_up > _CATCH_UP_S:
+    def measuring_since(self) -> dict[object, float]:
+        """When the asyncio task of each `attempt` that waits for a measurement asked for it."""
+        return {task: since for task, _, since in self._measuring.values()}
+
+    def catch_up(self) -> bool:
+        """Another farm may be on the same task. Returns whether it was time to look."""
+        if is_due := time.monotonic() - self._caught_up > _CATCH_UP_S:
             self._tell(self._incumbent.catch_up())
             self._caught_up = time.monotonic()
+        return is_due
 
-    def ask(self) -> Candidate | None:
-        """The next to `attempt`. After a None there may be more, once those under way have ended."""
-        if self._asked == self._options.trials or (candidate := self._study.ask()) is None:
-            return None
-        self._asked += 1
-        return candidate
+    async def ask(self, most: int) -> list[Candidate]:
+        """The next to `attempt`. After none there may be more, once those under way have ended."""
+        count = most if self._options.trials is None else min(most, self._options.trials - self._asked)
+        candidates = await self._proposer.call(lambda study: study.ask_batch(count)) if count else []
+        self._asked += len(candidates)
+        return candidates
 
     def _tell(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
@@ -106,16 +118,16 @@ class Tuner:
             self.costs.append(trial.measurement.cost)
 
     def _learn(self, trial: Trial) -> None:
-        self._study.tell(Observation(trial.candidate, trial.measurement.cost, trial.features))
+        self._proposer.tell(Observation(trial.candidate, trial.measurement.cost, trial.features))
 
     async def recheck(self, earlier: Candidate | None, budget_ms: float) -> None:
         """Time the incumbent again, and an earlier one if the space has it and this task does not know it."""
         if winner := self._incumbent.winner:
             await self.confirmation.recheck(winner.candidate, budget_ms)
         if earlier is not None and self._history.is_new(earlier):
-            self._study.suggest(earlier)
-            if wish := self.ask():
-                await self.attempt(wish)
+            await self._proposer.call(lambda study: study.suggest(earlier))
+            if wishes := await self.ask(1):
+                await self.attempt(wishes[0])
             else:  # no new candidate is allowed, and it is not one
                 self._tell([await self.confirmation.recheck(earlier, budget_ms)])
 
@@ -142,7 +154,7 @@ class Tuner:
             built = await self._measurer.build(candidate.plain)
             if self._joint:
                 offered, features = (built.offered, built.features) if isinstance(built, Build) else ((), None)
-                settled = self._study.settle(candidate, offered, features)
+                settled = await self._proposer.call(lambda study: study.settle(candidate, offered, features))
                 if settled is None:
                     self._asked -= 1
                     return
@@ -189,19 +201,22 @@ class Tuner:
         if not measurement.conditions.get("misfit") or candidate == self._default or self._misfits == _MOST_MISFITS:
             return False
         self._misfits, self._asked = self._misfits + 1, self._asked - 1
-        self._study.tell(Observation(candidate, None))
+        self._proposer.tell(Observation(candidate, None))
         self._progress.left_out(candidate, measurement)
         return True
 
     def _record(self, candidate: Candidate, measurement: Measurement, build: Build | None) -> None:
         trial = self._history.trial(candidate, "search", measurement, build)
         trial = dataclasses.replace(
-            trial, strategy=self._options.strategy_name, policy=self._study.policy_of(candidate)
+            trial, strategy=self._options.strategy_name, policy=self._proposer.policy_of(candidate)
         )
         if len(self._measurer.reads) > self._stored_reads:
             self._storage.add_reads(self.task_id, self._measurer.reads)
             self._stored_reads = len(self._measurer.reads)
-        self._incumbent.commit([trial])
-        self._tell([trial])
-        self._progress.trial(trial, trial.candidate == self._default)
+        self._incumbent.commit_soon(trial, lambda: self._show(trial))
+        self.costs.append(measurement.cost)
         self._promotion.consider(trial, build)
+
+    def _show(self, trial: Trial) -> None:
+        self._learn(trial)
+        self._progress.trial(trial, trial.candidate == self._default)

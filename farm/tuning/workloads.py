@@ -15,6 +15,7 @@ from farm.workers.data import DataMaker, Made, Varied
 Variant = tuple[str, int]  # a data set's name, and a jitter
 
 _SHARE_OF_DISK = 0.25  # of the free space, for one shape's other data sets
+_MOST_KEPT = 500  # shapes whose data no task is using, however small it is
 
 
 def make_workload(problem: Problem, maker: DataMaker) -> Made:
@@ -89,10 +90,11 @@ class Workloads:
             return
         self._idle[problem] = _size(problem) * (1 + len(self._batches[problem]))
         # However large the last one is, a task that goes on must not have it made anew for each candidate.
-        while sum(self._idle.values()) > self._kept_bytes and len(self._idle) > 1:
+        while len(self._idle) > _MOST_KEPT or (sum(self._idle.values()) > self._kept_bytes and len(self._idle) > 1):
             del self._idle[oldest := next(iter(self._idle))]
             self._drop_varied(oldest, list(self._batches[oldest]))
             self._remove(self._made.pop(oldest).result().workload)
+            del self._batches[oldest], self._users[oldest], self._checking[oldest]
 
     def _drop_varied(self, problem: Problem, variants: Iterable[Variant]) -> None:
         for variant in variants:

@@ -236,9 +236,9 @@ def test_a_regression_is_the_next_sweeps_baseline_only_once_it_was_reported(stor
         second.note(outcome="done")
         assert [night.trial for night in third.earlier_results(TASK)] == trials[::-1]
         carried_on = SweepStorage(database, ("other kernels", "a"), "s")
-        assert (carried_on.id, carried_on.is_done(TASK)) == (first.id, True)
+        assert (carried_on.id, carried_on.done()) == (first.id, {TASK.key})
         carried_on.forget_stale({NASTY: {"edited"}})
-        assert not carried_on.is_done(TASK)
+        assert not carried_on.done()
 
 
 def test_history_is_of_the_nearest_other_tasks_and_has_no_estimates(store_url):

@@ -62,7 +62,7 @@ class SimulatedNode:
 
 
 class InlineExecutor:
-    """Does each job as it is sent, so a seeded run repeats exactly."""
+    """Does each job as it is sent."""
 
     def __init__(self, node: SimulatedNode, start: Start, deliver: Callable[[Event], None], devices: int = 1) -> None:
         self.node, self.deliver, device_type = node, deliver, DeviceType(DEVICE, "simulated")

@@ -78,8 +78,8 @@ class _Round(Run):
             command.report(sample)
         return sample
 
-    def budget(self, client: ExecutorClient, device_type: DeviceType, tasks: Sequence[TuningTask]) -> Budget:
-        return PerTaskBudget(client, device_type, tasks)
+    def budget(self, client: ExecutorClient, device_type: DeviceType, tasks: int) -> Budget:
+        return PerTaskBudget(client, device_type)
 
     def on_no_workers(self, problems: Sequence[Problem], cause: str) -> None:
         self._command.run.on_no_workers(problems, cause)
