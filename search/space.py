@@ -7,9 +7,9 @@ import math
 import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from farm.records.candidate import Candidate, Config, Value
 from farm.search.expression import Expression
@@ -52,7 +52,11 @@ class Parameter:
 
     def place(self, number: float) -> float:
         """From 0 for the least value to 1 for the greatest, also for a number between two."""
-        return float(np.interp(number, cast(list[float], list(self._rank)), np.linspace(0, 1, len(self._rank))))
+        return float(np.interp(number, *self._scale))
+
+    @functools.cached_property
+    def _scale(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        return np.array(list(self._rank), float), np.linspace(0, 1, len(self._rank))
 
     def nearest(self, value: Value) -> Value:
         """For a value from another version of the spec. A string that is no longer listed becomes the default."""
