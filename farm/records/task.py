@@ -35,7 +35,8 @@ class Task:
     spec: Mapping[str, Any]  # as it was last tuned with, for the record
     flops: float | None = None
     bytes: float | None = None
-    # Tells apart tasks of one version whose reference (`.r...`) or builds (`.h...`) read files with other contents.
+    # Tells apart tasks of one version whose reference (`.r...`) or builds (`.h...`) read files with other contents,
+    # and Triton's calls whose grids or hooks differ (`.g...`).
     revision: str = ""
     opened: FileDigests = field(default_factory=dict)  # by the reference, and not part of the version
     origin: Origin | None = None

@@ -14,7 +14,8 @@ from farm.targets import TARGETS
 
 def _fixed(task: Row) -> Config:
     defaults = TARGETS[task["target"]].default_limits if task["target"] in TARGETS else {}
-    return task["shape"] | {f"device_{name}": value for name, value in {**defaults, **task["limits"]}.items()}
+    limits = {f"device_{name}": value for name, value in {**defaults, **task["limits"]}.items()}
+    return {**task["shape"], **limits}
 
 
 def _allows(task: Row, constraints: Sequence[Expression], shape: Shape, config: Config) -> bool:

@@ -14,7 +14,7 @@ from farm.records.errors import FarmError
 from farm.records.kernel import Arg, Extent, Fill
 from farm.runtime.autotuner import pruned_configs
 from farm.targets.triton import portable
-from farm.targets.triton.keys import as_value, flat, source_key
+from farm.targets.triton.keys import as_value, flat, launch_key, source_key
 from farm.targets.triton.scope import jit_function
 from farm.triton.accesses import accesses_of
 from farm.triton.hooks import fills_of
@@ -37,6 +37,8 @@ class Call:
     def __init__(self, autotuner: Any, shape: Shape, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.autotuner, self.shape, self._args, self._kwargs = autotuner, shape, args, kwargs
         self.function, self.source_key = jit_function(autotuner), source_key(autotuner)
+        # A kernel may have another grid at each place that calls it, and the winners of all belong in one export.
+        self.revision = f".g{launch_key(autotuner, kwargs.get('grid'))[:6]}"
         named = dict(zip(autotuner.arg_names, args, strict=False)) | kwargs
         self.named = {name: named[name] for name in autotuner.arg_names if name in named}
         self.accesses = accesses_of(self.function, {name for name, each in self.named.items() if tensors_in(each)})
@@ -60,10 +62,11 @@ class Call:
     def outline(self) -> list[Any]:
         """What may differ between calls with one key, and decide which configs are right or fit."""
         constexprs = {each.name for each in self.function.params if each.is_constexpr}
-        return [
+        arguments = (
             as_value(each) if name in constexprs else [(*its.shape, *its.stride()) for its in tensors_in(each)]
             for name, each in self.named.items()
-        ]
+        )
+        return [*arguments, None if callable(grid := self._kwargs.get("grid")) else list(map(int, grid or ()))]
 
     @functools.cached_property
     def storages(self) -> dict[int, Storage]:

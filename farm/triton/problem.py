@@ -163,7 +163,7 @@ class CallProblem(Problem):
             spec["params"] = {
                 name: list(dict.fromkeys(its)) for name, its in zip(self._call.parameters, columns, strict=True)
             }
-        return dataclasses.replace(task, spec=spec)
+        return dataclasses.replace(task, spec=spec, revision=self._call.revision)
 
     def build_job(self, candidate: Candidate, device_type: DeviceType, debuggable: bool = False) -> BuildJob:
         call, kernel = self._call, self.kernel

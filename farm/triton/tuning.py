@@ -16,6 +16,7 @@ from farm.db.queries import Row
 from farm.records.candidate import Candidate, Shape
 from farm.records.digest import digest
 from farm.records.errors import FarmError, NoResultError
+from farm.records.task import revision_of
 from farm.results.result import Result, result_of
 from farm.runtime.autotuner import Choice, add_chooser, device_name
 from farm.runtime.triton_exports import choice_of
@@ -79,8 +80,9 @@ class ScriptTuner:
         """The latest last."""
         rows = queries.tasks_with_winners(database, call.function.__name__)
         wanted = (version_of(call), call.shape)
+        own = (row for row in rows if revision_of(row["key"]).startswith(call.revision))
         return sorted(
-            (row for row in rows if (row["version"], row["shape"]) == wanted), key=lambda row: row["last_run_id"]
+            (row for row in own if (row["version"], row["shape"]) == wanted), key=lambda row: row["last_run_id"]
         )
 
     def _finished(self, database: Database, call: Call) -> Row | None:

@@ -22,7 +22,7 @@ async def identified(task: Task, measurer: Measurer, storage: RunStorage, is_loc
     # By name and content, so that moving the folder changes nothing. A file's operator may depend on what it reads.
     depends = sorted((os.path.basename(path), its) for path, its in opened.items())
     definition = problem.operator if kernel.generator and kernel.generator.files else None
-    revision = f".r{digest(depends, definition)[:6]}" if depends or definition else ""
+    revision = task.revision + (f".r{digest(depends, definition)[:6]}" if depends or definition else "")
     host = socket.gethostname() if is_local else None
     origin = Origin(os.path.realpath(kernel.path), {**kernel.files, **opened}, host) if kernel.path else None
     task = dataclasses.replace(task, revision=revision, opened=opened, origin=origin)

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import inspect
 import re
 import textwrap
@@ -69,6 +70,43 @@ def _outline(value: Any, within: tuple[int, ...] = ()) -> Any:
 def source_key(kernel: Any) -> str:
     """Of its code, its heuristics, the functions that it calls, its globals, and Triton's version."""
     return digest(triton.__version__, _outline(kernel))
+
+
+def _code_of(value: Any, within: tuple[Any, ...] = ()) -> Any:
+    """Of a grid's function or a hook: its code, its callees', and the names that it closes over. Not its numbers."""
+    if isinstance(value, functools.partial):
+        parts = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, types.MethodType):
+        parts = [value.__func__]
+    elif isinstance(value, types.CodeType):
+        inner = [each for each in value.co_consts if isinstance(each, types.CodeType)]
+        constants = [
+            sorted(map(repr, each)) if isinstance(each, frozenset) else repr(each)
+            for each in value.co_consts
+            if each not in inner
+        ]
+        return [value.co_code, value.co_names, constants, *map(_code_of, inner)]
+    elif isinstance(value, types.FunctionType) and not is_library(value) and value not in within:
+        closed = [each.cell_contents for each in value.__closure__ or () if each != types.CellType()]
+        named = [value.__globals__.get(name) for name in value.__code__.co_names]
+        parts = [value.__code__, *closed, *(value.__defaults__ or ()), *filter(inspect.isfunction, named)]
+    else:
+        return value if isinstance(value, str) else getattr(value, "__name__", None) if callable(value) else None
+    return [_code_of(each, (*within, value)) for each in parts]
+
+
+def launch_key(autotuner: Any, grid: Any) -> str:
+    """Of what a call does around the kernel. The numbers in a grid, or that a function reads, follow the call's sizes.
+
+    Where all configs have the same hook, one more config leaves it as it is.
+    """
+    hooks = {digest(flat(each)): digest(_code_of(each.pre_hook)) for each in autotuner.configs}
+    own = [
+        _code_of(getattr(autotuner, name)) if getattr(autotuner, f"user_defined_{name}") else None
+        for name in ("pre_hook", "post_hook")
+    ]
+    distinct = sorted(set(hooks.values()))
+    return digest(_code_of(grid), sorted(hooks.items()) if distinct[1:] else distinct, own, autotuner.reset_to_zero)
 
 
 def kernel_key(value: Any) -> str | None:

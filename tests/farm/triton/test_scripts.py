@@ -113,3 +113,33 @@ def test_a_sweep_lists_a_script(project):
     assert [(each["kernel"], each["shape"]["m"]) for each in json.loads(done.stdout)] == [("column_sums", 256)]
     assert "broken.py: it ended with status 1: ValueError: no good" in done.stderr
     assert outcomes(project, "ROWS", "SPLIT")[8, 4] == "ok"
+
+
+def test_a_winner_is_checked_again_on_another_call_and_a_repaired_grid_is_a_new_version(project):
+    def tuned(*arguments):
+        printed = project.farm("tune", script(project, "calls.py"), *EMULATOR, "--", *arguments).stdout
+        return printed.partition("\n")[0], project.json("best")[0]["version"]
+
+    first = tuned("rounding_down", 4096)
+    assert first[0] == "True 64"
+    assert tuned("rounding_down", 4096 + 8) == ("True 8", first[1])  # the key is the same, but 64 now drops the end
+    printed, version = tuned("rounding_up", 4096 + 8)
+    assert printed.startswith("True") and version != first[1]
+    assert [each["status"] for each in project.json("trials", "--version", version)][:2] == ["ok", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("way", "outcome"), [("rounding_up", "is left to Triton's"), ("space", "runs its first config")]
+)
+def test_a_call_with_an_empty_grid_is_not_tuned(project, way, outcome):
+    done = project.farm("tune", script(project, "calls.py"), *EMULATOR, "--", way, 0, status=1)
+    assert done.stdout.startswith("True")
+    assert f"warning: double {outcome}" in done.stderr and "which is empty" in done.stderr
+
+
+def test_threads_of_a_script_are_tuned_in_turn(project):
+    done = project.farm("tune", script(project, "calls.py"), *EMULATOR, "--", "threads", 100, 200, 100, 200)
+    assert done.stdout.startswith("True True True True\n")
+    assert sorted((each["shape"]["n"], each["config"]["BLOCK"]) for each in project.searched()) == [
+        (n, block) for n in (100, 200) for block in (8, 64)
+    ]
