@@ -4,10 +4,11 @@ import functools
 
 import pytest
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 
 from farm.triton.call import Call
