@@ -28,6 +28,7 @@ from kernelgen.compute.functions import (
     trunc,
     where,
 )
+from kernelgen.compute.scans import cumsum, scan, top_k
 from kernelgen.compute.tensor import Tensor, compute, placeholder, reduce_axis
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "ceil",
     "compute",
     "cos",
+    "cumsum",
     "erf",
     "exp",
     "external",
@@ -52,10 +54,12 @@ __all__ = [
     "pow",
     "reduce_axis",
     "round",
+    "scan",
     "sin",
     "sqrt",
     "sum",
     "tanh",
+    "top_k",
     "trunc",
     "where",
 ]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from kernelgen.compute.definition import Read, given_name
+from kernelgen.compute.operator import is_carried
 from kernelgen.compute.value import Value
 from kernelgen.errors import DefinitionError
 from kernelgen.expr.conditions import all_of, at_most, below, conjuncts, in_range, negation, within
@@ -38,11 +39,11 @@ def _escape(index: Expr, size: Expr, path: Expr) -> str | None:
     from kernelgen.compute.evaluator import first_point
 
     related = set(index.variables | size.variables)
-    known = [part for part in conjuncts(path) if not part.buffers]
+    known = [part for part in conjuncts(path) if not part.buffers and not is_carried(part)]
     for _ in known:
         related.update(*(part.variables for part in known if part.variables & related))
     axes = sorted(related, key=lambda var: var.name)
-    if index.buffers:
+    if index.buffers or is_carried(index):
         return "it comes from data; clamp it with kg.minimum and kg.maximum, or test it with kg.where"
     if math.prod(var.extent for var in axes) > _TRIED_POINTS:
         low, high = NO_FACTS.assuming(path).bounds(index)

@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from kernelgen.compute.operator import Formula, Operator
 from kernelgen.expr.dtypes import QUARTERS
-from kernelgen.expr.nodes import Const, Expr, Load, Op, Sum, Var, walk
+from kernelgen.expr.nodes import Const, Expr, Load, Op, Sum, Var, buffer_over, walk
 
 Array = npt.NDArray[Any]
 
@@ -67,6 +67,7 @@ _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "xor": np.bitwise_xor,
     "shl": np.left_shift,
     "shr": np.right_shift,
+    "float_bits": lambda values: np.asarray(values).view(f"i{values.itemsize}"),
     "lt": np.less,
     "le": np.less_equal,
     "ge": np.greater_equal,
@@ -86,7 +87,7 @@ def dtype_named(name: str) -> Any:
     return np.dtype("int64" if name == "index" else name)
 
 
-def values_of(expr: Expr, points: Mapping[Var, Array], tensors: Mapping[str, Array]) -> Array:
+def values_of(expr: Expr, points: Mapping[Any, Array], tensors: Mapping[str, Array]) -> Array:
     """At the points, which broadcast. A load that a `select` does not take reads some other element."""
     order = list(walk(expr))
     last_use = {child: node for node in order for child in node.children}
@@ -97,7 +98,7 @@ def values_of(expr: Expr, points: Mapping[Var, Array], tensors: Mapping[str, Arr
         match node:
             case Const():
                 value = np.array(node.value, dtype_named(node.dtype))
-            case Var():
+            case Var() | Op("previous"):
                 value = points[node]
             case Sum():
                 value = sum((arg * factor for arg, (_, factor) in zip(args, node.terms, strict=True)), node.constant)
@@ -139,6 +140,7 @@ def _boxes(axes: Sequence[Var], limits: Sequence[tuple[frozenset[Var], int]]) ->
     )
 
 
+@np.errstate(all="ignore")
 def first_point(index: Expr, size: Expr, condition: Expr, axes: Sequence[Var]) -> tuple[int, list[int]] | None:
     """A value of the index outside 0 to `size` - 1 where the condition holds, with the point that gives it."""
     for box in _boxes(axes, [(frozenset(axes), _POINTS)]):
@@ -165,8 +167,37 @@ def _product_sum(factors: Sequence[Array], kept: int, shape: Sequence[int]) -> A
     return total if factors[0].dtype.kind == "f" else total.astype(np.int64)
 
 
+def _elementwise(body: Expr, axes: Sequence[Var], tensors: Mapping[str, Array]) -> Array:
+    return tensor_of(Formula(buffer_over("", body.dtype, axes), tuple(axes), body), tensors)
+
+
+def _scanned(formula: Formula, tensors: Mapping[str, Array]) -> Array:
+    axes, previous, along = formula.axes, formula.ordering, formula.ordered_axis
+    grid, place = _grid(axes, [range(axis.extent) for axis in axes]), axes.index(along)
+    carried = values_of(previous.args[0], grid, tensors)
+    if (term := formula.running_term) is not None and isinstance(formula.body, Op):
+        combine: Any = _FUNCTIONS[formula.body.name]
+        wide = np.float64 if carried.dtype.kind == "f" else carried.dtype
+        total: Array = combine(carried, combine.accumulate(_elementwise(term, axes, tensors), place, wide))
+        return total.astype(carried.dtype)
+    result = np.empty(formula.buffer.shape, carried.dtype)
+    for step in range(along.extent):
+        carried = values_of(formula.body, {**grid, along: np.array(step), previous: carried}, tensors)
+        result[(*[slice(None)] * place, slice(step, step + 1))] = carried
+    return result
+
+
+def _ranked(formula: Formula, tensors: Mapping[str, Array]) -> Array:
+    place = formula.axes.index(ranks := formula.ordered_axis)
+    axes = [formula.reduce_axes[0] if axis is ranks else axis for axis in formula.axes]
+    order = np.argsort(~_elementwise(formula.ordering.args[0], axes, tensors), place, kind="stable")
+    return order.take(range(ranks.extent), place).astype(np.int32)
+
+
 @np.errstate(all="ignore")
 def tensor_of(formula: Formula, tensors: Mapping[str, Array]) -> Array:
+    if formula.is_ordered:
+        return (_scanned if formula.reducer == "scan" else _ranked)(formula, tensors)
     dtype, kept, body = dtype_named(formula.buffer.dtype), len(formula.axes), formula.body
     axes = (*formula.axes, *formula.reduce_axes)
     is_product = formula.reducer == "add" and isinstance(body, Op) and body.name in ("mul", "dot4")

@@ -4,22 +4,59 @@ import json
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from kernelgen.expr.nodes import Bounded, Buffer, Const, Expr, Load, Op, Size, Sum, Var, length_of, walk
 
 SIZE_PREFIX = "size_"
+REDUCERS = ("add", "max", "min")
+
+
+def is_carried(expr: Expr) -> bool:
+    """Whether it depends on the previous element of a scan."""
+    return any(isinstance(node, Op) and node.name == "previous" for node in walk(expr))
 
 
 @dataclass(frozen=True)
 class Formula:
-    """`buffer[axes] = body`, or the reduction of `body` over `reduce_axes`."""
+    """`buffer[axes] = body`, or the reduction of `body` over `reduce_axes` by `add`, `max` or `min`.
+
+    With the reducer `scan`, the body holds `previous(initial, axis)`: the element before this one along that axis.
+    With `rank`, it is `ranked(key, axis)`: along that axis lie the indices of the largest keys, from the largest on.
+    """
 
     buffer: Buffer
     axes: tuple[Var, ...]
     body: Expr
-    reducer: str | None = None  # add, max or min
+    reducer: str | None = None
     reduce_axes: tuple[Var, ...] = ()
+
+    @property
+    def is_reduction(self) -> bool:
+        """Whether its terms can be combined in any order."""
+        return self.reducer in REDUCERS
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether its elements along one axis are computed together, in order."""
+        return self.reducer in ("scan", "rank")
+
+    @property
+    def ordering(self) -> Op:
+        """Its `previous` or its `ranked`."""
+        return next(node for node in walk(self.body) if isinstance(node, Op) and node.name in ("previous", "ranked"))
+
+    @property
+    def ordered_axis(self) -> Var:
+        return cast(Var, self.ordering.args[1])
+
+    @property
+    def running_term(self) -> Expr | None:
+        """Of a scan that is a running sum, maximum or minimum, and so can be taken in parts."""
+        body, previous = self.body, self.ordering
+        if not isinstance(body, Op) or body.name not in REDUCERS or previous not in body.args:
+            return None
+        return None if is_carried(term := body.args[body.args[0] is previous]) else term
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 
 from kernelgen.compute.checks import check_formula
 from kernelgen.compute.definition import Read, TensorDefinition
-from kernelgen.compute.operator import Formula
-from kernelgen.compute.value import Value, alike, as_type, derived, working_type
+from kernelgen.compute.operator import Formula, is_carried
+from kernelgen.compute.value import Value, alike, as_type, chosen, derived, working_type
 from kernelgen.errors import DefinitionError
 from kernelgen.expr import simplify
-from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, INTEGERS, is_integer
+from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, INTEGERS, identity_of, is_integer
 from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.nodes import (
     ZERO,
@@ -32,6 +32,7 @@ from kernelgen.expr.nodes import (
     length_of,
     load,
     sizes_in,
+    stride_of,
 )
 
 MAX_RANK, MAX_ELEMENTS, MAX_VALUES = 16, 2**31 - 1, 4096
@@ -43,6 +44,7 @@ class Axis(Value):
     """An axis to reduce over."""
 
     var: Var = field(kw_only=True)
+    limit: Value | None = field(kw_only=True, default=None)  # its extent, if that depends on indices or on data
 
 
 class Tensor(TensorDefinition):
@@ -166,19 +168,35 @@ def placeholder(
     return Tensor(name, _shape(buffer), dtype, buffer, range=range, values=drawn)
 
 
-def _position(var: Var) -> Expr:
-    return var if var.extent > 1 else ZERO
+def position(var: Var) -> Value:
+    return Value(var if var.extent > 1 else ZERO, INDEX)
+
+
+def _longest(extent: Expr, of: str) -> Value:
+    """The most that an extent which varies can be. Where it is affine, that may depend on run-time sizes."""
+    if (most := NO_FACTS.bounds(extent).high) >= MAX_ELEMENTS:
+        raise DefinitionError(f"the extent of {of} comes from data, and needs a limit; write kg.minimum(extent, MOST)")
+    strides = {var: stride_of(extent, var) for var in extent.variables - sizes_in(extent)}
+    if not extent.buffers and None not in strides.values():
+        ends = {var: length_of(var) - 1 if (stride or 0) > 0 else ZERO for var, stride in strides.items()}
+        if NO_FACTS.bounds(longest := simplify.substitute(extent, ends)).low > 0:
+            return Value(longest, INDEX)
+    return Value(const(max(1, most)), INDEX)
 
 
 def reduce_axis(extent: int | Value, name: str = "k") -> Axis:
-    """An index from 0 to `extent` - 1, for `sum`, `max` or `min` to run through."""
+    """An index from 0 to `extent` - 1, for `sum`, `max` or `min` to run through. The extent may use other indices."""
     if isinstance(extent, Iterable):
         raise DefinitionError(f"reduce_axis takes one size, not {extent!r:.60}; add an offset where you use the axis")
-    var = renamed(_checked_axes(extent, f"the axis {name!r}")[0], _unique(name, "r"))
-    return Axis(_position(var), INDEX, var=var)
+    of, limit = f"the axis {name!r}", None
+    if isinstance(extent, Value) and is_integer(extent.dtype) and not extent.is_size:
+        limit = as_type(extent, INDEX)
+        extent = _longest(limit.node, of)
+    var = renamed(_checked_axes(extent, of)[0], _unique(name, "r"))
+    return Axis(position(var).node, INDEX, var=var, limit=limit)
 
 
-def _data(value: Any) -> Value:
+def as_data(value: Any) -> Value:
     (typed,) = alike("compute", value)
     return as_type(typed, "int32") if typed.dtype == INDEX else typed
 
@@ -188,8 +206,13 @@ def reduction(reducer: str, value: Any, axis: Any) -> Value:
     axes = list(axis) if isinstance(axis, list | tuple) else [axis]
     if not axes or not all(isinstance(each, Axis) for each in axes) or len(set(map(id, axes))) < len(axes):
         raise DefinitionError("`axis` must be a kg.reduce_axis, or a list of different ones")
-    if (body := _data(value)).dtype == BOOL:
+    if (body := as_data(value)).dtype == BOOL:
         raise DefinitionError("mismatched dtypes: a condition cannot be reduced; use kg.where or kg.cast")
+    for each in reversed(axes):
+        if each.limit is not None:
+            body = chosen(each < each.limit, body, identity_of(reducer, working_type(body.dtype)))
+    if is_carried(body.node):
+        raise DefinitionError("the previous element of a scan cannot be used within kg.sum, kg.max or kg.min")
     bound = tuple(each.var for each in axes)
     free = sorted(body.node.variables - {*bound, *sizes_in(body.node)}, key=lambda var: var.name.rpartition("#")[2])
     free = free or [Var(_unique("i"), 1)]
@@ -197,7 +220,7 @@ def reduction(reducer: str, value: Any, axis: Any) -> Value:
     buffer = _buffer(name, body.node.dtype, free)
     formula = Formula(buffer, tuple(free), body.node, reducer, bound)
     tensor = Tensor(name, _shape(buffer), body.dtype, buffer, formula, body.reads, is_implicit=True)
-    return tensor._element([Value(_position(var), INDEX) for var in free], ("", 0))
+    return tensor._element(list(map(position, free)), ("", 0))
 
 
 def _axis_names(function: Any, rank: int, of: str) -> list[str]:
@@ -212,13 +235,25 @@ def _axis_names(function: Any, rank: int, of: str) -> list[str]:
     return [*named, *(f"i{at}" for at in range(len(named), rank))]
 
 
+def named_axes(shape: Any, function: Any, of: str) -> tuple[Var, ...]:
+    """Named after the function's parameters."""
+    unnamed = _checked_axes(shape, of)
+    return tuple(map(renamed, unnamed, map(_unique, _axis_names(function, len(unnamed), of))))
+
+
+def defined(
+    name: str, dtype: str, axes: tuple[Var, ...], value: Value, reducer: str | None, over: tuple[Var, ...] = ()
+) -> Tensor:
+    buffer = _buffer(name, dtype, axes)
+    return Tensor(name, _shape(buffer), dtype, buffer, Formula(buffer, axes, value.node, reducer, over), value.reads)
+
+
 def compute(shape: Sequence[int | Value] | int | Value, function: Callable[..., Any], name: str = "output") -> Tensor:
     """The tensor whose element at some indices is `function` of those."""
-    unnamed = _checked_axes(shape, of := f"the tensor {name!r}")
-    axes = tuple(map(renamed, unnamed, map(_unique, _axis_names(function, len(unnamed), of))))
-    if (returned := function(*(Value(_position(axis), INDEX) for axis in axes))) is None:
+    axes = named_axes(shape, function, of := f"the tensor {name!r}")
+    if (returned := function(*map(position, axes))) is None:
         raise DefinitionError(f"the function of {of} returns nothing")
-    value = _data(returned)
+    value = as_data(returned)
     check_formula(value, axes, of)
     sizes = _shape(buffer := _buffer(name, value.dtype, axes))
     if isinstance(value.node, Load) and (inner := value.reads[value.node].tensor).is_implicit and inner.formula:

@@ -6,6 +6,7 @@ from typing import Any
 
 from kernelgen.compute.definition import TensorDefinition, given_name
 from kernelgen.compute.operator import Argument, Formula, Operator, identifier, size_arguments, unused
+from kernelgen.compute.prefixes import as_scan
 from kernelgen.compute.tensor import Tensor, renamed
 from kernelgen.compute.value import Value
 from kernelgen.errors import DefinitionError
@@ -67,11 +68,15 @@ def trace(returned: Any, sizes: Sequence[Value] = ()) -> Operator:
         taken = [*(buffer.name for buffer in buffers.values()), *size_arguments(own_sizes)]
         name = unused(tensor.name if is_kept else identifier(tensor.name, "t"), taken)
         buffers[tensor.buffer] = tensor.buffer._replace(name=name)
+    formulas: list[Formula] = []
+    for tensor in (each for each in tensors if each.formula):
+        taken = [*(its.name for its in buffers.values()), *(its.buffer.name for its in formulas)]
+        formulas += as_scan(_renamed(tensor, buffers), taken)
     return Operator(
         tuple(
             Argument(buffers[each.buffer], each.dtype, each.formula is not None, each.range, each.values)
             for each in given
         ),
-        tuple(_renamed(tensor, buffers) for tensor in tensors if tensor.formula),
+        tuple(formulas),
         own_sizes,
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from kernelgen.compute.definition import Read
+from kernelgen.compute.operator import is_carried
 from kernelgen.errors import DefinitionError
 from kernelgen.expr import simplify
 from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, INTEGERS, NARROW_FLOATS, integer_range, is_integer, size_of
@@ -101,7 +102,7 @@ class Value:
 def derived(node: Expr, dtype: str, *sources: Value) -> Value:
     if (depth := 1 + max((source.depth for source in sources), default=0)) > MAX_DEPTH:
         raise DefinitionError(f"a formula may nest {MAX_DEPTH} operations; use kg.sum, or several kg.compute")
-    if dtype == INDEX and max(map(abs, NO_FACTS.bounds(node))) >= 2**31 and not node.buffers:
+    if dtype == INDEX and max(map(abs, NO_FACTS.bounds(node))) >= 2**31 and not (node.buffers or is_carried(node)):
         raise DefinitionError('an index must stay below 2**31; for more, use kg.cast(i, "int64")')
     return Value(node, dtype, {load: read for source in sources for load, read in source.reads.items()}, depth)
 
@@ -196,7 +197,7 @@ def logic(name: str, *operands: Any) -> Value:
     return derived(simplify.make(name, *(value.node for value in values)), BOOL, *values)
 
 
-def _chosen(test: Value, a: Any, b: Any) -> Value:
+def chosen(test: Value, a: Any, b: Any) -> Value:
     a, b = alike("select", a, b)
     return derived(simplify.select(test.node, a.node, b.node), a.dtype, test, a, b)
 
@@ -208,7 +209,7 @@ def _shifted(name: str, value: Value, count: Value) -> Value:
     if low >= 0 and high <= last:
         return arithmetic(name, value, count)
     emptied = value >> last if name == "shr" and value.dtype.startswith("i") else 0
-    return _chosen((count & last) == count, arithmetic(name, value, count & last), emptied)
+    return chosen((count & last) == count, arithmetic(name, value, count & last), emptied)
 
 
 def _bits_of_indices(name: str, a: Value, b: Value) -> Value:
@@ -251,8 +252,8 @@ def _integer_power(base: Value, exponent: Value) -> Value:
     low, high = NO_FACTS.bounds(exponent.node)
     result, square = as_type(1, base.dtype), base
     for bit in range(max(high, 1).bit_length()):
-        result, square = result * _chosen((exponent >> bit & 1) == 1, square, 1), square * square
-    return result if low >= 0 else _chosen((exponent < 0) & (abs(base) != 1), 0, result)
+        result, square = result * chosen((exponent >> bit & 1) == 1, square, 1), square * square
+    return result if low >= 0 else chosen((exponent < 0) & (abs(base) != 1), 0, result)
 
 
 def power(name: str, base: Any, exponent: Any) -> Value:

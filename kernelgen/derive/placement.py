@@ -80,7 +80,7 @@ def share_out_reductions(do: Recorder, knobs: Knobs, deep: tuple[int, int], wide
         formula, depth = stage.formula, moving(stage.formula.reduce_axes)
         workers, least = deep if runs_along_depth(formula) else wide
         most = min(workers // volume(formula.axes), volume(depth) // least)
-        if most < 2 or is_contraction(formula):
+        if most < 2 or is_contraction(formula) or not formula.is_reduction:
             continue
         run = depth if dense_tail(formula.body, depth) == depth else depth[:1]
         if (

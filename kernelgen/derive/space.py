@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from kernelgen.compute.operator import Formula, Operator
-from kernelgen.derive import cpu_contraction, cpu_rows, gpu_contraction, gpu_rows
+from kernelgen.derive import cpu_contraction, cpu_rows, gpu_contraction, gpu_rows, scans
 from kernelgen.derive.gpu_alignment import align_operands
 from kernelgen.derive.gpu_warpgroups import suits_warpgroups
 from kernelgen.derive.knobs import Knobs, Value
@@ -42,11 +42,14 @@ def _anchor(state: State, head: str, suits: Callable[[Formula], bool]) -> str | 
 def _on_a_cpu(do: Recorder, knobs: Knobs, cpu: Cpu, apart: set[str]) -> None:
     state = do.state
     apart |= inline_producers(do, knobs) | share_out_reductions(do, knobs, (cpu.threads, 16_384), (cpu.threads, 16_384))
-    apart |= {name for name, stage in state.stages.items() if streams(stage.formula)}
+    apart |= {name for name, stage in state.stages.items() if streams(stage.formula) or stage.formula.is_ordered}
     done: set[str] = set()
     while head := _next_head(state, done):
         its = knobs.of(head) if done else knobs
-        if anchor := _anchor(state, head, lambda formula: is_contraction(formula) or streams(formula)):
+        if state[head].formula.is_ordered:
+            scans.schedule_on_a_cpu(do, its, cpu, head)
+            done.add(head)
+        elif anchor := _anchor(state, head, lambda formula: is_contraction(formula) or streams(formula)):
             cpu_contraction.schedule_contraction(do, its, cpu, head, anchor)
             done.add(head)
         else:
@@ -69,9 +72,13 @@ def _on_a_gpu(do: Recorder, knobs: Knobs, gpu: Gpu, apart: set[str], may_tile: b
             done |= align_operands(do, knobs if name == contractions[-1] else its, gpu, name)
         apart |= {part := gpu_contraction.split_depth(do, its, gpu, name) or "", *done}
         by_warpgroups |= {part} if name in by_warpgroups else set()
+    apart |= {name for name, stage in state.stages.items() if stage.formula.is_ordered}
     is_first = True
     while head := _next_head(state, done):
-        if anchor := _anchor(state, head, is_contraction):
+        if state[head].formula.is_ordered:
+            scans.schedule_on_a_gpu(do, knobs.of(head) if done else knobs, gpu, head)
+            done.add(head)
+        elif anchor := _anchor(state, head, is_contraction):
             its = knobs if is_first else knobs.of(head)
             gpu_contraction.schedule_contraction(do, its, gpu, head, anchor, anchor in by_warpgroups)
             done, is_first = done | {head}, False

@@ -25,6 +25,12 @@ def volume(axes: Iterable[Var]) -> int:
     return math.prod(axis.extent for axis in axes)
 
 
+def iterations(formula: Formula) -> int:
+    """How often its body is evaluated."""
+    shared = formula.ordered_axis.extent if formula.reducer == "rank" else 1
+    return volume((*formula.axes, *formula.reduce_axes)) // shared
+
+
 def least_volume(axes: Iterable[Var]) -> int:
     """At the smallest run-time sizes."""
     return math.prod(NO_FACTS.bounds(length_of(axis)).low for axis in axes)
@@ -114,7 +120,7 @@ def feeders(state: State, stage: str) -> list[str]:
     return [
         name
         for name, its in state.stages.items()
-        if its.formula.reducer and not formula.reducer and its.formula.buffer in formula.body.buffers
+        if its.formula.is_reduction and not formula.reducer and its.formula.buffer in formula.body.buffers
         and name not in state.arguments and not its.host and len(state.readers(name)) == 1
         and is_aligned(formula, its.formula)
     ]  # fmt: skip
@@ -123,9 +129,7 @@ def feeders(state: State, stage: str) -> list[str]:
 def reads_per_element(state: State, stage: str) -> float:
     buffer = state[stage].formula.buffer
     readers = [reader.formula for reader in state.readers(stage)]
-    reads = (
-        volume((*its.axes, *its.reduce_axes)) for its in readers for each in loads_in(its.body) if each.buffer == buffer
-    )
+    reads = (iterations(its) for its in readers for each in loads_in(its.body) if each.buffer == buffer)
     return sum(reads) / buffer.size
 
 
@@ -166,7 +170,7 @@ def tiling_of(formula: Formula) -> Tiling:
 
 
 def is_contraction(formula: Formula) -> bool:
-    return formula.reducer is not None and bool(tiling_of(formula).rows)
+    return formula.is_reduction and bool(tiling_of(formula).rows)
 
 
 def is_sum_of_products(formula: Formula) -> bool:
@@ -185,6 +189,9 @@ def runs_along_depth(formula: Formula) -> bool:
 
 def streams(formula: Formula) -> bool:
     """Whether it is a long reduction down the columns of a tensor, each element of which it reads once."""
-    iterations = volume((*formula.axes, *formula.reduce_axes))
     is_long = volume(formula.reduce_axes) > 32 and bool(moving(formula.axes)) and not runs_along_depth(formula)
-    return is_long and any(2 * buffer.size > iterations for buffer in formula.body.buffers)
+    return (
+        is_long
+        and formula.is_reduction
+        and any(2 * buffer.size > iterations(formula) for buffer in formula.body.buffers)
+    )

@@ -125,6 +125,8 @@ def rebuild(node: Expr, children: Sequence[Expr], facts: Facts = NO_FACTS) -> Ex
             return Load(node.buffer, tuple(children[:-1]), children[-1])
         case Op("cast"):
             return cast(children[0], node.dtype)
+        case Op("float_bits"):  # of a float, as an integer
+            return Op(node.name, tuple(children), node.dtype)
         case Op():
             return make(node.name, *children, facts=facts)
     return node

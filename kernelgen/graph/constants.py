@@ -3,7 +3,7 @@
 import dataclasses
 
 from kernelgen.compute.evaluator import tensor_of
-from kernelgen.compute.operator import Formula
+from kernelgen.compute.operator import Formula, is_carried
 from kernelgen.derive.structure import volume
 from kernelgen.expr.nodes import Expr, Load, Op, Var, const
 from kernelgen.expr.simplify import replaced
@@ -25,7 +25,7 @@ def _hoisted(flow: Flow, formula: Formula) -> Formula:
         if (node := stack.pop()) in seen or not node.buffers:
             continue
         seen.add(node)
-        if node.dtype in ("float32", "float64") and node.buffers <= flow.constants.keys():
+        if node.dtype in ("float32", "float64") and node.buffers <= flow.constants.keys() and not is_carried(node):
             size = volume(node.variables)
             # Weights that are only widened stay narrow in memory.
             is_work = isinstance(node, Op) and not (node.name == "cast" and isinstance(node.args[0], Load))

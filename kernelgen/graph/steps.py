@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from kernelgen.compute.definition import given_name
 from kernelgen.compute.external import External
 from kernelgen.compute.operator import Argument, Formula, Operator, unused
-from kernelgen.derive.structure import cost, volume
+from kernelgen.derive.structure import cost, iterations
 from kernelgen.expr.nodes import Buffer, Load, Op, loads_in
 from kernelgen.graph import inlining, int8, layouts
 from kernelgen.graph.batch_norm import fold_batch_norms
@@ -66,7 +66,7 @@ def steps_of(
 
 
 def _flops(formula: Formula) -> int:
-    points = volume((*formula.axes, *formula.reduce_axes))
+    points = iterations(formula)
     if formula.reducer and isinstance(formula.body, Op) and formula.body.name in ("mul", "dot4"):
         return points * (8 if formula.body.name == "dot4" else 2)
     return points * (cost(formula.body, each=1) + bool(formula.reducer))

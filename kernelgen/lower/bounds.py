@@ -2,18 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 
+from kernelgen.compute.operator import REDUCERS
 from kernelgen.errors import ScheduleError
 from kernelgen.expr.conditions import all_of, at_most, equal
 from kernelgen.expr.dtypes import identity_of
 from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.intervals import Interval, IntervalSet
 from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Expr, Op, Var, const
-from kernelgen.expr.simplify import substitute
+from kernelgen.expr.simplify import make, replaced, substitute
 from kernelgen.expr.windows import Window, union, window
 from kernelgen.ir.statements import THREAD_AXES
 from kernelgen.lower import legality
 from kernelgen.lower.nest import THREADED, Dimension, Level, Nest
 from kernelgen.lower.rolling import roll
+from kernelgen.lower.scans import carry_of, scanning
 from kernelgen.schedule.stage import Stage, without_implied
 from kernelgen.schedule.state import State
 
@@ -60,8 +62,8 @@ def _needed(
 def _skipped_terms(stage: Stage, body: Expr) -> tuple[Expr, Expr]:
     """A term that is the reduction's identity need not be added: the condition for the others, and their value."""
     match body:
-        case Op("select", (condition, value, other)) if stage.formula.reducer:
-            if other is const(identity_of(stage.formula.reducer, body.dtype), body.dtype) and not condition.buffers:
+        case Op("select", (condition, value, other)) if (reducer := stage.formula.reducer) in REDUCERS:
+            if other is const(identity_of(reducer, body.dtype), body.dtype) and not condition.buffers:
                 return condition, value
     return TRUE, body
 
@@ -104,6 +106,9 @@ def _nest(state: State, stage: Stage, nests: Mapping[str, Nest], readers: Sequen
         needed = [(Window(ZERO, size), Interval(0, size - 1)) for size in formula.buffer.shape]
     else:
         needed = _needed(stage, outer, scope, readers)
+    if formula.is_ordered:
+        size = formula.ordered_axis.extent
+        needed[formula.axes.index(formula.ordered_axis)] = Window(ZERO, size), Interval(0, size - 1)
     unfolded = stage.unfold(
         {axis: its.size for axis, (its, _) in zip(formula.axes, needed, strict=True)}, f"{stage.name}:"
     )
@@ -122,6 +127,11 @@ def _nest(state: State, stage: Stage, nests: Mapping[str, Nest], readers: Sequen
     idle = _block_threads(state, stage) - {loop.kind for loop in stage.loops} if scope != "local" else set()
     first = [unsized_thread(axis) for axis in sorted(idle)]
     counted, body = _skipped_terms(stage, substitute(formula.body, values))
+    along = scanning(stage, own, unfolded.axes, not state.on_gpu) if formula.reducer == "scan" else ()
+    if formula.reducer == "scan":  # as a load, so that an index which holds it counts as data
+        initial, carry = substitute(formula.ordering.args[0], values), carry_of(stage, own, along)
+        carried = replaced(formula.body, {formula.ordering: carry})
+        body = make("carried", substitute(carried, values), initial)
     shape = [dimension.size for dimension in dimensions]
     shape[-1] += stage.row_padding
     buffer = formula.buffer._replace(shape=tuple(shape), scope=scope, is_swizzled=stage.is_swizzled)
@@ -141,6 +151,7 @@ def _nest(state: State, stage: Stage, nests: Mapping[str, Nest], readers: Sequen
         stored_at,
         _meets_at(state, stage) if state.on_gpu else None,
         frozenset([*first, *(level.var for level in (*outer, *own) if level.loop.kind in THREADED)]),
+        tuple(along),
     )
 
 

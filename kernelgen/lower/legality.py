@@ -58,8 +58,19 @@ def check_loops(state: State, stage: Stage, outer: Sequence[Level], own: Sequenc
         if loop.slots and loop.kind not in ("serial", "unrolled"):
             raise ScheduleError(f"{what} is {loop.kind}, so it has no order of iterations to pipeline")
         around.append(loop.kind)
+    if stage.formula.reducer == "rank":
+        _check_ranking(state, stage)
     if stage.rolls and outer[-1].loop.kind not in ("serial", "unrolled"):
         raise ScheduleError(f"{stage.name} cannot roll along {outer[-1].loop.name}, whose iterations have no order")
+
+
+def _check_ranking(state: State, stage: Stage) -> None:
+    last = [axis.name for axis in (stage.formula.ordered_axis, *stage.formula.reduce_axes)]
+    if [loop.name for loop in stage.loops[-2:] if loop.is_plain and not state.guests(stage.name, loop.name)] != last:
+        raise ScheduleError(
+            f"{stage.name} is a top-k, so {' and '.join(last)} must stay its last loops, "
+            "unmarked and with nothing computed at them"
+        )
 
 
 def _check_reduction_across_threads(what: str, is_taken: bool, own: Sequence[Level]) -> None:

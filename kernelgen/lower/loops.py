@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from kernelgen.errors import ScheduleError
-from kernelgen.expr.conditions import all_of, below, equal
+from kernelgen.expr.conditions import all_of, below, conjuncts, equal
 from kernelgen.expr.division import mod
 from kernelgen.expr.dtypes import identity_of
 from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Expr, Load, Var, const, load
-from kernelgen.expr.simplify import make, replace_loads
+from kernelgen.expr.simplify import make, replace_loads, replaced
 from kernelgen.ir.statements import (
     BLOCK_AXES,
     GPU_AXES,
@@ -30,6 +30,8 @@ from kernelgen.lower.bounds import infer, unsized_thread
 from kernelgen.lower.legality import launch_extents
 from kernelgen.lower.nest import Level, Nest, place_guards
 from kernelgen.lower.prefetching import prefetches
+from kernelgen.lower.ranking import ranking
+from kernelgen.lower.scans import advance, carry_of
 from kernelgen.lower.tensor_copies import tile_loads
 from kernelgen.lower.tensor_cores import warp_tile
 from kernelgen.lower.tile_stores import TileStores
@@ -111,8 +113,13 @@ class _Writer:
 
     def _each_element(self, nest: Nest, statement: Stmt) -> Stmt:
         """Once for each element that the reduction loops work on."""
-        levels = tuple(level for level in nest.own[nest.first_reduction :] if not level.loop.reduces)
-        placed = place_guards(nest.spatial_guard, levels)
+        return self._over(nest, [its for its in nest.own[nest.first_reduction :] if not its.loop.reduces], statement)
+
+    def _over(self, nest: Nest, levels: Sequence[Level], statement: Stmt, without: Iterable[Level] = ()) -> Stmt:
+        """Some of its spatial loops once more, with no guests, and `without` some that would lie among them."""
+        absent = frozenset(level.var for level in without)
+        guard = all_of(part for part in conjuncts(nest.spatial_guard) if part.variables.isdisjoint(absent))
+        placed = place_guards(guard, tuple(levels))
         for at in reversed(range(-1, len(levels))):
             statement = when(all_of(guard for depth, guard in placed if depth == at), statement)
             statement = self._loop(levels[at], statement) if at >= 0 else statement
@@ -128,6 +135,10 @@ class _Writer:
             return stores.around_stage(self._around(nest, 0, stores.at + 1, stores.around_tile(filling)))
         if reducer is None:
             return self._around(nest, 0, len(nest.own), Store(target, value))
+        if reducer == "scan":
+            return self._scan(nest, target, *value.children)
+        if reducer == "rank":
+            return self._around(nest, 0, len(nest.own) - 2, ranking(nest, target, value.children[0], self._machine))
         first, identity = nest.first_reduction, const(identity_of(reducer, value.dtype), value.dtype)
 
         def accumulate(total: Load, since: int = first) -> Stmt:
@@ -151,6 +162,15 @@ class _Writer:
         else:
             reduction = seq([self._each_element(nest, Store(target, identity)), accumulate(target)])
         return self._around(nest, 0, first, reduction)
+
+    def _scan(self, nest: Nest, target: Load, value: Expr, initial: Expr) -> Stmt:
+        along, carry = nest.scanning, carry_of(nest.stage, nest.own, nest.scanning)
+        if not along:  # its axis has one element
+            return self._around(nest, 0, len(nest.own), Store(target, replaced(value, {carry: initial})))
+        first = nest.own.index(along[0])
+        start = self._over(nest, [its for its in nest.own[first:] if its not in along], Store(carry, initial), along)
+        steps = self._around(nest, first, len(nest.own), advance(target, carry, value, along[-1]))
+        return self._around(nest, 0, first, Allocate(carry.buffer, seq([start, steps])))
 
     def _by_warpgroups(self, nest: Nest, at: int, target: Load, value: Expr, identity: Expr) -> Stmt:
         """Where the tensorized loop is the whole reduction, its first products start the sums."""

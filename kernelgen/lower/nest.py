@@ -48,6 +48,7 @@ class Nest:
     # The innermost of its loops at which all threads of a block work together: -1 for before them all, or None.
     meets_at: int | None
     threads: frozenset[Var] = field(default_factory=frozenset)  # the variables in which a block's threads differ
+    scanning: tuple[Level, ...] = ()  # a scan's loops along its axis
 
     @property
     def first_reduction(self) -> int:

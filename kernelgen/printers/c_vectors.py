@@ -82,6 +82,8 @@ class VectorWriter(Writer, ABC):
                 return f"{kind('fma')}({of(a)}, {of(b)}, {of(c)})"
             case "add", (c, Op("dot4", (a, b)) as product) if product.lanes > 1:
                 return f"{kind('add_dot4')}({of(c)}, {of(a)}, {of(b)})"
+            case _ if name.startswith("running_"):
+                return f"{kind('running', name.removeprefix('running_'))}({of(args[0])})"
             case "neg", _:
                 return f"-{bracketed(of(args[0]))}"
             case _ if name in INFIX:

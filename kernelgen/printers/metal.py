@@ -20,6 +20,7 @@ _POSITIONS = ("uint3 kg_group [[threadgroup_position_in_grid]]", "uint3 kg_threa
 class _MetalWriter(SpacesWriter):
     template, reserved = "metal.jinja", (*_RESERVED, *TYPE_NAMES)
     spaces = MappingProxyType({"global": "device", "shared": "threadgroup", "local": "thread"})
+    private_space = "thread "
     size_type = "constant int &"
     barrier = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 

@@ -80,7 +80,7 @@ class Prelude:
     """Collects the types and helper functions that a source uses. Each helper is a macro of a template."""
 
     def __init__(self, *templates: str) -> None:
-        self._templates = templates
+        self._templates = (*templates, "ranking.jinja")
         self._texts: dict[str, str] = {}
 
     def need(self, helper: str, name: str | None = None, *arguments: Any) -> str:

@@ -34,6 +34,7 @@ class Writer(ABC):
 
     index_type: str
     infinity: str
+    private_space = ""  # what a pointer to a thread's own memory begins with
 
     def __init__(self, prelude: Prelude, names: Names) -> None:
         self.prelude, self.names = prelude, names
@@ -78,6 +79,8 @@ class Writer(ABC):
                 self.store(statement.target, statement.value)
             case Call("evaluate"):
                 self.value(statement.args[0])
+            case Call("keep_largest"):
+                self.keep_largest(statement)
             case Call():
                 self.call(statement)
             case For():
@@ -95,6 +98,13 @@ class Writer(ABC):
                 self.statement(statement.body)
             case Attr():
                 self.attribute(statement)
+
+    def keep_largest(self, call: Call) -> None:
+        *given, lanes = call.args
+        assert isinstance(lanes, Const)
+        kind = self.prelude.kind(call.writes[0].dtype, lanes.value)
+        helper = self.prelude.need(call.name, f"kg_keep_largest_{8 * kind.size}x{kind.lanes}", kind, self.private_space)
+        self.line(f"{helper}({', '.join(map(self.value, given))});")
 
     def loop(self, loop: For) -> None:
         start, stop = self.value(loop.start), self.value(loop.stop)
@@ -198,6 +208,10 @@ class Writer(ABC):
                 )
                 self.line(check if mask is TRUE else f"if ({self.value(mask)}) {check}")
                 return at
+            case "address" if isinstance(args[0], Load):
+                return f"&{self.element(args[0])}"
+            case _ if name.startswith("running_"):  # its vector loop had one iteration
+                return self.value(args[0])
             case "not" | "neg":
                 return "!-"[name == "neg"] + self.operand(args[0])
             case "cast" if {node.dtype, args[0].dtype}.isdisjoint(NARROW_FLOATS):

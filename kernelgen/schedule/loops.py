@@ -112,7 +112,7 @@ def reduce_by(state: State, stage: str, means: str) -> None:
 
 def tensorize(state: State, stage: str, loop: str) -> None:
     """Run all that is within this reduction loop on tensor cores. It then has two loads and the products."""
-    if not state.on_gpu or not state[stage].loop(loop).reduces:
+    if not state.on_gpu or not state[stage].loop(loop).reduces or not state[stage].formula.is_reduction:
         raise ScheduleError("only a reduction loop on a GPU can be tensorized")
     state.change(stage, tensorized=loop)
 

@@ -93,7 +93,8 @@ class Stage:
 
     @classmethod
     def of(cls, formula: Formula, scope: str | None = None) -> "Stage":
-        loops = (*(Loop(axis.name) for axis in formula.axes), *(Loop(axis.name, True) for axis in formula.reduce_axes))
+        axes = sorted(formula.axes, key=lambda axis: formula.reducer == "rank" and axis is formula.ordered_axis)
+        loops = (*(Loop(axis.name) for axis in axes), *(Loop(axis.name, True) for axis in formula.reduce_axes))
         return cls(formula, loops, scope=scope)
 
     @property

@@ -33,6 +33,11 @@ def _require_intermediate(state: State, stage: str, consequence: str) -> Stage:
     return state[stage]
 
 
+def _require_plain(state: State, stage: str) -> None:
+    if (formula := state[stage].formula).reducer and not formula.is_reduction:
+        raise ScheduleError(f"{stage} is neither elementwise nor a plain reduction, so its formula must stay as it is")
+
+
 def cache_read(state: State, tensor: str, reader: str, scope: str | None = None) -> str:
     """Have a stage read a copy, `tensor.copy`, in place of the tensor."""
     source = state.buffer(tensor)
@@ -47,6 +52,7 @@ def cache_read(state: State, tensor: str, reader: str, scope: str | None = None)
 
 def cache_write(state: State, stage: str, scope: str | None = None) -> str:
     """Compute it as `stage.cache`, which takes over its reduction loops, and then copy that."""
+    _require_plain(state, stage)
     old, formula = state[stage], state[stage].formula
     reducing = tuple(require_unmarked(state, stage, loop.name) for loop in old.loops if loop.reduces)
     cache = _new_buffer(state, f"{stage}.cache", formula.buffer.dtype, formula.axes)
@@ -89,6 +95,7 @@ def pack(state: State, stage: str, operand: int, scope: str | None = None, narro
 
     With `narrow`, one that is cast to a wider type is kept as it was before that.
     """
+    _require_plain(state, stage)
     formula = state[stage].formula
     if not 0 <= operand < len(listed := operands(formula)):
         raise ScheduleError(f"the operands of {stage} are, from 0: {'; '.join(map(str, listed)) or 'none'}")
@@ -103,6 +110,7 @@ def pack(state: State, stage: str, operand: int, scope: str | None = None, narro
 
 def layout(state: State, stage: str) -> None:
     """Store it in the order of its spatial loops, which become its axes. What their splits add is padding."""
+    _require_plain(state, stage)
     old = _require_intermediate(state, stage, "its layout is the caller's")
     formula, unfolded = old.formula, old.as_axes()
     axes = tuple(unfolded.loops[loop.name] for loop in old.loops if not loop.reduces)
@@ -141,6 +149,7 @@ def _is_zero_unless(state: State, condition: Expr, value: Expr) -> bool:
 
 def layout_reduction(state: State, stage: str) -> None:
     """Make its reduction loops its reduction axes, for `pack` to use. In a sum of products the padding is zeros."""
+    _require_plain(state, stage)
     old, formula = state[stage], state[stage].formula
     if formula.reducer is None:
         raise ScheduleError(f"{stage} is not a reduction")
@@ -161,6 +170,7 @@ def layout_reduction(state: State, stage: str) -> None:
 
 def rfactor(state: State, stage: str, loop: str) -> str:
     """Reduce over all but this loop in `stage.part`, of which it is the last axis, and then over that."""
+    _require_plain(state, stage)
     old, formula = state[stage], state[stage].formula
     if not old.loop(loop).reduces or formula.reducer is None:
         raise ScheduleError(f"{loop} is not a reduction loop")
@@ -209,6 +219,7 @@ def set_scope(state: State, stage: str, scope: str) -> None:
 
 def rolling_buffer(state: State, stage: str) -> None:
     """Keep what neighbouring iterations of the loops around it both read, and compute only what is new."""
+    _require_plain(state, stage)
     if state[stage].host is None:
         raise ScheduleError(f"{stage} is computed once, as a whole; use compute_at first")
     state.change(stage, rolls=True)

@@ -55,12 +55,17 @@ class _Builder:
             lambda: kg.minimum(a, 1) + b,
         ]
         if "float" not in self.dtype:
-            choices += [lambda: a // b + a % 7, lambda: kg.where(a < b, a, kg.abs(b))]
+            choices += [
+                lambda: a // b + a % 7,
+                lambda: kg.where(a < b, a, kg.abs(b)),
+                lambda: self.choose([a << b, a >> b % 9, a ** (b & 3)]) ^ (~a & 77 | b >> 2),
+            ]
         else:
             choices += [
                 lambda: kg.tanh(a) + kg.erf(b),
                 lambda: kg.exp(-kg.abs(a)) * b,
                 lambda: kg.log(2 + a * a) + b / kg.sqrt(1 + b * b),
+                lambda: kg.sin(kg.tanh(a) * 9) + (2 + kg.cos(kg.tanh(b))) ** kg.tanh(a),
             ]
         return self.choose(choices)()
 
@@ -154,6 +159,50 @@ class _Builder:
     def prefix(self, x: kg.Tensor) -> kg.Tensor:
         k = kg.reduce_axis(x.shape[axis := self._axis(x)])
         return self._stage(x.shape, lambda *i: kg.sum(kg.where(k <= i[axis], x[_with(i, axis, i[axis] - k)], 0), k))
+
+    def rounded(self, x: kg.Tensor) -> kg.Tensor:
+        """Of an input, since a computed float may lie on either side of a whole number."""
+        other, whole = self._input(x.shape), self.choose([kg.floor, kg.ceil, kg.trunc, kg.round])
+        return self._stage(x.shape, lambda *i: x[i] + whole(other[i] * 4))
+
+    def bounded(self, x: kg.Tensor) -> kg.Tensor:
+        """A reduction whose extent depends on an index, or on data."""
+        size, kind = x.shape[axis := self._axis(x)], self.choose(["up to", "before", "from", "half", "data"])
+        counts, is_windowed = self._input([size], "int32") if kind == "data" else None, self.random.random() < 0.4
+
+        def element(*i: Any) -> Any:
+            at = i[axis]
+            if kind == "from":
+                k = kg.reduce_axis(size)
+                return kg.sum(kg.where(k >= at, x[_with(i, axis, k)], 0), k)
+            extents = {"up to": at + 1, "before": at, "half": at // 2 + 1}
+            k = kg.reduce_axis(kg.minimum(kg.cast(counts[at], "int32") % 40, size) if counts else extents[kind])
+            term = x[_with(i, axis, k)] * (x[i] if is_windowed else 1)
+            return self._reduce(term, [k]) if kind in ("up to", "half") else kg.sum(term, k)
+
+        return self._stage(x.shape, element)
+
+    def scan(self, x: kg.Tensor) -> kg.Tensor:
+        axis, start = self._axis(x), self.choose([0, 1, lambda *i: x[(*i[:axis], 0, *i[axis:])]])
+        step = self.choose(
+            [
+                lambda total, *i: total + x[i],
+                lambda total, *i: kg.maximum(x[i], total),
+                lambda total, *i: total + 1,
+                lambda total, *i: total * (0.5 if "float" in self.dtype else 3) - x[i],
+                lambda total, *i: kg.where(i[axis] % 5 == 3, x[i], total + x[i]),
+            ]
+        )
+        return kg.scan(x.shape, step, start, axis, self.random.random() < 0.25, x.dtype, f"s{len(self.made)}")
+
+    def top(self, x: kg.Tensor) -> kg.Tensor:
+        """Rounding may swap the indices of computed floats, so only those of exact data are used."""
+        size = x.shape[axis := self._axis(x)]
+        count = self.choose([1, size, self.random.randint(1, size) if isinstance(size, int) else 1])
+        values, indices = kg.top_k(x, count, axis, self.random.random() < 0.7)
+        if "float" in self.dtype and x not in self.inputs:
+            return values
+        return self._stage(values.shape, lambda *i: values[i] + kg.cast(indices[i], x.dtype))
 
     def product(self, x: kg.Tensor) -> kg.Tensor:
         k, n, is_turned = kg.reduce_axis(x.shape[-1]), self.choose(SIZES), self.random.random() < 0.4

@@ -145,6 +145,10 @@ def random_schedule(generator: random.Random, operator: Operator, machine: Machi
         scheduler = _Scheduler(generator, operator, machine)
         for _ in range(generator.randrange(4 * len(operator.formulas) + 4)):
             scheduler.reshape()
+        try:
+            infer(scheduler.state)
+        except ScheduleError:  # the loops of a scan are out of order
+            continue
         scheduler.is_checked = True
         for stage in reversed(list(scheduler.state.stages)):
             scheduler.place(stage)
