@@ -7,11 +7,11 @@ from typing import Any
 from kernelgen.compute import functions
 from kernelgen.compute.checks import check_formula
 from kernelgen.compute.tensor import Tensor, checked_dtype, compute, defined, named_axes, position, reduce_axis
-from kernelgen.compute.value import Value, alike, derived, working_type
+from kernelgen.compute.value import Value, alike, as_type, derived, working_type
 from kernelgen.errors import DefinitionError
+from kernelgen.expr.conditions import at_most
 from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, integer_range
-from kernelgen.expr.facts import NO_FACTS
-from kernelgen.expr.nodes import ZERO, Op, length_of, walk
+from kernelgen.expr.nodes import TRUE, ZERO, Op, length_of, walk
 
 
 def _checked_axis(axis: Any, rank: int, of: str) -> int:
@@ -98,7 +98,7 @@ def top_k(
     axis = _checked_axis(axis, len(_checked_tensor(x, "kg.top_k").shape), repr(x))
     axes = named_axes(_with(x.shape, axis, k), lambda *_: None, f"the tensor {names[0]!r}")
     length, at = x.shape[axis], list(map(position, axes))
-    if NO_FACTS.bounds(x.buffer.actual_shape[axis] - length_of(axes[axis])).low < 0:
+    if at_most(length_of(axes[axis]), x.buffer.actual_shape[axis]) is not TRUE:
         raise DefinitionError(f"kg.top_k cannot take {k} elements from an axis of {length}")
     among = reduce_axis(length)
     key = _sort_key(x[_with(at, axis, among)])
@@ -106,7 +106,11 @@ def top_k(
     ranked = derived(Op("ranked", (key.node, axes[axis]), key.dtype), key.dtype, key)
     indices = defined(names[1], "int32", axes, ranked, "rank", (among.var,))
 
+    def clamped(index: Value) -> Value:
+        """It changes none, but lets the compiler see that they are in range."""
+        return functions.minimum(functions.maximum(index, 0), length - 1)
+
     def value(*at: Value) -> Value:
-        return x[_with(at, axis, functions.minimum(functions.maximum(indices[at], 0), length - 1))]
+        return x[_with(at, axis, clamped(as_type(indices[at], INDEX)))]
 
     return compute(indices.shape, value, names[0]), indices
