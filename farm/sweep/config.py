@@ -22,9 +22,10 @@ from farm.spec.schema import Keys, Line, listed
 from farm.targets import TARGETS
 from farm.targets.selection import emulated_arch
 from farm.text.options import chosen_device, parse_duration
-from farm.tuning.options import check_strategy
+from farm.tuning.options import ResourceOptions, check_strategy
 
 MAX_SPECS = 10_000
+_CHECKED_AT_ONCE = 200  # shapes. The others are checked when their turn comes
 _SCRIPT_SHARE = 0.5  # of a sweep's time: the most that running one script may take
 
 
@@ -57,6 +58,9 @@ class SweepFile(Keys):
     policy: Line | None = None
     strategy: Line = "auto"
     device: Line | None = None
+    devices: Annotated[int, Field(ge=1)] | None = None
+    wait: Annotated[float, BeforeValidator(_seconds)] | None = None
+    runtime_env: bool = False
 
 
 @dataclass
@@ -71,6 +75,7 @@ class SweepConfig:
     regression: float = 0.05
     strategy: str = "auto"
     policy_path: Path | None = None
+    resources: ResourceOptions = field(default_factory=ResourceOptions)
     # Only where the kernels are parts of one whole, and their sum counts: how much each one's time weighs in it.
     weights: dict[Kernel, float] = field(default_factory=dict)
     problems: dict[str, list[Problem]] = field(default_factory=dict)  # by their target's key
@@ -124,7 +129,12 @@ class SweepConfig:
             first = self._seen.setdefault(digest(kernel.spec.name, kernel.version, shape), kernel)
             try:
                 if first is kernel:
-                    found = checked_problems(kernel, [shape], self.on_this_machine)
+                    is_early = len(self._seen) <= _CHECKED_AT_ONCE
+                    found = (
+                        checked_problems(kernel, [shape], self.on_this_machine)
+                        if is_early
+                        else [Problem(kernel, shape, is_deferred=True)]
+                    )
                     self.problems.setdefault(kernel.target.key, []).extend(found)
                 elif (first.spec.params, first.spec.constraints) != (kernel.spec.params, kernel.spec.constraints):
                     raise FarmError(
@@ -163,6 +173,7 @@ def load_sweep(path: Path, on_this_machine: bool) -> SweepConfig:
         raise FarmError(f"{path}: {str(error).replace('--', '')}") from None
     devices = dict.fromkeys(TARGETS, chosen_device(file.device))
     config = SweepConfig(path, on_this_machine, file.time, file.trials, devices, file.regression, strategy, policy)
+    config.resources = ResourceOptions(file.devices, file.wait, file.runtime_env)
     for spec in dict.fromkeys(_spec_paths(config, file.specs)):
         try:
             if spec.suffix.lower() == ".py":

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from kernelgen.compute.definition import given_name
 from kernelgen.compute.external import External
 from kernelgen.compute.operator import Argument, Formula, Operator, unused
-from kernelgen.derive.structure import cost
+from kernelgen.derive.structure import cost, evaluated_axes
 from kernelgen.expr.nodes import Buffer, Expr, Load, Op, Var, loads_in
 from kernelgen.graph import inlining, int8, layouts
 from kernelgen.graph.batch_norm import fold_batch_norms
@@ -70,7 +70,7 @@ def steps_of(
 
 
 def _flops(formula: Formula, flow: Flow) -> int:
-    points = flow.usual_volume((*formula.axes, *formula.reduce_axes))
+    points = flow.usual_volume(evaluated_axes(formula))
     if formula.reducer and isinstance(formula.body, Op) and formula.body.name in ("mul", "dot4"):
         return points * (8 if formula.body.name == "dot4" else 2)
     return points * (cost(formula.body, each=1) + bool(formula.reducer))
