@@ -225,6 +225,10 @@ class RunStorage:
         files = {f"{number}/{name}": content for number, build in builds for name, content in build.files.items()}
         self._database.transact(lambda connection: trees.store(connection, self.run_id, task_ids, tree, files))
 
+    def note_failed_check(self, task: Task, fixed: Shape, candidate: Candidate, sizes: Sizes) -> None:
+        """In the stored trees of the task's range, which has the `fixed` values of the other variables."""
+        self._database.transact(lambda connection: trees.note_failure(connection, task, fixed, candidate, sizes))
+
     def add_reads(self, task_id: int, reads: FileDigests) -> None:
         def work(connection: Connection) -> None:
             known = connection.scalar(

@@ -3,13 +3,15 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, delete, insert, select, update
 
 from farm.db.database import Database
 from farm.db.queries import Row, among
 from farm.db.tables import tasks, tree_files, trees, trials
-from farm.records.candidate import Candidate
+from farm.records.candidate import Candidate, Shape
+from farm.records.decision_tree import Sizes
 from farm.records.table import UNSOUND
+from farm.records.task import Task
 
 
 def remove(connection: Connection, task_ids: Collection[int]) -> None:
@@ -26,6 +28,21 @@ def store(
     connection.execute(insert(trees), {"task_id": min(task_ids), "run_id": run_id, "tree": tree})
     rows = [{"task_id": min(task_ids), "name": name, "content": content} for name, content in files.items()]
     connection.execute(insert(tree_files), rows)
+
+
+def note_failure(connection: Connection, task: Task, fixed: Shape, candidate: Candidate, sizes: Sizes) -> None:
+    """A tree that trusts the candidate at untested shapes, or at this one, is `withdrawn`. Later ones check there."""
+    device, failed = task.device_type.device.name, [candidate.config, list(candidate.transforms)]
+    alike = (tasks.c.kernel == task.kernel) & (tasks.c.version == task.version) & (tasks.c.device == device)
+    query = select(trees).where(trees.c.task_id.in_(select(tasks.c.id).where(alike))).with_for_update()
+    for row in (row for row in connection.execute(query).all() if row.tree["shape"] == fixed):
+        tree = row.tree
+        tree["traps"] += [sizes] * (sizes not in tree["traps"])
+        tree["unsound"] += [failed] * (failed not in tree["unsound"])
+        its = (each for each in tree["binaries"] if [each["row"]["config"], each["row"]["transforms"]] == failed)
+        if any(each["only"] is None or sizes in each["only"] for each in its):
+            tree["withdrawn"] = {"config": candidate.config, "shape": {**sizes, **fixed}}
+        connection.execute(update(trees).where(trees.c.task_id == row.task_id).values(tree=tree))
 
 
 def of_tasks(database: Database, task_ids: Collection[int]) -> list[tuple[Row, dict[str, bytes]]]:

@@ -30,7 +30,7 @@ def _is_of(tree: Mapping[str, Any], row: Row) -> bool:
 
 
 def _require_current(database: Database, tree: Manifest, run_id: int, rows: Sequence[Row]) -> None:
-    """A sweep, or a run that was cut short, may have learnt more than the tree knows."""
+    """A run or a sweep that was cut short may have learnt more than the tree knows."""
     last = max((row for row in rows if _is_of(tree, row)), key=lambda row: row["last_run_id"])
     if any(last["spec"][key] != tree[key] for key in ("dynamic", "constraints")):
         raise NoResultError(
@@ -38,12 +38,16 @@ def _require_current(database: Database, tree: Manifest, run_id: int, rows: Sequ
             "run `farm tune` on its spec again"
         )
     served = [(each["row"]["config"], each["row"]["transforms"]) for each in tree["binaries"]]
-    for trial in trees.wrong_since(database, last, run_id):
-        if (trial["config"], trial["transforms"]) in served and _is_of(tree, {**last, **trial}):
-            raise NoResultError(
-                f"{assignments(trial['config'])} serves a part of {_place(tree)}, but a later run found it wrong at "
-                f"{assignments(trial['shape'])}; run `farm tune` on its spec again"
-            )
+    wrong = (
+        trial
+        for trial in trees.wrong_since(database, last, run_id)
+        if (trial["config"], trial["transforms"]) in served and _is_of(tree, {**last, **trial})
+    )
+    if found := tree.get("withdrawn") or next(wrong, None):
+        raise NoResultError(
+            f"{assignments(found['config'])} serves a part of {_place(tree)}, but a later run found it wrong at "
+            f"{assignments(found['shape'])}; run `farm tune` on its spec again"
+        )
 
 
 def stored_ranges(
@@ -58,7 +62,7 @@ def stored_ranges(
     if left := [row for row in by_id.values() if not any(_is_of(tree, row) for tree in found)]:
         places = first_few([f"{assignments(row['shape'])} on {row['device']}" for row in left])
         outcome = "are left out" if found else "serve only their own shapes"
-        note(f"note: the winners at {places} have no tree, so they {outcome}; a whole run of `farm tune` fits one")
+        note(f"note: the winners at {places} have no tree, so they {outcome}; a whole `farm tune` or sweep fits one")
     if not found:
         return None
     ranked = []

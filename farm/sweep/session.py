@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import functools
 import time
+from collections import defaultdict
+from collections.abc import Coroutine, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ from farm.sweep.summary import (
     summary_path,
     write_summary,
 )
+from farm.sweep.trees import TreeRun, time_for_trees
 from farm.tuning.heartbeat import Heartbeat, snapshot
 from farm.tuning.interruptible import Interruptible
 from farm.tuning.options import ResourceOptions, SearchOptions, random_seed
@@ -57,7 +60,7 @@ class _Session:
         database: Database,
         began: float,
         progress: Progress,
-        predicts: bool = False,
+        is_nightly: bool = False,
     ):
         self._began, self._loop, time_s = began, Interruptible(), config.time_s
         policy = load_policy(config.policy_path) if config.policy_path and config.policy_path.exists() else None
@@ -70,13 +73,16 @@ class _Session:
         storage.forget_stale(config.versions)
         self._end = began + (left_s := max(time_s - storage.spent_before_s, min(time_s, _CARRY_ON_S)))
         self._training_s = retraining.time_for_it(left_s) if config.policy_path else 0
-        self._predictors_s = min(_PREDICTORS_SHARE * left_s, _PREDICTORS_S) if predicts else 0
-        deadline = self._end - self._predictors_s - self._training_s - min(_CLOSING_S, left_s / 20)
+        self._predictors_s = min(_PREDICTORS_SHARE * left_s, _PREDICTORS_S) if is_nightly else 0
+        self._trees_end = self._end - self._predictors_s - self._training_s - min(_CLOSING_S, left_s / 20)
+        self._trees_s = time_for_trees(config, left_s) if is_nightly else 0
+        deadline = self._trees_end - self._trees_s
         options = SearchOptions(config.strategy, random_seed(), policy, config.trials)
         self._context = SweepContext(config, address, options, database, storage, progress, deadline)
         self._run: SweepRun | None = None
         self._policy: dict[str, Any] | None = None
         self._predictors: list[dict[str, Any]] = []
+        self._trees: list[dict[str, Any]] = []
         carried = f", carried on after {storage.spent_before_s:.0f} s" * bool(storage.spent_before_s)
         progress.say(f"sweep {storage.id}{carried}: {left_s:.0f} s, stored in {database.location}")
 
@@ -132,7 +138,7 @@ class _Session:
         ]
         found = {"results": results, "open_regressions": list(map(open_regression, still_open))}
         spent = spending(state["devices"], rows, storage.trials_by_kernel())
-        return head | state | found | spent | {"predictors": self._predictors}
+        return head | state | found | spent | {"predictors": self._predictors, "trees": self._trees}
 
     def _retrain_predictors(self) -> None:
         context, kernels = self._context, self._context.config.versions
@@ -168,8 +174,18 @@ class _Session:
     async def _tune(self, open_executor: OpenExecutor) -> None:
         context = self._context
         self._run = run = SweepRun(context, open_executor)
-        schedulers = [Scheduler(run, problems) for problems in context.config.problems.values()]
-        running = tasks = {asyncio.create_task(scheduler.run()) for scheduler in schedulers}
+        await self._watch([Scheduler(run, problems).run() for problems in context.config.problems.values()])
+        if self._trees_s:
+            trees, tuned_on = TreeRun(context, open_executor, self._trees_end), defaultdict[str, set[str]](set)
+            for target, device_type in run.planned:
+                tuned_on[target].add(device_type)
+            self._trees = trees.trees
+            await self._watch([trees.fit(*each) for each in tuned_on.items()])
+
+    async def _watch(self, work: Sequence[Coroutine[Any, Any, None]]) -> None:
+        """Run it, and meanwhile keep the claim and store the sweep's state."""
+        context = self._context
+        running = tasks = set(map(asyncio.create_task, work))
         try:
             while running:
                 done, running = await asyncio.wait(running, timeout=_BEAT_S, return_when=asyncio.FIRST_EXCEPTION)
@@ -210,12 +226,12 @@ def sweep(
     """Returns the summary. `began` is when its time began to count. An error is raised once the summary has it."""
     target, progress = summary_path(summary_to, path, force, Location.parse(db)), Progress(shown=True)
     summary: dict[str, Any] = {"sweep": None, "started_at": None, "spent_s": 0, "devices": {}, "policy": None}
-    summary |= {"results": [], "open_regressions": [], "predictors": [], **spending({}, [], {})}
+    summary |= {"results": [], "open_regressions": [], "predictors": [], "trees": [], **spending({}, [], {})}
     try:
         config = load_sweep(path, on_this_machine=address is None)
         config.resources = resources.over(config.resources) if resources else config.resources
         with Database(Location.parse(db), writable=True, warn=progress.warn) as database:
-            session = _Session(config, address, database, began, progress, predicts=True)
+            session = _Session(config, address, database, began, progress, is_nightly=True)
             with contextlib.closing(session.claim):
                 write_summary(target, summary := session.summarize("running", None))
                 outcome, error = session.run(db, open_executor or config.resources.executor_at(address))

@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from farm.records import decision_tree
 from farm.records.candidate import Candidate, assignments
@@ -27,10 +27,13 @@ _AT_ONCE = 2  # for each device: one's data is made while the other is checked
 
 
 class Checker:
-    """What it finds goes into the portfolio, where a binary that has failed takes only the shapes that it passed."""
+    """What it finds goes into the portfolio, where a binary that has failed takes only the shapes that it passed.
 
-    def __init__(self, site: Site, portfolio: Portfolio) -> None:
-        self._site, self._portfolio = site, portfolio
+    `on_failure` hears of each at once, since the run may end before it has a tree.
+    """
+
+    def __init__(self, site: Site, portfolio: Portfolio, on_failure: Callable[[Candidate, Sizes], None]) -> None:
+        self._site, self._portfolio, self._on_failure = site, portfolio, on_failure
         self._builds: dict[Candidate, tuple[Build, Sample]] = {}  # each with the shape at which it passed all data sets
         self._turns = asyncio.Semaphore(_AT_ONCE * site.devices)
         self.traps: list[Sizes] = []  # the shapes at which some binary has failed
@@ -142,6 +145,7 @@ class Checker:
 
     def _fail(self, candidate: Candidate, sizes: Sizes, failure: Measurement) -> None:
         text = f"{failure.status}: {gist(failure.error or '')}"
+        self._on_failure(candidate, sizes)
         if candidate not in self._portfolio.failures:
             self._site.warn(
                 f"{assignments(candidate.config) or 'the kernel'} fails at {assignments(sizes)}, so it may serve only "

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from farm.records.device import DeviceType
 from farm.records.errors import FarmError
+from farm.records.ranges import RangeResult
 from farm.spec.problem import Problem
 from farm.spec.ranges import ShapeRange
 from farm.tuning.executor_client import DeviceTypeGoneError, ExecutorClient, LostJobError
@@ -41,6 +42,11 @@ class RangeQueue:
     @property
     def has_advanced(self) -> bool:
         return any(each.has_advanced for each in self._tuners)
+
+    @property
+    def results(self) -> list[RangeResult]:
+        """The trees that it has stored."""
+        return [each.result for each in self._tuners if each.result]
 
     async def run(self) -> None:
         command = self._command

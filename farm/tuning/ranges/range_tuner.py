@@ -51,6 +51,7 @@ class Command:
     report: Callable[[TuningTask], None]  # takes the tasks whose winners are the command's results
     is_local: bool
     chooses_shapes: bool  # or else the user has named them, and the budget is each one's
+    only_fits: bool = False  # the tree, since a sweep has searched the shapes and confirmed their winners
 
 
 class _Round(Run):
@@ -104,8 +105,9 @@ class RangeTuner:
         self._command, self._site, self._allowance = command, site, allowance
         self._named = [site.shapes.sizes(each.shape) for each in named]
         self._portfolio, self._tried = Portfolio(site.shapes), list[Sizes]()
-        self._checker, self._rounds = Checker(site, self._portfolio), dict[Sample, _Round]()
+        self._checker, self._rounds = Checker(site, self._portfolio, self._note_failure), dict[Sample, _Round]()
         self._task, self._gaps_left = named[0].task(site.device_type), _MOST_GAPS
+        self.result: RangeResult | None = None
 
     @property
     def has_advanced(self) -> bool:
@@ -115,7 +117,9 @@ class RangeTuner:
         command, portfolio = self._command, self._portfolio
         stored = (shape for shape in command.storage().shapes_like(self._task) if self._site.shapes.has(shape))
         known = list(itertools.islice(map(self._site.shapes.sizes, stored), _MOST_KNOWN))
-        if command.chooses_shapes:
+        if command.only_fits:
+            await self._take_up(known)
+        elif command.chooses_shapes:
             await self._explore(known)
         else:
             await self._search(self._named, command.search, is_reported=True)
@@ -125,13 +129,20 @@ class RangeTuner:
                 f"{self._site}: timing the best configs of {counted(len(portfolio.samples), 'shape')}"
             )
             await self._compare(list(portfolio.rivals()))
-            await self._confirm(list(portfolio.samples))
+            await self._confirm(
+                [each for each in portfolio.samples if not (command.only_fits and each.winning_task_id)]
+            )
         if command.run.error:
             return
         if portfolio.samples:
             await self._conclude()
-        elif fruitless := next(filter(None, (each.fruitless for each in self._rounds.values())), None):
+        elif not command.only_fits and (
+            fruitless := next(filter(None, (each.fruitless for each in self._rounds.values())), None)
+        ):
             command.run.on_failure(*fruitless)
+
+    def _note_failure(self, candidate: Candidate, sizes: Sizes) -> None:
+        self._command.storage().note_failed_check(self._task, self._site.shapes.fixed, candidate, sizes)
 
     async def _search(self, wanted: Sequence[Sizes], search: SearchOptions, is_reported: bool) -> list[Sample]:
         """Returns the new samples, of which some may have found nothing."""
@@ -179,7 +190,7 @@ class RangeTuner:
 
     async def _confirm(self, samples: Sequence[Sample]) -> None:
         async def confirm(sample: Sample) -> None:
-            is_named = not self._command.chooses_shapes and sample.sizes in self._named
+            is_named = not (self._command.chooses_shapes or self._command.only_fits) and sample.sizes in self._named
             try:
                 await sample.confirm(None if is_named else self._allowance.comparing_ms)
             except NoResultError as error:
@@ -267,6 +278,7 @@ class RangeTuner:
         constraints = self._task.spec["constraints"]
         result = RangeResult(tree, binaries, loss, held_out, traps, unsound, constraints, is_whole=not gaps)
         self._command.storage().store_range([each.tuner.task_id for each in portfolio.samples], result)
+        self.result = result
         checks = counted(sum(len(each.checked_at) for each in binaries), "check")
         size = f"{len(binaries)} {'binaries' if binaries[1:] else 'binary'}"
         site.progress.say(f"{site}: {size} after {checks}; {loss_text(loss, len(losses))}")

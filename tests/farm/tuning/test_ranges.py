@@ -1,6 +1,8 @@
 """A spec with `dynamic`: what is measured, and what its export serves."""
 
+import asyncio
 import ctypes
+import functools
 import json
 import sys
 
@@ -8,21 +10,29 @@ import numpy as np
 import pytest
 
 import farm
-from farm.export.exporting import export
+from farm.db import queries
+from farm.db.database import Database
+from farm.db.location import Location
+from farm.export.ranges import stored_ranges
 from farm.records.candidate import Candidate
 from farm.records.device import DeviceType
 from farm.records.errors import NoResultError
-from farm.results.answers import Question
+from farm.records.measurement import Measurement
 from farm.runtime.sizing import takes
 from farm.spec.loading import load_kernel
 from farm.spec.problem import Problem
+from farm.tuning.options import SearchOptions
+from farm.tuning.ranges.range_tuner import RangeTuner
+from farm.tuning.session import TuneOptions, tune
 from farm.workers import host_cpu
 from tests.support import standin, tools
 from tests.support.kernel_specs import split_k_spec
 from tests.support.project import DOUBLE_ARGS, stored, toml
+from tests.support.simulation import InlineExecutor, SimulatedNode
 
 ARGS = [*DOUBLE_ARGS, {"name": "n", "dtype": "int32", "value": "N"}]
 NO_SHAPE = 1
+WRONG = Measurement("wrong_result", error="off by one")
 
 
 def any_size(project, **keys):
@@ -95,22 +105,66 @@ def test_a_binary_that_fails_at_an_untuned_shape_serves_only_where_it_passed(pro
     assert "outside the range" in farm_here("best", "twice", "--shape", "N=17", "--predict", status=2)
 
 
-def test_a_tree_gives_way_to_what_a_sweep_finds(project, farm_here):
+def test_a_sweep_fits_the_tree_to_what_it_finds(project, farm_here):
     def sweep(size, status, **changed):
         spec = any_size(project, **keys | {"shapes": [{"N": size}]} | changed)
         farm_here("sweep", project.write("night.toml", toml({"specs": [str(spec)], "time": "5m"})), status=status)
 
     keys = {"shapes": [{"N": 21}], "dynamic": {"N": [19, 21]}, "params": {"WAY": [4], "TILE": [8]}}
-    farm_here("tune", any_size(project, **keys))
+    sweep(21, 0)
+    (tree,) = json.loads((project.folder / "night.summary.json").read_text())["trees"]
+    assert (tree["kernel"], tree["dynamic"], tree["binaries"]) == ("twice", {"N": [19, 21]}, 1)
     sweep(20, 1)
-    with pytest.raises(NoResultError, match="wrong at N=20"):
-        export(None, Question("twice"), project.folder / "out", False, lambda _: None)
-    farm_here("tune", any_size(project, **keys))
     assert farm_here("export", "twice", "--to", "out")["header"] == "dispatch.h"
     assert list(map(Exported(project.folder / "out").serves, (19, 20, 21))) == [True, False, True]
-    sweep(21, 0, constraints=["N != 19"])
-    with pytest.raises(NoResultError, match="constraints have changed"):
-        export(None, Question("twice"), project.folder / "out", False, lambda _: None)
+
+
+class WrongAt(SimulatedNode):
+    def __init__(self, size=None):
+        super().__init__(lambda macros: 1)
+        self.size = size
+
+    def measure(self, job, device):
+        is_wrong = job.workload.args[0].shape == (self.size,)
+        return [WRONG] * len(job.builds) if is_wrong else super().measure(job, device)
+
+    def verify(self, job, device):
+        is_wrong = job.workload.args[0].shape == (self.size,)
+        return {job.checks[0].data_set: WRONG} if is_wrong else super().verify(job, device)
+
+
+def test_what_an_interrupted_run_finds_withdraws_the_last_tree(project, farm_here, monkeypatch):
+    def tune_on(node, **keys):
+        spec = any_size(project, shapes=[{"N": 16}], dynamic={"N": [7, 16]}, params={"WAY": [0], "TILE": [8]}, **keys)
+        options = TuneOptions(open_executor=functools.partial(InlineExecutor, node))
+        assert tune(load_kernel(spec), SearchOptions("grid", 0), options).error is None
+
+    def served():
+        with Database(Location.parse(None), writable=False) as database:
+            manifest, _ = stored_ranges(database, queries.tasks_with_winners(database), describe, print)
+        return [each["only"] for each in manifest["winners"]]
+
+    def describe(row, files):
+        return {"kernel": "twice", "target": "c", "evidence": "measured", "assumes": {"arch": ""}, "time_ms": 1}
+
+    def interrupt(*_):
+        raise asyncio.CancelledError
+
+    tune_on(WrongAt())
+    assert served() == [None]
+    with monkeypatch.context() as patch:
+        patch.setattr(RangeTuner, "_fill", interrupt)
+        patch.setattr(RangeTuner, "_held_out", interrupt)
+        tune_on(WrongAt(), constraints=["N != 8"])
+        with pytest.raises(NoResultError, match="constraints have changed"):
+            served()
+        tune_on(WrongAt())
+        assert served() == [None]
+        tune_on(WrongAt(9))
+    with pytest.raises(NoResultError, match="wrong at N=9"):
+        served()
+    tune_on(WrongAt(9))
+    assert {"N": 7} in served()[0] and {"N": 9} not in served()[0]
 
 
 def test_a_shape_at_which_no_launch_runs_is_not_served(project):
