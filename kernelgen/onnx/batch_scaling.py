@@ -4,7 +4,6 @@ Each such number must be `a * batch + b`, which the operator that makes it shows
 other. In that graph, a tensor that grows with the batch is never a constant, so that its formula can be examined.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -21,7 +20,6 @@ from kernelgen.onnx.support import OF_SHAPES, values_read
 _MOVES = "Identity Reshape Flatten Squeeze Unsqueeze Transpose Concat Split Slice Expand Tile ReduceSum CumSum".split()
 _MOVES += "Gather GatherElements GatherND".split()
 _ORDERS = "Equal Less LessOrEqual Greater GreaterOrEqual Min Max Abs Relu Sign".split()
-_ONLY_FOLDED = "Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh".split()  # elementwise, but with no definition
 _WIDE = ("int32", "int64", "uint32", "uint64", "float32", "float64")
 _NO_END = 10**9  # exporters write this or more for a slice that runs to the end
 
@@ -126,8 +124,6 @@ class Scaling:
                     self._causes[name] = next(filter(None, map(self._causes.get, read)), node)
 
     def _defined(self, node: Node) -> Node:
-        if node.op in _ONLY_FOLDED:
-            return dataclasses.replace(node, op="Identity")
         if rule_for(node) is None:
             raise ModelError(f"{node} is folded for the whole batch at once")
         if node.op == "Slice":

@@ -1,7 +1,7 @@
 """What the definition of a standard operator is given, and what is stated beside it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from kernelgen.graph.nodes import ModelError, Node
 from kernelgen.onnx.operands import Operand, Shape
 
 Array = npt.NDArray[Any]
+RUNTIME = "com.microsoft"  # the domain of ONNX Runtime's own operators
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,17 @@ class NodeCall:
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return self.node.attributes.get(name, default)
+
+    def needed(self, name: str) -> Any:
+        if name not in self.node.attributes:
+            raise ModelError(f"it lacks the attribute {name!r}")
+        return self.node.attributes[name]
+
+    def as_call_of(self, op: str, operands: Sequence[Operand | None], opset: int = 0, **more: Any) -> "NodeCall":
+        """Of a standard operator that is a part of this one. It gets this node's attributes."""
+        attributes, names = {**self.node.attributes, **more}, ("",) * len(operands)
+        node = replace(self.node, op=op, inputs=names, outputs=("y",), attributes=attributes, domain="", opset=opset)
+        return replace(self, node=node, operands=operands)
 
     def is_before(self, opset: int) -> bool:
         return 0 < self.node.opset < opset
@@ -85,3 +97,18 @@ class Rule:
     domain: str = ""
     # Where the second input is indices: the sizes of the axes that they index, from the shapes of both inputs.
     indexed: Callable[[Node, Shape, Shape], Shape] | None = None
+    # For an operator that ONNX has no schema of: the positions of the inputs, and the attributes, that are supported.
+    inputs: Collection[int] | None = None
+    attributes: Mapping[str, type] | None = None
+    keeps_weights: bool = False  # whether a constant matrix goes unfolded, so that its product can see the levels
+
+    def first(self, call: NodeCall) -> Operand:
+        """Its first output."""
+        outputs = self.define(call)
+        found = outputs if isinstance(outputs, Operand) else outputs[0]
+        assert found is not None
+        return found
+
+
+def runtime_rule(define: Callable[[NodeCall], Any], inputs: int, **attributes: type) -> Rule:
+    return Rule(define, domain=RUNTIME, inputs=range(inputs), attributes=attributes)

@@ -10,20 +10,42 @@ from kernelgen.onnx.calls import Array, NodeCall, Rule
 from kernelgen.onnx.operands import Operand
 from kernelgen.onnx.operators import (
     attention,
+    block_quantization,
     elementwise,
     gathers,
     normalization,
     products,
+    quantization,
     reductions,
     resizing,
+    rotary,
+    runtime_attention,
+    runtime_fusions,
     shapes,
+    trigonometry,
     windows,
 )
 
 Definition = Callable[[Node, Sequence[kg.Tensor | None]], Sequence[kg.Tensor]]
 Custom = Mapping[tuple[str, str], Definition]
 
-_MODULES = (attention, elementwise, gathers, normalization, products, reductions, resizing, shapes, windows)
+_MODULES = (
+    attention,
+    block_quantization,
+    elementwise,
+    gathers,
+    normalization,
+    products,
+    quantization,
+    reductions,
+    resizing,
+    rotary,
+    runtime_attention,
+    runtime_fusions,
+    shapes,
+    trigonometry,
+    windows,
+)
 RULES: Mapping[str, Rule] = {op: rule for module in _MODULES for op, rule in module.RULES.items()}
 
 
@@ -39,7 +61,7 @@ def custom_for(node: Node, custom: Custom) -> Definition | None:
 
 
 def rule_for(node: Node) -> Rule | None:
-    rule = RULES.get(node.op)
+    rule = RULES.get(f"{node.domain}.{node.op}") or RULES.get(node.op)
     return rule if rule and rule.domain == node.domain else None
 
 

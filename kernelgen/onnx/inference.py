@@ -69,7 +69,7 @@ class Inference:
         rule = None if custom_for(node, self._custom) else rule_for(node)
         if rule is None or rule.indexed is None or node.inputs[1] in self._constants:
             return ()
-        return rule.indexed(node, *(self._types[name].shape for name in node.inputs))
+        return rule.indexed(node, *(self._types[name].shape for name in node.inputs[:2]))
 
     def _add(self, node: Node) -> None:
         self._seen.append(node)
@@ -129,7 +129,8 @@ class Inference:
             raise refusal({problem: [node.name] for problem in problems})
         tensors, inputs = placeholders(node, self._types), [self._constants.get(name) for name in node.inputs]
         results = list(filter(None, standard_results(node, self._types, self._constants, tensors)))
-        if is_constant and folding.is_small([each.type.shape for each in results], inputs):
+        is_kept = (rule := rule_for(node)) and rule.keeps_weights and len(results[0].type.shape) > 1
+        if is_constant and not is_kept and folding.is_small([each.type.shape for each in results], inputs):
             return [folding.by_definition(node, inputs, tensors, each) for each in results]
         if not any(each.tensor for each in results):
             return [folding.empty(each.type) for each in results]

@@ -118,6 +118,10 @@ def mapped(function: Callable[..., Any], *operands: Operand, dtype: str = "") ->
     return Operand(shape, dtype or operands[0].dtype, lambda *at: function(*(each.broadcast(at) for each in operands)))
 
 
+def biased(y: Operand, bias: Operand | None) -> Operand:
+    return y if bias is None else mapped(lambda a, b: a + b, y, fitted(bias, y.shape).cast(y.dtype))
+
+
 def flat_index(at: Sequence[Any], shape: Sequence[int]) -> Any:
     return sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(at))
 

@@ -1,7 +1,7 @@
 """From ONNX's nodes to ours. Constant nodes become constants, and the model's own functions are inlined."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from kernelgen.onnx.weights import array_of, text
 
 MAX_NODES, MAX_NESTING = 100_000, 32
 OPSETS = range(7, onnx.defs.onnx_opset_version() + 1)
+_NARROW_INTEGERS = ("int2", "uint2", "int4", "uint4")
 _LITERALS = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
 
 
@@ -75,7 +76,18 @@ class Parser:
         self._tensor_names = dict.fromkeys(map(text, [*read, *declared, *_produced(graph.node)]), 1)
         self._node_names: dict[str, int] = {}
         self.constants: dict[str, Array] = {}
-        self.nodes = self._graph(graph, _Scope(_opsets(model)))
+        self.nodes = list(map(self._with_bytes, self._graph(graph, _Scope(_opsets(model)))))
+
+    def _with_bytes(self, node: Node) -> Node:
+        """Formulas have no integers of fewer than 8 bits, so such weights are widened to be dequantized."""
+        if node.op not in ("DequantizeLinear", "GatherBlockQuantized") or custom_for(node, self._custom):
+            return node
+        inputs = list(node.inputs)
+        for position, name in enumerate(inputs):
+            if name in self.constants and self.constants[name].dtype.name in _NARROW_INTEGERS:
+                inputs[position] = _unused(f"{name} as int8", self._tensor_names)
+                self.constants[inputs[position]] = self.constants[name].astype(np.int8)
+        return replace(node, inputs=tuple(inputs))
 
     def _graph(self, graph: GraphProto, scope: _Scope) -> list[Node]:
         if graph.sparse_initializer:

@@ -36,10 +36,19 @@ def lacks(node: Node, constants: Mapping[str, Array], known: Collection[str]) ->
         return
     for key, allowed in rule.choices.items():
         if key in node.attributes and (value := node.attributes[key]) not in allowed:
-            yield f"{node.op} to {dtype_name(value)}" if key == "to" else f"{node.op} with {key} = {value!r}"
+            yield (
+                f"{node.op} to {dtype_name(value)}"
+                if key in ("to", "output_dtype")
+                else f"{node.op} with {key} = {value!r}"
+            )
+    for key, value in node.attributes.items() if rule.attributes is not None else ():
+        if not isinstance(value, (rule.attributes or {}).get(key, ())):
+            yield f"{node.op} with {key} = {value!r:.40}"
     if rule.outputs is not None and any(node.outputs[rule.outputs :]):
         yield f"{node.op} with {len(node.outputs)} outputs"
     for position, name in enumerate(node.inputs):
+        if name and rule.inputs is not None and position not in rule.inputs:
+            yield f"{node.op} with its input {position}"
         if name and position in rule.constant and name not in known:
             yield f"{node.op} whose input `{onnx.defs.get_schema(node.op).inputs[position].name}` is not constant"
         if name in constants and constants[name].dtype.name not in DTYPES.values():
@@ -52,6 +61,8 @@ def refusal(problems: Mapping[str, Sequence[str]]) -> ModelError:
     for problem, names in problems.items():
         more = f" and {len(names) - _NAMES_SHOWN} more" * (len(names) > _NAMES_SHOWN)
         lines.append(f"  {problem}: {', '.join(map(repr, names[:_NAMES_SHOWN]))}{more}")
+    if not all(problem.startswith(("an input", "an output")) for problem in problems):
+        lines.append("you can define an operator yourself, in a Python file that --custom names")
     return ModelError("\n".join(lines))
 
 

@@ -23,7 +23,8 @@ from kernelgen.onnx.reading import Model
 from kernelgen.onnx.weights import DTYPES, text
 from tests.support.networks import compiled
 
-OPERATORS = frozenset({*RULES, "Constant", "Shape", "Size"})
+OF_RUNTIME = frozenset(op for op, rule in RULES.items() if rule.attributes is not None)  # ONNX has no tests of these
+OPERATORS = frozenset({*RULES, "Constant", "Shape", "Size"}) - OF_RUNTIME
 
 
 class Case(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import kernelgen as kg
@@ -15,7 +15,7 @@ from kernelgen.onnx.operators.products import matmul
 from kernelgen.onnx.operators.shapes import joined
 
 
-def _by_head(x: Operand, heads: int) -> Operand:
+def by_head(x: Operand, heads: int) -> Operand:
     """With the axes batch, head, position and feature."""
     if x.rank == 4:
         return x
@@ -24,8 +24,14 @@ def _by_head(x: Operand, heads: int) -> Operand:
     return transposed(reshaped(x, (*x.shape[:2], heads, x.shape[2] // heads)), [0, 2, 1, 3])
 
 
+def by_position(x: Operand) -> Operand:
+    """With the heads side by side."""
+    batch, heads, count, depth = x.shape
+    return reshaped(transposed(x, [0, 2, 1, 3]), (batch, count, heads * depth))
+
+
 def _with_past(call: NodeCall, position: int) -> Operand:
-    x, past = _by_head(call[position], call.attribute("kv_num_heads", 0)), call.optional(position + 3)
+    x, past = by_head(call[position], call.attribute("kv_num_heads", 0)), call.optional(position + 3)
     return x if past is None else joined([past, x], 2).stored("present")
 
 
@@ -66,19 +72,31 @@ def _weights(scores: Operand) -> Operand:
     return mapped(operator.mul, power, unsqueezed(scale, [3])).stored("weights")
 
 
-def _attention(call: NodeCall) -> list[Operand]:
-    queries = _by_head(call[0], call.attribute("q_num_heads", 0))
-    keys, values, (batch, heads, count, depth) = _with_past(call, 1), _with_past(call, 2), queries.shape
-    scale, cap = call.attribute("scale", max(1, depth) ** -0.5), call.attribute("softcap", 0)
+def attended(
+    queries: Operand,
+    keys: Operand,
+    values: Operand,
+    scale: float | None,
+    cap: float,
+    mask: Callable[[Operand], Operand],
+) -> tuple[Operand, list[Operand]]:
+    """All are by head. The list has the scores as they are scaled, capped, masked and normalized."""
+    _, heads, _, depth = queries.shape
+    factor = max(1, depth) ** -0.5 if scale is None else scale
     products = matmul(queries.wide(), transposed(_for_each_query(keys, heads), [0, 1, 3, 2]).wide()).stored("products")
-    scaled = mapped(lambda product: product * scale, products)
+    scaled = mapped(lambda product: product * factor, products)
     capped = mapped(lambda score: cap * kg.tanh(score / cap), scaled) if cap > 0 else scaled
-    masked = _masked(call, capped).stored("scores")
+    masked = mask(capped).stored("scores")
     weights = _weights(masked)
-    y = matmul(weights, _for_each_query(values, heads).cast(weights.dtype))
-    if call[0].rank == 3:
-        y = reshaped(transposed(y.stored("mixed"), [0, 2, 1, 3]), (batch, count, heads * y.shape[3]))
-    shown = (scaled, capped, masked, weights)[call.attribute("qk_matmul_output_mode", 0)]
+    return matmul(weights, _for_each_query(values, heads).cast(weights.dtype)), [scaled, capped, masked, weights]
+
+
+def _attention(call: NodeCall) -> list[Operand]:
+    queries, keys, values = by_head(call[0], call.attribute("q_num_heads", 0)), _with_past(call, 1), _with_past(call, 2)
+    scale, cap = call.attribute("scale"), call.attribute("softcap", 0)
+    y, scores = attended(queries, keys, values, scale, cap, lambda scores: _masked(call, scores))
+    y = by_position(y.stored("mixed")) if call[0].rank == 3 else y
+    shown = scores[call.attribute("qk_matmul_output_mode", 0)]
     return [y.cast(queries.dtype), keys, values, shown.cast(queries.dtype)]
 
 

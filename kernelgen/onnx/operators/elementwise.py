@@ -34,10 +34,14 @@ def _erf(x: Value) -> Value:
     return kg.erf(x if x.dtype in FLOATS else kg.cast(x, "float64"))
 
 
-def _gelu(x: Value, approximate: str) -> Value:
+def gelu(x: Value, approximate: str) -> Value:
     if approximate == "tanh":
         return 0.5 * x * (1 + kg.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
     return 0.5 * x * (1 + kg.erf(x * math.sqrt(0.5)))
+
+
+def _swish(x: Value, alpha: float) -> Value:
+    return x * numerics.sigmoid(x if alpha == 1 else x * alpha)
 
 
 def _elu(x: Value, alpha: float, gamma: float = 1) -> Value:
@@ -90,6 +94,7 @@ def _dropout(call: NodeCall) -> list[Operand]:
     return [x, Operand(x.shape, x.dtype if call.is_before(10) else BOOL, lambda *_: 1)]
 
 
+_GELUS = {"approximate": ("none", "tanh")}
 RULES: Mapping[str, Rule] = {
     "Add": _plain(operator.add),
     "Sub": _plain(operator.sub),
@@ -121,6 +126,14 @@ RULES: Mapping[str, Rule] = {
     "Or": _plain(operator.or_),
     "Xor": _plain(operator.ne),
     "Not": _plain(operator.invert),
+    "BitwiseAnd": _plain(operator.and_),
+    "BitwiseOr": _plain(operator.or_),
+    "BitwiseXor": _plain(operator.xor),
+    "BitwiseNot": _plain(operator.invert),
+    "BitShift": Rule(
+        _plain(lambda x, count, direction: x << count if direction == "LEFT" else x >> count, direction="").define,
+        choices={"direction": ("LEFT", "RIGHT")},
+    ),
     "IsNaN": _plain(numerics.is_nan, BOOL),
     "IsInf": _plain(_is_inf, BOOL, detect_negative=1, detect_positive=1),
     "Where": Rule(lambda call: mapped(kg.where, *call.every(), dtype=call[1].dtype)),
@@ -134,10 +147,14 @@ RULES: Mapping[str, Rule] = {
     "Sigmoid": _plain(numerics.sigmoid),
     "HardSigmoid": _plain(lambda x, alpha, beta: numerics.clamped(x * alpha + beta, 0, 1), alpha=0.2, beta=0.5),
     "HardSwish": _plain(lambda x: x * numerics.clamped(x * (1 / 6) + 0.5, 0, 1)),
-    "Swish": _plain(lambda x, alpha: x * numerics.sigmoid(x if alpha == 1 else x * alpha), alpha=1.0),
+    "Swish": _plain(_swish, alpha=1.0),
     "Tanh": _plain(kg.tanh),
     "Erf": _plain(_erf),
-    "Gelu": Rule(_plain(_gelu, approximate="none").define, choices={"approximate": ("none", "tanh")}),
+    "Gelu": Rule(_plain(gelu, approximate="none").define, choices=_GELUS),
+    "GeGLU": Rule(
+        _plain(lambda a, b, approximate: gelu(a, approximate) * b, approximate="none").define, choices=_GELUS
+    ),
+    "SwiGLU": _plain(lambda a, b, alpha: _swish(a, alpha) * b, alpha=1.0),
     "Softplus": _plain(numerics.softplus),
     "Softsign": _plain(lambda x: x / (1 + kg.abs(x))),
     "Mish": _plain(lambda x: x * kg.tanh(numerics.softplus(x))),

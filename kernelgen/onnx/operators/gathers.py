@@ -40,21 +40,31 @@ def _require_in_range(call: NodeCall, sizes: Shape) -> None:
                 raise ModelError(f"the index {outside[0]} is outside an axis of size {size}")
 
 
-def _fetched(call: NodeCall, indices: Sequence[Value], sizes: Shape, read: Callable[..., Value]) -> Value:
+def _fetched(call: NodeCall | None, indices: Sequence[Value], sizes: Shape, read: Callable[..., Value]) -> Value:
     """`read` takes a place for each index."""
     if not all(sizes):
         raise ModelError("it gathers from an empty axis")
     pairs = list(zip(indices, sizes, strict=True))
     value = read(*(clamped(kg.where(index < 0, index + size, index), 0, size - 1) for index, size in pairs))
-    if value.dtype not in FLOATS or call.constant(1) is not None:
+    if value.dtype not in FLOATS or (call and call.constant(1) is not None):
         return value
     return kg.where(kg.all(True, *((index >= -size) & (index < size) for index, size in pairs)), value, math.nan)
 
 
-def _gather(call: NodeCall) -> Operand:
-    x, indices, known = call[0], call[1], call.constant(1)
-    axis = x.axis(call.attribute("axis", 0))
-    sizes, end = _one_axis(call.node, x.shape, indices.shape), axis + indices.rank
+def rows_at(table: Operand, indices: Operand) -> Operand:
+    if table.rank != 2 or indices.dtype not in INTEGERS:
+        raise ModelError(f"{indices.dtype} cannot index the rows of the shape {list(table.shape)}")
+
+    def element(*at: Any) -> Value:
+        return _fetched(None, [indices[at[:-1]]], table.shape[:1], lambda row: table[row, at[-1]])
+
+    return Operand((*indices.shape, table.shape[1]), table.dtype, element)
+
+
+def gathered(call: NodeCall, x: Operand, axis: int) -> Operand:
+    """At the indices that are the node's second input."""
+    indices, known, axis = call[1], call.constant(1), x.axis(axis)
+    sizes, end = x.shape[axis : axis + 1], axis + indices.rank
     _require_in_range(call, sizes)
 
     def element(*at: Any) -> Value:
@@ -108,7 +118,7 @@ def _features(call: NodeCall) -> Operand:
 
 
 RULES: Mapping[str, Rule] = {
-    "Gather": Rule(_gather, indexed=_one_axis),
+    "Gather": Rule(lambda call: gathered(call, call[0], call.attribute("axis", 0)), indexed=_one_axis),
     "GatherElements": Rule(_gather_elements, indexed=_one_axis),
     "GatherND": Rule(_gather_nd, indexed=_leading_axes),
     "ArrayFeatureExtractor": Rule(_features, domain="ai.onnx.ml", indexed=_last_axis),

@@ -23,7 +23,7 @@ def sign(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """For a finite x from 0. The quotient makes up for what 1 + x rounds off."""
+    """For a finite x. The quotient makes up for what 1 + x rounds off."""
     return kg.where(1 + x == 1, x, kg.log(1 + x) * (x / ((1 + x) - 1)))
 
 

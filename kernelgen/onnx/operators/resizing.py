@@ -9,10 +9,10 @@ import numpy as np
 
 import kernelgen as kg
 from kernelgen.compute.value import Value
-from kernelgen.expr.dtypes import FLOATS
+from kernelgen.expr.dtypes import FLOATS, INTEGERS, integer_range
 from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.calls import NodeCall, Rule
-from kernelgen.onnx.operands import Operand, checked_axes, replaced
+from kernelgen.onnx.operands import Operand, checked_axes, mapped, replaced
 from kernelgen.onnx.operators.numerics import clamped
 
 _HALF = Fraction(1, 2)
@@ -92,25 +92,48 @@ def _linear(x: Operand, axis: int, size: int, line: _Line) -> Operand:
     return Operand(replaced(x.shape, axis, size), x.dtype, element)
 
 
+def _cubic(x: Operand, axis: int, size: int, line: _Line, a: float, excludes_outside: bool) -> Operand:
+    def weight(i: Any, tap: int) -> Value:
+        numerator, unit = line.at(i, size)
+        t = kg.abs(kg.cast(numerator % unit, x.dtype) / unit - tap)
+        value = ((a + 2) * t - (a + 3)) * t * t + 1 if tap in (0, 1) else (((t - 5) * t + 8) * t - 4) * a
+        place = numerator // unit + tap
+        return kg.where((place >= 0) & (place < x.shape[axis]), value, 0) if excludes_outside else value
+
+    def element(*at: Any) -> Any:
+        (numerator, unit), taps = line.at(at[axis], size), range(-1, 3)
+        places = [clamped(numerator // unit + tap, 0, x.shape[axis] - 1) for tap in taps]
+        weights = [weight(at[axis], tap) for tap in taps]
+        total = sum(x[replaced(at, axis, place)] * its for place, its in zip(places, weights, strict=True))
+        return total / sum(weights) if excludes_outside else total
+
+    return Operand(replaced(x.shape, axis, size), x.dtype, element)
+
+
 def _resize(call: NodeCall) -> Operand:
-    x, is_linear = call[0], call.attribute("mode") == "linear"
+    x, method = call[0], call.attribute("mode", "nearest")
     is_old = call.node.op == "Upsample" or call.is_before(11)
     mode = call.attribute("coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel")
-    y = source = (x.wide() if x.dtype in FLOATS else x.cast("float64")) if is_linear else x
+    y = source = (x.wide() if x.dtype in FLOATS else x.cast("float64")) if method != "nearest" else x
     for axis, (scale, size) in _targets(call).items():
         if scale == 1 and size == x.shape[axis]:
             continue
         line = _line(mode, scale or Fraction(1), x.shape[axis], size)
-        if is_linear:
+        if method == "cubic":
+            shape = call.attribute("cubic_coeff_a", -0.75), call.attribute("exclude_outside", 0)
+            y = _cubic(y if y is source else y.stored("partly"), axis, size, line, *shape)
+        elif method == "linear":
             y = _linear(y if y is source else y.stored("partly"), axis, size, line)
         else:
             default = "round_prefer_floor" if not is_old else "ceil" if scale < 1 else "floor"
             y = _nearest(y, axis, size, line, call.attribute("nearest_mode", default))
+    if method == "cubic" and x.dtype in INTEGERS:  # it overshoots
+        y = mapped(lambda value: clamped(kg.round(value), *integer_range(x.dtype)), y)
     return y.cast(x.dtype)
 
 
 _CHOICES = {
-    "mode": ("nearest", "linear"),
+    "mode": ("nearest", "linear", "cubic"),
     "antialias": (0,),
     "nearest_mode": ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
     "keep_aspect_ratio_policy": ("stretch", "not_larger", "not_smaller"),

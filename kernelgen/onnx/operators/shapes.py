@@ -15,6 +15,7 @@ from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import (
     Operand,
     checked_axes,
+    checked_axis,
     checked_shape,
     common_shape,
     padded,
@@ -24,6 +25,7 @@ from kernelgen.onnx.operands import (
     unsqueezed,
 )
 from kernelgen.onnx.operators.numerics import clamped
+from kernelgen.onnx.weights import DTYPES
 
 
 def _reshape(call: NodeCall) -> Operand:
@@ -188,6 +190,24 @@ def _trilu(call: NodeCall) -> Operand:
     return Operand(x.shape, x.dtype, element)
 
 
+def _eye_like(call: NodeCall) -> Operand:
+    if call[0].rank != 2:
+        raise ModelError(f"it takes a matrix, not the shape {list(call[0].shape)}")
+    dtype = DTYPES.get(call.attribute("dtype"), call[0].dtype)
+    return Operand(call[0].shape, dtype, lambda i, j: j - i == call.attribute("k", 0))
+
+
+def _one_hot(call: NodeCall) -> Operand:
+    indices, depth, values = call[0].cast("int64"), int(call.scalar(1)), reshaped(call[2], (2,))
+    axis = checked_axis(call.attribute("axis", -1), indices.rank + 1)
+
+    def element(*at: Any) -> Value:
+        index = indices[replaced(at, axis)]
+        return kg.where((index == at[axis]) | (index == at[axis] - depth), values[1], values[0])
+
+    return Operand((*indices.shape[:axis], depth, *indices.shape[axis:]), values.dtype, element)
+
+
 def _constant_of_shape(call: NodeCall) -> Operand:
     value = call.attribute("value", np.zeros(1, np.float32))
     return Operand(tuple(call.required(0)), value.dtype.name, lambda *_: value.item())
@@ -217,6 +237,8 @@ RULES: Mapping[str, Rule] = {
     "DepthToSpace": Rule(_blocks, choices={"mode": ("DCR", "CRD")}),
     "SpaceToDepth": Rule(_blocks, choices={"mode": ("DCR", "CRD")}),
     "Trilu": Rule(_trilu),
+    "EyeLike": Rule(_eye_like, choices={"dtype": DTYPES}),
+    "OneHot": Rule(_one_hot, constant=(1,)),
     "ConstantOfShape": Rule(_constant_of_shape, constant=(0,)),
     "Range": Rule(_range, constant=(0, 1, 2)),
 }
