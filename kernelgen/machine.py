@@ -12,6 +12,7 @@ class Cpu:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
     threads: int = 1  # that a kernel may use
+    has_dot4: bool = True  # whether sums of bytes go four at a time; an x86 CPU without VNNI is quicker with two
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A model's steps on one target, and the distinct operators among them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from farm.models.cpus import CpuLevel
@@ -14,11 +14,11 @@ from farm.spec.schema import KernelSpec
 from farm.targets import TARGETS
 from farm.workers.building.generated import machine_of
 from kernelgen.compute.operator import Operator, identifier
-from kernelgen.expr.nodes import Op
+from kernelgen.derive.structure import products_in
 from kernelgen.graph.flow import Flow
 from kernelgen.graph.int8 import Grid
 from kernelgen.graph.steps import Step, steps_of
-from kernelgen.machine import Machine
+from kernelgen.machine import Cpu, Machine
 
 _FLOPS_PER_BYTE = 4  # that a core does in the time that it takes to move one
 
@@ -55,7 +55,7 @@ def _rough_cost(step: Step) -> float:
 def _piece_name(operator: Operator, text: str) -> str:
     """From the operator alone, or the same one in another model would be another kernel."""
     reductions = [formula for formula in operator.formulas if formula.reducer]
-    is_product = any(isinstance(each.body, Op) and each.body.name in ("mul", "dot4") for each in reductions[-1:])
+    is_product = any(products_in(each.body) for each in reductions[-1:])
     kind = "product" if is_product and len(reductions) == 1 else "reduce" if reductions else "map"
     shape = "x".join(str(size) for size in operator.arguments[-1].buffer.shape if size > 1)
     return identifier(f"{kind} {shape[:24]} {digest(text)[:10]}", "op")
@@ -85,7 +85,9 @@ class Plan:
 
     @property
     def machine(self) -> Machine:
-        return machine_of(self.target.language, self.device.limits, self.threads)
+        machine, arch = machine_of(self.target.language, self.device.limits, self.threads), self.device.arch
+        lacks_vnni = "ssse3" in arch.split() and "vnni" not in arch
+        return replace(machine, has_dot4=False) if isinstance(machine, Cpu) and lacks_vnni else machine
 
     def add(self, batch: int, flow: Flow) -> None:
         spare, how = flow.copy(), (self.options.level, self.machine, self._grids)

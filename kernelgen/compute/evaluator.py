@@ -16,6 +16,7 @@ from kernelgen.expr.nodes import Const, Expr, Load, Op, Sum, Var, walk
 Array = npt.NDArray[Any]
 
 _LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
+_DOTS = {"dot4": np.uint8, "dot2": np.int16}  # the fields of a word, which meet as many signed bytes
 _POINTS = 1 << 19  # evaluated at once
 _FACTOR_POINTS = 1 << 24  # of one factor of a product that BLAS sums
 
@@ -26,22 +27,43 @@ def _erf(values: Array) -> Any:
     return erf(values)
 
 
-def _bytes_of(unsigned: Array, signed: Array) -> list[Array]:
-    """The operands of `dot4`, which are words of four bytes, with those along a new last axis."""
-    pairs = ((unsigned, np.uint8), (signed, np.int8))
-    return [np.ascontiguousarray(np.asarray(words)[..., None]).view(kind) for words, kind in pairs]
+def _fields(words: Array, dtype: type) -> Array:
+    """Along a new last axis."""
+    return np.ascontiguousarray(np.asarray(words)[..., None]).view(dtype)
 
 
-def _dot4(unsigned: Array, signed: Array) -> Any:
-    a, b = _bytes_of(unsigned, signed)
+def _factors(dot: str, a: Array, b: Array) -> list[Array]:
+    return [_fields(a, _DOTS[dot]), _fields(b, np.int8)]
+
+
+def _dot(name: str, a: Array, b: Array) -> Any:
+    a, b = _factors(name, a, b)
     return (a.astype(np.int32) * b).sum(-1, np.int32)
+
+
+def _pairs(a: Array, b: Array) -> Any:
+    """Each half of a word is the saturated sum of two of the products of `dot4`."""
+    a, b = _factors("dot4", a, b)
+    products = a.astype(np.int32) * b
+    return (
+        np.clip(products[..., ::2] + products[..., 1::2], -32768, 32767)
+        .astype(np.int16, order="C")
+        .view(np.int32)[..., 0]
+    )
+
+
+def _add_halves(a: Array, b: Array) -> Any:
+    return np.add(_fields(a, np.int16), _fields(b, np.int16), order="C").view(np.int32)[..., 0]
 
 
 _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
-    "dot4": _dot4,
+    **{name: functools.partial(_dot, name) for name in _DOTS},
+    "pairs": _pairs,
+    "add_halves": _add_halves,
+    "sum_halves": lambda words: _fields(words, np.int16).sum(-1, np.int32),
     "div": np.divide,
     "neg": np.negative,
     "abs": np.abs,
@@ -169,7 +191,7 @@ def _product_sum(factors: Sequence[Array], kept: int, shape: Sequence[int]) -> A
 def tensor_of(formula: Formula, tensors: Mapping[str, Array]) -> Array:
     dtype, kept, body = dtype_named(formula.buffer.dtype), len(formula.axes), formula.body
     axes = (*formula.axes, *formula.reduce_axes)
-    is_product = formula.reducer == "add" and isinstance(body, Op) and body.name in ("mul", "dot4")
+    is_product = formula.reducer == "add" and isinstance(body, Op) and body.name in ("mul", *_DOTS)
     factors = body.children if is_product else (body,)
     limits = [(factor.variables, _FACTOR_POINTS) for factor in factors] if is_product else [(frozenset(axes), _POINTS)]
     summed = np.float64 if formula.buffer.dtype.startswith("float") else dtype
@@ -178,8 +200,9 @@ def tensor_of(formula: Formula, tensors: Mapping[str, Array]) -> Array:
         grid, shape = _grid(axes, box), tuple(map(len, box))
         parts = [values_of(factor, grid, tensors) for factor in factors]
         if is_product:
-            if isinstance(body, Op) and body.name == "dot4":
-                parts, shape = _bytes_of(*(np.array(each, ndmin=len(shape)) for each in parts)), (*shape, 4)
+            if isinstance(body, Op) and body.name in _DOTS:
+                parts = _factors(body.name, *(np.array(each, ndmin=len(shape)) for each in parts))
+                shape = (*shape, parts[0].shape[-1])
             part = _product_sum(parts, kept, shape).astype(result.dtype)
         elif formula.reducer:
             combine: Any = _FUNCTIONS[formula.reducer]

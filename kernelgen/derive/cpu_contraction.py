@@ -6,6 +6,7 @@ the head applies the epilogue, or transposes, a block at a time. The collector i
 
 import math
 
+from kernelgen.derive.cpu_decoding import schedule_decoding
 from kernelgen.derive.cpu_forms import ROWS, VECTORS, forms_of, usual_tile
 from kernelgen.derive.cpu_packing import pack_along_depth, pack_columns
 from kernelgen.derive.cpu_reduction import along_depth
@@ -15,11 +16,13 @@ from kernelgen.derive.placement import Loops, fused_loops, inline_operands, with
 from kernelgen.derive.structure import (
     Tiling,
     cost,
+    decoded_panel,
     is_dense_along,
     is_in_panels,
     least_volume,
     moving,
     names,
+    products_in,
     volume,
     widest,
 )
@@ -50,7 +53,8 @@ class _Rule:
         self._least = least_volume(self._tiling.others(formula)), least_volume(self._tiling.rows)
         unit = 1 if self.form == "depth" else self._lanes
         across, panel = -(-self._width // unit), max([1, *(each.shape[-1] // self._lanes for each in self._panels)])
-        usual = usual_tile(self._height, across, cpu.vector_registers - 2 * (unit == 1), panel)
+        spare = 2 * (unit == 1 or products_in(formula.body) > 1)
+        usual = usual_tile(self._height, across, cpu.vector_registers - spare, panel)
         self._rows = min(self._height, knobs.choose("ROWS", usual[0], up_to(self._height, ROWS)))
         self._vectors = min(across, knobs.choose("VECTORS", usual[1], up_to(across, VECTORS)))
         knobs.require(f"$ROWS * $VECTORS + min($VECTORS, 8 * $ROWS - 7) + 1 <= {cpu.vector_registers}")
@@ -248,5 +252,8 @@ class _Rule:
 
 
 def schedule_contraction(do: Recorder, knobs: Knobs, cpu: Cpu, head: str, anchor: str) -> None:
+    if decoded_panel(do.state[anchor].formula) == (lanes := cpu.vector_bytes // 4):
+        schedule_decoding(do, knobs, cpu, head, anchor, lanes)
+        return
     rule = _Rule(do, knobs, cpu, head, anchor)
     (rule.along_depth if rule.form == "depth" else rule.along_columns)()

@@ -173,6 +173,23 @@ def is_sum_of_products(formula: Formula) -> bool:
     return formula.reducer == "add" and isinstance(formula.body, Op) and formula.body.name == "mul"
 
 
+def products_in(body: Expr) -> int:
+    """How many it adds up, if it is a product or a dot product of the fields of words."""
+    return {"mul": 1, "dot2": 2, "dot4": 4, "sum_halves": 4}.get(body.name, 0) if isinstance(body, Op) else 0
+
+
+def decoded_panel(formula: Formula) -> int | None:
+    """If a sum's weights come from several tensors, such as levels and scales, in like panels: the width of those."""
+    if formula.reducer != "add" or not (axes := moving(formula.axes)):
+        return None
+    reads = [each for each in loads_in(formula.body) if axes[-1] in each.variables]
+    widths = {
+        each.buffer.shape[-1] if each.indices[-1] is mod(axes[-1], each.buffer.shape[-1]) else 0 for each in reads
+    }
+    is_apart = all(each.variables.isdisjoint(axes[:-1]) for each in reads) and len({each.buffer for each in reads}) > 1
+    return widths.pop() if is_apart and len(widths) == 1 and 0 < max(widths) <= 16 else None
+
+
 def runs_along_depth(formula: Formula) -> bool:
     """Whether a reduction reads memory in order along its reduction axes, and not along its last axis."""
     axes, depth = moving(formula.axes), moving(formula.reduce_axes)
@@ -187,4 +204,4 @@ def streams(formula: Formula) -> bool:
     """Whether it is a long reduction down the columns of a tensor, each element of which it reads once."""
     iterations = volume((*formula.axes, *formula.reduce_axes))
     is_long = volume(formula.reduce_axes) > 32 and bool(moving(formula.axes)) and not runs_along_depth(formula)
-    return is_long and any(2 * buffer.size > iterations for buffer in formula.body.buffers)
+    return (is_long and any(2 * its.size > iterations for its in formula.body.buffers)) or bool(decoded_panel(formula))

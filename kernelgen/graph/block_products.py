@@ -4,7 +4,8 @@ Float data meets them in float32. Data that is quantized by block meets them in 
 """
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -19,7 +20,8 @@ from kernelgen.graph.layouts import in_panels
 from kernelgen.graph.quantized_products import Blocks, Factor, blocks_of, factor_of, tabulated
 from kernelgen.machine import Cpu
 
-_RUN = 32  # products of a nibble and a byte that two sums of 16 bits can always hold
+_FLOAT_RUN = 8  # decoded weights that the registers can hold
+_INTEGER_RUN = 32  # products of a nibble and a byte that two sums of 16 bits can always hold
 _LOW_NIBBLES = const(0x0F0F0F0F, "int32")
 
 
@@ -27,83 +29,105 @@ def _position(axis: Var) -> Expr:
     return axis if axis.extent > 1 else ZERO
 
 
+def _total(name: str, terms: Iterable[Expr]) -> Expr:
+    return functools.reduce(functools.partial(make, name), terms)
+
+
+def _shifted(name: str, word: Expr, count: int) -> Expr:
+    return make(name, word, const(count, "int32")) if count else word
+
+
 class _Lowering:
     def __init__(self, flow: Flow, formula: Formula, blocks: Blocks, cpu: Cpu) -> None:
         self._flow, self._formula, self._blocks, self._cpu = flow, formula, blocks, cpu
         self._column, weights = moving(formula.axes)[-1], blocks.weights
-        self._axes = [self._column, *blocks.block]
-        levels = tabulated(flow, weights.levels, [*self._axes, blocks.within])
-        least, most = int(levels.min()), int(levels.max())
-        self._bits = 4 if most - min(least, 0) < 16 else 8
-        self._levels = (levels - levels.dtype.type(least)).view(np.uint8) if least < 0 else levels.view(np.uint8)
-        self._zeros = tabulated(flow, weights.zero, self._axes) - np.float32(min(least, 0))
-        self._scales = tabulated(flow, weights.scale or const(1, "float32"), self._axes)
+        axes = [self._column, *blocks.block]
+        levels = tabulated(flow, weights.levels, [*axes, blocks.within])
+        most, least = int(levels.max()), min(0, int(levels.min()))
+        self._bits = 4 if least >= -8 and most < (8 if least else 16) else 8
+        offset = 2 ** (self._bits - 1) if least else 0  # which makes them unsigned
+        self._levels = levels.view(np.uint8) + np.uint8(offset)
+        self._zeros = tabulated(flow, weights.zero, axes) + np.float32(offset)
+        self._scales = tabulated(flow, weights.scale or const(1, "float32"), axes)
 
-    def _read(self, values: Array, more: Sequence[Expr], vectors: int, usual: tuple[float, float]) -> Load:
+    def _read(self, values: Array, usual: tuple[float, float], *more: Expr) -> Load:
         """`values` has the columns first, then the blocks, and then a dimension for each further index."""
-        width = self._cpu.vector_bytes // 4 * vectors
-        depth = [*self._blocks.block, *more]
-        return in_panels(self._flow, np.moveaxis(values, 0, -1), [], depth, self._column, width, usual)
+        depth, lanes = [*self._blocks.block, *more], self._cpu.vector_bytes // 4
+        return in_panels(self._flow, np.moveaxis(values, 0, -1), [], depth, self._column, lanes, usual)
 
-    def _zero(self, vectors: int) -> Expr:
+    def _zero(self) -> Expr:
         zeros = self._zeros
         if (zeros == zeros.flat[0]).all():
             return const(zeros.flat[0], "float32")
         is_byte = (np.clip(np.rint(zeros), 0, 255) == zeros).all()
-        read = self._read(zeros.astype(np.uint8) if is_byte else zeros, [], vectors, (0, 15))
+        read = self._read(zeros.astype(np.uint8) if is_byte else zeros, (0, 15))
         return cast(cast(read, "int32") if is_byte else read, "float32")
 
-    def _words(self, low: Array, high: Array) -> Array:
-        packed = self._levels if self._bits == 8 else (low | high << 4).reshape(*self._levels.shape[:-1], -1)
-        return np.ascontiguousarray(packed).view(np.int32)
+    def _words(self, levels: Array, gap: int, run: Var) -> list[Expr]:
+        """Those of one run. A byte's high nibble is the level `gap` places after its low one."""
+        if self._bits == 4:
+            halves = levels.reshape(*levels.shape[:-1], -1, 2, gap)
+            levels = (halves[..., 0, :] | halves[..., 1, :] << 4).reshape(*levels.shape[:-1], -1)
+        words = np.ascontiguousarray(levels).view(np.int32)
+        count = words.shape[-1] // run.extent
+        first = self._read(words, ANY_WORD, _position(run) * count)
+        *outer, place, lane = first.indices
+        return [load(first.buffer, (*outer, place + at, lane)) for at in range(count)]
+
+    def _sum(self, body: Expr, run: Var) -> Formula:
+        return Formula(self._formula.buffer, self._formula.axes, body, "add", (*self._blocks.block, run))
 
     def in_floats(self) -> list[Formula]:
-        within, each, vectors = self._blocks.within, 32 // self._bits, self._cpu.vector_registers // 8
-        word, field = Var(within.name, within.extent // each), Var(f"{within.name}_field", each)
-        words = self._words(self._levels[..., ::2], self._levels[..., 1::2])
-        shifted = make("shr", self._read(words, [_position(word)], vectors, ANY_WORD), cast(field * self._bits, "int32"))
-        level = cast(make("bitand", shifted, const(2**self._bits - 1, "int32")), "float32")
-        scale, zero = self._read(self._scales, [], vectors, (0.001, 0.01)), self._zero(vectors)
-        weight = make("add", make("mul", make("neg", zero), scale), make("mul", level, scale))
-        body = make("mul", substitute(self._blocks.data, {within: _position(word) * each + field}), weight)
-        formula = self._formula
-        return [Formula(formula.buffer, formula.axes, body, "add", (*self._blocks.block, word, field))]
+        within, bits, zero = self._blocks.within, self._bits, self._zero()
+        run, middle = Var(within.name, within.extent // _FLOAT_RUN), 2 ** (bits - 1)
+        is_signed = zero is const(middle, "float32")  # the sign bit then does the subtraction
 
-    def _products(self, levels: Load, run: Var, length: int) -> Expr:
-        """The sum over one run of a block. A word's low nibbles meet one word of the data, and its high the next."""
-        halves = self._levels.reshape(*self._levels.shape[:-1], -1, 2, 4)
-        words, view = self._words(halves[..., 0, :], halves[..., 1, :]), words_of(self._flow, levels.buffer)
-        count = length * self._bits // 32
-        table = self._read(words, [first := _position(run) * count], 1, ANY_WORD)
-        unsigned: list[Expr] = [load(table.buffer, (*table.indices[:-2], first + at, table.indices[-1])) for at in range(count)]
+        def weight(word: Expr, start: int) -> Expr:
+            if is_signed:
+                return cast(_shifted("shr", _shifted("shl", word, 32 - bits - start), 32 - bits), "float32")
+            level = make("bitand", _shifted("shr", word, start), const(2**bits - 1, "int32"))
+            return make("sub", cast(level, "float32"), zero)
+
+        words = self._words(self._levels ^ np.uint8(middle * is_signed), 1, run)
+        weights = (weight(word, start) for word in words for start in range(0, 32, bits))
+        terms = [
+            make("mul", substitute(self._blocks.data, {within: _position(run) * _FLOAT_RUN + at}), its)
+            for at, its in enumerate(weights)
+        ]
+        total = make("add", _total("add", terms[::2]), _total("add", terms[1::2]))  # two chains hide more latency
+        return [self._sum(make("mul", total, self._read(self._scales, (0.001, 0.01))), run)]
+
+    def _products(self, levels: Load, run: Var) -> Expr:
+        """The sum over one run. A word's low nibbles meet one word of the data, and its high ones the next."""
+        unsigned, view = self._words(self._levels, 4, run), words_of(self._flow, levels.buffer)
         if self._bits == 4:
-            parts = (part for word in unsigned for part in (word, make("shr", word, const(4, "int32"))))
-            unsigned = [make("bitand", part, _LOW_NIBBLES) for part in parts]
-        signed = [load(view, (*levels.indices[:-1], _position(run) * (length // 4) + at)) for at in range(length // 4)]
-        pairs = zip(unsigned, signed, strict=True)
+            unsigned = [make("bitand", _shifted("shr", word, by), _LOW_NIBBLES) for word in unsigned for by in (0, 4)]
+        first = _position(run) * len(unsigned)
+        pairs = [(word, load(view, (*levels.indices[:-1], first + at))) for at, word in enumerate(unsigned)]
         if self._cpu.has_dot4 or self._bits == 8:
-            return functools.reduce(functools.partial(make, "add"), (make("dot4", *pair) for pair in pairs))
-        return make("sum_halves", functools.reduce(functools.partial(make, "add_halves"), (make("pairs", *pair) for pair in pairs)))
+            return _total("add", (make("dot4", *pair) for pair in pairs))
+        return make("sum_halves", _total("add_halves", (make("pairs", *pair) for pair in pairs)))
 
     def in_integers(self, levels: Load, scale: Expr) -> list[Formula]:
-        formula, block, within = self._formula, self._blocks.block, self._blocks.within
-        length = int(np.gcd(within.extent, _RUN))
-        run, inner, zero = Var(within.name, within.extent // length), Var(f"{within.name}_run", length), self._zero(1)
+        formula, block, within, zero = self._formula, self._blocks.block, self._blocks.within, self._zero()
+        length = math.gcd(within.extent, _INTEGER_RUN)
+        run, inner = Var(within.name, within.extent // length), Var(f"{within.name}_run", length)
         level = cast(cast(substitute(levels, {within: _position(run) * length + inner}), "int32"), "float32")
         rows, is_uniform = [axis for axis in formula.axes if axis is not self._column], isinstance(zero, Const)
-        sums = self._flow.formula("sums", [*rows, *block, run], make("mul", level, zero) if is_uniform else level, formula, [inner])
-        offset: Expr = element(sums.buffer, sums.axes)
-        centred = make("sub", cast(self._products(levels, run, length), "float32"), offset if is_uniform else make("mul", offset, zero))
-        body = make("mul", centred, make("mul", scale, self._read(self._scales, [], 1, (1e-5, 1e-4))))
-        return [sums, Formula(formula.buffer, formula.axes, body, "add", (*block, run))]
+        term = make("mul", level, zero) if is_uniform else level
+        sums = self._flow.formula("sums", [*rows, *block, run], term, formula, [inner])
+        offset = element(sums.buffer, sums.axes)
+        total = cast(self._products(levels, run), "float32")
+        centred = make("sub", total, offset if is_uniform else make("mul", offset, zero))
+        return [sums, self._sum(make("mul", centred, make("mul", scale, self._read(self._scales, (1e-5, 1e-4)))), run)]
 
 
 def _lowered(flow: Flow, formula: Formula, cpu: Cpu) -> list[Formula]:
     if not (blocks := blocks_of(flow, formula)):
         return [formula]
     lowering, within = _Lowering(flow, formula, blocks, cpu), blocks.within
-    match data := factor_of(blocks.data):
-        case Factor(Load(buffer, (*others, last)) as levels, Const(0), Expr() as scale) if data and last is within:
+    match factor_of(blocks.data):
+        case Factor(Load(buffer, (*others, last)) as levels, Const(0), Expr() as scale) if last is within:
             is_apart = all(within not in each.variables for each in (*others, scale))
             if buffer.dtype == "int8" and buffer.shape[-1] == within.extent and is_apart:
                 return lowering.in_integers(levels, scale)

@@ -99,7 +99,9 @@ class _Lowering:
         a = load(self._converted[key], (*data.indices[:at], *data.indices[at + 1 :], word if word.extent > 1 else ZERO))
         b = element(flow.constant(table, usual), [*own, *depth])
         body = make(name, cast(a, "int32"), cast(b, "int32")) if name == "mul" else make(name, a, b)
-        product = dataclasses.replace(formula, body=make("sum_halves", body) if name == "pairs" else body, reduce_axes=depth)
+        product = dataclasses.replace(
+            formula, body=make("sum_halves", body) if name == "pairs" else body, reduce_axes=depth
+        )
         if shift := _SHIFTS.get((data.dtype, dtype)):
             self.formulas.append(total := flow.formula("total", formula.axes, product.body, formula, depth))
             sums = values.sum(tuple(range(len(own), values.ndim)), np.int32) * np.int32(shift)

@@ -8,6 +8,7 @@ from kernelgen.derive.structure import volume
 from kernelgen.expr.nodes import Expr, Load, Op, Var, const
 from kernelgen.expr.simplify import replaced
 from kernelgen.graph.flow import Flow, element
+from kernelgen.graph.quantized_products import blocks_of, is_constant
 
 
 def _stored(flow: Flow, part: Expr, axes: list[Var]) -> Expr:
@@ -38,5 +39,12 @@ def _hoisted(flow: Flow, formula: Formula) -> Formula:
 
 
 def hoist_constants(flow: Flow) -> None:
-    """A single number goes into the formula itself."""
-    flow.formulas = [_hoisted(flow, formula) for formula in flow.formulas]
+    """A single number goes into the formula itself. Weights that are quantized by block stay so."""
+    formulas, pinned, flow.formulas = flow.formulas, flow.pinned, []
+    for formula in formulas:
+        sources, buffer = formula.body.buffers, formula.buffer
+        is_small = not buffer.lengths and any(buffer.size <= source.size for source in sources)
+        if is_small and buffer.size > 1 and buffer not in pinned and is_constant(flow, formula.body):
+            flow.constants[buffer] = tensor_of(formula, {source.name: flow.constants[source] for source in sources})
+        else:
+            flow.formulas.append(formula if blocks_of(flow, formula) else _hoisted(flow, formula))

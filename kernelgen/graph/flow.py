@@ -17,7 +17,7 @@ from kernelgen.errors import DefinitionError
 from kernelgen.expr.division import recombined
 from kernelgen.expr.dtypes import BOOL
 from kernelgen.expr.facts import NO_FACTS
-from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, load, weighted
+from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, axis_of, buffer_over, load, weighted
 from kernelgen.expr.simplify import replace_loads
 from kernelgen.graph.nodes import Graph, ModelError, Node, Type
 
@@ -46,6 +46,10 @@ class Fault:
 
 def axes_of(shape: Sequence[int]) -> tuple[Var, ...]:
     return tuple(Var(f"i{at}", size) for at, size in enumerate(shape))
+
+
+def axes_over(buffer: Buffer) -> tuple[Var, ...]:
+    return tuple(axis_of(f"i{at}", size, buffer.actual_shape[at]) for at, size in enumerate(buffer.shape))
 
 
 def element(buffer: Buffer, axes: Iterable[Var]) -> Load:
@@ -109,6 +113,15 @@ class Flow:
         if buffer in self.ranges:
             self.ranges[new] = self.ranges[buffer]
         return new
+
+    def formula(
+        self, stage: str, axes: Sequence[Var], body: Expr, origin: Formula, depth: Sequence[Var] = ()
+    ) -> Formula:
+        """One that does a part of the work of `origin`, as a sum over `depth` if there is one. It is not yet listed."""
+        axes = tuple(axes) or (Var("i", 1),)
+        buffer = buffer_over(f"{stage}#{next(self._serial)}", body.dtype, axes)
+        self.origins[buffer] = self.origins[origin.buffer][:1]
+        return Formula(buffer, axes, body, "add" if depth else None, tuple(depth))
 
     def constant(self, values: Array, usual: tuple[float, float] | None = None) -> Buffer:
         buffer = self.buffer("w", str(values.dtype), values.shape or (1,))

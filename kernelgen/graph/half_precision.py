@@ -49,5 +49,7 @@ def widen_halves(flow: Flow) -> None:
                 flow.origins[new] = flow.origins[buffer]
     if wide:
         casts = {at for at, node in enumerate(flow.graph.nodes) if node.op in ("Cast", "CastLike")}
-        flow.formulas = [_widened(each, wide, not casts.isdisjoint(flow.origins[each.buffer][:1])) for each in flow.formulas]
+        flow.formulas = [
+            _widened(each, wide, not casts.isdisjoint(flow.origins[each.buffer][:1])) for each in flow.formulas
+        ]
         flow.prune()

@@ -19,10 +19,10 @@ from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, const, load
 from kernelgen.expr.simplify import cast, make, select
 from kernelgen.graph.flow import Flow, axes_of, element
 from kernelgen.graph.layouts import along, weights_of
+from kernelgen.graph.quantized_products import channel_of
 
 _DEEPEST = 2**31 // (255 * 127)  # so that no sum can overflow
 _NAN, _NONE = const(math.nan, "float32"), const(0, "float32")
-_ANY_WORD = (-(2**31), 2**31 - 1)
 
 
 class Site(NamedTuple):
@@ -74,18 +74,13 @@ def _site(flow: Flow, formula: Formula, producers: Mapping[Buffer, Formula]) -> 
     (data,) = set(formula.body.children) - {weights}
     if not isinstance(data, Load) or data.buffers != {data.buffer} or volume(formula.reduce_axes) > _DEEPEST:
         return None
-    channels = [
-        at
-        for at, size in zip(data.indices, data.buffer.shape, strict=True)
-        if isinstance(at, Var) and at in formula.reduce_axes and at.extent == size > 1
-        and sum(at in other.variables for other in data.indices) == 1
-    ]  # fmt: skip
+    channel = channel_of(data, formula)
     is_full = (
         set(moving(formula.reduce_axes)) <= weights.variables and np.isfinite(flow.constants[weights.buffer]).all()
     )
-    if not channels or not is_full:
+    if not channel or not is_full:
         return None
-    node, channel = flow.graph.nodes[flow.origins[formula.buffer][0]], channels[-1]
+    node = flow.graph.nodes[flow.origins[formula.buffer][0]]
     site = Site(
         f"{node.outputs} {given_name(formula.buffer.name)} {channel.extent}", data, weights, channel, None, data
     )
@@ -124,11 +119,11 @@ def _at(buffer: Buffer, axes: tuple[Var, ...]) -> Load:
 
 
 class _Quantizer:
-    """In words, unsigned data meets signed weights four channels at a time, as VNNI has it. Or else all is int8."""
+    """A CPU takes unsigned data, in whole words of four channels. For a GPU all is int8."""
 
-    def __init__(self, flow: Flow, in_words: bool) -> None:
-        self._flow, self._in_words = flow, in_words
-        self._group, self._shift = (4, 0) if in_words else (1, 128)
+    def __init__(self, flow: Flow, is_unsigned: bool) -> None:
+        self._flow = flow
+        self._group, self._shift = (4, 0) if is_unsigned else (1, 128)
         self._levels: dict[tuple[Buffer, int, Grid], Buffer] = {}
         self._marks: dict[Buffer, Buffer] = {}  # by the levels
         self.formulas: list[Formula] = []
@@ -156,15 +151,12 @@ class _Quantizer:
         level = make("min", make("max", level, const(1, "float32")), const(255, "float32"))
         is_finite = make("lt", make("abs", element(source, axes)), const(math.inf, "float32"))
         level = cast(select(is_finite, level, const(0, "float32")), "int32")
-        level = cast(level, "uint8") if self._in_words else cast(make("sub", level, const(128, "int32")), "int8")
+        level = cast(make("sub", level, const(128, "int32")), "int8") if self._shift else cast(level, "uint8")
         body = select(below(channel, count), level, const(1, level.dtype))
         levels = self._add("levels", (*(places := (*axes[:at], *axes[at + 1 :])), channel), body, origin)
         least = self._add("least", places, element(levels, (*places, channel)), origin, "min", (channel,))
         is_lowest = make("eq", cast(_at(least, places), "int32"), const(-self._shift, "int32"))
         marks = self._add("marks", places, select(is_lowest, _NAN, _NONE), origin)
-        if self._in_words:
-            words = flow.buffer("x", "int32", (*levels.shape[:-1], channel.extent // 4))
-            flow.views[words], flow.ranges[words], levels = levels, _ANY_WORD, words
         self._marks[levels] = marks
         return self._levels.setdefault((source, at, grid), levels)
 
@@ -174,7 +166,7 @@ class _Quantizer:
         if padding := site.padding:
             own = Var(padding.axes[at].name, channel.extent)
             inside = load(levels, _to_end(site.source.indices, at, own if own.extent > 1 else ZERO))
-            zero = self._number((grid.zero - self._shift) * (0x01010101 if self._in_words else 1), levels.dtype, None)
+            zero = self._number(grid.zero - self._shift, levels.dtype, None)
             body = select(padding.body.children[0], inside, zero)
             levels = self._add("padded", (*padding.axes[:at], *padding.axes[at + 1 :], own), body, formula)
         return load(levels, _to_end(site.data.indices, at, position))
@@ -201,13 +193,9 @@ class _Quantizer:
         levels = np.rint(values / steps).astype(np.int8)
         offsets = levels.sum(depth, np.int32) * np.int32(self._shift - grid.zero)
         levels = np.pad(levels, [*[(0, 0)] * (levels.ndim - 1), (0, -site.channel.extent % self._group)])
-        channel = Var(site.channel.name, levels.shape[-1] // self._group)
+        channel = Var(site.channel.name, levels.shape[-1])
         data, axes = self._data(formula, site, grid, channel), [*own, *window, channel]
-        if self._in_words:
-            words = flow.constant(np.ascontiguousarray(levels).view(np.int32), _ANY_WORD)
-            body = make("dot4", data, element(words, axes))
-        else:
-            body = make("mul", cast(data, "int32"), cast(element(flow.constant(levels, (-127, 127)), axes), "int32"))
+        body = make("mul", cast(data, "int32"), cast(element(flow.constant(levels, (-127, 127)), axes), "int32"))
         total = flow.buffer("total", "int32", formula.buffer.shape)
         flow.origins[total] = list(flow.origins[formula.buffer])
         spoilt = self._spoilt(formula, site, grid, window)
@@ -219,9 +207,9 @@ class _Quantizer:
         self.formulas.append(Formula(formula.buffer, formula.axes, result))
 
 
-def quantize(flow: Flow, grids: Mapping[str, Grid], in_words: bool) -> None:
+def quantize(flow: Flow, grids: Mapping[str, Grid], is_unsigned: bool) -> None:
     """`grids` is by the name of a site."""
-    sites, quantizer = _sites(flow), _Quantizer(flow, in_words)
+    sites, quantizer = _sites(flow), _Quantizer(flow, is_unsigned)
     for formula in flow.formulas:
         if (site := sites.get(formula.buffer)) and site.name in grids:
             quantizer.add(formula, site, grids[site.name])

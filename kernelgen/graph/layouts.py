@@ -7,10 +7,10 @@ import numpy as np
 
 from kernelgen.compute.evaluator import Array
 from kernelgen.compute.operator import Formula
-from kernelgen.derive.structure import moving
+from kernelgen.derive.structure import moving, products_in
 from kernelgen.expr.division import floordiv, mod
 from kernelgen.expr.dtypes import size_of
-from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, load, loads_in
+from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Var, load, loads_in
 from kernelgen.expr.simplify import replaced
 from kernelgen.graph.flow import Flow, axes_of, element, with_loads
 from kernelgen.machine import Cpu, Machine
@@ -27,7 +27,7 @@ def is_plain(read: Load) -> bool:
 def weights_of(flow: Flow, formula: Formula) -> Load | None:
     """The constant of a sum of products, if it differs between the sums and can be laid out anew."""
     body = formula.body
-    if formula.reducer != "add" or not isinstance(body, Op) or body.name not in ("mul", "dot4"):
+    if formula.reducer != "add" or not products_in(body):
         return None
     found = [read for read in loads_in(body) if read.buffer in flow.constants and read.variables & set(formula.axes)]
     return found[0] if len(found) == 1 and is_plain(found[0]) else None
@@ -121,6 +121,21 @@ def put_channels_last(flow: Flow) -> None:
     flow.formulas = turner.formulas
 
 
+def in_panels(
+    flow: Flow,
+    values: Array,
+    others: Sequence[Var],
+    depth: Sequence[Expr],
+    column: Var,
+    width: int,
+    usual: tuple[float, float] | None,
+) -> Load:
+    """A read of a new constant. `values` has a dimension for each of the indices, in their order here."""
+    values = np.pad(values, [*[(0, 0)] * (values.ndim - 1), (0, -column.extent % width)])
+    panels = np.moveaxis(values.reshape(*values.shape[:-1], -1, width), -2, len(others))
+    return load(flow.constant(panels, usual), (*others, floordiv(column, width), *depth, mod(column, width)))
+
+
 def _packed(flow: Flow, formula: Formula, weights: Load, machine: Machine) -> Load:
     others = [axis for axis in formula.axes if axis in weights.variables]
     depth = [axis for axis in formula.reduce_axes if axis in weights.variables]
@@ -135,9 +150,7 @@ def _packed(flow: Flow, formula: Formula, weights: Load, machine: Machine) -> Lo
     if is_shared:
         return element(flow.constant(values, usual), [*others, *depth, column])
     width = lanes * min(machine.vector_registers // 8, -(-column.extent // lanes))
-    values = np.pad(values, [*[(0, 0)] * (values.ndim - 1), (0, -column.extent % width)])
-    panels = np.moveaxis(values.reshape(*values.shape[:-1], -1, width), -2, len(others))
-    return load(flow.constant(panels, usual), (*others, floordiv(column, width), *depth, mod(column, width)))
+    return in_panels(flow, values, others, depth, column, width, usual)
 
 
 def pack_weights(flow: Flow, machine: Machine) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from kernelgen.compute.evaluator import Array, values_of
 from kernelgen.compute.operator import Formula
 from kernelgen.derive.structure import is_sum_of_products, moving, volume
-from kernelgen.expr.nodes import Bounded, Buffer, Const, Expr, Load, Op, Var, const, load, sizes_in, walk
+from kernelgen.expr.nodes import Bounded, Buffer, Const, Expr, Load, Op, Var, const, sizes_in, walk
 from kernelgen.expr.simplify import cast, make, select, substitute
 from kernelgen.graph.flow import Flow, element
 
@@ -39,7 +39,8 @@ class Factor(NamedTuple):
         return self.zero.variables | (self.scale or self.zero).variables
 
     def at(self, places: dict[Var, Expr]) -> "Factor":
-        return Factor(*(substitute(each, places) for each in self[:2] if each), self.scale and substitute(self.scale, places))  # type: ignore[call-arg]
+        levels, zero = substitute(self.levels, places), substitute(self.zero, places)
+        return Factor(levels, zero, self.scale and substitute(self.scale, places))
 
 
 class Blocks(NamedTuple):

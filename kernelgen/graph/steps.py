@@ -6,15 +6,19 @@ from collections.abc import Mapping, Sequence
 from kernelgen.compute.definition import given_name
 from kernelgen.compute.external import External
 from kernelgen.compute.operator import Argument, Formula, Operator, unused
-from kernelgen.derive.structure import cost, volume
-from kernelgen.expr.nodes import Buffer, Load, Op, loads_in
+from kernelgen.derive.structure import cost, decoded_panel, products_in, volume
+from kernelgen.expr.nodes import Buffer, Load, loads_in
 from kernelgen.graph import inlining, int8, layouts
 from kernelgen.graph.batch_norm import fold_batch_norms
+from kernelgen.graph.block_products import lower_block_products
+from kernelgen.graph.byte_products import lower_byte_products
 from kernelgen.graph.constants import hoist_constants
 from kernelgen.graph.flow import Define, Flow, with_loads
 from kernelgen.graph.fusion import fused_groups, unfused_groups
+from kernelgen.graph.half_precision import widen_halves
 from kernelgen.graph.index_checks import add_index_checks
 from kernelgen.graph.nodes import Graph, Node
+from kernelgen.graph.quantized_products import find_quantized_products
 from kernelgen.graph.winograd import filter_minimally
 from kernelgen.machine import Cpu, Machine
 
@@ -36,6 +40,7 @@ def prepared(graph: Graph, define: Define, level: int) -> Flow:
     add_index_checks(flow)
     if level:
         inlining.inline_movements(flow)
+        find_quantized_products(flow)
         hoist_constants(flow)
     if level >= 2:
         layouts.put_channels_last(flow)
@@ -50,7 +55,12 @@ def steps_of(
     With `is_direct`, convolutions are summed as they are defined.
     """
     if grids:
-        int8.quantize(flow, grids, in_words=isinstance(machine, Cpu))
+        int8.quantize(flow, grids, is_unsigned=isinstance(machine, Cpu))
+    if level and isinstance(machine, Cpu):
+        widen_halves(flow)
+        lower_block_products(flow, machine)
+    if level or grids:
+        lower_byte_products(flow, machine)
     if level >= 2 and isinstance(machine, Cpu) and not is_direct:
         filter_minimally(flow, machine)
     if level:
@@ -67,8 +77,8 @@ def steps_of(
 
 def _flops(formula: Formula) -> int:
     points = volume((*formula.axes, *formula.reduce_axes))
-    if formula.reducer and isinstance(formula.body, Op) and formula.body.name in ("mul", "dot4"):
-        return points * (8 if formula.body.name == "dot4" else 2)
+    if formula.reducer and products_in(formula.body) and not decoded_panel(formula):
+        return points * 2 * products_in(formula.body)
     return points * (cost(formula.body, each=1) + bool(formula.reducer))
 
 

@@ -23,7 +23,10 @@ class _CWriter(VectorWriter):
     index_type, infinity = "long", "__builtin_inff()"
 
     def __init__(self, entry: str) -> None:
-        super().__init__(Prelude("c_scalars.jinja", "c_vectors.jinja", "c_memory.jinja", "c_math.jinja"), Names(entry))
+        super().__init__(
+            Prelude("c_scalars.jinja", "c_vectors.jinja", "c_memory.jinja", "c_math.jinja", "c_dots.jinja"),
+            Names(entry),
+        )
         self._stack_bytes = self._heap_bytes = self.most_heap_bytes = 0
         self._team = 1
 

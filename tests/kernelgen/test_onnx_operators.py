@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-from onnx import helper, numpy_helper
 
 from kernelgen.compute.tracing import trace
 from kernelgen.expr.nodes import Op, loads_in, walk
@@ -28,25 +27,7 @@ def floats(*values):
 
 
 def one_node(folder, op, inputs, opset=21, outputs=1, **attributes):
-    """A tuple is the shape of random data, a list holds an array of data, and an array is a constant."""
-    generator, feed, constants = np.random.default_rng(0), {}, []
-    names = ["" if each is None else f"x{at}" for at, each in enumerate(inputs)]
-    for name, each in zip(names, inputs, strict=True):
-        if isinstance(each, np.ndarray):
-            constants.append(numpy_helper.from_array(each, name))
-        elif name:
-            feed[name] = each[0] if isinstance(each, list) else generator.uniform(0.1, 2, each).astype(np.float32)
-    declared = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for name, x in feed.items()
-    ]
-    node = helper.make_node(op, names, [f"y{at}" for at in range(outputs)], **attributes)
-    graph = helper.make_graph(
-        [node], op, declared, list(map(helper.make_empty_tensor_value_info, node.output)), constants
-    )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
-    (path := folder / "model.onnx").write_bytes(model.SerializeToString())
-    return path, feed
+    return node_cases.one_node(folder, op, inputs, opset, outputs, "", attributes)
 
 
 def computed(folder, op, *inputs, **attributes):
@@ -74,6 +55,8 @@ def test_the_manual_lists_exactly_the_operators():
     page = (Path(__file__).parents[2] / "docs/onnx.md").read_text()
     table = page.partition("## Operators")[2].partition("\n#")[0]
     assert set(re.findall(r"`([A-Z]\w+)`", table)) == node_cases.OPERATORS
+    table = page.partition("## ONNX Runtime's operators")[2].partition("\n#")[0]
+    assert set(re.findall(r"`([A-Z]\w+)`", table)) == {op.rpartition(".")[2] for op in node_cases.OF_RUNTIME}
 
 
 IMAGE = (2, 4, 7, 6)

@@ -46,12 +46,12 @@ def test_shape_arithmetic_is_folded_and_dead_nodes_go(tmp_path):
 
 
 def test_graphs_share_folded_weights_even_of_operators_without_a_definition(tmp_path):
-    text = "(float[n, 99] x) => (float[n, 9] y) { s = Sin(w) t = Transpose(s) y = MatMul(x, t) }"
+    text = "(float[n, 99] x) => (float[n, 9] y) { s = Hardmax(w) t = Transpose(s) y = MatMul(x, t) }"
     (proto := parsed(text)).graph.initializer.append(numpy_helper.from_array(np.ones((9, 99), np.float32), "w"))
     model = Model(saved(tmp_path, proto))
     one, two = (model.graph({"n": n}).constants for n in (1, 2))
     assert one["t"] is two["t"]
-    np.testing.assert_allclose(one["t"], np.full((99, 9), np.sin(1)), 1e-6)
+    np.testing.assert_allclose(one["t"], np.tile(np.eye(99, 1), 9))
 
 
 def test_a_huge_constant_is_left_to_be_computed(tmp_path):
@@ -109,20 +109,21 @@ def test_names_can_be_any_text(tmp_path):
 
 def test_all_that_is_unsupported_is_listed_at_once(tmp_path):
     text = """(float[1, 1, 2, 2] x, int64[1] shape, string[1] words) => (float[4] y) <float[4] s = {1, 1, 2, 2}> {
-        [first] a = Sin(x)
-        [second] b = Sin(a)
+        [first] a = Det(x)
+        [second] b = Det(a)
         [mine] c = my.Fancy(b)
-        [zoom] d = Resize <mode = "cubic"> (c, , s)
+        [zoom] d = Resize <antialias = 1> (c, , s)
         [narrow] e = Cast <to = 17> (d)
         [flat] y = Reshape(e, shape)
     }"""
     assert refused(saved(tmp_path, text)).splitlines()[1:] == [
-        "  Sin: 'first', 'second'",
+        "  Det: 'first', 'second'",
         "  my.Fancy: 'mine'",
-        "  Resize with mode = 'cubic': 'zoom'",
+        "  Resize with antialias = 1: 'zoom'",
         "  Cast to float8_e4m3fn: 'narrow'",
         "  Reshape whose input `shape` is not constant: 'flat'",
         "  an input of string: 'words'",
+        "you can define an operator yourself, in a Python file that --custom names",
     ]
 
 

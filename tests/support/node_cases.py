@@ -98,6 +98,41 @@ def cases() -> Iterator[Case]:
     return map(_case, filter(_is_listed, _collected()))
 
 
+def one_node(
+    folder: Path,
+    op: str,
+    inputs: Sequence[Any],
+    opset: int,
+    outputs: int | list[int],
+    domain: str,
+    attributes: Mapping[str, Any],
+) -> tuple[Path, dict[str, Array]]:
+    """A tuple is the shape of random data, a list holds an array of data, and an array is a constant.
+
+    `outputs` is their number, or the positions of those that are not omitted.
+    """
+    generator, feed, constants = np.random.default_rng(0), {}, []
+    names = ["" if each is None else f"x{at}" for at, each in enumerate(inputs)]
+    for name, each in zip(names, inputs, strict=True):
+        if isinstance(each, np.ndarray):
+            constants.append(numpy_helper.from_array(each, name))
+        elif name:
+            feed[name] = each[0] if isinstance(each, list) else generator.uniform(0.1, 2, each).astype(np.float32)
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in feed.items()
+    ]
+    wanted = range(outputs) if isinstance(outputs, int) else outputs
+    node = helper.make_node(op, names, [f"y{at}" * (at in wanted) for at in range(wanted[-1] + 1)], domain=domain)
+    node.attribute.extend(helper.make_attribute(*each) for each in attributes.items())
+    results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    opsets = [helper.make_opsetid(*each) for each in ({domain: 1} | {"": opset}).items()]
+    graph = helper.make_graph([node], op, declared, results, constants)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
+    (path := folder / "model.onnx").write_bytes(model.SerializeToString())
+    return path, feed
+
+
 def run_nodes(model: Model, inputs: Mapping[str, Array]) -> list[Array]:
     """The model's outputs, worked out one node at a time. Symbolic dimensions take their sizes from the inputs."""
     sizes = (pair for name, (shape, _) in model.inputs.items() for pair in zip(shape, inputs[name].shape, strict=True))

@@ -29,7 +29,7 @@ def machine_of(language: str | None, limits: Mapping[str, int], threads: int) ->
     """What the tensor compiler schedules for. `limits` are a device's, or its target's `default_limits`."""
     assert language is not None
     if language == "c":
-        return Cpu(**limits, threads=threads)
+        return Cpu(**cast(dict[str, Any], limits), threads=threads)
     sizes: dict[str, Any] = {key: limits[key] for key in ("multiprocessors", "max_threads", "shared_bytes", "l2_bytes")}
     return Gpu(limits.get("capability", 0), **sizes, language=language, has_float64=bool(limits.get("float64", True)))
 

@@ -133,7 +133,7 @@ def _linear_conv(call: NodeCall) -> Operand:
     return _quantized(y, call[6], call[7], "")
 
 
-def _in_floats(rules: Mapping[str, Rule], op: str, count: int, first: int = 0, **attributes: type) -> Rule:
+def _in_floats(rules: Mapping[str, Rule], op: str, count: int, first: int = 0, /, **attributes: type) -> Rule:
     """After `first` plain inputs come `count` with a scale and a zero point each, and then those two for the result."""
     end = first + 3 * count
 
@@ -201,7 +201,7 @@ RULES: Mapping[str, Rule] = {
     f"{RUNTIME}.QLinearMul": _in_floats(elementwise.RULES, "Mul", 2),
     f"{RUNTIME}.QLinearSigmoid": _in_floats(elementwise.RULES, "Sigmoid", 1),
     f"{RUNTIME}.QLinearLeakyRelu": _in_floats(elementwise.RULES, "LeakyRelu", 1, alpha=float),
-    f"{RUNTIME}.QLinearWhere": _in_floats(elementwise.RULES, "Where", 2, first=1),
+    f"{RUNTIME}.QLinearWhere": _in_floats(elementwise.RULES, "Where", 2, 1),
     f"{RUNTIME}.QLinearSoftmax": _in_floats(normalization.RULES, "Softmax", 1, axis=int, opset=int),
     f"{RUNTIME}.QLinearGlobalAveragePool": _in_floats(windows.RULES, "GlobalAveragePool", 1, channels_last=int),
     f"{RUNTIME}.QLinearAveragePool": _in_floats(windows.RULES, "AveragePool", 1, channels_last=int, **_POOL),

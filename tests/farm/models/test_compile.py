@@ -193,7 +193,7 @@ def test_int8_is_close_and_says_how_close(flags, target, project, farm_here):
         pytest.approx(error, 0.02),
     )
     code = b"".join(contents(project.folder / "out" / target).values())
-    assert (b"s32.s8.s8.s32" if target == "cuda" else b"dot4") in code
+    assert (b"s32.s8.s8.s32" if target == "cuda" else b"dot") in code
 
 
 def test_a_calibration_file_that_does_not_fit(project, farm_here):
