@@ -18,9 +18,9 @@ from kernelgen.compute.operator import Formula
 from kernelgen.derive.structure import moving
 from kernelgen.expr.conditions import below
 from kernelgen.expr.dtypes import size_of
-from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, buffer_over, const, load
+from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Var, const, load
 from kernelgen.expr.simplify import cast, make, select
-from kernelgen.graph.flow import Flow, axes_over, element
+from kernelgen.graph.flow import Flow, axes_of, element
 from kernelgen.graph.layouts import along, weights_of
 from kernelgen.graph.quantized_products import BYTES, channel_of
 from kernelgen.machine import Cpu, Machine
@@ -31,9 +31,7 @@ _SHIFTS = {("int8", "uint8"): 128, ("uint8", "int8"): -128}
 
 def words_of(flow: Flow, buffer: Buffer) -> Buffer:
     """A view, in which the last dimension is shorter."""
-    *others, last = axes_over(buffer)
-    axes = (*others, Var(last.name, last.extent * size_of(buffer.dtype) // 4))
-    words = buffer_over(flow.buffer("x", "int32", ()).name, "int32", axes)
+    words = flow.buffer("x", "int32", (*buffer.actual_shape[:-1], buffer.shape[-1] * size_of(buffer.dtype) // 4))
     flow.views[words], flow.ranges[words] = buffer, ANY_WORD
     return words
 
@@ -56,7 +54,7 @@ class _Lowering:
 
     def _convert(self, source: Buffer, at: int, dtype: str, origin: Formula) -> Buffer:
         """With the channels last, and on a CPU in words."""
-        axes, shift = axes_over(source), _SHIFTS.get((source.dtype, dtype), 0)
+        axes, shift = axes_of(source), _SHIFTS.get((source.dtype, dtype), 0)
         others, channel, is_last = (*axes[:at], *axes[at + 1 :]), axes[at], at == len(axes) - 1
 
         def level(place: Expr) -> Expr:

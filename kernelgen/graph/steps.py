@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from kernelgen.compute.definition import given_name
 from kernelgen.compute.external import External
 from kernelgen.compute.operator import Argument, Formula, Operator, unused
-from kernelgen.derive.structure import cost, decoded_panel, products_in, volume
-from kernelgen.expr.nodes import Buffer, Load, loads_in
+from kernelgen.derive.structure import cost, decoded_panel, products_in
+from kernelgen.expr.nodes import Buffer, Expr, Load, Var, loads_in
 from kernelgen.graph import inlining, int8, layouts
 from kernelgen.graph.batch_norm import fold_batch_norms
 from kernelgen.graph.block_products import lower_block_products
@@ -17,8 +17,10 @@ from kernelgen.graph.flow import Define, Flow, with_loads
 from kernelgen.graph.fusion import fused_groups, unfused_groups
 from kernelgen.graph.half_precision import widen_halves
 from kernelgen.graph.index_checks import add_index_checks
+from kernelgen.graph.merged_axes import with_merged_axes
 from kernelgen.graph.nodes import Graph, Node
 from kernelgen.graph.quantized_products import find_quantized_products
+from kernelgen.graph.size_arguments import with_size_arguments
 from kernelgen.graph.winograd import filter_minimally
 from kernelgen.machine import Cpu, Machine
 
@@ -32,11 +34,13 @@ class Step:
     outputs: tuple[Buffer, ...]
     nodes: tuple[Node, ...]
     flops: int  # a product and its addition count as two, and any other operation as one
+    sizes: tuple[Expr, ...] = ()  # the values of the operator's run-time sizes, from the model's symbolic dimensions
 
 
-def prepared(graph: Graph, define: Define, level: int) -> Flow:
-    """After the passes that are alike for all machines."""
+def prepared(graph: Graph, define: Define, level: int, usual: Mapping[Var, int] | None = None) -> Flow:
+    """After the passes that are alike for all machines. `usual` has the run-time sizes to optimize for."""
     flow = Flow(fold_batch_norms(graph) if level else graph, define)
+    flow.usual.update(usual or {})
     add_index_checks(flow)
     if level:
         inlining.inline_movements(flow)
@@ -75,8 +79,8 @@ def steps_of(
     return _in_order(flow, [*steps, *calls])
 
 
-def _flops(formula: Formula) -> int:
-    points = volume((*formula.axes, *formula.reduce_axes))
+def _flops(formula: Formula, flow: Flow) -> int:
+    points = flow.usual_volume((*formula.axes, *formula.reduce_axes))
     if formula.reducer and products_in(formula.body) and not decoded_panel(formula):
         return points * 2 * products_in(formula.body)
     return points * (cost(formula.body, each=1) + bool(formula.reducer))
@@ -102,9 +106,8 @@ def _step(flow: Flow, group: Sequence[Formula], readers: Mapping[Buffer, set[Buf
     arguments = [Argument(names[each], each.dtype, False, flow.ranges.get(each)) for each in inputs]
     arguments += [Argument(names[each], each.dtype, True) for each in outputs]
     nodes = tuple(flow.graph.nodes[at] for at in sorted({at for buffer in own for at in flow.origins[buffer]}))
-    return Step(
-        Operator(tuple(arguments), tuple(formulas)), tuple(inputs), tuple(outputs), nodes, sum(map(_flops, group))
-    )
+    operator, sizes = with_size_arguments(with_merged_axes(Operator(tuple(arguments), tuple(formulas))))
+    return Step(operator, tuple(inputs), tuple(outputs), nodes, sum(_flops(each, flow) for each in group), sizes)
 
 
 def base_of(flow: Flow, buffer: Buffer) -> Buffer:
