@@ -35,14 +35,15 @@ class Task:
     spec: Mapping[str, Any]  # as it was last tuned with, for the record
     flops: float | None = None
     bytes: float | None = None
-    # Tells apart tasks of one version whose reference (`.r...`) or builds (`.h...`) read files with other contents.
+    # Tells apart tasks of one version whose reference (`.r...`) or builds (`.h...`) read files with other contents,
+    # and Triton's calls whose grids or hooks differ (`.g...`).
     revision: str = ""
     opened: FileDigests = field(default_factory=dict)  # by the reference, and not part of the version
     origin: Origin | None = None
 
     @cached_property
     def key(self) -> str:
-        return digest(self.kernel, self.version, self.shape, self.device_type.key) + self.revision
+        return task_key(self.kernel, self.version, self.shape, self.device_type) + self.revision
 
     @property
     def objective(self) -> str:
@@ -64,8 +65,13 @@ class Winner:
     coverage: Coverage | None = None
 
 
-def revision_of(task_key: str) -> str:
-    return "".join(task_key.partition(".")[1:])
+def task_key(kernel: str, version: str, shape: Shape, device_type: DeviceType) -> str:
+    """With no revision."""
+    return digest(kernel, version, shape, device_type.key)
+
+
+def revision_of(key: str) -> str:
+    return "".join(key.partition(".")[1:])
 
 
 def version_label(version: str, revision: str) -> str:

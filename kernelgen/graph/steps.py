@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from kernelgen.compute.definition import given_name
 from kernelgen.compute.external import External
 from kernelgen.compute.operator import Argument, Formula, Operator, unused
-from kernelgen.derive.structure import cost, decoded_panel, products_in
+from kernelgen.derive.structure import cost, decoded_panel, evaluated_axes, products_in
 from kernelgen.expr.nodes import Buffer, Expr, Load, Var, loads_in
 from kernelgen.graph import inlining, int8, layouts
 from kernelgen.graph.batch_norm import fold_batch_norms
@@ -80,7 +80,7 @@ def steps_of(
 
 
 def _flops(formula: Formula, flow: Flow) -> int:
-    points = flow.usual_volume((*formula.axes, *formula.reduce_axes))
+    points = flow.usual_volume(evaluated_axes(formula))
     if formula.reducer and products_in(formula.body) and not decoded_panel(formula):
         return points * 2 * products_in(formula.body)
     return points * (cost(formula.body, each=1) + bool(formula.reducer))
