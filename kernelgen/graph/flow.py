@@ -128,6 +128,15 @@ class Flow:
             self.ranges[new] = self.ranges[buffer]
         return new
 
+    def formula(
+        self, stage: str, axes: Sequence[Var], body: Expr, origin: Formula, depth: Sequence[Var] = ()
+    ) -> Formula:
+        """One that does a part of the work of `origin`, as a sum over `depth` if there is one. It is not yet listed."""
+        axes = tuple(axes) or (Var("i", 1),)
+        buffer = buffer_over(f"{stage}#{next(self._serial)}", body.dtype, axes)
+        self.origins[buffer] = self.origins[origin.buffer][:1]
+        return Formula(buffer, axes, body, "add" if depth else None, tuple(depth))
+
     def constant(self, values: Array, usual: tuple[float, float] | None = None) -> Buffer:
         buffer = self.buffer("w", str(values.dtype), values.shape or (1,))
         self.constants[buffer] = values.reshape(buffer.shape)
