@@ -38,6 +38,16 @@ def volume(axes: Iterable[Var]) -> int:
     return math.prod(axis.extent for axis in axes)
 
 
+def evaluated_axes(formula: Formula) -> list[Var]:
+    """Its body is evaluated once for each point of these."""
+    shared = formula.ordered_axis if formula.reducer == "rank" else None
+    return [axis for axis in (*formula.axes, *formula.reduce_axes) if axis is not shared]
+
+
+def iterations(formula: Formula) -> int:
+    return volume(evaluated_axes(formula))
+
+
 def least_volume(axes: Iterable[Var]) -> int:
     """At the smallest run-time sizes."""
     return math.prod(NO_FACTS.bounds(length_of(axis)).low for axis in axes)
@@ -133,7 +143,7 @@ def feeders(state: State, stage: str) -> list[str]:
     return [
         name
         for name, its in state.stages.items()
-        if its.formula.reducer and not formula.reducer and its.formula.buffer in formula.body.buffers
+        if its.formula.is_reduction and not formula.reducer and its.formula.buffer in formula.body.buffers
         and name not in state.arguments and not its.host and len(state.readers(name)) == 1
         and is_aligned(formula, its.formula)
     ]  # fmt: skip
@@ -142,9 +152,7 @@ def feeders(state: State, stage: str) -> list[str]:
 def reads_per_element(state: State, stage: str) -> float:
     buffer = state[stage].formula.buffer
     readers = [reader.formula for reader in state.readers(stage)]
-    reads = (
-        volume((*its.axes, *its.reduce_axes)) for its in readers for each in loads_in(its.body) if each.buffer == buffer
-    )
+    reads = (iterations(its) for its in readers for each in loads_in(its.body) if each.buffer == buffer)
     return sum(reads) / buffer.size
 
 
@@ -185,11 +193,28 @@ def tiling_of(formula: Formula) -> Tiling:
 
 
 def is_contraction(formula: Formula) -> bool:
-    return formula.reducer is not None and bool(tiling_of(formula).rows)
+    return formula.is_reduction and bool(tiling_of(formula).rows)
 
 
 def is_sum_of_products(formula: Formula) -> bool:
     return formula.reducer == "add" and isinstance(formula.body, Op) and formula.body.name == "mul"
+
+
+def products_in(body: Expr) -> int:
+    """How many it adds up, if it is a product or a dot product of the fields of words."""
+    return {"mul": 1, "dot2": 2, "dot4": 4, "sum_halves": 4}.get(body.name, 0) if isinstance(body, Op) else 0
+
+
+def decoded_panel(formula: Formula) -> int | None:
+    """If a sum's weights come from several tensors, such as levels and scales, in like panels: the width of those."""
+    if formula.reducer != "add" or not (axes := moving(formula.axes)):
+        return None
+    reads = [each for each in loads_in(formula.body) if axes[-1] in each.variables]
+    widths = {
+        each.buffer.shape[-1] if each.indices[-1] is mod(axes[-1], each.buffer.shape[-1]) else 0 for each in reads
+    }
+    is_apart = all(each.variables.isdisjoint(axes[:-1]) for each in reads) and len({each.buffer for each in reads}) > 1
+    return widths.pop() if is_apart and len(widths) == 1 and 0 < max(widths) <= 16 else None
 
 
 def runs_along_depth(formula: Formula) -> bool:
@@ -204,6 +229,6 @@ def runs_along_depth(formula: Formula) -> bool:
 
 def streams(formula: Formula) -> bool:
     """Whether it is a long reduction down the columns of a tensor, each element of which it reads once."""
-    iterations = volume((*formula.axes, *formula.reduce_axes))
     is_long = volume(formula.reduce_axes) > 32 and bool(moving(formula.axes)) and not runs_along_depth(formula)
-    return is_long and any(2 * buffer.size > iterations for buffer in formula.body.buffers)
+    is_once = any(2 * buffer.size > iterations(formula) for buffer in formula.body.buffers)
+    return (is_long and formula.is_reduction and is_once) or bool(decoded_panel(formula))
