@@ -54,11 +54,13 @@ class SweepTask(TuningTask):
 
     async def open(self, budget_s: float) -> None:
         """Measure the default, and time the incumbent again."""
+        known = len(self.tuner.costs)
         await self.tuner.open()
         earlier = self._earlier[0].trial.candidate if self._earlier else None
         self._start = self._context.storage.winner_before(self.tuner.task_id) or earlier
         await self.tuner.recheck(earlier, min(_RECHECK_MS, 1000 * budget_s))
         self._is_open = True
+        self._context.trials[self.record.device_type.device.name] += len(self.tuner.costs) - known
         self._learn()
 
     async def attempt(self, candidate: Candidate, limit_s: float) -> None:

@@ -28,3 +28,9 @@ def test_released_files_give_the_same_answers(project):
     subprocess.run(["tar", "-xf", HERE / "files.tar.gz"], cwd=project.folder, check=True)
     found = json.loads(project.farm(HERE / "answers.py", program=(sys.executable, "-P")).stdout)
     require_same(found, json.loads((HERE / "answers.json").read_text()), "answers")
+
+
+def test_the_released_store_has_a_status(project, farm_here):
+    subprocess.run(["tar", "-xf", HERE / "files.tar.gz", "farm.db"], cwd=project.folder, check=True)
+    runs = {run["name"]: run for run in farm_here("status")["runs"]}
+    assert [runs["twice"][key] for key in ("state", "progress", "trials", "failed")] == ["done", 1, 4, 0]

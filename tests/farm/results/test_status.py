@@ -137,6 +137,7 @@ def test_a_sweep_says_what_each_kernel_gained_for_its_device_hours(tmp_path, cap
         assert sum(node.busy_s.values()) <= 3600 * summary["busy_hours"] <= 3600 * summary["device_hours"]
         assert 3600 * summary["device_hours"] < time.monotonic() - began
         assert sum(each["device_hours"] for each in summary["kernels"]) == pytest.approx(summary["device_hours"])
+        assert summary["devices"]["simulated"]["trials"] == sum(each["trials"] for each in summary["kernels"])
         output.print_sweep(summary, as_json=False)
         return {each["kernel"]: (each["trials"], each["gain"], *each["gain_over"]) for each in summary["kernels"]}
 
