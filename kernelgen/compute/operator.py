@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 from kernelgen.expr.nodes import Bounded, Buffer, Const, Expr, Load, Op, Size, Sum, Var, length_of, walk
 
@@ -23,6 +23,7 @@ class Formula:
 
     With the reducer `scan`, the body holds `previous(initial, axis)`: the element before this one along that axis.
     With `rank`, it is `ranked(key, axis)`: along that axis lie the indices of the largest keys, from the largest on.
+    With `online`, which only a schedule makes, it sums `rescaled(part, shift)`: part * exp(shift - the largest shift).
     """
 
     buffer: Buffer
@@ -48,7 +49,8 @@ class Formula:
 
     @property
     def ordered_axis(self) -> Var:
-        return cast(Var, self.ordering.args[1])
+        axis = self.ordering.args[1]  # once a size has been fixed at 1, it may be a constant
+        return axis if isinstance(axis, Var) else next(each for each in self.axes if each.extent == 1)
 
     @property
     def running_term(self) -> Expr | None:

@@ -37,6 +37,8 @@ def _reads_of(state: State, name: str) -> list[Load]:
 def can_inline(state: State, name: str) -> bool:
     if (formula := state[name].formula).reducer or name in state.arguments or state[name].scope == "global":
         return False
+    if state[name].host or state.guests(name):
+        return False
     around = len(list(walk(*(reader.formula.body for reader in state.readers(name)))))
     return len(_reads_of(state, name)) * len(list(walk(formula.body))) + around <= _LARGEST_BODY
 
@@ -80,7 +82,7 @@ def share_out_reductions(do: Recorder, knobs: Knobs, deep: tuple[int, int], wide
         formula, depth = stage.formula, moving(stage.formula.reduce_axes)
         workers, least = deep if runs_along_depth(formula) else wide
         most = min(workers // volume(formula.axes), volume(depth) // least)
-        if most < 2 or is_contraction(formula) or not formula.is_reduction:
+        if most < 2 or is_contraction(formula) or not formula.is_reduction or stage.host:
             continue
         run = depth if dense_tail(formula.body, depth) == depth else depth[:1]
         if (

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from kernelgen.compute.operator import Formula, Operator
 from kernelgen.derive import cpu_contraction, cpu_rows, gpu_contraction, gpu_rows, scans
+from kernelgen.derive.attention import schedule_attentions
 from kernelgen.derive.gpu_alignment import align_operands
 from kernelgen.derive.gpu_warpgroups import suits_warpgroups
 from kernelgen.derive.knobs import Knobs, Value
@@ -18,7 +19,7 @@ from kernelgen.machine import Cpu, Gpu, Machine
 from kernelgen.schedule.state import State
 from kernelgen.schedule.steps import Recorder, lift_attributes
 
-_RESHAPING = ("PARTS", "SPLIT_DEPTH", "STAGES", "ITEMS")  # numbers that decide what else there is to choose
+_RESHAPING = ("PARTS", "SPLIT_DEPTH", "STAGES", "ITEMS", "ONLINE")  # numbers that decide what else there is to choose
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,10 @@ def _anchor(state: State, head: str, suits: Callable[[Formula], bool]) -> str | 
 
 
 def _on_a_cpu(do: Recorder, knobs: Knobs, cpu: Cpu, apart: set[str]) -> None:
-    state = do.state
+    state, done = do.state, schedule_attentions(do, knobs)
+    apart |= done
     apart |= inline_producers(do, knobs) | share_out_reductions(do, knobs, (cpu.threads, 16_384), (cpu.threads, 16_384))
     apart |= {name for name, stage in state.stages.items() if streams(stage.formula) or stage.formula.is_ordered}
-    done: set[str] = set()
     while head := _next_head(state, done):
         its = knobs.of(head) if done else knobs
         if state[head].formula.is_ordered:
@@ -62,9 +63,10 @@ def _on_a_cpu(do: Recorder, knobs: Knobs, cpu: Cpu, apart: set[str]) -> None:
 
 def _on_a_gpu(do: Recorder, knobs: Knobs, gpu: Gpu, apart: set[str], may_tile: bool) -> None:
     state, units = do.state, gpu.multiprocessors
+    apart |= schedule_attentions(do, knobs)
     apart |= inline_producers(do, knobs) | share_out_reductions(do, knobs, (4 * units, 8192), (512 * units, 64))
     done: set[str] = set()
-    contractions = [name for name, stage in state.stages.items() if is_contraction(stage.formula)]
+    contractions = [name for name, stage in state.stages.items() if is_contraction(stage.formula) and not stage.host]
     by_warpgroups = {name for name in contractions if suits_warpgroups(state, gpu, name)}
     for name in contractions:
         its = knobs if name == list(state.stages)[-1] else knobs.of(name)

@@ -10,7 +10,7 @@ from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.intervals import Interval, IntervalSet
 from kernelgen.expr.nodes import TRUE, ZERO, Buffer, Expr, Op, Var, const
 from kernelgen.expr.simplify import make, replaced, substitute
-from kernelgen.expr.windows import Window, union, window
+from kernelgen.expr.windows import Window, sometimes, union, window
 from kernelgen.ir.statements import THREAD_AXES
 from kernelgen.lower import legality
 from kernelgen.lower.nest import THREADED, Dimension, Level, Nest
@@ -61,8 +61,9 @@ def _needed(
 
 def _skipped_terms(stage: Stage, body: Expr) -> tuple[Expr, Expr]:
     """A term that is the reduction's identity need not be added: the condition for the others, and their value."""
+    reducer = "add" if stage.formula.reducer == "online" else stage.formula.reducer
     match body:
-        case Op("select", (condition, value, other)) if (reducer := stage.formula.reducer) in REDUCERS:
+        case Op("select", (condition, value, other)) if reducer in REDUCERS:
             if other is const(identity_of(reducer, body.dtype), body.dtype) and not condition.buffers:
                 return condition, value
     return TRUE, body
@@ -117,6 +118,8 @@ def _nest(state: State, stage: Stage, nests: Mapping[str, Nest], readers: Sequen
     coordinates = tuple(its.start + unfolded.axes[axis] for axis, (its, _) in zip(formula.axes, needed, strict=True))
     values = {**unfolded.axes, **dict(zip(formula.axes, coordinates, strict=True))}
     guards = [unfolded.spatial_guard, stage.within_lengths(values, reduces=False)]
+    in_tiles = frozenset(level.var for level in own if level.loop.kind in ("unrolled", "vector"))
+    guards.append(sometimes(substitute(stage.domain, values), in_tiles))
     for at, (_, hull) in zip(coordinates, needed, strict=True):
         guards += [at_most(hull.low, at), at_most(at, hull.high)]
     dimensions, stored_at = tuple(Dimension(*its) for its, _ in needed), len(outer)

@@ -29,6 +29,7 @@ from kernelgen.ir.walk import with_values
 from kernelgen.lower.bounds import infer, unsized_thread
 from kernelgen.lower.legality import launch_extents
 from kernelgen.lower.nest import Level, Nest, place_guards
+from kernelgen.lower.online import rescaling
 from kernelgen.lower.prefetching import prefetches
 from kernelgen.lower.ranking import ranking
 from kernelgen.lower.scans import advance, carry_of
@@ -139,6 +140,8 @@ class _Writer:
             return self._scan(nest, target, *value.children)
         if reducer == "rank":
             return self._around(nest, 0, len(nest.own) - 2, ranking(nest, target, value.children[0], self._machine))
+        if reducer == "online":
+            return self._online(nest, target, *value.children)
         first, identity = nest.first_reduction, const(identity_of(reducer, value.dtype), value.dtype)
 
         def accumulate(total: Load, since: int = first) -> Stmt:
@@ -171,6 +174,16 @@ class _Writer:
         start = self._over(nest, [its for its in nest.own[first:] if its not in along], Store(carry, initial), along)
         steps = self._around(nest, first, len(nest.own), advance(target, carry, value, along[-1]))
         return self._around(nest, 0, first, Allocate(carry.buffer, seq([start, steps])))
+
+    def _online(self, nest: Nest, target: Load, part: Expr, shift: Expr) -> Stmt:
+        first, its = nest.first_reduction, rescaling(nest, self._nests, target, part, shift)
+        others = [level for level in nest.own[first + 1 :] if level not in its.rows]
+        start, step = (self._over(nest, its.rows, each, others) for each in (its.start, its.advance))
+        adding = self._around(nest, first + 1, len(nest.own), Store(target, its.term))
+        steps = [self._each_element(nest, Store(target, const(0, target.dtype))), start]
+        return self._around(
+            nest, 0, first, allocating(its.buffers, seq([*steps, self._loops(nest, first, seq([step, adding]))]))
+        )
 
     def _by_warpgroups(self, nest: Nest, at: int, target: Load, value: Expr, identity: Expr) -> Stmt:
         """Where the tensorized loop is the whole reduction, its first products start the sums."""

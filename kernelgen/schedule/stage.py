@@ -83,6 +83,7 @@ class Stage:
     rolls: bool = False
     row_padding: int = 0
     is_whole: bool = False
+    domain: Expr = TRUE  # where this condition on its axes fails, no result depends on it, so it may be skipped
     is_swizzled: bool = False
     tensorized: str | None = None  # the loop within which it runs on tensor cores
     by_warpgroups: bool = False  # whether that is by wgmma

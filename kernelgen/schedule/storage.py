@@ -123,7 +123,8 @@ def layout(state: State, stage: str) -> None:
     for reader in state.readers(stage):
         state.redirect(reader.name, formula.buffer, lambda indices: load(buffer, old.fold(indices)))
     new = dataclasses.replace(formula, buffer=buffer, axes=axes, body=body)
-    state.change(stage, formula=new, relations=old.relations_of(reduces=True))
+    domain = substitute(old.domain, {axis: unfolded.axes[axis] for axis in formula.axes})
+    state.change(stage, formula=new, relations=old.relations_of(reduces=True), domain=domain)
 
 
 def _zero_unless(condition: Expr, value: Expr) -> Expr:
