@@ -71,7 +71,7 @@ class VectorWriter(Writer, ABC):
             case "broadcast", _:
                 return of(args[0])
             case "cast", (source,) if {node.dtype, source.dtype}.isdisjoint(NARROW_FLOATS):
-                return f"__builtin_convertvector({of(source)}, {kind})"
+                return self._converted(of(source), self.kind(source.dtype, kind.lanes), kind)
             case "cast", (source,):
                 return (
                     f"{kind('narrow') if node.dtype in NARROW_FLOATS else kind.of(source.dtype)('widen')}({of(source)})"
@@ -92,6 +92,16 @@ class VectorWriter(Writer, ABC):
         for other in args[1:]:
             text = f"{kind(name)}({text}, {of(other)})"
         return text if args[1:] else f"{kind(name)}({text})"
+
+    def _converted(self, text: str, source: Kind, kind: Kind) -> str:
+        """gcc would take the vector apart for a step between bytes and words."""
+        if not source.is_float and source.size < min(4, kind.size):
+            text = f"{source('extend', wide := f'int{min(32, 8 * kind.size)}')}({text})"
+            if kind.dtype == wide:
+                return text
+        elif source.size == 4 and kind.size == 1 and not source.is_float:
+            text = f"__builtin_convertvector({text}, {kind.of('uint16')})"
+        return f"__builtin_convertvector({text}, {kind})"
 
     def mask(self, test: Expr, kind: Kind) -> str:
         if test.lanes == 1:
