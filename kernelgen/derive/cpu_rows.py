@@ -1,5 +1,6 @@
 """The rule for all but contractions on a CPU: a head is computed a strip of rows at a time, after what that needs."""
 
+import math
 from collections.abc import Collection
 
 from kernelgen.derive.cpu_reduction import along_depth
@@ -191,9 +192,8 @@ class _Rule:
         shares = (
             any(len(loads_in(self._do.state[name].formula.body)) > 1 for name in self._deep) and self._is_by_element
         )
-        return min(
-            self._axes[self._levels - 1].extent, 4 if depths and (shares or max(depths) <= 16 * self._lanes) else 1
-        )
+        vectors = max(depths) / self._lanes if depths else math.inf
+        return min(self._axes[self._levels - 1].extent, 4 if shares or vectors <= 16 else 2 if vectors <= 96 else 1)
 
     def _member(self, name: str, follows: Follows, depth: int, host: tuple[str, str] | None, rows: int) -> None:
         formula = self._do.state[name].formula
