@@ -33,6 +33,7 @@ from farm.sweep.summary import (
     write_summary,
 )
 from farm.sweep.trees import TreeRun, time_for_trees
+from farm.text.formatting import counted
 from farm.tuning.heartbeat import Heartbeat, snapshot
 from farm.tuning.interruptible import Interruptible
 from farm.tuning.options import ResourceOptions, SearchOptions, random_seed
@@ -194,7 +195,9 @@ class _Session:
                 self._hold(context.config, context.database)
                 context.storage.note(**(state := self._state()))
                 trials = sum(use["trials"] for use in state["devices"].values())
-                context.progress.status(f"  {trials:,} trials; {max(self._end - time.monotonic(), 0):.0f} s left")
+                context.progress.status(
+                    f"  {counted(trials, 'trial')}; {max(self._end - time.monotonic(), 0):.0f} s left"
+                )
         finally:
             for task in tasks:
                 task.cancel()

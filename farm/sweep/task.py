@@ -14,7 +14,7 @@ from farm.sweep.comparison import Comparison, changes, unresolved
 from farm.sweep.context import SweepContext
 from farm.sweep.retry import NoTimeError, RetryingMeasurer
 from farm.sweep.spending import gain_of
-from farm.text.formatting import time_text
+from farm.text.formatting import counted, time_text
 from farm.tuning import race
 from farm.tuning.group_commit import GroupCommit
 from farm.tuning.progress import TaskProgress
@@ -124,7 +124,7 @@ class SweepTask(TuningTask):
             self._context.storage.record(self.tuner.task_id, winner.trial, winner.default, finding)
             if not (is_doubtful and is_first):
                 break
-        took = f"{time_text(winner.trial.measurement.time_ms)} after {self.statistics.trials:,} trials"
+        took = f"{time_text(winner.trial.measurement.time_ms)} after {counted(self.statistics.trials, 'trial')}"
         self._context.progress.say(f"{self}: {took}" + f"; {finding.verdict}" * (not self._context.config.weights))
 
     async def _baselines(self, last: SweepResult, winner: Winner) -> list[Build]:

@@ -208,9 +208,9 @@ class _TuneRun(Run):
 
         tasks = None if self._chooses_shapes else sum(list(self.planned.values())) or None
         begun = list(self._tasks.values())
-        under_way = [task for task in begun if task.outcome in (None, "interrupted")]
-        done = len(begun) - len(under_way)
-        share = tasks and (done + sum(min(task.progress.share_done() or 0, 1) for task in under_way)) / tasks
+        undone = [task for task in begun if task.outcome != "done"]
+        done = len(begun) - len(undone)
+        share = tasks and (done + sum(min(task.progress.share_done() or 0, 1) for task in undone)) / tasks
         error = self.outcome.error and hidden(str(self.outcome.error))
         return snapshot(self.progress, self.use) | {
             "tasks": tasks,
