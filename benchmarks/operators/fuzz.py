@@ -5,7 +5,7 @@ import multiprocessing
 import traceback
 
 from benchmarks.report import benchmark, targets
-from tests.fuzz.cases import Case, case_of, sized_case_of
+from tests.fuzz.cases import ATTENTION, Case, case_of, sized_case_of
 from tests.fuzz.loading import LOADED
 
 
@@ -40,6 +40,7 @@ def main(
     opencl: int = 200,
     wasm: int = 200,
     metal: int = 200,
+    attention: int = 200,
     first: int = 0,
     sized: bool = False,
     processes: int | None = None,
@@ -49,6 +50,7 @@ def main(
     With --sized the operators have run-time sizes.
     """
     counts = {"tensor": tensor, "cuda": cuda, "c": c, "opencl": opencl, "wasm": wasm, "metal": metal}
+    counts |= {f"{ATTENTION}c": attention, f"{ATTENTION}cuda": attention // 4}
     jobs = [(target, first + at, sized) for target, count in counts.items() for at in range(count)]
     agreed = agreements(jobs, processes)
     targets.at_least("pairs that agree", agreed["c"] + agreed["cuda"], 2000)

@@ -47,3 +47,17 @@ def dense_gelu(M: int, N: int, K: int, dtype: str = "float32") -> list[kg.Tensor
         return 0.5 * z * (1 + kg.erf(z * math.sqrt(0.5)))
 
     return [x, w, bias, kg.compute((M, N), gelu, name="y")]
+
+
+def causal_attention(H: int, L: int, D: int) -> list[kg.Tensor]:
+    """H heads, in which each of L queries attends to the keys up to its own."""
+    q, k, v = (kg.placeholder((H, L, D), name=name) for name in "qkv")
+    c, n = kg.reduce_axis(D, name="c"), kg.reduce_axis(L, name="n")
+    score = kg.compute(
+        (H, L, L), lambda h, i, j: kg.where(j <= i, kg.sum(q[h, i, c] * k[h, j, c], c) / math.sqrt(D), -math.inf)
+    )
+    top = kg.compute((H, L), lambda h, i: kg.max(score[h, i, n], n))
+    weight = kg.compute((H, L, L), lambda h, i, j: kg.exp(score[h, i, j] - top[h, i]))
+    total = kg.compute((H, L), lambda h, i: kg.sum(weight[h, i, n], n))
+    y = kg.compute((H, L, D), lambda h, i, d: kg.sum(weight[h, i, n] * v[h, n, d], n) / total[h, i], name="y")
+    return [q, k, v, y]

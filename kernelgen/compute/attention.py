@@ -76,6 +76,7 @@ class _Product:
     factors: list[Expr] = field(default_factory=list)
     conditions: set[Expr] = field(default_factory=set)
     cleared: Expr | None = None  # a part that counts as 0 where it is NaN
+    keeps_clearing: bool = False  # whether such a part stays one factor
 
     def add(self, node: Expr) -> "_Product":
         match node:
@@ -86,8 +87,10 @@ class _Product:
             case Op("div", (a, b)):
                 self.add(a).factors.append(make("div", const(1, b.dtype), b))
             case Op("select", (Op("ne", (a, b)), Const(0), inner)) if a is b is inner:
-                self.cleared = inner
-                self.add(inner)
+                if self.keeps_clearing:
+                    self.factors.append(node)
+                else:
+                    self.add(inner).cleared = inner
             case _ if (inner := _unrounded(node)) is not node:
                 self.add(inner)
             case _ if (found := peeled(node, 0))[0]:
@@ -197,10 +200,10 @@ class _Matcher:
 
     def _totals(self, expr: Expr, term: _Term) -> Iterator[Load]:
         for read in loads_in(expr):
-            if (terms := self._over_keys(read, "add")) is not None:
-                if self._term(_Product(self._key).add(terms)) == term._replace(others=()):
-                    self._statistics.add(read.buffer)
-                    yield read
+            terms = self._over_keys(read, "add")
+            if terms is not None and self._term(_Product(self._key).add(terms)) == term._replace(others=()):
+                self._statistics.add(read.buffer)
+                yield read
 
     def _visible(self, score: Expr, products: Collection[Load]) -> Expr:
         """A finite mask hides a key only beside a key that it leaves, whose score no other mask can lower."""
@@ -289,11 +292,11 @@ class _Finder:
         key = axis_of("key:", depth[0].extent, length_of(depth[0]))
         for head, read in self._heads(summed):
             places = dict(zip(summed.axes, read.indices, strict=True)) if read else {}
-            product = _Product(key).add(substitute(summed.body, {**places, depth[0]: key}))
+            product = _Product(key, keeps_clearing=True).add(substitute(summed.body, {**places, depth[0]: key}))
             for column in reversed(_moving(head.axes)):
                 values = [each for each in product.factors if column in each.variables]
                 weights = [each for each in product.factors if column not in each.variables]
-                if not values or not weights or column.extent > _MOST_COLUMNS or product.cleared is not None:
+                if not values or not weights or column.extent > _MOST_COLUMNS:
                     continue
                 value = _product(values)
                 queries = [axis for axis in _moving(head.axes) if axis not in value.variables]

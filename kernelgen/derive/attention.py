@@ -138,7 +138,7 @@ class _OnACpu:
             do(partition, stage, top)
 
     def _pack_rows(self, stage: str, knob: str, block: Host) -> None:
-        """Copies a block of keys or of values, if they must be computed, or a tile of them is spread over many lines."""
+        """Copies a block of keys or values, if they must be computed, or a tile of them is spread over many lines."""
         do, formula = self._do, self._do.state[stage].formula
         for at, part in enumerate(operands(formula)):
             used = [axis for axis in (formula.axes[-2], *moving(formula.reduce_axes)) if axis in part.variables]

@@ -27,7 +27,7 @@ from kernelgen.schedule.state import State
 from kernelgen.schedule.storage import operands
 
 _COSTS = {"exp": 12, "log": 16, "tanh": 18, "erf": 20, "sqrt": 8, "div": 6, "floordiv": 10, "mod": 10}
-_COSTS |= {"sin": 30, "cos": 30, "pow": 80}
+_COSTS |= {"sin": 30, "cos": 30, "pow": 80, "exp_of_negative": 10}
 
 
 def moving(axes: Iterable[Var]) -> list[Var]:

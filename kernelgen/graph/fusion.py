@@ -28,8 +28,9 @@ def _ends_of_tiles(flow: Flow, readers: Mapping[Buffer, set[Buffer]]) -> set[Buf
     return ends
 
 
-def fused_groups(flow: Flow) -> list[list[Formula]]:
-    pinned = flow.pinned | _ends_of_tiles(flow, readers := flow.readers())
+def fused_groups(flow: Flow, settled: Mapping[Buffer, Buffer]) -> list[list[Formula]]:
+    """`settled` has the output of each formula whose group is known already, and takes no others."""
+    pinned = flow.pinned | settled.keys() | _ends_of_tiles(flow, readers := flow.readers())
     heavy = {each.buffer: each for each in flow.formulas if is_contraction(each) or streams(each)}
     private = {buffer: each for buffer, each in heavy.items() if len(readers[buffer]) == 1 and buffer not in pinned}
     places = {buffer: at for at, buffer in enumerate(private)}
@@ -40,8 +41,11 @@ def fused_groups(flow: Flow) -> list[list[Formula]]:
     anchors: dict[Buffer, Buffer] = {}  # the product of each group that has one
     for formula in reversed(flow.formulas):
         buffer = formula.buffer
+        if buffer in settled:
+            groups.setdefault(homes.setdefault(buffer, settled[buffer]), []).append(formula)
+            continue
         around = {homes[reader] for reader in readers[buffer]}
-        home = around.pop() if len(around) == 1 and buffer not in pinned else None
+        home = around.pop() if len(around) == 1 and buffer not in pinned and around.isdisjoint(settled) else None
         anchor = formula if buffer in heavy else _feeder(formula, private, places)
         if home in anchors:
             joins = anchors[home] == buffer or (readers[buffer] == {anchors[home]} and buffer in paddings)

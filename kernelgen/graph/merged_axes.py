@@ -8,6 +8,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
+from kernelgen.compute.attention import attentions
 from kernelgen.compute.operator import Formula, Operator, unused
 from kernelgen.derive.structure import moving, tiling_of
 from kernelgen.expr.conditions import at_most, below, in_range
@@ -159,6 +160,9 @@ def _clamped(read: Load, axis: Var) -> Load:
 
 def with_merged_axes(operator: Operator) -> Operator:
     """Its arguments keep their order and their bytes."""
+    outputs = [each.buffer for each in operator.arguments]
+    if any(each.is_ordered for each in operator.formulas) or attentions(operator.formulas, outputs):
+        return operator  # their rules need their axes as they are
     for lengths in dict.fromkeys(_lengths(pair) for formula in operator.formulas for pair in _pairs(formula)):
         if merged := _Merger(operator, lengths).merged():
             return with_merged_axes(merged)

@@ -9,6 +9,7 @@ from kernelgen.compute.operator import Argument, Formula, Operator, unused
 from kernelgen.derive.structure import cost, decoded_panel, evaluated_axes, products_in
 from kernelgen.expr.nodes import Buffer, Expr, Load, Var, loads_in
 from kernelgen.graph import inlining, int8, layouts
+from kernelgen.graph.attention import attention_homes, inline_masks
 from kernelgen.graph.batch_norm import fold_batch_norms
 from kernelgen.graph.block_products import lower_block_products
 from kernelgen.graph.byte_products import lower_byte_products
@@ -68,13 +69,16 @@ def steps_of(
     if level >= 2 and isinstance(machine, Cpu) and not is_direct:
         filter_minimally(flow, machine)
     if level:
+        inline_masks(flow, machine)
+        flow.prune()
         inlining.merge_elementwise(flow)
         inlining.share_memory(flow)
     if level >= 2:
         layouts.pack_weights(flow, machine)
     flow.prune()
     readers, pinned = flow.readers(), flow.pinned
-    steps = [_step(flow, group, readers, pinned) for group in (fused_groups if level else unfused_groups)(flow)]
+    groups = fused_groups(flow, attention_homes(flow, machine)) if level else unfused_groups(flow)
+    steps = [_step(flow, group, readers, pinned) for group in groups]
     calls = [Step(call.function, call.inputs, call.outputs, (flow.graph.nodes[call.node],), 0) for call in flow.calls]
     return _in_order(flow, [*steps, *calls])
 

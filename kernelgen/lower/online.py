@@ -13,7 +13,7 @@ from kernelgen.lower.nest import Level, Nest
 
 
 class Rescaling(NamedTuple):
-    """The statements of such a sum. `start` and `advance` run once for each row, and `term` is each element's next sum."""
+    """The parts of such a sum. `start` and `advance` run once for each row, and `term` is an element's next sum."""
 
     rows: list[Level]  # the loops within the reduction loop along which the shift differs
     buffers: list[Buffer]

@@ -208,6 +208,8 @@ class Writer(ABC):
                 )
                 self.line(check if mask is TRUE else f"if ({self.value(mask)}) {check}")
                 return at
+            case "exp_of_negative":
+                return self.operation(Op("exp", args, node.dtype))
             case "address" if isinstance(args[0], Load):
                 return f"&{self.element(args[0])}"
             case _ if name.startswith("running_"):  # its vector loop had one iteration

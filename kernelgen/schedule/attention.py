@@ -12,7 +12,7 @@ from kernelgen.expr.conditions import all_of, below, negation
 from kernelgen.expr.division import floordiv, mod
 from kernelgen.expr.dtypes import size_of
 from kernelgen.expr.lengths import axis_for
-from kernelgen.expr.nodes import TRUE, ZERO, Expr, Load, Var, buffer_over, const, length_of, load
+from kernelgen.expr.nodes import TRUE, ZERO, Const, Expr, Load, Op, Var, buffer_over, const, length_of, load, walk
 from kernelgen.expr.simplify import kept_in_bounds, make, minimum, replaced, select, substitute
 from kernelgen.expr.windows import sometimes
 from kernelgen.machine import Cpu
@@ -28,6 +28,15 @@ def attentions_in(state: State) -> list[Attention]:
 
 def _at(axis: Var) -> Expr:
     return axis if axis.extent > 1 else ZERO
+
+
+def _undivided(score: Expr) -> Expr:
+    """A division by a constant becomes a multiplication."""
+    for node in walk(score):
+        match node:
+            case Op("div", (inner, Const(divisor))) if 1e-30 < abs(divisor) < 1e30:
+                return _undivided(replaced(score, {node: make("mul", inner, const(1 / divisor, node.dtype))}))
+    return score
 
 
 class _Blocks:
@@ -86,17 +95,14 @@ class _Blocks:
         dtype, limits = scores.dtype, np.finfo(scores.dtype)
         top = self._add("top", [], select(self._is_seen, scores, const(-math.inf, dtype)), "max", [self._key])
         exponent = make("sub", scores, make("max", const(limits.min, dtype), top))
-        # A subnormal weight counts for nothing beside the largest, which is 1, and on some CPUs it is slow to make.
-        least = const(math.ceil(math.log(limits.smallest_normal)), dtype)
-        weight = select(make("lt", exponent, least), const(0, dtype), make("exp", make("max", least, exponent)))
-        return self._add("weights", [self._key], weight), top
+        return self._add("weights", [self._key], make("exp_of_negative", exponent)), top
 
     def result(self) -> Expr:
         """The head's. The total is the sum of one more column, of ones."""
         attention, machine = self._attention, self._state.machine
         products = {read: self._product(at, read, its) for at, (read, its) in enumerate(attention.products.items())}
         stand_ins = {read: load(read.buffer._replace(shape=(1,), lengths=()), [0]) for read in products}
-        score = substitute(replaced(attention.score, dict(stand_ins)), self._places)
+        score = substitute(_undivided(replaced(attention.score, dict(stand_ins))), self._places)
         scores = self._add(
             "scores", [self._key], replaced(score, {stand_ins[read]: products[read] for read in products})
         )

@@ -4,6 +4,7 @@ import dataclasses
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from farm.targets import TARGETS
 from farm.targets.c.toolchain import native_flag
@@ -16,8 +17,11 @@ from kernelgen.machine import Cpu, Gpu, Machine
 from kernelgen.printers.source import Source
 from kernelgen.schedule.steps import Schedule, Step, as_text, parse, replay
 from tests.fuzz import loading, products, running, sizes, warpgroups
+from tests.fuzz.attention import online_schedule, random_attention
 from tests.fuzz.operators import random_operator
 from tests.fuzz.schedules import derived_schedule, random_schedule
+
+ATTENTION = "attention-"  # before a target's name, for cases that are all attention
 
 
 @dataclass(frozen=True)
@@ -67,11 +71,18 @@ def _loaded_case(generator: random.Random, target: str, operator: Operator, draw
     return Case(operator, machine, (*draw(generator, operator, machine), *checks), loaded_as=target)
 
 
+def _attention_case(generator: random.Random, target: str, seed: int, given: list[Any]) -> Case:
+    operator = random_attention(generator, given, has_float64=not target.endswith("metal"))
+    return _case_of(generator, target.removeprefix(ATTENTION), seed, operator, online_schedule)
+
+
 def sized_case_of(target: str, seed: int) -> Case:
     """As `case_of`, for an operator with run-time sizes."""
     generator = random.Random(f"{target} {seed} sized")
     draw = derived_schedule if seed % 2 or target == "tensor" else random_schedule
-    if target == "tensor":
+    if target.startswith(ATTENTION):
+        case = _attention_case(generator, target, seed, sizes.random_sizes(generator, (5, 17, 40, 150)))
+    elif target == "tensor":
         operator, gpu = sizes.random_product(generator), products.gpu_of(generator.choice([75, 80, 86, 90]))
         case = Case(operator, gpu, draw(generator, operator, gpu), is_for_tensor_cores=True)
     else:
@@ -82,6 +93,8 @@ def sized_case_of(target: str, seed: int) -> Case:
 def case_of(target: str, seed: int) -> Case | products.SparseCase:
     """Odd seeds have a derived schedule, and even ones random steps. `tensor` and `sm_90` have only derived ones."""
     generator = random.Random(f"{target} {seed}")
+    if target.startswith(ATTENTION):
+        return _attention_case(generator, target, seed, [])
     if target == "sm_90":
         operator, gpu = warpgroups.random_warpgroup_product(generator, seed)
         schedule = derived_schedule(generator, operator, gpu)

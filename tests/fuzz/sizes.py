@@ -18,7 +18,7 @@ from kernelgen.printers.source import Source
 from tests.fuzz.operators import random_operator
 
 
-def _sizes(generator: random.Random, most: tuple[int, ...]) -> list[Any]:
+def random_sizes(generator: random.Random, most: tuple[int, ...]) -> list[Any]:
     names = generator.choice(["M", "M", "MN"])
     return [size(name, generator.choice([1, 1, 3, 5]), generator.choice(most)) for name in names]
 
@@ -26,12 +26,12 @@ def _sizes(generator: random.Random, most: tuple[int, ...]) -> list[Any]:
 def random_sized_operator(generator: random.Random) -> Operator:
     while True:
         with contextlib.suppress(DefinitionError):  # such as for a window that is longer than the least size
-            return random_operator(generator, _sizes(generator, (8, 17, 32, 48, 67)))
+            return random_operator(generator, random_sizes(generator, (8, 17, 32, 48, 67)))
 
 
 def random_product(generator: random.Random) -> Operator:
     """For tensor cores."""
-    sizes, dtype = _sizes(generator, (40, 64, 150)), generator.choice(["float16", "bfloat16"])
+    sizes, dtype = random_sizes(generator, (40, 64, 150)), generator.choice(["float16", "bfloat16"])
     rows, others = sizes[0], [generator.choice([24, 64, 72]), generator.choice([sizes[-1], 48, 128, 256])]
     columns, depth = generator.sample(others, 2)
     a, b, k = kg.placeholder((rows, depth), dtype), kg.placeholder((depth, columns), dtype), kg.reduce_axis(depth)
