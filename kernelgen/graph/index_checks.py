@@ -30,7 +30,11 @@ def _is_inside(indices: Buffer, axes: tuple[Var, ...], sizes: tuple[int, ...]) -
 
 def add_index_checks(flow: Flow) -> None:
     graph = flow.graph
-    checked = [(at, node) for at, node in enumerate(graph.nodes) if node.outputs[0] in graph.indexed]
+    checked = [
+        (at, node, *its)
+        for at, node in enumerate(graph.nodes)
+        for its in graph.indexed.get(node.outputs[0], {}).items()
+    ]
     if not checked:
         return
 
@@ -41,8 +45,8 @@ def add_index_checks(flow: Flow) -> None:
 
     found = before = flow.buffer("fault", "int32", [1])
     messages: list[str] = []
-    for at, node in reversed(checked):  # the greatest number wins, and the first node is the cause
-        indices, sizes = flow.value(node.inputs[1]), graph.indexed[node.outputs[0]]
+    for at, node, name, sizes in reversed(checked):  # the greatest number wins, and the first node is the cause
+        indices = flow.value(name)
         flow.ranges[indices] = (0, max(1, min(NO_FACTS.bounds(node_of(size)).low for size in sizes)) - 1)
         messages.append(_message(node, sizes))
         axes = tuple(renamed(axis, f"k{axis.name}") for axis in axes_of(indices))

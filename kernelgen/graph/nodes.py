@@ -46,9 +46,9 @@ class Graph:
     nodes: tuple[Node, ...]
     types: Mapping[str, Type]
     constants: Mapping[str, npt.NDArray[Any]]
-    # By the output of each node whose second input is indices from data: the sizes of the axes that they index.
+    # By the output of each node that takes indices from data, and then by those: the sizes of the axes that they index.
     # If there are several, the indices have one for each along their last axis.
-    indexed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    indexed: Mapping[str, Mapping[str, tuple[int, ...]]] = field(default_factory=dict)
     # The small tensors of whole numbers that follow from symbolic dimensions alone, as arrays of numbers and `Dim`s.
     symbolic: Mapping[str, npt.NDArray[Any]] = field(default_factory=dict)
     conditions: tuple[Expr, ...] = ()  # that the symbolic dimensions meet

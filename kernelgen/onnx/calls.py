@@ -100,8 +100,8 @@ class Rule:
     choices: Mapping[str, Collection[Any]] = field(default_factory=dict)  # all that is supported of an attribute
     outputs: int | None = None  # how many are supported, where that is not all
     domain: str = ""
-    # Where the second input is indices: the sizes of the axes that they index, from the shapes of both inputs.
-    indexed: Callable[[Node, Shape, Shape], Shape] | None = None
+    # For each input that is indices: the sizes of the axes that they index, from the node and all inputs' shapes.
+    indexed: Mapping[int, Callable[..., Shape]] = field(default_factory=dict)
     # For an operator that ONNX has no schema of: the positions of the inputs, and the attributes, that are supported.
     inputs: Collection[int] | None = None
     attributes: Mapping[str, type] | None = None

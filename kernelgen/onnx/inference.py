@@ -75,12 +75,16 @@ class Inference:
         self.graph(nodes, outputs)
         return Graph(self._inputs, tuple(outputs), tuple(self._seen), self._types, self._constants)
 
-    def _indexed(self, node: Node) -> tuple[int, ...]:
+    def _indexed(self, node: Node) -> dict[str, tuple[int, ...]]:
         """Constant indices are checked when the node is defined."""
         rule = None if custom_for(node, self._custom) else rule_for(node)
-        if rule is None or rule.indexed is None or node.inputs[1] in self._constants:
-            return ()
-        return rule.indexed(node, *(self._types[name].shape for name in node.inputs[:2]))
+        shapes = [self._types[name].shape if name else () for name in node.inputs]
+        return {
+            name: sizes
+            for at, name in enumerate(node.inputs)
+            if rule and at in rule.indexed and name and name not in self._constants
+            if (sizes := rule.indexed[at](node, *shapes))
+        }
 
     def _add(self, node: Node) -> None:
         self._seen.append(node)

@@ -204,6 +204,14 @@ def reduced(reducer: str, x: Operand, axes: Sequence[int]) -> Operand:
     return Operand(shape, x.dtype, lambda *at: over(reducer, extents, lambda *k: ordered[(*at, *k)], x.dtype))
 
 
+def scanned(
+    shape: Shape, dtype: str, step: Callable[..., Any], axis: int, initial: int = 0, reverse: bool = False
+) -> Operand:
+    """`step` takes the element before this one along the axis, and the indices."""
+    tensor = kg.scan(stored_shape(shape), step, initial, axis, reverse, dtype, "running") if all(shape) else None
+    return Operand.of(tensor, Type(shape, dtype))
+
+
 def unsqueezed(x: Operand, axes: Sequence[int]) -> Operand:
     sizes = iter(x.shape)
     shape = tuple(1 if axis in axes else next(sizes) for axis in range(x.rank + len(axes)))

@@ -7,12 +7,13 @@ import numpy as np
 import onnxruntime
 import pytest
 
+import farm
 from kernelgen.compute.tracing import trace
 from kernelgen.expr.nodes import Op, loads_in, walk
 from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.definitions import placeholders
 from kernelgen.onnx.reading import Model
-from tests.support import node_cases
+from tests.support import networks, node_cases
 
 EDGES = [0.0, -0.0, 0.49999997, 0.5, 1, -1, 1.5, -2.5, 2, 3, -3, 1e-6, -1e-6, 8388607.5, -3e9, 1e30, np.inf, -np.inf]
 EDGES = np.array([*EDGES, np.nan], np.float32)
@@ -88,6 +89,8 @@ AGAINST_RUNTIME = [
     ("ReduceProd", [(70, 2, 3)], {"opset": 11, "axes": [0, 2]}),
     ("ReduceMean", [[ints(-7, 0)]], {}),
     ("CumSum", [(2, 70), np.array(-1)], {"exclusive": 1, "reverse": 1}),
+    ("TopK", [(3, 9)], {"opset": 9, "k": 2, "axis": 0, "outputs": 2}),
+    ("TopK", [[ints(3, 1, 3, 1, 2)], ints(4)], {"largest": 0, "outputs": 2}),
     ("Clip", [(9,)], {"opset": 7, "min": 0.5, "max": 1.0}),
     ("Reshape", [(2, 1, 6, 4, 1), ints(0, 8, 1, -1)], {}),
     ("Slice", [(5, 6)], {"opset": 9, "starts": [-4], "ends": [99], "axes": [1]}),
@@ -184,3 +187,51 @@ def test_a_reshape_divides_only_for_the_axes_that_it_merges(tmp_path):
 
     assert operations((2, 5, 12), (2, 5, 3, 4)) == []
     assert operations((2, 5, 3, 4), (2, 5, 12)) == ["floordiv", "mod"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("op", "Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Expm1 Log1p".split())
+def test_composed_functions_keep_their_precision(tmp_path, op, dtype):
+    sizes = np.concatenate([np.geomspace(1e-30, 1e30, 300), np.linspace(0, 2, 300), 1 + np.geomspace(1e-7, 1, 20)])
+    x = np.concatenate([sizes, -sizes, 2 - sizes, [89.2, 710.2], EDGES]).astype(dtype)
+    with np.errstate(all="ignore"):
+        expected = getattr(np, re.sub("^a", "arc", op.lower()))(x.astype(np.longdouble)).astype(dtype)
+    np.testing.assert_allclose(computed(tmp_path, op, [x], opset=29), expected, 6 * np.finfo(dtype).eps)
+
+
+def seeded_scatter(folder, seed):
+    """With negative indices, and several updates for one place."""
+    random = np.random.default_rng(seed)
+    shape = tuple(random.integers(1, 7, random.integers(1, 4)).tolist())
+    given = {"reduction": ("none", "add", "mul", "max", "min")[seed % 5]}
+    if seed % 2:
+        axis = given["axis"] = int(random.integers(len(shape)))
+        sizes = [int(random.integers(1, 20 if at == axis else size + 1)) for at, size in enumerate(shape)]
+        indices = random.integers(-shape[axis], shape[axis], sizes)
+        return one_node(folder, "ScatterElements", [shape, [indices], indices.shape], **given)
+    ends = np.array(shape[: random.integers(1, len(shape) + 1)])
+    indices = random.integers(-ends, ends, (*random.integers(1, 5, random.integers(3)), len(ends)))
+    updates = random.normal(size=indices.shape[:-1] + shape[len(ends) :]).astype(np.float32)
+    return one_node(folder, "ScatterND", [shape, [indices], [updates]], **given)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_scatter_applies_its_updates_in_order(tmp_path, seed):
+    path, feed = seeded_scatter(tmp_path, seed)
+    networks.require_agreement(path, feed, node_cases.run_nodes(Model(path), feed), 1e-6)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 6, 15])
+def test_a_compiled_scatter_checks_its_indices(tmp_path, seed):
+    path, feed = seeded_scatter(tmp_path, seed)
+    model, _ = networks.compiled(path, "c")
+    networks.require_agreement(path, feed, model(**feed), 1e-6)
+    with pytest.raises(farm.FarmError, match="out of range"):
+        model(**feed | {"x1": feed["x1"] + 99})
+
+
+def test_a_position_beyond_the_table_of_rotations_is_an_error(tmp_path):
+    table = np.ones((5, 2), np.float32)
+    path, feed = one_node(tmp_path, "RotaryEmbedding", [(1, 1, 2, 4), table, table, [ints(4, 5)[None]]], opset=23)
+    with pytest.raises(farm.FarmError, match="out of range: -5 to 4"):
+        networks.compiled(path, "c")[0](**feed)

@@ -20,11 +20,11 @@ from kernelgen.onnx.operands import Operand, Shape, replaced, reshaped
 from kernelgen.onnx.operators.numerics import clamped
 
 
-def _one_axis(node: Node, data: Shape, _: Shape) -> Shape:
+def _one_axis(node: Node, data: Shape, *_: Shape) -> Shape:
     return (data[node.attributes.get("axis", 0)],)
 
 
-def _leading_axes(node: Node, data: Shape, indices: Shape) -> Shape:
+def _leading_axes(node: Node, data: Shape, indices: Shape, *_: Shape) -> Shape:
     return data[node.attributes.get("batch_dims", 0) :][: indices[-1]]
 
 
@@ -32,7 +32,7 @@ def _last_axis(_: Node, data: Shape, __: Shape) -> Shape:
     return data[-1:] or (1,)
 
 
-def _require_in_range(call: NodeCall, sizes: Shape) -> None:
+def require_in_range(call: NodeCall, sizes: Shape) -> None:
     if call[1].dtype not in INTEGERS:
         raise ModelError(f"its indices must be integers, not {call[1].dtype}")
     if (known := call.constant(1)) is not None and known.size:
@@ -42,15 +42,24 @@ def _require_in_range(call: NodeCall, sizes: Shape) -> None:
                     raise ModelError(f"the index {index} is outside an axis of size {size}")
 
 
+def place_of(index: Value, size: int) -> Value:
+    return clamped(kg.where(index < 0, index + size, index), 0, size - 1)
+
+
 def _fetched(call: NodeCall | None, indices: Sequence[Value], sizes: Shape, read: Callable[..., Value]) -> Value:
     """`read` takes a place for each index."""
     if not all(require(size > 0) for size in sizes):
         raise ModelError("it gathers from an empty axis")
     pairs = list(zip(indices, sizes, strict=True))
-    value = read(*(clamped(kg.where(index < 0, index + size, index), 0, size - 1) for index, size in pairs))
+    value = read(*(place_of(index, size) for index, size in pairs))
     if value.dtype not in FLOATS or (call and call.constant(1) is not None):
         return value
     return kg.where(kg.all(True, *((index >= -size) & (index < size) for index, size in pairs)), value, math.nan)
+
+
+def rows_of(table: int) -> Callable[..., Shape]:
+    """For `Rule.indexed`, where the indices are those of the rows of another input."""
+    return lambda _, *shapes: shapes[table][:1] if table < len(shapes) else ()
 
 
 def rows_at(table: Operand, indices: Operand) -> Operand:
@@ -67,7 +76,7 @@ def gathered(call: NodeCall, x: Operand, axis: int) -> Operand:
     """At the indices that are the node's second input."""
     indices, known, axis = call[1], call.constant(1), x.axis(axis)
     sizes, end = x.shape[axis : axis + 1], axis + indices.rank
-    _require_in_range(call, sizes)
+    require_in_range(call, sizes)
 
     def element(*at: Any) -> Value:
         def read(place: Any) -> Value:
@@ -87,7 +96,7 @@ def _gather_elements(call: NodeCall) -> Operand:
         require(indices.shape[at] <= x.shape[at]) for at in range(x.rank) if at != axis
     ):
         raise ModelError(f"indices of the shape {list(indices.shape)} do not suit the shape {list(x.shape)}")
-    _require_in_range(call, sizes := _one_axis(call.node, x.shape, indices.shape))
+    require_in_range(call, sizes := _one_axis(call.node, x.shape, indices.shape))
 
     def element(*at: Any) -> Value:
         return _fetched(call, [indices[at]], sizes, lambda place: x[replaced(at, axis, place)])
@@ -104,7 +113,7 @@ def _gather_nd(call: NodeCall) -> Operand:
         or equated_shape(x.shape[:shared], indices.shape[:shared]) is None
     ):
         raise ModelError(f"indices of the shape {list(indices.shape)} do not suit the shape {list(x.shape)}")
-    _require_in_range(call, sizes := _leading_axes(call.node, x.shape, indices.shape))
+    require_in_range(call, sizes := _leading_axes(call.node, x.shape, indices.shape))
 
     def element(*at: Any) -> Value:
         own = [indices[(*at[:outer], k)] for k in range(len(sizes))]
@@ -117,7 +126,7 @@ def _features(call: NodeCall) -> Operand:
     """scikit-learn's classifiers look their labels up with it."""
     x = call[0] if call[0].rank > 1 else reshaped(call[0], (1, call[0].size))
     indices = reshaped(call[1], (call[1].size,))
-    _require_in_range(call, sizes := _last_axis(call.node, x.shape, indices.shape))
+    require_in_range(call, sizes := _last_axis(call.node, x.shape, indices.shape))
 
     def element(*at: Any) -> Value:
         return _fetched(call, [indices[at[-1]]], sizes, lambda place: x[(*at[:-1], place)])
@@ -126,8 +135,8 @@ def _features(call: NodeCall) -> Operand:
 
 
 RULES: Mapping[str, Rule] = {
-    "Gather": Rule(lambda call: gathered(call, call[0], call.attribute("axis", 0)), indexed=_one_axis),
-    "GatherElements": Rule(_gather_elements, indexed=_one_axis),
-    "GatherND": Rule(_gather_nd, indexed=_leading_axes),
-    "ArrayFeatureExtractor": Rule(_features, domain="ai.onnx.ml", indexed=_last_axis),
+    "Gather": Rule(lambda call: gathered(call, call[0], call.attribute("axis", 0)), indexed={1: _one_axis}),
+    "GatherElements": Rule(_gather_elements, indexed={1: _one_axis}),
+    "GatherND": Rule(_gather_nd, indexed={1: _leading_axes}),
+    "ArrayFeatureExtractor": Rule(_features, domain="ai.onnx.ml", indexed={1: _last_axis}),
 }

@@ -1,4 +1,4 @@
-"""Reductions and running totals."""
+"""Reductions, running totals and top-k."""
 
 import functools
 import math
@@ -9,14 +9,14 @@ from typing import Any
 import kernelgen as kg
 from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import FLOATS
-from kernelgen.graph.dims import larger, most, require
-from kernelgen.graph.nodes import ModelError
+from kernelgen.graph.dims import larger, most, require, smaller, stored_shape
+from kernelgen.graph.nodes import ModelError, Type
 from kernelgen.onnx.calls import NodeCall, Rule
-from kernelgen.onnx.operands import Operand, checked_axes, mapped, reduced, replaced, typed, unsqueezed
+from kernelgen.onnx.operands import Operand, checked_axes, mapped, padded, reduced, replaced, scanned, typed, unsqueezed
 from kernelgen.onnx.operators import numerics
 
 Reduction = Callable[[Operand, Sequence[int]], Operand]
-_RADIX = 8  # elements that one stage of a product or a running total combines
+_RADIX = 8  # elements that one stage of a product combines
 
 
 def _real(x: Operand) -> Operand:
@@ -86,27 +86,31 @@ def _position(reducer: str, call: NodeCall) -> Operand:
     return unsqueezed(y, [axis]) if call.attribute("keepdims", 1) else y
 
 
-def _gathered(x: Operand, axis: int, distances: Sequence[int]) -> Operand:
-    """The sums of the elements that lie so far before each."""
-
-    def element(*at: Any) -> Value:
-        places = [at[axis] - distance for distance in distances]
-        terms = [kg.where((p >= 0) & (p < x.shape[axis]), x[replaced(at, axis, p)], 0) for p in places]
-        return functools.reduce(operator.add, terms)
-
-    return Operand(x.shape, x.dtype, element)
-
-
-def _cum_sum(call: NodeCall) -> Operand:
-    """No element of a formula can use the one before it, so each stage sums over a wider reach."""
+def _running(combine: Callable[[Value, Value], Value], identity: int, call: NodeCall) -> Operand:
     if len(axes := call.required(1)) != 1:
         raise ModelError(f"it takes one axis, not {axes}")
-    y, axis, sign = call[0].wide(), call[0].axis(axes[0]), -1 if call.attribute("reverse") else 1
-    y, reach = _gathered(y, axis, [sign]) if call.attribute("exclusive") else y, 1
-    while reach < most(y.shape[axis]):
-        source = y.stored("partial") if reach > 1 else y
-        y, reach = _gathered(source, axis, [sign * reach * step for step in range(_RADIX)]), reach * _RADIX
+    x, axis, is_reversed = call[0].wide(), call[0].axis(axes[0]), bool(call.attribute("reverse"))
+    if call.attribute("exclusive"):
+        x = padded(x, [(-1, 1) if is_reversed else (1, -1), *[(0, 0)] * (x.rank - axis - 1)], identity)
+    y = scanned(x.shape, x.dtype, lambda total, *at: combine(total, x[at]), axis, identity, is_reversed)
     return y.cast(call[0].dtype)
+
+
+def ranked(x: Operand, count: int, axis: int, largest: bool) -> list[Operand]:
+    """The first so many along an axis, in order, and their indices. Equal elements keep their order."""
+    shape, source = replaced(x.shape, axis, count), x.tensor("keys")
+    found = kg.top_k(source, stored_shape(shape)[axis], axis, largest) if source and all(shape) else (None, None)
+    return [Operand.of(tensor, Type(shape, dtype)) for tensor, dtype in zip(found, (x.dtype, "int32"), strict=True)]
+
+
+def _top_k(call: NodeCall) -> list[Operand]:
+    x, axis = call[0], call[0].axis(call.attribute("axis", -1))
+    counts = [call.attribute("k")] if call.is_before(10) else call.required(1)
+    if len(counts) != 1 or not require(counts[0] >= 0) or not require(counts[0] <= x.shape[axis]):
+        raise ModelError(f"it cannot take {counts} elements from an axis of size {x.shape[axis]}")
+    # Where the sizes decide whether there are enough, the compiler must see that it takes no more than there are.
+    values, indices = ranked(x, smaller(counts[0], x.shape[axis]), axis, bool(call.attribute("largest", 1)))
+    return [values, indices.cast("int64")]
 
 
 RULES: Mapping[str, Rule] = {
@@ -122,5 +126,7 @@ RULES: Mapping[str, Rule] = {
     "ReduceLogSumExp": _reduce(_log_sum_exp),
     "ArgMax": Rule(functools.partial(_position, "max")),
     "ArgMin": Rule(functools.partial(_position, "min")),
-    "CumSum": Rule(_cum_sum, constant=(1,)),
+    "CumSum": Rule(functools.partial(_running, operator.add, 0), constant=(1,)),
+    "CumProd": Rule(functools.partial(_running, operator.mul, 1), constant=(1,)),
+    "TopK": Rule(_top_k, constant=(1,)),
 }

@@ -9,7 +9,7 @@ from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.calls import RUNTIME, NodeCall, Rule
 from kernelgen.onnx.operands import Operand, fitted, reshaped
 from kernelgen.onnx.operators.attention import by_head, by_position
-from kernelgen.onnx.operators.gathers import rows_at
+from kernelgen.onnx.operators.gathers import rows_at, rows_of
 
 
 def rotated(x: Operand, cos: Operand, sin: Operand, is_interleaved: bool) -> Operand:
@@ -56,11 +56,12 @@ def _of_runtime(call: NodeCall) -> Operand:
 
 
 RULES: Mapping[str, Rule] = {
-    "RotaryEmbedding": Rule(lambda call: _embedded(call, call[1], call[2], call.optional(3))),
+    "RotaryEmbedding": Rule(lambda call: _embedded(call, call[1], call[2], call.optional(3)), indexed={3: rows_of(1)}),
     f"{RUNTIME}.RotaryEmbedding": Rule(
         _of_runtime,
         choices={"is_packed_batching": (0,), "scale": (1.0,)},
         domain=RUNTIME,
+        indexed={1: rows_of(2)},
         inputs=range(4),
         attributes={"scale": float}
         | dict.fromkeys(("interleaved", "num_heads", "rotary_embedding_dim", "is_packed_batching"), int),

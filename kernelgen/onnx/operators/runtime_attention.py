@@ -7,11 +7,12 @@ from typing import Any
 
 import kernelgen as kg
 from kernelgen.compute.value import Value
-from kernelgen.graph.nodes import ModelError
+from kernelgen.graph.dims import smaller
+from kernelgen.graph.nodes import ModelError, Node
 from kernelgen.onnx.calls import RUNTIME, NodeCall, Rule
-from kernelgen.onnx.operands import Operand, biased, fitted, mapped, reshaped, typed, unsqueezed
+from kernelgen.onnx.operands import Operand, Shape, biased, fitted, mapped, reshaped, typed, unsqueezed
 from kernelgen.onnx.operators.attention import attended, by_head, by_position
-from kernelgen.onnx.operators.gathers import rows_at
+from kernelgen.onnx.operators.gathers import rows_at, rows_of
 from kernelgen.onnx.operators.numerics import clamped
 from kernelgen.onnx.operators.products import matmul
 from kernelgen.onnx.operators.rotary import rotated
@@ -101,7 +102,7 @@ def _appended(past: Operand | None, new: Operand, starts: Operand) -> Operand:
     def element(n: Any, h: Any, j: Any, f: Any) -> Value:
         place = j - starts[n]
         fresh = kg.where(place < count, new[n, h, clamped(place, 0, count - 1), f], typed(0, new.dtype))
-        return kg.where(place < 0, past[n, h, kg.minimum(j, past.shape[2] - 1), f], fresh)
+        return kg.where(j < past.shape[2], kg.where(place < 0, past[n, h, j, f], fresh), fresh)
 
     return Operand(shape, new.dtype, element)
 
@@ -142,6 +143,12 @@ def _group_query_attention(call: NodeCall) -> list[Operand]:
     return [by_position(y.stored("mixed")).cast(call[0].dtype), keys, values]
 
 
+def _longest(node: Node, queries: Shape, *others: Shape) -> Shape:
+    """A sample's last position must lie within the present, and within the tables of rotations."""
+    total = queries[1] + (others[2][2] if others[2] else 0)
+    return (smaller(total, others[6][0]) if node.attributes.get("do_rotary") else total,)
+
+
 _COMMON = {"num_heads": int, "scale": float}
 _MULTI_HEAD = {**_COMMON, "unidirectional": int, "mask_filter_value": float}
 _GROUPED = {"causal": (1,), "qk_output": (0,), "sliding_window_cache": (0,), "smooth_softmax": (-1, 0)}
@@ -162,6 +169,7 @@ RULES: Mapping[str, Rule] = {
         choices=_GROUPED,
         outputs=3,
         domain=RUNTIME,
+        indexed={5: _longest, 9: rows_of(7)},
         inputs=range(11),
         attributes={**_COMMON, "softcap": float}
         | dict.fromkeys(("kv_num_heads", "local_window_size", "do_rotary", "rotary_interleaved", *_GROUPED), int),

@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 
+from kernelgen.graph.dims import require
 from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.calls import RUNTIME, NodeCall, Rule, runtime_rule
 from kernelgen.onnx.operands import Operand, biased, mapped, reduced, transposed
 from kernelgen.onnx.operators import normalization, numerics
 from kernelgen.onnx.operators.elementwise import gelu
-from kernelgen.onnx.operators.gathers import rows_at
+from kernelgen.onnx.operators.gathers import rows_at, rows_of
 from kernelgen.onnx.operators.products import matmul
 
 
@@ -31,6 +33,8 @@ def _embed_norm(call: NodeCall) -> list[Operand]:
     ids, mask = call[0], call.optional(7)
     if ids.rank != 2:
         raise ModelError(f"its ids have the shape {list(ids.shape)}, not a row for each sample")
+    if not call.optional(8) and call[3].rank and not require(ids.shape[1] <= call[3].shape[0]):
+        raise ModelError(f"it has {ids.shape[1]} tokens, and embeddings for {call[3].shape[0]} positions")
     positions = call.optional(8) or Operand((1, ids.shape[1]), "int32", lambda _, i: i)
     total = biased(rows_at(call[2], ids).wide(), rows_at(call[3], positions))
     total = biased(total, call.optional(1) and rows_at(call[4], call[1])).stored("total")
@@ -71,7 +75,10 @@ RULES: Mapping[str, Rule] = {
     ),
     f"{RUNTIME}.SkipLayerNormalization": runtime_rule(_skip_norm, 5, epsilon=float),
     f"{RUNTIME}.SkipSimplifiedLayerNormalization": runtime_rule(_skip_norm, 4, epsilon=float),
-    f"{RUNTIME}.EmbedLayerNormalization": runtime_rule(_embed_norm, 9, epsilon=float, mask_index_type=int),
+    f"{RUNTIME}.EmbedLayerNormalization": replace(
+        runtime_rule(_embed_norm, 9, epsilon=float, mask_index_type=int),
+        indexed={0: rows_of(2), 1: rows_of(4), 8: rows_of(3)},
+    ),
     f"{RUNTIME}.Gelu": runtime_rule(functools.partial(_gelu, "none"), 1),
     f"{RUNTIME}.BiasGelu": runtime_rule(functools.partial(_gelu, "none"), 2),
     f"{RUNTIME}.FastGelu": runtime_rule(functools.partial(_gelu, "tanh"), 2),
