@@ -1,5 +1,6 @@
 """One machine's worker: it builds on the free cores and measures on the devices, all in sandboxes."""
 
+import collections
 import contextlib
 import dataclasses
 import os
@@ -35,6 +36,7 @@ _PROBE_TIMEOUT_S = 120.0
 # A process that is killed from outside is tried again. One that is killed every time brings it on itself,
 # most likely by running out of memory.
 _KILLS = 3
+_CANCELLED = 4096  # the latest that are remembered, since a job may arrive after its cancellation
 _HARMLESS: tuple[Status, ...] = ("wrong_result", "launch_error")  # to a context that is kept between candidates
 
 
@@ -74,6 +76,7 @@ class Node:
         self._server = ForkServer(preload, {**own, **(environment or {}), "TMPDIR": str(self._scratch.path)})
         self._builders: queue.LifoQueue[Sandbox] = queue.LifoQueue()
         self._measurers: dict[tuple[str, bool], Sandbox] = {}
+        self._cancelled = collections.deque[int](maxlen=_CANCELLED)
         self._show_output = show_output
         self._name = socket.gethostname()
 
@@ -173,6 +176,10 @@ class Node:
                     break
         return results
 
+    def cancel(self, serial: int) -> None:
+        """Have a `measure` or a `verify` let go of its device, and fail."""
+        self._cancelled.append(serial)
+
     def record(self, job: MeasureJob, device: Device) -> Path | Measurement:
         """The folder with the outputs of the job's baseline, or its failure."""
         with locks.device_lock(device.uid):
@@ -250,6 +257,7 @@ class Node:
         """Call a function that runs candidates. Raise `_Failed` for the one that is to blame."""
         try:
             options: dict[str, Any] = {"timeout_s": job.workload.method.timeout_s, "yielding": device.is_simulated}
+            options["is_cancelled"] = lambda: job.serial in self._cancelled
             call = (sandboxed.on_device, function, self._target, self._emulate)
             return self._call(sandbox, *call, *arguments, harmless=_HARMLESS, **options)
         except CandidateError as error:

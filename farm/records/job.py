@@ -123,6 +123,7 @@ class MeasureJob:
     builds: tuple[Build, ...]
     plan: SamplingPlan | None  # None: one checked call and nothing more
     baseline: Build | None = None  # its output is the reference, where the workload has none
+    serial: int | None = None  # by which it can be cancelled on its node
 
     @property
     def workloads(self) -> tuple[Workload, ...]:
@@ -151,6 +152,7 @@ class CheckJob:
     build: Build
     checks: tuple[Check, ...]
     baseline: Build | None = None
+    serial: int | None = None
 
     @property
     def workloads(self) -> tuple[Workload, ...]:

@@ -122,12 +122,16 @@ class Sandbox:
         timeout_s: float,
         yielding: bool = False,
         harmless: Collection[Status] = (),
+        is_cancelled: Callable[[], bool] = lambda: False,
     ) -> T:
         """Return `function(*arguments)`, or raise what it raised, or `ChildError`.
 
         The deadline starts anew with each `child.step`. A `yielding` call is paused, and its deadline
         with it, whenever a CPU timing runs on this machine. A candidate's `harmless` failures keep the child.
+        Once the call `is_cancelled`, the child is killed, with a `WorkerError`.
         """
+        if is_cancelled():
+            raise WorkerError("cancelled")
         if self._child is not None and self._child.replied(0):
             self.discard()  # it died while idle
         if self._child is None:
@@ -138,7 +142,7 @@ class Sandbox:
                 child.pulse[:] = PULSE.pack(time.monotonic(), NOBODY)
                 try:
                     child.connection.send((function, arguments))
-                    self._await_reply(child, timeout_s, busy)
+                    self._await_reply(child, timeout_s, busy, is_cancelled)
                     result, error = child.connection.recv()
                 except (EOFError, OSError, pickle.UnpicklingError):
                     raise self._death(child) from None
@@ -157,7 +161,7 @@ class Sandbox:
 
     close = discard
 
-    def _await_reply(self, child: _Child, timeout_s: float, busy: BusyLock | None) -> None:
+    def _await_reply(self, child: _Child, timeout_s: float, busy: BusyLock | None, is_cancelled: Callable[[], bool]) -> None:
         paused_s = 0.0
         next_look = time.monotonic() + _TICK_S
         while not child.replied(_YIELDING_TICK_S if busy else _TICK_S):
@@ -170,6 +174,8 @@ class Sandbox:
                 next_look += pause_s
             if time.monotonic() < next_look:
                 continue
+            if is_cancelled():
+                raise WorkerError("cancelled")
             # If this look is very late, the whole machine stood still, and the child with it.
             paused_s += late_s if (late_s := time.monotonic() - next_look) > 4 * _TICK_S else 0
             next_look = time.monotonic() + _TICK_S
