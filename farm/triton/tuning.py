@@ -16,6 +16,7 @@ from farm.db.queries import Row
 from farm.records.candidate import Candidate, Shape
 from farm.records.digest import digest
 from farm.records.errors import FarmError, NoResultError
+from farm.records.task import revision_of
 from farm.results.result import Result, result_of
 from farm.runtime.autotuner import Choice, add_chooser, device_name
 from farm.runtime.triton_exports import choice_of
@@ -28,7 +29,6 @@ from farm.triton.problem import CallProblem, space_key, version_of
 from farm.triton.script import run_script
 from farm.tuning import session
 from farm.tuning.options import SearchOptions
-from farm.workers.executors import executor_at
 from farm.workers.executors.kept import KeptExecutor
 
 
@@ -52,7 +52,7 @@ class ScriptTuner:
         self._options, self.results = options, list[Result]()
         self._location = Location.parse(options.where.db)  # the script may change its folder
         self._chosen: dict[str, Choice | None] = {}
-        self._executor = KeptExecutor(executor_at(options.where.address))
+        self._executor = KeptExecutor(options.where.resources.executor_at(options.where.address))
         atexit.register(self._executor.shut_down)
 
     def __call__(self, autotuner: Any, shape: Shape, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Choice | None:
@@ -79,8 +79,9 @@ class ScriptTuner:
         """The latest last."""
         rows = queries.tasks_with_winners(database, call.function.__name__)
         wanted = (version_of(call), call.shape)
+        own = (row for row in rows if revision_of(row["key"]).startswith(call.revision))
         return sorted(
-            (row for row in rows if (row["version"], row["shape"]) == wanted), key=lambda row: row["last_run_id"]
+            (row for row in own if (row["version"], row["shape"]) == wanted), key=lambda row: row["last_run_id"]
         )
 
     def _finished(self, database: Database, call: Call) -> Row | None:
