@@ -70,6 +70,22 @@ def test_starts_at_the_default_and_proposes_each_valid_config_once(strategy):
     assert collections.Counter(asked) == collections.Counter(map(Candidate.of, SMALL))
 
 
+@pytest.mark.parametrize("size", [3, 16])
+def test_batches_cover_a_small_space_once_and_learn_in_a_large_one(size):
+    def in_batches(space, objective, trials):
+        study, asked = Study(space, "auto", size), []
+        while batch := study.ask_batch(min(size, trials - len(asked))):
+            asked += batch
+            for candidate in batch:
+                study.tell(Observation(candidate, objective(candidate.config)))
+        return asked
+
+    asked = in_batches(SMALL, lambda config: config["A"] if config["FAST"] else None, 1000)
+    assert collections.Counter(asked) == collections.Counter(map(Candidate.of, SMALL))
+    asked = in_batches(LARGE, bowl, 128)
+    assert (len(set(asked)), min(bowl(each.config) for each in asked) <= 2) == (128, True)
+
+
 @every_strategy
 def test_leaves_out_what_it_is_told_beforehand(strategy):
     everything, study = list(map(Candidate.of, SMALL)), Study(SMALL, strategy, 0)

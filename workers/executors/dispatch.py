@@ -1,5 +1,6 @@
 """Hands one target's jobs to workers, and queues again what a lost worker held."""
 
+import dataclasses
 import itertools
 import math
 import threading
@@ -105,7 +106,7 @@ class Dispatcher:
             case Cancel():
                 self._seeks.pop(request.ticket, None)
                 if job := self._jobs.pop(request.ticket, None):
-                    job.line.jobs.pop(request.ticket, None)
+                    self._cancel(job)
             case Forget():
                 for worker in self.members.workers():
                     worker.call("forget", request.workload)
@@ -213,8 +214,17 @@ class Dispatcher:
         self._on_devices[job.request.device_type] += place.device is not None
         place.busy += 1
         state.holding.take(use)
+        if isinstance(work, MeasureJob | CheckJob):
+            work = dataclasses.replace(work, serial=job.serial)
         call = state.worker.call(_METHODS[type(work)], work, *filter(None, [place.device]))
         self._inbox.then(call, self._on_result, running)
+
+    def _cancel(self, job: _Job) -> None:
+        """Its device stays taken until the worker has answered for the job."""
+        if job.line.jobs.pop(job.request.ticket, None) is None:
+            for place in (each.place for each in self._running if each.job is job):
+                if place.device and place.state.worker:
+                    place.state.worker.call("cancel", job.serial)
 
     def _end(self, running: _Running) -> bool:
         """Free its place. Returns whether its job is still wanted."""

@@ -1,14 +1,13 @@
 """The executor for one machine: a worker process, and a dispatcher on a thread of the coordinator."""
 
 import contextlib
-import itertools
 import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from farm.records.measurement import WorkerError
+from farm.workers.executors.calls import Call, PendingCalls
 from farm.workers.executors.loop import DispatchLoop
 from farm.workers.executors.messages import Event, Fatal, Request, Start
 from farm.workers.executors.service import Service, worker_environment
@@ -17,7 +16,7 @@ from farm.workers.executors.worker import Worker, WorkerDiedError, WorkerStartEr
 
 
 class _LocalWorker:
-    """Calls `local_worker`. Each message is a call's number with its request or its reply."""
+    """Calls `local_worker`. Each message is a call or a reply."""
 
     def __init__(self, start: Start) -> None:
         self.name = socket.gethostname()
@@ -25,16 +24,15 @@ class _LocalWorker:
         environment = worker_environment() | {"TMPDIR": str(start.folder)}
         self._service = Service("farm.workers.executors.local_worker", start.folder, environment)
         self._service.connection.send(start)
-        self._numbers = itertools.count()
-        self._calls: dict[int, Future[Any]] = {}
+        self._pending = PendingCalls()
         self._sender = ThreadPoolExecutor(1)  # a frozen worker reads nothing, and must not hold up the dispatcher
         self._listener = threading.Thread(target=self._listen, name="worker", daemon=True)
         self._listener.start()
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
-        call = self._calls[number := next(self._numbers)] = Future[Any]()
-        self._sender.submit(self._send, number, method, arguments)
-        return call
+        call, reply = self._pending.new(method, arguments)
+        self._sender.submit(self._send, call)
+        return reply
 
     def stop(self) -> None:
         self._sender.submit(self._service.connection.send, None)
@@ -47,28 +45,21 @@ class _LocalWorker:
         self._listener.join()
         self._service.connection.close()
 
-    def _send(self, number: int, method: str, arguments: tuple[Any, ...]) -> None:
+    def _send(self, call: Call) -> None:
         try:
-            self._service.connection.send((number, method, arguments))
+            self._service.connection.send(call)
         except OSError:
-            self._settle(number, None, WorkerDiedError())
+            self._pending.fail(call.number, WorkerDiedError())
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
             while True:
-                number, result, complaint = self._service.connection.recv()
-                self._settle(number, result, None if complaint is None else WorkerError(complaint))
-        for number in list(self._calls):
-            words = "" if number else self._service.last_words()  # the first call asks for its report
-            self._settle(number, None, WorkerStartError(words) if words else WorkerDiedError())
+                self._pending.settle(self._service.connection.recv())
+        self._pending.fail_all(self._death)
 
-    def _settle(self, number: int, result: Any, error: Exception | None) -> None:
-        if (call := self._calls.pop(number, None)) is None:
-            return
-        if error is None:
-            call.set_result(result)
-        else:
-            call.set_exception(error)
+    def _death(self, number: int) -> Exception:
+        words = "" if number else self._service.last_words()  # the first call asks for its report
+        return WorkerStartError(words) if words else WorkerDiedError()
 
 
 class _ThisMachine:

@@ -4,13 +4,11 @@ import contextlib
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
+from farm.workers.executors.calls import THREADS, Call, answer
 from farm.workers.executors.messages import Start
 from farm.workers.executors.service import connect_to_owner
 from farm.workers.node import Node
-
-_THREADS = 4096  # one for each call that is under way; they are made as needed
 
 
 def main() -> None:
@@ -18,19 +16,15 @@ def main() -> None:
     start: Start = connection.recv()
     node = Node(start.target, start.folder, emulate=start.emulate)
 
-    def serve(number: int, method: str, arguments: tuple[Any, ...]) -> None:
-        reply: tuple[Any, str | None]
-        try:
-            reply = (getattr(node, method)(*arguments), None)
-        except Exception as error:
-            reply = (None, str(error) or type(error).__name__)
+    def serve(call: Call) -> None:
+        reply = answer(node, call)
         with sending:
-            connection.send((number, *reply))
+            connection.send(reply)
 
-    threads = ThreadPoolExecutor(_THREADS)
+    threads = ThreadPoolExecutor(THREADS)
     with contextlib.suppress(EOFError):
         while (call := connection.recv()) is not None:
-            threads.submit(serve, *call)
+            threads.submit(serve, call)
     sending.acquire()  # what fails from here on fails because the node is closing
     node.close()
     os._exit(0)

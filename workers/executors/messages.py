@@ -40,7 +40,7 @@ class Seek:
 
 @dataclass(frozen=True)
 class Cancel:
-    """Drop a job. If it has begun it runs to its end, but its result is not reported."""
+    """Drop a job, whose result is then not reported. One that is on a device is killed; a build runs to its end."""
 
     ticket: int
 

@@ -161,7 +161,9 @@ class Sandbox:
 
     close = discard
 
-    def _await_reply(self, child: _Child, timeout_s: float, busy: BusyLock | None, is_cancelled: Callable[[], bool]) -> None:
+    def _await_reply(
+        self, child: _Child, timeout_s: float, busy: BusyLock | None, is_cancelled: Callable[[], bool]
+    ) -> None:
         paused_s = 0.0
         next_look = time.monotonic() + _TICK_S
         while not child.replied(_YIELDING_TICK_S if busy else _TICK_S):

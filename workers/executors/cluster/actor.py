@@ -5,6 +5,7 @@ import os
 import ray
 
 from farm.records.errors import FarmError
+from farm.workers.executors.calls import Call, CallServer, Reply
 from farm.workers.node import Node
 from farm.workers.sandbox import lifeline
 from farm.workers.target import Target
@@ -19,6 +20,10 @@ class FarmWorker(Node):
             raise FarmError("it runs another version of kernelfarm than the coordinator")
         lifeline.die_with_parent()  # a busy actor would outlive its raylet
         super().__init__(target, emulate=emulate)
+        self._calls = CallServer(self)
+
+    def exchange(self, calls: list[Call]) -> list[Reply]:
+        return self._calls.exchange(calls)
 
     def visible_gpus(self) -> list[str] | None:
         """If Ray was started with only some GPUs visible, as under Slurm, it hands them out under these names."""
