@@ -6,9 +6,11 @@ STANDIN_CUDA is the driver's version, STANDIN_MEMORY a GPU's bytes, STANDIN_LOG 
 STANDIN_FAULTS a file of errors to give. With STANDIN_GEMM, NumPy does each launch as a product of square float32
 matrices of that size. A cubin's PTX is looked up in the build cache and in Triton's. Time is simulated: a launch costs
 the host a few microseconds, and the GPU the emulator's estimate, or half that if the PTX matches STANDIN_FAVOURS.
+In the folder STANDIN_HOLDERS, a process with a context holds a shared lock on a file of that GPU's number.
 """
 
 import ctypes
+import fcntl
 import os
 
 import standin_memory
@@ -122,6 +124,13 @@ def cuDeviceGetAttribute(out, attribute, device):
 
 def cuDevicePrimaryCtxRetain(out, device):
     put(out, gpu(device) and 1 + u32(device))
+    if folder := os.environ.get("STANDIN_HOLDERS"):
+        descriptor = os.open(f"{folder}/{u32(device)}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)  # open until it ends
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.write(descriptor, b"both\n")
+        os.write(descriptor, b"context\n")
 
 
 def cuCtxPushCurrent_v2(context):

@@ -141,7 +141,8 @@ class Dispatcher:
         members, now, starved = self.members, time.monotonic(), set[str]()
         for line in filter(None, self.lines.values()):
             if (key := line.device_type) not in members.devices:
-                yield demand.for_absent(members, key)
+                if not members.unsurveyed:  # one of those may have it
+                    yield demand.for_absent(members, key)
                 continue
             if line.threads is None:
                 its = demand.for_builds(members, key, len(line), self._most_devices)

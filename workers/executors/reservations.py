@@ -30,11 +30,12 @@ Vacate = Callable[[str, str], list[Future[Any]]]
 class _Entry:
     ask: Ask
     lease: Lease
-    key: str | None  # of its demand, until it is granted on a node that the demand knows
+    key: str  # of its demand
     is_direct: bool  # for one node, which had it free
     used_at: float = field(default_factory=time.monotonic)
     grant: Grant | None = None
     granted_at: float = math.inf
+    has_arrived: bool = False  # on a node that its demand knows
     is_closed: bool = False  # to new jobs
     is_owed: bool = False  # to a job that waits
     vacating: list[Future[Any]] | None = None
@@ -76,11 +77,17 @@ class Reservations:
         then, self._balanced_at = self._balanced_at, time.monotonic()
         self._give_back(starting)
         largest = {each.key: each for each in sorted(demands, key=lambda each: each.count)}
-        asked = defaultdict[str | None, list[_Entry]](list)
+        asked = defaultdict[str, list[_Entry]](list)
         for entry in self._entries:
-            asked[entry.key].append(entry)
+            demand, node_id = largest.get(entry.key), entry.grant and entry.grant.node_id
+            # While its node is unknown, or seems to be failing, a lease counts as asked for, and is not replaced.
+            if node_id is None or (demand and node_id not in demand.known):
+                asked[entry.key].append(entry)
+            elif demand and not entry.has_arrived:
+                entry.has_arrived = True
+                self._misses[entry.key] += [self._balanced_at] * (entry.ask.may_grow and node_id not in demand.room)
         weight = 1 - math.exp((then - self._balanced_at) / _SMOOTHING_S)
-        for key in {*largest, *self._backlog, *filter(None, asked)}:
+        for key in {*largest, *self._backlog, *asked}:
             demand = largest.get(key)
             if demand and self._balanced_at < self._stands_back_until[demand.resource]:
                 self._withdraw(asked[key])
@@ -95,12 +102,6 @@ class Reservations:
 
     def _ask_directly(self, demand: Demand, asked: list[_Entry]) -> int:
         """Returns how much of the demand is neither met nor about to be."""
-        for entry in [each for each in asked if each.grant and each.grant.node_id in demand.known]:
-            assert entry.grant is not None
-            if entry.ask.may_grow and entry.grant.node_id not in demand.room:
-                self._misses[demand.key].append(self._balanced_at)
-            asked.remove(entry)
-            entry.key = None
         direct = Counter(node_id for each in asked if each.is_direct for node_id in each.ask.nodes)
         queued = [each for each in asked if not (each.is_direct or each.lease.is_placed)]
         unmet = max(demand.count - len(asked) + len(queued), 0)
@@ -186,7 +187,7 @@ class Reservations:
                 self._free[grant.node_id, entry.ask.resource] += entry.ask.amount
 
     def _close(self, entry: _Entry, grant: Grant) -> None:
-        entry.is_closed, entry.key, holding = True, None, self.holdings[grant.node_id]
+        entry.is_closed, holding = True, self.holdings[grant.node_id]
         if grant.gpu is None:
             holding.cores -= entry.ask.amount
         else:

@@ -67,6 +67,11 @@ class LoneCluster(contextlib.ExitStack):
             raise RuntimeError(f"Ray does not start:\n{words}")
         self.enter = ["nsenter", "--target", str(self._first.pid), "--net", *_AS_ROOT, "--preserve-credentials"]
 
+    def python(self, *arguments: str) -> subprocess.Popen[str]:
+        """Start a Python that reaches the cluster. It ends when its input closes, if it reads that."""
+        command, environment = [*self.enter, sys.executable, *arguments], {**os.environ, **self.environment}
+        return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
     def _end(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._first.pid, signal.SIGKILL)

@@ -18,17 +18,18 @@ from farm.workers.executors.messages import Start
 from farm.workers.executors.survey import CPU, GPU, NodeInfo, Survey, Waiter
 
 _ACCELERATORS = {value for name, value in vars(accelerators).items() if name.isupper() and isinstance(value, str)}
-_FIXED = ("node_", "local.cluster.node")  # how the node types begin that `ray start` and the `local` provider make
+_LOCAL_PROVIDER = "local.cluster.node"  # the node type of the provider that has a fixed list of machines
 _FIRST_REPORT_S = 10.0  # within which an autoscaler that has just started says so
 
 
-def _node_types(status: ClusterStatus) -> list[str] | None:
-    """As the autoscaler knows them, or None if it has not said. Ray has no call that tells whether it can add any."""
+def _has_autoscaler(status: ClusterStatus) -> bool | None:
+    """One that can add nodes. None if it has not said yet. Ray has no call for this."""
     if types := [node.ray_node_type_name for node in (*status.active_nodes, *status.idle_nodes) if node.instance_id]:
-        return types
-    # Version 1 of the autoscaler tells only `ray status`, under this key.
+        return _LOCAL_PROVIDER not in types  # version 2 gives each node an instance's id
+    # Version 1 tells only `ray status`, under this key. It runs on every cluster, and makes up types if it has none.
     report = json.loads(_internal_kv_get("__autoscaling_status") or "{}").get("autoscaler_report")
-    return list(report["active_nodes"]) if report else None
+    types = list(report["active_nodes"]) if report else []
+    return not all(name.startswith(("node_", _LOCAL_PROVIDER)) for name in types) if types else None
 
 
 class RayCluster:
@@ -44,8 +45,8 @@ class RayCluster:
         try:
             alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
             status = get_cluster_status(ray.get_runtime_context().gcs_address)
-            if self._can_grow is None and (types := _node_types(status)):
-                self._can_grow = not all(name.startswith(_FIXED) for name in types)
+            if self._can_grow is None:
+                self._can_grow = _has_autoscaler(status)
         except ray.exceptions.RayError:  # if the head is gone, Ray ends this process
             return None
         self._nodes |= alive
