@@ -3,11 +3,12 @@
 import dataclasses
 
 from kernelgen.compute.evaluator import tensor_of
-from kernelgen.compute.operator import Formula
+from kernelgen.compute.operator import Formula, is_carried
 from kernelgen.derive.structure import volume
 from kernelgen.expr.nodes import Expr, Load, Op, Var, const, sizes_in
 from kernelgen.expr.simplify import replaced
 from kernelgen.graph.flow import Flow, element
+from kernelgen.graph.quantized_products import blocks_of, is_constant
 
 
 def _stored(flow: Flow, part: Expr, axes: list[Var]) -> Expr:
@@ -25,7 +26,8 @@ def _hoisted(flow: Flow, formula: Formula) -> Formula:
         if (node := stack.pop()) in seen or not node.buffers:
             continue
         seen.add(node)
-        if node.dtype in ("float32", "float64") and node.buffers <= flow.constants.keys() and not sizes_in(node):
+        is_known = node.buffers <= flow.constants.keys() and not sizes_in(node) and not is_carried(node)
+        if node.dtype in ("float32", "float64") and is_known:
             size = volume(node.variables)
             # Weights that are only widened stay narrow in memory.
             is_work = isinstance(node, Op) and not (node.name == "cast" and isinstance(node.args[0], Load))
@@ -38,5 +40,12 @@ def _hoisted(flow: Flow, formula: Formula) -> Formula:
 
 
 def hoist_constants(flow: Flow) -> None:
-    """A single number goes into the formula itself."""
-    flow.formulas = [_hoisted(flow, formula) for formula in flow.formulas]
+    """A single number goes into the formula itself. Weights that are quantized by block stay so."""
+    formulas, pinned, flow.formulas = flow.formulas, flow.pinned, []
+    for formula in formulas:
+        sources, buffer = formula.body.buffers, formula.buffer
+        is_small = not buffer.lengths and any(buffer.size <= source.size for source in sources)
+        if is_small and buffer.size > 1 and buffer not in pinned and is_constant(flow, formula.body):
+            flow.constants[buffer] = tensor_of(formula, {source.name: flow.constants[source] for source in sources})
+        else:
+            flow.formulas.append(formula if blocks_of(flow, formula) else _hoisted(flow, formula))

@@ -26,7 +26,7 @@ class Loop:
     unroll: int = 1
     partitioned: bool = False
     slots: tuple[Slot, ...] = ()  # if it is pipelined
-    prefetched: tuple[tuple[Buffer, int], ...] = ()  # inputs, each with how many elements ahead
+    prefetched: tuple[tuple[Buffer, int, bool], ...] = ()  # inputs, each with `ahead` and `of_reads`
     ring: int = 0  # slots, if a producer warpgroup fills the tiles that are computed at it
     alternates: bool = False  # between two warpgroups
 
@@ -93,7 +93,8 @@ class Stage:
 
     @classmethod
     def of(cls, formula: Formula, scope: str | None = None) -> "Stage":
-        loops = (*(Loop(axis.name) for axis in formula.axes), *(Loop(axis.name, True) for axis in formula.reduce_axes))
+        axes = sorted(formula.axes, key=lambda axis: formula.reducer == "rank" and axis is formula.ordered_axis)
+        loops = (*(Loop(axis.name) for axis in axes), *(Loop(axis.name, True) for axis in formula.reduce_axes))
         return cls(formula, loops, scope=scope)
 
     @property
