@@ -14,7 +14,7 @@ from farm.sweep.comparison import Comparison, changes, unresolved
 from farm.sweep.context import SweepContext
 from farm.sweep.retry import NoTimeError, RetryingMeasurer
 from farm.sweep.spending import gain_of
-from farm.text.formatting import time_text
+from farm.text.formatting import counted, time_text
 from farm.tuning import race
 from farm.tuning.group_commit import GroupCommit
 from farm.tuning.progress import TaskProgress
@@ -54,11 +54,13 @@ class SweepTask(TuningTask):
 
     async def open(self, budget_s: float) -> None:
         """Measure the default, and time the incumbent again."""
+        known = len(self.tuner.costs)
         await self.tuner.open()
         earlier = self._earlier[0].trial.candidate if self._earlier else None
         self._start = self._context.storage.winner_before(self.tuner.task_id) or earlier
         await self.tuner.recheck(earlier, min(_RECHECK_MS, 1000 * budget_s))
         self._is_open = True
+        self._context.trials[self.record.device_type.device.name] += len(self.tuner.costs) - known
         self._learn()
 
     async def attempt(self, candidate: Candidate, limit_s: float) -> None:
@@ -122,7 +124,7 @@ class SweepTask(TuningTask):
             self._context.storage.record(self.tuner.task_id, winner.trial, winner.default, finding)
             if not (is_doubtful and is_first):
                 break
-        took = f"{time_text(winner.trial.measurement.time_ms)} after {self.statistics.trials:,} trials"
+        took = f"{time_text(winner.trial.measurement.time_ms)} after {counted(self.statistics.trials, 'trial')}"
         self._context.progress.say(f"{self}: {took}" + f"; {finding.verdict}" * (not self._context.config.weights))
 
     async def _baselines(self, last: SweepResult, winner: Winner) -> list[Build]:
