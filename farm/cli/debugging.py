@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from farm.cli import output
-from farm.cli.parameters import Address, Config, Db, Device, Json, Shape, Spec
+from farm.cli.parameters import Address, Config, Db, Device, Json, RuntimeEnv, Shape, Spec
 from farm.records.candidate import assignments
 from farm.records.errors import FarmError, NoResultError
 from farm.text.configs import config_text, parse_config
@@ -101,11 +101,11 @@ def show(
     print("\n".join(texts[part] for part in asked or ("schedule", "source") if texts[part]), end="")
 
 
-def doctor(address: Address = None, db: Db = None, as_json: Json = False) -> int:
+def doctor(address: Address = None, runtime_env: RuntimeEnv = False, db: Db = None, as_json: Json = False) -> int:
     """Check the compilers, the devices, the extras and the store."""
     from farm.cli.doctor import examine
 
-    findings = examine(db, address)
+    findings = examine(db, address, runtime_env)
     if as_json:
         output.print_json([dataclasses.asdict(finding) for finding in findings])
     else:

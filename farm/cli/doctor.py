@@ -101,17 +101,17 @@ def _extras() -> list[Diagnosis]:
     return findings
 
 
-async def _cluster_state(target: str, address: str | None) -> ClusterState:
+async def _cluster_state(target: str, address: str | None, ships_code: bool = False) -> ClusterState:
     with (
         contextlib.closing(Scratch()) as scratch,
         contextlib.closing(
-            ExecutorClient(TARGETS[target], None, executor_at(address), scratch.path, lambda _: None)
+            ExecutorClient(TARGETS[target], None, executor_at(address, None, ships_code), scratch.path, lambda _: None)
         ) as client,
     ):
         return await client.next_state()
 
 
-def examine(db: str | None, address: str | None) -> list[Diagnosis]:
+def examine(db: str | None, address: str | None, ships_code: bool = False) -> list[Diagnosis]:
     findings = [_versions(), _store(db), Diagnosis("build cache", True, str(default_folder()))]
     try:
         if address is None:
@@ -121,7 +121,7 @@ def examine(db: str | None, address: str | None) -> list[Diagnosis]:
             findings.append(Diagnosis("workers", True, "local processes start", needed=True))
         else:
             for target in TARGETS:
-                cluster_state = asyncio.run(_cluster_state(target, address))
+                cluster_state = asyncio.run(_cluster_state(target, address, ships_code))
                 findings += _devices(target, cluster_state)
             findings.append(Diagnosis("ray", True, f"{address}: workers on {cluster_state.nodes} nodes", needed=True))
     except FarmError as error:

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from farm.cli import output
-from farm.cli.parameters import Address, Db, Device, Force, Json, ToFolder
+from farm.cli.parameters import Address, Db, Device, Devices, Force, Json, RuntimeEnv, ToFolder, Wait
 from farm.records.extras import import_extra
 from farm.text.formatting import note
 
@@ -30,7 +30,10 @@ def compile_(
     profile: Annotated[bool, Option("--profile", help="Time each operator in the generated code.")] = False,
     name: Annotated[str, Option(metavar="PREFIX", help="The prefix of the library's functions.")] = "model",
     device: Device = None,
+    devices: Devices = None,
     address: Address = None,
+    wait: Wait = None,
+    runtime_env: RuntimeEnv = False,
     force: Force = False,
     db: Db = None,
     as_json: Json = False,

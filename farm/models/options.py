@@ -3,7 +3,7 @@
 import re
 from argparse import Namespace
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from farm.models.cpus import CpuLevel, levels_named
@@ -11,6 +11,7 @@ from farm.records.errors import FarmError
 from farm.spec.schema import suggestion
 from farm.targets import HOST, TARGETS
 from farm.text.options import check_count, parse_duration
+from farm.tuning.options import ResourceOptions
 
 _RANKS = {name: target.model.rank for name, target in TARGETS.items() if target.model}
 PREFERENCE = sorted(_RANKS, key=_RANKS.__getitem__)
@@ -40,6 +41,7 @@ class CompileOptions:
     time_s: float = 120
     trials: int | None = None
     address: str | None = None
+    resources: ResourceOptions = field(default_factory=ResourceOptions)
     db: str | None = None
     force: bool = False
     cpus: tuple[CpuLevel, ...] = ()  # the best first; none stands for this machine's
@@ -103,6 +105,7 @@ def compile_options(options: Namespace) -> CompileOptions:
         parse_duration(DEFAULT_TIME if options.time is None else options.time),
         options.trials,
         options.address,
+        ResourceOptions.of(options.devices, options.wait, options.runtime_env),
         options.db,
         options.force,
         levels_named(_words(options.cpu)),

@@ -33,6 +33,7 @@ def tune(options: CompileOptions, plans: Sequence[Plan], note: Callable[[str], N
         for plan in plans
     }
     config = SweepConfig(options.model, options.address is None, options.time_s, options.trials, devices)
+    config.resources = options.resources
     chosen = _heaviest(plans, options.time_s)
     for plan, piece in chosen:
         config.add(kernel := plan.kernel(piece))

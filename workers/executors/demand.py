@@ -25,7 +25,7 @@ class Demand:
     amount: int = 1
     topping_up: Mapping[str, int] = field(default_factory=dict)  # smaller amounts, where some of the cores are held
     is_starved: bool = True  # whether none is held
-    may_grow: bool = True  # whether it is worth another node
+    may_grow: bool = False  # whether it is worth another node even if some is held
     accelerator: str | None = None
     limit: float = math.inf  # that the user's cap sets on `count`
 
@@ -56,9 +56,7 @@ def for_builds(members: Membership, key: str, waiting: int, most_devices: float)
     idle = sum(max(min(each.slots, each.state.holding.cores) - each.state.holding.busy_cores, 0) for each in places)
     room = {each.state.node_id: max(each.slots - each.state.holding.reserved_cores, 0) for each in places}
     is_starved = not any(each.state.holding.cores for each in places)
-    return Demand(
-        f"build {key}", CPU, waiting - idle, _known(members), room, is_starved=is_starved, may_grow=is_starved
-    )
+    return Demand(f"build {key}", CPU, waiting - idle, _known(members), room, is_starved=is_starved)
 
 
 def for_devices(members: Membership, key: str, threads: int, waiting: int, most_devices: float) -> Demand:
@@ -74,7 +72,9 @@ def for_devices(members: Membership, key: str, threads: int, waiting: int, most_
         idle = sum(each.state.holding.admits(each.use(threads)) for each in places)
         held = sum(each.gpu in each.state.holding.reserved_gpus for each in every)
         count, limit = int(min(waiting - idle, most_devices - held)), most_devices - held
-        return dataclasses.replace(demand, resource=GPU, count=count, room=room, accelerator=accelerator, limit=limit)
+        return dataclasses.replace(
+            demand, resource=GPU, count=count, room=room, may_grow=True, accelerator=accelerator, limit=limit
+        )
     wanted = int(min(waiting, most_devices - sum(each.busy for each in every)))
     if device_type.device.is_simulated:  # each job takes a core, as a build does
         unused = Counter(each.state for each in places if not each.busy)
@@ -83,9 +83,7 @@ def for_devices(members: Membership, key: str, threads: int, waiting: int, most_
             idle = min(devices, max(state.holding.cores - state.holding.busy_cores, 0))
             room[state.node_id] = max(min(devices - idle, state.report.cores - state.holding.reserved_cores), 0)
             wanted -= idle
-        may_grow = is_starved or len(every) < most_devices < math.inf
-        return dataclasses.replace(demand, count=wanted, room=room, may_grow=may_grow)
-    may_grow = is_starved or len(places) < most_devices < math.inf
+        return dataclasses.replace(demand, count=wanted, room=room, may_grow=len(every) < most_devices < math.inf)
     places = _first_nodes(places, most_devices, members.survey)
     lacking = {each.state.node_id: max(threads - each.state.holding.cores, 0) for each in places}
     return dataclasses.replace(
@@ -95,7 +93,8 @@ def for_devices(members: Membership, key: str, threads: int, waiting: int, most_
         room={node_id: int(cores > 0) for node_id, cores in lacking.items()},
         amount=threads,
         topping_up=lacking,
-        may_grow=may_grow,
+        may_grow=len(places) < most_devices < math.inf,
+        limit=most_devices - sum(not cores for cores in lacking.values()),
     )
 
 

@@ -106,9 +106,11 @@ class Reservations:
         queued = [each for each in asked if not (each.is_direct or each.lease.is_placed)]
         unmet = max(demand.count - len(asked) + len(queued), 0)
 
-        def rank(node_id: str) -> tuple[bool, float]:
-            holding = self.holdings[node_id]
-            return not (holding.cores or holding.gpus or direct[node_id]), -self._free[node_id, demand.resource]
+        def rank(node_id: str) -> tuple[bool, bool, bool, float]:
+            """Nodes in use come first, and for cores, those without GPUs."""
+            holding, has_gpus = self.holdings[node_id], bool(self._survey.nodes[node_id].declared.get(GPU))
+            is_held = direct[node_id] or (holding.gpus if demand.resource == GPU else holding.cores)
+            return not is_held, not (holding.cores or holding.gpus), has_gpus, -self._free[node_id, demand.resource]
 
         for node_id in sorted(filter(demand.room.get, demand.room), key=rank) if unmet else ():
             amount = demand.topping_up.get(node_id, demand.amount)
@@ -124,15 +126,15 @@ class Reservations:
 
     def _queue(self, demand: Demand, asked: list[_Entry], unmet: int, backlog: float) -> None:
         misses = self._misses[demand.key] = [at for at in self._misses[demand.key] if self._balanced_at - at < _MISS_S]
-        if self._survey.can_grow and demand.may_grow and len(misses) < _MISSES:
+        least = int(demand.is_starved and unmet == demand.count > 0)
+        if self._survey.can_grow and (demand.may_grow or least) and len(misses) < _MISSES:
             ask = Ask(demand.resource, demand.amount, demand.known.difference(demand.room), True, demand.accelerator)
-            most = 1 if demand.resource == CPU and demand.is_starved else _QUEUED
+            most = _QUEUED if demand.may_grow else 1
         else:
             ask = Ask(demand.resource, demand.amount, frozenset(demand.room))
             most = min(_QUEUED, sum(demand.room.values()))
         queued = [each for each in asked if not (each.is_direct or each.lease.is_placed)]
         most = int(max(min(most, demand.limit - (demand.count - unmet)), 0))
-        least = int(demand.is_starved and unmet > 0)
         kept = [each for each in queued if each.ask == ask][: min(most, max(math.ceil(backlog - 0.2), least))]
         self._withdraw([each for each in queued if each not in kept])
         for _ in range(min(most, unmet, max(round(backlog), least)) - len(kept)):
