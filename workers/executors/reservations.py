@@ -30,11 +30,12 @@ Vacate = Callable[[str, str], list[Future[Any]]]
 class _Entry:
     ask: Ask
     lease: Lease
-    key: str | None  # of its demand, until it is granted on a node that the demand knows
+    key: str  # of its demand
     is_direct: bool  # for one node, which had it free
     used_at: float = field(default_factory=time.monotonic)
     grant: Grant | None = None
     granted_at: float = math.inf
+    has_arrived: bool = False  # on a node that its demand knows
     is_closed: bool = False  # to new jobs
     is_owed: bool = False  # to a job that waits
     vacating: list[Future[Any]] | None = None
@@ -76,11 +77,17 @@ class Reservations:
         then, self._balanced_at = self._balanced_at, time.monotonic()
         self._give_back(starting)
         largest = {each.key: each for each in sorted(demands, key=lambda each: each.count)}
-        asked = defaultdict[str | None, list[_Entry]](list)
+        asked = defaultdict[str, list[_Entry]](list)
         for entry in self._entries:
-            asked[entry.key].append(entry)
+            demand, node_id = largest.get(entry.key), entry.grant and entry.grant.node_id
+            # While its node is unknown, or seems to be failing, a lease counts as asked for, and is not replaced.
+            if node_id is None or (demand and node_id not in demand.known):
+                asked[entry.key].append(entry)
+            elif demand and not entry.has_arrived:
+                entry.has_arrived = True
+                self._misses[entry.key] += [self._balanced_at] * (entry.ask.may_grow and node_id not in demand.room)
         weight = 1 - math.exp((then - self._balanced_at) / _SMOOTHING_S)
-        for key in {*largest, *self._backlog, *filter(None, asked)}:
+        for key in {*largest, *self._backlog, *asked}:
             demand = largest.get(key)
             if demand and self._balanced_at < self._stands_back_until[demand.resource]:
                 self._withdraw(asked[key])
@@ -95,19 +102,15 @@ class Reservations:
 
     def _ask_directly(self, demand: Demand, asked: list[_Entry]) -> int:
         """Returns how much of the demand is neither met nor about to be."""
-        for entry in [each for each in asked if each.grant and each.grant.node_id in demand.known]:
-            assert entry.grant is not None
-            if entry.ask.may_grow and entry.grant.node_id not in demand.room:
-                self._misses[demand.key].append(self._balanced_at)
-            asked.remove(entry)
-            entry.key = None
         direct = Counter(node_id for each in asked if each.is_direct for node_id in each.ask.nodes)
         queued = [each for each in asked if not (each.is_direct or each.lease.is_placed)]
         unmet = max(demand.count - len(asked) + len(queued), 0)
 
-        def rank(node_id: str) -> tuple[bool, float]:
-            holding = self.holdings[node_id]
-            return not (holding.cores or holding.gpus or direct[node_id]), -self._free[node_id, demand.resource]
+        def rank(node_id: str) -> tuple[bool, bool, bool, float]:
+            """Nodes in use come first, and for cores, those without GPUs."""
+            holding, has_gpus = self.holdings[node_id], bool(self._survey.nodes[node_id].declared.get(GPU))
+            is_held = direct[node_id] or (holding.gpus if demand.resource == GPU else holding.cores)
+            return not is_held, not (holding.cores or holding.gpus), has_gpus, -self._free[node_id, demand.resource]
 
         for node_id in sorted(filter(demand.room.get, demand.room), key=rank) if unmet else ():
             amount = demand.topping_up.get(node_id, demand.amount)
@@ -123,15 +126,15 @@ class Reservations:
 
     def _queue(self, demand: Demand, asked: list[_Entry], unmet: int, backlog: float) -> None:
         misses = self._misses[demand.key] = [at for at in self._misses[demand.key] if self._balanced_at - at < _MISS_S]
-        if self._survey.can_grow and demand.may_grow and len(misses) < _MISSES:
+        least = int(demand.is_starved and unmet == demand.count > 0)
+        if self._survey.can_grow and (demand.may_grow or least) and len(misses) < _MISSES:
             ask = Ask(demand.resource, demand.amount, demand.known.difference(demand.room), True, demand.accelerator)
-            most = 1 if demand.resource == CPU and demand.is_starved else _QUEUED
+            most = _QUEUED if demand.may_grow else 1
         else:
             ask = Ask(demand.resource, demand.amount, frozenset(demand.room))
             most = min(_QUEUED, sum(demand.room.values()))
         queued = [each for each in asked if not (each.is_direct or each.lease.is_placed)]
         most = int(max(min(most, demand.limit - (demand.count - unmet)), 0))
-        least = int(demand.is_starved and unmet > 0)
         kept = [each for each in queued if each.ask == ask][: min(most, max(math.ceil(backlog - 0.2), least))]
         self._withdraw([each for each in queued if each not in kept])
         for _ in range(min(most, unmet, max(round(backlog), least)) - len(kept)):
@@ -186,7 +189,7 @@ class Reservations:
                 self._free[grant.node_id, entry.ask.resource] += entry.ask.amount
 
     def _close(self, entry: _Entry, grant: Grant) -> None:
-        entry.is_closed, entry.key, holding = True, None, self.holdings[grant.node_id]
+        entry.is_closed, holding = True, self.holdings[grant.node_id]
         if grant.gpu is None:
             holding.cores -= entry.ask.amount
         else:
