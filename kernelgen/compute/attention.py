@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kernelgen.compute.masks import peeled, seen_if, with_index_conditions
+from kernelgen.compute.masks import FAINT, peeled, seen_if, with_index_conditions
 from kernelgen.compute.operator import Formula
 from kernelgen.expr.conditions import all_of, excess, in_range
 from kernelgen.expr.dtypes import HALVES
@@ -33,7 +33,6 @@ from kernelgen.expr.simplify import make, maximum, minimum, replace_loads, repla
 
 _MOST_COLUMNS = 512  # a wider sum is an ordinary product, whose results would not stay in the cache
 _LIGHT, _LARGEST = 60, 2000  # nodes: of a mask that is computed anew for each score, and of any inlined formula
-_FAINT = -1e9  # a mask's value that hides a key as well as minus infinity does
 
 
 @dataclass(frozen=True)
@@ -207,7 +206,7 @@ class _Matcher:
 
     def _visible(self, score: Expr, products: Collection[Load]) -> Expr:
         """A finite mask hides a key only beside a key that it leaves, whose score no other mask can lower."""
-        faint = all_of(seen_if(score, _FAINT))
+        faint = all_of(seen_if(score, FAINT))
         is_hiding = set(loads_in(score)) <= set(products) and _sees_a_key(faint, self._key)
         return faint if is_hiding else all_of(seen_if(score, -math.inf))
 
@@ -239,17 +238,10 @@ class _Matcher:
         core = {*self._statistics, *(each.buffer for each in products)}
         members = {*core, *(buffer for buffer, body in inlined.items() if body.buffers & core), summed.buffer}
         members.discard(self._head.buffer)
-        is_read = not self._statistics.isdisjoint(score.buffers | value.buffers | result.buffers)
-        if (
-            not products
-            or is_read
-            or core & (value.buffers | result.buffers)
-            or not self._finder.are_private(members, self._head)
-        ):
-            return None
-        if any(members & its.body.buffers for its in products.values()) or (score.buffers & core) - {
-            each.buffer for each in products
-        }:
+        # The score may read the products, and nothing else may read what will not be stored.
+        others = [replaced(score, {each: const(0, each.dtype) for each in products}), value, result]
+        is_read = any(members & each.buffers for each in (*others, *(its.body for its in products.values())))
+        if not products or is_read or not self._finder.are_private(members, self._head):
             return None
         return Attention(
             self._head, self._query, self._column, key, score, self._visible(score, products), term.shift is not None,

@@ -1,6 +1,7 @@
 """Finds the keys that a mask hides from a softmax, as a condition on indices."""
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 
@@ -8,9 +9,11 @@ from kernelgen.compute.evaluator import values_of
 from kernelgen.expr.conditions import all_of, any_of, conjuncts, negation
 from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, NARROW_FLOATS
 from kernelgen.expr.facts import NO_FACTS
-from kernelgen.expr.nodes import Const, Expr, Op, const, walk
+from kernelgen.expr.nodes import Const, Expr, Load, Op, const, loads_in, walk
 from kernelgen.expr.simplify import COMPARISONS, make, rebuild, select
 
+FAINT = -1e9  # a score so low that, beside any usual one, it has no weight
+_ABSORBING = -1e30  # so low that adding a score leaves it as it is
 _EXACT = 2**24  # up to which all of these types hold every integer
 _WIDE = (INDEX, "int32", "int64", "float32", "float64")
 
@@ -90,3 +93,32 @@ def seen_if(score: Expr, floor: float) -> set[Expr]:
         case Op("cast", (inner,)) if inner.dtype in FLOATS and not inner.dtype.startswith("float8"):
             return seen_if(inner, floor)
     return set()
+
+
+def hardened(score: Expr, products: Collection[Load]) -> Expr | None:
+    """With minus infinity for the one finite number that its mask gives every hidden key, if there is such a number.
+
+    A softmax then differs only in a row that sees no key, whose weights were all equal.
+    """
+    floors: set[float] = set()
+
+    def is_masking(node: Expr) -> bool:
+        return any(isinstance(each, Const) and each.dtype in FLOATS and each.value <= FAINT for each in walk(node))
+
+    def visit(node: Expr, floor: float) -> Expr | None:
+        match node:
+            case Const(value) if value <= floor:
+                floors.add(value)
+                return const(-math.inf, node.dtype)
+            case _ if not is_masking(node):
+                return node if set(loads_in(node)) <= set(products) else None
+            case Op("select", (test, a, b)):
+                first, second = visit(a, floor), visit(b, floor)
+                return first and second and select(test, first, second)
+            case Op("add", (a, b)) if not (is_masking(a) and is_masking(b)):
+                first, second = visit(a, _ABSORBING), visit(b, _ABSORBING)
+                return first and second and make("add", first, second)
+        return None
+
+    found = visit(score, FAINT)
+    return found if len(floors) == 1 and math.isfinite(min(floors)) else None

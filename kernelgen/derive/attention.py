@@ -10,10 +10,10 @@ from kernelgen.compute.attention import Attention
 from kernelgen.derive.cpu_reduction import along_depth
 from kernelgen.derive.cpu_rows import WORTH_THREADS
 from kernelgen.derive.knobs import Knobs, evened, up_to
-from kernelgen.derive.structure import is_dense_along, moving, names, runs_along_depth, volume
+from kernelgen.derive.structure import cost, is_dense_along, moving, names, runs_along_depth, volume
 from kernelgen.expr.dtypes import size_of
 from kernelgen.expr.facts import NO_FACTS
-from kernelgen.expr.nodes import length_of, loads_in
+from kernelgen.expr.nodes import Op, length_of, walk
 from kernelgen.machine import Cpu, Gpu, Machine
 from kernelgen.schedule.attention import attentions_in, online_softmax
 from kernelgen.schedule.loops import bind, fuse, parallel, partition, reorder, split, unroll, vectorize
@@ -145,7 +145,7 @@ class _OnACpu:
             if formula.axes[-1] in part.variables or len(used) < 2:
                 continue
             along = next((axis for axis in used if is_dense_along(part, [axis])), used[-1])
-            is_computed = any(each.dtype != part.dtype for each in loads_in(part)) or len(loads_in(part)) > 1
+            is_computed = cost(part) > sum(isinstance(node, Op) and node.name == "select" for node in walk(part))
             if self._knobs.flag(knob, is_computed or (along is used[0]) == (knob == "PACK_KEYS")):
                 packed = do(pack, stage, at)
                 do(reorder, packed, *names(axis for axis in used if axis is not along), along.name)
@@ -178,6 +178,11 @@ class _OnACpu:
             do(reorder, stages[role], panel, key, *lanes)
             do(unroll, stages[role], key, 2)
         _place(do, stages, block)
+        if name := stages.get("values"):  # once for all blocks of queries
+            formula, loops = do.state[name].formula, [loop.name for loop in do.state[self._head].loops]
+            do(reorder, name, *names(formula.reduce_axes), formula.axes[-1].name)
+            self._in_lanes(name, formula.axes[-1].name, 1)
+            do(compute_at, name, self._head, loops[loops.index(host[1]) - 1])
 
     def _singly(self, stages: Stages, host: Host) -> None:
         do, block = self._do, _key_blocks(self._do, stages, host)

@@ -9,7 +9,7 @@ from kernelgen.compute.operator import Argument, Formula, Operator, unused
 from kernelgen.derive.structure import cost, decoded_panel, evaluated_axes, products_in
 from kernelgen.expr.nodes import Buffer, Expr, Load, Var, loads_in
 from kernelgen.graph import inlining, int8, layouts
-from kernelgen.graph.attention import attention_homes, inline_masks
+from kernelgen.graph.attention import attention_homes, prepare_attention
 from kernelgen.graph.batch_norm import fold_batch_norms
 from kernelgen.graph.block_products import lower_block_products
 from kernelgen.graph.byte_products import lower_byte_products
@@ -69,8 +69,7 @@ def steps_of(
     if level >= 2 and isinstance(machine, Cpu) and not is_direct:
         filter_minimally(flow, machine)
     if level:
-        inline_masks(flow, machine)
-        flow.prune()
+        prepare_attention(flow, machine)
         inlining.merge_elementwise(flow)
         inlining.share_memory(flow)
     if level >= 2:

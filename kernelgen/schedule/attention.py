@@ -1,11 +1,13 @@
 """The step that computes attention a block of keys at a time, with an online softmax, so that no row is ever stored."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from kernelgen.compute.attention import Attention, attentions
+from kernelgen.compute.masks import hardened, seen_if
 from kernelgen.compute.operator import Formula, unused
 from kernelgen.errors import ScheduleError
 from kernelgen.expr.conditions import all_of, below, negation
@@ -13,7 +15,7 @@ from kernelgen.expr.division import floordiv, mod
 from kernelgen.expr.dtypes import size_of
 from kernelgen.expr.lengths import axis_for
 from kernelgen.expr.nodes import TRUE, ZERO, Const, Expr, Load, Op, Var, buffer_over, const, length_of, load, walk
-from kernelgen.expr.simplify import kept_in_bounds, make, minimum, replaced, select, substitute
+from kernelgen.expr.simplify import cast, kept_in_bounds, make, minimum, replaced, select, substitute
 from kernelgen.expr.windows import sometimes
 from kernelgen.machine import Cpu
 from kernelgen.schedule.stage import Stage
@@ -39,11 +41,29 @@ def _undivided(score: Expr) -> Expr:
     return score
 
 
+def _unscaled(term: Expr) -> tuple[Expr, float]:
+    """A product without its constant factors, and those."""
+    match term:
+        case Op("mul", (inner, Const(factor))) | Op("mul", (Const(factor), inner)) if 1e-6 < abs(factor) < 1e6:
+            rest, more = _unscaled(inner)
+            return rest, factor * more
+        case Op("mul", (a, b)):
+            (a, first), (b, second) = _unscaled(a), _unscaled(b)
+            return make("mul", a, b), first * second
+    return term, 1
+
+
 class _Blocks:
     """Adds the stages for one size of block. Each has the axes of the batch, the two blocks, and then its own."""
 
     def __init__(self, state: State, attention: Attention, prefix: str, sizes: tuple[int, int], is_used: Expr) -> None:
+        hard = hardened(attention.score, attention.products) if sizes[0] > 1 and not state.on_gpu else None
+        visible = all_of(seen_if(hard, -math.inf)) if hard else TRUE
+        self._may_average = attention.is_shifted and attention.visible is TRUE and visible is not TRUE
+        if hard and self._may_average:
+            attention = dataclasses.replace(attention, score=hard, visible=visible)
         self._state, self._attention, self._prefix, self._queries = state, attention, prefix, sizes[0]
+        self._is_in_use = is_used
         query, key = attention.query or Var("query:", 1), attention.key
         self._batch = [axis for axis in attention.head.axes if axis not in (query, attention.column)]
         self._names = [axis.name for axis in self._batch]
@@ -72,21 +92,35 @@ class _Blocks:
     ) -> Load:
         blocks = [self._query_block, *[self._key_block] * (self._key_block not in over)]
         axes = (*self._batch, *blocks, *own, self._query)
+        domain = all_of([self._is_used, self._is_seen if self._key in own else TRUE])
+        return self._stage(role, axes, body, reducer, over, domain)
+
+    def _stage(self, role: str, axes: tuple[Var, ...], body: Expr, reducer: str | None, over: Sequence[Var], domain: Expr) -> Load:
         buffer = buffer_over(self._state.new_name(f"{self._prefix}.{role}"), body.dtype, axes)
         formula = Formula(buffer, axes, kept_in_bounds(body), reducer, tuple(over))
-        domain = all_of([self._is_used, self._is_seen if self._key in own else TRUE])
         stage = Stage(formula, Stage.of(formula).loops, is_whole=True, domain=domain)
         self.made[role] = self._state.insert(stage, before=self._attention.head.buffer.name)
         return load(buffer, map(_at, axes))
 
-    def _product(self, number: int, read: Load, formula: Formula) -> Load:
+    def _product(self, number: int, read: Load, formula: Formula) -> Expr:
         """Past the last key it repeats that one, which takes no test in the innermost loop."""
         key = self._attention.key
         places = self._places | {key: minimum(self._places[key], length_of(key) - 1)}
         depth = {axis: self._axis("depth", length_of(axis)) for axis in formula.reduce_axes}
         indices = {axis: substitute(at, places) for axis, at in zip(formula.axes, read.indices, strict=True)}
         body = substitute(formula.body, {**indices, **depth})
-        return self._add(f"products{number or ''}", [self._key], body, formula.reducer, list(depth.values()))
+        body, scale = _unscaled(body) if formula.reducer == "add" else (body, 1)
+        product = self._add(f"products{number or ''}", [self._key], body, formula.reducer, list(depth.values()))
+        return product if scale == 1 else make("mul", product, const(scale, product.dtype))
+
+    def _averaged(self, mixed: Expr, total: Expr) -> tuple[Expr, Expr]:
+        """Under a finite mask, a row that sees no key weighs all keys alike, also those that are skipped."""
+        attention = self._attention
+        key = self._axis("key", length_of(attention.key))
+        values = substitute(attention.value, {attention.key: key})
+        every = self._stage("values", (*self._batch, attention.column), values, "add", [key], self._is_in_use)
+        is_blind = make("eq", total, const(0, total.dtype))
+        return select(is_blind, every, mixed), select(is_blind, cast(length_of(key), total.dtype), total)
 
     def _weights(self, scores: Load) -> tuple[Load, Load | None]:
         """With the block's largest scores, by which they are shifted."""
@@ -120,10 +154,10 @@ class _Blocks:
         )
         at = _at(attention.query) if attention.query else ZERO
         place = {self._query_block: floordiv(at, self._queries), self._query: mod(at, self._queries)}
-        columns = {attention.mixed: attention.column, attention.total: const(column.extent - 1)}
-        return replaced(
-            attention.result, {its: substitute(sums, place | {column: each}) for its, each in columns.items()}
-        )
+        mixed, total = (substitute(sums, place | {column: each}) for each in (attention.column, const(column.extent - 1)))
+        if self._may_average:
+            mixed, total = self._averaged(mixed, total)
+        return replaced(attention.result, {attention.mixed: mixed, attention.total: total})
 
 
 def online_softmax(
