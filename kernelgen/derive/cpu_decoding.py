@@ -18,7 +18,7 @@ def schedule_decoding(do: Recorder, knobs: Knobs, cpu: Cpu, head: str, anchor: s
     formula = do.state[tile].formula
     tiling, axes = tiling_of(formula), moving(formula.axes)
     places, height = [[axes.index(axis) for axis in its] for its in tiling], volume(tiling.rows)
-    rows = knobs.choose("ROWS", min(height, 4), up_to(height, (1, 2, 3, 4, 6, 8)))
+    rows = knobs.choose("ROWS", min(height, 8), up_to(height, (1, 2, 3, 4, 6, 8)))
     do(split, tile, fused_loops(do, tile, places).columns, lanes)
     do(layout, tile)
     *spatial, lane = names(do.state[tile].formula.axes)

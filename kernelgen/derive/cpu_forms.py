@@ -11,6 +11,7 @@ from kernelgen.derive.structure import (
     is_dense_along,
     is_in_panels,
     moving,
+    panel_of,
     stride_along,
     tiling_of,
     volume,
@@ -71,6 +72,8 @@ def forms_of(formula: Formula, lanes: int) -> Mapping[str, Form]:
     """Lanes along the last axes fused (`columns`) or the last alone (`line`), along the `rows`, or the `depth`."""
     rows, columns = tiling = tiling_of(formula)
     depth, parts, points = moving(formula.reduce_axes), operands(formula), volume(formula.axes)
+    if any(panel_of(part, columns[-1]) == lanes for part in parts):  # no other way would decode it in vectors
+        return {"columns": Form(tiling, 0)}
     tilings = {"columns": tiling}
     if columns[1:] and not all(is_dense_along(part, columns) for part in parts):
         tilings["line"] = Tiling(rows, columns[-1:])

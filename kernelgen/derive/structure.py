@@ -28,6 +28,7 @@ from kernelgen.schedule.storage import operands
 
 _COSTS = {"exp": 12, "log": 16, "tanh": 18, "erf": 20, "sqrt": 8, "div": 6, "floordiv": 10, "mod": 10}
 _COSTS |= {"sin": 30, "cos": 30, "pow": 80}
+_WIDEST_PANEL = 16
 
 
 def moving(axes: Iterable[Var]) -> list[Var]:
@@ -205,16 +206,22 @@ def products_in(body: Expr) -> int:
     return {"mul": 1, "dot2": 2, "dot4": 4, "sum_halves": 4}.get(body.name, 0) if isinstance(body, Op) else 0
 
 
+def panel_of(part: Expr, column: Var) -> int | None:
+    """If it reads several tensors along this axis, such as levels and scales, in like panels: the width of those."""
+    reads = [each for each in loads_in(part) if column in each.variables]
+    widths = {each.buffer.shape[-1] * (each.indices[-1] is mod(column, each.buffer.shape[-1])) for each in reads}
+    is_fit = len({each.buffer for each in reads}) > 1 and len(widths) == 1 and 0 < max(widths) <= _WIDEST_PANEL
+    return widths.pop() if is_fit else None
+
+
 def decoded_panel(formula: Formula) -> int | None:
-    """If a sum's weights come from several tensors, such as levels and scales, in like panels: the width of those."""
-    if formula.reducer != "add" or not (axes := moving(formula.axes)):
+    """The same, of a sum that decodes several weights in each of its terms."""
+    if formula.reducer != "add" or not (axes := moving(formula.axes)) or len(operands(formula)) <= 2:
         return None
-    reads = [each for each in loads_in(formula.body) if axes[-1] in each.variables]
-    widths = {
-        each.buffer.shape[-1] if each.indices[-1] is mod(axes[-1], each.buffer.shape[-1]) else 0 for each in reads
-    }
-    is_apart = all(each.variables.isdisjoint(axes[:-1]) for each in reads) and len({each.buffer for each in reads}) > 1
-    return widths.pop() if is_apart and len(widths) == 1 and 0 < max(widths) <= 16 else None
+    is_apart = all(
+        each.variables.isdisjoint(axes[:-1]) for each in loads_in(formula.body) if axes[-1] in each.variables
+    )
+    return panel_of(formula.body, axes[-1]) if is_apart else None
 
 
 def runs_along_depth(formula: Formula) -> bool:

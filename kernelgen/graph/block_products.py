@@ -11,7 +11,8 @@ import numpy as np
 
 from kernelgen.compute.evaluator import Array
 from kernelgen.compute.operator import Formula
-from kernelgen.derive.structure import moving
+from kernelgen.derive.structure import moving, volume
+from kernelgen.expr.division import floordiv, mod
 from kernelgen.expr.nodes import ZERO, Const, Expr, Load, Var, const, load
 from kernelgen.expr.simplify import cast, make, substitute
 from kernelgen.graph.byte_products import ANY_WORD, words_of
@@ -20,7 +21,7 @@ from kernelgen.graph.layouts import in_panels
 from kernelgen.graph.quantized_products import Blocks, Factor, blocks_of, factor_of, tabulated
 from kernelgen.machine import Cpu
 
-_FLOAT_RUN = 8  # decoded weights that the registers can hold
+_FEW_ROWS = 4
 _INTEGER_RUN = 32  # products of a nibble and a byte that two sums of 16 bits can always hold
 _LOW_NIBBLES = const(0x0F0F0F0F, "int32")
 
@@ -33,8 +34,8 @@ def _total(name: str, terms: Iterable[Expr]) -> Expr:
     return functools.reduce(functools.partial(make, name), terms)
 
 
-def _shifted(name: str, word: Expr, count: int) -> Expr:
-    return make(name, word, const(count, "int32")) if count else word
+def _shifted(name: str, word: Expr, count: Expr) -> Expr:
+    return word if count is ZERO else make(name, word, cast(count, "int32"))
 
 
 class _Lowering:
@@ -63,45 +64,57 @@ class _Lowering:
         read = self._read(zeros.astype(np.uint8) if is_byte else zeros, (0, 15))
         return cast(cast(read, "int32") if is_byte else read, "float32")
 
-    def _words(self, levels: Array, gap: int, run: Var) -> list[Expr]:
-        """Those of one run. A byte's high nibble is the level `gap` places after its low one."""
+    def _words(self, levels: Array, gap: int, place: Expr, count: int = 1) -> list[Expr]:
+        """So many from a place in a block on. A byte's high nibble is the level `gap` places after its low one."""
         if self._bits == 4:
             halves = levels.reshape(*levels.shape[:-1], -1, 2, gap)
             levels = (halves[..., 0, :] | halves[..., 1, :] << 4).reshape(*levels.shape[:-1], -1)
-        words = np.ascontiguousarray(levels).view(np.int32)
-        count = words.shape[-1] // run.extent
-        first = self._read(words, ANY_WORD, _position(run) * count)
-        *outer, place, lane = first.indices
-        return [load(first.buffer, (*outer, place + at, lane)) for at in range(count)]
+        first = self._read(np.ascontiguousarray(levels).view(np.int32), ANY_WORD, place)
+        return [load(first.buffer, (*first.indices[:-2], place + at, first.indices[-1])) for at in range(count)]
 
-    def _sum(self, body: Expr, run: Var) -> Formula:
-        return Formula(self._formula.buffer, self._formula.axes, body, "add", (*self._blocks.block, run))
+    def _sum(self, body: Expr, within: Var) -> Formula:
+        return Formula(self._formula.buffer, self._formula.axes, body, "add", (*self._blocks.block, within))
 
     def in_floats(self) -> list[Formula]:
-        within, bits, zero = self._blocks.within, self._bits, self._zero()
-        run, middle = Var(within.name, within.extent // _FLOAT_RUN), 2 ** (bits - 1)
+        """Few rows meet a word's weights in registers. For more it is a plain product, whose rule packs them."""
+        within, bits, zero, each = self._blocks.within, self._bits, self._zero(), 32 // self._bits
+        word, middle = Var(within.name, within.extent // each), 2 ** (bits - 1)
         is_signed = zero is const(middle, "float32")  # the sign bit then does the subtraction
+        (fields,) = self._words(self._levels ^ np.uint8(middle * is_signed), 1, _position(word))
+        scale = self._read(self._scales, (0.001, 0.01))
 
-        def weight(word: Expr, start: int) -> Expr:
+        def data(field: Expr) -> Expr:
+            return substitute(self._blocks.data, {within: _position(word) * each + field})
+
+        def weight(field: Expr) -> Expr:
             if is_signed:
-                return cast(_shifted("shr", _shifted("shl", word, 32 - bits - start), 32 - bits), "float32")
-            level = make("bitand", _shifted("shr", word, start), const(2**bits - 1, "int32"))
+                top = _shifted("shl", fields, -field * bits + (32 - bits))
+                return cast(_shifted("shr", top, const(32 - bits)), "float32")
+            level = make("bitand", _shifted("shr", fields, field * bits), const(2**bits - 1, "int32"))
             return make("sub", cast(level, "float32"), zero)
 
-        words = self._words(self._levels ^ np.uint8(middle * is_signed), 1, run)
-        weights = (weight(word, start) for word in words for start in range(0, 32, bits))
-        terms = [
-            make("mul", substitute(self._blocks.data, {within: _position(run) * _FLOAT_RUN + at}), its)
-            for at, its in enumerate(weights)
-        ]
+        if volume(self._formula.axes) > _FEW_ROWS * self._column.extent:
+            field, block = Var("field:", each), self._blocks.block
+            k = Var(within.name, volume((*block, within)))
+            places = {field: mod(k, each), word: floordiv(mod(k, within.extent), each)}
+            places |= dict.fromkeys(block, floordiv(k, within.extent))
+            body = substitute(make("mul", data(field), make("mul", weight(field), scale)), places)
+            return [Formula(self._formula.buffer, self._formula.axes, body, "add", (k,))]
+        terms = [make("mul", data(const(at)), weight(const(at))) for at in range(each)]
         total = make("add", _total("add", terms[::2]), _total("add", terms[1::2]))  # two chains hide more latency
-        return [self._sum(make("mul", total, self._read(self._scales, (0.001, 0.01))), run)]
+        return [self._sum(make("mul", total, scale), word)]
 
     def _products(self, levels: Load, run: Var) -> Expr:
         """The sum over one run. A word's low nibbles meet one word of the data, and its high ones the next."""
-        unsigned, view = self._words(self._levels, 4, run), words_of(self._flow, levels.buffer)
+        count = self._blocks.within.extent // run.extent * self._bits // 32
+        unsigned, view = (
+            self._words(self._levels, 4, _position(run) * count, count),
+            words_of(self._flow, levels.buffer),
+        )
         if self._bits == 4:
-            unsigned = [make("bitand", _shifted("shr", word, by), _LOW_NIBBLES) for word in unsigned for by in (0, 4)]
+            unsigned = [
+                make("bitand", _shifted("shr", word, const(by)), _LOW_NIBBLES) for word in unsigned for by in (0, 4)
+            ]
         first = _position(run) * len(unsigned)
         pairs = [(word, load(view, (*levels.indices[:-1], first + at))) for at, word in enumerate(unsigned)]
         if self._cpu.has_dot4 or self._bits == 8:
