@@ -24,6 +24,8 @@ _ROUND_PRECISION = 0.004
 _FINAL_PRECISION = 0.0025
 _FINAL_SHARE = 0.35
 _STANDARD_ERRORS = 3
+# The default wins a tie: a lead within so many standard errors, up to this share of its time, may well be a loss.
+_DEFAULT_ERRORS, _MOST_DOUBT = 2, 0.05
 # A round this much slower than the same candidates' earlier trials fell into a slow spell of the machine.
 _SLOW_SPELL = 1.2
 _SLOW_SPELL_PAUSE_S = 0.3
@@ -124,4 +126,6 @@ async def race(
         return None
     if default is None or final[-1].measurement.cost is None:
         return final[0], None
-    return final[0] if final[0].measurement.cost < final[-1].measurement.cost else final[-1], final[-1]
+    doubt = _DEFAULT_ERRORS * math.hypot(*(timing.standard_error(trial.measurement.costs) for trial in final))
+    to_beat = final[-1].measurement.cost - min(doubt, _MOST_DOUBT * final[-1].measurement.cost)
+    return final[0] if final[0].measurement.cost < to_beat else final[-1], final[-1]

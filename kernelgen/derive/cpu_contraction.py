@@ -196,10 +196,10 @@ class _Rule:
         )
         self._registers(tile)
         if step := _innermost_step(do.state[tile]):
-            self._prefetch(tile, step, height, width if tiles[-1] == left else self._panel)
+            self._prefetch(tile, step, width if tiles[-1] == left else self._panel)
 
-    def _prefetch(self, tile: str, loop: str, height: int, width: int) -> None:
-        """The large inputs that the lanes run along. `height` and `width` are those of a block.
+    def _prefetch(self, tile: str, loop: str, width: int) -> None:
+        """The large inputs that the lanes run along. `width` is that of a block.
 
         For weights in panels it is no choice for the search, which would time it with the weights in the cache.
         """
@@ -211,8 +211,9 @@ class _Rule:
             if buffer not in self._panels:  # the tile goes down its columns, where the hardware cannot follow
                 if self._knobs.flag("PREFETCH", self._height > self._rows):
                     do(prefetch, tile, loop, buffer.name, 2 * self._panel, True)
-            elif self._rows < self._height <= min(height, _MOST_STREAMED_ROWS):  # the next block, during this one
-                do(prefetch, tile, loop, buffer.name, width * self._depth)
+            elif self._rows < self._height:
+                if self._least[1] <= _MOST_STREAMED_ROWS:  # the next block arrives while this one is used
+                    do(prefetch, tile, loop, buffer.name, width * self._depth)
             elif self._panel <= buffer.shape[-1]:  # the hardware keeps up with several panels at once, but not with one
                 do(prefetch, tile, loop, buffer.name, _AHEAD_BYTES // self._size, True)
 

@@ -98,7 +98,7 @@ class _Writer:
         if level.loop.slots:
             statements = _annotated(level, statements, nest.own[at + 1] if at + 1 < len(nest.own) else None)
         buffers = [*(each.buffer for each in within if each.stored_at == len(each.outer) == depth), *fragments]
-        body = allocating(buffers, seq([*prefetches(nest, depth), *statements]))
+        body = allocating(buffers, seq([*prefetches(nest, depth, self._nests), *statements]))
         if level.loop.ring or level.loop.alternates:
             body = Attr("ring", level.loop.ring, body) if level.loop.ring else Attr("alternates", 2, body)
         made = self._loop(level, when(all_of(nest.guards.get(at, [])), body), bool(level.loop.slots))

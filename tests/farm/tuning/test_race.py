@@ -1,6 +1,7 @@
 """Choosing the winner under noise, with the real tuner and a simulated clock."""
 
 import dataclasses
+import itertools
 import random
 import uuid
 
@@ -51,6 +52,12 @@ def test_a_first_trial_that_shared_its_core_still_reaches_the_race(tmp_path):
 def test_the_speed_up_is_never_below_one(tmp_path):
     generator = random.Random(1)
     assert tune(tmp_path, 20, lambda _: generator.gauss(1, 0.05)).speedup >= 1
+
+
+def test_a_lead_within_the_noise_leaves_the_default_the_winner(tmp_path):
+    noises = [itertools.cycle([0.9, 1.0, 1.1]) for _ in range(2)]
+    result = tune(tmp_path, 2, lambda config: next(noises[config["X"]]) * [1.0, 0.995][config["X"]])
+    assert result.config == {"X": 0}
 
 
 def test_a_round_in_a_slow_spell_is_repeated(tmp_path):

@@ -1,0 +1,61 @@
+"""What the speed of a CPU's default schedules rests on, where it shows without a clock."""
+
+import dataclasses
+import platform
+import re
+import subprocess
+
+import pytest
+
+import kernelgen as kg
+from kernelgen import library
+from kernelgen.compiler import source_of
+from kernelgen.compute.tensor import size
+from kernelgen.compute.tracing import trace
+from kernelgen.generator import scheduled
+from kernelgen.machine import Cpu
+from tests.fuzz import running, sizes
+from tests.support import tools
+
+AVX2 = Cpu(32, 16)
+
+
+def default_source(operator):
+    return source_of(scheduled(operator, AVX2, {}, None)[1], "kernel")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 assembly")
+@pytest.mark.parametrize(
+    "tensors", [library.matmul(96, 48, 600), library.conv2d(1, 20, 12, 12, 96, 3, 3, 1, 1)], ids=["matmul", "conv2d"]
+)
+def test_gcc_keeps_a_tile_in_avx2s_registers(tensors):
+    tools.require("gcc")
+    source = default_source(trace(tensors))
+    command = ["gcc", *source.flags, "-march=haswell", "-S", "-xc", "-", "-o-"]
+    assembly = subprocess.run(command, input=source.text, capture_output=True, text=True, check=True).stdout
+    loop = max(re.split(r"\n\.L\w+:|\n\tj\w+\t.*", assembly), key=lambda block: block.count("vfmadd"))
+    assert loop.count("vfmadd") >= 12
+    assert not re.search(r"%ymm\d+, [-\d]*\(", loop), "it stores a vector"
+
+
+@pytest.mark.parametrize("rows", [1, 8, 40])
+def test_weights_are_prefetched_a_block_ahead_at_any_number_of_rows(rows):
+    depth, panels = 1024, 6
+    x, w = kg.placeholder((m := size("M", 1, 2048), depth), name="x"), kg.placeholder((panels, depth, 16), name="w")
+    k = kg.reduce_axis(depth)
+    y = kg.compute((m, 16 * panels), lambda i, n: kg.sum(x[i, k] * w[n // 16, k, n % 16], k), name="y")
+    source = default_source(operator := trace([x, w, y], [m]))
+    counting = (
+        "static int kg_fetched[1 << 14];\n#define __builtin_prefetch(at, ...) kg_fetched[((float *)(at) - w) / 16]++\n"
+    )
+    # The first block is needed at once. Every line of the other two is fetched, and little beyond a fourth.
+    judging = f"""
+        void judged(float *x, float *w, float *y, int rows) {{
+            kernel(x, w, y, rows);
+            for (int line = 0; line < 1 << 14; line++)
+                if (line < {2 * depth} || line >= {9 * depth} ? kg_fetched[line] : line < {6 * depth} && !kg_fetched[line])
+                    __builtin_abort();
+        }}"""
+    source = dataclasses.replace(source, text=counting + source.text + judging, entry="judged", flags=("-O0", "-w"))
+    inputs = running.random_inputs(fixed := sizes.operator_at(operator, {"M": rows}))
+    running.require_agreement(fixed, inputs, running.run_c(source, fixed, inputs, sizes={"M": rows}))
