@@ -36,7 +36,8 @@ from kernelgen.schedule.storage import cache_write, compute_at, layout, operands
 
 _UNROLLED_PRODUCTS, _LONG_LOOP = 100, 12
 _LEAST_STREAMED_BYTES, _MOST_STREAMED_ROWS = 128 << 10, 1024
-_AHEAD_BYTES = 2048
+_AHEAD_BYTES, _SHARED_TILES = 2048, 16
+_CROSSING_COST = 4  # of reading what another core has written, over reading a constant
 
 
 def _innermost_step(tile: Stage) -> str | None:
@@ -60,10 +61,16 @@ class _Rule:
         panels = (its for its in operands(formula) if is_in_panels(its, formula, self._tiling.columns, self._lanes))
         self._panels = [each.buffer for each in loads_in(*panels)]
         self._least = least_volume(self._tiling.others(formula)), least_volume(self._tiling.rows)
+        # In a model, a thread that keeps to its rows finds them in its own cache, but has to read all the weights.
+        crossing = _CROSSING_COST * self._least[1] * (self._depth + self._width)
+        self._keeps_rows = bool(self._panels) and cpu.threads > 1 and crossing >= self._depth * self._width
+        self._keeps_rows &= self._least[1] >= 4 * cpu.threads and self._least[1] == self._height
         unit = 1 if self.form == "depth" else self._lanes
         across, panel = -(-self._width // unit), max([1, *(each.shape[-1] // self._lanes for each in self._panels)])
         spare = 2 * (unit == 1 or products_in(formula.body) > 1)
-        usual = usual_tile(self._height, across, cpu.vector_registers - spare, panel)
+        is_shared = self._height <= 2 and across >= 8 * cpu.threads  # then a tile is wide, and threads get few of them
+        own_rows = -(-self._height // cpu.threads) if self._keeps_rows else self._height
+        usual = usual_tile(own_rows, -(-across // cpu.threads) if is_shared else across, cpu.vector_registers - spare, panel)
         self._rows = min(self._height, knobs.choose("ROWS", usual[0], up_to(self._height, ROWS)))
         self._vectors = min(across, knobs.choose("VECTORS", usual[1], up_to(across, VECTORS)))
         knobs.require(f"$ROWS * $VECTORS + min($VECTORS, 8 * $ROWS - 7) + 1 <= {cpu.vector_registers}")
@@ -87,23 +94,32 @@ class _Rule:
         self._is_parallel = cpu.threads > 1 and knobs.flag(
             "PARALLEL", self._batches * self._height * self._width * self._depth >= 8 * WORTH_THREADS
         )
-        batches, tall, wide = self._least[0], -(-self._least[1] // height), -(-self._width // width)
-        if self._is_parallel and batches * tall * wide % cpu.threads:
-            # Threads that share out rows each pack the same columns.
-            if self._width >= 2 * cpu.threads * self._panel or self._width >= self._height:
-                width = evened(
-                    self._width, -(-self._width // (wide + -wide % cpu.threads)) + self._panel - 1, self._panel
-                )
-            else:
-                height = evened(self._height, -(-self._height // (tall + -tall % cpu.threads)) + unit - 1, unit)
-        return height, width
+        return self._shared_out(height, width, unit) if self._is_parallel else (height, width)
+
+    def _shared_out(self, height: int, width: int, unit: int) -> tuple[int, int]:
+        """The blocks, made smaller so that each thread gets as many. `unit` is the least step of their height."""
+        threads, (batches, least) = self._cpu.threads, self._least
+        tall, wide = -(-least // height), -(-self._width // width)
+        even = evened(self._height, -(-self._height // (tall + -tall % threads)) + unit - 1, unit)
+        if self._keeps_rows:
+            return even if tall % threads else height, width
+        if batches * tall * wide % threads == 0:
+            return height, width
+        # Threads that share out rows each pack the same columns.
+        if self._width >= 2 * threads * self._panel or self._width >= self._height:
+            most = -(-self._width // (wide + -wide % threads))
+            return height, evened(self._width, most + self._panel - 1, self._panel)
+        if least < self._height:  # at any run-time size, small blocks come out nearly even
+            return min(height, _SHARED_TILES * unit), width
+        return even, width
 
     def _block_loops(self, loops: Loops, height: int, width: int) -> tuple[str, Loops]:
         """The innermost loop over blocks, and the loops within a block."""
         do, head = self._do, self._head
         rows = [do(split, head, loop, height) for loop in loops.rows]
         left, columns = do(split, head, loops.columns, width)
-        outer = [*loops.others, *(its[0] for its in rows), left]
+        tops = [its[0] for its in rows]
+        outer = [*tops, *loops.others, left] if self._keeps_rows else [*loops.others, *tops, left]
         reducing = [loop.name for loop in do.state[head].loops if loop.reduces]
         do(reorder, head, *outer, *reducing, *(its[1] for its in rows), columns)
         if self._is_parallel:

@@ -2,8 +2,8 @@
 
 from kernelgen.expr.dtypes import INTEGERS
 from kernelgen.expr.nodes import Load, Op, walk
-from kernelgen.ir.statements import Allocate, Attr, Call, For, Program
-from kernelgen.ir.walk import expressions, statements, writes_of
+from kernelgen.ir.statements import Allocate, Attr, Block, Call, For, Program, Seq, Stmt
+from kernelgen.ir.walk import children, expressions, statements, writes_of
 from kernelgen.printers.c_vectors import VectorWriter
 from kernelgen.printers.names import Names, entry_name
 from kernelgen.printers.prelude import Prelude, scalar_type
@@ -19,6 +19,14 @@ _NO_EARLY_LOADS = """\
 """
 
 
+def _last_loop(body: Stmt) -> For | None:
+    """The loop that it ends in, unless that very one runs earlier too."""
+    last = body
+    while isinstance(last, Seq | Block | Allocate) and (parts := children(last)):
+        last = parts[-1]
+    return last if isinstance(last, For) and sum(each is last for each in statements(body)) == 1 else None
+
+
 class _CWriter(VectorWriter):
     index_type, infinity = "long", "__builtin_inff()"
 
@@ -29,13 +37,14 @@ class _CWriter(VectorWriter):
         )
         self._stack_bytes = self._heap_bytes = self.most_heap_bytes = 0
         self._team = 1
+        self._last_loop: For | None = None  # of the team, whose end is a barrier anyway
 
     def library(self, function: str) -> str:
         return f"__builtin_{function}"
 
     def pragma(self, loop: For) -> str | None:
         if loop.kind == "parallel":
-            return "omp for schedule(static)"
+            return "omp for schedule(static)" + " nowait" * (loop is self._last_loop)
         times = loop.var.extent if loop.kind == "unrolled" else loop.unroll
         return f"GCC unroll {times}" if times > 1 else None
 
@@ -45,7 +54,7 @@ class _CWriter(VectorWriter):
             return
         self.line(f"#pragma omp parallel num_threads({attribute.value})")
         with self.braces(""):
-            self._team = attribute.value
+            self._team, self._last_loop = attribute.value, _last_loop(attribute.body)
             self.statement(attribute.body)
             self._team = 1
 

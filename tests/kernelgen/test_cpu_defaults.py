@@ -51,9 +51,10 @@ def test_weights_are_prefetched_a_block_ahead_at_any_number_of_rows(rows):
     # The first block is needed at once. Every line of the other two is fetched, and little beyond a fourth.
     judging = f"""
         void judged(float *x, float *w, float *y, int rows) {{
+            enum {{ D = {depth} }};
             kernel(x, w, y, rows);
             for (int line = 0; line < 1 << 14; line++)
-                if (line < {2 * depth} || line >= {9 * depth} ? kg_fetched[line] : line < {6 * depth} && !kg_fetched[line])
+                if (kg_fetched[line] ? line < 2 * D || line >= 9 * D : line >= 2 * D && line < 6 * D)
                     __builtin_abort();
         }}"""
     source = dataclasses.replace(source, text=counting + source.text + judging, entry="judged", flags=("-O0", "-w"))
