@@ -122,7 +122,7 @@ class _Rewriter:
         )
 
     def product(self, data: Buffer) -> Buffer:
-        """`[a, b, others, tile row, tile column, f]`."""
+        """`[others, tile row, tile column, a, b, f]`, so that a tile lies in one piece."""
         conv, span = self._conv, self._span
         powers = _powers(span, len(conv.weights))
         weights = np.tensordot(np.kron(powers, powers), conv.weights.reshape(-1, *conv.weights.shape[2:]), 1)
@@ -131,14 +131,13 @@ class _Rewriter:
         h, w = map(axis_for, "hw", self._counts)
         row, column = element(data, (h, w)).indices
         body = make("mul", self._read(data, row * span + a, column * span + b, c), element(table, (a, b, c, conv.f)))
-        return self._add("product", (a, b, *conv.others, h, w, conv.f), body, c)
+        return self._add("product", (*conv.others, h, w, a, b, conv.f), body, c)
 
     def outward(self, product: Buffer) -> None:
         conv, tile, span = self._conv, self._tile, self._span
         table, k = self._flow.constant(_powers(span, tile).T.astype(np.float32)), Var("k", span)
         h, w, f, b = conv.h, conv.w, conv.f, axis_for("b", self._counts[1] * span)
-        others = element(product, conv.others).indices
-        read = load(product, (k, mod(b, span), *others, floordiv(h, tile), floordiv(b, span), f))
+        read = self._read(product, floordiv(h, tile), floordiv(b, span), k, mod(b, span), f)
         down = self._add("down", (*conv.others, h, b, f), make("mul", load(table, (mod(h, tile), k)), read), k)
         body = make("mul", load(table, (mod(w, tile), k)), self._read(down, h, floordiv(w, tile) * span + k, f))
         self.formulas.append(Formula(self._formula.buffer, self._formula.axes, body, "add", (k,)))
