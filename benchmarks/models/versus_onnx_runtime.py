@@ -132,6 +132,8 @@ def _compare(name: str, options: CompileOptions) -> None:
             networks.require_agreement(options.model, inputs, model(**inputs))
             calls[label] = functools.partial(model, **inputs)
         ratios = race(calls)
+        if threads == 2 and name == "residual":
+            targets.at_least("residual over ONNX Runtime, untuned on two threads", ratios[label], 1.1)
         if threads == 1:
             targets.at_least(f"{name} over ONNX Runtime, after {options.time_s:g} s", ratios[label], CASES[name].target)
             program = manifest["targets"]["c"]["programs"][0]

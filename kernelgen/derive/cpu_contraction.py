@@ -7,9 +7,18 @@ the head applies the epilogue, or transposes, a block at a time. The collector i
 import math
 
 from kernelgen.derive.cpu_decoding import schedule_decoding
-from kernelgen.derive.cpu_forms import ROWS, VECTORS, forms_of, reads_in_place, takes_far_elements, usual_tile
+from kernelgen.derive.cpu_forms import (
+    ROWS,
+    VECTORS,
+    forms_of,
+    most_rows,
+    reads_in_place,
+    takes_far_elements,
+    usual_tile,
+)
 from kernelgen.derive.cpu_packing import pack_along_depth, pack_columns
 from kernelgen.derive.cpu_reduction import along_depth
+from kernelgen.derive.cpu_registers import keep_in_registers
 from kernelgen.derive.cpu_rows import WORTH_THREADS
 from kernelgen.derive.knobs import Knobs, evened, up_to
 from kernelgen.derive.placement import Loops, fused_loops, inline_operands, with_cheap_producers
@@ -17,7 +26,6 @@ from kernelgen.derive.structure import (
     Tiling,
     cost,
     decoded_panel,
-    dense_tail,
     is_dense_along,
     is_in_panels,
     least_volume,
@@ -27,23 +35,15 @@ from kernelgen.derive.structure import (
     volume,
     widest,
 )
-from kernelgen.expr.nodes import Load, Var, length_of, loads_in
+from kernelgen.expr.nodes import Load, loads_in
 from kernelgen.machine import Cpu
 from kernelgen.schedule.loops import fuse, parallel, partition, prefetch, reorder, split, unroll, vectorize
-from kernelgen.schedule.stage import Stage
 from kernelgen.schedule.steps import Recorder
 from kernelgen.schedule.storage import cache_write, compute_at, layout, operands, pack, rfactor
 
-_UNROLLED_PRODUCTS, _LONG_LOOP = 100, 12
 _LEAST_STREAMED_BYTES, _MOST_STREAMED_ROWS = 128 << 10, 1024
-_AHEAD_BYTES, _SHARED_TILES = 2048, 16
+_AHEAD_BYTES, _SHARED_TILES = 2048, 8
 _CROSSING_COST = 4  # of reading what another core has written, over reading a constant
-
-
-def _innermost_step(tile: Stage) -> str | None:
-    """Of its loops over the depth that are not unrolled."""
-    loops = [its.name for its in tile.loops if its.reduces and its.kind == "serial" and tile.extents()[its.name] > 1]
-    return loops[-1] if loops else None
 
 
 class _Rule:
@@ -61,16 +61,14 @@ class _Rule:
         panels = (its for its in operands(formula) if is_in_panels(its, formula, self._tiling.columns, self._lanes))
         self._panels = [each.buffer for each in loads_in(*panels)]
         self._least = least_volume(self._tiling.others(formula)), least_volume(self._tiling.rows)
-        # In a model, a thread that keeps to its rows finds them in its own cache, but has to read all the weights.
-        crossing = _CROSSING_COST * self._least[1] * (self._depth + self._width)
-        self._keeps_rows = bool(self._panels) and cpu.threads > 1 and crossing >= self._depth * self._width
-        self._keeps_rows &= self._least[1] >= 4 * cpu.threads and self._least[1] == self._height
+        self._keeps_rows = cpu.threads > 1 and self._are_rows_worth_keeping()
         unit = 1 if self.form == "depth" else self._lanes
         across, panel = -(-self._width // unit), max([1, *(each.shape[-1] // self._lanes for each in self._panels)])
         spare = 2 * (unit == 1 or products_in(formula.body) > 1)
-        is_shared = self._height <= 2 and across >= 8 * cpu.threads  # then a tile is wide, and threads get few of them
+        # One thread's part. With very few rows a tile is wide, and a thread gets few of them.
         own_rows = -(-self._height // cpu.threads) if self._keeps_rows else self._height
-        usual = usual_tile(own_rows, -(-across // cpu.threads) if is_shared else across, cpu.vector_registers - spare, panel)
+        own_vectors = -(-across // cpu.threads) if self._height <= 2 and across >= 8 * cpu.threads else across
+        usual = usual_tile(own_rows, own_vectors, cpu.vector_registers - spare, panel, most_rows(formula, self._tiling))
         self._rows = min(self._height, knobs.choose("ROWS", usual[0], up_to(self._height, ROWS)))
         self._vectors = min(across, knobs.choose("VECTORS", usual[1], up_to(across, VECTORS)))
         knobs.require(f"$ROWS * $VECTORS + min($VECTORS, 8 * $ROWS - 7) + 1 <= {cpu.vector_registers}")
@@ -78,6 +76,16 @@ class _Rule:
         self._panel = self._vectors * unit
         self._is_in_place = self.form == "columns" and reads_in_place(formula, self._tiling) and not self._panels
         self._is_far = self.form == "rows" and takes_far_elements(formula, self._tiling)
+
+    def _are_rows_worth_keeping(self) -> bool:
+        """A thread that keeps to its rows in each step of a model has them in its cache, but reads all the weights.
+
+        A run-time number of rows is taken to lie in the middle of its range, on a logarithmic scale.
+        """
+        least = self._least[1]
+        rows = _CROSSING_COST * least if least == self._height else math.sqrt(least * self._height)
+        is_cheaper = rows * (self._depth + self._width) >= self._depth * self._width
+        return bool(self._panels) and self._height >= 4 * self._cpu.threads and is_cheaper
 
     def _blocks(self, depth: int) -> tuple[int, int]:
         """In rows and columns."""
@@ -101,17 +109,15 @@ class _Rule:
         threads, (batches, least) = self._cpu.threads, self._least
         tall, wide = -(-least // height), -(-self._width // width)
         even = evened(self._height, -(-self._height // (tall + -tall % threads)) + unit - 1, unit)
-        if self._keeps_rows:
-            return even if tall % threads else height, width
-        if batches * tall * wide % threads == 0:
+        by_columns = self._width >= 2 * threads * self._panel or self._width >= self._height
+        if not self._keeps_rows and batches * tall * wide % threads == 0:
             return height, width
-        # Threads that share out rows each pack the same columns.
-        if self._width >= 2 * threads * self._panel or self._width >= self._height:
+        if not self._keeps_rows and by_columns:  # threads that share out rows each pack the same columns
             most = -(-self._width // (wide + -wide % threads))
             return height, evened(self._width, most + self._panel - 1, self._panel)
         if least < self._height:  # at any run-time size, small blocks come out nearly even
             return min(height, _SHARED_TILES * unit), width
-        return even, width
+        return even if tall % threads else height, width
 
     def _block_loops(self, loops: Loops, height: int, width: int) -> tuple[str, Loops]:
         """The innermost loop over blocks, and the loops within a block."""
@@ -123,7 +129,10 @@ class _Rule:
         reducing = [loop.name for loop in do.state[head].loops if loop.reduces]
         do(reorder, head, *outer, *reducing, *(its[1] for its in rows), columns)
         if self._is_parallel:
-            do(parallel, head, left := do(fuse, head, *outer))
+            # At a run-time size the last block of rows may be a sliver, so each block's columns are shared out.
+            is_uneven = self._least[1] < self._height and self._batches == 1 and not self._keeps_rows
+            is_alone = is_uneven and -(-self._width // width) >= self._cpu.threads
+            do(parallel, head, left := do(fuse, head, *outer[-1:] if is_alone else outer))
         return left, Loops([], [its[1] for its in rows], columns)
 
     def along_depth(self) -> None:
@@ -210,8 +219,7 @@ class _Rule:
             around if tiles[-1] == left else (collector, left),
             (collector, tiles[0]) if tiles[-1] == left and rows else around,
         )
-        self._registers(tile)
-        if step := _innermost_step(do.state[tile]):
+        if step := keep_in_registers(do, self._knobs, tile, self._rows * self._vectors):
             self._prefetch(tile, step, width if tiles[-1] == left else self._panel)
 
     def _prefetch(self, tile: str, loop: str, width: int) -> None:
@@ -251,35 +259,6 @@ class _Rule:
                 and knobs.flag("PACK_ROWS", not is_plain and self._width > self._panel)
             ):
                 pack_along_depth(do, do(pack, tile, at), rows_at, self._lanes)
-
-    def _registers(self, tile: str) -> None:
-        do, formula = self._do, self._do.state[tile].formula
-        *spatial, lane = names(formula.axes)
-        do(reorder, tile, *names(formula.reduce_axes), *spatial, lane)
-        for loop in spatial:
-            do(unroll, tile, loop)
-        do(vectorize, tile, lane)
-        if depth := moving(formula.reduce_axes):
-            self._steps(tile, depth)
-
-    def _steps(self, tile: str, depth: list[Var]) -> None:
-        """The tile's loops over the depth. A long one goes innermost, since gcc spills in an unrolled window."""
-        do, formula = self._do, self._do.state[tile].formula
-        times, work = self._knobs.choose("UNROLL", 2, (1, 2, 4, 8)), self._rows * self._vectors * cost(formula.body)
-        do(reorder, tile, *names(axis for axis in formula.reduce_axes if axis not in depth), *names(depth))
-        run = dense_tail(formula.body, depth) if not any(length_of(its).variables for its in depth) else depth[-1:]
-        loops = {axis.name: axis.extent for axis in depth[: -len(run)]} | {do(fuse, tile, *names(run)): volume(run)}
-        *outer, inner = loops
-        if outer and loops[inner] < _LONG_LOOP:
-            longest = max(reversed(loops), key=loops.__getitem__)
-            if self._knobs.flag("UNROLL_WINDOW", loops[longest] < _LONG_LOOP):
-                for name in reversed([*outer[1:], inner]):
-                    if (work := work * loops[name]) <= 2 * _UNROLLED_PRODUCTS:
-                        do(unroll, tile, name)
-                return
-            do(reorder, tile, *(name for name in loops if name != longest), inner := longest)
-        if work * times <= 2 * _UNROLLED_PRODUCTS:
-            do(unroll, tile, inner, times)
 
     def _epilogue(self, loops: Loops) -> None:
         do, head, lanes = self._do, self._head, self._lanes

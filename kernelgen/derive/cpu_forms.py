@@ -93,11 +93,18 @@ def forms_of(formula: Formula, lanes: int) -> Mapping[str, Form]:
     return forms
 
 
+def most_rows(formula: Formula, tiling: Tiling) -> int:
+    """Rows that are no fixed distance apart each need a register for their address."""
+    reads = [each for each in loads_in(formula.body) if not each.variables.isdisjoint(tiling.rows)]
+    is_moving = any(size.variables for each in reads for size in each.buffer.lengths[1:])
+    return 8 if is_moving or any(stride_along(each, tiling.rows) is None for each in reads) else max(ROWS)
+
+
 def fits(rows: int, vectors: int, registers: int) -> bool:
     return rows * vectors + (vectors if rows > 1 else 1) + 1 <= registers
 
 
-def usual_tile(rows: int, vectors: int, registers: int, panel: int = 1) -> tuple[int, int]:
+def usual_tile(rows: int, vectors: int, registers: int, panel: int = 1, most: int = max(ROWS)) -> tuple[int, int]:
     """The register tile that covers so many rows and vectors in the fewest cycles, edges included.
 
     It does not straddle the panels, of so many vectors, in which an operand lies.
@@ -113,6 +120,7 @@ def usual_tile(rows: int, vectors: int, registers: int, panel: int = 1) -> tuple
     tiles = [
         (r, v)
         for r in ROWS
+        if r <= most
         for v in VECTORS
         if fits(r, v, registers) and r <= rows and v <= vectors and (v <= 4 or r <= 2) and not min(v % panel, panel % v)
     ]

@@ -28,7 +28,7 @@ def _shares(
     start = next((at + 1 for at, level in enumerate(levels[:depth]) if level.var in read.variables), 0)
     *leading, last = (substitute(at, {level.var: ZERO for level in levels[start:]}) for at in read.indices)
     span = math.prod(level.var.extent for level in levels[start:] if level.var in read.variables)
-    count, most = const(1), span
+    count, most = product(), span
     for level in (level for level in levels[start:depth] if level.var.extent > 1):
         iterations = _iterations(level, nests[level.stage])
         count, most = product(count, iterations), most if iterations.variables else -(-most // level.var.extent)

@@ -15,6 +15,7 @@ from kernelgen.compute.tracing import trace
 from kernelgen.generator import scheduled
 from kernelgen.machine import Cpu
 from tests.fuzz import running, sizes
+from tests.fuzz.cases import Case
 from tests.support import tools
 
 AVX2 = Cpu(32, 16)
@@ -60,3 +61,16 @@ def test_weights_are_prefetched_a_block_ahead_at_any_number_of_rows(rows):
     source = dataclasses.replace(source, text=counting + source.text + judging, entry="judged", flags=("-O0", "-w"))
     inputs = running.random_inputs(fixed := sizes.operator_at(operator, {"M": rows}))
     running.require_agreement(fixed, inputs, running.run_c(source, fixed, inputs, sizes={"M": rows}))
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(50, 24, 32), (3, 64, 320), (None, 16, 32), (None, 256, 320)])
+def test_threads_share_out_a_product_with_weights(rows, depth, columns):
+    """By rows and by columns, with a fixed number of rows and with one that is given at run time."""
+    given, k = [] if rows else [size("M", 1, 2048)], kg.reduce_axis(depth)
+    x, w = kg.placeholder((rows or given[0], depth), name="x"), kg.placeholder((columns // 16, depth, 16), name="w")
+    y = kg.compute((x.shape[0], columns), lambda i, n: kg.sum(x[i, k] * w[n // 16, k, n % 16], k), name="y")
+    operator = trace([x, w, kg.compute(y.shape, lambda i, n: y[i, n] + 1, name="z")], given)
+    machine = dataclasses.replace(AVX2, threads=3)
+    steps, _ = scheduled(operator, machine, {"PARALLEL": True}, None)
+    assert "parallel" in [step.action for step in steps]
+    Case(operator, machine, steps, sizes=({"M": 5}, {"M": 1100}) if given else ({},)).check()
