@@ -7,7 +7,7 @@ from kernelgen.expr.conditions import all_of, any_of, at_most, excess, negation
 from kernelgen.expr.division import floordiv, mod
 from kernelgen.expr.dtypes import INDEX
 from kernelgen.expr.facts import NO_FACTS, Facts
-from kernelgen.expr.nodes import FALSE, Const, Expr, Op, Var, const, from_terms, separate, terms_of
+from kernelgen.expr.nodes import FALSE, Const, Expr, Op, Var, const, from_terms, separate, stride_of, terms_of
 from kernelgen.expr.simplify import maximum, minimum
 
 
@@ -92,3 +92,12 @@ def always(condition: Expr, running: frozenset[Var], facts: Facts = NO_FACTS) ->
 def sometimes(condition: Expr, running: frozenset[Var], facts: Facts = NO_FACTS) -> Expr:
     """A condition without the running variables, without which this one holds for none of their values."""
     return negation(always(negation(condition), running, facts))
+
+
+def limit_on(condition: Expr, var: Var) -> tuple[bool, Expr] | None:
+    """Whether it bounds the variable from above, and the `stop` or the `start` that says the same."""
+    over = excess(condition)
+    if over is None or condition.buffers or not (stride := stride_of(over, var)):
+        return None
+    rest = over - var * stride
+    return (True, floordiv(-rest, stride) + 1) if stride > 0 else (False, floordiv(rest - stride - 1, -stride))

@@ -8,9 +8,9 @@ from kernelgen.expr.dtypes import size_of
 from kernelgen.expr.lengths import product, quotient
 from kernelgen.expr.nodes import ZERO, Expr, Load, Op, const, load, loads_in, sizes_in
 from kernelgen.expr.simplify import maximum, minimum, substitute
+from kernelgen.expr.windows import limit_on
 from kernelgen.ir.statements import Call
 from kernelgen.lower.nest import Level, Nest
-from kernelgen.passes.simplify import limit_on
 
 _LINE_BYTES, _MOST_LINES = 64, 16
 

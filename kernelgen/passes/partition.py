@@ -10,10 +10,10 @@ from kernelgen.expr.facts import Facts
 from kernelgen.expr.intervals import Interval, IntervalSet
 from kernelgen.expr.nodes import TRUE, Const, Expr, Op, Var, const, sizes_in, walk
 from kernelgen.expr.simplify import COMPARISONS, maximum, minimum, simplify, substitute
-from kernelgen.expr.windows import always
+from kernelgen.expr.windows import always, limit_on
 from kernelgen.ir.statements import GPU_AXES, NOTHING, THREAD_AXES, For, If, Program, Stmt, seq
 from kernelgen.ir.walk import expressions, is_cooperative, loop_variables, map_with_facts, statements, within_loop
-from kernelgen.passes.simplify import limit_on, tidied
+from kernelgen.passes.simplify import tidied
 
 MAX_PIECES = 6
 

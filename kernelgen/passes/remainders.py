@@ -9,9 +9,10 @@ from kernelgen.expr.conditions import at_most, below, conjuncts
 from kernelgen.expr.facts import Facts
 from kernelgen.expr.nodes import Expr, Var, sizes_in, walk
 from kernelgen.expr.simplify import replaced
+from kernelgen.expr.windows import limit_on
 from kernelgen.ir.statements import For, If, Program, Stmt, guarded
 from kernelgen.ir.walk import children, expressions, loop_variables, map_expressions, map_with_facts, statements
-from kernelgen.passes.simplify import limit_on, tidied
+from kernelgen.passes.simplify import tidied
 
 _MOST_VERSIONS = 16
 

@@ -2,22 +2,13 @@
 
 import dataclasses
 
-from kernelgen.expr.conditions import all_of, at_most, below, conjuncts, excess, negation
-from kernelgen.expr.division import floordiv
+from kernelgen.expr.conditions import all_of, at_most, below, conjuncts, negation
 from kernelgen.expr.facts import Facts
-from kernelgen.expr.nodes import FALSE, TRUE, ZERO, Const, Expr, Op, Var, operands_of, stride_of
+from kernelgen.expr.nodes import FALSE, TRUE, ZERO, Const, Expr, Op, Var, operands_of
 from kernelgen.expr.simplify import maximum, minimum, select, simplify
+from kernelgen.expr.windows import limit_on
 from kernelgen.ir.statements import GPU_AXES, NOTHING, For, If, Program, Stmt, when
 from kernelgen.ir.walk import map_children, map_own_expressions, with_values, within_loop
-
-
-def limit_on(condition: Expr, var: Var) -> tuple[bool, Expr] | None:
-    """Whether it bounds the variable from above, and the `stop` or the `start` that says the same."""
-    over = excess(condition)
-    if over is None or condition.buffers or not (stride := stride_of(over, var)):
-        return None
-    rest = over - var * stride
-    return (True, floordiv(-rest, stride) + 1) if stride > 0 else (False, floordiv(rest - stride - 1, -stride))
 
 
 def _start_of_new(condition: Expr, var: Var) -> Expr | None:

@@ -6,9 +6,9 @@ from kernelgen.expr.conditions import all_of, conjuncts
 from kernelgen.expr.dtypes import size_of
 from kernelgen.expr.nodes import ZERO, Buffer, Expr, Lane, Load, Op, Var, const, load, loads_in, stride_of
 from kernelgen.expr.simplify import minimum, replace_loads, select
+from kernelgen.expr.windows import limit_on
 from kernelgen.ir.statements import Call, For, Program, Stmt, Store, allocating, guarded, seq, when
 from kernelgen.ir.walk import map_loops
-from kernelgen.passes.simplify import limit_on
 
 _LEAST_COLUMNS = 3
 
