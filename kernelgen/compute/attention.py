@@ -181,18 +181,17 @@ class _Matcher:
         if len(moving) != 1 or not isinstance(moving[0], Op) or moving[0].name != "exp":
             return None
         exponent, others = moving[0].args[0], tuple(each for each in product.factors if each is not moving[0])
+        difference, scale = exponent, 1.0
         match exponent:
-            case Op("mul", (Op("sub") as difference, Const(factor) as scale)) if 0 < factor < math.inf:
-                pass
-            case _:
-                difference, scale = exponent, None
+            case Op("mul", (Op("sub") as scaled, Const(factor))) if 0 < factor < math.inf:
+                difference, scale = scaled, factor
         match difference:
             case Op("sub", (score, top)) if (shift := _shift_of(top)) and (terms := self._over_keys(shift, "max")):
                 conditions, score = peeled(score, -math.inf)
                 if peeled(terms, -math.inf) != (conditions | product.conditions, score):
                     return None
                 self._statistics.add(shift.buffer)
-                score = score if scale is None else make("mul", score, scale)
+                score = score if scale == 1 else make("mul", score, const(scale, score.dtype))
             case _:
                 shift, (conditions, score) = None, peeled(exponent, -math.inf)
         return _Term(frozenset(conditions | product.conditions), score, shift, others)

@@ -11,6 +11,7 @@ from kernelgen.derive.structure import (
     is_dense_along,
     is_in_panels,
     moving,
+    panel_of,
     stride_along,
     tiling_of,
     volume,
@@ -71,6 +72,8 @@ def forms_of(formula: Formula, lanes: int) -> Mapping[str, Form]:
     """Lanes along the last axes fused (`columns`) or the last alone (`line`), along the `rows`, or the `depth`."""
     rows, columns = tiling = tiling_of(formula)
     depth, parts, points = moving(formula.reduce_axes), operands(formula), volume(formula.axes)
+    if any(panel_of(part, columns[-1]) == lanes for part in parts):  # no other way would decode it in vectors
+        return {"columns": Form(tiling, 0)}
     tilings = {"columns": tiling}
     if columns[1:] and not all(is_dense_along(part, columns) for part in parts):
         tilings["line"] = Tiling(rows, columns[-1:])
@@ -93,11 +96,18 @@ def forms_of(formula: Formula, lanes: int) -> Mapping[str, Form]:
     return forms
 
 
+def most_rows(formula: Formula, tiling: Tiling) -> int:
+    """Rows that are no fixed distance apart each need a register for their address."""
+    reads = [each for each in loads_in(formula.body) if not each.variables.isdisjoint(tiling.rows)]
+    is_moving = any(size.variables for each in reads for size in each.buffer.lengths[1:])
+    return 8 if is_moving or any(stride_along(each, tiling.rows) is None for each in reads) else max(ROWS)
+
+
 def fits(rows: int, vectors: int, registers: int) -> bool:
     return rows * vectors + (vectors if rows > 1 else 1) + 1 <= registers
 
 
-def usual_tile(rows: int, vectors: int, registers: int, panel: int = 1) -> tuple[int, int]:
+def usual_tile(rows: int, vectors: int, registers: int, panel: int = 1, most: int = max(ROWS)) -> tuple[int, int]:
     """The register tile that covers so many rows and vectors in the fewest cycles, edges included.
 
     It does not straddle the panels, of so many vectors, in which an operand lies.
@@ -113,6 +123,7 @@ def usual_tile(rows: int, vectors: int, registers: int, panel: int = 1) -> tuple
     tiles = [
         (r, v)
         for r in ROWS
+        if r <= most
         for v in VECTORS
         if fits(r, v, registers) and r <= rows and v <= vectors and (v <= 4 or r <= 2) and not min(v % panel, panel % v)
     ]

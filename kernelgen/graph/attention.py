@@ -7,10 +7,9 @@ from typing import cast
 import numpy as np
 
 from kernelgen.compute.attention import Attention, attentions
-from kernelgen.derive.attention import is_online_by_default
 from kernelgen.compute.operator import Formula
+from kernelgen.derive.attention import is_online_by_default
 from kernelgen.derive.structure import moving, stride_along
-from kernelgen.graph.dims import dim
 from kernelgen.expr.conditions import at_most
 from kernelgen.expr.dtypes import NARROW_FLOATS
 from kernelgen.expr.nodes import Buffer, Const, Expr, Load, Op, Var, const, length_of, load, loads_in
@@ -39,8 +38,8 @@ def _triangle(flow: Flow, buffer: Buffer) -> tuple[int, Expr, Expr] | None:
         return None
     first = values[(0,) * (values.ndim - 2)]
     low, high = first[-1, 0], first[0, -1]
-    diagonal = int(np.count_nonzero(first[0] == low) - max(1, np.count_nonzero(first[:, 0] == high)))
-    if not (values == np.where(np.tri(*first.shape, diagonal, bool), low, high)).all():
+    diagonal = int(np.sum(first[0] == low)) - max(1, int(np.sum(first[:, 0] == high)))
+    if np.any(values != np.where(np.tri(first.shape[0], first.shape[1], diagonal, bool), low, high)):
         return None
     return diagonal, const(low, buffer.dtype), const(high, buffer.dtype)
 
@@ -109,7 +108,7 @@ class _Operands:
         if producer.reducer or read.buffer in self._pinned or not is_private or read.indices[-2:] != (along, row):
             return read
         axes = (*producer.axes[:-2], *producer.axes[:-3:-1])
-        buffer = self._flow.like(read.buffer, [dim(length_of(axis)) for axis in axes])
+        buffer = self._flow.like(read.buffer, map(length_of, axes))
         self.formulas[read.buffer] = dataclasses.replace(producer, buffer=buffer, axes=axes)
         return load(buffer, (*read.indices[:-2], row, along))
 

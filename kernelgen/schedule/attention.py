@@ -95,7 +95,9 @@ class _Blocks:
         domain = all_of([self._is_used, self._is_seen if self._key in own else TRUE])
         return self._stage(role, axes, body, reducer, over, domain)
 
-    def _stage(self, role: str, axes: tuple[Var, ...], body: Expr, reducer: str | None, over: Sequence[Var], domain: Expr) -> Load:
+    def _stage(
+        self, role: str, axes: tuple[Var, ...], body: Expr, reducer: str | None, over: Sequence[Var], domain: Expr
+    ) -> Load:
         buffer = buffer_over(self._state.new_name(f"{self._prefix}.{role}"), body.dtype, axes)
         formula = Formula(buffer, axes, kept_in_bounds(body), reducer, tuple(over))
         stage = Stage(formula, Stage.of(formula).loops, is_whole=True, domain=domain)
@@ -135,8 +137,8 @@ class _Blocks:
         """The head's. The total is the sum of one more column, of ones."""
         attention, machine = self._attention, self._state.machine
         products = {read: self._product(at, read, its) for at, (read, its) in enumerate(attention.products.items())}
-        stand_ins = {read: load(read.buffer._replace(shape=(1,), lengths=()), [0]) for read in products}
-        score = substitute(_undivided(replaced(attention.score, dict(stand_ins))), self._places)
+        stand_ins: dict[Expr, Expr] = {read: load(read.buffer._replace(shape=(1,), lengths=()), [0]) for read in products}
+        score = substitute(_undivided(replaced(attention.score, stand_ins)), self._places)
         scores = self._add(
             "scores", [self._key], replaced(score, {stand_ins[read]: products[read] for read in products})
         )
@@ -154,7 +156,9 @@ class _Blocks:
         )
         at = _at(attention.query) if attention.query else ZERO
         place = {self._query_block: floordiv(at, self._queries), self._query: mod(at, self._queries)}
-        mixed, total = (substitute(sums, place | {column: each}) for each in (attention.column, const(column.extent - 1)))
+        mixed, total = (
+            substitute(sums, place | {column: each}) for each in (attention.column, const(column.extent - 1))
+        )
         if self._may_average:
             mixed, total = self._averaged(mixed, total)
         return replaced(attention.result, {attention.mixed: mixed, attention.total: total})

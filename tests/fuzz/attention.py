@@ -71,10 +71,10 @@ class _Builder:
         c, shape = kg.reduce_axis(depth), (*self.rows, self.keys)
         product = self.staged(shape, lambda h, i, j: kg.sum(q(h, i, c) * k(h, j, c), c))
         bias, is_seen = self.input(shape[1:]) if self.choose([True, False, False]) else None, self.mask()
-        hidden, is_added = self.choose([-math.inf, -math.inf, -1e9, -1e30]), self.choose([True, False])
+        hidden, is_added = self.choose([-math.inf, -math.inf, -1e9, -1e30, -1e30]), self.choose([True, False])
 
         def score(h: Any, i: Any, j: Any) -> Any:
-            value = self.choose([lambda x: x / math.sqrt(depth), lambda x: 3 * kg.tanh(x * 0.25)])(product(h, i, j))
+            value = self.choose([(its := product(h, i, j)) / math.sqrt(depth), 3 * kg.tanh(its * 0.25)])
             value = value + bias[i, j] if bias else value
             if is_added:
                 return value + kg.where(is_seen(i, j), kg.cast(0.0, self.dtype), hidden)

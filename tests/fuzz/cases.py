@@ -21,7 +21,8 @@ from tests.fuzz.attention import online_schedule, random_attention
 from tests.fuzz.operators import random_operator
 from tests.fuzz.schedules import derived_schedule, random_schedule
 
-ATTENTION = "attention-"  # before a target's name, for cases that are all attention
+# Before a target's name: cases that are attention, and ones that also have scans, top-k and the rarer functions.
+ATTENTION, SCANS = "attention-", "scans-"
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ def sized_case_of(target: str, seed: int) -> Case:
         operator, gpu = sizes.random_product(generator), products.gpu_of(generator.choice([75, 80, 86, 90]))
         case = Case(operator, gpu, draw(generator, operator, gpu), is_for_tensor_cores=True)
     else:
-        case = _case_of(generator, target, seed, sizes.random_sized_operator(generator), draw)
+        operator = sizes.random_sized_operator(generator, target.startswith(SCANS))
+        case = _case_of(generator, target.removeprefix(SCANS), seed, operator, draw)
     return dataclasses.replace(case, sizes=sizes.random_values(generator, case.operator))
 
 
@@ -107,8 +109,10 @@ def case_of(target: str, seed: int) -> Case | products.SparseCase:
             generator, gpu := products.gpu_of(generator.choice([75, 80, 86, 89, 90, 120]))
         )
         return Case(operator, gpu, derived_schedule(generator, operator, gpu), is_for_tensor_cores=True)
-    operator, draw = random_operator(generator), derived_schedule if seed % 2 else random_schedule
-    return _case_of(generator, target, seed, operator, draw)
+    operator = random_operator(generator, has_scans=target.startswith(SCANS))
+    return _case_of(
+        generator, target.removeprefix(SCANS), seed, operator, derived_schedule if seed % 2 else random_schedule
+    )
 
 
 def _case_of(

@@ -55,17 +55,12 @@ class _Builder:
             lambda: kg.minimum(a, 1) + b,
         ]
         if "float" not in self.dtype:
-            choices += [
-                lambda: a // b + a % 7,
-                lambda: kg.where(a < b, a, kg.abs(b)),
-                lambda: self.choose([a << b, a >> b % 9, a ** (b & 3)]) ^ (~a & 77 | b >> 2),
-            ]
+            choices += [lambda: a // b + a % 7, lambda: kg.where(a < b, a, kg.abs(b))]
         else:
             choices += [
                 lambda: kg.tanh(a) + kg.erf(b),
                 lambda: kg.exp(-kg.abs(a)) * b,
                 lambda: kg.log(2 + a * a) + b / kg.sqrt(1 + b * b),
-                lambda: kg.sin(kg.tanh(a) * 9) + (2 + kg.cos(kg.tanh(b))) ** kg.tanh(a),
             ]
         return self.choose(choices)()
 
@@ -160,6 +155,39 @@ class _Builder:
         k = kg.reduce_axis(x.shape[axis := self._axis(x)])
         return self._stage(x.shape, lambda *i: kg.sum(kg.where(k <= i[axis], x[_with(i, axis, i[axis] - k)], 0), k))
 
+    def product(self, x: kg.Tensor) -> kg.Tensor:
+        k, n, is_turned = kg.reduce_axis(x.shape[-1]), self.choose(SIZES), self.random.random() < 0.4
+        w = self._input([n, x.shape[-1]] if is_turned else [x.shape[-1], n])
+        is_distance = self.random.random() < 0.25
+
+        def element(*i: Any) -> Any:
+            a, b = x[*i[:-1], k], w[i[-1], k] if is_turned else w[k, i[-1]]
+            return self._reduce(kg.abs(a - b), [k]) if is_distance else kg.sum(a * b, k)
+
+        return self._stage([*x.shape[:-1], n], element)
+
+    def convolve(self, x: kg.Tensor) -> kg.Tensor:
+        if len(x.shape) == 1:
+            return self.product(x)
+        sizes = [x.shape[0], *(min(size, self.choose([1, 3])) for size in x.shape[1:])]
+        stride = self.choose([1, 1, 2])
+        w, axes = self._input([self.choose(SIZES), *sizes]), [kg.reduce_axis(size) for size in sizes]
+        shape = [w.shape[0], *_positions(x.shape[1:], sizes[1:], stride)]
+        return self._stage(
+            shape, lambda f, *i: kg.sum(x[axes[0], *_in_window(i, axes[1:], stride)] * w[f, *axes], axes)
+        )
+
+
+class _ScanBuilder(_Builder):
+    """With the rest of the language as well. It stands apart so that a seed of `_Builder` keeps its operator."""
+
+    def _mix(self, a: Any, b: Any) -> Any:
+        if self.random.random() < 0.5:
+            return super()._mix(a, b)
+        if "float" in self.dtype:
+            return kg.sin(kg.tanh(a) * 3) + (2 + kg.cos(kg.tanh(b))) ** kg.tanh(a)
+        return self.choose([a << b, a >> b % 9, a ** (b & 3)]) ^ (~a & 77 | b >> 2)
+
     def rounded(self, x: kg.Tensor) -> kg.Tensor:
         """Of an input, since a computed float may lie on either side of a whole number."""
         other, whole = self._input(x.shape), self.choose([kg.floor, kg.ceil, kg.trunc, kg.round])
@@ -204,35 +232,14 @@ class _Builder:
             return values
         return self._stage(values.shape, lambda *i: values[i] + kg.cast(indices[i], x.dtype))
 
-    def product(self, x: kg.Tensor) -> kg.Tensor:
-        k, n, is_turned = kg.reduce_axis(x.shape[-1]), self.choose(SIZES), self.random.random() < 0.4
-        w = self._input([n, x.shape[-1]] if is_turned else [x.shape[-1], n])
-        is_distance = self.random.random() < 0.25
 
-        def element(*i: Any) -> Any:
-            a, b = x[*i[:-1], k], w[i[-1], k] if is_turned else w[k, i[-1]]
-            return self._reduce(kg.abs(a - b), [k]) if is_distance else kg.sum(a * b, k)
-
-        return self._stage([*x.shape[:-1], n], element)
-
-    def convolve(self, x: kg.Tensor) -> kg.Tensor:
-        if len(x.shape) == 1:
-            return self.product(x)
-        sizes = [x.shape[0], *(min(size, self.choose([1, 3])) for size in x.shape[1:])]
-        stride = self.choose([1, 1, 2])
-        w, axes = self._input([self.choose(SIZES), *sizes]), [kg.reduce_axis(size) for size in sizes]
-        shape = [w.shape[0], *_positions(x.shape[1:], sizes[1:], stride)]
-        return self._stage(
-            shape, lambda f, *i: kg.sum(x[axes[0], *_in_window(i, axes[1:], stride)] * w[f, *axes], axes)
-        )
-
-
+_SCAN_KINDS = ["rounded", *["bounded", "scan", "top"] * 5]
 _KINDS = [name for name in vars(_Builder) if not name.startswith("_")] + ["product", "convolve", "stencil", "pool"]
 
 
-def random_operator(generator: random.Random, sizes: Sequence[Any] = ()) -> Operator:
+def random_operator(generator: random.Random, sizes: Sequence[Any] = (), has_scans: bool = False) -> Operator:
     """Its first input has any of the run-time `sizes` among its dimensions."""
-    builder = _Builder(generator)
+    builder, kinds = (_ScanBuilder(generator), _KINDS + _SCAN_KINDS) if has_scans else (_Builder(generator), _KINDS)
     while (
         first := builder._input([generator.choice(SIZES) for _ in range(generator.choice([1, 2, 2, 3]))])
     ).buffer.size > _MOST_ELEMENTS:
@@ -242,12 +249,12 @@ def random_operator(generator: random.Random, sizes: Sequence[Any] = ()) -> Oper
         builder.inputs.clear()
         first = builder._input(generator.sample(shape, len(shape)) if generator.random() < 0.3 else shape)
         if first.buffer.size > _MOST_ELEMENTS:
-            return random_operator(generator, sizes)
+            return random_operator(generator, sizes, has_scans)
     count = generator.choice([1, 2, 2, 3, 3, 4, 5])
     while len(builder.made) < count:
         recent = 2 if generator.random() < 0.2 else 1
         source, inputs = generator.choice([first, *builder.made][-recent:]), len(builder.inputs)
-        made = getattr(builder, generator.choice(_KINDS))(source)
+        made = getattr(builder, generator.choice(kinds))(source)
         if made.buffer.size <= _MOST_ELEMENTS:
             builder.made.append(made)
         else:

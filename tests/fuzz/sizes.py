@@ -23,10 +23,10 @@ def random_sizes(generator: random.Random, most: tuple[int, ...]) -> list[Any]:
     return [size(name, generator.choice([1, 1, 3, 5]), generator.choice(most)) for name in names]
 
 
-def random_sized_operator(generator: random.Random) -> Operator:
+def random_sized_operator(generator: random.Random, has_scans: bool = False) -> Operator:
     while True:
         with contextlib.suppress(DefinitionError):  # such as for a window that is longer than the least size
-            return random_operator(generator, random_sizes(generator, (8, 17, 32, 48, 67)))
+            return random_operator(generator, random_sizes(generator, (8, 17, 32, 48, 67)), has_scans)
 
 
 def random_product(generator: random.Random) -> Operator:
