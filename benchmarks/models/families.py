@@ -70,7 +70,7 @@ def _inputs(family: Family, batch: int, length: int) -> dict[str, Array]:
     random, shape = np.random.default_rng(length), (batch, length)
     mask = np.ones(shape, np.int64)
     mask[-1, -3:] = 0
-    made = {
+    made: dict[str, Array] = {
         "attention_mask": mask,
         "pixel_values": random.normal(size=(batch, 3, family.side, family.side)).astype(np.float32),
     }
@@ -89,7 +89,9 @@ def _export(name: str, path: Path, is_legacy: bool) -> None:
     class FirstOutput(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.inner = transformers.AutoModel.from_config(config)
+            # With its fused attention, torch cannot export these two.
+            attention = "eager" if name in ("t5", "swin") else None
+            self.inner = transformers.AutoModel.from_config(config, attn_implementation=attention)
 
         def forward(self, given: list[Any]) -> Any:
             return self.inner(**dict(zip(family.inputs, given, strict=True)))[0]
@@ -98,7 +100,7 @@ def _export(name: str, path: Path, is_legacy: bool) -> None:
     axes = {key: {0: "batch"} if key in _IMAGE else {0: "batch", 1: "length"} for key in family.inputs}
     how: Any = {"dynamo": False, "dynamic_axes": axes} if is_legacy else {"dynamic_shapes": (list(axes.values()),)}
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(FirstOutput().eval(), (example,), path, input_names=family.inputs, verbose=False, **how)
+        torch.onnx.export(FirstOutput().eval(), (example,), path, input_names=list(axes), verbose=False, **how)
 
 
 def _error(path: Path, family: Family) -> float:
