@@ -43,8 +43,8 @@ def _load_cycles(part: Expr, formula: Formula, columns: list[Var], lanes: int) -
     if is_dense_along(part, columns):
         return 2 if isinstance(part, Load) else 3
     if all(stride_along(each, columns) in (0, 1, 2) for each in loads_in(part)):
-        return 5
-    return 7 if is_dense_along(part, moving(formula.reduce_axes)[-1:]) and isinstance(part, Load) else 2.5 * lanes
+        return 8
+    return 12 if is_dense_along(part, moving(formula.reduce_axes)[-1:]) and isinstance(part, Load) else 2.5 * lanes
 
 
 def _depth_strides(formula: Formula, parts: Iterable[Expr]) -> list[int]:
@@ -58,7 +58,8 @@ def reads_in_place(formula: Formula, tiling: Tiling) -> bool:
     parts = [part for part in operands(formula) if tiling.columns[-1] in part.variables]
     collides = any(stride and stride % _WAY_BYTES == 0 for stride in _depth_strides(formula, parts))
     is_ready = all(is_dense_along(part, tiling.columns) and cost(part) <= 1 for part in parts)
-    return is_ready and volume(tiling.rows) <= (_FEWER_ROWS if collides else _FEW_ROWS)
+    is_plain = all(isinstance(part, Load) for part in parts)
+    return is_ready and volume(tiling.rows) <= (_FEW_ROWS if is_plain and not collides else _FEWER_ROWS)
 
 
 def takes_far_elements(formula: Formula, tiling: Tiling) -> bool:
