@@ -163,8 +163,9 @@ class _Rule:
             total = do(cache_write, head)
         # Where nothing is packed, a short depth lets a few rows of the operand stream by at once.
         is_flat = self._is_in_place and self._width >= 4 * self._panel
-        short = 16 if self._height <= 2 * self._rows else 64
-        usual = 2048 if self._panels else short if is_flat else 96 if self._is_far else 512
+        short = 8 if self._height <= 4 else 16 if self._height <= 2 * self._rows else 64
+        long = 768 if self._depth <= 768 and self._rows <= 6 else 512  # a tile's rows stay in the L1 cache
+        usual = 2048 if self._panels else short if is_flat else 96 if self._is_far else long
         most = self._knobs.choose(
             "DEPTH", min(usual, self._depth), up_to(self._depth, (8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048))
         )

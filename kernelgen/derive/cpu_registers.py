@@ -11,7 +11,9 @@ _UNROLLED_PRODUCTS, _LONG_LOOP = 200, 12
 
 def _is_one_loop(body: Expr, axes: list[Var]) -> bool:
     """Whether they can be fused at no cost: every read moves by a fixed step, and only the first axis is tested."""
-    tested = {var for node in walk(body) if isinstance(node, Op) and node.name == "select" for var in node.args[0].variables}
+    tested = {
+        var for node in walk(body) if isinstance(node, Op) and node.name == "select" for var in node.args[0].variables
+    }
     is_plain = tested.isdisjoint(axes[1:]) and not any(length_of(axis).variables for axis in axes)
     return not axes[1:] or (is_plain and all(stride_along(each, axes) is not None for each in loads_in(body)))
 
