@@ -137,7 +137,9 @@ class _Blocks:
         """The head's. The total is the sum of one more column, of ones."""
         attention, machine = self._attention, self._state.machine
         products = {read: self._product(at, read, its) for at, (read, its) in enumerate(attention.products.items())}
-        stand_ins: dict[Expr, Expr] = {read: load(read.buffer._replace(shape=(1,), lengths=()), [0]) for read in products}
+        stand_ins: dict[Expr, Expr] = {
+            read: load(read.buffer._replace(shape=(1,), lengths=()), [0]) for read in products
+        }
         score = substitute(_undivided(replaced(attention.score, stand_ins)), self._places)
         scores = self._add(
             "scores", [self._key], replaced(score, {stand_ins[read]: products[read] for read in products})
