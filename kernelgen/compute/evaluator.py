@@ -109,6 +109,21 @@ def dtype_named(name: str) -> Any:
     return np.dtype("int64" if name == "index" else name)
 
 
+def _gathered(tensor: Array, indices: Sequence[Array]) -> Any:
+    """Where each index counts up along a dimension of its own, it is a view, which is many times faster."""
+    slices, places = [], []
+    for index in indices:
+        first = int(index.flat[0])
+        places += [at for at, size in enumerate(index.shape) if size > 1]
+        if index.size != max(index.shape, default=1) or np.any(index.ravel() != np.arange(first, first + index.size)):
+            return tensor[tuple(indices)]
+        slices.append(slice(first, first + index.size))
+    if len(set(places)) < len(places) or len({index.ndim for index in indices if index.size > 1}) > 1:
+        return tensor[tuple(indices)]
+    shape = np.broadcast_shapes(*(index.shape for index in indices))
+    return tensor[tuple(slices)].squeeze().transpose(np.argsort(places)).reshape(shape)
+
+
 def values_of(expr: Expr, points: Mapping[Any, Array], tensors: Mapping[str, Array]) -> Array:
     """At the points, which broadcast. A load that a `select` does not take reads some other element."""
     order = list(walk(expr))
@@ -125,8 +140,8 @@ def values_of(expr: Expr, points: Mapping[Any, Array], tensors: Mapping[str, Arr
             case Sum():
                 value = sum((arg * factor for arg, (_, factor) in zip(args, node.terms, strict=True)), node.constant)
             case Load():
-                clipped = (np.clip(at, 0, size - 1) for at, size in zip(args, node.buffer.shape, strict=False))
-                value = tensors[node.buffer.name][tuple(clipped)]
+                clipped = [np.clip(at, 0, size - 1) for at, size in zip(args, node.buffer.shape, strict=False)]
+                value = _gathered(tensors[node.buffer.name], clipped)
             case Op("cast") if node.dtype in QUARTERS:
                 value = np.asarray(np.clip(args[0], -_LARGEST[node.dtype], _LARGEST[node.dtype])).astype(
                     dtype_named(node.dtype)
