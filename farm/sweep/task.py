@@ -16,6 +16,7 @@ from farm.sweep.retry import NoTimeError, RetryingMeasurer
 from farm.sweep.spending import gain_of
 from farm.text.formatting import time_text
 from farm.tuning import race
+from farm.tuning.group_commit import GroupCommit
 from farm.tuning.progress import TaskProgress
 from farm.tuning.task import TuningTask
 
@@ -39,7 +40,7 @@ class SweepTask(TuningTask):
         self._start: Candidate | None = None  # the winner that the sweep began with
         self._is_open = self._is_recorded = False
 
-    async def start(self) -> None:
+    async def start(self, commits: GroupCommit) -> None:
         context, task, options = self._context, self.record, self.options
         trials = options.trials and max(options.trials - context.storage.tried(task), 0)
         self.options = dataclasses.replace(options, trials=trials)
@@ -49,15 +50,17 @@ class SweepTask(TuningTask):
         self._storage = RunStorage(
             context.database, task.kernel, options.strategy_name, options.seed, stored, context.storage.id
         )
-        await super().start()
+        await super().start(commits)
 
     async def open(self, budget_s: float) -> None:
         """Measure the default, and time the incumbent again."""
+        known = len(self.tuner.costs)
         await self.tuner.open()
         earlier = self._earlier[0].trial.candidate if self._earlier else None
         self._start = self._context.storage.winner_before(self.tuner.task_id) or earlier
         await self.tuner.recheck(earlier, min(_RECHECK_MS, 1000 * budget_s))
         self._is_open = True
+        self._context.trials[self.record.device_type.device.name] += len(self.tuner.costs) - known
         self._learn()
 
     async def attempt(self, candidate: Candidate, limit_s: float) -> None:
@@ -150,4 +153,5 @@ class SweepTask(TuningTask):
         if self._storage is not None:
             self._storage.end(outcome)
         self._tuner = self._storage = None
+        self.problem.release()
         super().end(outcome)

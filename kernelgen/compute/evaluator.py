@@ -11,11 +11,12 @@ import numpy.typing as npt
 
 from kernelgen.compute.operator import Formula, Operator
 from kernelgen.expr.dtypes import QUARTERS
-from kernelgen.expr.nodes import Const, Expr, Load, Op, Sum, Var, walk
+from kernelgen.expr.nodes import Const, Expr, Load, Op, Sum, Var, buffer_over, walk
 
 Array = npt.NDArray[Any]
 
 _LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
+_DOTS = {"dot4": np.uint8, "dot2": np.int16}  # the fields of a word, which meet as many signed bytes
 _POINTS = 1 << 19  # evaluated at once
 _FACTOR_POINTS = 1 << 24  # of one factor of a product that BLAS sums
 
@@ -26,22 +27,43 @@ def _erf(values: Array) -> Any:
     return erf(values)
 
 
-def _bytes_of(unsigned: Array, signed: Array) -> list[Array]:
-    """The operands of `dot4`, which are words of four bytes, with those along a new last axis."""
-    pairs = ((unsigned, np.uint8), (signed, np.int8))
-    return [np.ascontiguousarray(np.asarray(words)[..., None]).view(kind) for words, kind in pairs]
+def _fields(words: Array, dtype: type) -> Array:
+    """Along a new last axis."""
+    return np.ascontiguousarray(np.asarray(words)[..., None]).view(dtype)
 
 
-def _dot4(unsigned: Array, signed: Array) -> Any:
-    a, b = _bytes_of(unsigned, signed)
+def _factors(dot: str, a: Array, b: Array) -> list[Array]:
+    return [_fields(a, _DOTS[dot]), _fields(b, np.int8)]
+
+
+def _dot(name: str, a: Array, b: Array) -> Any:
+    a, b = _factors(name, a, b)
     return (a.astype(np.int32) * b).sum(-1, np.int32)
+
+
+def _pairs(a: Array, b: Array) -> Any:
+    """Each half of a word is the saturated sum of two of the products of `dot4`."""
+    a, b = _factors("dot4", a, b)
+    products = a.astype(np.int32) * b
+    return (
+        np.clip(products[..., ::2] + products[..., 1::2], -32768, 32767)
+        .astype(np.int16, order="C")
+        .view(np.int32)[..., 0]
+    )
+
+
+def _add_halves(a: Array, b: Array) -> Any:
+    return np.add(_fields(a, np.int16), _fields(b, np.int16), order="C").view(np.int32)[..., 0]
 
 
 _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
-    "dot4": _dot4,
+    **{name: functools.partial(_dot, name) for name in _DOTS},
+    "pairs": _pairs,
+    "add_halves": _add_halves,
+    "sum_halves": lambda words: _fields(words, np.int16).sum(-1, np.int32),
     "div": np.divide,
     "neg": np.negative,
     "abs": np.abs,
@@ -67,6 +89,7 @@ _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "xor": np.bitwise_xor,
     "shl": np.left_shift,
     "shr": np.right_shift,
+    "float_bits": lambda values: np.asarray(values).view(f"i{values.itemsize}"),
     "lt": np.less,
     "le": np.less_equal,
     "ge": np.greater_equal,
@@ -86,7 +109,7 @@ def dtype_named(name: str) -> Any:
     return np.dtype("int64" if name == "index" else name)
 
 
-def values_of(expr: Expr, points: Mapping[Var, Array], tensors: Mapping[str, Array]) -> Array:
+def values_of(expr: Expr, points: Mapping[Any, Array], tensors: Mapping[str, Array]) -> Array:
     """At the points, which broadcast. A load that a `select` does not take reads some other element."""
     order = list(walk(expr))
     last_use = {child: node for node in order for child in node.children}
@@ -97,7 +120,7 @@ def values_of(expr: Expr, points: Mapping[Var, Array], tensors: Mapping[str, Arr
         match node:
             case Const():
                 value = np.array(node.value, dtype_named(node.dtype))
-            case Var():
+            case Var() | Op("previous"):
                 value = points[node]
             case Sum():
                 value = sum((arg * factor for arg, (_, factor) in zip(args, node.terms, strict=True)), node.constant)
@@ -139,6 +162,7 @@ def _boxes(axes: Sequence[Var], limits: Sequence[tuple[frozenset[Var], int]]) ->
     )
 
 
+@np.errstate(all="ignore")
 def first_point(index: Expr, size: Expr, condition: Expr, axes: Sequence[Var]) -> tuple[int, list[int]] | None:
     """A value of the index outside 0 to `size` - 1 where the condition holds, with the point that gives it."""
     for box in _boxes(axes, [(frozenset(axes), _POINTS)]):
@@ -165,11 +189,40 @@ def _product_sum(factors: Sequence[Array], kept: int, shape: Sequence[int]) -> A
     return total if factors[0].dtype.kind == "f" else total.astype(np.int64)
 
 
+def _elementwise(body: Expr, axes: Sequence[Var], tensors: Mapping[str, Array]) -> Array:
+    return tensor_of(Formula(buffer_over("", body.dtype, axes), tuple(axes), body), tensors)
+
+
+def _scanned(formula: Formula, tensors: Mapping[str, Array]) -> Array:
+    axes, previous, along = formula.axes, formula.ordering, formula.ordered_axis
+    grid, place = _grid(axes, [range(axis.extent) for axis in axes]), axes.index(along)
+    carried = values_of(previous.args[0], grid, tensors)
+    if (term := formula.running_term) is not None and isinstance(formula.body, Op):
+        combine: Any = _FUNCTIONS[formula.body.name]
+        wide = np.float64 if carried.dtype.kind == "f" else carried.dtype
+        total: Array = combine(carried, combine.accumulate(_elementwise(term, axes, tensors), place, wide))
+        return total.astype(carried.dtype)
+    result = np.empty(formula.buffer.shape, carried.dtype)
+    for step in range(along.extent):
+        carried = values_of(formula.body, {**grid, along: np.array(step), previous: carried}, tensors)
+        result[(*[slice(None)] * place, slice(step, step + 1))] = carried
+    return result
+
+
+def _ranked(formula: Formula, tensors: Mapping[str, Array]) -> Array:
+    place = formula.axes.index(ranks := formula.ordered_axis)
+    axes = [formula.reduce_axes[0] if axis is ranks else axis for axis in formula.axes]
+    order = np.argsort(~_elementwise(formula.ordering.args[0], axes, tensors), place, kind="stable")
+    return order.take(range(ranks.extent), place).astype(np.int32)
+
+
 @np.errstate(all="ignore")
 def tensor_of(formula: Formula, tensors: Mapping[str, Array]) -> Array:
+    if formula.is_ordered:
+        return (_scanned if formula.reducer == "scan" else _ranked)(formula, tensors)
     dtype, kept, body = dtype_named(formula.buffer.dtype), len(formula.axes), formula.body
     axes = (*formula.axes, *formula.reduce_axes)
-    is_product = formula.reducer == "add" and isinstance(body, Op) and body.name in ("mul", "dot4")
+    is_product = formula.reducer == "add" and isinstance(body, Op) and body.name in ("mul", *_DOTS)
     factors = body.children if is_product else (body,)
     limits = [(factor.variables, _FACTOR_POINTS) for factor in factors] if is_product else [(frozenset(axes), _POINTS)]
     summed = np.float64 if formula.buffer.dtype.startswith("float") else dtype
@@ -178,8 +231,9 @@ def tensor_of(formula: Formula, tensors: Mapping[str, Array]) -> Array:
         grid, shape = _grid(axes, box), tuple(map(len, box))
         parts = [values_of(factor, grid, tensors) for factor in factors]
         if is_product:
-            if isinstance(body, Op) and body.name == "dot4":
-                parts, shape = _bytes_of(*(np.array(each, ndmin=len(shape)) for each in parts)), (*shape, 4)
+            if isinstance(body, Op) and body.name in _DOTS:
+                parts = _factors(body.name, *(np.array(each, ndmin=len(shape)) for each in parts))
+                shape = (*shape, parts[0].shape[-1])
             part = _product_sum(parts, kept, shape).astype(result.dtype)
         elif formula.reducer:
             combine: Any = _FUNCTIONS[formula.reducer]
