@@ -21,7 +21,7 @@ def compile_(
     time: Annotated[str | None, Option(metavar="2m", help="Time for all tuning; implies -O3. Default: 2m.")] = None,
     trials: Annotated[int | None, Option(metavar="N", help="The most new candidates for each operator.")] = None,
     threads: Annotated[int, Option(metavar="N", help="Cores that the CPU code uses.")] = 1,
-    dim: Annotated[list[str] | None, Option("--dim", "--shape", metavar="NAME=128", help="Fix a dimension.")] = None,
+    dim: Annotated[list[str] | None, Option("--dim", "--shape", metavar="NAME=1..512", help="A size or range.")] = None,
     batch: Annotated[str | None, Option(metavar="1,32", help="Batch sizes to optimize for; others still run.")] = None,
     int8: Annotated[Path | None, Option(metavar="SAMPLES.npz", help="Quantize, calibrating on these inputs.")] = None,
     symmetric: Annotated[bool, Option("--symmetric", help="Quantize with no zero point.")] = False,

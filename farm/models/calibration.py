@@ -52,7 +52,11 @@ def _split(port: Port, values: Array) -> list[Array]:
         values = values.astype(dtype_of(port.dtype), copy=False)
     if is_inexact(port.dtype) and not np.isfinite(values).all():
         raise FarmError(f"has values for {port.name!r} that are not finite")
-    at, shape = port.batch_axis or 0, port.shape
+    own = (1,) * (len(port.shape) - values.ndim) + values.shape[max(0, values.ndim - len(port.shape)) :]
+    at, shape = (
+        port.batch_axis or 0,
+        tuple(b if isinstance(a, str) else a for a, b in zip(port.shape, own, strict=True)),
+    )
     if values.shape == shape:
         return [values]
     if values.shape[1:] == shape and values.size:

@@ -16,7 +16,9 @@ from farm.spec.sources import gather
 from farm.targets.cuda import ptxas
 from farm.workers.building.generated import tensor_maps_of
 from kernelgen.compiler import printed, programs
+from kernelgen.compute import value
 from kernelgen.compute.external import External
+from kernelgen.compute.operator import size_arguments
 from kernelgen.derive.knobs import Value
 from kernelgen.errors import ScheduleError
 from kernelgen.generator import scheduled
@@ -37,6 +39,8 @@ class Code:
     launches: Sequence[Launch]
     scratch: Mapping[str, int] = field(default_factory=dict)
     scalars: Mapping[str, int | float] = field(default_factory=dict)
+    sizes: tuple[str, ...] = ()  # the names by which they know its run-time sizes
+    grids: Sequence[Sequence[str]] = ()  # of the launches, where they follow those sizes
     flags: tuple[str, ...] = ()
     text: bytes = b""  # on a GPU: what the driver compiles
     binary: bytes = b""
@@ -68,19 +72,29 @@ def _precompiled(plan: Plan, code: Code, sources: Sources, entry: str, args: tup
     )
 
 
-def _pointers(names: Sequence[str]) -> tuple[Arg, ...]:
-    return tuple(Arg(name, "uint8", shape=(1,)) for name in names)
+def _args(names: Sequence[str], sizes: Sequence[str]) -> tuple[Arg, ...]:
+    return tuple(Arg(name, "int32", value=1) if name in sizes else Arg(name, "uint8", shape=(1,)) for name in names)
 
 
 def _generated(plan: Plan, piece: Piece, name: str, machine: Machine, config: Mapping[str, Value]) -> Code:
     prefix = plan.options.name.lower() + f"_{plan.word}" * bool(plan.cpu)
     source = _source(plan, piece, f"{prefix}_{name}", machine, config)
     arguments, text = tuple(each.buffer.name for each in piece.operator.arguments), source.text.encode()
-    launches = source.launches or [Launch(source.entry, (*arguments, *source.scratch), _ALONE, _ALONE, 0)]
-    code = Code(name, {f"{name}.{plan.target.suffix}": text}, arguments, launches, source.scratch, flags=source.flags)
+    sizes, grids = tuple(size_arguments(piece.operator.sizes)), source.sizing.grids if source.sizing else ()
+    launches = source.launches or [Launch(source.entry, (*arguments, *sizes, *source.scratch), _ALONE, _ALONE, 0)]
+    code = Code(
+        name,
+        {f"{name}.{plan.target.suffix}": text},
+        arguments,
+        launches,
+        source.scratch,
+        sizes=sizes,
+        grids=grids,
+        flags=source.flags,
+    )
     if plan.support.is_precompiled:
         sources = Sources(text, flags=source.flags)
-        return _precompiled(plan, code, sources, launches[0].function, _pointers(launches[0].arguments))
+        return _precompiled(plan, code, sources, launches[0].function, _args(launches[0].arguments, sizes))
     return dataclasses.replace(code, text=text) if source.launches else code
 
 
@@ -110,20 +124,22 @@ def external_code(plan: Plan, function: External, folder: str) -> Code:
     sources, _ = gather(path.parent, path.name, (), ())
     given = {f"a{at}": each for at, each in enumerate((*function.arguments, *function.outputs))}
     scalars = {name: each for name, each in given.items() if isinstance(each, int | float)}
+    sizes = tuple(name for name, each in given.items() if isinstance(each, value.Value))
     files = {f"source.{plan.target.suffix}": sources.main, **sources.files}
     code = Code(
         entry,
         {f"{folder}/{name}": content for name, content in files.items()},
-        tuple(name for name in given if name not in scalars),
+        tuple(name for name in given if name not in (*scalars, *sizes)),
         [Launch(entry, tuple(given), function.grid, function.block, 0)],
-        scalars=scalars,
+        scalars=scalars | dict.fromkeys(sizes, 0),
+        sizes=sizes,
         flags=("-O3",),
     )
     if not plan.support.is_precompiled:
         return code
     args = tuple(
-        Arg(name, "int64" if isinstance(scalars[name], int) else "float32", value=scalars[name])
-        if name in scalars
+        Arg(name, "int64" if isinstance(code.scalars[name], int) else "float32", value=code.scalars[name])
+        if name in code.scalars
         else Arg(name, "uint8", shape=(1,))
         for name in given
     )

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -90,11 +91,15 @@ def _plans(options: CompileOptions, network: Network, grids: Mapping[str, Grid],
         device = device or (
             absent_device(quiet, target, lambda _: None) if is_remote else absent_device(options, target, note)
         )
-        named = [Plan(options, target, cpu.device, grids, cpu) for cpu in options.cpus if target == HOST.name]
-        plans += named or [Plan(options, target, device, grids)]
+        named = [
+            Plan(options, target, cpu.device, grids, cpu, network.dimensions)
+            for cpu in options.cpus
+            if target == HOST.name
+        ]
+        plans += named or [Plan(options, target, device, grids, None, network.dimensions)]
     for plan in plans:
-        for batch in network.batches:
-            plan.add(batch, network.flow(batch, options.level))
+        for special, batch in itertools.product(network.specials, network.batches):
+            plan.add(batch, network.flow(batch, options.level, special), special.condition)
     if options.level == 3:
         tunable = [plan for plan in plans if local[plan.target.name] or (is_remote and not plan.support.has_cpu_check)]
         tunable = [plan for plan in tunable if not plan.cpu or plan.device.name != plan.cpu.name]
@@ -109,12 +114,15 @@ def _plans(options: CompileOptions, network: Network, grids: Mapping[str, Grid],
     return plans
 
 
-def _profile(folder: Path, inputs: Sequence[Port], samples: Samples, note: Note) -> dict[str, Any] | None:
+def _profile(folder: Path, network: Network, samples: Samples, note: Note) -> dict[str, Any] | None:
     generator = np.random.default_rng(0)
     sample = (  # as integers these are 0, which is in range as any index
         samples[0]
         if samples
-        else [generator.uniform(0.25, 1, port.shape).astype(dtype_of(port.dtype)) for port in inputs]
+        else [
+            generator.uniform(0.25, 1, shape).astype(dtype_of(port.dtype))
+            for port, shape in zip(network.inputs, network.dimensions.usual_shapes, strict=False)
+        ]
     )
     try:
         with contextlib.closing(CompiledModel(folder)) as model:
@@ -163,14 +171,17 @@ def compile_model(options: CompileOptions, note: Note) -> tuple[dict[str, Any], 
         objection = functools.partial(_objection, options, network)
         overwriting.require_folder(options.folder, MANIFEST, objection, options.force)
         samples = calibration.read_samples(options.calibration, network.inputs) if options.calibration else []
-        grids, exact = _calibrated(options, network, samples) if samples else ({}, [])
+        for text in network.notes:
+            note(f"note: {text}")
+        sampled = network.fixed_at([each.shape for each in samples[0]]) if samples else network
+        grids, exact = _calibrated(options, sampled, samples) if samples else ({}, [])
         tables = list(map(Tables, _plans(options, network, grids, note)))
         (folder := scratch.path / "model").mkdir()
         manifest = build_library(options, network.inputs, network.outputs, tables, folder)
         if samples:
-            manifest["int8"] = _errors(options, network, grids, samples, exact, folder)
+            manifest["int8"] = _errors(options, sampled, grids, samples, exact, folder)
             write_manifest(folder, manifest)
-        profile = _profile(folder, network.inputs, samples, note) if options.profile else None
+        profile = _profile(folder, network, samples, note) if options.profile else None
         files, manifest["source"] = {name: (folder / name).read_bytes() for name in manifest["files"]}, _source(options)
         manifest = overwriting.write_folder(options.folder, MANIFEST, manifest, files, objection, options.force)
     return manifest, profile

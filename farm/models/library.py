@@ -2,13 +2,14 @@
 
 import concurrent.futures
 import json
-import math
 import os
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from farm import export
 from farm.export.c_templates import environment_in
 from farm.models import cpus
 from farm.models.options import CompileOptions
@@ -17,7 +18,7 @@ from farm.models.weights import write_weights
 from farm.records.errors import FarmError
 from farm.records.kernel import DTYPE_BYTES
 from farm.records.measurement import CandidateError, WorkerError
-from farm.runtime.model_manifest import FORMAT_VERSION, LIBRARY, MANIFEST, WASM, WEIGHTS, Port
+from farm.runtime.model_manifest import FIXED_FORMAT_VERSION, FORMAT_VERSION, LIBRARY, MANIFEST, WASM, WEIGHTS, Port
 from farm.targets import HOST
 from farm.targets.c import toolchain as c_toolchain
 from farm.targets.metal import toolchain as metal_toolchain
@@ -27,20 +28,25 @@ from farm.workers.building.source import write_files
 from farm.workers.building.tool import run_tool
 from kernelgen.compute.external import External
 from kernelgen.compute.operator import identifier, unused
+from kernelgen.graph.caches import Cache
 
 _OWN = Path(__file__).parent
 _SCREEN, _NEEDS = "runtime/screen.c", "runtime/needs.c"
 _NATIVE = "!defined(__wasm__)"
 _HIDDEN = ("-fPIC", "-fvisibility=hidden", "-pipe")
-_EXPORTS = ("open_memory", "call", "run", "layout", "error", "target", "close")
+_EXPORTS = ("open_memory", "call", "call_shaped", "shapes", "layout", "error", "target", "close")
 
 
-def _tensors(inputs: Sequence[Port], outputs: Sequence[Port]) -> list[dict[str, Any]]:
+def _tensors(inputs: Sequence[Port], outputs: Sequence[Port], caches: Sequence[Cache]) -> list[dict[str, Any]]:
     tensors: list[dict[str, Any]] = []
+    grown, first = {len(inputs) + cache.output: (cache.input, cache.axis) for cache in caches}, 0
     for port, role in (*((each, "in") for each in inputs), *((each, "out") for each in outputs)):
         name = unused(f"{role}_{identifier(port.name, '') or 'tensor'}", [each["parameter"] for each in tensors])
         kind = {"bool": "uint8_t", "float16": "uint16_t"}.get(port.dtype) or c_toolchain.SCALAR_TYPES[port.dtype]
-        at = port.batch_axis or 0
+        outer, inner, _ = port.layout
+        is_cache = len(tensors) in (*grown, *(cache.input for cache in caches))
+        axes = len(port.shape), first, -1 if port.batch_axis is None else port.batch_axis
+        first += len(port.shape)
         tensors.append(
             {
                 **port._asdict(),
@@ -48,8 +54,9 @@ def _tensors(inputs: Sequence[Port], outputs: Sequence[Port]) -> list[dict[str, 
                 "declaration": f"{'const ' * (role == 'in')}{kind} *{name}",
                 "is_input": role == "in",
                 "sizes": port.sizes,
-                "outer": math.prod(port.shape[:at]),
-                "inner": math.prod(port.shape[at:]) * DTYPE_BYTES[port.dtype],
+                "outer": outer,
+                "inner": inner,
+                "entry": (DTYPE_BYTES[port.dtype], *axes, *grown.get(len(tensors), (-1, 0)), int(is_cache)),
             }
         )
     return tensors
@@ -61,6 +68,9 @@ def _target(tables: Tables, weights_at: int) -> dict[str, Any]:
         **{key: getattr(tables, key) for key in ("modules", "functions", "launches", "steps", "programs")},
         "direct_programs": tables.direct_programs,
         "faults": tables.faults,
+        "sizes": tables.sizes,
+        "batch_count": len({program.batch for program in plan.programs}),
+        "grows_caches": plan.grows_caches,
         "name": plan.name,
         "word": plan.word,
         "folder": plan.folder,
@@ -93,11 +103,16 @@ def _metal_check(of: Mapping[str, Any]) -> dict[str, Any]:
     return {**of, **own, "functions": functions, "modules": [], "condition": f"{_NATIVE} && defined(METAL_CHECK)"}
 
 
+def _comment(text: str) -> str:
+    """With nothing that could end a C comment, or its line."""
+    return re.sub(r"[^\w +*/()<>=,.%-]|(?<=\*)/|/(?=\*)", "_", text, flags=re.ASCII)
+
+
 def _sources(
     options: CompileOptions, tensors: list[dict[str, Any]], targets: list[dict[str, Any]], **more: Any
 ) -> dict[str, bytes]:
-    environment = environment_in(_OWN)
-    environment.filters["printable"] = plain
+    environment = environment_in(_OWN, Path(export.__file__).with_name("dispatcher"))
+    environment.filters |= {"printable": plain, "comment": _comment}
     has_batch = any(each["batch_axis"] is not None for each in tensors)
     parameters = [
         f"{options.name}_model *model",
@@ -110,7 +125,17 @@ def _sources(
     texts["names.h"] = f"#define NAMED(word) {options.name}_##word\n"
     for target in targets:
         texts[f"{target['folder']}/tables.inc"] = environment.get_template("tables.inc.jinja").render(target=target)
-    runtime = ["plan.h", "memory.inc", "checksum.inc", "threads.inc", "run.inc", "needs.c", "extensions.h"]
+    runtime = [
+        "plan.h",
+        "memory.inc",
+        "checksum.inc",
+        "errors.inc",
+        "threads.inc",
+        "shapes.inc",
+        "run.inc",
+        "needs.c",
+        "extensions.h",
+    ]
     runtime += [Path(_SCREEN).name for target in targets if target["direct_programs"]]
     copied = {f"runtime/{name}": (_OWN / "runtime" / name).read_bytes() for name in runtime}
     for path in (target["runtime"] for target in targets):
@@ -180,16 +205,15 @@ def _check_objects(tables: Tables, folder: Path, pool: concurrent.futures.Execut
 def _build_wasm(options: CompileOptions, tables: Tables, folder: Path) -> list[str]:
     units = _units(tables)
     flags = [*dict.fromkeys(flag for its in units.values() for flag in its), *["-O1", "-g"] * (not options.level)]
+    exported = [f"{options.name}_{each}" for each in (*_EXPORTS, *["run"] * (not tables.plan.dimensions.free))]
     (folder / "model.mjs").write_bytes((_OWN / "model.mjs").read_bytes())
-    return [
-        wasm_toolchain.build_module(
-            folder, ["model.c", *units], [f"{options.name}_{each}" for each in _EXPORTS], flags, WASM
-        )
-    ]
+    return [wasm_toolchain.build_module(folder, ["model.c", *units], exported, flags, WASM)]
 
 
 def _description(tables: Tables) -> dict[str, Any]:
-    steps = [{key: value for key, value in step.items() if key != "first"} for step in tables.steps]
+    steps = [
+        {key: value for key, value in step.items() if key not in ("first", "sized_flops")} for step in tables.steps
+    ]
     usual = sum(program["steps"] for program in tables.programs)
     return {
         "device": (tables.plan.cpu or tables.plan.device).name,
@@ -210,7 +234,12 @@ def build_library(
     weights = write_weights(folder / WEIGHTS, every)
     by_name, targets = {each.plan.name: each for each in every}, list(map(_target, every, weights.starts))
     targets += [_metal_check(target) for target in targets if by_name[target["name"]].plan.support.has_cpu_check]
-    write_files(_sources(options, _tensors(inputs, outputs), targets, weights=weights), folder)
+    dimensions, tensors = every[0].plan.dimensions, _tensors(inputs, outputs, every[0].plan.dimensions.caches)
+    sizes = [size for port in (*inputs, *outputs) for size in port.shape]
+    if dimensions.free:
+        sizes = [dimensions.in_c(dimensions.text(length)) for shape in dimensions.shapes for length in shape]
+    shapes = {"dimensions": dimensions, "sources": dimensions.sources(), "lengths": sizes}
+    write_files(_sources(options, tensors, targets, weights=weights, **shapes), folder)
     for tables in every:
         for code in tables.codes.values():
             write_files(code.files, folder / tables.plan.folder)
@@ -222,12 +251,13 @@ def build_library(
         raise FarmError(f"the model's code does not build:\n{error}") from None
     (folder / "build.sh").write_text("\n".join(["#!/bin/sh", "set -e", 'cd "$(dirname "$0")"', *commands, ""]))
     manifest = {
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSION if dimensions.free else FIXED_FORMAT_VERSION,
         "name": options.name,
         "level": options.level,
         "profile": options.profile,
         "inputs": [port._asdict() for port in inputs],
         "outputs": [port._asdict() for port in outputs],
+        **dimensions.description(),
         "targets": {name: _description(tables) for name, tables in by_name.items()},
         "int8": None,
         "build_command": "sh build.sh",

@@ -1,78 +1,200 @@
-"""A model with its sizes chosen: all but the batch are fixed, and code is made for a few sizes of that."""
+"""A model with its sizes chosen: fixed, given at run time, or for the batch, a few that its code is made for."""
 
+import copy
+import dataclasses
 import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from farm.models.custom import custom_operators
+from farm.models.dimensions import Dimensions
 from farm.models.options import CompileOptions
 from farm.runtime.model_manifest import Port
 from farm.spec.schema import suggestion
 from kernelgen.derive.structure import volume
+from kernelgen.expr.conditions import all_of, at_most
+from kernelgen.expr.nodes import TRUE, Expr, Var, const
+from kernelgen.expr.simplify import substitute
 from kernelgen.graph import batching
+from kernelgen.graph.caches import Cache, caches_of, spare_rows
+from kernelgen.graph.dims import dim, is_fixed, node_of
+from kernelgen.graph.domain import Domain
 from kernelgen.graph.flow import Flow
 from kernelgen.graph.layouts import weights_of
 from kernelgen.graph.nodes import Graph, ModelError
 from kernelgen.graph.steps import prepared
 from kernelgen.onnx.reading import Model
 
+DEFAULT_RANGE = range(1, 2049)
 _WIDE = 24  # samples, which fill whole register tiles of any usual height
 _FEW_USES = 12  # of a weight in one sample: with fewer, reading the weights takes longer than multiplying by them
+_USUAL, _USUAL_BATCH = 256, 4
+_EXAMINED = (61, 67, 71, 73, 79, 83, 89, 97)  # sizes that have nothing in common with each other, or with a batch
 
 
-def _batch_name(model: Model, fixed: set[str]) -> str | None:
+class Special(NamedTuple):
+    """Sizes that have code of their own: each of these dimensions is 1."""
+
+    ones: tuple[Var, ...] = ()
+
+    @property
+    def condition(self) -> Expr:
+        return all_of(at_most(size, 1) for size in self.ones)
+
+
+def _batch_name(model: Model, given: set[str]) -> str | None:
     shapes = [shape for shape, _ in model.inputs.values()]
     named = [size for shape in shapes for size in shape if isinstance(size, str) and "batch" in size.lower()]
     leading = [shape[0] for shape in shapes if shape and isinstance(shape[0], str)]
-    return next((name for name in named or leading if name not in fixed), None)
+    return next((name for name in named or leading if name not in given), None)
+
+
+def _at(domain: Domain, point: Mapping[Var, int]) -> Domain:
+    values = {size: const(at) for size, at in point.items()}
+    sizes = {name: dim(substitute(node_of(size), values)) for name, size in domain.sizes.items()}
+    return Domain(sizes).meeting(*(substitute(each, values) for each in domain.conditions))
+
+
+def _growing(graph: Graph) -> set[Expr]:
+    """The inputs' sizes that an output continues, as it does a cache's."""
+    shapes = [{graph.types[name].shape for name in names} for names in (graph.inputs, graph.outputs)]
+    pairs = (zip(a, b, strict=True) for a in shapes[0] for b in shapes[1] if len(a) == len(b))
+    changes = ([(a, b) for a, b in pair if a != b] for pair in pairs)
+    grown = (its[0] for its in changes if len(its) == 1 and not is_fixed(its[0][0]))
+    return {
+        node_of(a) for a, b in grown if (b > a) is True and node_of(a).variables.isdisjoint(node_of(b - a).variables)
+    }
 
 
 class Network:
-    """Raises `ModelError` for all that is wrong with the model."""
+    """Raises `ModelError` for all that is wrong with the model. `notes` has what its user may not expect."""
 
     def __init__(self, options: CompileOptions) -> None:
         self._model = model = Model(options.model, custom_operators(options.custom))
-        self._dims = dict(options.dims or {})
+        given = dict(options.dims or {})
         symbols = list({size: None for shape, _ in model.inputs.values() for size in shape if isinstance(size, str)})
-        if unknown := [name for name in self._dims if name not in symbols]:
+        if unknown := [name for name in given if name not in symbols]:
             known = suggestion(unknown[0], symbols) if symbols else "all its sizes are fixed"
             raise ModelError(f"--dim: it has no symbolic dimension {unknown[0]!r}; {known}")
-        self._batch = _batch_name(model, set(self._dims))
-        if unset := [name for name in symbols if name not in (self._batch, *self._dims)]:
-            example = ",".join(f"{name}=SIZE" for name in unset)
-            raise ModelError(f"only the batch can stay symbolic; fix {', '.join(unset)} with --dim {example}")
+        self._defaults = set(symbols).difference(given)
+        ranges = {name: its if isinstance(its, range) else range(its, its + 1) for name, its in given.items()}
+        self._ranges = {name: ranges.get(name, DEFAULT_RANGE) for name in symbols}
+        self._batch, self.notes = _batch_name(model, set(given)), list[str]()
         if options.batches and self._batch is None:
             raise ModelError("--batch: it has no symbolic batch, so its code is for the one size")
-        self._graph = functools.cache(self._graph_at)
-        graph, one = self._graph(1), Flow(self._graph(1), model.define)
-        axes = self._batch_axes(one)
+        self._solve()
+        self._axes = self._batch_axes(options)
+        self._describe()
+        is_wide = self._batch is not None and options.level >= 2 and self._is_bound_by_weights()
+        self.batches = options.batches or ((1, _WIDE) if is_wide else (1,))
+        self._find_caches(options.level)
+        self.notes += [
+            f"the model's operators limit {name} to {self._range_text(name)}"
+            for name in symbols
+            if name != self._batch and self._range_text(name) not in ("", _text(self._ranges[name]))
+        ]
+
+    def flow(self, batch: int, level: int, special: Special = Special()) -> Flow:  # noqa: B008
+        if (key := (batch, level, special)) not in self._flows:
+            self._flows[key] = prepared(self._graph(batch, special), self._model.define, level, self.dimensions.usual)
+        return self._flows[key].copy()
+
+    def fixed_at(self, shapes: Sequence[Sequence[int]]) -> "Network":
+        """At the sizes of one sample whose inputs have these shapes."""
+        point = {free.size: shapes[at][axis] // free.range.step for free, at, axis in self.dimensions.sources()}
+        twin = copy.copy(self)
+        twin._set(_at(self._domain, point))
+        twin._describe()
+        return twin
+
+    def _set(self, domain: Domain) -> None:
+        self._domain, self._graph = domain, functools.cache(self._graph_at)
+        self._flows: dict[tuple[int, int, Special], Flow] = {}
+
+    def _solve(self) -> None:
+        """For one sample. Unless --dim says otherwise, a cache may be empty."""
+        ranges = self._ranges | ({self._batch: range(1, 2)} if self._batch else {})
+        domain = Domain.of(ranges, self._defaults)
+        self._set(self._model.accepted(domain) if domain.free else domain)
+        growing = _growing(self._graph(1, Special()))
+        empty = [free.name for free in self._domain.free if free.size in growing and free.name in self._defaults]
+        if opened := {name: range(DEFAULT_RANGE.stop) for name in empty if ranges[name][0]}:
+            self._ranges |= opened
+            self._solve()
+
+    def _graph_at(self, batch: int, special: Special) -> Graph:
+        domain = _at(self._domain, dict.fromkeys(special.ones, 1))
+        return self._model.graph({**domain.sizes, **({self._batch: batch} if self._batch else {})}, domain.conditions)
+
+    def _batch_axes(self, options: CompileOptions) -> batching.BatchAxes:
+        """A batch whose samples meet cannot be run in slices, so it becomes a dimension like any other."""
+        graph, name = self._graph(1, Special()), self._batch
+        if name is not None:
+            try:
+                sizes = _at(self._domain, self._domain.near(_EXAMINED * len(self._ranges))).sizes
+                return batching.batch_axes(self._model.scaling(sizes, name).graph, self._model.define)
+            except ModelError as error:
+                cause = f"{name!r} cannot be run in slices: {error}"
+            if options.batches:
+                raise ModelError(f"--batch: {cause}")
+            self._batch = None
+            try:
+                self._solve()
+            except ModelError as error:
+                raise ModelError(f"{cause}; nor can it vary: {error}; fix it with --dim {name}=SIZE") from None
+            self.notes.append(f"{cause}. So it is a dimension like any other, with a limit")
+        return batching.BatchAxes([None] * len(graph.inputs), [None] * len(graph.outputs))
+
+    def _describe(self) -> None:
+        graph, domain = self._graph(1, Special()), self._domain
         self.inputs, self.outputs = (
             [
-                Port(name, graph.types[name].dtype, graph.types[name].shape, at)
-                for name, at in zip(names, its, strict=True)
+                Port(name, kind.dtype, tuple(size if is_fixed(size) else str(size) for size in kind.shape), at)
+                for name, kind, at in zip(names, map(graph.types.__getitem__, names), axes, strict=True)
             ]
-            for names, its in zip((graph.inputs, graph.outputs), axes, strict=True)
+            for names, axes in zip((graph.inputs, graph.outputs), self._axes, strict=True)
         )
-        is_wide = self._batch is not None and options.level >= 2 and self._is_bound_by_weights(one)
-        self.batches = options.batches or ((1, _WIDE) if is_wide else (1,))
+        shapes = [tuple(map(node_of, graph.types[name].shape)) for name in (*graph.inputs, *graph.outputs)]
+        usual = domain.near(_USUAL_BATCH if "batch" in free.name.lower() else _USUAL for free in domain.free)
+        self.dimensions = Dimensions(domain.free, domain.conditions, shapes, usual=usual)
+        self.specials = [Special()]
 
-    def flow(self, batch: int, level: int) -> Flow:
-        return prepared(self._graph(batch), self._model.define, level)
-
-    def _graph_at(self, batch: int) -> Graph:
-        return self._model.graph(self._dims | ({self._batch: batch} if self._batch else {}))
-
-    def _batch_axes(self, one: Flow) -> batching.BatchAxes:
-        if self._batch is None:
-            return batching.BatchAxes([None] * len(one.inputs), [None] * len(one.outputs))
-        try:
-            return batching.batch_axes(self._model.scaling(self._dims, self._batch).graph, self._model.define)
-        except ModelError as error:
-            raise ModelError(
-                f"{self._batch!r} cannot stay symbolic: {error}; fix it with --dim {self._batch}=SIZE"
-            ) from None
+    def _find_caches(self, level: int) -> None:
+        """A decoder mostly adds one token, for which its products are of another kind, so that has its own code."""
+        if not self.dimensions.free or self.batches != (1,):
+            return
+        flow = self.flow(1, level)
+        if not (caches := [each for each in caches_of(flow) if not self.inputs[each.input].batch_axis]):
+            return
+        added = {self._added(flow, each) for each in caches}
+        ones = [free.size for free in self._domain.free if free.size in added and free.range[:2] == range(1, 3)]
+        batch = [
+            free.size for free in self._domain.free if "batch" in free.name.lower() and free.range[:2] == range(1, 3)
+        ]
+        if level >= 2 and ones and (special := Special((*ones, *batch))).condition is not TRUE:
+            self.specials.insert(0, special)
+            caches = [each for each in caches_of(self.flow(1, level, special)) if each in caches]
+        spare = spare_rows(flow, caches) if caches else None
+        self.dimensions = dataclasses.replace(self.dimensions, caches=caches, spare=spare)
 
     @staticmethod
-    def _is_bound_by_weights(flow: Flow) -> bool:
+    def _added(flow: Flow, cache: Cache) -> Expr:
+        return flow.outputs[cache.output].actual_shape[cache.axis] - flow.inputs[cache.input].actual_shape[cache.axis]
+
+    def _range_text(self, name: str) -> str:
+        """Empty if others decide it."""
+        if is_fixed(size := self._domain.sizes[name]):
+            return str(size)
+        return next((_text(free.range) for free in self._domain.free if free.name == name), "")
+
+    def _is_bound_by_weights(self) -> bool:
         """Whether a wider program would save a good part of the time."""
-        products = [(each, weights) for each in flow.formulas if (weights := weights_of(flow, each))]
+        flow = Flow(self._graph(1, Special()), self._model.define) if not self.dimensions.free else None
+        products = [(each, weights) for each in flow.formulas if (weights := weights_of(flow, each))] if flow else []
         work = [(volume((*each.axes, *each.reduce_axes)), weights.buffer.size) for each, weights in products]
         return sum(max(points, _FEW_USES * size) for points, size in work) > 1.5 * sum(points for points, _ in work)
+
+
+def _text(values: range) -> str:
+    steps = f" in steps of {values.step}" * (values.step > 1)
+    return f"{values[0]}..{values[-1]}{steps}" if values[1:] else str(values[0])

@@ -16,7 +16,7 @@ _RANKS = {name: target.model.rank for name, target in TARGETS.items() if target.
 PREFERENCE = sorted(_RANKS, key=_RANKS.__getitem__)
 DEFAULT_TIME = "2m"
 MAX_BATCH, MAX_THREADS = 4096, 1024
-_DIM = r"([^=]+)=\s*([0-9]{1,10})(?:\s*[,;]|\s|$)"
+_DIM = r"([^=]+)=\s*([0-9]{1,10})(?:\s*\.\.\s*([0-9]{1,10}))?(?:\s*[,;]|\s|$)"
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class CompileOptions:
     targets: tuple[str, ...] = (HOST.name,)  # the best first
     level: int = 2
     threads: int = 1
-    dims: Mapping[str, int] | None = None
+    dims: Mapping[str, int | range] | None = None
     batches: tuple[int, ...] = ()  # to make code for; none leaves that to the compiler
     custom: tuple[Path, ...] = ()
     calibration: Path | None = None
@@ -56,15 +56,18 @@ def _targets(given: list[str] | None) -> tuple[str, ...]:
     return tuple(name for name in PREFERENCE if name in names or (name == HOST.name and len(names) > 1))
 
 
-def _dims(given: list[str] | None) -> dict[str, int]:
+def _dims(given: list[str] | None) -> dict[str, int | range]:
     """A model's names can be any text, so only `=NUMBER,` ends one."""
-    dims: dict[str, int] = {}
+    dims: dict[str, int | range] = {}
     for text in given or ():
         if not re.fullmatch(f"(?:{_DIM})+", text.strip()):
-            raise FarmError(f"--dim {text!r} is not of the form NAME=SIZE,NAME=SIZE")
-        for name, size in re.findall(_DIM, text.strip()):
-            if dims.setdefault(name.strip(), int(size)) != int(size) or not int(size):
-                raise FarmError(f"--dim must give {name.strip()} one size, of at least 1")
+            raise FarmError(f"--dim {text!r} is not of the form NAME=SIZE,NAME=LEAST..MOST")
+        for name, least, most in re.findall(_DIM, text.strip()):
+            sizes = range(int(least), int(most) + 1) if most else int(least)
+            if dims.setdefault(name.strip(), sizes) != sizes or not sizes or not 0 < int(most or least) < 2**31:
+                raise FarmError(
+                    f"--dim must give {name.strip()} one size from 1 to 2**31 - 1, or one range such as 1..512"
+                )
     return dims
 
 

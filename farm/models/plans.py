@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from farm.models.cpus import CpuLevel
+from farm.models.dimensions import Dimensions
 from farm.models.options import CompileOptions
 from farm.records.device import Device
 from farm.records.digest import digest
@@ -15,6 +16,10 @@ from farm.targets import TARGETS
 from farm.workers.building.generated import machine_of
 from kernelgen.compute.operator import Operator, identifier
 from kernelgen.derive.structure import products_in
+from kernelgen.expr.dtypes import size_of
+from kernelgen.expr.lengths import product
+from kernelgen.expr.nodes import TRUE, Buffer, Expr
+from kernelgen.graph.caches import append_in_place
 from kernelgen.graph.flow import Flow
 from kernelgen.graph.int8 import Grid
 from kernelgen.graph.steps import Step, steps_of
@@ -31,6 +36,7 @@ class Program:
     flow: Flow
     steps: Sequence[Step]
     direct: "Program | None" = None  # for data that does not suit Winograd's method, if it uses that
+    condition: Expr = TRUE  # on the symbolic dimensions. A call takes the first programs whose condition it meets
 
 
 @dataclass
@@ -40,15 +46,20 @@ class Piece:
     name: str  # in the store, where equal operators of any model meet
     operator: Operator
     text: str
+    shape: Mapping[str, int]  # the usual values of its run-time sizes, at which it is tuned
     uses: float = 0  # its steps, each over its program's rough cost
     rough_cost: float = 0
     winner: Mapping[str, Any] = field(default_factory=dict)  # its `config`, `time_ms` and `evidence`, from the store
 
 
-def _rough_cost(step: Step) -> float:
+def _rough_cost(step: Step, flow: Flow) -> float:
     """Only for ranking: a lookup reads no more of its table than it gives."""
-    written = sum(buffer.nbytes for buffer in step.outputs)
-    moved = written + sum(min(buffer.nbytes, 4 * step.flops + written) for buffer in step.inputs)
+
+    def nbytes(buffer: Buffer) -> int:
+        return flow.usual_size(product(size_of(buffer.dtype), *buffer.actual_shape))
+
+    written = sum(map(nbytes, step.outputs))
+    moved = written + sum(min(nbytes(buffer), 4 * step.flops + written) for buffer in step.inputs)
     return step.flops + _FLOPS_PER_BYTE * moved + 1
 
 
@@ -71,9 +82,10 @@ class Plan:
         device: Device,
         grids: Mapping[str, Grid],
         cpu: CpuLevel | None = None,
+        dimensions: Dimensions | None = None,
     ) -> None:
         self.options, self.target, self.device = options, TARGETS[target], device
-        self.cpu = cpu
+        self.cpu, self.dimensions = cpu, dimensions or Dimensions()
         self.name = f"{target}:{cpu.name}" if cpu else target  # by which it is opened
         self.folder, self.word = self.name.replace(":", "/"), identifier(self.name, "")
         assert self.target.model is not None
@@ -89,27 +101,40 @@ class Plan:
         lacks_vnni = "ssse3" in arch.split() and "vnni" not in arch
         return replace(machine, has_dot4=False) if isinstance(machine, Cpu) and lacks_vnni else machine
 
-    def add(self, batch: int, flow: Flow) -> None:
+    @property
+    def grows_caches(self) -> bool:
+        return self.target.language == "c"
+
+    def add(self, batch: int, flow: Flow, condition: Expr = TRUE) -> None:
+        if self.grows_caches and self.dimensions.spare:
+            append_in_place(flow, self.dimensions.caches, self.dimensions.spare)
+            flow.usual[self.dimensions.spare] = 0
         spare, how = flow.copy(), (self.options.level, self.machine, self._grids)
         steps = steps_of(flow, *how, self.options.is_direct)
         direct = Program(batch, spare, steps_of(spare, *how, is_direct=True)) if flow.screened else None
-        self.programs.append(Program(batch, flow, steps, direct))
-        self._add_pieces(steps, 1 / sum(map(_rough_cost, steps)) if steps else 0)
-        self._add_pieces(direct.steps if direct else (), 0)  # they seldom run, so they get no time for tuning
+        self.programs.append(Program(batch, flow, steps, direct, condition))
+        self._add_pieces(steps, flow, 1 / sum(_rough_cost(step, flow) for step in steps) if steps else 0)
+        self._add_pieces(direct.steps if direct else (), spare, 0)  # they seldom run, so they get no time for tuning
 
-    def _add_pieces(self, steps: Sequence[Step], share: float) -> None:
+    def _add_pieces(self, steps: Sequence[Step], flow: Flow, share: float) -> None:
         for step in steps:
             if isinstance(operator := step.operator, Operator):
                 if operator not in self.pieces:
-                    self.pieces[operator] = Piece(_piece_name(operator, text := operator.to_json()), operator, text)
+                    shape = {
+                        size.name: flow.usual_size(its) for size, its in zip(operator.sizes, step.sizes, strict=True)
+                    }
+                    name = _piece_name(operator, text := operator.to_json())
+                    self.pieces[operator] = Piece(name, operator, text, shape)
                 self.pieces[operator].uses += share
-                self.pieces[operator].rough_cost = _rough_cost(step)
+                self.pieces[operator].rough_cost = _rough_cost(step, flow)
 
     def kernel(self, piece: Piece) -> Kernel:
         """As the farm knows it. A level of quantized data may round either way."""
         is_rounded = self._grids and piece.operator.arguments[-1].dtype in ("int8", "uint8")
         measure = {"threads": self.threads, **({"atol": 1} if is_rounded else {})}
+        ranges = {size.name: [size.least, size.extent - 1] for size in piece.operator.sizes}
+        sizes = {"dynamic": ranges, "shapes": [piece.shape]} if ranges else {}
         spec = KernelSpec.model_validate(
-            {"name": piece.name, "target": self.target.name, "transforms": False, "measure": measure}
+            {"name": piece.name, "target": self.target.name, "transforms": False, "measure": measure, **sizes}
         )
         return Kernel(spec, generator=Generator.of(piece.text))

@@ -9,7 +9,7 @@ from farm.text.formatting import plain, size_text, table, time_text
 
 def _target_line(name: str, target: Mapping[str, Any]) -> str:
     kernels = {step["kernel"]: step["tuned"] for step in target["steps"]}
-    batches = [program["batch"] for program in target["programs"]]
+    batches = list(dict.fromkeys(program["batch"] for program in target["programs"]))
     return (
         f"  {name.partition(':')[0]}, for {target['device']}: {len(target['steps'])} steps"
         + f" for batches of {' and '.join(map(str, batches))}" * (batches != [1])
@@ -51,5 +51,10 @@ def _profile_lines(profile: Mapping[str, Any]) -> list[str]:
 def summary(folder: Path, manifest: Mapping[str, Any], profile: Mapping[str, Any] | None) -> str:
     names = dict.fromkeys("".join(name.partition("/")[:2]) for name in ["model.json", *manifest["files"]])
     lines = [f"{folder}: {', '.join(names)}", *(_target_line(*each) for each in manifest["targets"].items())]
+    ranges = (
+        f"{name}={its['least']}..{its['most']}" + f" in steps of {its['step']}" * (its["step"] > 1)
+        for name, its in manifest["dims"].items()
+    )
+    lines += [f"  for {', '.join([*ranges, *manifest['conditions']])}"] * bool(manifest["dims"])
     lines += _int8_lines(manifest["int8"]) if manifest["int8"] else []
     return plain("\n".join([*lines, *(_profile_lines(profile) if profile else ())]))

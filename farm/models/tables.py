@@ -2,7 +2,8 @@
 
 import collections
 import hashlib
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ from farm.records.errors import FarmError
 from farm.workers.arrays import Array, as_bytes
 from kernelgen.compute.external import External
 from kernelgen.compute.operator import Operator
-from kernelgen.expr.nodes import Buffer
+from kernelgen.expr.lengths import product
+from kernelgen.expr.nodes import Buffer, Expr, const
+from kernelgen.expr.simplify import select
 from kernelgen.graph.memory import aligned, plan_memory
 from kernelgen.graph.steps import Step, base_of, screens_of
 from kernelgen.ir.tensor_maps import TensorMap
@@ -41,6 +44,7 @@ class Launch:
     block: tuple[int, int, int]
     shared_bytes: int
     maps: tuple[str, ...] = ()
+    sized_grid: int = 0
 
 
 def _tensor_map(described: TensorMap, operand: int) -> str:
@@ -54,10 +58,22 @@ def _scalar(value: int | float) -> str:
     return f"{{ {'INTEGER' if isinstance(value, int) else 'REAL'}, -1, 0, {{ {bits:#x} /* {value} */ }} }}"
 
 
-def _host_function(name: str, arguments: tuple[str, ...], scalars: Mapping[str, int | float]) -> Function:
-    kinds = [{int: "int64_t", float: "float"}.get(type(scalars.get(each)), "void *") for each in arguments]
-    given = (f"a[{at}]" if kind == "void *" else f"*({kind} *)a[{at}]" for at, kind in enumerate(kinds))
+def _host_function(name: str, arguments: tuple[str, ...], code: Code) -> Function:
+    """A run-time size lies in 64 bits, whatever the function takes."""
+    scalars = {each: "int64_t" if isinstance(value, int) else "float" for each, value in code.scalars.items()}
+    kinds = [scalars.get(each, "int32_t" if each in code.sizes else "void *") for each in arguments]
+    given = (
+        f"a[{at}]" if kind == "void *" else f"*({kind.replace('32', '64')} *)a[{at}]" for at, kind in enumerate(kinds)
+    )
     return Function(name, 0, f"void {name}({', '.join(kinds)})", f"{name}({', '.join(given)}); return 0")
+
+
+def _first_program(programs: Sequence[Program]) -> Expr:
+    """The number of the first one whose condition holds. The last ones have none."""
+    number: Expr = const(0)
+    for at, program in reversed(list(enumerate(programs))):
+        number = select(program.condition, const(at), number)
+    return number
 
 
 class Tables:
@@ -77,6 +93,9 @@ class Tables:
         self.weights_bytes = self.arena_bytes = 0
         self._folders: dict[object, str] = {}
         self._numbers: dict[Function, int] = {}
+        self._size_numbers: dict[tuple[str, ...], int] = {}
+        self.sizes: list[str] = []  # in C, all that a call works out from its symbolic dimensions
+        self._sized(plan.dimensions.text(_first_program(plan.programs)))
         self.programs += map(self._program, plan.programs)
         for program, entry in zip(plan.programs, self.programs, strict=True):
             if program.direct:
@@ -100,6 +119,23 @@ class Tables:
             self.codes[operator] = code
             self.modules += [each for each in code.variants if each.text or each.binary]
         return self.codes[operator]
+
+    def _sized(self, *texts: str) -> int:
+        """The number of the first of these among the sizes, where they follow one another."""
+        if self._size_numbers.setdefault(texts, len(self.sizes)) == len(self.sizes):
+            self.sizes += map(self.plan.dimensions.in_c, texts)
+        return self._size_numbers[texts]
+
+    def _size(self, value: Expr) -> str:
+        return f"{{ SIZE, -1, 0, {{ {self._sized(self.plan.dimensions.text(value))} }} }}"
+
+    def _grid(self, step: Step, grid: Sequence[str]) -> int:
+        """`grid` is in terms of the operator's own sizes."""
+        assert isinstance(step.operator, Operator)
+        values = {
+            size.name: self.plan.dimensions.text(its) for size, its in zip(step.operator.sizes, step.sizes, strict=True)
+        }
+        return self._sized(*(re.sub(r"\bs\d+", lambda name: f"({values[name[0]]})", text) for text in grid))
 
     def _weights(self, values: Array) -> int:
         content = as_bytes(values)
@@ -138,8 +174,9 @@ class Tables:
             operands = {name: operand(buffer) for name, buffer in buffers}
             first = len(self.launches)
             for buffer in screens[at]:
-                self._add_screen(operand(buffer), buffer.size, flow.screened[buffer])
-            self._add_step(step, code, operands | {name: _scalar(each) for name, each in code.scalars.items()})
+                self._add_screen(operand(buffer), self._size(product(*buffer.actual_shape)), flow.screened[buffer])
+            operands |= {name: _scalar(each) for name, each in code.scalars.items()}
+            self._add_step(step, code, operands | dict(zip(code.sizes, map(self._size, step.sizes), strict=True)))
             self.steps[-1] |= {"first": first, "batch": program.batch, "live_bytes": arena.live_bytes[at]}
         return entry
 
@@ -148,14 +185,15 @@ class Tables:
             self.functions.append(function)
         return self._numbers[function]
 
-    def _add_screen(self, data: str, count: int, limit: float) -> None:
+    def _add_screen(self, data: str, count: str, limit: float) -> None:
         """A launch of runtime/screen.c, which fails if the data does not suit Winograd's method."""
         name = f"{self.plan.options.name}_is_unsuited"
         call = f"return {name}(a[0], *(int64_t *)a[1], *(float *)a[2])"
         number = self._number(Function(name, 0, f"int {name}(const float *, int64_t, float)", call))
-        self.launches.append(Launch(number, [data, _scalar(count), _scalar(limit)], (1, 1, 1), (1, 1, 1), 0))
+        self.launches.append(Launch(number, [data, count, _scalar(limit)], (1, 1, 1), (1, 1, 1), 0))
 
     def _add_step(self, step: Step, code: Code, operands: Mapping[str, str]) -> None:
+        is_counted = self.plan.options.profile and step.sized_flops.variables
         winner = self.plan.pieces[step.operator].winner if isinstance(step.operator, Operator) else {}
         self.steps.append(
             {
@@ -163,15 +201,17 @@ class Tables:
                 "nodes": [node.name for node in step.nodes],
                 "ops": [node.op for node in step.nodes],
                 "flops": step.flops,
+                "sized_flops": self._sized(self.plan.dimensions.text(step.sized_flops)) if is_counted else 0,
                 "tuned": dict(winner) or None,
             }
         )
-        for variant, launch in ((its, launch) for its in code.variants for launch in its.launches):
+        for variant, at, launch in ((its, *each) for its in code.variants for each in enumerate(its.launches)):
             if variant.text or variant.binary:
                 function = Function(launch.function, self.modules.index(variant))
             else:
-                function = _host_function(launch.function, launch.arguments, code.scalars)
+                function = _host_function(launch.function, launch.arguments, code)
             given = [operands[name] for name in launch.arguments]
             maps = tuple(_tensor_map(each, launch.arguments.index(each.tensor)) for each in launch.tensor_maps)
+            sized = self._grid(step, variant.grids[at]) if variant.grids else 0
             geometry = launch.grid, launch.block, launch.shared_bytes
-            self.launches.append(Launch(self._number(function), given, *geometry, maps))
+            self.launches.append(Launch(self._number(function), given, *geometry, maps, sized))

@@ -9,6 +9,7 @@ from farm.db.location import Location
 from farm.models.devices import wanted_device
 from farm.models.options import CompileOptions
 from farm.models.plans import Piece, Plan
+from farm.spec.schema import MAX_DYNAMIC
 from farm.sweep import session
 from farm.sweep.config import SweepConfig
 from farm.targets import HOST
@@ -22,7 +23,9 @@ def _heaviest(plans: Sequence[Plan], time_s: float) -> list[tuple[Plan, Piece]]:
         return pair[1].uses * pair[1].rough_cost
 
     ranked = sorted(((plan, piece) for plan in plans for piece in plan.pieces.values()), key=share, reverse=True)
-    return [pair for pair in ranked if share(pair) >= _LEAST_SHARE][: max(1, int(time_s / _LEAST_S))]
+    return [pair for pair in ranked if share(pair) >= _LEAST_SHARE and len(pair[1].shape) <= MAX_DYNAMIC][
+        : max(1, int(time_s / _LEAST_S))
+    ]
 
 
 def tune(options: CompileOptions, plans: Sequence[Plan], note: Callable[[str], None]) -> None:

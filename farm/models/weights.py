@@ -9,7 +9,7 @@ import numpy as np
 
 from farm.models.tables import Tables
 from farm.records.digest import digest
-from farm.runtime.model_manifest import FORMAT_VERSION
+from farm.runtime.model_manifest import FIXED_FORMAT_VERSION
 from kernelgen.graph.memory import ALIGNMENT
 
 _ODD, _WORDS_AT_ONCE = np.uint64(0x9E3779B97F4A7C15), 1 << 16
@@ -45,6 +45,8 @@ def write_weights(path: Path, every: Sequence[Tables]) -> WeightsFile:
             starts.append(starts[-1] + tables.weights_bytes)
         parts = [(list(its.weights), [code.files for code in its.codes.values()], its.launches) for its in every]
         file.seek(0)
-        file.write(header := struct.pack("<8sQQ40s", b"FARMWTS\n", FORMAT_VERSION, starts[-1], digest(parts).encode()))
+        file.write(
+            header := struct.pack("<8sQQ40s", b"FARMWTS\n", FIXED_FORMAT_VERSION, starts[-1], digest(parts).encode())
+        )
         file.truncate(starts[-1])
     return WeightsFile(header, starts, _checksum(path))

@@ -11,20 +11,14 @@ from typing import Any
 import numpy as np
 
 from farm.records.errors import FarmError
-from farm.records.kernel import DTYPE_BYTES, Arg
+from farm.records.kernel import Arg
 from farm.runtime import model_arrays
-from farm.runtime.model_engines import Native, Wasm, model_support
+from farm.runtime.model_caches import Cache, Caches, filled_part
+from farm.runtime.model_engines import SHAPED_WORDS, Native, Wasm, model_support
 from farm.runtime.model_manifest import MANIFEST, Port, read_model
+from farm.targets import HOST
 from farm.targets.binding import require_layout, returned, shape_of
-from farm.workers.arrays import as_array, dtype_of
-
-
-def _sizes(port: Port) -> tuple[int, int, int]:
-    """As the library has them."""
-    at = port.batch_axis or 0
-    outer, inner = (int(np.prod(part, dtype=object)) for part in (port.shape[:at], port.shape[at:]))
-    return outer, inner * DTYPE_BYTES[port.dtype], port.batch_axis is not None
-
+from farm.workers.arrays import Array, as_array, dtype_of
 
 _OPEN: "weakref.WeakSet[CompiledModel]" = weakref.WeakSet()
 
@@ -58,9 +52,14 @@ class CompiledModel:
             raise FarmError(f"{folder}: the model was compiled for {min(machines)}, and this is {platform.machine()}")
         self._engine = kind(folder, manifest["name"], target)
         self.target = self._engine.target
-        if self._engine.layout != [size for port in (*self._inputs, *self._outputs) for size in _sizes(port)]:
+        if self._engine.layout != [size for port in (*self._inputs, *self._outputs) for size in port.layout]:
             raise FarmError(f"{folder / MANIFEST} does not describe the library beside it; compile the model again")
         self._counted: Any = 0
+        self._is_shaped = bool(manifest.get("dims"))
+        in_place = kind is Native and self.target.partition(":")[0] == HOST.name
+        self._caches = [Cache(**each) for each in manifest.get("caches", ()) if in_place]
+        self._rooms = Caches(self._caches, manifest.get("spare_rows", 0))
+        self._dtypes = [dtype_of(port.dtype) for port in (*self._inputs, *self._outputs)]
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         rest = [port.name for port in self._inputs[len(inputs) :]]
@@ -74,6 +73,8 @@ class CompiledModel:
         """Always gives a list of the outputs."""
         if any(map(model_arrays.on_gpu, inputs)):
             return self._enqueue(inputs)
+        if self._is_shaped:
+            return self._run_shaped([np.asarray(as_array(each)) for each in inputs])
         arrays = [np.asarray(as_array(each), order="C") for each in inputs]
         batch = self._batch([array.shape for array in arrays])
         for port, array in zip(self._inputs, arrays, strict=True):
@@ -97,13 +98,15 @@ class CompiledModel:
         target = self._manifest["targets"][self.target.removesuffix("-check")]
         listed = [*target["steps"], *target.get("direct_steps", ())]
         with self._lock:
-            counted = self._engine.times(len(listed))
-        (seconds, calls), self._counted = (counted - self._counted).T.tolist(), counted
+            counted = self._engine.times((2 + self._is_shaped) * len(listed))
+        new, self._counted = (counted - self._counted).tolist(), counted
+        seconds, calls = new[: 2 * len(listed) : 2], new[1 : 2 * len(listed) : 2]
+        flops = new[2 * len(listed) :] or [step["flops"] * count for step, count in zip(listed, calls, strict=True)]
         steps = [
             step
             | {"calls": int(count), "time_ms": 1e3 * spent / count, "share": spent / (sum(seconds) or 1)}
-            | {"gflops": 1e-9 * step["flops"] * count / (spent or np.inf)}
-            for step, spent, count in zip(listed, seconds, calls, strict=True)
+            | {"flops": round(work / count), "gflops": 1e-9 * work / (spent or np.inf)}
+            for step, spent, count, work in zip(listed, seconds, calls, flops, strict=True)
             if count
         ]
         peak = target["arena_bytes"] + target["weights_bytes"]
@@ -117,6 +120,35 @@ class CompiledModel:
     def close(self) -> None:
         with self._lock:
             self._engine.close()
+
+    def _table(self, shapes: Sequence[Sequence[int]]) -> tuple[Array, list[tuple[int, ...]]]:
+        """The list of tensors that the library takes, without their addresses, and the outputs' shapes."""
+        rows = [[0, len(shape), *shape, *[0] * SHAPED_WORDS][:SHAPED_WORDS] for shape in shapes]
+        table = np.zeros((len(self._dtypes), SHAPED_WORDS), np.int64)
+        table[: len(self._inputs)] = rows
+        self._engine.fill_shapes(table)
+        return table, [tuple(row[2 : 2 + row[1]]) for row in table[len(rows) :].tolist()]
+
+    def _run_shaped(self, arrays: list[Array]) -> list[Any]:
+        for port, array, dtype in zip(self._inputs, arrays, self._dtypes[: len(self._inputs)], strict=True):
+            if array.dtype != dtype:
+                require_layout(Arg(port.name, port.dtype, shape=array.shape), str(array.dtype), array.shape)
+        (table, shapes), count = self._table([array.shape for array in arrays]), len(arrays)
+        placed: dict[int, Array] = {}
+        rooms = self._rooms.rooms(arrays, shapes) if self._caches else []
+        for cache, room in zip(self._caches, rooms, strict=True):
+            placed[cache.input] = placed[count + cache.output] = room
+            table[count + cache.output, 2 + cache.axis] = room.shape[cache.axis]
+        inputs = [placed[at] if at in placed else np.asarray(each, order="C") for at, each in enumerate(arrays)]
+        outputs = [
+            placed[at] if at in placed else np.empty(its, self._dtypes[at]) for at, its in enumerate(shapes, count)
+        ]
+        table[:, 0] = [getattr(each, "address", 0) or each.ctypes.data for each in (*inputs, *outputs)]
+        with self._lock:
+            self._engine.call_shaped(table, inputs, outputs)
+        for cache, room in zip(self._caches, rooms, strict=True):
+            outputs[cache.output] = filled_part(room, shapes[cache.output], cache.axis)
+        return outputs
 
     @staticmethod
     def _arg(port: Port, batch: int) -> Arg:
@@ -134,15 +166,22 @@ class CompiledModel:
         is_able = (support := model_support(self.target)) and support.takes_device_arrays
         if not isinstance(self._engine, Native) or not is_able or not all(map(model_arrays.on_gpu, inputs)):
             raise TypeError(f"the model runs on {self.target}; only on cuda may its inputs be on the GPU, and then all")
-        batch = self._batch([shape_of(each) for each in inputs])
-        addresses = [
-            model_arrays.address_of(self._arg(port, batch), each)
-            for port, each in zip(self._inputs, inputs, strict=True)
-        ]
+        ports, shapes = (*self._inputs, *self._outputs), [tuple(shape_of(each)) for each in inputs]
+        if self._is_shaped:
+            table, more = self._table(shapes)
+            args = [Arg(port.name, port.dtype, shape=shape) for port, shape in zip(ports, shapes + more, strict=True)]
+        else:
+            batch = self._batch(shapes)
+            args = [self._arg(port, batch) for port in ports]
+        addresses = list(map(model_arrays.address_of, args, inputs))
         with model_arrays.on_their_device(inputs) as (device, stream), self._lock:
             if device != self._engine.gpu:
                 raise ValueError(f'the arrays lie on GPU {device}; load the model with target="cuda:{device}"')
-            args = [self._arg(port, batch) for port in self._outputs]
-            outputs = [model_arrays.new_array(arg, inputs[0], device, stream) for arg in args]
-            self._engine.enqueue(batch, [*addresses, *map(model_arrays.address_of, args, outputs)], stream)
+            outputs = [model_arrays.new_array(arg, inputs[0], device, stream) for arg in args[len(inputs) :]]
+            addresses += map(model_arrays.address_of, args[len(inputs) :], outputs)
+            if self._is_shaped:
+                table[:, 0] = addresses
+                self._engine.enqueue_shaped(table, stream)
+            else:
+                self._engine.enqueue(batch, addresses, stream)
         return outputs

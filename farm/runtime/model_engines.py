@@ -1,9 +1,12 @@
 """The two ways into a compiled model: its library, and its WebAssembly module."""
 
+import contextlib
 import ctypes
+import functools
+import hashlib
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,10 @@ from farm.workers.arrays import Array, as_bytes
 from farm.workers.target import ModelSupport
 
 _POINTER, _TEXT, _INT64 = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64
+
+
+_LIBRARIES: dict[bytes, ctypes.CDLL] = {}  # by their digest. Models share their weights through their one library
+SHAPED_WORDS = 18  # of a tensor with its shape: the address, the rank and the sizes
 
 
 def _read(path: Path) -> bytes:
@@ -35,7 +42,10 @@ class Native:
     """A compiled model's shared library."""
 
     def __init__(self, folder: Path, name: str, target: str | None) -> None:
-        self._library, self._name = open_library(_read(folder / LIBRARY)), name
+        content = _read(folder / LIBRARY)
+        if (key := hashlib.sha256(content).digest()) not in _LIBRARIES:
+            _LIBRARIES[key] = open_library(content)
+        self._library, self._name = _LIBRARIES[key], name
         self.gpu = int(number) if (number := (target or "").removeprefix("cuda:")).isdecimal() else 0
         wanted = support.open_as() if (support := model_support(target)) and support.open_as else target
         opening = self._function("open", _POINTER, _TEXT, _TEXT)
@@ -64,6 +74,25 @@ class Native:
         addresses = [each.ctypes.data for each in (*inputs, *outputs)]
         self._check(self._call(self._model, batch, (_POINTER * len(addresses))(*addresses)))
 
+    @functools.cached_property
+    def _shaped(self) -> tuple[Any, Any]:
+        """A library from before symbolic dimensions has neither."""
+        return self._function("shapes", ctypes.c_int, _POINTER), self._function(
+            "call_shaped", ctypes.c_int, _POINTER, _POINTER
+        )
+
+    def fill_shapes(self, table: Array) -> None:
+        """`table` has a row of `SHAPED_WORDS` for each input and output."""
+        if self._shaped[0](table.ctypes.data):
+            raise ValueError(self._error().decode(errors="replace"))
+
+    def call_shaped(self, table: Array, _: Sequence[Array], __: Sequence[Array]) -> None:
+        self._check(self._shaped[1](self._model, table.ctypes.data))
+
+    def enqueue_shaped(self, table: Array, stream: int) -> None:
+        enqueue = self._function("enqueue_shaped", ctypes.c_int, _POINTER, _POINTER, _POINTER)
+        self._check(enqueue(self._model, table.ctypes.data, stream))
+
     def enqueue(self, batch: int, addresses: Sequence[int], stream: int) -> None:
         enqueue = self._function("enqueue", ctypes.c_int, _POINTER, _INT64, _POINTER, _POINTER)
         self._check(enqueue(self._model, batch, (_POINTER * len(addresses))(*addresses), stream))
@@ -71,15 +100,19 @@ class Native:
     def wait(self) -> None:
         self._check(self._function("wait", ctypes.c_int, _POINTER)(self._model))
 
-    def times(self, steps: int) -> Array:
+    def times(self, count: int) -> Array:
         if not self._model:
             raise FarmError("the model is closed")
         counted = self._function("times", ctypes.POINTER(ctypes.c_double), _POINTER)(self._model)
-        return np.array(counted[: 2 * steps]).reshape(steps, 2)
+        return np.array(counted[:count])
 
     def close(self) -> None:
         self._model = None
         self._closing()
+
+
+def _signed(address: int) -> int:
+    return int(np.int32(np.uint32(address)))
 
 
 class Wasm:
@@ -110,21 +143,46 @@ class Wasm:
         self._instance.view(address, values.nbytes)[:] = as_bytes(values)
         return address
 
-    def call(self, batch: int, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
-        instance, held = self._instance, []
+    @contextlib.contextmanager
+    def _holding(self) -> Iterator[Callable[[Array], int]]:
+        """Gives what copies an array into the module's memory for the while."""
+        held = []
+
+        def place(values: Array) -> int:
+            held.append(self._place(values))
+            return held[-1]
+
         try:
-            for values in (*inputs, *outputs):
-                held.append(self._place(values))
-            held.append(self._place(np.array(held, np.uint32)))
-            if instance.call(f"{self._name}_call", self._model, batch, int(np.int32(np.uint32(held[-1])))):
-                raise FarmError(self._error())
-            for values, address in zip(outputs, held[len(inputs) :], strict=False):
-                as_bytes(values)[:] = instance.view(address, values.nbytes)
+            yield place
         except CandidateError as error:
             raise FarmError(f"the model failed: {error}") from None
         finally:
             for address in held:
-                instance.call("free", int(np.int32(np.uint32(address))))
+                self._instance.call("free", _signed(address))
+
+    def _finish(self, status: int, outputs: Sequence[Array], addresses: Sequence[int]) -> None:
+        if status:
+            raise FarmError(self._error())
+        for values, address in zip(outputs, addresses[len(addresses) - len(outputs) :], strict=True):
+            as_bytes(values)[:] = self._instance.view(address, values.nbytes)
+
+    def call(self, batch: int, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        with self._holding() as place:
+            addresses = list(map(place, (*inputs, *outputs)))
+            listed = _signed(place(np.array(addresses, np.uint32)))
+            self._finish(self._instance.call(f"{self._name}_call", self._model, batch, listed), outputs, addresses)
+
+    def fill_shapes(self, table: Array) -> None:
+        with self._holding() as place:
+            if self._instance.call(f"{self._name}_shapes", _signed(address := place(table))):
+                raise ValueError(self._error())
+            self._finish(0, [table], [address])
+
+    def call_shaped(self, table: Array, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        with self._holding() as place:
+            table[:, 0] = addresses = list(map(place, (*inputs, *outputs)))
+            status = self._instance.call(f"{self._name}_call_shaped", self._model, _signed(place(table)))
+            self._finish(status, outputs, addresses)
 
     def close(self) -> None:
         self._model = 0

@@ -1,6 +1,7 @@
 """A compiled model's `model.json`, and the files beside it."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ from farm.records.export import require_known_version
 from farm.records.kernel import DTYPE_BYTES
 
 MANIFEST, LIBRARY, WASM, WEIGHTS = "model.json", "model.so", "model.wasm", "weights.bin"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+FIXED_FORMAT_VERSION = 1  # of a model that has no symbolic dimension but its batch
 
 
 class Port(NamedTuple):
@@ -17,11 +19,17 @@ class Port(NamedTuple):
 
     name: str
     dtype: str
-    shape: tuple[int, ...]  # for one sample
+    shape: tuple[Any, ...]  # for one sample: numbers, and for people to read, expressions of symbolic dimensions
     batch_axis: int | None  # whose size is multiplied by the number of samples
 
     def shape_at(self, batch: int) -> tuple[int, ...]:
         return tuple(size * batch if at == self.batch_axis else size for at, size in enumerate(self.shape))
+
+    @property
+    def layout(self) -> tuple[int, int, int]:
+        """As the library's `layout` has it."""
+        at, sizes = self.batch_axis or 0, [1 if isinstance(size, str) else size for size in self.shape]
+        return math.prod(sizes[:at]), math.prod(sizes[at:]) * DTYPE_BYTES[self.dtype], self.batch_axis is not None
 
     @property
     def sizes(self) -> list[str]:
@@ -33,7 +41,8 @@ class Port(NamedTuple):
 
 
 def _port(entry: dict[str, Any]) -> Port:
-    port = Port(entry["name"], entry["dtype"], tuple(map(int, entry["shape"])), entry["batch_axis"])
+    shape = tuple(size if isinstance(size, str) else int(size) for size in entry["shape"])
+    port = Port(entry["name"], entry["dtype"], shape, entry["batch_axis"])
     if port.dtype not in DTYPE_BYTES or port.batch_axis not in (None, *range(len(port.shape))):
         raise ValueError(f"{port.name} is ill-formed")
     return port

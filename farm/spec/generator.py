@@ -31,6 +31,7 @@ from kernelgen.derive.structure import is_sum_of_products, volume
 from kernelgen.errors import ScheduleError
 from kernelgen.expr.dtypes import QUARTERS
 from kernelgen.generator import generator_version, scheduled
+from kernelgen.graph.size_arguments import at_sizes
 from kernelgen.library import OPERATORS
 from kernelgen.machine import Machine
 from kernelgen.printers.sizes import size_text
@@ -162,8 +163,14 @@ class Generator:
 
     @classmethod
     def of(cls, operator: str) -> "Generator":
-        """Of one operator, as JSON, whose sizes are fixed."""
-        return cls(lambda shapes: [operator] * len(shapes), digest(generator_version(), operator, None, None, {}))
+        """Of one operator, as JSON. Its run-time sizes, if it has any, are the spec's dynamic variables."""
+
+        def define(shape: OpenShape) -> str:
+            sizes = {name: value for name, value in shape.items() if isinstance(value, int)}
+            with deep_recursion():
+                return at_sizes(Operator.from_json(operator), sizes).to_json() if sizes else operator
+
+        return cls(lambda shapes: list(map(define, shapes)), digest(generator_version(), operator, None, None, {}))
 
     def define(self, shapes: Sequence[OpenShape]) -> None:
         """The shapes of one call share a process."""

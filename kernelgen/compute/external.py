@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelgen.compute.tensor import Tensor, placeholder
+from kernelgen.compute.value import Value
 from kernelgen.errors import DefinitionError
 
 
@@ -15,7 +16,7 @@ from kernelgen.errors import DefinitionError
 class External:
     """A user's C or CUDA function, called with the arguments (as int64_t or float) and then the outputs."""
 
-    arguments: tuple[Tensor | int | float, ...]
+    arguments: tuple[Tensor | Value | int | float, ...]  # a `Value` is a run-time size
     outputs: tuple[tuple[tuple[int, ...], str], ...]  # shapes and dtypes
     sources: Mapping[str, tuple[Path, str]]  # by language: the file, and the function's name
     grid: tuple[int, int, int]
@@ -49,8 +50,8 @@ def _extent(name: str, given: Any) -> tuple[int, int, int]:
     return x, y, z
 
 
-def _argument(given: Any) -> Tensor | int | float:
-    if isinstance(given, Tensor):
+def _argument(given: Any) -> Tensor | Value | int | float:
+    if isinstance(given, Tensor) or (isinstance(given, Value) and given.is_size):
         return given
     if isinstance(given, numbers.Integral) and -(2**63) <= int(given) < 2**63:
         return int(given)

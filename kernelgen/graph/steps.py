@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 from kernelgen.compute.definition import given_name
 from kernelgen.compute.external import External
 from kernelgen.compute.operator import Argument, Formula, Operator, unused
+from kernelgen.compute.value import Value
 from kernelgen.derive.structure import cost, decoded_panel, evaluated_axes, products_in
-from kernelgen.expr.nodes import Buffer, Expr, Load, Var, loads_in
+from kernelgen.expr.lengths import product
+from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Var, length_of, loads_in, weighted
 from kernelgen.graph import inlining, int8, layouts
 from kernelgen.graph.batch_norm import fold_batch_norms
 from kernelgen.graph.block_products import lower_block_products
 from kernelgen.graph.byte_products import lower_byte_products
 from kernelgen.graph.constants import hoist_constants
-from kernelgen.graph.flow import Define, Flow, with_loads
+from kernelgen.graph.flow import Define, ExternalCall, Flow, with_loads
 from kernelgen.graph.fusion import fused_groups, unfused_groups
 from kernelgen.graph.half_precision import widen_halves
 from kernelgen.graph.index_checks import add_index_checks
@@ -35,6 +37,7 @@ class Step:
     nodes: tuple[Node, ...]
     flops: int  # a product and its addition count as two, and any other operation as one
     sizes: tuple[Expr, ...] = ()  # the values of the operator's run-time sizes, from the model's symbolic dimensions
+    sized_flops: Expr = ZERO  # at any of those, where `flops` is at the usual ones
 
 
 def prepared(graph: Graph, define: Define, level: int, usual: Mapping[Var, int] | None = None) -> Flow:
@@ -75,12 +78,16 @@ def steps_of(
     flow.prune()
     readers, pinned = flow.readers(), flow.pinned
     steps = [_step(flow, group, readers, pinned) for group in (fused_groups if level else unfused_groups)(flow)]
-    calls = [Step(call.function, call.inputs, call.outputs, (flow.graph.nodes[call.node],), 0) for call in flow.calls]
-    return _in_order(flow, [*steps, *calls])
+    return _in_order(flow, [*steps, *(_call(flow, call) for call in flow.calls)])
 
 
-def _flops(formula: Formula, flow: Flow) -> int:
-    points = flow.usual_volume(evaluated_axes(formula))
+def _call(flow: Flow, call: ExternalCall) -> Step:
+    sizes = tuple(each.node for each in call.function.arguments if isinstance(each, Value))
+    return Step(call.function, call.inputs, call.outputs, (flow.graph.nodes[call.node],), 0, sizes)
+
+
+def _flops(formula: Formula) -> Expr:
+    points = product(*map(length_of, evaluated_axes(formula)))
     if formula.reducer and products_in(formula.body) and not decoded_panel(formula):
         return points * 2 * products_in(formula.body)
     return points * (cost(formula.body, each=1) + bool(formula.reducer))
@@ -107,7 +114,8 @@ def _step(flow: Flow, group: Sequence[Formula], readers: Mapping[Buffer, set[Buf
     arguments += [Argument(names[each], each.dtype, True) for each in outputs]
     nodes = tuple(flow.graph.nodes[at] for at in sorted({at for buffer in own for at in flow.origins[buffer]}))
     operator, sizes = with_size_arguments(with_merged_axes(Operator(tuple(arguments), tuple(formulas))))
-    return Step(operator, tuple(inputs), tuple(outputs), nodes, sum(_flops(each, flow) for each in group), sizes)
+    flops = weighted((_flops(each), 1) for each in group)
+    return Step(operator, tuple(inputs), tuple(outputs), nodes, flow.usual_size(flops), sizes, flops)
 
 
 def base_of(flow: Flow, buffer: Buffer) -> Buffer:

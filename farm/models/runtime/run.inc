@@ -1,4 +1,4 @@
-/* Choosing a device, and running a batch on it. The tables `targets` and `tensors` come before this. */
+/* Choosing a device, and running a batch on it. The table `targets` and shapes.inc come before this. */
 #ifndef __wasm__
 #include <stdio.h>
 #include <time.h>
@@ -9,28 +9,23 @@ struct NAMED(model) {
     void *state;
     struct lock lock;
     void *lent[INPUTS + OUTPUTS]; /* the caller's memory, where the program under way uses it in place */
-    char *weights; /* if they are ours to free */
-    double times[]; /* for each step: seconds, and calls */
+    struct shared_weights *weights; /* if they were read from a file */
+    int64_t *sizes;
+    double times[]; /* for each step: seconds, and calls; and then each step's flops */
 };
 
 static const char forked[] = "its driver was started before this process was forked; fork first, and then open the model";
 
-static _Thread_local char last_error[1024];
+/* Each target's weights, once for all the models that are open on it. The checksum shows that all files are alike. */
+static struct shared_weights { struct block block; const char *start; int users; } shared[sizeof targets / sizeof *targets];
 
-static void add_to_error(const char *text) {
-    size_t at = 0;
-    while (last_error[at]) at++;
-    while (*text && at < sizeof last_error - 1) last_error[at++] = *text++;
-    last_error[at] = 0;
+static void drop_weights(NAMED(model) *model) {
+    if (!model->weights) return;
+    lock_globals();
+    if (!--model->weights->users) release(&model->weights->block);
+    unlock_globals();
+    model->weights = NULL;
 }
-
-static int fail(const char *cause) {
-    last_error[0] = 0;
-    add_to_error(cause);
-    return 1;
-}
-
-const char *NAMED(error)(void) { return last_error; }
 
 const char *NAMED(target)(const NAMED(model) *model) { return model->target->name; }
 
@@ -38,7 +33,7 @@ void NAMED(close)(NAMED(model) *model) {
     if (!model) return;
     if (!is_driver_lost(model->target - targets)) model->target->device->close(model->state);
     lock_close(&model->lock);
-    __builtin_free(model->weights);
+    drop_weights(model);
     __builtin_free(model);
 }
 
@@ -88,8 +83,8 @@ static const char *after_name(const char *wanted, const char *name) {
     return *name || (*wanted && *wanted != ':') ? NULL : wanted + (*wanted == ':');
 }
 
-/* Gives the target's weights, and sets `*memory` if they are to be freed. */
-typedef const char *fetcher(void *source, const struct target *, char **memory);
+/* Gives the weights of the model's target. */
+typedef const char *fetcher(void *source, NAMED(model) *);
 
 static NAMED(model) *open_first(const char *header, uint64_t bytes, uint64_t sum, fetcher *fetch, void *source, const char *wanted) {
     int is_ours = bytes == WEIGHTS_BYTES;
@@ -101,14 +96,15 @@ static NAMED(model) *open_first(const char *header, uint64_t bytes, uint64_t sum
     for (const struct target *its = targets; its < targets + sizeof targets / sizeof *targets; its++) {
         const char *choice = wanted ? after_name(wanted, its->name) : its->is_fallback ? "" : NULL;
         if (!choice) continue;
-        NAMED(model) *model = zeroed(sizeof *model + 2 * its->step_count * sizeof(double));
+        NAMED(model) *model = zeroed(sizeof *model + 3 * its->step_count * sizeof(double) + its->size_count * sizeof(int64_t));
         if (!model) return fail("there is not enough memory"), NULL;
         model->target = its;
+        model->sizes = (int64_t *)(model->times + 3 * its->step_count);
         lock_open(&model->lock);
-        const char *weights = fetch(source, its, &model->weights), *cause = "the weights cannot be read into memory";
+        const char *weights = fetch(source, model), *cause = "the weights cannot be read into memory";
         int is_named = wanted || sizeof targets == sizeof *targets;
         if (weights) cause = open_device(model, weights, is_named ? choice : NULL);
-        if (!cause && !its->device->is_host) __builtin_free(model->weights), model->weights = NULL;
+        if (!cause && !its->device->is_host) drop_weights(model);
         if (!cause) return model;
         add_to_error(tried++ ? "; " : ": "), add_to_error(its->name), add_to_error(": "), add_to_error(cause);
         NAMED(close)(model);
@@ -117,10 +113,7 @@ static NAMED(model) *open_first(const char *header, uint64_t bytes, uint64_t sum
     return NULL;
 }
 
-static const char *from_memory(void *source, const struct target *target, char **memory) {
-    (void)memory;
-    return (const char *)source + target->weights_at;
-}
+static const char *from_memory(void *source, NAMED(model) *model) { return (const char *)source + model->target->weights_at; }
 
 NAMED(model) *NAMED(open_memory)(const void *weights, size_t bytes, const char *target) {
     if (!weights || (uintptr_t)weights % 16) return fail("the weights must be aligned to 16 bytes"), NULL;
@@ -128,11 +121,20 @@ NAMED(model) *NAMED(open_memory)(const void *weights, size_t bytes, const char *
 }
 
 #ifndef __wasm__
-static const char *from_file(void *file, const struct target *target, char **memory) {
-    char *weights = large(target->weights_bytes, memory);
-    int is_read = weights && !fseeko(file, target->weights_at, SEEK_SET) &&
-                  fread(weights, 1, target->weights_bytes, file) == target->weights_bytes;
-    return is_read ? weights : NULL;
+static const char *from_file(void *file, NAMED(model) *model) {
+    const struct target *target = model->target;
+    struct shared_weights *its = model->weights = &shared[target - targets];
+    lock_globals();
+    if (!its->users++ || !its->start) {
+        release(&its->block);
+        char *start = large(target->weights_bytes, &its->block);
+        int is_read = start && !fseeko(file, target->weights_at, SEEK_SET) &&
+                      fread(start, 1, target->weights_bytes, file) == target->weights_bytes;
+        its->start = is_read ? start : NULL;
+    }
+    const char *start = its->start;
+    unlock_globals();
+    return start;
 }
 
 static uint64_t file_checksum(FILE *file) {
@@ -173,7 +175,7 @@ void NAMED(report)(const NAMED(model) *model, FILE *to) {
         const struct step *step = &target->steps[i];
         double seconds = model->times[2 * i], calls = model->times[2 * i + 1];
         if (calls) fprintf(to, "%10.4f %5.1f%% %9.1f %10.0f  %s: %s\n", 1e3 * seconds / calls, 100 * seconds / total,
-                           1e-9 * step->flops * calls / seconds, step->live_bytes / 1024.0, step->kernel, step->nodes);
+                           1e-9 * model->times[2 * target->step_count + i] / seconds, step->live_bytes / 1024.0, step->kernel, step->nodes);
     }
     fprintf(to, "peak memory: %.0f KiB of tensors and %.0f KiB of weights\n", target->arena_bytes / 1024.0, target->weights_bytes / 1024.0);
 }
@@ -185,29 +187,36 @@ static const char *run_step(NAMED(model) *model, int number) {
 #if PROFILE
     double began = now();
 #endif
-    for (int i = target->steps[number].first; !cause && i < target->steps[number + 1].first; i++)
-        cause = target->device->launch(model->state, i, model->lent);
+    for (int i = target->steps[number].first; !cause && i < target->steps[number + 1].first; i++) {
+        const struct launch *its = &target->launches[i];
+        if (grid_along(its, model->sizes, 0) && grid_along(its, model->sizes, 1) && grid_along(its, model->sizes, 2))
+            cause = target->device->launch(model->state, i, model->lent, model->sizes);
+    }
 #if PROFILE
     if (!cause) cause = target->device->wait(model->state);
     model->times[2 * number] += now() - began;
     model->times[2 * number + 1]++;
+    const struct step *step = &target->steps[number];
+    model->times[2 * target->step_count + number] += step->sized_flops ? model->sizes[step->sized_flops] : step->flops;
 #endif
     return cause;
 }
 
 /* The caller's memory for the samples from `first` on, if it lies as the program wants it. */
-static void *in_place(const struct program *program, int number, char *data, size_t batch, size_t first) {
-    const struct tensor *tensor = &tensors[number];
-    size_t wide = program->batch;
+static void *in_place(const struct program *program, int number, const struct call *call, size_t first, int is_host) {
+    const struct extent *tensor = &call->extents[number];
+    size_t wide = program->batch, batch = call->batch;
+    char *data = call->data[number];
     if (program->places[number].tensor < 0 || (tensor->has_batch && (tensor->outer > 1 ? batch != wide : batch - first < wide))) return NULL;
     char *start = tensor->has_batch ? data + first * tensor->inner : data;
-    return (uintptr_t)start % 16 ? NULL : start;
+    return (uintptr_t)start % 16 && !(is_host && tensors[number].is_cache) ? NULL : start;
 }
 
 /* The samples from `first` on. A program for more than are left gets the last of them again. */
-static const char *copy_tensor(NAMED(model) *model, const struct program *program, int number, char *host, size_t batch, size_t first) {
-    const struct tensor *tensor = &tensors[number];
-    size_t wide = program->batch, inner = tensor->inner;
+static const char *copy_tensor(NAMED(model) *model, const struct program *program, int number, const struct call *call, size_t first) {
+    const struct extent *tensor = &call->extents[number];
+    size_t wide = program->batch, inner = tensor->inner, batch = call->batch;
+    char *host = call->data[number];
     if (!tensor->has_batch) wide = batch = 1, first = 0;
     size_t count = model->lent[number] ? 0 : batch - first < wide ? batch - first : wide;
     const char *cause = NULL;
@@ -222,39 +231,41 @@ static const char *copy_tensor(NAMED(model) *model, const struct program *progra
 }
 
 /* The largest of which at least a third is of use: a wide program reads the weights once for all its samples. */
-static const struct program *program_for(const struct target *target, int64_t left) {
-    const struct program *program = target->programs + target->program_count - 1;
-    while (program > target->programs && (program->batch + 2) / 3 > left) program--;
-    while (program > target->programs && program[-1].batch >= left) program--;
+static const struct program *program_for(const NAMED(model) *model, int64_t left) {
+    const struct program *group = model->target->programs + model->sizes[0], *program = group + model->target->program_count - 1;
+    while (program > group && (program->batch + 2) / 3 > left) program--;
+    while (program > group && program[-1].batch >= left) program--;
     return program;
 }
 
 /* The samples from `first` on, as many as the program takes. */
-static const char *run_program(NAMED(model) *model, const struct program *program, void *const *data, int64_t batch, int64_t first, int is_resident) {
+static const char *run_program(NAMED(model) *model, const struct program *program, const struct call *call, int64_t first, int is_resident) {
     const struct device *device = model->target->device;
     const char *cause = NULL;
     for (int i = 0; i < INPUTS + OUTPUTS; i++)
-        model->lent[i] = is_resident || device->is_host ? in_place(program, i, data[i], batch, first) : NULL;
-    for (int i = 0; !cause && i < INPUTS; i++) cause = copy_tensor(model, program, i, data[i], batch, first);
+        model->lent[i] = is_resident || device->is_host ? in_place(program, i, call, first, device->is_host) : NULL;
+    for (int i = 0; !cause && i < INPUTS; i++) cause = copy_tensor(model, program, i, call, first);
     for (int i = 0; !cause && i < program->steps; i++) cause = run_step(model, program->first_step + i);
-    if (cause && program->direct) return run_program(model, model->target->programs + program->direct, data, batch, first, is_resident);
+    if (cause && program->direct) return run_program(model, model->target->programs + program->direct, call, first, is_resident);
     if (!cause && !is_resident) cause = device->wait(model->state);
-    for (int i = INPUTS; !cause && i < INPUTS + OUTPUTS; i++) cause = copy_tensor(model, program, i, data[i], batch, first);
+    for (int i = INPUTS; !cause && i < INPUTS + OUTPUTS; i++) cause = copy_tensor(model, program, i, call, first);
     return cause;
 }
 
-static int call(NAMED(model) *model, int64_t batch, void *const *data, int is_resident, void *stream) {
-    if (!model || !data) return fail("the model or the list of tensors is NULL");
-    if (batch < 0 || (!HAS_BATCH && batch != 1)) return fail(HAS_BATCH ? "the batch is negative" : "the model's shapes are fixed, so `batch` must be 1");
+static int run_call(NAMED(model) *model, const struct call *call, int is_resident, void *stream) {
+    if (!model) return fail("the model or the list of tensors is NULL");
     for (int i = 0; i < INPUTS + OUTPUTS; i++) {
-        if (batch && !data[i] && tensors[i].outer && tensors[i].inner) return fail("an input or an output is NULL");
-        if (!batch && !tensors[i].has_batch && i >= INPUTS) return fail("the batch is empty, but an output has no batch");
+        const struct extent *its = &call->extents[i];
+        if (call->batch && !call->data[i] && its->outer && its->inner) return fail("an input or an output is NULL");
+        if (!call->batch && !its->has_batch && i >= INPUTS) return fail("the batch is empty, but an output has no batch");
     }
     if (is_resident && !model->target->device->enter) return fail("only the target cuda takes tensors that are on the device");
+    if ((call->is_in_place || call->dims[DIMS]) && !model->target->grows_caches) return fail("only the targets c and wasm update a cache in place");
     const char *cause = enter(model, is_resident, stream);
-    for (int64_t first = 0; !cause && first < batch;) {
-        const struct program *program = program_for(model->target, batch - first);
-        cause = run_program(model, program, data, batch, first, is_resident);
+    model->target->find_sizes(call->dims, model->sizes);
+    for (int64_t first = 0; !cause && first < call->batch;) {
+        const struct program *program = program_for(model, call->batch - first);
+        cause = run_program(model, program, call, first, is_resident);
         first += program->batch;
     }
     cause = leave(model, cause || is_resident ? cause : report_fault(model));
@@ -268,6 +279,22 @@ int NAMED(wait)(NAMED(model) *model) {
     return cause ? fail(cause) : 0;
 }
 
-int NAMED(call)(NAMED(model) *model, int64_t batch, void *const *data) { return call(model, batch, data, 0, NULL); }
+int NAMED(call)(NAMED(model) *model, int64_t batch, void *const *data) {
+    struct call call;
+    return read_batch(&call, batch, data) || run_call(model, &call, 0, NULL);
+}
 
-int NAMED(enqueue)(NAMED(model) *model, int64_t batch, void *const *data, void *stream) { return call(model, batch, data, 1, stream); }
+int NAMED(enqueue)(NAMED(model) *model, int64_t batch, void *const *data, void *stream) {
+    struct call call;
+    return read_batch(&call, batch, data) || run_call(model, &call, 1, stream);
+}
+
+int NAMED(call_shaped)(NAMED(model) *model, const NAMED(tensor) *given) {
+    struct call call;
+    return read_shapes(&call, given) || run_call(model, &call, 0, NULL);
+}
+
+int NAMED(enqueue_shaped)(NAMED(model) *model, const NAMED(tensor) *given, void *stream) {
+    struct call call;
+    return read_shapes(&call, given) || run_call(model, &call, 1, stream);
+}

@@ -17,7 +17,7 @@ int NAMED(is_unsuited)(const float *data, int64_t count, float limit) {
     for (int64_t i = 0; i < count; i++) largest = size_of(data + i) > largest ? size_of(data + i) : largest;
     if (largest > size_of(&limit)) return 1;
     int seen = 0, drowned = 0;
-    for (uint32_t i = 0; i < SAMPLES; i++) {
+    for (uint32_t i = 0; count && i < SAMPLES; i++) {
         /* Steps of the golden ratio fall in with no period of the tensor. */
         int32_t size = size_of(data + ((uint64_t)(i * 0x9e3779b9u) * count >> 32));
         seen += size > 0;

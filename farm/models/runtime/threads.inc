@@ -5,6 +5,8 @@ static void lock_open(struct lock *lock) { (void)lock; }
 static void lock_close(struct lock *lock) { (void)lock; }
 static int lock_take(struct lock *lock) { return (void)lock, 0; }
 static void lock_give(struct lock *lock) { (void)lock; }
+static void lock_globals(void) {}
+static void unlock_globals(void) {}
 static int is_driver_lost(int target) { return (void)target, 0; }
 static void start_driver(int target) { (void)target; }
 #else
@@ -39,6 +41,10 @@ static void in_child(void) {
 }
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(before_fork, in_parent, in_child); }
+
+static void lock_globals(void) { pthread_mutex_lock(&listing); }
+
+static void unlock_globals(void) { pthread_mutex_unlock(&listing); }
 
 static void lock_open(struct lock *lock) {
     pthread_mutex_init(&lock->mutex, NULL);

@@ -2,7 +2,7 @@
 #pragma once
 #include "extensions.h"
 
-struct cpu { const struct target *target; const char *weights; char *memory, *arena; };
+struct cpu { const struct target *target; const char *weights; char *arena; struct block memory; };
 
 static const char *cpu_lack(const unsigned char *needs) {
 #define REQUIRE(name, macro) \
@@ -27,17 +27,19 @@ static const char *cpu_copy(void *state, uint64_t offset, void *host, size_t byt
     return NULL;
 }
 
-static const char *cpu_launch(void *state, int number, void *const *lent) {
+static const char *cpu_launch(void *state, int number, void *const *lent, const int64_t *sizes) {
     const struct cpu *cpu = state;
     const struct launch *launch = &cpu->target->launches[number];
     void *operands[MOST_OPERANDS + 2];
     for (int i = 0; i < launch->count; i++) {
         const struct operand *its = &launch->operands[i];
-        if (its->space > WEIGHTS) operands[i] = (void *)&its->as;
+        if (its->space == SIZE) operands[i] = (void *)&sizes[its->as.offset];
+        else if (its->space > WEIGHTS) operands[i] = (void *)&its->as;
         else if (its->tensor >= 0 && lent[its->tensor]) operands[i] = lent[its->tensor];
         else operands[i] = (its->space == ARENA ? cpu->arena : (char *)cpu->weights) + its->as.offset;
     }
-    operands[launch->count] = (void *)launch->grid; /* for GPU kernels that are checked on the CPU */
+    unsigned grid[3] = { grid_along(launch, sizes, 0), grid_along(launch, sizes, 1), grid_along(launch, sizes, 2) };
+    operands[launch->count] = grid; /* for GPU kernels that are checked on the CPU */
     operands[launch->count + 1] = (void *)launch->block;
     return cpu->target->functions[launch->function].call(operands) ? "a kernel failed its check" : NULL;
 }
@@ -45,7 +47,7 @@ static const char *cpu_launch(void *state, int number, void *const *lent) {
 static const char *cpu_wait(void *state) { (void)state; return NULL; }
 
 static void cpu_close(void *state) {
-    if (state) __builtin_free(((struct cpu *)state)->memory);
+    if (state) release(&((struct cpu *)state)->memory);
     __builtin_free(state);
 }
 

@@ -9,6 +9,21 @@ struct cuda {
     uint64_t bases[2]; /* by `enum space` */
 };
 
+/* Each GPU's copy of the weights, which all the models that are open on it share. */
+enum { MOST_GPUS = 64 };
+static struct { uint64_t address; int users; } cuda_weights[MOST_GPUS];
+
+static int cuda_share_weights(struct cuda *cuda, const char *weights) {
+    uint64_t bytes = cuda->target->weights_bytes, *address = &cuda_weights[cuda->device].address;
+    int status = 0;
+    lock_globals();
+    if (!cuda_weights[cuda->device].users && !(status = cuda->cu.cuMemAlloc_v2(address, bytes + 1)) && bytes &&
+        (status = cuda->cu.cuMemcpyHtoD_v2(*address, weights, bytes))) cuda->cu.cuMemFree_v2(*address);
+    if (!status) cuda->bases[WEIGHTS] = *address, cuda_weights[cuda->device].users++;
+    unlock_globals();
+    return status;
+}
+
 /* The caller's own context is current again after each call. */
 static const char *cuda_pop(struct cuda *cuda, int status) {
     const char *cause = "the CUDA driver failed";
@@ -22,8 +37,7 @@ static int cuda_load(struct cuda *cuda, const char *weights) {
     const struct target *target = cuda->target;
     int status = cuda->cu.cuEventCreate(&cuda->arena_free, NO_TIMING);
     if (!status) status = cuda->cu.cuMemAlloc_v2(&cuda->bases[ARENA], target->arena_bytes + 1);
-    if (!status) status = cuda->cu.cuMemAlloc_v2(&cuda->bases[WEIGHTS], target->weights_bytes + 1);
-    if (!status && target->weights_bytes) status = cuda->cu.cuMemcpyHtoD_v2(cuda->bases[WEIGHTS], weights, target->weights_bytes);
+    if (!status) status = cuda_share_weights(cuda, weights);
     /* The copy may still be on its way when it returns, and a caller's stream would not wait for it. */
     if (!status) status = cuda->cu.cuEventRecordWithFlags(cuda->arena_free, NULL, 0);
     /* Another GPU than the one that it was built for compiles the PTX. */
@@ -51,7 +65,8 @@ static const char *cuda_open(void **state, const struct target *target, const ch
     cuda->functions = (cuda->modules = (void **)(cuda + 1)) + target->module_count;
     const char *cause = driver_open(&cuda->cu);
     if (cause) return cause;
-    if (cuda->cu.cuInit(0) || cuda->cu.cuDeviceGet(&cuda->device, choice ? atoi(choice) : 0)) return "there is no such GPU";
+    if (cuda->cu.cuInit(0) || cuda->cu.cuDeviceGet(&cuda->device, choice ? atoi(choice) : 0) || cuda->device >= MOST_GPUS)
+        return "there is no such GPU";
     /* The context that torch and the CUDA runtime use. It stays for the life of the process. */
     if (cuda->cu.cuDevicePrimaryCtxRetain(&cuda->context, cuda->device) || cuda->cu.cuCtxPushCurrent_v2(cuda->context))
         return "the GPU cannot be used";
@@ -67,7 +82,7 @@ static const char *cuda_copy(void *state, uint64_t offset, void *host, size_t by
     return cuda_pop(cuda, to_device ? cuda->cu.cuMemcpyHtoD_v2(place, host, bytes) : cuda->cu.cuMemcpyDtoH_v2(host, place, bytes));
 }
 
-static const char *cuda_launch(void *state, int number, void *const *lent) {
+static const char *cuda_launch(void *state, int number, void *const *lent, const int64_t *sizes) {
     struct cuda *cuda = state;
     const struct launch *its = &cuda->target->launches[number];
     uint64_t values[MOST_OPERANDS];
@@ -77,6 +92,7 @@ static const char *cuda_launch(void *state, int number, void *const *lent) {
     for (int i = 0; i < its->count; i++) {
         const struct operand *each = &its->operands[i];
         values[i] = each->as.offset + (each->space > WEIGHTS ? 0 : cuda->bases[each->space]);
+        if (each->space == SIZE) values[i] = sizes[each->as.offset];
         if (each->tensor >= 0 && lent[each->tensor]) values[i] = (uintptr_t)lent[each->tensor];
         operands[i] = &values[i];
     }
@@ -90,8 +106,9 @@ static const char *cuda_launch(void *state, int number, void *const *lent) {
         int status = driver_tensor_map(&cuda->cu, operands[its->count + i] = maps[i], values[map->operand], &tiling);
         if (status) return cuda_pop(cuda, status);
     }
-    return cuda_pop(cuda, cuda->cu.cuLaunchKernel(cuda->functions[its->function], its->grid[0], its->grid[1], its->grid[2],
-                                                 its->block[0], its->block[1], its->block[2], its->shared_bytes, cuda->stream, operands, NULL));
+    return cuda_pop(cuda, cuda->cu.cuLaunchKernel(cuda->functions[its->function], grid_along(its, sizes, 0),
+                                                 grid_along(its, sizes, 1), grid_along(its, sizes, 2), its->block[0], its->block[1],
+                                                 its->block[2], its->shared_bytes, cuda->stream, operands, NULL));
 }
 
 static const char *cuda_wait(void *state) {
@@ -127,8 +144,10 @@ static void cuda_close(void *state) {
         if (cuda->arena_free) cuda->cu.cuEventSynchronize(cuda->arena_free), cuda->cu.cuEventDestroy_v2(cuda->arena_free);
         for (int i = 0; i < cuda->target->module_count; i++)
             if (cuda->modules[i]) cuda->cu.cuModuleUnload(cuda->modules[i]);
-        for (int i = 0; i < 2; i++)
-            if (cuda->bases[i]) cuda->cu.cuMemFree_v2(cuda->bases[i]);
+        if (cuda->bases[ARENA]) cuda->cu.cuMemFree_v2(cuda->bases[ARENA]);
+        lock_globals();
+        if (cuda->bases[WEIGHTS] && !--cuda_weights[cuda->device].users) cuda->cu.cuMemFree_v2(cuda->bases[WEIGHTS]);
+        unlock_globals();
         cuda->cu.cuThreadExchangeStreamCaptureMode(&mode);
         cuda_pop(cuda, 0);
     }

@@ -62,7 +62,7 @@ static const char *metal_copy(void *state, uint64_t offset, void *host, size_t b
     return NULL;
 }
 
-static const char *metal_launch(void *state, int number, void *const *lent) {
+static const char *metal_launch(void *state, int number, void *const *lent, const int64_t *sizes) {
     (void)lent;
     struct metal *metal = state;
     const struct launch *its = &metal->target->launches[number];
@@ -72,9 +72,14 @@ static const char *metal_launch(void *state, int number, void *const *lent) {
     }
     SEND(void, (void *, void *, void *), metal->encoder, "setComputePipelineState:", metal->pipelines[its->function]);
     for (int i = 0; i < its->count; i++)
-        SEND(void, (void *, void *, void *, unsigned long, unsigned long), metal->encoder, "setBuffer:offset:atIndex:",
-             metal->bases[its->operands[i].space], its->operands[i].as.offset, i);
-    const struct metal_size grid = { its->grid[0], its->grid[1], its->grid[2] }, block = { its->block[0], its->block[1], its->block[2] };
+        if (its->operands[i].space == SIZE)
+            SEND(void, (void *, void *, void *, unsigned long, unsigned long), metal->encoder, "setBytes:length:atIndex:",
+                 &(int32_t){ sizes[its->operands[i].as.offset] }, sizeof(int32_t), i);
+        else
+            SEND(void, (void *, void *, void *, unsigned long, unsigned long), metal->encoder, "setBuffer:offset:atIndex:",
+                 metal->bases[its->operands[i].space], its->operands[i].as.offset, i);
+    const struct metal_size grid = { grid_along(its, sizes, 0), grid_along(its, sizes, 1), grid_along(its, sizes, 2) };
+    const struct metal_size block = { its->block[0], its->block[1], its->block[2] };
     SEND(void, (void *, void *, struct metal_size, struct metal_size), metal->encoder, "dispatchThreadgroups:threadsPerThreadgroup:", grid, block);
     return NULL;
 }

@@ -42,6 +42,7 @@ static const char *opencl_bind(struct opencl *cl, int number) {
     if (!(cl->kernels[number] = cl->clCreateKernel(cl->programs[function->module], function->name, NULL))) return "a kernel is missing";
     for (int i = 0; i < launch->count; i++) {
         const struct operand *its = &launch->operands[i];
+        if (its->space == SIZE) continue;
         const size_t region[] = { its->as.offset, its->bytes };
         void *part = cl->clCreateSubBuffer(cl->bases[its->space], 0, CL_REGION, region, NULL);
         if (part) cl->parts[cl->part_count++] = part;
@@ -85,13 +86,17 @@ static const char *opencl_copy(void *state, uint64_t offset, void *host, size_t 
     return status ? "a copy to or from the device failed" : NULL;
 }
 
-static const char *opencl_launch(void *state, int number, void *const *lent) {
+static const char *opencl_launch(void *state, int number, void *const *lent, const int64_t *sizes) {
     (void)lent;
     struct opencl *cl = state;
     const struct launch *its = &cl->target->launches[number];
     size_t local[3], global[3];
-    for (int i = 0; i < 3; i++) global[i] = (local[i] = its->block[i]) * its->grid[i];
-    int status = cl->clEnqueueNDRangeKernel(cl->queue, cl->kernels[number], 3, NULL, global, local, 0, NULL, NULL);
+    for (int i = 0; i < 3; i++) global[i] = (local[i] = its->block[i]) * grid_along(its, sizes, i);
+    int status = 0;
+    for (int i = 0; !status && i < its->count; i++)
+        if (its->operands[i].space == SIZE)
+            status = cl->clSetKernelArg(cl->kernels[number], i, sizeof(int32_t), &(int32_t){ sizes[its->operands[i].as.offset] });
+    if (!status) status = cl->clEnqueueNDRangeKernel(cl->queue, cl->kernels[number], 3, NULL, global, local, 0, NULL, NULL);
     return status ? "the device refuses a launch; compile the model for this device" : NULL;
 }
 
