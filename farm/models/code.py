@@ -22,6 +22,7 @@ from kernelgen.compute.operator import size_arguments
 from kernelgen.derive.knobs import Value
 from kernelgen.errors import ScheduleError
 from kernelgen.generator import scheduled
+from kernelgen.graph.dims import dim, is_fixed, most
 from kernelgen.machine import Cpu, Gpu, Machine
 from kernelgen.printers import c
 from kernelgen.printers.source import Launch, Source
@@ -125,12 +126,15 @@ def external_code(plan: Plan, function: External, folder: str) -> Code:
     given = {f"a{at}": each for at, each in enumerate((*function.arguments, *function.outputs))}
     scalars = {name: each for name, each in given.items() if isinstance(each, int | float)}
     sizes = tuple(name for name, each in given.items() if isinstance(each, value.Value))
+    if language == "cuda" and not is_fixed(*(block := tuple(map(dim, function.block)))):
+        raise FarmError(f"has the block {block}; only its grid can follow a symbolic dimension")
+    x, y, z, *block_sizes = (most(dim(size)) for size in (*function.grid, *function.block))
     files = {f"source.{plan.target.suffix}": sources.main, **sources.files}
     code = Code(
         entry,
         {f"{folder}/{name}": content for name, content in files.items()},
         tuple(name for name in given if name not in (*scalars, *sizes)),
-        [Launch(entry, tuple(given), function.grid, function.block, 0)],
+        [Launch(entry, tuple(given), (x, y, z), (block_sizes[0], block_sizes[1], block_sizes[2]), 0)],
         scalars=scalars | dict.fromkeys(sizes, 0),
         sizes=sizes,
         flags=("-O3",),

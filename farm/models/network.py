@@ -1,5 +1,6 @@
 """A model with its sizes chosen: fixed, given at run time, or for the batch, a few that its code is made for."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -126,12 +127,21 @@ class Network:
         domain = _at(self._domain, dict.fromkeys(special.ones, 1))
         return self._model.graph({**domain.sizes, **({self._batch: batch} if self._batch else {})}, domain.conditions)
 
+    def _near(self, wanted: Sequence[int]) -> dict[Var, int]:
+        """Sizes at which the model works. A mask may be indexed by position, and must then be longer than the rest."""
+        stretched = [[size * 3 if at == long else size for at, size in enumerate(wanted)] for long in range(len(self._domain.free))]
+        for sizes in (wanted, *stretched) if self._domain.free else ():
+            with contextlib.suppress(ModelError):
+                self._model.graph(_at(self._domain, point := self._domain.near(sizes)).sizes)
+                return point
+        return self._domain.near(wanted)
+
     def _batch_axes(self, options: CompileOptions) -> batching.BatchAxes:
         """A batch whose samples meet cannot be run in slices, so it becomes a dimension like any other."""
         graph, name = self._graph(1, Special()), self._batch
         if name is not None:
             try:
-                sizes = _at(self._domain, self._domain.near(_EXAMINED * len(self._ranges))).sizes
+                sizes = _at(self._domain, self._near(_EXAMINED * len(self._ranges))).sizes
                 return batching.batch_axes(self._model.scaling(sizes, name).graph, self._model.define)
             except ModelError as error:
                 cause = f"{name!r} cannot be run in slices: {error}"
@@ -155,7 +165,7 @@ class Network:
             for names, axes in zip((graph.inputs, graph.outputs), self._axes, strict=True)
         )
         shapes = [tuple(map(node_of, graph.types[name].shape)) for name in (*graph.inputs, *graph.outputs)]
-        usual = domain.near(_USUAL_BATCH if "batch" in free.name.lower() else _USUAL for free in domain.free)
+        usual = self._near([_USUAL_BATCH if "batch" in free.name.lower() else _USUAL for free in domain.free])
         self.dimensions = Dimensions(domain.free, domain.conditions, shapes, usual=usual)
         self.specials = [Special()]
 

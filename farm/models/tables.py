@@ -16,8 +16,9 @@ from farm.workers.arrays import Array, as_bytes
 from kernelgen.compute.external import External
 from kernelgen.compute.operator import Operator
 from kernelgen.expr.lengths import product
-from kernelgen.expr.nodes import Buffer, Expr, const
+from kernelgen.expr.nodes import Buffer, Expr, const, sizes_in
 from kernelgen.expr.simplify import select
+from kernelgen.graph.dims import node_of
 from kernelgen.graph.memory import aligned, plan_memory
 from kernelgen.graph.steps import Step, base_of, screens_of
 from kernelgen.ir.tensor_maps import TensorMap
@@ -129,13 +130,17 @@ class Tables:
     def _size(self, value: Expr) -> str:
         return f"{{ SIZE, -1, 0, {{ {self._sized(self.plan.dimensions.text(value))} }} }}"
 
-    def _grid(self, step: Step, grid: Sequence[str]) -> int:
-        """`grid` is in terms of the operator's own sizes."""
-        assert isinstance(step.operator, Operator)
+    def _grid(self, step: Step, code: Code, launch: int) -> int:
+        """Its number among the sizes, or 0 if it is fixed. The code has it in terms of the operator's own sizes."""
+        if isinstance(step.operator, External):
+            grid = list(map(node_of, step.operator.grid))
+            return self._sized(*map(self.plan.dimensions.text, grid)) if sizes_in(*grid) else 0
+        if not code.grids:
+            return 0
         values = {
             size.name: self.plan.dimensions.text(its) for size, its in zip(step.operator.sizes, step.sizes, strict=True)
         }
-        return self._sized(*(re.sub(r"\bs\d+", lambda name: f"({values[name[0]]})", text) for text in grid))
+        return self._sized(*(re.sub(r"\bs\d+", lambda name: f"({values[name[0]]})", text) for text in code.grids[launch]))
 
     def _weights(self, values: Array) -> int:
         content = as_bytes(values)
@@ -212,6 +217,6 @@ class Tables:
                 function = _host_function(launch.function, launch.arguments, code)
             given = [operands[name] for name in launch.arguments]
             maps = tuple(_tensor_map(each, launch.arguments.index(each.tensor)) for each in launch.tensor_maps)
-            sized = self._grid(step, variant.grids[at]) if variant.grids else 0
+            sized = self._grid(step, variant, at)
             geometry = launch.grid, launch.block, launch.shared_bytes
             self.launches.append(Launch(self._number(function), given, *geometry, maps, sized))

@@ -19,8 +19,8 @@ class External:
     arguments: tuple[Tensor | Value | int | float, ...]  # a `Value` is a run-time size
     outputs: tuple[tuple[tuple[int, ...], str], ...]  # shapes and dtypes
     sources: Mapping[str, tuple[Path, str]]  # by language: the file, and the function's name
-    grid: tuple[int, int, int]
-    block: tuple[int, int, int]
+    grid: tuple[Any, Any, Any]  # numbers, or run-time sizes
+    block: tuple[Any, Any, Any]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,13 +40,14 @@ def _source(folder: Path, language: str, written: Any) -> tuple[Path, str]:
     return path, name
 
 
-def _extent(name: str, given: Any) -> tuple[int, int, int]:
+def _extent(name: str, given: Any) -> tuple[Any, Any, Any]:
     sizes = list(given) if isinstance(given, Sequence) else [given]
     if not 0 < len(sizes) <= 3 or not all(
-        isinstance(size, numbers.Integral) and 0 < int(size) < 2**31 for size in sizes
+        size.is_size if isinstance(size, Value) else isinstance(size, numbers.Integral) and 0 < int(size) < 2**31
+        for size in sizes
     ):
         raise DefinitionError(f"`{name}` must be one to three positive whole numbers, not {given!r:.60}")
-    x, y, z = [*map(int, sizes), 1, 1][:3]
+    x, y, z = [*(size if isinstance(size, Value) else int(size) for size in sizes), 1, 1][:3]
     return x, y, z
 
 

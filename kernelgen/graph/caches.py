@@ -73,32 +73,31 @@ def spare_rows(flow: Flow, caches: Collection[Cache]) -> Size:
     return Size("spare rows", max(flow.outputs[each.output].shape[each.axis] for each in caches) + 1, 0)
 
 
+def _appended(flow: Flow, cache: Cache, joining: Formula, spare: Expr) -> Formula:
+    """Adds the call that writes the output, and gives the formula of the new rows."""
+    past, output, axis = flow.inputs[cache.input], flow.outputs[cache.output], joining.axes[cache.axis]
+    before, after = output.actual_shape[: cache.axis], output.actual_shape[cache.axis + 1 :]
+    kept, room = past.actual_shape[cache.axis], length_of(axis) + spare
+    row = axis_for(axis.name, added := length_of(axis) - kept)
+    rows, present = flow.like(joining.buffer, (*before, added, *after)), flow.like(output, (*before, room, *after))
+    numbers = map(dim, (product(*before), kept, added, room, product(size_of(output.dtype), *after)))
+    function = External((placeholder(1), placeholder(1), *numbers), (((1,), "uint8"),), _APPEND, (1, 1, 1), (1, 1, 1))
+    flow.calls.append(ExternalCall(function, (past, rows), (present,), flow.origins[joining.buffer][0]))
+    flow.outputs[cache.output] = present
+    body = substitute(joining.body.children[2], {axis: kept + (row if row.extent > 1 else ZERO)})
+    return Formula(rows, tuple(row if each is axis else each for each in joining.axes), body)
+
+
 def append_in_place(flow: Flow, caches: Collection[Cache], spare: Expr) -> None:
+    rows: dict[Buffer, Formula] = {}
+    moved: dict[Buffer, Buffer] = {}
     for cache, joining in _joinings(flow).items():
-        if cache not in caches:
-            continue
-        past, output, axis = flow.inputs[cache.input], flow.outputs[cache.output], joining.axes[cache.axis]
-        before, after = output.actual_shape[: cache.axis], output.actual_shape[cache.axis + 1 :]
-        kept, room = past.actual_shape[cache.axis], length_of(axis) + spare
-        row = axis_for(axis.name, length_of(axis) - kept)
-        rows, present = (
-            flow.like(joining.buffer, (*before, length_of(row), *after)),
-            flow.like(output, (*before, room, *after)),
-        )
-        body = substitute(joining.body.children[2], {axis: kept + (row if row.extent > 1 else ZERO)})
-        new = Formula(rows, tuple(row if each is axis else each for each in joining.axes), body)
-        flow.formulas = [
-            new if each is joining else with_loads(each, lambda read: _moved(read, (joining.buffer, output), present))  # noqa: B023
-            for each in flow.formulas
-            if each is joining or each.buffer != output
-        ]
-        numbers = map(dim, (product(*before), kept, length_of(row), room, product(size_of(output.dtype), *after)))
-        function = External(
-            (placeholder(1), placeholder(1), *numbers), (((1,), "uint8"),), _APPEND, (1, 1, 1), (1, 1, 1)
-        )
-        flow.calls.append(ExternalCall(function, (past, rows), (present,), flow.origins[joining.buffer][0]))
-        flow.outputs[cache.output] = present
+        if cache in caches:
+            output, rows[joining.buffer] = flow.outputs[cache.output], _appended(flow, cache, joining, spare)
+            moved[joining.buffer] = moved[output] = flow.outputs[cache.output]
 
+    def redirected(read: Load) -> Load:
+        return Load(moved.get(read.buffer, read.buffer), read.indices, read.mask)
 
-def _moved(read: Load, old: Collection[Buffer], new: Buffer) -> Load:
-    return Load(new, read.indices, read.mask) if read.buffer in old else read
+    kept = (rows.get(each.buffer, each) for each in flow.formulas if each.buffer in rows or each.buffer not in moved)
+    flow.formulas = [with_loads(each, redirected) for each in kept]

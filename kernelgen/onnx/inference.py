@@ -200,7 +200,7 @@ class Inference:
         is_kept = (rule := rule_for(node)) and rule.keeps_weights and len(results[0].type.shape) > 1
         if is_constant and not is_kept and folding.is_small([each.type.shape for each in results], inputs):
             return [folding.by_definition(node, inputs, tensors, each) for each in results]
-        if not any(each.tensor for each in results):
+        if not any(each.tensor or not is_fixed(*each.type.shape) for each in results):
             return [folding.empty(each.type) for each in results]
         if len(node.inputs) + len(results) > MAX_TENSORS:
             raise ModelError(f"{node} has more than {MAX_TENSORS} inputs and outputs")

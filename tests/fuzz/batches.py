@@ -54,14 +54,14 @@ def _are_apart(path: Path, axis: int) -> bool:
 
 
 def verdicts(seed: int, folder: Path) -> tuple[bool, bool]:
-    """Whether the compiler lets the batch stay symbolic, and whether that gives ONNX Runtime's results."""
+    """Whether the compiler runs the batch in slices, and whether that gives ONNX Runtime's results."""
     draw, net = random.Random(seed), Net(seed)
     x, sizes, at = net.input("x", ["N", *_SAMPLE]), [1, *_SAMPLE], 0
     for _ in range(draw.randint(1, 8)):
         x, sizes, at = _step(net, draw, x, sizes, at)
     are_apart = _are_apart(path := net.save(folder / "graph.onnx", x), at)
     try:
-        Network(CompileOptions(path, folder))
+        Network(CompileOptions(path, folder, batches=(1,)))
     except ModelError:
         return False, are_apart
     return True, are_apart

@@ -69,10 +69,10 @@ APART = {
 
 
 @pytest.mark.parametrize("kind", MEETING)
-def test_a_result_that_depends_on_the_batch_is_refused(kind, tmp_path):
+def test_a_result_that_depends_on_the_batch_is_not_sliced(kind, tmp_path):
     path = saved(tmp_path, MEETING[kind])
-    with pytest.raises(ModelError, match="--dim N=SIZE"):
-        Network(CompileOptions(path, tmp_path))
+    with pytest.raises(ModelError, match="cannot be run in slices"):
+        Network(CompileOptions(path, tmp_path, batches=(1,)))
     Network(CompileOptions(path, tmp_path, dims={"N": 5}))
 
 
@@ -90,7 +90,7 @@ def test_a_custom_formula_is_examined_too(element, tmp_path):
     custom.write_text(f"import kernelgen as kg\ndef Own(x): return kg.compute(x.shape, lambda n, c: {element})")
     path = net.save(tmp_path / "m.onnx", net.op("Own", net.input("x", ["N", 4]), domain="ours", name="mine"))
     with pytest.raises(ModelError, match="through the node 'mine'"):
-        Network(CompileOptions(path, tmp_path, custom=(custom,)))
+        Network(CompileOptions(path, tmp_path, custom=(custom,), batches=(1,)))
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -9,7 +9,7 @@ from kernelgen.graph.memory import plan_memory
 from kernelgen.graph.nodes import ModelError
 from kernelgen.graph.steps import steps_of
 from kernelgen.machine import Cpu
-from tests.fuzz import graphs
+from tests.fuzz import graphs, symbolic
 from tests.support import networks
 from tests.support.networks import Net
 
@@ -59,14 +59,13 @@ def test_a_chain_of_reshapes_and_transposes_costs_one_copy_or_none(tmp_path):
         lambda net, x: net.op("Trilu", x),
     ],
 )
-def test_a_batch_whose_samples_meet_cannot_stay_symbolic(mixing, tmp_path):
+def test_a_batch_whose_samples_meet_is_a_run_time_size(mixing, tmp_path):
     net = Net()
     path = net.save(tmp_path / "net.onnx", mixing(net, net.input("x", ["N", 4])))
-    with pytest.raises(ModelError, match="--dim N=SIZE"):
-        Network(CompileOptions(path, tmp_path))
+    network = Network(CompileOptions(path, tmp_path))
+    assert "'N' cannot be run in slices" in network.notes[0]
     x = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
-    flow = Network(CompileOptions(path, tmp_path, dims={"N": 5})).flow(1, 2)
-    networks.require_agreement(path, {"x": x}, graphs.interpreted(flow, 2, Cpu(), {}, x))
+    networks.require_agreement(path, {"x": x}, symbolic.interpreted(network, [x]))
 
 
 @pytest.mark.parametrize(

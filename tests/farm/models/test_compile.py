@@ -162,7 +162,6 @@ def test_an_encoder_with_a_batch_that_is_not_first_and_any_names(level, project,
     weights = net.op("Softmax", net.op("Where", net.op("Unsqueeze", mask, [1]), scores, -1e4))
     y = net.op("LayerNormalization", net.op("MatMul", weights, x), net.weights(12))
     path = net.save(project.folder / "m.onnx", net.op("Transpose", y, perm=[1, 0, 2]), mask, net.weights(2))
-    assert "--dim seq len=SIZE" in farm_here("compile", path, "--to", "out", status=2)
     farm_here("compile", path, "--to", "out", f"-O{level}", "--dim", "seq len=5", "--batch", 4, "--profile")
     model = farm.load("out")
     for batch in (1, 4, 7):
@@ -244,8 +243,8 @@ def test_samples_may_not_meet_beside_a_custom_function(project, farm_here):
     net = Net()
     y = net.op("Shift", net.op("Softmax", net.input("x", ["N", 7]), axis=0), domain="ours", name="mine", by=1, gain=1.0)
     command = ["compile", net.save(project.folder / "m.onnx", y), "--to", "out"]
-    refusal = farm_here(*command, "--custom", KERNELS / "custom/operators.py", status=2)
-    assert all(word in refusal for word in ("mine", "depends on the others", "--dim N=SIZE"))
+    refusal = farm_here(*command, "--custom", KERNELS / "custom/operators.py", "--batch", 1, status=2)
+    assert all(word in refusal for word in ("mine", "depends on the others"))
 
 
 def test_equal_operators_are_tuned_once_and_the_store_serves_another_model(project):
