@@ -17,6 +17,7 @@ import onnxruntime
 
 import farm
 from benchmarks.measuring import in_turns, new_folder
+from benchmarks.models import exports
 from benchmarks.report import Names, benchmark, targets
 from farm.models.calibration import error_of
 from farm.models.compiling import compile_model
@@ -27,22 +28,6 @@ from tests.support import networks
 
 ROUNDS, ROUND_S, PHOTOS = 15, 0.3, 32
 Inputs = Mapping[str, Array]
-
-
-def _export_resnet(path: Path) -> None:
-    import torch
-    from transformers import ResNetForImageClassification
-
-    model: torch.nn.Module = ResNetForImageClassification.from_pretrained("microsoft/resnet-50")
-    model.eval()
-    given, batch = (torch.randn(2, 3, 224, 224),), ({0: torch.export.Dim("batch")},)
-    torch.onnx.export(model, given, path, input_names=["pixel_values"], dynamic_shapes=batch, verbose=False)
-
-
-def _fetch_minilm(path: Path) -> None:
-    from huggingface_hub import hf_hub_download
-
-    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), path)
 
 
 def _photos(seed: int, count: int) -> Array:
@@ -72,8 +57,8 @@ class Case:
 
 
 CASES = {
-    "resnet-50": Case(_export_resnet, lambda: {"pixel_values": _photos(1, 1)}, 1200, 0.9),
-    "minilm": Case(_fetch_minilm, _tokens, 1200, 0.9, {"sequence_length": 128}),
+    "resnet-50": Case(exports.export_resnet, lambda: {"pixel_values": _photos(1, 1)}, 1200, 0.9),
+    "minilm": Case(exports.fetch_minilm, _tokens, 1200, 0.9, {"sequence_length": 128}),
     "residual": Case(networks.residual_network, lambda: {"image": _photos(1, 1)[..., :32, :32].copy()}, 180, 0.8),
 }
 

@@ -32,6 +32,7 @@ from kernelgen.graph.caches import Cache
 
 _OWN = Path(__file__).parent
 _SCREEN, _NEEDS = "runtime/screen.c", "runtime/needs.c"
+_OF_A_PROGRAM = ("batch", "condition", "arena_bytes", "tensor_bytes", "product_weights_bytes")
 _NATIVE = "!defined(__wasm__)"
 _HIDDEN = ("-fPIC", "-fvisibility=hidden", "-pipe")
 _EXPORTS = ("open_memory", "call", "call_shaped", "shapes", "layout", "error", "target", "close")
@@ -221,7 +222,7 @@ def _description(tables: Tables) -> dict[str, Any]:
         "threads": tables.plan.threads,
         "arena_bytes": tables.arena_bytes,
         "weights_bytes": tables.weights_bytes,
-        "programs": [{key: each[key] for key in ("batch", "arena_bytes", "tensor_bytes")} for each in tables.programs],
+        "programs": [{key: each[key] for key in _OF_A_PROGRAM} for each in tables.programs],
         "steps": steps[:usual],
         "direct_steps": steps[usual:],
     }

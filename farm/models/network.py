@@ -129,7 +129,10 @@ class Network:
 
     def _near(self, wanted: Sequence[int]) -> dict[Var, int]:
         """Sizes at which the model works. A mask may be indexed by position, and must then be longer than the rest."""
-        stretched = [[size * 3 if at == long else size for at, size in enumerate(wanted)] for long in range(len(self._domain.free))]
+        stretched = [
+            [size * 3 if at == long else size for at, size in enumerate(wanted)]
+            for long in range(len(self._domain.free))
+        ]
         for sizes in (wanted, *stretched) if self._domain.free else ():
             with contextlib.suppress(ModelError):
                 self._model.graph(_at(self._domain, point := self._domain.near(sizes)).sizes)

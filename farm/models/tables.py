@@ -16,7 +16,7 @@ from farm.workers.arrays import Array, as_bytes
 from kernelgen.compute.external import External
 from kernelgen.compute.operator import Operator
 from kernelgen.expr.lengths import product
-from kernelgen.expr.nodes import Buffer, Expr, const, sizes_in
+from kernelgen.expr.nodes import TRUE, Buffer, Expr, const, sizes_in
 from kernelgen.expr.simplify import select
 from kernelgen.graph.dims import node_of
 from kernelgen.graph.memory import aligned, plan_memory
@@ -67,6 +67,13 @@ def _host_function(name: str, arguments: tuple[str, ...], code: Code) -> Functio
         f"a[{at}]" if kind == "void *" else f"*({kind.replace('32', '64')} *)a[{at}]" for at, kind in enumerate(kinds)
     )
     return Function(name, 0, f"void {name}({', '.join(kinds)})", f"{name}({', '.join(given)}); return 0")
+
+
+def _product_weights_bytes(program: Program) -> int:
+    """What a run reads of the weights, leaving out the tables in which it only looks rows up."""
+    flow = program.flow
+    read = {buffer for formula in flow.formulas if formula.reducer == "add" for buffer in formula.body.buffers}
+    return sum(buffer.nbytes for buffer in read if base_of(flow, buffer) in flow.constants)
 
 
 def _first_program(programs: Sequence[Program]) -> Expr:
@@ -140,7 +147,9 @@ class Tables:
         values = {
             size.name: self.plan.dimensions.text(its) for size, its in zip(step.operator.sizes, step.sizes, strict=True)
         }
-        return self._sized(*(re.sub(r"\bs\d+", lambda name: f"({values[name[0]]})", text) for text in code.grids[launch]))
+        return self._sized(
+            *(re.sub(r"\bs\d+", lambda name: f"({values[name[0]]})", text) for text in code.grids[launch])
+        )
 
     def _weights(self, values: Array) -> int:
         content = as_bytes(values)
@@ -172,6 +181,8 @@ class Tables:
             "places": list(map(operand, ports)),
             "arena_bytes": arena.nbytes,
             "tensor_bytes": arena.tensor_bytes,
+            "product_weights_bytes": _product_weights_bytes(program),
+            "condition": None if program.condition is TRUE else str(program.condition),
         }
         screens = screens_of(flow, program.steps)
         for at, (step, code, own) in enumerate(zip(program.steps, codes, scratch, strict=True)):

@@ -6,7 +6,6 @@ import pytest
 from farm.models.network import Network
 from farm.models.options import CompileOptions
 from kernelgen.graph.memory import plan_memory
-from kernelgen.graph.nodes import ModelError
 from kernelgen.graph.steps import steps_of
 from kernelgen.machine import Cpu
 from tests.fuzz import graphs, symbolic

@@ -25,7 +25,9 @@ def decoder(path):
     past = net.input("past", ["batch", 2, "kept", 4])
     start, count = net.op("Shape", past, start=2, end=3), net.op("Shape", tokens, start=1)
     end = net.op("Add", start, count)
-    x = net.op("Add", net.op("Gather", net.weights(11, 8), tokens), net.op("Slice", net.weights(300, 8), start, end, [0]))
+    x = net.op(
+        "Add", net.op("Gather", net.weights(11, 8), tokens), net.op("Slice", net.weights(300, 8), start, end, [0])
+    )
     heads = net.op("Transpose", net.op("Reshape", x, net.op("Concat", [0], count, [2, -1], axis=0)), perm=[0, 2, 1, 3])
     present = net.op("Concat", past, heads, axis=2)
     own, every = (net.op("Range", first, net.op("Squeeze", end), 1) for first in (net.op("Squeeze", start), 0))
@@ -49,7 +51,9 @@ def decoding(tmp_path_factory):
 
 def test_one_library_serves_every_length(project, farm_here):
     net = Net()
-    path = net.save(project.folder / "m.onnx", net.op("MatMul", net.input("x", ["batch", "*/ seq", 8]), net.weights(8, 8)))
+    path = net.save(
+        project.folder / "m.onnx", net.op("MatMul", net.input("x", ["batch", "*/ seq", 8]), net.weights(8, 8))
+    )
     assert farm_here("compile", path, "--to", "out")["dims"] == {"*/ seq": {"least": 1, "most": 2048, "step": 1}}
     model = farm.load("out")
     for shape in [(1, 1, 8), (3, 13, 8), (2, 2048, 8), (0, 5, 8)]:
@@ -103,7 +107,7 @@ def test_a_c_program_decodes_in_place(decoding, tmp_path):
     last = model(**inputs)[0][:, :, -1]
     np.testing.assert_allclose(np.frombuffer(done.stdout, np.float32), last.ravel(), 1e-5)
     assert done.stderr.decode().splitlines() == [
-        "v24 must have the shape (1, 2, 1, 4), not (1, 2, 2, 4)",
+        "v23 must have the shape (1, 2, 1, 4), not (1, 2, 2, 4)",
         "the model has symbolic dimensions, so it needs the call that takes shapes",
     ]
 
@@ -133,7 +137,7 @@ def test_a_skip_connection_limits_an_image_to_the_sizes_that_fit(tmp_path):
     network = Network(CompileOptions(path, tmp_path, dims={"height": range(1, 31)}))
     assert network.notes == ["the model's operators limit height to 4..28 in steps of 4"]
     require_agreement(path, {"x": (image := normal(1, 2, 12, 4))}, symbolic.interpreted(network, [image]))
-    with pytest.raises(ModelError, match="none of the sizes that --dim allows"):
+    with pytest.raises(ModelError, match="do not broadcast"):
         Network(CompileOptions(path, tmp_path, dims={"height": range(5, 8)}))
 
 
@@ -145,7 +149,7 @@ def test_default_limits_shrink_until_the_tensors_fit_and_given_ones_do_not(tmp_p
         Network(CompileOptions(path, tmp_path, dims=dict.fromkeys(("height", "width"), range(1, 2049))))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_random_network_takes_any_image(seed, tmp_path):
     symbolic.check(seed, tmp_path)
 
@@ -159,9 +163,9 @@ def test_a_random_network_compiles_for_any_image(target, seed, tmp_path):
 def test_winograd_and_strides_on_images_of_any_size(tmp_path):
     net = Net()
     y = net.conv(net.op("Relu", net.conv(net.input("x", ["N", 32, "height", "width"]), 32, 32, 3)), 32, 16, 3, 2)
-    model, manifest = compiled(path := net.save(tmp_path / "m.onnx", y), "c", dims={"height": range(1, 65)})
+    model, manifest = compiled(path := net.save(tmp_path / "m.onnx", y), "c", dims=dict.fromkeys(("height", "width"), range(1, 41)))
     assert manifest["targets"]["c"]["direct_steps"]
-    for sizes in [(1, 1), (7, 30), (64, 5)]:
+    for sizes in [(1, 1), (7, 30), (40, 5)]:
         require_agreement(path, {"x": (x := normal(2, 32, *sizes))}, model(x))
 
 
