@@ -40,7 +40,9 @@ class Case:
 CASES = {
     "minilm": Case("encoder", exports.fetch_minilm, 1.25, 1.05),
     "smollm2": Case("decoder", exports.export_decoder, 1.3),
-    "resnet-50-any-size": Case("images", functools.partial(exports.export_resnet, symbolic=("batch", "height", "width")), 1.2),
+    "resnet-50-any-size": Case(
+        "images", functools.partial(exports.export_resnet, symbolic=("batch", "height", "width")), 1.2
+    ),
 }
 
 
@@ -68,7 +70,9 @@ def _at_sizes(case: Case, runs: Mapping[str, Run]) -> list[float]:
 def _generated(run: Run, session: Any, forced: Sequence[int] = ()) -> tuple[list[int], Array, float, float]:
     """The likeliest tokens, their logits, and the seconds for the prompt and for the rest. It feeds those `forced`."""
     ports = session.get_inputs()
-    caches = {each.name: np.zeros((1, each.shape[1], 0, each.shape[3]), np.float32) for each in ports if len(each.shape) == 4}
+    caches = {
+        each.name: np.zeros((1, each.shape[1], 0, each.shape[3]), np.float32) for each in ports if len(each.shape) == 4
+    }
     ids, done = np.random.default_rng(0).integers(1000, 30_000, (1, PROMPT)), 0
     logits, tokens, times = [], list[int](), [time.perf_counter()]
     for step in range(1 + DECODED):
@@ -114,7 +118,7 @@ def _decoding(case: Case, runs: Mapping[str, Run], session: Any, target: Mapping
         print(f"  {name:<20} prompt {1e3 * prompt:7.1f} ms, then {1e3 * rest / DECODED:6.2f} ms a token")
     nbytes = target["programs"][0]["product_weights_bytes"]
     rate, peak = nbytes * DECODED / rest, _read_bandwidth(nbytes, target["threads"])
-    print(f"  decoding reads weights at {rate / 1e9:.1f} GB/s: {rate / peak:.0%} of the {peak / 1e9:.1f} GB/s that torch reads")
+    print(f"  decoding reads weights at {rate / 1e9:.1f} GB/s: {rate / peak:.0%} of torch's {peak / 1e9:.1f} GB/s")
     return [statistics.median(times["ONNX Runtime"] / times["ours"])]
 
 
@@ -123,7 +127,8 @@ def compare(name: str, case: Case, path: Path, threads: int, time_s: float) -> N
     choices: dict[str, Any] = {"level": 3, "time_s": time_s} if time_s else {}
     options = CompileOptions(path, folder / "out", threads=threads, db=str(folder / "farm.db"), **choices)
     manifest, _ = compile_model(options, lambda _: None)
-    print(f"{(label := f'{name} on {threads} thread' + 's' * (threads > 1))}: compiled in {time.monotonic() - began:.1f} s")
+    label = f"{name} on {threads} thread" + "s" * (threads > 1)
+    print(f"{label}: compiled in {time.monotonic() - began:.1f} s")
     model, session = farm.load(options.folder), networks.runtime_session(path, threads)
     names = [port["name"] for port in manifest["inputs"]]
     runs: dict[str, Run] = {

@@ -11,6 +11,7 @@ from kernelgen.derive.structure import (
     is_dense_along,
     is_in_panels,
     moving,
+    panel_of,
     stride_along,
     tiling_of,
     volume,
@@ -43,8 +44,8 @@ def _load_cycles(part: Expr, formula: Formula, columns: list[Var], lanes: int) -
     if is_dense_along(part, columns):
         return 2 if isinstance(part, Load) else 3
     if all(stride_along(each, columns) in (0, 1, 2) for each in loads_in(part)):
-        return 5
-    return 7 if is_dense_along(part, moving(formula.reduce_axes)[-1:]) and isinstance(part, Load) else 2.5 * lanes
+        return 8
+    return 12 if is_dense_along(part, moving(formula.reduce_axes)[-1:]) and isinstance(part, Load) else 2.5 * lanes
 
 
 def _depth_strides(formula: Formula, parts: Iterable[Expr]) -> list[int]:
@@ -58,7 +59,8 @@ def reads_in_place(formula: Formula, tiling: Tiling) -> bool:
     parts = [part for part in operands(formula) if tiling.columns[-1] in part.variables]
     collides = any(stride and stride % _WAY_BYTES == 0 for stride in _depth_strides(formula, parts))
     is_ready = all(is_dense_along(part, tiling.columns) and cost(part) <= 1 for part in parts)
-    return is_ready and volume(tiling.rows) <= (_FEWER_ROWS if collides else _FEW_ROWS)
+    is_plain = all(isinstance(part, Load) for part in parts)
+    return is_ready and volume(tiling.rows) <= (_FEW_ROWS if is_plain and not collides else _FEWER_ROWS)
 
 
 def takes_far_elements(formula: Formula, tiling: Tiling) -> bool:
@@ -71,6 +73,8 @@ def forms_of(formula: Formula, lanes: int) -> Mapping[str, Form]:
     """Lanes along the last axes fused (`columns`) or the last alone (`line`), along the `rows`, or the `depth`."""
     rows, columns = tiling = tiling_of(formula)
     depth, parts, points = moving(formula.reduce_axes), operands(formula), volume(formula.axes)
+    if any(panel_of(part, columns[-1]) == lanes for part in parts):  # no other way would decode it in vectors
+        return {"columns": Form(tiling, 0)}
     tilings = {"columns": tiling}
     if columns[1:] and not all(is_dense_along(part, columns) for part in parts):
         tilings["line"] = Tiling(rows, columns[-1:])
@@ -93,11 +97,18 @@ def forms_of(formula: Formula, lanes: int) -> Mapping[str, Form]:
     return forms
 
 
+def most_rows(formula: Formula, tiling: Tiling) -> int:
+    """Rows that are no fixed distance apart each need a register for their address."""
+    reads = [each for each in loads_in(formula.body) if not each.variables.isdisjoint(tiling.rows)]
+    is_moving = any(size.variables for each in reads for size in each.buffer.lengths[1:])
+    return 8 if is_moving or any(stride_along(each, tiling.rows) is None for each in reads) else max(ROWS)
+
+
 def fits(rows: int, vectors: int, registers: int) -> bool:
     return rows * vectors + (vectors if rows > 1 else 1) + 1 <= registers
 
 
-def usual_tile(rows: int, vectors: int, registers: int, panel: int = 1) -> tuple[int, int]:
+def usual_tile(rows: int, vectors: int, registers: int, panel: int = 1, most: int = max(ROWS)) -> tuple[int, int]:
     """The register tile that covers so many rows and vectors in the fewest cycles, edges included.
 
     It does not straddle the panels, of so many vectors, in which an operand lies.
@@ -113,6 +124,7 @@ def usual_tile(rows: int, vectors: int, registers: int, panel: int = 1) -> tuple
     tiles = [
         (r, v)
         for r in ROWS
+        if r <= most
         for v in VECTORS
         if fits(r, v, registers) and r <= rows and v <= vectors and (v <= 4 or r <= 2) and not min(v % panel, panel % v)
     ]

@@ -163,7 +163,9 @@ def test_a_random_network_compiles_for_any_image(target, seed, tmp_path):
 def test_winograd_and_strides_on_images_of_any_size(tmp_path):
     net = Net()
     y = net.conv(net.op("Relu", net.conv(net.input("x", ["N", 32, "height", "width"]), 32, 32, 3)), 32, 16, 3, 2)
-    model, manifest = compiled(path := net.save(tmp_path / "m.onnx", y), "c", dims=dict.fromkeys(("height", "width"), range(1, 41)))
+    model, manifest = compiled(
+        path := net.save(tmp_path / "m.onnx", y), "c", dims=dict.fromkeys(("height", "width"), range(1, 41))
+    )
     assert manifest["targets"]["c"]["direct_steps"]
     for sizes in [(1, 1), (7, 30), (40, 5)]:
         require_agreement(path, {"x": (x := normal(2, 32, *sizes))}, model(x))
