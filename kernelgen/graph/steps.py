@@ -11,6 +11,7 @@ from kernelgen.derive.structure import cost, decoded_panel, evaluated_axes, prod
 from kernelgen.expr.lengths import product
 from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Var, length_of, loads_in, weighted
 from kernelgen.graph import inlining, int8, layouts
+from kernelgen.graph.attention import attention_homes, prepare_attention
 from kernelgen.graph.batch_norm import fold_batch_norms
 from kernelgen.graph.block_products import lower_block_products
 from kernelgen.graph.byte_products import lower_byte_products
@@ -71,13 +72,15 @@ def steps_of(
     if level >= 2 and isinstance(machine, Cpu) and not is_direct:
         filter_minimally(flow, machine)
     if level:
+        prepare_attention(flow, machine)
         inlining.merge_elementwise(flow)
         inlining.share_memory(flow)
     if level >= 2:
         layouts.pack_weights(flow, machine)
     flow.prune()
     readers, pinned = flow.readers(), flow.pinned
-    steps = [_step(flow, group, readers, pinned) for group in (fused_groups if level else unfused_groups)(flow)]
+    groups = fused_groups(flow, attention_homes(flow, machine)) if level else unfused_groups(flow)
+    steps = [_step(flow, group, readers, pinned) for group in groups]
     return _in_order(flow, [*steps, *(_call(flow, call) for call in flow.calls)])
 
 
