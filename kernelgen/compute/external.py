@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelgen.compute.tensor import Tensor, placeholder
+from kernelgen.compute.value import Value
 from kernelgen.errors import DefinitionError
 
 
@@ -15,11 +16,11 @@ from kernelgen.errors import DefinitionError
 class External:
     """A user's C or CUDA function, called with the arguments (as int64_t or float) and then the outputs."""
 
-    arguments: tuple[Tensor | int | float, ...]
+    arguments: tuple[Tensor | Value | int | float, ...]  # a `Value` is a run-time size
     outputs: tuple[tuple[tuple[int, ...], str], ...]  # shapes and dtypes
     sources: Mapping[str, tuple[Path, str]]  # by language: the file, and the function's name
-    grid: tuple[int, int, int]
-    block: tuple[int, int, int]
+    grid: tuple[Any, Any, Any]  # numbers, or run-time sizes
+    block: tuple[Any, Any, Any]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,18 +40,19 @@ def _source(folder: Path, language: str, written: Any) -> tuple[Path, str]:
     return path, name
 
 
-def _extent(name: str, given: Any) -> tuple[int, int, int]:
+def _extent(name: str, given: Any) -> tuple[Any, Any, Any]:
     sizes = list(given) if isinstance(given, Sequence) else [given]
     if not 0 < len(sizes) <= 3 or not all(
-        isinstance(size, numbers.Integral) and 0 < int(size) < 2**31 for size in sizes
+        size.is_size if isinstance(size, Value) else isinstance(size, numbers.Integral) and 0 < int(size) < 2**31
+        for size in sizes
     ):
         raise DefinitionError(f"`{name}` must be one to three positive whole numbers, not {given!r:.60}")
-    x, y, z = [*map(int, sizes), 1, 1][:3]
+    x, y, z = [*(size if isinstance(size, Value) else int(size) for size in sizes), 1, 1][:3]
     return x, y, z
 
 
-def _argument(given: Any) -> Tensor | int | float:
-    if isinstance(given, Tensor):
+def _argument(given: Any) -> Tensor | Value | int | float:
+    if isinstance(given, Tensor) or (isinstance(given, Value) and given.is_size):
         return given
     if isinstance(given, numbers.Integral) and -(2**63) <= int(given) < 2**63:
         return int(given)
