@@ -33,7 +33,7 @@ lint: .venv/dev
 	$(BIN)/lint-imports --no-cache
 
 BENCHMARKS := calls.host_time operators.any_rows \
-	operators.fuzz operators.generation operators.sgemm operators.versus_libraries operators.wasm \
+	operators.fuzz operators.generation operators.sequences operators.sgemm operators.versus_libraries operators.wasm \
 	operators.warpgroup_fuzz ptx.warpgroup_code \
 	ptx.deletions ptx.hopper_products ptx.machine_code ptx.speed search.planted search.proposals sweep.regressions sweep.utilization triton.planted_bugs \
 	tuning.check_cost tuning.large_store tuning.mutants tuning.noise tuning.nvcc_cost tuning.scaling \

@@ -12,6 +12,7 @@ from kernelgen.derive.structure import (
     feeders,
     moving,
     names,
+    ragged_axes,
     runs_along_depth,
     stride_along,
     volume,
@@ -200,7 +201,8 @@ class _Rule:
         own = [axis for axis in moving(formula.axes) if follows.axes.get(axis) not in self._axes[:depth]]
         if name in self._deep:
             is_small = not own and not follows.overlaps and rows * self._vectors <= self._cpu.vector_registers // 2
-            along_depth(self._do, name, self._lanes, self._vectors, host if is_small else None)
+            tile = host if is_small and not ragged_axes(formula) else None
+            along_depth(self._do, name, self._lanes, self._vectors, tile)
         elif own or self._tiles[name] or follows.overlaps or len(self._axes) == 1:
             axes = moving(formula.axes) or [formula.axes[-1]]
             self._do(reorder, name, *names(axis for axis in formula.axes if axis not in axes), *names(axes))

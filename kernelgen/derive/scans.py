@@ -5,9 +5,11 @@ from kernelgen.derive.knobs import Knobs, evened, up_to
 from kernelgen.derive.structure import cost, dense_tail, iterations, moving, names, volume, widest
 from kernelgen.machine import Cpu, Gpu
 from kernelgen.schedule.loops import bind, fuse, parallel, partition, reorder, split, unroll, vectorize
+from kernelgen.schedule.parts import in_parts
 from kernelgen.schedule.steps import Recorder
 
 _LIGHT = 8  # instructions that are not worth gathering a vector for
+_PART, _ROWS_FOR_A_UNIT = 64, 128  # on a GPU: the usual elements of a part, and the rows that occupy a multiprocessor
 
 
 def _across_columns(do: Recorder, knobs: Knobs, stage: str, lanes: int, threads: int) -> list[str]:
@@ -58,6 +60,19 @@ def schedule_on_a_cpu(do: Recorder, knobs: Knobs, cpu: Cpu, stage: str) -> None:
     work = iterations(formula) * (1 + cost(formula.body))
     if cpu.threads > 1 and outer and knobs.flag("PARALLEL", work >= WORTH_THREADS):
         do(parallel, stage, do(fuse, stage, *outer))
+
+
+def share_out_rows(do: Recorder, knobs: Knobs, gpu: Gpu) -> None:
+    """Rows that are too few to occupy a GPU are taken in parts, and what joins those may be again."""
+    waiting = [name for name, stage in do.state.stages.items() if stage.formula.is_ordered]
+    while waiting:
+        formula = do.state[name := waiting.pop()].formula
+        length = (formula.reduce_axes or [formula.ordered_axis])[0].extent
+        least = max(_PART, 4 * formula.ordered_axis.extent) if formula.reducer == "rank" else _PART
+        can_share = formula.reducer == "rank" or formula.running_term is not None
+        if can_share and length >= 4 * least and iterations(formula) // length < _ROWS_FOR_A_UNIT * gpu.multiprocessors:
+            size = knobs.of(name).choose("PART", least, (2 * least, 4 * least, 8 * least))
+            waiting.append(do(in_parts, name, max(least, min(size, length // 2))))
 
 
 def schedule_on_a_gpu(do: Recorder, knobs: Knobs, gpu: Gpu, stage: str) -> None:

@@ -64,6 +64,7 @@ def _on_a_cpu(do: Recorder, knobs: Knobs, cpu: Cpu, apart: set[str]) -> None:
 def _on_a_gpu(do: Recorder, knobs: Knobs, gpu: Gpu, apart: set[str], may_tile: bool) -> None:
     state, units = do.state, gpu.multiprocessors
     apart |= schedule_attentions(do, knobs)
+    scans.share_out_rows(do, knobs, gpu)
     apart |= inline_producers(do, knobs) | share_out_reductions(do, knobs, (4 * units, 8192), (512 * units, 64))
     done: set[str] = set()
     contractions = [name for name, stage in state.stages.items() if is_contraction(stage.formula) and not stage.host]

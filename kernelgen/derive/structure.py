@@ -23,6 +23,7 @@ from kernelgen.expr.nodes import (
     weighted,
 )
 from kernelgen.expr.simplify import substitute
+from kernelgen.schedule.stage import data_limits
 from kernelgen.schedule.state import State
 from kernelgen.schedule.storage import operands
 
@@ -193,8 +194,14 @@ def tiling_of(formula: Formula) -> Tiling:
     return Tiling(run_ending_at(free[-1]) if free else [], run_ending_at(len(axes) - 1))
 
 
+def ragged_axes(formula: Formula) -> frozenset[Var]:
+    """Those along which data gives its reduction different extents. A tile across them could skip no terms."""
+    reads = loads_in(*data_limits(formula.body, formula.reducer))
+    return frozenset(axis for read in reads for axis in read.variables if axis in formula.axes)
+
+
 def is_contraction(formula: Formula) -> bool:
-    return formula.is_reduction and bool(tiling_of(formula).rows)
+    return formula.is_reduction and not ragged_axes(formula) and bool(tiling_of(formula).rows)
 
 
 def is_sum_of_products(formula: Formula) -> bool:
@@ -227,7 +234,7 @@ def decoded_panel(formula: Formula) -> int | None:
 def runs_along_depth(formula: Formula) -> bool:
     """Whether a reduction reads memory in order along its reduction axes, and not along its last axis."""
     axes, depth = moving(formula.axes), moving(formula.reduce_axes)
-    if not depth or not axes:
+    if not depth or not axes or axes[-1] in ragged_axes(formula):
         return bool(depth)
     strides = [(stride_along(each, axes[-1:]), stride_along(each, depth[-1:])) for each in loads_in(formula.body)]
     scattered = [along for across, along in strides if across is None or abs(across) > 2]
@@ -238,4 +245,4 @@ def streams(formula: Formula) -> bool:
     """Whether it is a long reduction down the columns of a tensor, each element of which it reads once."""
     is_long = volume(formula.reduce_axes) > 32 and bool(moving(formula.axes)) and not runs_along_depth(formula)
     is_once = any(2 * buffer.size > iterations(formula) for buffer in formula.body.buffers)
-    return (is_long and formula.is_reduction and is_once) or bool(decoded_panel(formula))
+    return (is_long and formula.is_reduction and not ragged_axes(formula) and is_once) or bool(decoded_panel(formula))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from kernelgen.errors import ScheduleError
 from kernelgen.expr.dtypes import size_of
-from kernelgen.expr.nodes import Buffer
+from kernelgen.expr.nodes import Buffer, Expr
 from kernelgen.ir.statements import BLOCK_AXES, GPU_AXES, THREAD_AXES
 from kernelgen.lower.nest import Level, Nest
 from kernelgen.machine import Gpu
@@ -79,6 +79,16 @@ def _check_reduction_across_threads(what: str, is_taken: bool, own: Sequence[Lev
     reducing = [level.loop.reduces for level in own]
     if reducing != sorted(reducing):
         raise ScheduleError(f"{what} reduces across threads, so the reduction loops must be the innermost")
+
+
+def check_ready(nest: Nest, value: Expr, loops: int, nests: Mapping[str, Nest]) -> None:
+    """For a value that a stage reads within only so many of its loops."""
+    for its in (nests[buffer.name] for buffer in value.buffers if buffer.name in nests):
+        if len(its.outer) > len(nest.outer) + loops:
+            raise ScheduleError(
+                f"{nest.stage.name} needs {its.stage.name} before its loop {nest.own[loops].loop.name} begins, "
+                "so that must be computed further out"
+            )
 
 
 def check_buffer(buffer: Buffer) -> None:

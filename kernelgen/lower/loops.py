@@ -27,10 +27,11 @@ from kernelgen.ir.statements import (
 )
 from kernelgen.ir.walk import with_values
 from kernelgen.lower.bounds import infer, unsized_thread
-from kernelgen.lower.legality import launch_extents
+from kernelgen.lower.legality import check_ready, launch_extents
 from kernelgen.lower.nest import Level, Nest, place_guards
 from kernelgen.lower.online import rescaling
 from kernelgen.lower.prefetching import prefetches
+from kernelgen.lower.ragged import stop_of
 from kernelgen.lower.ranking import ranking
 from kernelgen.lower.scans import advance, carry_of
 from kernelgen.lower.tensor_copies import tile_loads
@@ -88,7 +89,12 @@ class _Writer:
         loop = level.loop
         if loop.kind in GPU_AXES:  # the whole kernel is within these
             return body
-        stop = _stop(self._nests[level.stage], level) if loop.kind == "parallel" else const(level.var.extent)
+        nest, hosted = self._nests[level.stage], [name for name, its in self._nests.items() if its.outer]
+        stop = (
+            _stop(nest, level)
+            if loop.kind == "parallel"
+            else self._stored(stop_of(nest, nest.own.index(level), hosted))
+        )
         return For(level.var, ZERO, stop, body, loop.kind, loop.unroll, loop.partitioned, is_pipelined)
 
     def _loops(self, nest: Nest, at: int, *inner: Stmt, fragments: Sequence[Buffer] = ()) -> Stmt:
@@ -170,13 +176,14 @@ class _Writer:
         along, carry = nest.scanning, carry_of(nest.stage, nest.own, nest.scanning)
         if not along:  # its axis has one element
             return self._around(nest, 0, len(nest.own), Store(target, replaced(value, {carry: initial})))
-        first = nest.own.index(along[0])
+        check_ready(nest, initial, first := nest.own.index(along[0]), self._nests)
         start = self._over(nest, [its for its in nest.own[first:] if its not in along], Store(carry, initial), along)
         steps = self._around(nest, first, len(nest.own), advance(target, carry, value, along[-1]))
         return self._around(nest, 0, first, Allocate(carry.buffer, seq([start, steps])))
 
     def _online(self, nest: Nest, target: Load, part: Expr, shift: Expr) -> Stmt:
-        first, its = nest.first_reduction, rescaling(nest, self._nests, target, part, shift)
+        first, its = nest.first_reduction, rescaling(nest, target, part, shift)
+        check_ready(nest, shift, first + 1, self._nests)
         others = [level for level in nest.own[first + 1 :] if level not in its.rows]
         start, step = (self._over(nest, its.rows, each, others) for each in (its.start, its.advance))
         adding = self._around(nest, first + 1, len(nest.own), Store(target, its.term))

@@ -1,6 +1,5 @@
 """The sum of an online softmax. Each part comes with the shift of its exponentials, and the sum follows the largest."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -22,18 +21,13 @@ class Rescaling(NamedTuple):
     term: Expr
 
 
-def rescaling(nest: Nest, nests: Mapping[str, Nest], total: Expr, part: Expr, shift: Expr) -> Rescaling:
+def rescaling(nest: Nest, total: Expr, part: Expr, shift: Expr) -> Rescaling:
     first, name = nest.first_reduction, nest.stage.name
     if any(level.loop.reduces for level in nest.own[first + 1 :]) or nest.own[first].loop.kind not in (
         "serial",
         "unrolled",
     ):
         raise ScheduleError(f"{name} is the sum of an online softmax, so it must have one reduction loop, a serial one")
-    for its in (nests[buffer.name] for buffer in shift.buffers if buffer.name in nests):
-        if len(its.outer) > len(nest.outer) + first + 1:
-            raise ScheduleError(
-                f"{its.stage.name} must be computed at the loop {nest.own[first].loop.name} of {name}, or further out"
-            )
     rows = [
         level for level in nest.own[first + 1 :] if level.var in shift.variables and level.loop.kind not in GPU_AXES
     ]

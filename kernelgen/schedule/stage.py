@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kernelgen.compute.operator import Formula
+from kernelgen.compute.operator import REDUCERS, Formula
 from kernelgen.errors import ScheduleError
-from kernelgen.expr.conditions import all_of, below, conjuncts, in_range
+from kernelgen.expr.conditions import all_of, below, conjuncts, excess, in_range
 from kernelgen.expr.division import floordiv, mod, recombined
-from kernelgen.expr.dtypes import INDEX
+from kernelgen.expr.dtypes import INDEX, identity_of
 from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.nodes import TRUE, ZERO, Bounded, Buffer, Expr, Op, Var, axis_of, const, length_of, sizes_in
 from kernelgen.expr.simplify import simplify, substitute
@@ -69,6 +69,17 @@ def without_implied(guard: Expr) -> Expr:
         return guard
     known = NO_FACTS.assuming(all_of(moving))
     return all_of(part for part in parts if part in moving or simplify(part, known) is not TRUE)
+
+
+def data_limits(body: Expr, reducer: str | None) -> list[Expr]:
+    """Of a reduction whose extent comes from data: the indices that are at most 0 wherever a term counts."""
+    match body:
+        case Op("select", (test, term, other)) if reducer in REDUCERS and other is const(
+            identity_of(reducer, body.dtype), body.dtype
+        ):
+            overs = (excess(part) for part in conjuncts(test) if part.buffers)
+            return [*(over for over in overs if over is not None), *data_limits(term, reducer)]
+    return []
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from kernelgen.compute.operator import Operator
 from kernelgen.errors import ScheduleError
 from kernelgen.machine import Machine
-from kernelgen.schedule import attention, loops, storage, warpgroups
+from kernelgen.schedule import attention, loops, parts, storage, warpgroups
 from kernelgen.schedule.state import State
 
 P = ParamSpec("P")
@@ -49,6 +49,7 @@ _PLACES = (
     storage.keep_whole,
     storage.swizzle,
 )
+_REWRITES = (attention.online_softmax, parts.in_parts)
 _WARPGROUPS = (
     warpgroups.ring,
     warpgroups.alternate,
@@ -58,8 +59,7 @@ _WARPGROUPS = (
     warpgroups.cluster,
 )
 ACTIONS: Mapping[str, Callable[..., Any]] = {
-    each.__name__: each
-    for each in (*_LOOPS, *_MARKS, *_PASSES, *_STAGES, *_PLACES, *_WARPGROUPS, attention.online_softmax)
+    each.__name__: each for each in (*_LOOPS, *_MARKS, *_PASSES, *_STAGES, *_PLACES, *_WARPGROUPS, *_REWRITES)
 }
 
 

@@ -15,7 +15,7 @@ from kernelgen.lower.bounds import infer
 from kernelgen.lower.loops import lower
 from kernelgen.machine import Gpu, Machine
 from kernelgen.passes.pipeline import pipeline_loops
-from kernelgen.schedule import loops, steps, storage
+from kernelgen.schedule import loops, parts, steps, storage
 from kernelgen.schedule.steps import Recorder, Schedule
 
 _FACTORS = (1, 2, 2, 3, 4, 4, 5, 8, 16)
@@ -86,6 +86,8 @@ class _Scheduler:
             (storage.pad_rows, stage, choose([1, 4])),
             *((each, stage) for each in of_a_stage),
         ]
+        if self.state[stage].formula.is_ordered:
+            moves += [(parts.in_parts, stage, choose(_FACTORS))] * 12
         self.attempt(*choose(moves))
 
     def place(self, stage: str) -> None:

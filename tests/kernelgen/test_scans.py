@@ -70,6 +70,24 @@ def test_extents_that_depend_on_an_index_or_on_data():
     np.testing.assert_allclose(np.transpose(found), expected, atol=1e-5)
 
 
+def test_rows_of_a_sparse_matrix_take_the_time_of_their_entries():
+    """If every row ran to its limit, this would take longer than the kernel's deadline."""
+    rows, most = 400_000, 2_000_000
+    starts, values = kg.placeholder(rows + 1, "int32", name="starts"), kg.placeholder(most, name="values")
+
+    def element(i):
+        k = kg.reduce_axis(kg.minimum(starts[i + 1] - starts[i], most))
+        return kg.sum(values[(starts[i] + k) % most], k)
+
+    operator = trace([starts, values, kg.compute(rows, element, "y")])
+    given = running.random_inputs(operator)
+    given["starts"] = np.sort(np.random.default_rng(0).integers(0, most, rows + 1, np.int32))
+    found = running.run_c(source_of(derive_schedule(operator, CPU, {}).state, "kernel"), operator, given)["y"]
+    np.testing.assert_allclose(
+        found, np.diff(np.cumsum([0, *given["values"]], dtype=float)[given["starts"]]), atol=1e-4
+    )
+
+
 def test_a_sum_up_to_an_index_takes_linear_time():
     x = kg.placeholder(300)
     assert stores_run(Compiled([x, up_to(x, lambda i: i + 1)], "").after["tidy"].body).total() <= 2 * 300 + 1
@@ -95,6 +113,14 @@ def test_top_k_is_a_stable_sort(machine, dtype, axis, count, largest):
     expected = np.argsort(-ranks if largest else ranks, axis, kind="stable").take(range(count), axis)
     np.testing.assert_array_equal(indices, expected)
     np.testing.assert_array_equal(best, np.take_along_axis(values, expected, axis))
+
+
+def test_a_gpu_takes_a_long_row_in_parts():
+    x = kg.placeholder(17_000, "int32", name="x")
+    tensors = [x, kg.cumsum(x), kg.top_k(x, 5)[1]]
+    assert [step.action for step in derive_schedule(trace(tensors), GPU, {}).steps].count("in_parts") == 4
+    x, sums, indices = results(tensors, GPU)
+    assert (sums.tolist(), indices.tolist()) == (x.cumsum().tolist(), np.argsort(-x, kind="stable")[:5].tolist())
 
 
 X, WHOLE, K = kg.placeholder((4, 6), name="x"), kg.placeholder(6, "int32"), kg.reduce_axis(6)
