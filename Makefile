@@ -35,7 +35,7 @@ lint: .venv/dev
 BENCHMARKS := calls.host_time operators.any_rows \
 	operators.fuzz operators.generation operators.sgemm operators.versus_libraries operators.wasm \
 	operators.warpgroup_fuzz ptx.warpgroup_code \
-	ptx.deletions ptx.hopper_products ptx.machine_code ptx.speed search.planted search.proposals sweep.regressions sweep.utilization triton.planted_bugs \
+	ptx.deletions ptx.hopper_products ptx.machine_code ptx.speed search.planted search.proposals sweep.regressions triton.planted_bugs \
 	tuning.check_cost tuning.large_store tuning.mutants tuning.noise tuning.nvcc_cost tuning.scaling \
 	tuning.sound_configs tuning.startup tuning.transfers tuning.versus_kernel_tuner
 

@@ -102,7 +102,9 @@ class SharedBudget(Budget):
         if not (needs := [cast(SweepTask, task).finish_needs_s() for task in unfinished]):
             return 0
         at_once = min(self._pool.devices, len(needs))
-        share_s = _FINISH_SHARE * self._time_s * min(self._room / self._tasks, 1) * at_once / len(needs)
+        # A race is on one device. The more of the others it leaves idle, the shorter it is kept, down to half.
+        share = _FINISH_SHARE * min(self._room / self._tasks, 1) * (1 + at_once / self._pool.devices) / 2
+        share_s = share * self._time_s * at_once / len(needs)
         each_s = [max(least_s, min(share_s, most_s)) for least_s, most_s in needs]
         draining_s = max(task.statistics.spent_s / max(task.statistics.ended, 1) for task in unfinished)
         return min(max(sum(each_s) / at_once, *each_s) + draining_s, _MOST_FINISH_SHARE * self._time_s)

@@ -131,12 +131,13 @@ class DeviceQueue:
             now - began < _SLOW_ASK_S for began, _ in self._asking.values()
         ):
             return False
-        if not (task := self._budget.choose([task for task in self._searching if task not in self._asking])):
+        able = [task for task in self._searching if task not in self._asking and task.wanted_trials]
+        if not (task := self._budget.choose(able)):
             return False
         if now - self._caught_up > _CATCH_UP_S and task.tuner.catch_up():
             self._caught_up = time.monotonic()
         self._asking[task] = now, task.statistics.ended
-        return self._start(task, "ask", task.tuner.ask(min(self._free_places, task.statistics.largest_batch)))
+        return self._start(task, "ask", task.tuner.ask(min(self._free_places, task.wanted_trials)))
 
     def _start_a_task(self) -> bool:
         if self._run.error or not (task := self._backlog.first_ready()):

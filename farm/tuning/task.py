@@ -12,6 +12,8 @@ from farm.tuning.options import SearchOptions
 from farm.tuning.progress import TaskProgress
 from farm.tuning.tuner import Tuner
 
+_ROUNDS, _IN_FLIGHT = 6, 32  # a budget of trials is spent in so many rounds, or else so many at a time
+
 
 class TuningTask:
     """One kernel at one shape on one device type: `start`, `open`, any number of `attempt`s, and `conclude`."""
@@ -53,6 +55,14 @@ class TuningTask:
         if self._tuner is None:
             return self.stored_id
         return self._tuner.task_id if self._tuner.confirmation.incumbent.winner else None
+
+    @property
+    def wanted_trials(self) -> int:
+        """How many more to begin at once. A strategy that learns must see results before its trials are used up."""
+        statistics, trials = self.statistics, self.options.trials
+        if trials is None or self.options.strategy in ("grid", "random"):
+            return statistics.largest_batch
+        return min(statistics.largest_batch, max(_IN_FLIGHT, trials // _ROUNDS) - statistics.in_flight)
 
     async def start(self, commits: GroupCommit) -> None:
         """Find the task in the store, and take up what is known of it."""

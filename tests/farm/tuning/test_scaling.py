@@ -75,6 +75,20 @@ def test_trials_share_commits_and_none_is_shown_before_its_own(tmp_path, monkeyp
     assert (shown, len(groups) < 30) == ([True] * 120, True)
 
 
+def test_a_strategy_hears_results_before_its_budget_is_spent(tmp_path):
+    calls = []
+
+    class Counting(Strategy):
+        def propose(self):
+            calls.append("propose")
+
+        def tell(self, observation):
+            calls.append("tell")
+
+    tuned(tmp_path, Counting(), 120, devices=256)
+    assert 16 < calls.index("tell") <= 32
+
+
 def test_a_large_sweep_opens_its_tasks_in_turns(tmp_path, monkeypatch):
     monkeypatch.setattr(budget, "_ROOM", 2)
     monkeypatch.setattr(config, "_CHECKED_AT_ONCE", 1)

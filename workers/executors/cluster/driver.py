@@ -11,6 +11,7 @@ from pathlib import Path
 from farm.records.errors import FarmError
 from farm.records.extras import import_extra
 from farm.workers.executors.cluster import runtime_env
+from farm.workers.executors.cluster.outbox import Outbox, received
 from farm.workers.executors.loop import DispatchLoop
 from farm.workers.executors.messages import Event, Fatal, Start
 from farm.workers.executors.service import connect_to_owner
@@ -39,12 +40,13 @@ def _join(address: str, head: tuple[str, int] | None, ships_code: bool) -> None:
 def _relay(connection: Connection, loop: DispatchLoop) -> None:
     """Each message bears the number of its executor. A `Start` opens that, and None closes it."""
 
+    outbox = Outbox(connection)
+
     def deliver(number: int, event: Event) -> None:
-        connection.send((number, event))
+        outbox.put((number, event))
 
     with contextlib.suppress(EOFError, OSError):
-        while (message := connection.recv()) is not None:
-            number, request = message
+        for number, request in received(connection):
             if isinstance(request, Start):
                 loop.open(number, request, functools.partial(deliver, number))
             elif request is None:

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 
 from farm.records.errors import FarmError
 from farm.records.spelling import option
+from farm.workers.executors.cluster.outbox import Outbox, received
 from farm.workers.executors.messages import Event, Fatal, Request, Start
 from farm.workers.executors.service import Service, worker_environment
 from farm.workers.sandbox.lifeline import ROOT
@@ -59,6 +60,7 @@ class _Driver:
         # Ray puts the driver's working folder on every worker's module path, and a service's is empty.
         self._service = Service("farm.workers.executors.cluster.driver", self._scratch.path, _environment(ships_code))
         self._service.connection.send((address, head, ships_code))
+        self._outbox = Outbox(self._service.connection)
         self._numbers, self._lock = itertools.count(), threading.Lock()
         self._receivers: dict[int, Callable[[Event], None]] = {}
         self._has_ended = False
@@ -76,8 +78,7 @@ class _Driver:
         return number
 
     def send(self, message: tuple[int, Start | Request | None] | None) -> None:
-        with contextlib.suppress(OSError):  # the listener reports the driver's death
-            self._service.connection.send(message)
+        self._outbox.put(message)
 
     def close(self, number: int) -> None:
         with self._lock:
@@ -90,6 +91,7 @@ class _Driver:
         self._listener.join(3)
         self._service.kill()
         self._listener.join(3)
+        self._outbox.join()
         self._service.connection.close()
         self._scratch.close()
 
@@ -99,8 +101,7 @@ class _Driver:
             if not connection.poll(_CONNECT_TIMEOUT_S):
                 fatal = Fatal(f"{where} did not answer within {_CONNECT_TIMEOUT_S} s{self._service.last_words()}")
             elif (fatal := connection.recv()) is None:  # which says that the driver has joined
-                while True:
-                    number, event = connection.recv()
+                for number, event in received(connection):
                     if deliver := self._receivers.get(number):
                         deliver(event)
         except (EOFError, OSError):
