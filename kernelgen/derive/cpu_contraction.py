@@ -80,12 +80,16 @@ class _Rule:
     def _are_rows_worth_keeping(self) -> bool:
         """A thread that keeps to its rows in each step of a model has them in its cache, but reads all the weights.
 
-        A run-time number of rows is taken to lie in the middle of its range, on a logarithmic scale.
+        A run-time number of rows is taken to lie in the middle of its range, on a logarithmic scale. Those rows come in
+        small blocks, each of which reads the weights again.
         """
-        least = self._least[1]
-        rows = _CROSSING_COST * least if least == self._height else math.sqrt(least * self._height)
-        is_cheaper = rows * (self._depth + self._width) >= self._depth * self._width
-        return bool(self._panels) and self._height >= 4 * self._cpu.threads and is_cheaper
+        least, weights = self._least[1], self._depth * self._width
+        if not self._panels or self._height < 4 * self._cpu.threads:
+            return False
+        if least == self._height:
+            return _CROSSING_COST * least * (self._depth + self._width) >= weights
+        is_small = self._batches == 1 and 2 * weights * self._size <= self._cpu.l2_bytes
+        return is_small and math.sqrt(least * self._height) * (self._depth + self._width) >= weights
 
     def _blocks(self, depth: int) -> tuple[int, int]:
         """In rows and columns."""

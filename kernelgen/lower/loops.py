@@ -99,7 +99,8 @@ class _Writer:
         if level.loop.slots:
             statements = _annotated(level, statements, nest.own[at + 1] if at + 1 < len(nest.own) else None)
         buffers = [*(each.buffer for each in within if each.stored_at == len(each.outer) == depth), *fragments]
-        body = allocating(buffers, seq([*prefetches(nest, depth, self._nests), *statements]))
+        # Prefetches come last, since gcc moves no division that follows one out of its loop.
+        body = allocating(buffers, seq([*statements, *prefetches(nest, depth, self._nests)]))
         if level.loop.ring or level.loop.alternates:
             body = Attr("ring", level.loop.ring, body) if level.loop.ring else Attr("alternates", 2, body)
         made = self._loop(level, when(all_of(nest.guards.get(at, [])), body), bool(level.loop.slots))

@@ -25,16 +25,30 @@ def default_source(operator):
     return source_of(scheduled(operator, AVX2, {}, None)[1], "kernel")
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 assembly")
+def inner_loop(operator):
+    """As gcc compiles it for AVX2."""
+    if platform.machine() != "x86_64":
+        pytest.skip("it reads x86 assembly")
+    tools.require("gcc")
+    source = default_source(operator)
+    command = ["gcc", *source.flags, "-march=haswell", "-S", "-xc", "-", "-o-"]
+    assembly = subprocess.run(command, input=source.text, capture_output=True, text=True, check=True).stdout
+    return max(re.split(r"\n\.L\w+:|\n\tj\w+\t.*", assembly), key=lambda block: block.count("vfmadd"))
+
+
+def test_run_time_divisions_stay_out_of_a_loop_that_prefetches():
+    rows, width, k = size("M", 1, 60), size("W", 1, 8), kg.reduce_axis(1024)
+    x, w = kg.placeholder((60, 8, 1024), name="x"), kg.placeholder((4, 1024, 16), name="w")
+    y = kg.compute((rows, 64), lambda m, n: kg.sum(x[m // width, m % width, k] * w[n // 16, k, n % 16], k), name="y")
+    loop = inner_loop(trace([x, w, y], [rows, width]))
+    assert "prefetch" in loop and "div" not in loop
+
+
 @pytest.mark.parametrize(
     "tensors", [library.matmul(96, 48, 600), library.conv2d(1, 20, 12, 12, 96, 3, 3, 1, 1)], ids=["matmul", "conv2d"]
 )
 def test_gcc_keeps_a_tile_in_avx2s_registers(tensors):
-    tools.require("gcc")
-    source = default_source(trace(tensors))
-    command = ["gcc", *source.flags, "-march=haswell", "-S", "-xc", "-", "-o-"]
-    assembly = subprocess.run(command, input=source.text, capture_output=True, text=True, check=True).stdout
-    loop = max(re.split(r"\n\.L\w+:|\n\tj\w+\t.*", assembly), key=lambda block: block.count("vfmadd"))
+    loop = inner_loop(trace(tensors))
     assert loop.count("vfmadd") >= 12
     assert not re.search(r"%ymm\d+, [-\d]*\(", loop), "it stores a vector"
 
