@@ -15,6 +15,7 @@ from kernelgen.passes.divisions import truncate_divisions
 from kernelgen.passes.fenced_branches import fence_branches
 from kernelgen.passes.flatten import flatten_indices
 from kernelgen.passes.fuse_blocks import fuse_blocks
+from kernelgen.passes.invariant_divisions import hoist_divisions
 from kernelgen.passes.lift_attributes import lift_attributes
 from kernelgen.passes.multicast import multicast_tiles
 from kernelgen.passes.parallel_regions import form_teams
@@ -47,7 +48,7 @@ _ON_A_GPU = (
     place_shared_memory,
     widen_accesses,
 )
-CPU_PASSES = (tidy, unfold_edge_rules, *_LOOPS, *_ON_A_CPU, *_LAST)
+CPU_PASSES = (tidy, unfold_edge_rules, *_LOOPS, *_ON_A_CPU, hoist_divisions, *_LAST)
 GPU_PASSES = (tidy, *_LOOPS, *_ON_A_GPU, *_LAST)
 OPENCL_PASSES = (tidy, *_LOOPS, *_ON_A_GPU, fence_branches, *_LAST)
 CUDA_PASSES = (tidy, *_LOOPS, multicast_tiles, specialize_warpgroups, *_ON_A_GPU, *_LAST)
