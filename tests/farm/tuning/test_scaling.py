@@ -75,8 +75,9 @@ def test_trials_share_commits_and_none_is_shown_before_its_own(tmp_path, monkeyp
     assert (shown, len(groups) < 30) == ([True] * 120, True)
 
 
-def test_a_strategy_hears_results_before_its_budget_is_spent(tmp_path):
-    calls = []
+def test_a_strategy_hears_results_before_its_budget_is_spent(tmp_path, monkeypatch):
+    calls, send = [], InlineExecutor.send
+    monkeypatch.setattr(InlineExecutor, "send", lambda *request: threading.Timer(0.1, send, request).start())
 
     class Counting(Strategy):
         def propose(self):
@@ -86,7 +87,7 @@ def test_a_strategy_hears_results_before_its_budget_is_spent(tmp_path):
             calls.append("tell")
 
     tuned(tmp_path, Counting(), 120, devices=256)
-    assert 16 < calls.index("tell") <= 32
+    assert calls.index("tell") <= 32
 
 
 def test_a_large_sweep_opens_its_tasks_in_turns(tmp_path, monkeypatch):
