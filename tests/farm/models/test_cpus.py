@@ -119,3 +119,29 @@ def test_a_missing_cross_compiler_is_named(farm_here, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda name: None if "aarch64" in name else name)
     error = farm_here("compile", "net.onnx", "--to", "out", "--cpu", "aarch64", status=2)
     assert "needs aarch64-linux-gnu-gcc; install it (on Debian, gcc-aarch64-linux-gnu)" in error
+
+
+def quantized_network(path, rows):
+    """With 8-bit and 4-bit weights. They are unsigned, since with signed ones ONNX Runtime saturates on AVX2."""
+    net = Net()
+    x, weights = net.input("x", [1, rows, 64]), net.random.integers(0, 256, (64, 24)).astype(np.uint8)
+    levels = net.op("QuantizeLinear", x, 0.125, np.uint8(128))
+    sums = net.op("Cast", net.op("MatMulInteger", levels, weights, np.uint8(128), np.uint8(128)), to=1)
+    packed, scales = net.random.integers(0, 256, (24, 2, 16)).astype(np.uint8), net.weights(48, mean=8)
+    narrow = net.op("MatMulNBits", x, packed, scales, domain="com.microsoft", K=64, N=24, bits=4, block_size=32)
+    return net.save(path, net.op("Add", sums, narrow))
+
+
+def test_a_quantized_network_of_any_length_builds_for_every_x86_level(tmp_path):
+    path = quantized_network(tmp_path / "net.onnx", "length")
+    manifest = compiled(path, *(name for name in LEVELS if name != "aarch64"), dims={"length": range(1, 4)})
+    for name, target in manifest["targets"].items():
+        if not host_cpu.lacking(target["arch"]):
+            require_agreement(path, {"x": (x := normal(1, 2, 64))}, farm.load(tmp_path / "out", target=name)(x))
+
+
+def test_a_quantized_network_runs_on_aarch64(tmp_path):
+    aarch64.require()
+    compiled(path := quantized_network(tmp_path / "net.onnx", 3), "aarch64")
+    y, _ = run_in_c(aarch64.COMPILER, aarch64.EMULATOR, tmp_path / "out", x := normal(1, 3, 64), 3 * 24 * 4)
+    require_agreement(path, {"x": x}, y.reshape(1, 3, 24))
