@@ -25,4 +25,4 @@ def main(names: Names = None, count: int = 24, time: float = 30, threads: int = 
         print(f"       the same mean for the defaults: {untuned:.3g}")
     if "layer_norm" in names:
         ratios = compare(next(case for case in LIBRARY if case.op == "layer_norm"), time, threads)
-        targets.at_least("layer_norm's winner over its default, to two places", round(ratios["default"], 2), 1)
+        targets.at_least("layer_norm's winner over its default", ratios["default"], 1)

@@ -96,6 +96,9 @@ def compare(case: Case, time_s: float, threads: int, tvm: Ask | None = None) -> 
         timers = {name: functools.partial(openblas.turn_s, call) for name, call in {**calls, **peers}.items()} | remote
         times = in_turns(operator.call, timers, ROUNDS)
     ratios = {name: statistics.median(its / times["ours"]) for name, its in times.items() if name != "ours"}
+    if result.time_ms == result.default_time_ms:
+        print("  the default won")
+        ratios["default"] = 1  # two timings of one code would differ by noise alone
     shown = ", ".join(f"{ratio:.2f}x {name}" for name, ratio in ratios.items())
     print(f"  {1e6 * np.median(times['ours']):.1f} us; {shown}", flush=True)
     return ratios | {"best peer": min(ratios[name] for name in peers)}
