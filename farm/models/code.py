@@ -43,6 +43,7 @@ class Code:
     sizes: tuple[str, ...] = ()  # the names by which they know its run-time sizes
     grids: Sequence[Sequence[str]] = ()  # of the launches, where they follow those sizes
     flags: tuple[str, ...] = ()
+    failure: str = ""  # as an external function has it
     text: bytes = b""  # on a GPU: what the driver compiles
     binary: bytes = b""
     portable: "Code | None" = None  # where the binary is for one architecture alone: the same work, for later GPUs
@@ -138,6 +139,7 @@ def external_code(plan: Plan, function: External, folder: str) -> Code:
         scalars=scalars | dict.fromkeys(sizes, 0),
         sizes=sizes,
         flags=("-O3",),
+        failure=function.failure,
     )
     if not plan.support.is_precompiled:
         return code

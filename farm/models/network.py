@@ -14,10 +14,10 @@ from farm.runtime.model_manifest import Port
 from farm.spec.schema import suggestion
 from kernelgen.derive.structure import volume
 from kernelgen.expr.conditions import all_of, at_most
-from kernelgen.expr.nodes import TRUE, Expr, Var, const
+from kernelgen.expr.nodes import Expr, Var, const
 from kernelgen.expr.simplify import substitute
 from kernelgen.graph import batching
-from kernelgen.graph.caches import Cache, caches_of, spare_rows
+from kernelgen.graph.caches import caches_of, spare_rows
 from kernelgen.graph.dims import dim, is_fixed, node_of
 from kernelgen.graph.domain import Domain
 from kernelgen.graph.flow import Flow
@@ -56,15 +56,14 @@ def _at(domain: Domain, point: Mapping[Var, int]) -> Domain:
     return Domain(sizes).meeting(*(substitute(each, values) for each in domain.conditions))
 
 
-def _growing(graph: Graph) -> set[Expr]:
-    """The inputs' sizes that an output continues, as it does a cache's."""
+def _growths(graph: Graph) -> set[tuple[Expr, Expr]]:
+    """Where an output continues an input, as with a cache: the input's size, and what is added to it."""
     shapes = [{graph.types[name].shape for name in names} for names in (graph.inputs, graph.outputs)]
     pairs = (zip(a, b, strict=True) for a in shapes[0] for b in shapes[1] if len(a) == len(b))
     changes = ([(a, b) for a, b in pair if a != b] for pair in pairs)
-    grown = (its[0] for its in changes if len(its) == 1 and not is_fixed(its[0][0]))
-    return {
-        node_of(a) for a, b in grown if (b > a) is True and node_of(a).variables.isdisjoint(node_of(b - a).variables)
-    }
+    grown = [its[0] for its in changes if len(its) == 1 and not is_fixed(its[0][0])]
+    sizes = ((node_of(a), node_of(b - a)) for a, b in grown if (b > a) is True)
+    return {(kept, added) for kept, added in sizes if kept.variables.isdisjoint(added.variables)}
 
 
 class Network:
@@ -86,8 +85,11 @@ class Network:
         self._solve()
         self._axes = self._batch_axes(options)
         self._describe()
-        is_wide = self._batch is not None and options.level >= 2 and self._is_bound_by_weights()
+        is_wide = (
+            self._batch is not None and options.level >= 2 and not self._domain.free and self._is_bound_by_weights()
+        )
         self.batches = options.batches or ((1, _WIDE) if is_wide else (1,))
+        self.specials = [*(self._specials() if options.level >= 2 else ()), Special()]
         self._find_caches(options.level)
         self.notes += [
             f"the model's operators limit {name} to {self._range_text(name)}"
@@ -117,7 +119,7 @@ class Network:
         ranges = self._ranges | ({self._batch: range(1, 2)} if self._batch else {})
         domain = Domain.of(ranges, self._defaults)
         self._set(self._model.accepted(domain) if domain.free else domain)
-        growing = _growing(self._graph(1, Special()))
+        growing = {kept for kept, _ in _growths(self._graph(1, Special()))}
         empty = [free.name for free in self._domain.free if free.size in growing and free.name in self._defaults]
         if opened := {name: range(DEFAULT_RANGE.stop) for name in empty if ranges[name][0]}:
             self._ranges |= opened
@@ -170,29 +172,22 @@ class Network:
         shapes = [tuple(map(node_of, graph.types[name].shape)) for name in (*graph.inputs, *graph.outputs)]
         usual = self._near([_USUAL_BATCH if "batch" in free.name.lower() else _USUAL for free in domain.free])
         self.dimensions = Dimensions(domain.free, domain.conditions, shapes, usual=usual)
-        self.specials = [Special()]
+
+    def _specials(self) -> list[Special]:
+        """A decoder mostly adds one token, for which its products are of another kind, so that has its own code."""
+        added = {its for _, its in _growths(self._graph(1, Special()))}
+        small = [free for free in self._domain.free if free.range[:2] == range(1, 3)]
+        ones = tuple(free.size for free in small if free.size in added or "batch" in free.name.lower())
+        return [Special(ones)] if added.intersection(ones) else []
 
     def _find_caches(self, level: int) -> None:
-        """A decoder mostly adds one token, for which its products are of another kind, so that has its own code."""
-        if not self.dimensions.free or self.batches != (1,):
+        """Each sample's cache must lie in one piece of the caller's memory."""
+        if self.batches != (1,) or not _growths(self._graph(1, Special())):
             return
-        flow = self.flow(1, level)
-        if not (caches := [each for each in caches_of(flow) if not self.inputs[each.input].batch_axis]):
-            return
-        added = {self._added(flow, each) for each in caches}
-        ones = [free.size for free in self._domain.free if free.size in added and free.range[:2] == range(1, 3)]
-        batch = [
-            free.size for free in self._domain.free if "batch" in free.name.lower() and free.range[:2] == range(1, 3)
-        ]
-        if level >= 2 and ones and (special := Special((*ones, *batch))).condition is not TRUE:
-            self.specials.insert(0, special)
-            caches = [each for each in caches_of(self.flow(1, level, special)) if each in caches]
-        spare = spare_rows(flow, caches) if caches else None
-        self.dimensions = dataclasses.replace(self.dimensions, caches=caches, spare=spare)
-
-    @staticmethod
-    def _added(flow: Flow, cache: Cache) -> Expr:
-        return flow.outputs[cache.output].actual_shape[cache.axis] - flow.inputs[cache.input].actual_shape[cache.axis]
+        flows = [self.flow(1, level, special) for special in self.specials]
+        shared = set.intersection(*(set(caches_of(flow)) for flow in flows))
+        if caches := sorted(each for each in shared if not self.inputs[each.input].batch_axis):
+            self.dimensions = dataclasses.replace(self.dimensions, caches=caches, spare=spare_rows(flows[-1], caches))
 
     def _range_text(self, name: str) -> str:
         """Empty if others decide it."""
@@ -202,8 +197,8 @@ class Network:
 
     def _is_bound_by_weights(self) -> bool:
         """Whether a wider program would save a good part of the time."""
-        flow = Flow(self._graph(1, Special()), self._model.define) if not self.dimensions.free else None
-        products = [(each, weights) for each in flow.formulas if (weights := weights_of(flow, each))] if flow else []
+        flow = Flow(self._graph(1, Special()), self._model.define)
+        products = [(each, weights) for each in flow.formulas if (weights := weights_of(flow, each))]
         work = [(volume((*each.axes, *each.reduce_axes)), weights.buffer.size) for each, weights in products]
         return sum(max(points, _FEW_USES * size) for points, size in work) > 1.5 * sum(points for points, _ in work)
 

@@ -33,6 +33,7 @@ class Function(NamedTuple):
     module: int
     declaration: str = ""  # of one that the host calls
     call: str = ""
+    failure: str = "a kernel failed its check"  # if the call does not give 0
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,10 @@ def _host_function(name: str, arguments: tuple[str, ...], code: Code) -> Functio
     given = (
         f"a[{at}]" if kind == "void *" else f"*({kind.replace('32', '64')} *)a[{at}]" for at, kind in enumerate(kinds)
     )
-    return Function(name, 0, f"void {name}({', '.join(kinds)})", f"{name}({', '.join(given)}); return 0")
+    signature, call = (f"{name}({', '.join(each)})" for each in (kinds, given))
+    if code.failure:
+        return Function(name, 0, f"int {signature}", f"return {call}", code.failure)
+    return Function(name, 0, f"void {signature}", f"{call}; return 0")
 
 
 def _product_weights_bytes(program: Program) -> int:

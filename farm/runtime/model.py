@@ -1,5 +1,6 @@
 """Calls a compiled model."""
 
+import contextlib
 import os
 import platform
 import threading
@@ -74,7 +75,11 @@ class CompiledModel:
         if any(map(model_arrays.on_gpu, inputs)):
             return self._enqueue(inputs)
         if self._is_shaped:
-            return self._run_shaped([np.asarray(as_array(each)) for each in inputs])
+            arrays = [np.asarray(as_array(each)) for each in inputs]
+            if self._caches:
+                with contextlib.suppress(FarmError):  # as where a sample would overwrite rows of its cache
+                    return self._run_shaped(arrays, self._caches)
+            return self._run_shaped(arrays, [])
         arrays = [np.asarray(as_array(each), order="C") for each in inputs]
         batch = self._batch([array.shape for array in arrays])
         for port, array in zip(self._inputs, arrays, strict=True):
@@ -129,14 +134,14 @@ class CompiledModel:
         self._engine.fill_shapes(table)
         return table, [tuple(row[2 : 2 + row[1]]) for row in table[len(rows) :].tolist()]
 
-    def _run_shaped(self, arrays: list[Array]) -> list[Any]:
+    def _run_shaped(self, arrays: list[Array], caches: Sequence[Cache]) -> list[Any]:
         for port, array, dtype in zip(self._inputs, arrays, self._dtypes[: len(self._inputs)], strict=True):
             if array.dtype != dtype:
                 require_layout(Arg(port.name, port.dtype, shape=array.shape), str(array.dtype), array.shape)
         (table, shapes), count = self._table([array.shape for array in arrays]), len(arrays)
         placed: dict[int, Array] = {}
-        rooms = self._rooms.rooms(arrays, shapes) if self._caches else []
-        for cache, room in zip(self._caches, rooms, strict=True):
+        rooms = self._rooms.rooms(arrays, shapes) if caches else []
+        for cache, room in zip(caches, rooms, strict=True):
             placed[cache.input] = placed[count + cache.output] = room
             table[count + cache.output, 2 + cache.axis] = room.shape[cache.axis]
         inputs = [placed[at] if at in placed else np.asarray(each, order="C") for at, each in enumerate(arrays)]
@@ -146,7 +151,7 @@ class CompiledModel:
         table[:, 0] = [getattr(each, "address", 0) or each.ctypes.data for each in (*inputs, *outputs)]
         with self._lock:
             self._engine.call_shaped(table, inputs, outputs)
-        for cache, room in zip(self._caches, rooms, strict=True):
+        for cache, room in zip(caches, rooms, strict=True):
             outputs[cache.output] = filled_part(room, shapes[cache.output], cache.axis)
         return outputs
 

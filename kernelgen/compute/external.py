@@ -21,6 +21,7 @@ class External:
     sources: Mapping[str, tuple[Path, str]]  # by language: the file, and the function's name
     grid: tuple[Any, Any, Any]  # numbers, or run-time sizes
     block: tuple[Any, Any, Any]
+    failure: str = ""  # if the C function returns an int: what any but 0 means
 
 
 @dataclass(frozen=True, eq=False, repr=False)

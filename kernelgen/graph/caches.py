@@ -12,13 +12,15 @@ from kernelgen.compute.operator import Formula
 from kernelgen.compute.tensor import placeholder
 from kernelgen.expr.conditions import below
 from kernelgen.expr.dtypes import size_of
+from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.lengths import axis_for, product
-from kernelgen.expr.nodes import ZERO, Buffer, Expr, Load, Op, Size, length_of
-from kernelgen.expr.simplify import substitute
+from kernelgen.expr.nodes import ZERO, Buffer, Const, Expr, Load, Op, Size, Var, const, length_of, sizes_in
+from kernelgen.expr.simplify import cast, replaced, substitute
 from kernelgen.graph.dims import dim
 from kernelgen.graph.flow import ExternalCall, Flow, element, with_loads
 
-_APPEND = {"c": (Path(__file__).with_name("append_rows.c"), "kernelgen_append_rows")}
+_SOURCE = Path(__file__).with_name("append_rows.c")
+_OVERWRITING = "a sample would overwrite rows of its cache, so the cache's output needs memory of its own"
 
 
 class Cache(NamedTuple):
@@ -27,6 +29,15 @@ class Cache(NamedTuple):
     input: int
     output: int
     axis: int
+
+
+class _Growth(NamedTuple):
+    """How a cache's output is made."""
+
+    formula: Formula
+    row: Var  # runs through the new rows, in the place of the axis that grows
+    new: Expr  # an element of those
+    start: Expr | None = None  # where they go, if data says that. Zeros then follow them
 
 
 def _source(formula: Formula, formulas: Mapping[Buffer, Formula]) -> Formula:
@@ -38,34 +49,56 @@ def _source(formula: Formula, formulas: Mapping[Buffer, Formula]) -> Formula:
     return formula
 
 
-def _joinings(flow: Flow) -> dict[Cache, Formula]:
-    formulas, readers, found = {each.buffer: each for each in flow.formulas}, flow.readers(), dict[Cache, Formula]()
-    passed = {buffer for call in flow.calls for buffer in call.inputs}
-    for at, output in enumerate(flow.outputs):
-        match joining := _source(formulas[output], formulas) if output in formulas else None:
-            case Formula(buffer, axes, Op("select", (test, Load(past) as read, _)), None) if past in flow.inputs:
-                is_alone = (
-                    readers[past] == {buffer} and passed.isdisjoint((past, buffer)) and joining not in found.values()
-                )
-                grown = [
-                    axis
-                    for axis, pair in enumerate(zip(past.actual_shape, buffer.actual_shape, strict=False))
-                    if len(set(pair)) > 1
-                ]
-                if (
-                    is_alone
-                    and read is element(past, axes)
-                    and len(grown) == 1
-                    and past not in joining.body.children[2].buffers
-                ):
-                    kept = past.actual_shape[axis := grown[0]]
-                    if kept.variables and test is below(axes[axis], kept):
-                        found[Cache(flow.inputs.index(past), at, axis)] = joining
+def _is_count(test: Expr, place: Expr, count: Expr) -> bool:
+    """Whether it tests that a place from data is below a count."""
+    if isinstance(count, Const):
+        return test is Op("le", (place, const(count.value - 1, "int32")), "bool")
+    return test is Op("lt", (place, cast(count, "int32")), "bool")
+
+
+def _growth(formula: Formula, past: Buffer, at: int) -> _Growth | None:
+    axis, old, kept = formula.axes[at], element(past, formula.axes), past.actual_shape[at]
+    row = axis_for(f"new_{axis.name}", added := length_of(axis) - kept)
+    position = row if row.extent > 1 else ZERO
+    match formula.body:
+        case Op("select", (test, first, new)) if test is below(axis, kept) and past not in new.buffers:
+            if first is old:
+                return _Growth(formula, row, substitute(new, {axis: kept + position}))
+        case _:
+            return None
+    match first, new:
+        case (
+            Op("select", (Op("le", (Op("sub", (own, start)) as place, Const(-1))), read, other)),
+            Op("select", (is_new, value, zero)),
+        ) if (read, other, own) == (old, new, cast(axis, "int32")) and _is_count(is_new, place, added):
+            value, limit = replaced(value, {place: cast(position, "int32")}), cast(kept, "int32")
+            is_clamped = isinstance(start, Op) and start.name == "min" and limit in start.args
+            is_outer = start.variables <= {*formula.axes[:at], *sizes_in(start)}
+            if zero is const(0, zero.dtype) and axis not in value.variables and is_outer and is_clamped:
+                return _Growth(formula, row, value, start) if NO_FACTS.bounds(start).low >= 0 else None
+    return None
+
+
+def _growths(flow: Flow) -> dict[Cache, _Growth]:
+    formulas, readers, found = {each.buffer: each for each in flow.formulas}, flow.readers(), dict[Cache, _Growth]()
+    taken = {buffer for call in flow.calls for buffer in call.inputs}
+    for number, formula in (
+        (at, _source(formulas[its], formulas)) for at, its in enumerate(flow.outputs) if its in formulas
+    ):
+        shape = formula.buffer.actual_shape
+        for past in (
+            each for each in flow.inputs if readers[each] == {formula.buffer} and len(each.shape) == len(shape)
+        ):
+            axes = [at for at, length in enumerate(past.actual_shape) if length is not shape[at]]
+            is_fit = len(axes) == 1 and past.actual_shape[axes[0]].variables and not formula.reducer
+            if is_fit and taken.isdisjoint((past, formula.buffer)) and (growth := _growth(formula, past, axes[0])):
+                found[Cache(flow.inputs.index(past), number, axes[0])] = growth
+                taken.add(formula.buffer)
     return found
 
 
 def caches_of(flow: Flow) -> list[Cache]:
-    return list(_joinings(flow))
+    return list(_growths(flow))
 
 
 def spare_rows(flow: Flow, caches: Collection[Cache]) -> Size:
@@ -73,31 +106,37 @@ def spare_rows(flow: Flow, caches: Collection[Cache]) -> Size:
     return Size("spare rows", max(flow.outputs[each.output].shape[each.axis] for each in caches) + 1, 0)
 
 
-def _appended(flow: Flow, cache: Cache, joining: Formula, spare: Expr) -> Formula:
-    """Adds the call that writes the output, and gives the formula of the new rows."""
-    past, output, axis = flow.inputs[cache.input], flow.outputs[cache.output], joining.axes[cache.axis]
+def _appended(flow: Flow, cache: Cache, growth: _Growth, spare: Expr) -> list[Formula]:
+    """Adds the call that writes the output, and gives the formulas of what that reads."""
+    past, output, (joining, row, new, start) = flow.inputs[cache.input], flow.outputs[cache.output], growth
     before, after = output.actual_shape[: cache.axis], output.actual_shape[cache.axis + 1 :]
-    kept, room = past.actual_shape[cache.axis], length_of(axis) + spare
-    row = axis_for(axis.name, added := length_of(axis) - kept)
-    rows, present = flow.like(joining.buffer, (*before, added, *after)), flow.like(output, (*before, room, *after))
-    numbers = map(dim, (product(*before), kept, added, room, product(size_of(output.dtype), *after)))
-    function = External((placeholder(1), placeholder(1), *numbers), (((1,), "uint8"),), _APPEND, (1, 1, 1), (1, 1, 1))
-    flow.calls.append(ExternalCall(function, (past, rows), (present,), flow.origins[joining.buffer][0]))
-    flow.outputs[cache.output] = present
-    body = substitute(joining.body.children[2], {axis: kept + (row if row.extent > 1 else ZERO)})
-    return Formula(rows, tuple(row if each is axis else each for each in joining.axes), body)
+    kept, added, origins = past.actual_shape[cache.axis], length_of(row), flow.origins[joining.buffer]
+    axes = (*joining.axes[: cache.axis], row, *joining.axes[cache.axis + 1 :])
+    formulas = [Formula(flow.like(joining.buffer, map(length_of, axes)), axes, new)]
+    if start:
+        outer = axes[: cache.axis] or (Var("i", 1),)
+        formulas.append(Formula(starts := flow.buffer("starts", "int32", map(length_of, outer)), outer, start))
+        flow.origins[starts] = origins[:1]
+    inputs = (past, *(each.buffer for each in formulas))
+    sizes = product(*before), kept, added, kept + added + spare, product(size_of(output.dtype), *after)
+    arguments = (*(placeholder(1) for _ in inputs), *map(dim, sizes))
+    sources = {"c": (_SOURCE, "kernelgen_insert_rows" if start else "kernelgen_append_rows")}
+    function = External(arguments, (((1,), output.dtype),), sources, (1, 1, 1), (1, 1, 1), _OVERWRITING)
+    present = flow.outputs[cache.output] = flow.like(output, (*before, kept + added + spare, *after))
+    flow.calls.append(ExternalCall(function, inputs, (present,), origins[0]))
+    return formulas
 
 
 def append_in_place(flow: Flow, caches: Collection[Cache], spare: Expr) -> None:
-    rows: dict[Buffer, Formula] = {}
+    instead: dict[Buffer, list[Formula]] = {}
     moved: dict[Buffer, Buffer] = {}
-    for cache, joining in _joinings(flow).items():
+    for cache, growth in _growths(flow).items():
         if cache in caches:
-            output, rows[joining.buffer] = flow.outputs[cache.output], _appended(flow, cache, joining, spare)
-            moved[joining.buffer] = moved[output] = flow.outputs[cache.output]
+            instead[output := flow.outputs[cache.output]] = []
+            instead[growth.formula.buffer] = _appended(flow, cache, growth, spare)
+            moved[growth.formula.buffer] = moved[output] = flow.outputs[cache.output]
 
     def redirected(read: Load) -> Load:
         return Load(moved.get(read.buffer, read.buffer), read.indices, read.mask)
 
-    kept = (rows.get(each.buffer, each) for each in flow.formulas if each.buffer in rows or each.buffer not in moved)
-    flow.formulas = [with_loads(each, redirected) for each in kept]
+    flow.formulas = [with_loads(new, redirected) for old in flow.formulas for new in instead.get(old.buffer, [old])]

@@ -21,9 +21,10 @@ from kernelgen.compute.value import Value
 from kernelgen.errors import DefinitionError
 from kernelgen.expr import lengths, simplify
 from kernelgen.expr.conditions import all_of, at_most, equal
+from kernelgen.expr.division import floordiv
 from kernelgen.expr.dtypes import BOOL, INDEX
 from kernelgen.expr.facts import NO_FACTS, Facts
-from kernelgen.expr.nodes import FALSE, TRUE, Const, Expr, Var, const, walk
+from kernelgen.expr.nodes import FALSE, TRUE, Const, Expr, Op, Size, Var, const, walk
 
 _TRIED_POINTS = 1 << 17
 
@@ -89,9 +90,32 @@ def node_of(size: Any) -> Expr:
     return size.node if isinstance(size, Value) else size if isinstance(size, Expr) else const(size)
 
 
+@functools.lru_cache(4096)
+def _canonical(node: Expr) -> Expr:
+    """Strides, pads and crops of one size mostly come to `a * ((size + b) // c) + d`, whose bounds are exact."""
+    (size, *others) = node.variables or [node]
+    if (
+        others
+        or not isinstance(size, Size)
+        or size.extent > _TRIED_POINTS
+        or not any(isinstance(its, Op) for its in walk(node))
+    ):
+        return node
+    every = values_in_range(size)
+    with np.errstate(all="ignore"):
+        values = values_of(node, {size: every}, {})
+    places = np.flatnonzero(rises := np.diff(values))
+    if len(places) < 2:
+        return node if len(places) else const(values[0])
+    run = int(places[1] - places[0])
+    offset, rise = int(-every[places[0] + 1] % run), int(rises[places[0]])
+    rest = values - rise * ((every + offset) // run)
+    return floordiv(size + offset, run) * rise + int(rest[0]) if (rest == rest[0]).all() else node
+
+
 def dim(size: Any) -> Any:
     """An `int` or a `Dim`, from an expression of run-time sizes."""
-    low, high = NO_FACTS.bounds(node := node_of(size))
+    low, high = NO_FACTS.bounds(node := _canonical(node_of(size)))
     return low if low == high else Dim(node, INDEX)
 
 
@@ -204,6 +228,11 @@ def smaller(a: int, b: int) -> Any:
 
 def larger(a: int, b: int) -> Any:
     return _extreme("max", a, b)
+
+
+def divisor(size: int) -> Any:
+    """For an index to be divided by. A size of 0 leaves no index to divide."""
+    return dim(simplify.maximum(node_of(size), 1))
 
 
 def stored_shape(shape: Sequence[int]) -> tuple[int, ...]:

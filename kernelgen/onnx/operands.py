@@ -10,7 +10,16 @@ from kernelgen.compute.tensor import MAX_ELEMENTS, MAX_RANK
 from kernelgen.compute.value import Value, working_type
 from kernelgen.expr.dtypes import BOOL, identity_of
 from kernelgen.expr.nodes import Bounded, Size
-from kernelgen.graph.dims import assumptions, equated, equated_shape, larger, most, node_of, require, stored_shape
+from kernelgen.graph.dims import (
+    assumptions,
+    divisor,
+    equated,
+    equated_shape,
+    most,
+    node_of,
+    require,
+    stored_shape,
+)
 from kernelgen.graph.nodes import ModelError, Type
 
 Shape = tuple[int, ...]  # a size may be a `Dim`
@@ -144,7 +153,7 @@ def unflattened(flat: Any, shape: Sequence[int]) -> list[Any]:
     if all(type(size) is int for size in shape):
         return [flat // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
     at: list[Any] = []
-    for size in (larger(size, 1) for size in reversed(shape[1:])):
+    for size in (divisor(size) for size in reversed(shape[1:])):
         flat, at = flat // size, [flat % size, *at]
     return [flat, *at]
 

@@ -39,11 +39,13 @@ class Net:
     def weights(self, *shape: int, scale: float = 1, mean: float = 0) -> str:
         return self.constant(self.random.normal(mean, scale, shape).astype(np.float32))
 
-    def op(self, op: str, *inputs: Any, name: str = "", **attributes: Any) -> str:
-        """An input that is no name becomes a constant."""
+    def op(self, op: str, *inputs: Any, name: str = "", more: Any = (), **attributes: Any) -> str:
+        """An input that is no name becomes a constant. `more` names the outputs after the first."""
         given = [each if isinstance(each, str) else self.constant(each) for each in inputs]
         output = f"v{len(self._nodes)}"
-        self._nodes.append(helper.make_node(op, given, [output], name or f"{op}_{len(self._nodes)}", **attributes))
+        self._nodes.append(
+            helper.make_node(op, given, [output, *more], name or f"{op}_{len(self._nodes)}", **attributes)
+        )
         return output
 
     def conv(self, x: str, channels: int, filters: int, size: int, stride: int = 1, group: int = 1) -> str:

@@ -13,7 +13,7 @@ struct operand { enum space space; int tensor; uint64_t bytes; union { uint64_t 
  * architecture alone. The next module does its work on any other, and the launches of the one left out are skipped. */
 struct module { const unsigned char *binary, *text; };
 
-struct function { const char *name; int module; int (*call)(void **operands); };
+struct function { const char *name; int module; int (*call)(void **operands); const char *failure; };
 
 /* A tensor map of one of a launch's operands: the innermost dimension first, which has no stride. */
 struct tensor_map { int operand, data_type, rank, swizzle; uint64_t sizes[5], strides[5]; unsigned box[5]; };

@@ -41,7 +41,8 @@ static const char *cpu_launch(void *state, int number, void *const *lent, const 
     unsigned grid[3] = { grid_along(launch, sizes, 0), grid_along(launch, sizes, 1), grid_along(launch, sizes, 2) };
     operands[launch->count] = grid; /* for GPU kernels that are checked on the CPU */
     operands[launch->count + 1] = (void *)launch->block;
-    return cpu->target->functions[launch->function].call(operands) ? "a kernel failed its check" : NULL;
+    const struct function *function = &cpu->target->functions[launch->function];
+    return function->call(operands) ? function->failure : NULL;
 }
 
 static const char *cpu_wait(void *state) { (void)state; return NULL; }

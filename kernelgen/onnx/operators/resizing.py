@@ -10,7 +10,7 @@ import numpy as np
 import kernelgen as kg
 from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import FLOATS, INTEGERS, integer_range
-from kernelgen.graph.dims import Ratio, is_fixed, larger, most, require
+from kernelgen.graph.dims import Ratio, divisor, is_fixed, most, require
 from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import Operand, checked_axes, mapped, replaced
@@ -28,7 +28,7 @@ class _Line(NamedTuple):
     def at(self, index: Any, count: int) -> tuple[Any, int]:
         """As a numerator and a denominator."""
         apart = Ratio.of(self.slope.denominator, self.offset.denominator)
-        unit = larger(self.slope.denominator * apart.denominator, 1)
+        unit = divisor(self.slope.denominator * apart.denominator)
         slope, offset = self.slope.numerator * apart.denominator, self.offset.numerator * apart.numerator
         is_large = most(slope) * most(count) + max(most(offset), most(-offset)) + most(unit) >= 2**31
         return (kg.cast(index, "int64") if is_large else index) * slope + offset, unit
@@ -76,7 +76,7 @@ def _line(mode: str, scale: Ratio, old: int, new: int) -> _Line:
     if mode == "pytorch_half_pixel" and not is_fixed(new):
         require(new > 1)
     if mode == "align_corners":
-        return _Line(Ratio.of(old - 1, larger(new - 1, 1)), _NONE)
+        return _Line(Ratio.of(old - 1, divisor(new - 1)), _NONE)
     centre = _HALF / scale
     offsets = {
         "asymmetric": _NONE,

@@ -10,7 +10,7 @@ import numpy as np
 import kernelgen as kg
 from kernelgen.compute.value import Value
 from kernelgen.expr.dtypes import FLOATS
-from kernelgen.graph.dims import choice, equated, equated_shape, is_fixed, larger, most, require, smaller
+from kernelgen.graph.dims import choice, divisor, equated, equated_shape, is_fixed, larger, most, require, smaller
 from kernelgen.graph.nodes import ModelError
 from kernelgen.onnx.calls import NodeCall, Rule
 from kernelgen.onnx.operands import (
@@ -141,7 +141,7 @@ def _tile(call: NodeCall) -> Operand:
         raise ModelError(f"the repeats {repeats} do not suit the shape {list(x.shape)}")
 
     def place(index: Any, size: int, times: int) -> Any:
-        return index if times == 1 else index % larger(size, 1)
+        return index if times == 1 else index % divisor(size)
 
     shape = tuple(size * times for size, times in zip(x.shape, repeats, strict=True))
     return Operand(shape, x.dtype, lambda *at: x[tuple(map(place, at, x.shape, repeats))])
@@ -152,8 +152,8 @@ def _folded(mode: str, index: Any, size: int) -> Any:
     if mode == "edge" or size == 1:
         return clamped(index, 0, size - 1)
     if mode == "wrap":
-        return index % larger(size, 1)
-    phase = index % larger(2 * size - 2, 1)
+        return index % divisor(size)
+    phase = index % divisor(2 * size - 2)
     return kg.minimum(phase, 2 * size - 2 - phase)
 
 

@@ -97,6 +97,26 @@ def test_a_cache_grows_in_place_and_earlier_results_stay(decoding):
     assert all((cache == copy).all() for cache, copy in zip(caches[1:], copies, strict=True))
 
 
+def test_fused_attention_grows_its_cache_in_place_unless_a_sample_steps_back(tmp_path):
+    net = Net()
+    x, mask = net.input("x", ["batch", "length", 32]), net.input("mask", ["batch", "total"], "int32")
+    past = [net.input(name, ["batch", 1, "kept", 8]) for name in "kv"]
+    lasts = net.op("Sub", net.op("ReduceSum", mask, [1], keepdims=0), np.int32(1))
+    total = net.op("Cast", net.op("Gather", net.op("Shape", mask), 1), to=6)
+    heads = {"num_heads": 2, "kv_num_heads": 1, "domain": "com.microsoft", "more": ["keys", "values"]}
+    y = net.op("GroupQueryAttention", x, "", "", *past, lasts, total, **heads)
+    model, _ = compiled(path := net.save(tmp_path / "m.onnx", y, "keys", "values"), "c")
+    results = [[None, *[np.zeros((1, 1, 0, 8), np.float32)] * 2]]
+    for count, seen in ((4, 4), (1, 5), (1, 6), (1, 4)):
+        _, keys, values = results[-1]
+        before, mask = keys.copy(), np.int32([np.arange(keys.shape[2] + count) < seen])
+        inputs = {"x": normal(1, count, 32) + seen, "mask": mask, "k": keys, "v": values}
+        results.append(model(**inputs))
+        require_agreement(path, inputs, results[-1])
+        assert (keys == before).all()
+    assert [np.shares_memory(results[1][1], each[1]) for each in results[2:]] == [True, True, False]
+
+
 def test_a_c_program_decodes_in_place(decoding, tmp_path):
     path, model, _ = decoding
     out = path.with_name("out")
