@@ -23,6 +23,16 @@ def _describe(sweep: Sweep, tasks: int) -> None:
     print(f"  {len(sweep.trials):,} trials, {sweep.rate(*_middle(sweep)):.0f} a second; CPU ms for each: {costs}")
 
 
+def _estimate(sweep: Sweep) -> None:
+    """The coordinator and Ray's driver are one Python process each, so either is taken to use one core at most."""
+    costs = sweep.cpu_ms_of_a_trial(*_middle(sweep))
+    rate = 1000 / max(costs["the coordinator"], costs["Ray's driver"])
+    print(
+        f"  an estimate, for a head with a core for each part: {rate:.0f} trials a second, which feeds "
+        f"{rate * _TRIAL_S:.0f} devices at {_TRIAL_S:g} s a trial, or 1,000 at {1000 / rate:.1f} s"
+    )
+
+
 @benchmark
 def main(
     cases: Names = None,
@@ -39,8 +49,8 @@ def main(
             sweep = its.sweep(write_sweep(tasks, specs, time=seconds or _SATURATION_S, strategy=strategy), 0)
             print(f"{devices} devices that take no time, {tasks} tasks, {strategy}:")
             _describe(sweep, tasks)
-            targets.at_least("trials a second", rate := sweep.rate(*_middle(sweep)), 250)
-            print(f"  an estimate from that: enough for {rate * _TRIAL_S:.0f} devices at {_TRIAL_S:g} s a trial")
+            targets.at_least("trials a second", sweep.rate(*_middle(sweep)), 250)
+            _estimate(sweep)
         if "busy" in (cases or ["busy"]):
             sweep = its.sweep(write_sweep(tasks, specs, time=(time_s := seconds or 600), strategy=strategy), _TRIAL_S)
             tenths = [sweep.busy(devices, sweep.wall_s * at / 10, sweep.wall_s * (at + 1) / 10) for at in range(10)]

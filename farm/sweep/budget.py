@@ -49,6 +49,8 @@ class SharedBudget(Budget):
 
     def admit(self, task: TuningTask, active: Collection[TuningTask], open_tasks: int, waiting: int) -> bool:
         """A task whose turn is over goes on until another is ready to take its place."""
+        if self._is_over:  # the races come first
+            return open_tasks < self._pool.devices
         if open_tasks >= 2 * self._room:  # the devices are behind with the races
             return False
         now, staying = time.monotonic(), set(active).difference(self._retired)

@@ -1,4 +1,4 @@
-"""Keeps the devices of one type busy: it hands out the steps of its tasks, one trial at a time."""
+"""Keeps the devices of one type busy: it hands out the steps of its tasks."""
 
 import asyncio
 import contextlib
@@ -134,10 +134,13 @@ class DeviceQueue:
         able = [task for task in self._searching if task not in self._asking and task.wanted_trials]
         if not (task := self._budget.choose(able)):
             return False
-        if now - self._caught_up > _CATCH_UP_S and task.tuner.catch_up():
-            self._caught_up = time.monotonic()
         self._asking[task] = now, task.statistics.ended
-        return self._start(task, "ask", task.tuner.ask(min(self._free_places, task.wanted_trials)))
+        return self._start(task, "ask", self._candidates(task, min(self._free_places, task.wanted_trials)))
+
+    async def _candidates(self, task: TuningTask, most: int) -> list[Candidate]:
+        if time.monotonic() - self._caught_up > _CATCH_UP_S and task.tuner.catch_up():
+            self._caught_up = time.monotonic()
+        return await task.tuner.ask(most)
 
     def _start_a_task(self) -> bool:
         if self._run.error or not (task := self._backlog.first_ready()):
