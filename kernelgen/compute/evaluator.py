@@ -1,5 +1,6 @@
 """Computes an operator with NumPy, straight from its formulas. It uses neither the simplifier nor lowering."""
 
+import collections
 import functools
 import itertools
 import math
@@ -11,14 +12,16 @@ import numpy.typing as npt
 
 from kernelgen.compute.operator import Formula, Operator
 from kernelgen.expr.dtypes import QUARTERS
-from kernelgen.expr.nodes import Const, Expr, Load, Op, Sum, Var, buffer_over, walk
+from kernelgen.expr.nodes import Buffer, Const, Expr, Load, Op, Sum, Var, buffer_over, loads_in, walk
 
 Array = npt.NDArray[Any]
+Tensors = Mapping[str, Array | Formula]  # one that is not stored is computed where it is read
 
 _LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 _DOTS = {"dot4": np.uint8, "dot2": np.int16}  # the fields of a word, which meet as many signed bytes
 _POINTS = 1 << 19  # evaluated at once
 _FACTOR_POINTS = 1 << 24  # of one factor of a product that BLAS sums
+_STORED_ELEMENTS, _MOST_PASSES = 1 << 26, 8  # a larger tensor is rather computed so many times than stored
 
 
 def _erf(values: Array) -> Any:
@@ -124,7 +127,7 @@ def _gathered(tensor: Array, indices: Sequence[Array]) -> Any:
     return tensor[tuple(slices)].squeeze().transpose(np.argsort(places)).reshape(shape)
 
 
-def values_of(expr: Expr, points: Mapping[Any, Array], tensors: Mapping[str, Array]) -> Array:
+def values_of(expr: Expr, points: Mapping[Any, Array], tensors: Tensors) -> Array:
     """At the points, which broadcast. A load that a `select` does not take reads some other element."""
     order = list(walk(expr))
     last_use = {child: node for node in order for child in node.children}
@@ -141,7 +144,10 @@ def values_of(expr: Expr, points: Mapping[Any, Array], tensors: Mapping[str, Arr
                 value = sum((arg * factor for arg, (_, factor) in zip(args, node.terms, strict=True)), node.constant)
             case Load():
                 clipped = [np.clip(at, 0, size - 1) for at, size in zip(args, node.buffer.shape, strict=False)]
-                value = _gathered(tensors[node.buffer.name], clipped)
+                if isinstance(tensor := tensors[node.buffer.name], Formula):
+                    region = [range(at.min(), at.max() + 1) for at in clipped]
+                    tensor, clipped = _region_of(tensor, region, tensors), [at - at.min() for at in clipped]
+                value = _gathered(tensor, clipped)
             case Op("cast") if node.dtype in QUARTERS:
                 value = np.asarray(np.clip(args[0], -_LARGEST[node.dtype], _LARGEST[node.dtype])).astype(
                     dtype_named(node.dtype)
@@ -162,18 +168,18 @@ def _grid(axes: Sequence[Var], box: Sequence[range]) -> dict[Var, Array]:
     return dict(zip(axes, np.ix_(*(np.arange(side.start, side.stop) for side in box)), strict=True))
 
 
-def _boxes(axes: Sequence[Var], limits: Sequence[tuple[frozenset[Var], int]]) -> Iterator[tuple[range, ...]]:
-    """They cover the axes' ranges. Each has at most so many points along each set of axes."""
-    sides = {axis: axis.extent for axis in axes}
+def _boxes(
+    axes: Sequence[Var], limits: Sequence[tuple[frozenset[Var], int]], region: Sequence[range] = ()
+) -> Iterator[tuple[range, ...]]:
+    """They cover the region of the first axes, and all the others, with at most so many points along each set."""
+    whole = {axis: range(axis.extent) for axis in axes} | dict(zip(axes, region, strict=False))
+    sides = {axis: len(its) for axis, its in whole.items()}
     for among, most in limits:
         while math.prod(sides[axis] for axis in among) > most:
             longest = max((axis for axis in axes if axis in among), key=sides.__getitem__)
             sides[longest] = (sides[longest] + 1) // 2
     return itertools.product(
-        *(
-            [range(at, min(at + side, axis.extent)) for at in range(0, axis.extent, side)]
-            for axis, side in sides.items()
-        )
+        *([whole[axis][at : at + side] for at in range(0, len(whole[axis]), side)] for axis, side in sides.items())
     )
 
 
@@ -204,11 +210,11 @@ def _product_sum(factors: Sequence[Array], kept: int, shape: Sequence[int]) -> A
     return total if factors[0].dtype.kind == "f" else total.astype(np.int64)
 
 
-def _elementwise(body: Expr, axes: Sequence[Var], tensors: Mapping[str, Array]) -> Array:
+def _elementwise(body: Expr, axes: Sequence[Var], tensors: Tensors) -> Array:
     return tensor_of(Formula(buffer_over("", body.dtype, axes), tuple(axes), body), tensors)
 
 
-def _scanned(formula: Formula, tensors: Mapping[str, Array]) -> Array:
+def _scanned(formula: Formula, tensors: Tensors) -> Array:
     axes, previous, along = formula.axes, formula.ordering, formula.ordered_axis
     grid, place = _grid(axes, [range(axis.extent) for axis in axes]), axes.index(along)
     carried = values_of(previous.args[0], grid, tensors)
@@ -224,7 +230,7 @@ def _scanned(formula: Formula, tensors: Mapping[str, Array]) -> Array:
     return result
 
 
-def _ranked(formula: Formula, tensors: Mapping[str, Array]) -> Array:
+def _ranked(formula: Formula, tensors: Tensors) -> Array:
     place = formula.axes.index(ranks := formula.ordered_axis)
     axes = [formula.reduce_axes[0] if axis is ranks else axis for axis in formula.axes]
     order = np.argsort(~_elementwise(formula.ordering.args[0], axes, tensors), place, kind="stable")
@@ -232,17 +238,21 @@ def _ranked(formula: Formula, tensors: Mapping[str, Array]) -> Array:
 
 
 @np.errstate(all="ignore")
-def tensor_of(formula: Formula, tensors: Mapping[str, Array]) -> Array:
+def tensor_of(formula: Formula, tensors: Tensors) -> Array:
     if formula.is_ordered:
         return (_scanned if formula.reducer == "scan" else _ranked)(formula, tensors)
+    return _region_of(formula, [range(axis.extent) for axis in formula.axes], tensors)
+
+
+def _region_of(formula: Formula, region: Sequence[range], tensors: Tensors) -> Array:
     dtype, kept, body = dtype_named(formula.buffer.dtype), len(formula.axes), formula.body
     axes = (*formula.axes, *formula.reduce_axes)
     is_product = formula.reducer == "add" and isinstance(body, Op) and body.name in ("mul", *_DOTS)
     factors = body.children if is_product else (body,)
     limits = [(factor.variables, _FACTOR_POINTS) for factor in factors] if is_product else [(frozenset(axes), _POINTS)]
     summed = np.float64 if formula.buffer.dtype.startswith("float") else dtype
-    result = np.empty(formula.buffer.shape, summed if formula.reducer == "add" else dtype)
-    for box in _boxes(axes, limits):
+    result = np.empty(tuple(map(len, region)), summed if formula.reducer == "add" else dtype)
+    for box in _boxes(axes, limits, region):
         grid, shape = _grid(axes, box), tuple(map(len, box))
         parts = [values_of(factor, grid, tensors) for factor in factors]
         if is_product:
@@ -255,20 +265,38 @@ def tensor_of(formula: Formula, tensors: Mapping[str, Array]) -> Array:
             part = combine.reduce(np.broadcast_to(parts[0], shape), tuple(range(kept, len(axes))), result.dtype)
         else:
             (part,) = parts
-        place = tuple(slice(side.start, side.stop) for side in box[:kept])
+        place = tuple(
+            slice(side.start - its.start, side.stop - its.start) for side, its in zip(box, region, strict=False)
+        )
         is_first = all(side.start == 0 for side in box[kept:])
         result[place] = part if is_first else _FUNCTIONS[formula.reducer or ""](result[place], part)
     return result.astype(dtype, copy=False)
 
 
+def _unstored(operator: Operator) -> set[Buffer]:
+    """The large tensors, such as attention's scores, that a few passes read piece by piece."""
+    passes: dict[Buffer, float] = collections.defaultdict(float, {each.buffer: math.inf for each in operator.arguments})
+    found = set()
+    for formula in reversed(operator.formulas):
+        if formula.buffer.size > _STORED_ELEMENTS and passes[formula.buffer] <= _MOST_PASSES and not formula.is_ordered:
+            found.add(formula.buffer)
+        for read in loads_in(formula.body):
+            is_plain = all(isinstance(at, Var | Const) for at in read.indices) and not formula.is_ordered
+            passes[read.buffer] += (
+                math.inf if not is_plain else passes[formula.buffer] if formula.buffer in found else 1
+            )
+    return found
+
+
 def evaluate(operator: Operator, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """The outputs by name. Sums of floats are taken in float64."""
-    tensors = {
+    tensors: dict[str, Any] = {
         each.buffer.name: np.asarray(inputs[each.buffer.name]).astype(dtype_named(each.buffer.dtype), copy=False)
         for each in operator.arguments
         if not each.is_output
     }
+    unstored = _unstored(operator)
     for formula in operator.formulas:
-        tensors[formula.buffer.name] = tensor_of(formula, tensors)
+        tensors[formula.buffer.name] = formula if formula.buffer in unstored else tensor_of(formula, tensors)
     outputs = (each for each in operator.arguments if each.is_output)
     return {each.buffer.name: tensors[each.buffer.name].astype(dtype_named(each.dtype), copy=False) for each in outputs}

@@ -113,8 +113,12 @@ def _length(given: Any) -> Expr:
     return const(operator.index(given))
 
 
-def _checked_axes(shape: Any, of: str) -> list[Var]:
-    """They have no names yet."""
+def too_large(of: str, shape: tuple[int, ...]) -> DefinitionError:
+    return DefinitionError(f"{of} has the shape {shape}; the limits are {MAX_RANK} dimensions and 2**31 - 1 elements")
+
+
+def _checked_axes(shape: Any, of: str, is_stored: bool = True) -> list[Var]:
+    """They have no names yet. Whether a computed tensor is stored is known only once the operator is."""
     try:
         lengths = tuple(map(_length, shape if isinstance(shape, Iterable) else [shape]))
     except TypeError:
@@ -125,10 +129,8 @@ def _checked_axes(shape: Any, of: str) -> list[Var]:
         hint = "every size must be at least 1" if lengths else "for one number, write (1,)"
         raise DefinitionError(f"{of} has the empty shape {tuple(low for low, _ in ranges)}; {hint}")
     sizes = tuple(high for _, high in ranges)
-    if len(sizes) > MAX_RANK or math.prod(sizes) > MAX_ELEMENTS:
-        raise DefinitionError(
-            f"{of} has the shape {sizes}; the limits are {MAX_RANK} dimensions and 2**31 - 1 elements"
-        )
+    if len(sizes) > MAX_RANK or (math.prod(sizes) if is_stored else max(sizes)) > MAX_ELEMENTS:
+        raise too_large(of, sizes)
     return [axis_for("", length) for length in lengths]
 
 
@@ -245,7 +247,7 @@ def _axis_names(function: Any, rank: int, of: str) -> list[str]:
 
 def named_axes(shape: Any, function: Any, of: str) -> tuple[Var, ...]:
     """Named after the function's parameters."""
-    unnamed = _checked_axes(shape, of)
+    unnamed = _checked_axes(shape, of, is_stored=False)
     return tuple(map(renamed, unnamed, map(_unique, _axis_names(function, len(unnamed), of))))
 
 

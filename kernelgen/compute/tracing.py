@@ -7,7 +7,7 @@ from typing import Any
 from kernelgen.compute.definition import TensorDefinition, given_name
 from kernelgen.compute.operator import Argument, Formula, Operator, identifier, size_arguments, unused
 from kernelgen.compute.prefixes import as_scan
-from kernelgen.compute.tensor import Tensor, renamed
+from kernelgen.compute.tensor import MAX_ELEMENTS, Tensor, renamed, too_large
 from kernelgen.compute.value import Value
 from kernelgen.errors import DefinitionError
 from kernelgen.expr.nodes import Buffer, Expr, Load, Size, Var, loads_in
@@ -49,6 +49,16 @@ def _renamed(tensor: TensorDefinition, buffers: dict[Buffer, Buffer]) -> Formula
     return Formula(buffers[tensor.buffer], spatial, body, formula.reducer, reduced)
 
 
+def _check_sizes(formulas: Sequence[Formula], arguments: Sequence[Buffer]) -> None:
+    """The scores of an attention may be of any size, since they are never stored."""
+    if large := [each.buffer for each in formulas if each.buffer.size > MAX_ELEMENTS]:
+        from kernelgen.compute.attention import attentions
+
+        fused = {buffer for each in attentions(formulas, arguments) for buffer in each.members}
+        if stored := [buffer for buffer in large if buffer not in fused]:
+            raise too_large(f"the tensor {stored[0].name!r}", stored[0].shape)
+
+
 def trace(returned: Any, sizes: Sequence[Value] = ()) -> Operator:
     """`sizes` are all the run-time sizes that the tensors were made with."""
     if not isinstance(returned, Sequence) or not returned or not all(isinstance(each, Tensor) for each in returned):
@@ -72,6 +82,7 @@ def trace(returned: Any, sizes: Sequence[Value] = ()) -> Operator:
     for tensor in (each for each in tensors if each.formula):
         taken = [*(its.name for its in buffers.values()), *(its.buffer.name for its in formulas)]
         formulas += as_scan(_renamed(tensor, buffers), taken)
+    _check_sizes(formulas, [buffers[each.buffer] for each in given])
     return Operator(
         tuple(
             Argument(buffers[each.buffer], each.dtype, each.formula is not None, each.range, each.values)

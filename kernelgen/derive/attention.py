@@ -7,6 +7,7 @@ queries are taken one at a time, with the lanes along each row. On a GPU each th
 from collections.abc import Mapping
 
 from kernelgen.compute.attention import Attention
+from kernelgen.compute.tensor import MAX_ELEMENTS
 from kernelgen.derive.cpu_reduction import along_depth
 from kernelgen.derive.cpu_rows import WORTH_THREADS
 from kernelgen.derive.knobs import Knobs, evened, up_to
@@ -29,6 +30,10 @@ _MOST_IN_REGISTERS = 129
 
 def is_online_by_default(attention: Attention, machine: Machine) -> bool:
     return isinstance(machine, Cpu) or max(each.buffer.nbytes for each in attention.products) >= _MOST_STORED_BYTES
+
+
+def _is_too_large(attention: Attention) -> bool:
+    return any(each.size > MAX_ELEMENTS for each in attention.members)
 
 
 def _products(stages: Stages) -> list[str]:
@@ -248,7 +253,7 @@ def schedule_attentions(do: Recorder, knobs: Knobs) -> set[str]:
         its = knobs if name == list(do.state.stages)[-1] and isinstance(machine, Cpu) else knobs.of(name)
         if isinstance(machine, Cpu):
             _OnACpu(do, its, machine, attention).apply()
-        elif its.flag("ONLINE", is_online_by_default(attention, machine)):
+        elif _is_too_large(attention) or its.flag("ONLINE", is_online_by_default(attention, machine)):
             _on_a_gpu(do, its, machine, attention)
         else:
             continue

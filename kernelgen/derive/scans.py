@@ -50,7 +50,7 @@ def schedule_on_a_cpu(do: Recorder, knobs: Knobs, cpu: Cpu, stage: str) -> None:
     do(reorder, stage, *outer, along.name)
     if formula.reducer == "scan" and moving(formula.axes[formula.axes.index(along) + 1 :]):
         outer = _across_columns(do, knobs, stage, lanes, cpu.threads)
-    elif formula.reducer == "scan" and formula.running_term and along.extent >= lanes:
+    elif formula.reducer == "scan" and formula.running_term and (along.extent >= 4 * lanes or not along.extent % lanes):
         vector, lane = do(split, stage, along.name, lanes)
         do(vectorize, stage, lane)
         do(unroll, stage, vector, knobs.choose("UNROLL", 2, (1, 2, 4)))

@@ -1,6 +1,7 @@
 """Fused attention against NumPy and ONNX Runtime, with what it skips and what it stores."""
 
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,11 +10,12 @@ import kernelgen as kg
 from farm.models.network import Network
 from farm.models.options import CompileOptions
 from kernelgen.compiler import programs, source_of
+from kernelgen.compute import evaluator
 from kernelgen.compute.attention import attentions
 from kernelgen.compute.tensor import size
 from kernelgen.compute.tracing import trace
 from kernelgen.derive.space import derive_schedule
-from kernelgen.errors import ScheduleError
+from kernelgen.errors import DefinitionError, ScheduleError
 from kernelgen.expr.nodes import TRUE
 from kernelgen.graph.steps import steps_of
 from kernelgen.ir.statements import Allocate
@@ -101,7 +103,25 @@ def test_its_memory_does_not_grow_with_the_length():
         (_, program), *_ = programs(scheduled(trace(attention(length))))
         return sum(each.buffer.nbytes for each in of_kind(program.body, Allocate))
 
-    assert nbytes(20_000) == nbytes(200) < 10_000
+    assert nbytes(200_000) == nbytes(200) < 10_000
+
+
+def test_scores_that_must_be_stored_have_a_limit():
+    with pytest.raises(DefinitionError, match="the limits are"):
+        trace(attention(200_000, also=lambda weight: [weight]))
+
+
+def test_the_evaluator_does_not_store_large_scores(monkeypatch):
+    monkeypatch.setattr(evaluator, "_STORED_ELEMENTS", 100_000)
+    monkeypatch.setattr(evaluator, "_POINTS", 20_000)
+    monkeypatch.setattr(evaluator, "_FACTOR_POINTS", 20_000)
+    inputs = running.random_inputs(operator := trace(attention(600)))
+    tracemalloc.start()
+    found = evaluator.evaluate(operator, inputs)["y"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * 600**2 * 4
+    np.testing.assert_allclose(found, expected(*list(inputs.values())[:3], np.tri(600)), atol=1e-5)
 
 
 def test_a_reduction_up_to_the_query_is_a_causal_mask():
