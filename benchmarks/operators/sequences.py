@@ -32,6 +32,7 @@ from kernelgen.schedule.state import State
 ROUNDS = 9
 CUMSUMS = (((1 << 20,), 0), ((512, 2048), 1), ((20_000, 12), 1), ((1024, 1000), 0), ((50_000, 3), 0))
 TOP_KS = (((8, 50_257), 50), ((1, 50_257), 1000), ((128, 1000), 5), ((4096, 8), 2), ((64, 1000), 500))
+TOP_KS += (((1000, 100), 1), ((4, 100_000), 5000))
 causal_attention = runpy.run_path(str(CONFIGS / "generated" / "operators.py"))["causal_attention"]
 
 

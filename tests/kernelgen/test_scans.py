@@ -100,6 +100,8 @@ def test_a_sum_up_to_an_index_takes_linear_time():
         (CPU, "float64", 1, 150, False),
         (CPU, "uint64", 0, 2, True),
         (GPU, "float16", 1, 20, True),
+        (CPU, "int8", 1, 1, False),
+        (CPU, "float32", 1, 70, True),
     ],
 )
 def test_top_k_is_a_stable_sort(machine, dtype, axis, count, largest):
