@@ -18,7 +18,8 @@ set -euo pipefail
 # This script runs on the first node. Jobs that share that node get different ports.
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 port=$((20000 + SLURM_JOB_ID % 10000))
-address=${nodes[0]}:$port
+head=$({ getent ahostsv4 "${nodes[0]}"; hostname -I; } | awk '!found && !/^127\./ { print $1; found = 1 }')
+address=$head:$port
 
 # Whoever can reach a cluster can run code on it, so this one has a token of its own.
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
@@ -35,7 +36,7 @@ start_ray() {
 }
 
 start_ray "${nodes[0]}" --head --port="$port" --include-dashboard=false
-until (: > "/dev/tcp/${nodes[0]}/$port") 2> /dev/null; do
+until (: > "/dev/tcp/$head/$port") 2> /dev/null; do
     kill -0 "${steps[0]}" # if the head has ended, so does the job
     sleep 1
 done

@@ -33,7 +33,9 @@ def lacking() -> str | None:
 class LoneCluster(contextlib.ExitStack):
     """`nodes` has the options of each `ray start`. A command reaches it with `enter` before it, and `environment`."""
 
-    def __init__(self, nodes: Sequence[str], environment: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, nodes: Sequence[str], environment: Mapping[str, str] | None = None, python: str = sys.executable
+    ) -> None:
         super().__init__()
         home = Path(self.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray asks the clouds' metadata servers
@@ -45,7 +47,7 @@ class LoneCluster(contextlib.ExitStack):
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled",
         }
-        start = f"{shlex.quote(sys.executable)} -m ray.scripts.scripts start --object-store-memory 200000000"
+        start = f"{shlex.quote(python)} -m ray.scripts.scripts start --object-store-memory 200000000"
         roles = ["--head --include-dashboard false", *[f"--address {ADDRESS}"] * (len(nodes) - 1)]
         starts = (f"{start} --disable-usage-stats {role} {its} >&2" for role, its in zip(roles, nodes, strict=True))
         with (home / "log").open("w") as log:
