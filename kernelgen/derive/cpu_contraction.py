@@ -7,9 +7,18 @@ the head applies the epilogue, or transposes, a block at a time. The collector i
 import math
 
 from kernelgen.derive.cpu_decoding import schedule_decoding
-from kernelgen.derive.cpu_forms import ROWS, VECTORS, forms_of, reads_in_place, takes_far_elements, usual_tile
+from kernelgen.derive.cpu_forms import (
+    ROWS,
+    VECTORS,
+    forms_of,
+    most_rows,
+    reads_in_place,
+    takes_far_elements,
+    usual_tile,
+)
 from kernelgen.derive.cpu_packing import pack_along_depth, pack_columns
 from kernelgen.derive.cpu_reduction import along_depth
+from kernelgen.derive.cpu_registers import keep_in_registers
 from kernelgen.derive.cpu_rows import WORTH_THREADS
 from kernelgen.derive.knobs import Knobs, evened, up_to
 from kernelgen.derive.placement import Loops, fused_loops, inline_operands, with_cheap_producers
@@ -17,7 +26,6 @@ from kernelgen.derive.structure import (
     Tiling,
     cost,
     decoded_panel,
-    dense_tail,
     is_dense_along,
     is_in_panels,
     least_volume,
@@ -27,22 +35,15 @@ from kernelgen.derive.structure import (
     volume,
     widest,
 )
-from kernelgen.expr.nodes import Load, Var, length_of, loads_in
+from kernelgen.expr.nodes import Load, loads_in
 from kernelgen.machine import Cpu
 from kernelgen.schedule.loops import fuse, parallel, partition, prefetch, reorder, split, unroll, vectorize
-from kernelgen.schedule.stage import Stage
 from kernelgen.schedule.steps import Recorder
 from kernelgen.schedule.storage import cache_write, compute_at, layout, operands, pack, rfactor
 
-_UNROLLED_PRODUCTS, _LONG_LOOP = 100, 12
 _LEAST_STREAMED_BYTES, _MOST_STREAMED_ROWS = 128 << 10, 1024
-_AHEAD_BYTES = 2048
-
-
-def _innermost_step(tile: Stage) -> str | None:
-    """Of its loops over the depth that are not unrolled."""
-    loops = [its.name for its in tile.loops if its.reduces and its.kind == "serial" and tile.extents()[its.name] > 1]
-    return loops[-1] if loops else None
+_AHEAD_BYTES, _SHARED_TILES = 2048, 8
+_CROSSING_COST = 4  # of reading what another core has written, over reading a constant
 
 
 class _Rule:
@@ -60,10 +61,14 @@ class _Rule:
         panels = (its for its in operands(formula) if is_in_panels(its, formula, self._tiling.columns, self._lanes))
         self._panels = [each.buffer for each in loads_in(*panels)]
         self._least = least_volume(self._tiling.others(formula)), least_volume(self._tiling.rows)
+        self._keeps_rows = cpu.threads > 1 and self._are_rows_worth_keeping()
         unit = 1 if self.form == "depth" else self._lanes
         across, panel = -(-self._width // unit), max([1, *(each.shape[-1] // self._lanes for each in self._panels)])
         spare = 2 * (unit == 1 or products_in(formula.body) > 1)
-        usual = usual_tile(self._height, across, cpu.vector_registers - spare, panel)
+        # One thread's part. With very few rows a tile is wide, and a thread gets few of them.
+        own_rows = -(-self._height // cpu.threads) if self._keeps_rows else self._height
+        own_vectors = -(-across // cpu.threads) if self._height <= 2 and across >= 8 * cpu.threads else across
+        usual = usual_tile(own_rows, own_vectors, cpu.vector_registers - spare, panel, most_rows(formula, self._tiling))
         self._rows = min(self._height, knobs.choose("ROWS", usual[0], up_to(self._height, ROWS)))
         self._vectors = min(across, knobs.choose("VECTORS", usual[1], up_to(across, VECTORS)))
         knobs.require(f"$ROWS * $VECTORS + min($VECTORS, 8 * $ROWS - 7) + 1 <= {cpu.vector_registers}")
@@ -71,6 +76,16 @@ class _Rule:
         self._panel = self._vectors * unit
         self._is_in_place = self.form == "columns" and reads_in_place(formula, self._tiling) and not self._panels
         self._is_far = self.form == "rows" and takes_far_elements(formula, self._tiling)
+
+    def _are_rows_worth_keeping(self) -> bool:
+        """A thread that keeps to its rows in each step of a model has them in its cache, but reads all the weights.
+
+        A run-time number of rows is taken to lie in the middle of its range, on a logarithmic scale.
+        """
+        least = self._least[1]
+        rows = _CROSSING_COST * least if least == self._height else math.sqrt(least * self._height)
+        is_cheaper = rows * (self._depth + self._width) >= self._depth * self._width
+        return bool(self._panels) and self._height >= 4 * self._cpu.threads and is_cheaper
 
     def _blocks(self, depth: int) -> tuple[int, int]:
         """In rows and columns."""
@@ -87,27 +102,37 @@ class _Rule:
         self._is_parallel = cpu.threads > 1 and knobs.flag(
             "PARALLEL", self._batches * self._height * self._width * self._depth >= 8 * WORTH_THREADS
         )
-        batches, tall, wide = self._least[0], -(-self._least[1] // height), -(-self._width // width)
-        if self._is_parallel and batches * tall * wide % cpu.threads:
-            # Threads that share out rows each pack the same columns.
-            if self._width >= 2 * cpu.threads * self._panel or self._width >= self._height:
-                width = evened(
-                    self._width, -(-self._width // (wide + -wide % cpu.threads)) + self._panel - 1, self._panel
-                )
-            else:
-                height = evened(self._height, -(-self._height // (tall + -tall % cpu.threads)) + unit - 1, unit)
-        return height, width
+        return self._shared_out(height, width, unit) if self._is_parallel else (height, width)
+
+    def _shared_out(self, height: int, width: int, unit: int) -> tuple[int, int]:
+        """The blocks, made smaller so that each thread gets as many. `unit` is the least step of their height."""
+        threads, (batches, least) = self._cpu.threads, self._least
+        tall, wide = -(-least // height), -(-self._width // width)
+        even = evened(self._height, -(-self._height // (tall + -tall % threads)) + unit - 1, unit)
+        by_columns = self._width >= 2 * threads * self._panel or self._width >= self._height
+        if not self._keeps_rows and batches * tall * wide % threads == 0:
+            return height, width
+        if not self._keeps_rows and by_columns:  # threads that share out rows each pack the same columns
+            most = -(-self._width // (wide + -wide % threads))
+            return height, evened(self._width, most + self._panel - 1, self._panel)
+        if least < self._height:  # at any run-time size, small blocks come out nearly even
+            return min(height, _SHARED_TILES * unit), width
+        return even if tall % threads else height, width
 
     def _block_loops(self, loops: Loops, height: int, width: int) -> tuple[str, Loops]:
         """The innermost loop over blocks, and the loops within a block."""
         do, head = self._do, self._head
         rows = [do(split, head, loop, height) for loop in loops.rows]
         left, columns = do(split, head, loops.columns, width)
-        outer = [*loops.others, *(its[0] for its in rows), left]
+        tops = [its[0] for its in rows]
+        outer = [*tops, *loops.others, left] if self._keeps_rows else [*loops.others, *tops, left]
         reducing = [loop.name for loop in do.state[head].loops if loop.reduces]
         do(reorder, head, *outer, *reducing, *(its[1] for its in rows), columns)
         if self._is_parallel:
-            do(parallel, head, left := do(fuse, head, *outer))
+            # At a run-time size the last block of rows may be a sliver, so each block's columns are shared out.
+            is_uneven = self._least[1] < self._height and self._batches == 1 and not self._keeps_rows
+            is_alone = is_uneven and -(-self._width // width) >= self._cpu.threads
+            do(parallel, head, left := do(fuse, head, *outer[-1:] if is_alone else outer))
         return left, Loops([], [its[1] for its in rows], columns)
 
     def along_depth(self) -> None:
@@ -138,8 +163,9 @@ class _Rule:
             total = do(cache_write, head)
         # Where nothing is packed, a short depth lets a few rows of the operand stream by at once.
         is_flat = self._is_in_place and self._width >= 4 * self._panel
-        short = 16 if self._height <= 2 * self._rows else 64
-        usual = 2048 if self._panels else short if is_flat else 96 if self._is_far else 512
+        short = 8 if self._height <= 4 else 16 if self._height <= 2 * self._rows else 64
+        long = 768 if self._depth <= 768 and self._rows <= 6 else 512  # a tile's rows stay in the L1 cache
+        usual = 2048 if self._panels else short if is_flat else 96 if self._is_far else long
         most = self._knobs.choose(
             "DEPTH", min(usual, self._depth), up_to(self._depth, (8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 2048))
         )
@@ -194,12 +220,11 @@ class _Rule:
             around if tiles[-1] == left else (collector, left),
             (collector, tiles[0]) if tiles[-1] == left and rows else around,
         )
-        self._registers(tile)
-        if step := _innermost_step(do.state[tile]):
-            self._prefetch(tile, step, height, width if tiles[-1] == left else self._panel)
+        if step := keep_in_registers(do, self._knobs, tile, self._rows * self._vectors):
+            self._prefetch(tile, step, width if tiles[-1] == left else self._panel)
 
-    def _prefetch(self, tile: str, loop: str, height: int, width: int) -> None:
-        """The large inputs that the lanes run along. `height` and `width` are those of a block.
+    def _prefetch(self, tile: str, loop: str, width: int) -> None:
+        """The large inputs that the lanes run along. `width` is that of a block.
 
         For weights in panels it is no choice for the search, which would time it with the weights in the cache.
         """
@@ -211,8 +236,9 @@ class _Rule:
             if buffer not in self._panels:  # the tile goes down its columns, where the hardware cannot follow
                 if self._knobs.flag("PREFETCH", self._height > self._rows):
                     do(prefetch, tile, loop, buffer.name, 2 * self._panel, True)
-            elif self._rows < self._height <= min(height, _MOST_STREAMED_ROWS):  # the next block, during this one
-                do(prefetch, tile, loop, buffer.name, width * self._depth)
+            elif self._rows < self._height:
+                if self._least[1] <= _MOST_STREAMED_ROWS:  # the next block arrives while this one is used
+                    do(prefetch, tile, loop, buffer.name, width * self._depth)
             elif self._panel <= buffer.shape[-1]:  # the hardware keeps up with several panels at once, but not with one
                 do(prefetch, tile, loop, buffer.name, _AHEAD_BYTES // self._size, True)
 
@@ -234,35 +260,6 @@ class _Rule:
                 and knobs.flag("PACK_ROWS", not is_plain and self._width > self._panel)
             ):
                 pack_along_depth(do, do(pack, tile, at), rows_at, self._lanes)
-
-    def _registers(self, tile: str) -> None:
-        do, formula = self._do, self._do.state[tile].formula
-        *spatial, lane = names(formula.axes)
-        do(reorder, tile, *names(formula.reduce_axes), *spatial, lane)
-        for loop in spatial:
-            do(unroll, tile, loop)
-        do(vectorize, tile, lane)
-        if depth := moving(formula.reduce_axes):
-            self._steps(tile, depth)
-
-    def _steps(self, tile: str, depth: list[Var]) -> None:
-        """The tile's loops over the depth. A long one goes innermost, since gcc spills in an unrolled window."""
-        do, formula = self._do, self._do.state[tile].formula
-        times, work = self._knobs.choose("UNROLL", 2, (1, 2, 4, 8)), self._rows * self._vectors * cost(formula.body)
-        do(reorder, tile, *names(axis for axis in formula.reduce_axes if axis not in depth), *names(depth))
-        run = dense_tail(formula.body, depth) if not any(length_of(its).variables for its in depth) else depth[-1:]
-        loops = {axis.name: axis.extent for axis in depth[: -len(run)]} | {do(fuse, tile, *names(run)): volume(run)}
-        *outer, inner = loops
-        if outer and loops[inner] < _LONG_LOOP:
-            longest = max(reversed(loops), key=loops.__getitem__)
-            if self._knobs.flag("UNROLL_WINDOW", loops[longest] < _LONG_LOOP):
-                for name in reversed([*outer[1:], inner]):
-                    if (work := work * loops[name]) <= 2 * _UNROLLED_PRODUCTS:
-                        do(unroll, tile, name)
-                return
-            do(reorder, tile, *(name for name in loops if name != longest), inner := longest)
-        if work * times <= 2 * _UNROLLED_PRODUCTS:
-            do(unroll, tile, inner, times)
 
     def _epilogue(self, loops: Loops) -> None:
         do, head, lanes = self._do, self._head, self._lanes

@@ -94,7 +94,9 @@ def test_the_slurm_script_runs_a_sweep_on_two_nodes_and_ends_its_ray():
             host.path("/tmp/slurm.conf").write_text(SLURM)
             host.path("/tmp/gres.conf").write_text("Name=gpu File=/dev/null\n")
             host.path("/tmp/cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
-            host.run("rm -r .ray; mkdir /tmp/state /tmp/spool; printf '10.77.0.1 head\\n10.77.0.2 second\\n' >> /tmp/hosts")
+            host.run(
+                "rm -r .ray; mkdir /tmp/state /tmp/spool; printf '10.77.0.1 head\\n10.77.0.2 second\\n' >> /tmp/hosts"
+            )
             host.run("(slurmctld; true) &> /dev/null" if host is head else "true", **conf)
             host.run("slurmd &> /dev/null", **conf)
         project = Project(head.path(hosts.HOME))
