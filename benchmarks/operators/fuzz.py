@@ -5,7 +5,7 @@ import multiprocessing
 import traceback
 
 from benchmarks.report import benchmark, targets
-from tests.fuzz.cases import Case, case_of, sized_case_of
+from tests.fuzz.cases import ATTENTION, SCANS, Case, case_of, sized_case_of
 from tests.fuzz.loading import LOADED
 
 
@@ -40,15 +40,19 @@ def main(
     opencl: int = 200,
     wasm: int = 200,
     metal: int = 200,
+    scans: int = 100,
+    attention: int = 20,
     first: int = 0,
     sized: bool = False,
     processes: int | None = None,
 ) -> None:
     """Each target's option counts its cases, and --tensor the configs for tensor cores. --first is the first seed.
 
-    With --sized the operators have run-time sizes.
+    --scans and --attention count cases of those kinds, for each target. With --sized the operators have run-time sizes.
     """
     counts = {"tensor": tensor, "cuda": cuda, "c": c, "opencl": opencl, "wasm": wasm, "metal": metal}
+    for prefix, count in ((SCANS, scans), (ATTENTION, attention)):
+        counts |= {prefix + target: count for target in ("c", "cuda", *LOADED)}
     jobs = [(target, first + at, sized) for target, count in counts.items() for at in range(count)]
     agreed = agreements(jobs, processes)
     targets.at_least("pairs that agree", agreed["c"] + agreed["cuda"], 2000)

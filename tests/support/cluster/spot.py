@@ -24,7 +24,7 @@ class SpotCluster(Cluster):
     def start_head(self) -> None:
         autoscaler.write_config(self.head.path(f"{HOME}/cluster.json"), {"spot": ({"CPU": 1}, NODES)}, idle_s=2)
         options = "--num-cpus 0 --head --include-dashboard false --autoscaling-config cluster.json"
-        self.head.run(f"{START} {options}", **autoscaler.environment())
+        self.head.run(f"{START} {options}", 0, **autoscaler.environment())
 
     def faults(self, generator: random.Random) -> "SpotFaults":
         return SpotFaults(self, generator)
