@@ -19,9 +19,9 @@ def ranking(nest: Nest, target: Load, key: Expr, machine: Machine) -> Stmt:
     rank, k = (level.var for level in nest.own[-2:])
     width = min(_GROUP, 1 << (among.extent - 1).bit_length())
     most = 2 * ranks.extent + 2 * width  # entries, with room to read a vector past the last
-    entries, counts, keys = (
+    entries, state, keys = (
         Buffer(f"{name}.{part}", key.dtype, (size,), "local")
-        for part, size in (("entries", 4 * most), ("counts", 2), ("keys", width))
+        for part, size in (("entries", 4 * most), ("state", 3), ("keys", width))
     )
     lanes = min(width, machine.vector_bytes // size_of(key.dtype)) if isinstance(machine, Cpu) else 1
     group, vector = Var(f"{name}:group", -(-among.extent // width)), Var(f"{name}:vector", width // lanes)
@@ -29,7 +29,7 @@ def ranking(nest: Nest, target: Load, key: Expr, machine: Machine) -> Stmt:
     at = group * width + vector * lanes + lane
     least = const(identity_of("max", key.dtype), key.dtype)
     filling = Store(load(keys, [vector * lanes + lane]), select(below(at, length), substitute(key, {k: at}), least))
-    written = (load(entries, [0]), load(counts, [0]))
+    written = (load(entries, [0]), load(state, [0]))
     addresses = (Op("address", (each,), key.dtype) for each in (*written, load(keys, [0])))
     sizes = (const(width), group * width, length, length_of(ranks), const(most), const(lanes))
     steps: list[Stmt] = [
@@ -38,10 +38,10 @@ def ranking(nest: Nest, target: Load, key: Expr, machine: Machine) -> Stmt:
     ]
     result = Store(target, cast(load(entries, [rank + most]), target.dtype))
     parts: list[Stmt] = [
-        *(Store(load(counts, [at]), const(0, key.dtype)) for at in range(2)),
+        *(Store(load(state, [at]), const(0, key.dtype)) for at in range(3)),
         For(group, ZERO, floordiv(length + width - 1, width), seq(steps), partitioned=True),
         loop_over(rank, when(below(rank, length_of(ranks)), result)),
     ]
     # Guards that differ between threads wait for the innermost loops, where a producer is shared.
     guards = (part for part in conjuncts(nest.spatial_guard) if rank not in part.variables)
-    return when(all_of(guards), allocating([entries, counts, keys], seq(parts)))
+    return when(all_of(guards), allocating([entries, state, keys], seq(parts)))

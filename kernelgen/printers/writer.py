@@ -104,7 +104,7 @@ class Writer(ABC):
         assert isinstance(lanes, Const)
         kind = self.prelude.kind(call.writes[0].dtype, lanes.value)
         helper = self.prelude.need(
-            call.name, f"kg_keep_largest_{8 * kind.size}x{kind.lanes}", kind, self.private_space, self.index_type
+            call.name, f"kg_keep_largest_{8 * kind.size}x{kind.lanes}", kind, self.private_space
         )
         self.line(f"{helper}({', '.join(map(self.value, given))});")
 
