@@ -51,7 +51,7 @@ FAMILIES = {
         _IMAGE, {"embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4], "window_size": 4, "image_size": 64}
     ),
     "convnextv2": Family(_IMAGE, {**_STAGES, "num_stages": 2}),
-    "mobilenet_v2": Family(_IMAGE, {"depth_multiplier": 0.35, "initializer_range": 0.3}),
+    "mobilenet_v2": Family(_IMAGE, {"depth_multiplier": 0.35}),
     "segformer": Family(
         _IMAGE, {**_STAGES, "num_encoder_blocks": 2, "num_attention_heads": [1, 2], "sr_ratios": [4, 2]}
     ),
@@ -99,8 +99,12 @@ def _export(name: str, path: Path, is_legacy: bool) -> None:
     example = [torch.from_numpy(each) for each in _inputs(family, 3, 13).values()]
     axes = {key: {0: "batch"} if key in _IMAGE else {0: "batch", 1: "length"} for key in family.inputs}
     how: Any = {"dynamo": False, "dynamic_axes": axes} if is_legacy else {"dynamic_shapes": (list(axes.values()),)}
+    model = FirstOutput()
+    for norm in (each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)):
+        norm.momentum = 1
+    model.train()(example)  # without the statistics of real data, seeded weights would let the signal die out
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(FirstOutput().eval(), (example,), path, input_names=list(axes), verbose=False, **how)
+        torch.onnx.export(model.eval(), (example,), path, input_names=list(axes), verbose=False, **how)
 
 
 def _error(path: Path, family: Family) -> float:

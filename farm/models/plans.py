@@ -18,7 +18,7 @@ from kernelgen.compute.operator import Operator, identifier
 from kernelgen.derive.structure import products_in
 from kernelgen.expr.dtypes import size_of
 from kernelgen.expr.lengths import product
-from kernelgen.expr.nodes import TRUE, Buffer, Expr
+from kernelgen.expr.nodes import TRUE, Buffer, Expr, Op, walk
 from kernelgen.graph.caches import append_in_place
 from kernelgen.graph.flow import Flow
 from kernelgen.graph.int8 import Grid
@@ -130,7 +130,9 @@ class Plan:
 
     def kernel(self, piece: Piece) -> Kernel:
         """As the farm knows it. A level of quantized data may round either way."""
-        is_rounded = self._grids and piece.operator.arguments[-1].dtype in ("int8", "uint8")
+        nodes = walk(*(formula.body for formula in piece.operator.formulas))
+        rounds = self._grids or any(isinstance(node, Op) and node.name == "rint" for node in nodes)
+        is_rounded = rounds and piece.operator.arguments[-1].dtype in ("int8", "uint8", "int16", "uint16")
         measure = {"threads": self.threads, **({"atol": 1} if is_rounded else {})}
         ranges = {size.name: [size.least, size.extent - 1] for size in piece.operator.sizes}
         sizes = {"dynamic": ranges, "shapes": [piece.shape]} if ranges else {}

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 
 from kernelgen.compute.operator import Formula, Operator
-from kernelgen.expr.dtypes import INDEX
+from kernelgen.expr.dtypes import BOOL, INDEX
 from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.lengths import axis_for
-from kernelgen.expr.nodes import Buffer, Const, Expr, Load, Size, Sum, const, length_of, sizes_in
+from kernelgen.expr.nodes import Buffer, Const, Expr, Load, Size, Sum, const, length_of, sizes_in, walk
 from kernelgen.expr.simplify import replace_loads, replaced
 
 
@@ -23,7 +23,8 @@ def _parts(node: Expr, seen: set[Expr]) -> Iterator[Expr]:
     if node in seen or not (sizes := sizes_in(node)):
         return
     seen.add(node)
-    if sizes == node.variables and node.dtype == INDEX and not node.buffers and not isinstance(node, Sum):
+    is_size = sizes == node.variables and node.dtype == INDEX and not isinstance(node, Sum)
+    if is_size and all(part.dtype in (INDEX, BOOL) for part in walk(node)):
         yield node
     else:
         for child in node.children:

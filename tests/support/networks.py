@@ -46,6 +46,12 @@ class Net:
         self._nodes.append(helper.make_node(op, given, [output], name or f"{op}_{len(self._nodes)}", **attributes))
         return output
 
+    def results(self, count: int, op: str, *inputs: Any, **attributes: Any) -> list[str]:
+        """Of an operator that has several."""
+        first = self.op(op, *inputs, **attributes)
+        self._nodes[-1].output.extend(f"{first}_{at}" for at in range(1, count))
+        return list(self._nodes[-1].output)
+
     def conv(self, x: str, channels: int, filters: int, size: int, stride: int = 1, group: int = 1) -> str:
         kernel = self.weights(filters, channels // group, size, size, scale=math.sqrt(group / channels) / size)
         return self.op("Conv", x, kernel, strides=[stride] * 2, pads=[size // 2] * 4, group=group)
