@@ -53,7 +53,7 @@ class _Lowering:
         return new.buffer
 
     def _convert(self, source: Buffer, at: int, dtype: str, origin: Formula) -> Buffer:
-        """With the channels last, and on a CPU in words."""
+        """On a CPU in words, along the same dimension. On a GPU with the channels last."""
         axes, shift = axes_of(source), _SHIFTS.get((source.dtype, dtype), 0)
         others, channel, is_last = (*axes[:at], *axes[at + 1 :]), axes[at], at == len(axes) - 1
 
@@ -72,7 +72,12 @@ class _Lowering:
             index = (word if word.extent > 1 else ZERO) * each + place
             field = select(below(index, channel.extent), cast(level(index), "int32"), const(0, "int32"))
             fields.append(make("shl", make("bitand", field, const(2**bits - 1, "int32")), const(bits * place, "int32")))
-        words = self._add("words", (*others, word), functools.reduce(functools.partial(make, "bitor"), fields), origin)
+        words = self._add(
+            "words",
+            (*axes[:at], word, *axes[at + 1 :]),
+            functools.reduce(functools.partial(make, "bitor"), fields),
+            origin,
+        )
         self._flow.ranges[words] = ANY_WORD
         return words
 
@@ -94,7 +99,9 @@ class _Lowering:
         if key not in self._converted:
             self._converted[key] = self._convert(*key, formula)
         depth = (*window, word := Var(channel.name, table.shape[-1]))
-        a = load(self._converted[key], (*data.indices[:at], *data.indices[at + 1 :], word if word.extent > 1 else ZERO))
+        others = [*data.indices[:at], *data.indices[at + 1 :]]
+        others.insert(at if isinstance(machine, Cpu) else len(others), word if word.extent > 1 else ZERO)
+        a = load(self._converted[key], others)
         b = element(flow.constant(table, usual), [*own, *depth])
         body = make(name, cast(a, "int32"), cast(b, "int32")) if name == "mul" else make(name, a, b)
         product = dataclasses.replace(

@@ -70,6 +70,9 @@ class VectorWriter(Writer, ABC):
                 return f"{kind('select')}({self.mask(test, kind.mask)}, {of(a)}, {of(b)})"
             case "broadcast", _:
                 return of(args[0])
+            case "cast", (Op("cast", (word,), "int8" | "uint8" as byte),) if word.dtype == "int32" and kind.size == 4:
+                low = f"{bracketed(of(word))} {'& 255' if byte == 'uint8' else '<< 24 >> 24'}"  # it stays in its lane
+                return f"__builtin_convertvector({low}, {kind})"
             case "cast", (source,) if {node.dtype, source.dtype}.isdisjoint(NARROW_FLOATS):
                 return self._converted(of(source), self.kind(source.dtype, kind.lanes), kind)
             case "cast", (source,):

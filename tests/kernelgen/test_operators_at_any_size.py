@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import farm
-from tests.kernelgen.test_quantized_models import few_bits
 from tests.support.networks import Net, compiled, normal, require_agreement
 
 RUNTIME = {"domain": "com.microsoft"}
@@ -16,7 +15,7 @@ def test_a_decoder_as_onnx_runtimes_builder_writes_it(tmp_path):
     past = [net.input(name, ["batch", 1, "past", 16]) for name in "kv"]
     lasts = net.op("Cast", net.op("Sub", net.op("ReduceSum", mask, [1]), [1]), to=6)
     total = net.op("Cast", net.op("Gather", net.op("Shape", mask), 1), to=6)
-    packed = few_bits(net, net.op("SimplifiedLayerNormalization", x, net.weights(32)), 32, 64, 16, 4, False, 0)
+    packed = net.few_bits(net.op("SimplifiedLayerNormalization", x, net.weights(32)), 32, 64, 16, 4, False, 0)
     given = (packed, "", "", *past, lasts, total, net.weights(12, 8), net.weights(12, 8))
     y, *present = net.results(3, "GroupQueryAttention", *given, num_heads=2, kv_num_heads=1, do_rotary=1, **RUNTIME)
     path = net.save(

@@ -30,17 +30,13 @@ def planned(path, machine):
     return {node.name for node in nodes if isinstance(node, Op)}, sum(its.nbytes for its in flow.constants.values())
 
 
-def drawn(net, shape, dtype, span=256):
-    return (net.random.integers(0, span, shape) - span // 2 * (dtype == "int8")).astype(dtype)
-
-
 def integer_product(net, x):
     """Of seeded sizes, dtypes and zero points."""
     pick, is_conv = net.random.choice, x.ndim == 4
     dtype, filters = pick(["int8", "uint8"]), int(pick([2, 9, 40]))
     shape = (filters, x.shape[1], *pick([1, 3], 2)) if is_conv else (x.shape[-1], filters)
-    weights, zero = drawn(net, shape, dtype, pick([128, 256])), drawn(net, (), x.dtype.name)
-    zeros = drawn(net, pick([1, filters]), dtype, pick([1, 256]))
+    weights, zero = net.levels(shape, dtype, pick([128, 256])), net.levels((), x.dtype.name)
+    zeros = net.levels(pick([1, filters]), dtype, pick([1, 256]))
     window = {"pads": pick(2, 4).tolist(), "strides": pick([1, 2], 2).tolist()} if is_conv else {}
     op = "ConvInteger" if is_conv else "MatMulInteger"
     return net.op(op, net.input("x", x.shape, x.dtype.name), weights, zero, zeros, **window)
@@ -49,7 +45,7 @@ def integer_product(net, x):
 def seeded_product(seed, folder):
     net = Net(seed)
     depth = int(net.random.choice([2, 3, 8, 13, 32]))
-    x = drawn(net, [(1, depth), (2, 5, depth), (1, depth, 5, 4)][seed % 3], ["int8", "uint8"][seed % 2])
+    x = net.levels([(1, depth), (2, 5, depth), (1, depth, 5, 4)][seed % 3], ["int8", "uint8"][seed % 2])
     path = net.save(folder / "m.onnx", integer_product(net, x))
     return path, x, ReferenceEvaluator(str(path)).run(None, {"x": x})[0]
 
@@ -65,7 +61,7 @@ def test_integer_products_are_exact_on_every_machine(seed, tmp_path):
 @pytest.mark.parametrize(("largest", "dot"), [(64, "pairs"), (65, "dot2"), (127, "dot2")])
 def test_compiled_sums_do_not_saturate(largest, dot, tmp_path):
     net, x = Net(), np.full((7, 20), 255, np.uint8)
-    weights = np.hstack([np.full((20, 2), [largest, -largest], np.int8), drawn(net, (20, 17), "int8", 128)])
+    weights = np.hstack([np.full((20, 2), [largest, -largest], np.int8), net.levels((20, 17), "int8", 128)])
     path = net.save(tmp_path / "m.onnx", net.op("MatMulInteger", net.input("x", x.shape, "uint8"), weights))
     assert planned(path, AVX2)[0] & DOTS == {dot}
     np.testing.assert_array_equal(networks.compiled(path, "c")[0](x), x.astype(int) @ weights)
@@ -92,21 +88,13 @@ def test_a_network_from_onnx_runtimes_quantizer(form, tmp_path):
     assert sum(isinstance(each.body, Op) and each.body.name == "dot4" for each in flow.formulas) == 4
 
 
-def few_bits(net, x, depth, width, block, bits, has_zeros, level):
-    count = -(-depth // block)
-    given = [drawn(net, (width, count, block * bits // 8), "uint8"), net.weights(width, count, scale=0.01)]
-    given += [drawn(net, (width, -(-count * bits // 8)), "uint8")] * has_zeros
-    sizes = {"K": depth, "N": width, "block_size": block, "bits": bits}
-    return net.op("MatMulNBits", x, *given, accuracy_level=level, domain="com.microsoft", **sizes)
-
-
 @pytest.mark.parametrize("seed", range(16))
 def test_weights_of_few_bits(seed, tmp_path):
     net = Net(seed)
     rows, depth, width, block, bits = (
         int(net.random.choice(its)) for its in ([1, 5], [32, 72, 256], [3, 48], [16, 32, 128], [4, 4, 8])
     )
-    y = few_bits(net, net.input("x", [rows, depth]), depth, width, block, bits, seed % 2, seed & 2 and 4)
+    y = net.few_bits(net.input("x", [rows, depth]), depth, width, block, bits, seed % 2, seed & 2 and 4)
     path, x = net.save(tmp_path / "m.onnx", y), normal(rows, depth)
     for machine in (AVX2, VNNI, Gpu()):
         found = graphs.interpreted(flow_of(path), 2, machine, {}, x)
@@ -117,7 +105,7 @@ def test_weights_of_few_bits(seed, tmp_path):
 @pytest.mark.parametrize(("rows", "level", "threads"), [(1, 0, 1), (7, 4, 1), (39, 0, 2), (1, 4, 2)])
 def test_compiled_4_bit_weights_stay_narrow(rows, level, threads, tmp_path):
     net, x = Net(), normal(rows, 256)
-    y = net.op("Relu", few_bits(net, net.input("x", x.shape), 256, 61, 64, 4, threads - 1, level))
+    y = net.op("Relu", net.few_bits(net.input("x", x.shape), 256, 61, 64, 4, threads - 1, level))
     path = net.save(tmp_path / "m.onnx", y)
     networks.require_agreement(path, {"x": x}, networks.compiled(path, "c", threads=threads)[0](x), 1e-5 + level / 1000)
     assert planned(path, AVX2)[1] < 0.65 * 256 * 64
@@ -125,7 +113,7 @@ def test_compiled_4_bit_weights_stay_narrow(rows, level, threads, tmp_path):
 
 def test_4_bit_weights_that_are_dequantized_by_block(tmp_path):
     net, x = Net(opset=21), normal(3, 64)
-    levels = drawn(net, (64, 16), "int8", 16).astype(ml_dtypes.int4)
+    levels = net.levels((64, 16), "int8", 16).astype(ml_dtypes.int4)
     weights = net.op("DequantizeLinear", levels, net.weights(2, 16), axis=0, block_size=32)
     path = net.save(tmp_path / "m.onnx", net.op("MatMul", net.input("x", x.shape), weights))
     networks.require_agreement(path, {"x": x}, graphs.interpreted(flow_of(path), 2, AVX2, {}, x))
@@ -135,12 +123,13 @@ def test_4_bit_weights_that_are_dequantized_by_block(tmp_path):
 def test_float16_gets_the_kernels_of_float32(tmp_path):
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    net, x = Net(), normal(1, 16, 8, 8)
-    y = net.op("Relu", net.conv(net.input("x", x.shape), 16, 16, 3))
-    single = net.save(tmp_path / "single.onnx", net.conv(net.op("Sigmoid", net.conv(y, 16, 16, 1)), 16, 16, 3))
+    net, x = Net(), normal(1, 64, 16, 16)
+    y = net.op("Relu", net.conv(net.input("x", x.shape), 64, 64, 3))
+    single = net.save(tmp_path / "single.onnx", net.conv(net.op("Sigmoid", net.conv(y, 64, 64, 1)), 64, 64, 3))
     onnx.save(model := onnx.shape_inference.infer_shapes(onnx.load(single)), single)
     onnx.save(convert_float_to_float16(model), half := tmp_path / "half.onnx")
     wide, narrow = (steps_of(flow_of(path), 2, AVX2, {}) for path in (single, half))
+    assert len(wide) > 6  # by Winograd's method
     assert [step.flops for step in wide[1:-1]] == [step.flops for step in narrow[1:-1]] != []
     assert {buffer.dtype for step in narrow[1:] for buffer in step.inputs} == {"float32"}
     networks.require_agreement(

@@ -64,6 +64,17 @@ class Net:
         product = self.op("MatMul", x, self.weights(inputs, outputs, scale=inputs**-0.5))
         return self.op("Add", product, self.weights(outputs, scale=0.1))
 
+    def levels(self, shape: Any, dtype: str, span: int = 256) -> Array:
+        values: Array = self.random.integers(0, span, shape) - span // 2 * (dtype == "int8")
+        return values.astype(dtype)
+
+    def few_bits(self, x: str, depth: int, width: int, block: int, bits: int, has_zeros: bool, level: int) -> str:
+        count = -(-depth // block)
+        given = [self.levels((width, count, block * bits // 8), "uint8"), self.weights(width, count, scale=0.01)]
+        given += [self.levels((width, -(-count * bits // 8)), "uint8")] * has_zeros
+        sizes: dict[str, Any] = {"K": depth, "N": width, "block_size": block, "bits": bits}
+        return self.op("MatMulNBits", x, *given, accuracy_level=level, domain="com.microsoft", **sizes)
+
     def save(self, path: Path, *outputs: str) -> Path:
         results = [onnx.ValueInfoProto(name=name) for name in outputs]
         graph = helper.make_graph(self._nodes, "net", self._inputs, results, self._constants)

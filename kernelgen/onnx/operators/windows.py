@@ -121,7 +121,7 @@ def _conv(call: NodeCall) -> Operand:
         y = Operand((batch, groups, each, *steps), wide, lambda n, g, f, *at: total(n, g * depth, g * each + f, at))
         return _biased(call, reshaped(y.stored("conv"), shape))
     y = Operand(shape, wide, lambda n, f, *at: total(n, f if groups > 1 else 0, f, at))
-    return _biased(call, y if call.optional(2) is None else y.stored("conv"))
+    return _biased(call, y if call.optional(2) is None and wide == kernel.dtype else y.stored("conv"))
 
 
 def _transposed_windows(call: NodeCall) -> list[_Window]:
