@@ -12,7 +12,7 @@ from tests.support.cluster import postgres
 from tests.support.cluster.hosts import Host, connect
 from tests.support.project import matching
 
-_START = "ray start --num-cpus 1 --object-store-memory 100000000 --disable-usage-stats"
+START = "ray start --object-store-memory 100000000 --disable-usage-stats"
 _POSTGRES = "/tmp/postgres"
 
 
@@ -29,9 +29,11 @@ def _each(processes: Iterable[psutil.Process], action: Callable[[psutil.Process]
 
 
 class Cluster(contextlib.ExitStack):
+    NAMES: tuple[str, ...] = ("head", "b", "c")
+
     def __init__(self) -> None:
         super().__init__()
-        self.hosts = [self.enter_context(Host(name, f"10.77.0.{at}")) for at, name in enumerate(("head", "b", "c"), 1)]
+        self.hosts = [self.enter_context(Host(name, f"10.77.0.{at}")) for at, name in enumerate(self.NAMES, 1)]
         self.head = self.hosts[0]
         connect(*self.hosts)
         self.head.run(f"mkdir {_POSTGRES} && mount -t tmpfs tmpfs {_POSTGRES} && chown postgres {_POSTGRES}")
@@ -67,15 +69,21 @@ class Cluster(contextlib.ExitStack):
     def log(self) -> str:
         return self.head.path(f"{_POSTGRES}/sweep.log").read_text()
 
+    def start_head(self) -> None:
+        self.head.run(f"{START} --num-cpus 1 --head --include-dashboard false")
+
+    def faults(self, generator: random.Random) -> "Faults":
+        return Faults(self, generator)
+
     def revive(self) -> None:
         """What a service manager would do: start the Rays and the database if they have ended."""
         with contextlib.suppress(RuntimeError):
             self.as_postgres(f"{postgres.control('status')} || {postgres.control('start')}")
         if not all(processes_of([self.head], name) for name in ("raylet/raylet", "gcs/gcs_server")):
             _each(processes_of(self.hosts, "/ray/", "ray::"), psutil.Process.kill)
-            self.head.run(f"{_START} --head --include-dashboard false")
+            self.start_head()
         joining = [
-            host.start(f"{_START} --address {self.head.address}:6379")
+            host.start(f"{START} --num-cpus 1 --address {self.head.address}:6379")
             for host in self.hosts[1:]
             if not processes_of([host], "raylet/raylet")
         ]
