@@ -48,6 +48,12 @@ class Net:
         )
         return output
 
+    def results(self, count: int, op: str, *inputs: Any, **attributes: Any) -> list[str]:
+        """Of an operator that has several."""
+        first = self.op(op, *inputs, **attributes)
+        self._nodes[-1].output.extend(f"{first}_{at}" for at in range(1, count))
+        return list(self._nodes[-1].output)
+
     def conv(self, x: str, channels: int, filters: int, size: int, stride: int = 1, group: int = 1) -> str:
         kernel = self.weights(filters, channels // group, size, size, scale=math.sqrt(group / channels) / size)
         return self.op("Conv", x, kernel, strides=[stride] * 2, pads=[size // 2] * 4, group=group)
@@ -59,6 +65,17 @@ class Net:
     def dense(self, x: str, inputs: int, outputs: int) -> str:
         product = self.op("MatMul", x, self.weights(inputs, outputs, scale=inputs**-0.5))
         return self.op("Add", product, self.weights(outputs, scale=0.1))
+
+    def levels(self, shape: Any, dtype: str, span: int = 256) -> Array:
+        values: Array = self.random.integers(0, span, shape) - span // 2 * (dtype == "int8")
+        return values.astype(dtype)
+
+    def few_bits(self, x: str, depth: int, width: int, block: int, bits: int, has_zeros: bool, level: int) -> str:
+        count = -(-depth // block)
+        given = [self.levels((width, count, block * bits // 8), "uint8"), self.weights(width, count, scale=0.01)]
+        given += [self.levels((width, -(-count * bits // 8)), "uint8")] * has_zeros
+        sizes: dict[str, Any] = {"K": depth, "N": width, "block_size": block, "bits": bits}
+        return self.op("MatMulNBits", x, *given, accuracy_level=level, domain="com.microsoft", **sizes)
 
     def save(self, path: Path, *outputs: str) -> Path:
         results = [onnx.ValueInfoProto(name=name) for name in outputs]
