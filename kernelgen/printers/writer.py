@@ -103,9 +103,7 @@ class Writer(ABC):
         *given, lanes = call.args
         assert isinstance(lanes, Const)
         kind = self.prelude.kind(call.writes[0].dtype, lanes.value)
-        helper = self.prelude.need(
-            call.name, f"kg_keep_largest_{8 * kind.size}x{kind.lanes}", kind, self.private_space
-        )
+        helper = self.prelude.need(call.name, f"kg_keep_largest_{8 * kind.size}x{kind.lanes}", kind, self.private_space)
         self.line(f"{helper}({', '.join(map(self.value, given))});")
 
     def loop(self, loop: For) -> None:
