@@ -35,8 +35,9 @@ class _LocalWorker:
         return reply
 
     def stop(self) -> None:
-        self._sender.submit(self._service.connection.send, None)
-        self._listener.join(2)
+        with contextlib.suppress(RuntimeError):  # while Python exits, its thread pools take no work
+            self._sender.submit(self._service.connection.send, None)
+            self._listener.join(2)
         self.kill()
 
     def kill(self) -> None:
