@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tests.support.cluster import hosts
-from tests.support.cluster.faults import Cluster, Faults, processes_of
+from tests.support.cluster.faults import Cluster, processes_of
 from tests.support.project import Project
 from tests.support.specs import write_toml
 
@@ -35,17 +35,17 @@ class Outcome:
     winners: dict[int, int]
 
 
-def prepare(cluster: Cluster, configs: int) -> None:
+def prepare(cluster: Cluster, configs: int, **keys: object) -> None:
     home = cluster.head.path(hosts.HOME)
     shapes, params = [{"N": size} for size in SHAPES], {"X": range(configs)}
     Project(home).spec("chaos.c", name="chaos", shapes=shapes, params=params, measure={"timeout_s": _TIMEOUT_S})
-    write_toml(home / "sweep.toml", specs=["spec.toml"], time="1h", trials=configs)
+    write_toml(home / "sweep.toml", specs=["spec.toml"], time="1h", trials=configs, **keys)
 
 
 def run(cluster: Cluster, database: str, configs: int, plan: Sequence[tuple[str, float]], seed: int = 0) -> Outcome:
     """`plan` has each fault with its seconds. They are spread over the trials, and a long one overlaps the next."""
     cluster.begin(database)
-    faults, done, seen = Faults(cluster, random.Random(seed)), Counter[str](), set[str]()
+    faults, done, seen = cluster.faults(random.Random(seed)), Counter[str](), set[str]()
     left, active = list(plan), list[tuple[float, float, Iterator[int]]]()
     while active or (cluster.sweep and cluster.sweep.poll() is None):
         seen.update(rows := cluster.query(_TRIALS))
@@ -89,4 +89,4 @@ def run(cluster: Cluster, database: str, configs: int, plan: Sequence[tuple[str,
 
 
 def brief(kinds: Sequence[str]) -> list[tuple[str, float]]:
-    return [(kind, 0 if kind.startswith(("killed", "restarted")) else _BRIEF_S) for kind in kinds]
+    return [(kind, 0 if kind.startswith(("killed", "restarted", "scaled")) else _BRIEF_S) for kind in kinds]
