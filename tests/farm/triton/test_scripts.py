@@ -117,15 +117,18 @@ def test_a_sweep_lists_a_script(project):
 
 def test_a_winner_is_checked_again_on_another_call_and_a_repaired_grid_is_a_new_version(project):
     def tuned(*arguments):
-        printed = project.farm("tune", script(project, "calls.py"), *EMULATOR, "--", *arguments).stdout
-        return printed.partition("\n")[0], project.json("best")[0]["version"]
+        assert project.farm("tune", script(project, "calls.py"), *EMULATOR, "--", *arguments).stdout.startswith("True")
+        version = project.json("best")[0]["version"]
+        return version, {
+            each["config"]["BLOCK"]: each["status"] for each in project.json("trials", "--version", version)
+        }
 
-    first = tuned("rounding_down", 4096)
-    assert first[0] == "True 64"
-    assert tuned("rounding_down", 4096 + 8) == ("True 8", first[1])  # the key is the same, but 64 now drops the end
-    printed, version = tuned("rounding_up", 4096 + 8)
-    assert printed.startswith("True") and version != first[1]
-    assert [each["status"] for each in project.json("trials", "--version", version)][:2] == ["ok", "ok"]
+    first, statuses = tuned("rounding_down", 4096)
+    assert statuses == {8: "ok", 64: "ok"}
+    # The key is the same, but 64 now drops the end.
+    assert tuned("rounding_down", 4096 + 8) == (first, {8: "ok", 64: "wrong_result"})
+    repaired, statuses = tuned("rounding_up", 4096 + 8)
+    assert (repaired != first, statuses) == (True, {8: "ok", 64: "ok"})
 
 
 @pytest.mark.parametrize(
