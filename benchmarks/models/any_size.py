@@ -46,23 +46,32 @@ CASES = {
 }
 
 
-def _sentence(length: int) -> Inputs:
+def sentence(length: int) -> Inputs:
     ids = np.random.default_rng(length).integers(1000, 30_000, (1, length))
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
 
 
-def _error(found: Array, wanted: Array) -> float:
+def error_of(found: Array, wanted: Array) -> float:
     return float(np.abs(found - wanted).max() / np.abs(wanted).max())
 
 
-def _at_sizes(case: Case, runs: Mapping[str, Run]) -> list[float]:
-    feeds = {f"{length} tokens": _sentence(length) for length in LENGTHS}
+def _check(what: str, case: Case, found: Array, wanted: Array, exact: Array | None) -> None:
+    """Where data is quantized, a rounding error can change a level, so each side is judged by the exact result."""
+    if exact is None:
+        targets.at_most(f"error {what}", error_of(found, wanted), case.tolerance)
+    else:
+        ours, theirs = (float(np.linalg.norm(each - exact)) for each in (found, wanted))
+        targets.at_most(f"quantization error {what}, over ONNX Runtime's", ours / theirs, 1.25)
+
+
+def _at_sizes(case: Case, runs: Mapping[str, Run], exact: Run | None) -> list[float]:
+    feeds = {f"{length} tokens": sentence(length) for length in LENGTHS}
     if case.kind == "images":
         feeds = {f"{h} by {w}": {"pixel_values": networks.normal(1, 3, h, w)} for h, w in IMAGES}
     ratios = []
     for label, feed in feeds.items():
         wanted, found = (run(feed)[0] for run in runs.values())
-        targets.at_most(f"error at {label}", _error(found, wanted), case.tolerance)
+        _check(f"at {label}", case, found, wanted, exact and exact(feed)[0])
         ratios.append(race({name: functools.partial(run, feed) for name, run in runs.items()})["ours"])
     return ratios
 
@@ -100,11 +109,17 @@ def _read_bandwidth(nbytes: int, threads: int) -> float:
     return nbytes / best
 
 
-def _decoding(case: Case, runs: Mapping[str, Run], session: Any, target: Mapping[str, Any]) -> list[float]:
+def _decoding(
+    case: Case, runs: Mapping[str, Run], session: Any, target: Mapping[str, Any], exact: Run | None
+) -> list[float]:
     tokens, wanted, _, _ = _generated(runs["ONNX Runtime"], session)
     ours, found, _, _ = _generated(runs["ours"], session, tokens)
-    targets.at_most("error of the logits", _error(found, wanted), case.tolerance)
-    targets.at_most(f"of {len(tokens)} tokens, those that differ", sum(map(int.__ne__, ours, tokens)), 0)
+    _check("of the logits", case, found, wanted, exact and _generated(exact, session, tokens)[1])
+    what, differing = f"of {len(tokens)} tokens, those that differ", sum(map(int.__ne__, ours, tokens))
+    if exact:
+        print(f"  {what}: {differing}")
+    else:
+        targets.at_most(what, differing, 0)
     parts: dict[Run, list[tuple[float, float]]] = {run: [] for run in runs.values()}
 
     def seconds(run: Run) -> float:
@@ -122,7 +137,8 @@ def _decoding(case: Case, runs: Mapping[str, Run], session: Any, target: Mapping
     return [statistics.median(times["ONNX Runtime"] / times["ours"])]
 
 
-def compare(name: str, case: Case, path: Path, threads: int, time_s: float) -> None:
+def compare(name: str, case: Case, path: Path, threads: int, time_s: float, unquantized: Path | None = None) -> None:
+    """`unquantized` is the same model with float data, if this one quantizes its data."""
     folder, began = new_folder(), time.monotonic()
     choices: dict[str, Any] = {"level": 3, "time_s": time_s} if time_s else {}
     options = CompileOptions(path, folder / "out", threads=threads, db=str(folder / "farm.db"), **choices)
@@ -135,8 +151,11 @@ def compare(name: str, case: Case, path: Path, threads: int, time_s: float) -> N
         "ONNX Runtime": functools.partial(session.run, None),
         "ours": lambda feed: model.run([feed[name] for name in names]),
     }
-    is_decoder = case.kind == "decoder"
-    ratios = _decoding(case, runs, session, manifest["targets"]["c"]) if is_decoder else _at_sizes(case, runs)
+    exact = unquantized and functools.partial(networks.runtime_session(unquantized, threads).run, None)
+    if case.kind == "decoder":
+        ratios = _decoding(case, runs, session, manifest["targets"]["c"], exact)
+    else:
+        ratios = _at_sizes(case, runs, exact)
     targets.at_least(f"{label} over ONNX Runtime", statistics.geometric_mean(ratios), case.target)
     if case.least:
         targets.at_least(f"{label}, at its worst size", min(ratios), case.least)

@@ -12,8 +12,11 @@ from farm.targets.cuda import toolkit
 from farm.workers import host_cpu
 from kernelgen import library
 from kernelgen.compiler import source_of
+from kernelgen.compute.evaluator import evaluate
 from kernelgen.compute.tracing import trace
+from kernelgen.compute.value import derived
 from kernelgen.derive.space import derive_schedule
+from kernelgen.expr.simplify import make
 from kernelgen.machine import Cpu
 from tests.fuzz import running
 from tests.support import tools
@@ -137,3 +140,24 @@ def test_the_host_code_compiles_with_nvcc(tmp_path):
     (tmp_path / "kernel.cu").write_text(source.text)
     subprocess.run([toolkit.tool("nvcc"), "-arch=sm_86", "-c", "kernel.cu"], cwd=tmp_path, check=True)
     assert " T matmul_launch" in subprocess.run(["nm", "kernel.o"], cwd=tmp_path, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize(("width", "compiler"), [*FORMS, (16, ("gcc", "-march=native")), (4, ("gcc",))])
+def test_products_and_casts_of_narrow_integers(width, compiler):
+    def applied(name, *words):
+        return derived(make(name, *(word.node for word in words)), "int32", *words)
+
+    edges = np.random.default_rng(0).choice(np.array([0, 1, 77, 127, 128, 200, 255], np.uint8), 4 * 999)
+    x = kg.placeholder(999, "int32", name="x")
+    functions = [
+        lambda i: applied("dot4", x[i], x[i + 1]),
+        lambda i: applied("dot2", x[i], kg.cast(x[i + 1], "int16")),
+        lambda i: applied("sum_halves", applied("add_halves", applied("pairs", x[i], x[i + 1]), x[i + 2])),
+        lambda i: kg.cast(x[i], "int8"),
+        lambda i: kg.cast(kg.cast(x[i], "int8"), "float32") + kg.cast(kg.cast(x[i], "uint8"), "float32"),
+        lambda i: kg.cast(kg.cast(x[i], "uint8"), "int16"),
+    ]
+    tensors, words = [x, *(kg.compute(997, each) for each in functions)], edges.view(np.int32)
+    expected = evaluate(trace(tensors), {"x": words}).values()
+    for found, wanted in zip(results(tensors, words, width, compiler), expected, strict=True):
+        np.testing.assert_array_equal(found, wanted)
