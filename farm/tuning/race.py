@@ -126,6 +126,7 @@ async def race(
         return None
     if default is None or final[-1].measurement.cost is None:
         return final[0], None
-    doubt = _DEFAULT_ERRORS * math.hypot(*(timing.standard_error(trial.measurement.costs) for trial in final))
+    timed = (trial for trial in final if trial.evidence != "estimated")  # an estimate is the same every time
+    doubt = _DEFAULT_ERRORS * math.hypot(*(timing.standard_error(trial.measurement.costs) for trial in timed))
     to_beat = final[-1].measurement.cost - min(doubt, _MOST_DOUBT * final[-1].measurement.cost)
     return final[0] if final[0].measurement.cost < to_beat else final[-1], final[-1]

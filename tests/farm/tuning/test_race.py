@@ -1,5 +1,6 @@
 """Choosing the winner under noise, with the real tuner and a simulated clock."""
 
+import asyncio
 import dataclasses
 import itertools
 import random
@@ -8,7 +9,9 @@ import uuid
 import pytest
 
 import farm
-from farm.records.measurement import Measurement
+from farm.records.candidate import Candidate
+from farm.records.measurement import Measurement, Trial
+from farm.tuning.race import race
 from tests.support import noise
 from tests.support.simulation import SimulatedNode, simulate, write_spec
 
@@ -58,6 +61,20 @@ def test_a_lead_within_the_noise_leaves_the_default_the_winner(tmp_path):
     noises = [itertools.cycle([0.9, 1.0, 1.1]) for _ in range(2)]
     result = tune(tmp_path, 2, lambda config: next(noises[config["X"]]) * [1.0, 0.995][config["X"]])
     assert result.config == {"X": 0}
+
+
+def test_an_estimate_has_no_noise_to_lose_a_small_lead_in():
+    async def retime(trials, plan):
+        return list(trials)
+
+    async def settle(trial):
+        return trial
+
+    default, faster = (
+        Trial(Candidate.of({"X": x}), "search", Measurement("ok", (time_ms,)), str(x), evidence="estimated")
+        for x, time_ms in enumerate((1.0, 0.98))
+    )
+    assert asyncio.run(race([faster], default, retime, settle, 100)) == (faster, default)
 
 
 def test_a_round_in_a_slow_spell_is_repeated(tmp_path):
