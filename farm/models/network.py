@@ -12,7 +12,7 @@ from farm.models.dimensions import Dimensions
 from farm.models.options import CompileOptions
 from farm.runtime.model_manifest import Port
 from farm.spec.schema import suggestion
-from kernelgen.derive.structure import volume
+from kernelgen.compute.tensor import MAX_ELEMENTS
 from kernelgen.expr.conditions import all_of, at_most
 from kernelgen.expr.nodes import Expr, Var, const
 from kernelgen.expr.simplify import substitute
@@ -29,6 +29,7 @@ from kernelgen.onnx.reading import Model
 DEFAULT_RANGE = range(1, 2049)
 _WIDE = 24  # samples, which fill whole register tiles of any usual height
 _FEW_USES = 12  # of a weight in one sample: with fewer, reading the weights takes longer than multiplying by them
+_WIDE_OF_TEXTS, _SHORT = 4, 4  # samples, and the tokens of each at which that is judged
 _USUAL, _USUAL_BATCH = 256, 4
 _EXAMINED = (61, 67, 71, 73, 79, 83, 89, 97)  # sizes that have nothing in common with each other, or with a batch
 
@@ -85,10 +86,7 @@ class Network:
         self._solve()
         self._axes = self._batch_axes(options)
         self._describe()
-        is_wide = (
-            self._batch is not None and options.level >= 2 and not self._domain.free and self._is_bound_by_weights()
-        )
-        self.batches = options.batches or ((1, _WIDE) if is_wide else (1,))
+        self.batches = options.batches or (1, *(self._wide_batch() if self._batch and options.level >= 2 else ()))
         self.specials = [*(self._specials() if options.level >= 2 else ()), Special()]
         self._find_caches(options.level)
         self.notes += [
@@ -195,12 +193,18 @@ class Network:
             return str(size)
         return next((_text(free.range) for free in self._domain.free if free.name == name), "")
 
-    def _is_bound_by_weights(self) -> bool:
-        """Whether a wider program would save a good part of the time."""
-        flow = Flow(self._graph(1, Special()), self._model.define)
+    def _wide_batch(self) -> list[int]:
+        """A second size, if that would save a good part of the time. With one more dimension, it is for short texts."""
+        graph, free = self._graph(1, Special()), self._domain.free
+        if free[1:] or _growths(graph):
+            return []
+        flow, wide = Flow(graph, self._model.define), _WIDE_OF_TEXTS if free else _WIDE
+        flow.usual |= {each.size: max(each.range[0], _SHORT) // each.range.step for each in free}
         products = [(each, weights) for each in flow.formulas if (weights := weights_of(flow, each))]
-        work = [(volume((*each.axes, *each.reduce_axes)), weights.buffer.size) for each, weights in products]
-        return sum(max(points, _FEW_USES * size) for points, size in work) > 1.5 * sum(points for points, _ in work)
+        work = [(flow.usual_volume((*each.axes, *each.reduce_axes)), weights.buffer.size) for each, weights in products]
+        if sum(max(points, _FEW_USES * size) for points, size in work) <= 1.5 * sum(points for points, _ in work):
+            return []
+        return [wide] if wide * max(each.buffer.size for each in flow.formulas) <= MAX_ELEMENTS // 2 else []
 
 
 def _text(values: range) -> str:

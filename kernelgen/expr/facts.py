@@ -4,7 +4,20 @@ from collections.abc import Mapping
 
 from kernelgen.expr.dtypes import INDEX, integer_range, is_integer
 from kernelgen.expr.intervals import Interval
-from kernelgen.expr.nodes import TRUE, Const, Expr, Op, Size, Sum, Var, from_terms, operands_of, remembered, terms_of, walk
+from kernelgen.expr.nodes import (
+    TRUE,
+    Const,
+    Expr,
+    Op,
+    Size,
+    Sum,
+    Var,
+    from_terms,
+    operands_of,
+    remembered,
+    terms_of,
+    walk,
+)
 
 _FAR = 2**80
 _ANY, _NOTHING = Interval(-_FAR, _FAR), Interval(0, 0)
@@ -22,7 +35,11 @@ class Facts:
     def __init__(self, limits: Mapping[Expr, Interval] | None = None, truths: Mapping[Expr, bool] | None = None):
         self._limits = limits or {}  # of integers, and of sums without a constant
         self.truths = truths or {}  # of the other conditions
-        self._sums = [(dict(form.terms), limit) for form, limit in self._limits.items() if isinstance(form, Sum) and not _has_choice(form)]
+        self._sums = [
+            (dict(form.terms), limit)
+            for form, limit in self._limits.items()
+            if isinstance(form, Sum) and not _has_choice(form)
+        ]
         self._variables = frozenset(var for known in (*self._limits, *self.truths) for var in known.variables)
         self._bounds: dict[Expr, Interval] = {}
         self._further: dict[tuple[Expr, bool], Facts] = {}

@@ -69,6 +69,20 @@ def test_a_decoder_of_fused_operators_takes_any_length(fused, tmp_path):
     require_agreement(path, inputs, symbolic.interpreted(network, list(inputs.values())))
 
 
+def test_a_slice_of_a_causal_table_limits_the_sum_of_two_lengths(tmp_path):
+    net = Net()
+    x, past = net.input("x", [1, "length"]), net.input("past", [1, "kept"])
+    present = net.op("Concat", past, x, axis=1)
+    count, total = (net.op("Shape", each, start=1) for each in (x, present))
+    rows = net.op("Slice", np.tri(32, dtype=bool), net.op("Sub", total, count), total, [0])
+    scores = net.op("MatMul", net.op("Transpose", x), present)
+    y = net.op("Where", net.op("Slice", rows, [0], total, [1]), scores, -1.0)
+    network = Network(CompileOptions(path := net.save(tmp_path / "m.onnx", y, present), tmp_path))
+    assert [str(each) for each in network.dimensions.conditions] in (["kept + length <= 32"], ["length + kept <= 32"])
+    inputs = {"x": normal(1, 5), "past": normal(1, 27)}
+    require_agreement(path, inputs, symbolic.interpreted(network, list(inputs.values())))
+
+
 def test_onnx_node_tests_pass_with_symbolic_sizes_or_are_refused(tmp_path):
     """Their sizes of filters and of features become symbolic too, which some operators cannot take."""
     seen, refused = collections.Counter(), []

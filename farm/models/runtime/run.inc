@@ -230,10 +230,11 @@ static const char *copy_tensor(NAMED(model) *model, const struct program *progra
     return cause;
 }
 
-/* The largest of which at least a third is of use: a wide program reads the weights once for all its samples. */
+/* The largest of which at least a third is of use: a wide program reads the weights once for all its samples.
+ * With symbolic dimensions one sample may be work enough, so all of it must be of use. */
 static const struct program *program_for(const NAMED(model) *model, int64_t left) {
     const struct program *group = model->target->programs + model->sizes[0], *program = group + model->target->program_count - 1;
-    while (program > group && (program->batch + 2) / 3 > left) program--;
+    while (program > group && (DIMS ? program->batch : (program->batch + 2) / 3) > left) program--;
     while (program > group && program[-1].batch >= left) program--;
     return program;
 }

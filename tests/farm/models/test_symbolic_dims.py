@@ -56,7 +56,7 @@ def test_one_library_serves_every_length(project, farm_here):
     )
     assert farm_here("compile", path, "--to", "out")["dims"] == {"*/ seq": {"least": 1, "most": 2048, "step": 1}}
     model = farm.load("out")
-    for shape in [(1, 1, 8), (3, 13, 8), (2, 2048, 8), (0, 5, 8)]:
+    for shape in [(1, 1, 8), (6, 13, 8), (2, 2048, 8), (0, 5, 8)]:
         require_agreement(path, {"x": (x := normal(*shape))}, model(x))
     for shape, cause in [
         ((1, 2049, 8), r"seq is 2049 in x, but the model was compiled for 1\.\.2048"),
