@@ -151,7 +151,7 @@ def compare(name: str, case: Case, path: Path, threads: int, time_s: float, unqu
         "ONNX Runtime": functools.partial(session.run, None),
         "ours": lambda feed: model.run([feed[name] for name in names]),
     }
-    exact = unquantized and functools.partial(networks.runtime_session(unquantized, threads).run, None)
+    exact = functools.partial(networks.runtime_session(unquantized, threads).run, None) if unquantized else None
     if case.kind == "decoder":
         ratios = _decoding(case, runs, session, manifest["targets"]["c"], exact)
     else:

@@ -100,7 +100,10 @@ def standard_results(
     kinds = [types.get(name) if name else None for name in node.inputs]
     try:
         given = list(map(_operand, tensors, kinds, map(symbolic.get, node.inputs)))
-        returned = rule.define(NodeCall(node, given, constants, symbolic))
+        returned = rule.define(call := NodeCall(node, given, constants, symbolic))
+        for position, sizes_of in rule.indexed.items():
+            if call.optional(position) and (sizes := sizes_of(node, *(its.shape if its else () for its in kinds))):
+                gathers.require_in_range(call, sizes, position)
         operands = dict(enumerate([returned] if isinstance(returned, Operand) else returned))
         results: list[NodeOutput | None] = []
         for position, name in enumerate(node.outputs):

@@ -235,3 +235,5 @@ def test_a_position_beyond_the_table_of_rotations_is_an_error(tmp_path):
     path, feed = one_node(tmp_path, "RotaryEmbedding", [(1, 1, 2, 4), table, table, [ints(4, 5)[None]]], opset=23)
     with pytest.raises(farm.FarmError, match="out of range: -5 to 4"):
         networks.compiled(path, "c")[0](**feed)
+    with pytest.raises(ModelError, match="the index 5 is outside an axis of size 5"):
+        computed(tmp_path, "RotaryEmbedding", (1, 1, 2, 4), table, table, ints(4, 5)[None], opset=23)

@@ -83,7 +83,10 @@ def test_a_network_from_onnx_runtimes_quantizer(form, tmp_path):
     else:
         kinds = {"per_channel": True, "reduce_range": True, "activation_type": quantization.QuantType.QUInt8}
         quantization.quantize_static(source, path, Reader(), quantization.QuantFormat[form], **kinds)
-    x, flow = normal(1, 3, 6, 6), Network(CompileOptions(path, tmp_path, dims={"N": 1})).flow(1, 2)
+    x, flow = (
+        normal(1, 3, 6, 6),
+        Network(CompileOptions(path, tmp_path, dims={"N": 1} if form == "dynamic" else {})).flow(1, 2),
+    )
     networks.require_agreement(path, {"image": x}, graphs.interpreted(flow, 2, VNNI, {}, x), 0.02)
     assert sum(isinstance(each.body, Op) and each.body.name == "dot4" for each in flow.formulas) == 4
 

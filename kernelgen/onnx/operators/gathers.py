@@ -32,10 +32,10 @@ def _last_axis(_: Node, data: Shape, __: Shape) -> Shape:
     return data[-1:] or (1,)
 
 
-def require_in_range(call: NodeCall, sizes: Shape) -> None:
-    if call[1].dtype not in INTEGERS:
-        raise ModelError(f"its indices must be integers, not {call[1].dtype}")
-    if (known := call.constant(1)) is not None and known.size:
+def require_in_range(call: NodeCall, sizes: Shape, position: int = 1) -> None:
+    if call[position].dtype not in INTEGERS:
+        raise ModelError(f"its indices must be integers, not {call[position].dtype}")
+    if (known := call.constant(position)) is not None and known.size:
         for column, size in zip(np.reshape(known, (-1, len(sizes))).T, sizes, strict=True):
             for index in (int(column.max()), int(column.min())):
                 if not require(index < size if index >= 0 else index >= -size):

@@ -73,7 +73,6 @@ def _scatter_elements(call: NodeCall) -> Operand:
     is_alike = x.rank == indices.rank and equated_shape(indices.shape, updates.shape) is not None
     if not is_alike or not all(require(indices.shape[at] <= x.shape[at]) for at in order[:-1]):
         raise _misfit(call)
-    gathers.require_in_range(call, x.shape[axis : axis + 1])
     if not indices.size:
         return x
     places = mapped(lambda index: gathers.place_of(index, call[0].shape[axis]), indices, dtype="int32")
@@ -89,7 +88,6 @@ def _scatter_nd(call: NodeCall) -> Operand:
     sizes, rest, count = x.shape[:depth], x.shape[depth:], math.prod(indices.shape[:-1])
     if equated_shape(call[2].shape, (*indices.shape[:-1], *rest)) is None:
         raise _misfit(call)
-    gathers.require_in_range(call, sizes)
     if not call[2].size:
         return x
     rows = reshaped(indices, (count, depth))
