@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from farm.files import overwriting
 from farm.models import calibration, cpus, tuning
 from farm.models.devices import absent_device, local_device
 from farm.models.library import build_library, write_manifest
+from farm.models.merged import network_of
 from farm.models.network import Network
 from farm.models.options import CompileOptions
 from farm.models.plans import Plan
@@ -98,8 +98,8 @@ def _plans(options: CompileOptions, network: Network, grids: Mapping[str, Grid],
         ]
         plans += named or [Plan(options, target, device, grids, None, network.dimensions)]
     for plan in plans:
-        for special, batch in itertools.product(network.specials, network.batches):
-            plan.add(batch, network.flow(batch, options.level, special), special.condition)
+        for program in network.programs(options.level):
+            plan.add(*program)
     if options.level == 3:
         tunable = [plan for plan in plans if local[plan.target.name] or (is_remote and not plan.support.has_cpu_check)]
         tunable = [plan for plan in tunable if not plan.cpu or plan.device.name != plan.cpu.name]
@@ -167,7 +167,7 @@ def compile_model(options: CompileOptions, note: Note) -> tuple[dict[str, Any], 
     """Returns what `model.json` holds, and the profile of one sample if that is asked for."""
     with _blamed(options), contextlib.closing(Scratch()) as scratch:
         cpus.compiler_for(options.cpus)  # to fail before the work
-        network = Network(options)
+        network = network_of(options)
         objection = functools.partial(_objection, options, network)
         overwriting.require_folder(options.folder, MANIFEST, objection, options.force)
         samples = calibration.read_samples(options.calibration, network.inputs) if options.calibration else []

@@ -23,6 +23,8 @@ class Dimensions:
     caches: Sequence[Cache] = ()
     spare: Var | None = None  # rows, of each cache
     usual: Mapping[Var, int] = field(default_factory=dict)  # the sizes that the code is optimized for
+    small: Sequence[Mapping[Var, int]] = ()  # others, at which operators are tuned too
+    switch: int | None = None  # the input whose value chooses the branch of an `If`
 
     @property
     def variables(self) -> list[Var]:
@@ -50,6 +52,10 @@ class Dimensions:
             for free, length in zip(self.free, lengths, strict=True)
         ]
 
+    def branch_of(self, free: Free) -> int | None:
+        """The value of the switch at which it counts, unless it always does."""
+        return None
+
     def description(self) -> dict[str, Any]:
         """For `model.json`."""
         return {
@@ -57,4 +63,5 @@ class Dimensions:
             "conditions": list(map(str, self.conditions)),
             "caches": [cache._asdict() for cache in self.caches],
             "spare_rows": self.spare.extent - 1 if self.spare else 0,
+            "switch": self.switch,
         }

@@ -41,8 +41,13 @@ export async function open(manifest, wasm, weights) {
       if (data.length !== count(shape)) throw new RangeError(`${tensor.name} has the wrong number of elements`);
       table.set([shape.length, ...shape].map(BigInt), WORDS * at + 1);
     });
-    const held = [place(table.byteLength, table)];
+    const held = [place(table.byteLength, table)], early = [];
     try {
+      if (Number.isInteger(manifest.switch)) {
+        const flag = place(1, Uint8Array.of(inputs[manifest.switch].data[0]));
+        early.push(flag);
+        new DataView(exports.memory.buffer).setUint32(held[0] + 8 * WORDS * manifest.switch, flag, true);
+      }
       if (own("shapes")(held[0])) throw failure();
       new Uint8Array(table.buffer).set(bytes(held[0], table.byteLength));
       const outputs = manifest.outputs.map((tensor, at) => {
@@ -58,7 +63,7 @@ export async function open(manifest, wasm, weights) {
       outputs.forEach(({ data }, at) => new Uint8Array(data.buffer).set(bytes(held[1 + inputs.length + at], data.byteLength)));
       return outputs;
     } finally {
-      held.forEach((address) => exports.free(address));
+      [...held, ...early].forEach((address) => exports.free(address));
     }
   }
 

@@ -4,7 +4,8 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from farm.models.custom import custom_operators
@@ -26,12 +27,13 @@ from kernelgen.graph.nodes import Graph, ModelError
 from kernelgen.graph.steps import prepared
 from kernelgen.onnx.reading import Model
 
-DEFAULT_RANGE = range(1, 2049)
+DEFAULT_RANGE, _FROM_EMPTY = range(1, 2049), range(2049)
 _WIDE = 24  # samples, which fill whole register tiles of any usual height
 _FEW_USES = 12  # of a weight in one sample: with fewer, reading the weights takes longer than multiplying by them
 _WIDE_OF_TEXTS, _SHORT = 4, 4  # samples, and the tokens of each at which that is judged
-_USUAL, _USUAL_BATCH = 256, 4
-_EXAMINED = (61, 67, 71, 73, 79, 83, 89, 97)  # sizes that have nothing in common with each other, or with a batch
+_USUAL, _USUAL_BATCH, _SMALL = (256, 64, 16), 4, (16, 1)
+# Sizes that have nothing in common with each other, or with a batch.
+_EXAMINED = (61, 67, 71, 73, 79, 83, 89, 97), (5, 7, 11, 13, 17, 19, 23, 29)
 
 
 class Special(NamedTuple):
@@ -64,14 +66,19 @@ def _growths(graph: Graph) -> set[tuple[Expr, Expr]]:
     changes = ([(a, b) for a, b in pair if a != b] for pair in pairs)
     grown = [its[0] for its in changes if len(its) == 1 and not is_fixed(its[0][0])]
     sizes = ((node_of(a), node_of(b - a)) for a, b in grown if (b > a) is True)
-    return {(kept, added) for kept, added in sizes if kept.variables.isdisjoint(added.variables)}
+    found = {(kept, added) for kept, added in sizes if kept.variables.isdisjoint(added.variables)}
+    # The new rows may be an input of the cache's own form. The cache is the one that comes first.
+    firsts = {
+        node_of(size) for node in graph.nodes if node.op == "Concat" for size in graph.types[node.inputs[0]].shape
+    }
+    return {(kept, added) for kept, added in found if (added, kept) not in found or kept in firsts}
 
 
 class Network:
     """Raises `ModelError` for all that is wrong with the model. `notes` has what its user may not expect."""
 
-    def __init__(self, options: CompileOptions) -> None:
-        self._model = model = Model(options.model, custom_operators(options.custom))
+    def __init__(self, options: CompileOptions, model: Model | None = None) -> None:
+        self._model = model = model or Model(options.model, custom_operators(options.custom))
         given = dict(options.dims or {})
         symbols = list({size: None for shape, _ in model.inputs.values() for size in shape if isinstance(size, str)})
         if unknown := [name for name in given if name not in symbols]:
@@ -79,7 +86,8 @@ class Network:
             raise ModelError(f"--dim: it has no symbolic dimension {unknown[0]!r}; {known}")
         self._defaults = set(symbols).difference(given)
         ranges = {name: its if isinstance(its, range) else range(its, its + 1) for name, its in given.items()}
-        self._ranges = {name: ranges.get(name, DEFAULT_RANGE) for name in symbols}
+        read = {size for name, (shape, _) in model.inputs.items() if name not in model.unread for size in shape}
+        self._ranges = {name: ranges.get(name, DEFAULT_RANGE if name in read else _FROM_EMPTY) for name in symbols}
         self._batch, self.notes = _batch_name(model, set(given)), list[str]()
         if options.batches and self._batch is None:
             raise ModelError("--batch: it has no symbolic batch, so its code is for the one size")
@@ -100,6 +108,11 @@ class Network:
             self._flows[key] = prepared(self._graph(batch, special), self._model.define, level, self.dimensions.usual)
         return self._flows[key].copy()
 
+    def programs(self, level: int) -> Iterator[tuple[int, Flow, Expr]]:
+        """Each with its batch, and the condition under which a call takes it unless it has taken an earlier one."""
+        for special, batch in itertools.product(self.specials, self.batches):
+            yield batch, self.flow(batch, level, special), special.condition
+
     def fixed_at(self, shapes: Sequence[Sequence[int]]) -> "Network":
         """At the sizes of one sample whose inputs have these shapes."""
         point = {free.size: shapes[at][axis] // free.range.step for free, at, axis in self.dimensions.sources()}
@@ -119,7 +132,7 @@ class Network:
         self._set(self._model.accepted(domain) if domain.free else domain)
         growing = {kept for kept, _ in _growths(self._graph(1, Special()))}
         empty = [free.name for free in self._domain.free if free.size in growing and free.name in self._defaults]
-        if opened := {name: range(DEFAULT_RANGE.stop) for name in empty if ranges[name][0]}:
+        if opened := {name: _FROM_EMPTY for name in empty if ranges[name][0]}:
             self._ranges |= opened
             self._solve()
 
@@ -127,24 +140,28 @@ class Network:
         domain = _at(self._domain, dict.fromkeys(special.ones, 1))
         return self._model.graph({**domain.sizes, **({self._batch: batch} if self._batch else {})}, domain.conditions)
 
-    def _near(self, wanted: Sequence[int]) -> dict[Var, int]:
-        """Sizes at which the model works. A mask may be indexed by position, and must then be longer than the rest."""
-        stretched = [
-            [size * 3 if at == long else size for at, size in enumerate(wanted)]
-            for long in range(len(self._domain.free))
+    def _near(self, *wanted: Sequence[int]) -> dict[Var, int]:
+        """Sizes at which the model works. The later choices are smaller, for a short table of positions.
+
+        A mask may be indexed by position, and must then be longer than the rest.
+        """
+        choices = [
+            [size * 3 if at == long else size for at, size in enumerate(sizes)]
+            for sizes in wanted
+            for long in range(-1, len(self._domain.free))
         ]
-        for sizes in (wanted, *stretched) if self._domain.free else ():
+        for sizes in choices if self._domain.free else ():
             with contextlib.suppress(ModelError):
                 self._model.graph(_at(self._domain, point := self._domain.near(sizes)).sizes)
                 return point
-        return self._domain.near(wanted)
+        return self._domain.near(wanted[0])
 
     def _batch_axes(self, options: CompileOptions) -> batching.BatchAxes:
         """A batch whose samples meet cannot be run in slices, so it becomes a dimension like any other."""
         graph, name = self._graph(1, Special()), self._batch
         if name is not None:
             try:
-                sizes = _at(self._domain, self._near(_EXAMINED * len(self._ranges))).sizes
+                sizes = _at(self._domain, self._near(*(each * len(self._ranges) for each in _EXAMINED))).sizes
                 return batching.batch_axes(self._model.scaling(sizes, name).graph, self._model.define)
             except ModelError as error:
                 cause = f"{name!r} cannot be run in slices: {error}"
@@ -168,8 +185,13 @@ class Network:
             for names, axes in zip((graph.inputs, graph.outputs), self._axes, strict=True)
         )
         shapes = [tuple(map(node_of, graph.types[name].shape)) for name in (*graph.inputs, *graph.outputs)]
-        usual = self._near([_USUAL_BATCH if "batch" in free.name.lower() else _USUAL for free in domain.free])
-        self.dimensions = Dimensions(domain.free, domain.conditions, shapes, usual=usual)
+        are_batches = ["batch" in free.name.lower() for free in domain.free]
+        usual = self._near(*([_USUAL_BATCH if its else size for its in are_batches] for size in _USUAL))
+        small = []
+        for size in _SMALL:
+            with contextlib.suppress(ModelError):
+                small.append(domain.near(1 if its else size for its in are_batches))
+        self.dimensions = Dimensions(domain.free, domain.conditions, shapes, usual=usual, small=small)
 
     def _specials(self) -> list[Special]:
         """A decoder mostly adds one token, for which its products are of another kind, so that has its own code."""

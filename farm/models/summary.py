@@ -48,13 +48,20 @@ def _profile_lines(profile: Mapping[str, Any]) -> list[str]:
     return ["", table(("time", "share", "GFLOP/s", "live memory", "kernel", "nodes"), rows), total]
 
 
+def _ranges(dims: Mapping[str, Mapping[str, int]]) -> list[str]:
+    return [
+        f"{name}={its['least']}..{its['most']}" + f" in steps of {its['step']}" * (its["step"] > 1)
+        for name, its in dims.items()
+    ]
+
+
 def summary(folder: Path, manifest: Mapping[str, Any], profile: Mapping[str, Any] | None) -> str:
     names = dict.fromkeys("".join(name.partition("/")[:2]) for name in ["model.json", *manifest["files"]])
     lines = [f"{folder}: {', '.join(names)}", *(_target_line(*each) for each in manifest["targets"].items())]
-    ranges = (
-        f"{name}={its['least']}..{its['most']}" + f" in steps of {its['step']}" * (its["step"] > 1)
-        for name, its in manifest["dims"].items()
-    )
+    ranges = _ranges(manifest["dims"])
     lines += [f"  for {', '.join([*ranges, *manifest['conditions']])}"] * bool(manifest["dims"])
+    if manifest["switch"] is not None:
+        switch, ranges = manifest["inputs"][manifest["switch"]]["name"], _ranges(manifest["else_dims"])
+        lines += [f"  but where {switch} is 0, for {', '.join(ranges)}"] * bool(ranges)
     lines += _int8_lines(manifest["int8"]) if manifest["int8"] else []
     return plain("\n".join([*lines, *(_profile_lines(profile) if profile else ())]))

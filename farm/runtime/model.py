@@ -5,7 +5,7 @@ import os
 import platform
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +60,7 @@ class CompiledModel:
         in_place = kind is Native and self.target.partition(":")[0] == HOST.name
         self._caches = [Cache(**each) for each in manifest.get("caches", ()) if in_place]
         self._rooms = Caches(self._caches, manifest.get("spare_rows", 0))
+        self._switch: int | None = manifest.get("switch")
         self._dtypes = [dtype_of(port.dtype) for port in (*self._inputs, *self._outputs)]
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
@@ -126,21 +127,22 @@ class CompiledModel:
         with self._lock:
             self._engine.close()
 
-    def _table(self, shapes: Sequence[Sequence[int]]) -> tuple[Array, list[tuple[int, ...]]]:
+    def _table(self, shapes: Sequence[Sequence[int]], read: Mapping[int, Array]) -> tuple[Array, list[tuple[int, ...]]]:
         """The list of tensors that the library takes, without their addresses, and the outputs' shapes."""
         rows = [[0, len(shape), *shape, *[0] * SHAPED_WORDS][:SHAPED_WORDS] for shape in shapes]
         table = np.zeros((len(self._dtypes), SHAPED_WORDS), np.int64)
         table[: len(self._inputs)] = rows
-        self._engine.fill_shapes(table)
+        self._engine.fill_shapes(table, read)
         return table, [tuple(row[2 : 2 + row[1]]) for row in table[len(rows) :].tolist()]
 
     def _run_shaped(self, arrays: list[Array], caches: Sequence[Cache]) -> list[Any]:
         for port, array, dtype in zip(self._inputs, arrays, self._dtypes[: len(self._inputs)], strict=True):
             if array.dtype != dtype:
                 require_layout(Arg(port.name, port.dtype, shape=array.shape), str(array.dtype), array.shape)
-        (table, shapes), count = self._table([array.shape for array in arrays]), len(arrays)
+        switch = {} if self._switch is None else {self._switch: arrays[self._switch]}
+        (table, shapes), count = self._table([array.shape for array in arrays], switch), len(arrays)
         placed: dict[int, Array] = {}
-        rooms = self._rooms.rooms(arrays, shapes) if caches else []
+        rooms = self._rooms.rooms(arrays, shapes, all(map(np.all, switch.values()))) if caches else []
         for cache, room in zip(caches, rooms, strict=True):
             placed[cache.input] = placed[count + cache.output] = room
             table[count + cache.output, 2 + cache.axis] = room.shape[cache.axis]
@@ -172,8 +174,10 @@ class CompiledModel:
         if not isinstance(self._engine, Native) or not is_able or not all(map(model_arrays.on_gpu, inputs)):
             raise TypeError(f"the model runs on {self.target}; only on cuda may its inputs be on the GPU, and then all")
         ports, shapes = (*self._inputs, *self._outputs), [tuple(shape_of(each)) for each in inputs]
+        if self._switch is not None:
+            raise TypeError(f"the model takes its branch from {ports[self._switch].name}, so pass it NumPy arrays")
         if self._is_shaped:
-            table, more = self._table(shapes)
+            table, more = self._table(shapes, {})
             args = [Arg(port.name, port.dtype, shape=shape) for port, shape in zip(ports, shapes + more, strict=True)]
         else:
             batch = self._batch(shapes)

@@ -46,20 +46,21 @@ class Caches:
     def __init__(self, caches: Sequence[Cache], most_spare_rows: int) -> None:
         self._caches, self._most_spare_rows = caches, most_spare_rows
 
-    def rooms(self, inputs: Sequence[Array], shapes: Sequence[Sequence[int]]) -> list[_Room]:
-        """For each cache, memory with its input's rows and room for its output's. `shapes` are the outputs'."""
+    def rooms(self, inputs: Sequence[Array], shapes: Sequence[Sequence[int]], continues: bool) -> list[_Room]:
+        """For each cache, memory with room for its output's rows. It has its input's if the call `continues` those."""
         wanted = [(inputs[cache.input], shapes[cache.output], cache.axis) for cache in self._caches]
-        found = [(_claimed(past, axis), shape[axis], axis) for past, shape, axis in wanted]
+        found = [(_claimed(past, axis) if continues else None, shape[axis], axis) for past, shape, axis in wanted]
         spare = {-1 if room is None else room.shape[axis] - rows for room, rows, axis in found}
         if len(spare) == 1 and 0 <= min(spare) <= self._most_spare_rows:
             return [room for room, _, _ in found if room is not None]
         more = min(max(_LEAST_SPARE_ROWS, *(shape[axis] for _, shape, axis in wanted)), self._most_spare_rows)
-        return [_new_room(*each, more) for each in wanted]
+        return [_new_room(*each, more, continues) for each in wanted]
 
 
-def _new_room(past: Array, shape: Sequence[int], axis: int, spare: int) -> _Room:
+def _new_room(past: Array, shape: Sequence[int], axis: int, spare: int, continues: bool) -> _Room:
     room = _Room((*shape[:axis], shape[axis] + spare, *shape[axis + 1 :]), past.dtype)
-    room[(slice(None),) * axis + (slice(past.shape[axis]),)] = past
+    if continues:
+        room[(slice(None),) * axis + (slice(past.shape[axis]),)] = past
     room.filled, room.address = set(), room.ctypes.data
     return room
 

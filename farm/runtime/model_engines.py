@@ -6,7 +6,7 @@ import functools
 import hashlib
 import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +81,10 @@ class Native:
             "call_shaped", ctypes.c_int, _POINTER, _POINTER
         )
 
-    def fill_shapes(self, table: Array) -> None:
-        """`table` has a row of `SHAPED_WORDS` for each input and output."""
+    def fill_shapes(self, table: Array, read: Mapping[int, Array]) -> None:
+        """`table` has a row of `SHAPED_WORDS` for each input and output. The shapes may follow the inputs in `read`."""
+        for at, array in read.items():
+            table[at, 0] = array.ctypes.data
         if self._shaped[0](table.ctypes.data):
             raise ValueError(self._error().decode(errors="replace"))
 
@@ -172,8 +174,10 @@ class Wasm:
             listed = _signed(place(np.array(addresses, np.uint32)))
             self._finish(self._instance.call(f"{self._name}_call", self._model, batch, listed), outputs, addresses)
 
-    def fill_shapes(self, table: Array) -> None:
+    def fill_shapes(self, table: Array, read: Mapping[int, Array]) -> None:
         with self._holding() as place:
+            for at, array in read.items():
+                table[at, 0] = place(array)
             if self._instance.call(f"{self._name}_shapes", _signed(address := place(table))):
                 raise ValueError(self._error())
             self._finish(0, [table], [address])

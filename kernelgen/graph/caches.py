@@ -3,7 +3,7 @@
 Such an output gets room for spare rows, so that its caller can pass the same memory as the next call's input.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -108,8 +108,7 @@ def spare_rows(flow: Flow, caches: Collection[Cache]) -> Size:
 
 def _appended(flow: Flow, cache: Cache, growth: _Growth, spare: Expr) -> list[Formula]:
     """Adds the call that writes the output, and gives the formulas of what that reads."""
-    past, output, (joining, row, new, start) = flow.inputs[cache.input], flow.outputs[cache.output], growth
-    before, after = output.actual_shape[: cache.axis], output.actual_shape[cache.axis + 1 :]
+    past, (joining, row, new, start) = flow.inputs[cache.input], growth
     kept, added, origins = past.actual_shape[cache.axis], length_of(row), flow.origins[joining.buffer]
     axes = (*joining.axes[: cache.axis], row, *joining.axes[cache.axis + 1 :])
     formulas = [Formula(flow.like(joining.buffer, map(length_of, axes)), axes, new)]
@@ -117,20 +116,32 @@ def _appended(flow: Flow, cache: Cache, growth: _Growth, spare: Expr) -> list[Fo
         outer = axes[: cache.axis] or (Var("i", 1),)
         formulas.append(Formula(starts := flow.buffer("starts", "int32", map(length_of, outer)), outer, start))
         flow.origins[starts] = origins[:1]
-    inputs = (past, *(each.buffer for each in formulas))
-    sizes = product(*before), kept, added, kept + added + spare, product(size_of(output.dtype), *after)
-    arguments = (*(placeholder(1) for _ in inputs), *map(dim, sizes))
-    sources = {"c": (_SOURCE, "kernelgen_insert_rows" if start else "kernelgen_append_rows")}
-    function = External(arguments, (((1,), output.dtype),), sources, (1, 1, 1), (1, 1, 1), _OVERWRITING)
-    present = flow.outputs[cache.output] = flow.like(output, (*before, kept + added + spare, *after))
-    flow.calls.append(ExternalCall(function, inputs, (present,), origins[0]))
+    _add_call(flow, cache, (past, *(each.buffer for each in formulas)), (kept, added, spare), origins[0])
     return formulas
 
 
+def _add_call(flow: Flow, cache: Cache, inputs: Sequence[Buffer], rows: Sequence[Expr], node: int) -> None:
+    """The inputs are the old rows, the new ones, and perhaps where those start."""
+    output, (kept, added, spare) = flow.outputs[cache.output], rows
+    before, after = output.actual_shape[: cache.axis], output.actual_shape[cache.axis + 1 :]
+    sizes = product(*before), kept, added, kept + added + spare, product(size_of(output.dtype), *after)
+    arguments = (*(placeholder(1) for _ in inputs), *map(dim, sizes))
+    sources = {"c": (_SOURCE, "kernelgen_insert_rows" if inputs[2:] else "kernelgen_append_rows")}
+    function = External(arguments, (((1,), output.dtype),), sources, (1, 1, 1), (1, 1, 1), _OVERWRITING)
+    present = flow.outputs[cache.output] = flow.like(output, (*before, kept + added + spare, *after))
+    flow.calls.append(ExternalCall(function, tuple(inputs), (present,), node))
+
+
 def append_in_place(flow: Flow, caches: Collection[Cache], spare: Expr) -> None:
+    """A cache that the flow does not continue starts anew, as in the first step of a merged decoder."""
     instead: dict[Buffer, list[Formula]] = {}
     moved: dict[Buffer, Buffer] = {}
-    for cache, growth in _growths(flow).items():
+    growths = _growths(flow)
+    for cache in (each for each in caches if each not in growths):
+        new, node = flow.outputs[cache.output], len(flow.graph.nodes) - 1
+        rows = ZERO, new.actual_shape[cache.axis], spare
+        _add_call(flow, cache, (flow.inputs[cache.input], new), rows, flow.origins.get(new, [node])[0])
+    for cache, growth in growths.items():
         if cache in caches:
             instead[output := flow.outputs[cache.output]] = []
             instead[growth.formula.buffer] = _appended(flow, cache, growth, spare)

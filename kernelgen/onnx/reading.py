@@ -1,11 +1,13 @@
 """An ONNX file, read and checked. It gives a graph for any sizes of its symbolic dimensions."""
 
+import copy
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
@@ -78,6 +80,16 @@ def _type_problem(value: onnx.ValueInfoProto, is_input: bool) -> str | None:
     return None
 
 
+def _is_choice(node: Node, condition: str | None) -> bool:
+    return (node.domain, node.op) == ("", "If") and node.inputs[0] == condition
+
+
+def _switch(nodes: Sequence[Node], inputs: Sequence[onnx.ValueInfoProto]) -> str | None:
+    flags = (each for each in inputs if each.type.tensor_type.elem_type == onnx.TensorProto.BOOL)
+    names = (text(each.name) for each in flags if _declared_shape(each) in ([], [1]))
+    return next((name for name in names if any(_is_choice(node, name) for node in nodes)), None)
+
+
 class Model:
     """A checked ONNX model. `custom` overrides definitions by domain and operator; the domain "" matches any."""
 
@@ -99,7 +111,10 @@ class Model:
         names = [name for name, _, _ in self._outputs]
         self._nodes, self._constants = needed(in_order(parser.nodes, given, names), names), parser.constants
         self._scalars = {text(each.name) for each in (*graph.value_info, *graph.output) if _declared_shape(each) == []}
-        problems = unsupported(self._nodes, self._constants, self._custom)
+        self.switch = _switch(self._nodes, inputs)  # the input from which an `If` takes its branch
+        self.unread: frozenset[str] = frozenset()  # the inputs that only the other branch reads
+        known = self._constants | ({self.switch: np.array(True)} if self.switch else {})
+        problems = unsupported(self._nodes, known, self._custom)
         for role, values in (("input", inputs), ("output", graph.output)):
             for value in values:
                 if problem := _type_problem(value, role == "input"):
@@ -109,6 +124,23 @@ class Model:
         self.inputs: Mapping[str, tuple[tuple[int | str, ...], str]] = {
             text(each.name): (_input_shape(each), DTYPES[each.type.tensor_type.elem_type]) for each in inputs
         }
+
+    def taking(self, branch: bool) -> "Model":
+        """With that as the value of `switch`, which stays an input."""
+        assert self.switch is not None
+        twin, name, outputs = copy.copy(self), f"{self.switch} = {branch}", [name for name, _, _ in self._outputs]
+        twin.switch, twin._nodes, read = None, [], set(outputs)
+        twin._constants = self._constants | {name: np.full(tuple(map(int, self.inputs[self.switch][0])), branch)}
+        for node in self._nodes:
+            inputs = tuple(name if each == self.switch else each for each in node.inputs)
+            twin._nodes.append(dataclasses.replace(node, inputs=inputs))
+            if _is_choice(node, self.switch):
+                taken = node.attributes["then_branch" if branch else "else_branch"]
+                read.update(taken.outputs, *(inner.inputs for inner in taken.nodes))
+            else:
+                read.update(inputs)
+        twin.unread = frozenset(self.inputs).difference(read)
+        return twin
 
     def graph(self, dims: Mapping[str, int], conditions: tuple[Expr, ...] = ()) -> Graph:
         """`dims` has the size of each symbolic dimension. If some are `Dim`s, both come from `accepted`."""

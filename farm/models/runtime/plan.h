@@ -45,7 +45,8 @@ struct program { int batch, first_step, steps, direct; const struct operand *pla
 struct tensor { const char *name, *sizes; int element_bytes, rank, first, batch_axis, past, grows, is_cache; };
 
 /* A symbolic dimension, whose size is that of an axis of an input. */
-struct dimension { const char *name; int tensor, axis; int64_t least, most, step; };
+/* Unless `branch` is -1, it counts only where the model's switch has that value. The switch itself has the axis -1. */
+struct dimension { const char *name; int tensor, axis, branch; int64_t least, most, step; };
 
 /* `outer` runs, each of `inner` bytes for every sample. A tensor with no batch is one run, for all samples. */
 struct extent { size_t outer, inner; int has_batch; };

@@ -297,5 +297,6 @@ int NAMED(call_shaped)(NAMED(model) *model, const NAMED(tensor) *given) {
 
 int NAMED(enqueue_shaped)(NAMED(model) *model, const NAMED(tensor) *given, void *stream) {
     struct call call;
+    if (HAS_SWITCH) return fail("the model takes its branch from an input, so its tensors must be in the host's memory");
     return read_shapes(&call, given) || run_call(model, &call, 1, stream);
 }

@@ -43,7 +43,12 @@ static int check_shape(const struct call *call, int number, const NAMED(tensor) 
     for (int axis = 0; is_equal && axis < wanted.rank; axis++) is_equal = given->shape[axis] == wanted.shape[axis];
     if (is_equal) return 0;
     fail(tensors[number].name), add_to_error(" must have the shape "), add_shape_to_error(wanted.shape, wanted.rank);
-    return add_to_error(", not "), add_shape_to_error(given->shape, given->rank), 1;
+    add_to_error(", not "), add_shape_to_error(given->shape, given->rank);
+    int is_broadcast = DIMS && number < INPUTS && given->rank == wanted.rank;
+    for (int axis = 0; is_broadcast && axis < wanted.rank; axis++)
+        is_broadcast = given->shape[axis] == wanted.shape[axis] || given->shape[axis] == 1 || wanted.shape[axis] == 1;
+    if (is_broadcast) add_to_error("; a size of 1 broadcasts only if the model or --dim fixes it at 1");
+    return 1;
 }
 
 /* The batch, the dimensions and all shapes, from the inputs' shapes. */
@@ -53,7 +58,12 @@ static int read_inputs(struct call *call, const NAMED(tensor) *given) {
         if (given[i].rank != tensors[i].rank) return fail_by_rank(&tensors[i], &given[i]);
     for (int i = 0; i < DIMS; i++) {
         const struct dimension *its = &dimensions[i];
-        int64_t size = given[its->tensor].shape[its->axis];
+        const NAMED(tensor) *source = &given[its->tensor];
+        int64_t size = its->least;
+        if (its->axis < 0) {
+            if (!source->data || (source->rank && source->shape[0] != 1)) return fail(its->name), add_to_error(" must hold one value, which the shapes follow"), 1;
+            size = *(const uint8_t *)source->data != 0;
+        } else if (its->branch < 0 || its->branch == call->dims[0]) size = source->shape[its->axis];
         if (size < its->least || size > its->most || (size - its->least) % its->step) return fail_by_range(its, size);
         call->dims[i] = size / its->step;
     }

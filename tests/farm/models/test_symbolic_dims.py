@@ -132,6 +132,27 @@ def test_a_c_program_decodes_in_place(decoding, tmp_path):
     ]
 
 
+def test_a_short_table_of_positions_leaves_the_batch_unlimited(tmp_path):
+    net = Net()
+    x = net.input("x", ["batch", "length", 4])
+    positions = net.op("Range", 0, net.op("Gather", net.op("Shape", x), 1), 1)
+    path = net.save(tmp_path / "m.onnx", net.op("Add", x, net.op("Gather", net.weights(20, 4), positions)))
+    network = Network(CompileOptions(path, tmp_path))
+    assert (network.notes, network.inputs[0].batch_axis) == ([], 0)
+    assert network.dimensions.usual_shapes[0] == [1, 16, 4]
+
+
+def test_a_symbolic_size_of_1_is_refused_until_it_is_fixed(tmp_path):
+    net = Net()
+    path = net.save(tmp_path / "m.onnx", net.op("Add", net.input("x", [2, "n"]), net.input("y", [2, "m"])))
+    model, _ = compiled(path, "c", level=0)
+    for n, m in ((5, 1), (1, 5)):
+        with pytest.raises(ValueError, match="a size of 1 broadcasts only if the model or --dim fixes it"):
+            model(normal(2, n), normal(2, m))
+    inputs, network = {"x": normal(2, 5), "y": normal(2, 1)}, Network(CompileOptions(path, tmp_path, dims={"m": 1}))
+    require_agreement(path, inputs, symbolic.interpreted(network, list(inputs.values())))
+
+
 def test_handles_share_their_weights(tmp_path):
     def resident():
         return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
