@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import standin, tools
 from tests.support.cluster import autoscaler, lone_cluster, sharing
-from tests.support.project import FARM, named, stored, wait_until
+from tests.support.project import FARM, matching, named, stored, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -27,13 +27,14 @@ def test_a_group_of_gpus_starts_from_zero_loses_a_node_and_scales_down(project, 
     groups = {name: ({"CPU": 1, "GPU": 1, f"accelerator_type:{name}": 1}, 3) for name in ("T4", "A100")}
     autoscaler.write_config(config := project.folder / "cluster.json", groups, idle_s=3)
     environment = project.env | standin.environment("Stand-in A100:sm_80") | autoscaler.environment(version)
+    environment["CUDA_VISIBLE_DEVICES"] = "5"  # which is then Ray's id for the driver's first GPU
 
     def workers():
-        return [each for each in named(project.processes(), "raylet") if autoscaler.HEAD_ID not in str(each.cmdline())]
+        return matching(named(project.processes(), "raylet"), lambda each: autoscaler.HEAD_ID not in str(each.cmdline()))
 
     with lone_cluster.LoneCluster([f"--num-cpus 0 --autoscaling-config {config}"], environment) as cluster:
         options = {"program": [*cluster.enter, *FARM], "env": cluster.environment}
-        tune = ("tune", sharing.gpu_spec(project, 24), "--address", lone_cluster.ADDRESS, "--json")
+        tune = ("tune", sharing.gpu_spec(project, 40), "--address", lone_cluster.ADDRESS, "--json")
         stderr = project.farm(*tune, "--device", "h100", "--wait", "3s", status=2, **options).stderr
         assert "no node with a GPU of the accelerator type H100 joined within" in stderr
         assert not workers()
@@ -53,5 +54,5 @@ def test_a_group_of_gpus_starts_from_zero_loses_a_node_and_scales_down(project, 
         assert tuning.returncode == 0, stderr
         assert "waiting up to 10 min for a node with a GPU of the accelerator type A100" in stderr
         assert json.loads(stdout)[0]["confirmed"]
-        assert sorted(each["config"]["X"] for each in project.searched("--status", "ok")) == list(range(24))
+        assert sorted(each["config"]["X"] for each in project.searched("--status", "ok")) == list(range(40))
         wait_until(lambda: not workers(), 60, "the last node to go")
