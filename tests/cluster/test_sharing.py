@@ -30,7 +30,8 @@ def test_a_group_of_gpus_starts_from_zero_loses_a_node_and_scales_down(project, 
     environment["CUDA_VISIBLE_DEVICES"] = "5"  # which is then Ray's id for the driver's first GPU
 
     def workers():
-        return matching(named(project.processes(), "raylet"), lambda each: autoscaler.HEAD_ID not in str(each.cmdline()))
+        raylets = named(project.processes(), "raylet")
+        return matching(raylets, lambda each: autoscaler.HEAD_ID not in str(each.cmdline()))
 
     with lone_cluster.LoneCluster([f"--num-cpus 0 --autoscaling-config {config}"], environment) as cluster:
         options = {"program": [*cluster.enter, *FARM], "env": cluster.environment}

@@ -15,7 +15,7 @@ from tests.support.specs import write_toml
 
 SHAPES = (11, 23, 34, 38)  # at each, the config of that number wins
 _PLANTED = {5: "compile_error", 7: "crash", 9: "wrong_result"}
-_TIMEOUT_S = 2.0
+_TIMEOUT_S, _TRIALS_BETWEEN = 2.0, 3
 # Longer than a candidate's deadline; and longer than the farm waits for a worker.
 _BRIEF_S, LONG_S = 1.5 * _TIMEOUT_S, 40.0
 _TRIALS = "SELECT t.uid, k.shape ->> 'N', t.config ->> 'X', t.purpose, t.status, t.time_ms FROM farm_trials t"
@@ -47,13 +47,17 @@ def run(cluster: Cluster, database: str, configs: int, plan: Sequence[tuple[str,
     cluster.begin(database)
     faults, done, seen = cluster.faults(random.Random(seed)), Counter[str](), set[str]()
     left, active = list(plan), list[tuple[float, float, Iterator[int]]]()
+    hit_at = 0
     while active or (cluster.sweep and cluster.sweep.poll() is None):
         seen.update(rows := cluster.query(_TRIALS))
         is_due = len(rows) > (done.total() + 1) * 0.7 * configs * len(SHAPES) / (len(plan) + 1)
+        # The farm takes a job that is killed three times in a row to bring that on itself, so each hits another.
+        is_due &= len(rows) >= hit_at + _TRIALS_BETWEEN
         if left and is_due and all(seconds == LONG_S for _, seconds, _ in active) and len(active) < 2:
             kind, seconds = left[0]
             if next(fault := getattr(faults, kind)()):
                 done[left.pop(0)[0]] += 1
+                hit_at = len(rows)
                 print(f"{len(rows):5} trials: {kind.replace('_', ' ')}, {seconds:.0f} s", file=sys.stderr)
             active.append((time.monotonic() + seconds, seconds, fault))
         for entry in [entry for entry in active if time.monotonic() > entry[0]]:
