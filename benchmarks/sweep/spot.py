@@ -29,6 +29,8 @@ def main(faults: int = 1000, configs: int = 750, seed: int = 0) -> None:
     """Sweeps of --configs candidates at four shapes follow each other until all the faults have happened."""
     if reason := hosts.lacking("psql"):
         raise SystemExit(reason)
+    if configs <= max(SHAPES):
+        raise SystemExit(f"--configs must be over {max(SHAPES)}, to include each shape's planted winner")
     left = Counter({kind: -(-share * faults // 1000) for kind, share in _MIX.items()})
     generator, outcomes = random.Random(seed), list[Outcome]()
     with SpotCluster() as cluster:
