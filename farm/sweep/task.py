@@ -82,7 +82,8 @@ class SweepTask(TuningTask):
 
     def finish_needs_s(self) -> tuple[float, float]:
         """The least that its checks, its race and its comparison need, and the most that they have a use for."""
-        timings, least_s = 3, _RACE_S + 2 * self.measurer.core_s / max(self.statistics.ended, 1)
+        # The leader races the stored winner, and then the default. One more timing is to spare.
+        timings, least_s = 5, _RACE_S + 2 * self.measurer.core_s / max(self.statistics.ended, 1)
         if self._earlier:
             is_edited = self._tuner is not None and self._earlier[0].task_id != self._tuner.task_id
             timings, least_s = timings + 6, least_s + _COMPARISON_S * (1 + is_edited)
