@@ -29,7 +29,7 @@ def _is_of(tree: Mapping[str, Any], row: Row) -> bool:
     return bool(row["device"] == tree["device"] and tree["shape"].items() <= row["shape"].items())
 
 
-def _require_current(database: Database, tree: Manifest, run_id: int, rows: Sequence[Row]) -> None:
+def require_current(database: Database, tree: Manifest, run_id: int, rows: Sequence[Row]) -> None:
     """A run or a sweep that was cut short may have learnt more than the tree knows."""
     last = max((row for row in rows if _is_of(tree, row)), key=lambda row: row["last_run_id"])
     if any(last["spec"][key] != tree[key] for key in ("dynamic", "constraints")):
@@ -67,7 +67,7 @@ def stored_ranges(
         return None
     ranked = []
     for stored, tree, contents in latest.values():
-        _require_current(database, tree, stored["run_id"], list(by_id.values()))
+        require_current(database, tree, stored["run_id"], list(by_id.values()))
         ranked.append(
             (
                 tree,

@@ -47,10 +47,12 @@ class Code:
     text: bytes = b""  # on a GPU: what the driver compiles
     binary: bytes = b""
     portable: "Code | None" = None  # where the binary is for one architecture alone: the same work, for later GPUs
+    when: str = ""  # the run-time sizes at which its launches run, in Python's notation, unless they always do
+    others: "Sequence[Code]" = ()  # the same work, for the other sizes
 
     @property
     def variants(self) -> "tuple[Code, ...]":
-        return (self, self.portable) if self.portable else (self,)
+        return (self, *filter(None, [self.portable]), *(each for its in self.others for each in its.variants))
 
 
 def _source(plan: Plan, piece: Piece, name: str, machine: Machine, config: Mapping[str, Value]) -> Source:
@@ -100,20 +102,34 @@ def _generated(plan: Plan, piece: Piece, name: str, machine: Machine, config: Ma
     return dataclasses.replace(code, text=text) if source.launches else code
 
 
+def _joined(code: Code, others: Sequence[Code]) -> Code:
+    """With their files. Only one of them runs, so they share their scratch memory."""
+    every = [code, *others]
+    names = dict.fromkeys(name for each in every for name in each.scratch)
+    scratch = {name: max(each.scratch.get(name, 0) for each in every) for name in names}
+    files = {name: content for each in every for name, content in each.files.items()}
+    return dataclasses.replace(code, files=files, scratch=scratch)
+
+
+def _in_config(plan: Plan, piece: Piece, name: str, config: Mapping[str, Value], when: str) -> Code:
+    code = dataclasses.replace(_generated(plan, piece, name, machine := plan.machine, config), when=when)
+    if not isinstance(machine, Gpu) or b".target sm_90a" not in code.text:
+        return code
+    portable = _generated(plan, piece, f"{name}_portable", dataclasses.replace(machine, is_portable=True), {})
+    return dataclasses.replace(_joined(code, [portable]), text=b"", portable=dataclasses.replace(portable, when=when))
+
+
 def generated_code(plan: Plan, piece: Piece) -> Code:
+    choices = [(each.config, each.when) for each in piece.parts] or [(piece.winner.get("config", {}), "")]
+    if all(when for _, when in choices):
+        choices.append(({}, f"not ({' or '.join(when for _, when in choices)})"))
     try:
-        code = _generated(plan, piece, piece.name, machine := plan.machine, piece.winner.get("config", {}))
-        if not isinstance(machine, Gpu) or b".target sm_90a" not in code.text:
-            return code
-        portable = _generated(plan, piece, f"{piece.name}_portable", dataclasses.replace(machine, is_portable=True), {})
-        # Only one of the two runs, so they share their scratch memory.
-        names = dict.fromkeys([*code.scratch, *portable.scratch])
-        scratch = {name: max(each.scratch.get(name, 0) for each in (code, portable)) for name in names}
-        return dataclasses.replace(
-            code, files={**code.files, **portable.files}, scratch=scratch, text=b"", portable=portable
+        code, *others = (
+            _in_config(plan, piece, piece.name + f"_{at}" * bool(at), *choice) for at, choice in enumerate(choices)
         )
     except (ScheduleError, CandidateError) as error:
         raise FarmError(f"cannot be built for {plan.target.name}: {error}") from None
+    return dataclasses.replace(_joined(code, others), others=others)
 
 
 def external_code(plan: Plan, function: External, folder: str) -> Code:

@@ -147,7 +147,7 @@ def _sources(
 def _units(tables: Tables, with_external: bool = True) -> dict[str, tuple[str, ...]]:
     """The C files to compile, with their flags."""
     codes = (code for operator, code in tables.codes.items() if with_external or not isinstance(operator, External))
-    units = {f"{tables.plan.folder}/{next(iter(code.files))}": code.flags for code in codes}
+    units = {f"{tables.plan.folder}/{next(iter(its.files))}": its.flags for code in codes for its in code.variants}
     return units | ({_SCREEN: ("-O3",)} if tables.direct_programs else {})
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from farm.models.cpus import CpuLevel
 from farm.models.dimensions import Dimensions
 from farm.models.options import CompileOptions
+from farm.records.decision_tree import Box, Sizes
 from farm.records.device import Device
 from farm.records.digest import digest
 from farm.spec.generator import Generator
@@ -18,14 +19,17 @@ from kernelgen.compute.operator import Operator, identifier
 from kernelgen.derive.structure import products_in
 from kernelgen.expr.dtypes import size_of
 from kernelgen.expr.lengths import product
-from kernelgen.expr.nodes import TRUE, Buffer, Expr, Op, walk
+from kernelgen.expr.nodes import TRUE, Buffer, Expr, Op, const, sizes_in, walk
+from kernelgen.expr.simplify import substitute
 from kernelgen.graph.caches import append_in_place
+from kernelgen.graph.dims import dim
 from kernelgen.graph.flow import Flow
 from kernelgen.graph.int8 import Grid
 from kernelgen.graph.steps import Step, steps_of
 from kernelgen.machine import Cpu, Machine
 
 _FLOPS_PER_BYTE = 4  # that a core does in the time that it takes to move one
+_MOST_GROWTH, _LEAST_REACH = 16, 256  # of a checked shape over the usual one, in all; and the least taken as usual
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,14 @@ class Program:
     condition: Expr = TRUE  # on the symbolic dimensions. A call takes the first programs whose condition it meets
 
 
+class Part(NamedTuple):
+    """A winner for some of an operator's run-time sizes."""
+
+    when: str  # in Python's notation, or empty if it serves them all
+    config: Mapping[str, Any]
+    checked_at: Sequence[Sizes]
+
+
 @dataclass
 class Piece:
     """One operator, which may serve several steps. It is tuned and compiled once."""
@@ -46,10 +58,12 @@ class Piece:
     name: str  # in the store, where equal operators of any model meet
     operator: Operator
     text: str
-    shape: Mapping[str, int]  # the usual values of its run-time sizes, at which it is tuned
+    shapes: Sequence[Mapping[str, int]]  # the values of its run-time sizes at which it is tuned, the usual ones first
+    box: Box  # the part of their ranges in which winners are checked and used
     uses: float = 0  # its steps, each over its program's rough cost
     rough_cost: float = 0
     winner: Mapping[str, Any] = field(default_factory=dict)  # its `config`, `time_ms` and `evidence`, from the store
+    parts: Sequence[Part] = ()  # with run-time sizes, the winners of their ranges. The default serves the rest
 
 
 def _rough_cost(step: Step, flow: Flow) -> float:
@@ -120,13 +134,21 @@ class Plan:
         for step in steps:
             if isinstance(operator := step.operator, Operator):
                 if operator not in self.pieces:
-                    shape = {
-                        size.name: flow.usual_size(its) for size, its in zip(operator.sizes, step.sizes, strict=True)
-                    }
                     name = _piece_name(operator, text := operator.to_json())
-                    self.pieces[operator] = Piece(name, operator, text, shape)
+                    self.pieces[operator] = Piece(name, operator, text, *self._tuned_sizes(operator, step, flow))
                 self.pieces[operator].uses += share
                 self.pieces[operator].rough_cost = _rough_cost(step, flow)
+
+    def _tuned_sizes(self, operator: Operator, step: Step, flow: Flow) -> tuple[list[dict[str, int]], Box]:
+        """A check takes as long as its shape is large, so the box ends where that would be out of proportion."""
+        sizes, shapes = dict(zip(operator.sizes, step.sizes, strict=True)), []
+        for point in ({}, *self.dimensions.small):
+            values = {size: const(at) for size, at in {**flow.usual, **point}.items()}
+            if (shape := {size.name: dim(substitute(its, values)) for size, its in sizes.items()}) not in shapes:
+                shapes.append(shape)
+        growth = _MOST_GROWTH ** (1 / max(len(sizes_in(*step.sizes)), 1))
+        reach = {size: int(growth * max(_LEAST_REACH, *(shape[size.name] for shape in shapes))) for size in sizes}
+        return shapes, {size.name: (size.least, min(size.extent - 1, reach[size])) for size in sizes}
 
     def kernel(self, piece: Piece) -> Kernel:
         """As the farm knows it. A level of quantized data may round either way."""
@@ -134,8 +156,8 @@ class Plan:
         rounds = self._grids or any(isinstance(node, Op) and node.name == "rint" for node in nodes)
         is_rounded = rounds and piece.operator.arguments[-1].dtype in ("int8", "uint8", "int16", "uint16")
         measure = {"threads": self.threads, **({"atol": 1} if is_rounded else {})}
-        ranges = {size.name: [size.least, size.extent - 1] for size in piece.operator.sizes}
-        sizes = {"dynamic": ranges, "shapes": [piece.shape]} if ranges else {}
+        ranges = {name: list(ends) for name, ends in piece.box.items()}
+        sizes = {"dynamic": ranges, "shapes": piece.shapes} if ranges else {}
         spec = KernelSpec.model_validate(
             {"name": piece.name, "target": self.target.name, "transforms": False, "measure": measure, **sizes}
         )

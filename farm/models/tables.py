@@ -146,14 +146,15 @@ class Tables:
         if isinstance(step.operator, External):
             grid = list(map(node_of, step.operator.grid))
             return self._sized(*map(self.plan.dimensions.text, grid)) if sizes_in(*grid) else 0
-        if not code.grids:
+        if not code.grids and not code.when:
             return 0
+        texts = code.grids[launch] if code.grids else list(map(str, code.launches[launch].grid))
+        if code.when:  # an empty grid is not launched
+            texts = [f"({texts[0]}) if {code.when} else 0", *texts[1:]]
         values = {
             size.name: self.plan.dimensions.text(its) for size, its in zip(step.operator.sizes, step.sizes, strict=True)
         }
-        return self._sized(
-            *(re.sub(r"\bs\d+", lambda name: f"({values[name[0]]})", text) for text in code.grids[launch])
-        )
+        return self._sized(*(re.sub(r"\bs\d+", lambda name: f"({values[name[0]]})", text) for text in texts))
 
     def _weights(self, values: Array) -> int:
         content = as_bytes(values)
@@ -214,7 +215,10 @@ class Tables:
 
     def _add_step(self, step: Step, code: Code, operands: Mapping[str, str]) -> None:
         is_counted = self.plan.options.profile and step.sized_flops.variables
-        winner = self.plan.pieces[step.operator].winner if isinstance(step.operator, Operator) else {}
+        piece = self.plan.pieces[step.operator] if isinstance(step.operator, Operator) else None
+        winner = dict(piece.winner) if piece else {}
+        if piece and piece.parts:
+            winner["parts"] = [each._asdict() for each in piece.parts]
         self.steps.append(
             {
                 "kernel": code.name,
@@ -222,7 +226,7 @@ class Tables:
                 "ops": [node.op for node in step.nodes],
                 "flops": step.flops,
                 "sized_flops": self._sized(self.plan.dimensions.text(step.sized_flops)) if is_counted else 0,
-                "tuned": dict(winner) or None,
+                "tuned": winner or None,
             }
         )
         for variant, at, launch in ((its, *each) for its in code.variants for each in enumerate(its.launches)):

@@ -46,6 +46,7 @@ _BEAT_S = 2.0
 _CLOSING_S = 1.5  # to stop the workers and store the outcome
 _CARRY_ON_S = 30.0  # however late a sweep was killed, it gets this long to finish its tasks
 _PREDICTORS_SHARE, _PREDICTORS_S = 0.02, 600.0  # of the time, at most, to retrain them
+_LEAST_OVERTIME_S = 120.0
 _GRACE_S = 60.0  # for which the outcome waits for a store that is away
 
 
@@ -76,8 +77,10 @@ class _Session:
         self._training_s = retraining.time_for_it(left_s) if config.policy_path else 0
         self._predictors_s = min(_PREDICTORS_SHARE * left_s, _PREDICTORS_S) if is_nightly else 0
         self._trees_end = self._end - self._predictors_s - self._training_s - min(_CLOSING_S, left_s / 20)
-        self._trees_s = time_for_trees(config, left_s) if is_nightly else 0
+        self._trees_s = time_for_trees(config, left_s)
         deadline = self._trees_end - self._trees_s
+        if not is_nightly:  # a model cannot use a range's winners before their checks, so those may run over
+            self._trees_end += max(time_s, _LEAST_OVERTIME_S)
         options = SearchOptions(config.strategy, random_seed(), policy, config.trials)
         self._context = SweepContext(config, address, options, database, storage, progress, deadline)
         self._run: SweepRun | None = None

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import farm
+from farm.models import tuning
 from farm.models.network import Network
 from farm.models.options import CompileOptions
+from farm.models.plans import Part
 from kernelgen.graph.nodes import ModelError
 from tests.fuzz import symbolic
 from tests.support import standin, tools
@@ -268,11 +270,31 @@ def test_int8_is_calibrated_at_one_length_and_serves_others(project, farm_here):
     require_agreement(path, {"x": (x := normal(2, 9, 32))}, farm.load("out")(x), 0.05)
 
 
+@pytest.mark.parametrize("target", ["c", "metal", "wasm"])
+def test_each_size_runs_one_of_an_operators_winners(target, tmp_path, monkeypatch):
+    def recall(_, plan):
+        for piece in plan.pieces.values():
+            piece.parts = [Part("s0 <= 3 or s0 >= 9 and s0 <= 11", {}, []), Part("s0 >= 4 and s0 <= 6", {}, [])]
+
+    tools.require_for("metal-check" if target == "metal" else target)
+    monkeypatch.setattr(tuning, "recall", recall)
+    net = Net()
+    path = net.save(tmp_path / "m.onnx", net.op("Softmax", net.input("x", [1, "length", 8])))
+    model, manifest = compiled(path, target, dims={"length": range(1, 20)})
+    assert sum(name.startswith(f"{target}/reduce") for name in manifest["files"]) == 3
+    for length in (3, 4, 7, 9, 12):
+        require_agreement(path, {"x": (x := normal(1, length, 8) * length)}, model(x))
+
+
 def test_an_operator_is_tuned_with_its_run_time_size(project):
     net = Net()
     path = net.save(project.folder / "m.onnx", net.dense(net.input("x", [1, "length", 48]), 48, 48))
-    (only,) = project.json("compile", path, "--to", "out", "--time", "60s", "--trials", 3)["targets"]["c"]["steps"]
+    options = "--time", "60s", "--trials", 3, "--dim", "length=1..5000"
+    (only,) = project.json("compile", path, "--to", "out", *options)["targets"]["c"]["steps"]
     assert only["tuned"]["evidence"] == "measured"
     assert {trial["status"] for trial in project.searched()} == {"ok"}
-    for length in (1, 7, 2048):
+    parts = only["tuned"]["parts"]
+    assert {1, 7, 4096} <= {sizes["s0"] for part in parts for sizes in part["checked_at"]}
+    assert not any(eval(part["when"], {"s0": 4097}) for part in parts)
+    for length in (1, 7, 16, 100, 4096, 4097):
         require_agreement(path, {"x": (x := normal(1, length, 48))}, farm.load(project.folder / "out")(x))
