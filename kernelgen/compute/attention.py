@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kernelgen.compute.masks import FAINT, peeled, seen_if, with_index_conditions
 from kernelgen.compute.operator import Formula
 from kernelgen.expr.conditions import all_of, excess, in_range
-from kernelgen.expr.dtypes import HALVES
+from kernelgen.expr.dtypes import BOOL, HALVES
 from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.nodes import (
     TRUE,
@@ -64,6 +64,7 @@ class _Term(NamedTuple):
     conditions: frozenset[Expr]
     score: Expr
     shift: Load | None
+    is_guarded: bool  # whether the shift is finite in a row that sees no key
     others: tuple[Expr, ...]
 
 
@@ -74,30 +75,40 @@ class _Product:
     key: Var
     factors: list[Expr] = field(default_factory=list)
     conditions: set[Expr] = field(default_factory=set)
+    guards: dict[Expr, frozenset[Expr]] = field(default_factory=dict)  # of each factor: the conditions around it
     cleared: Expr | None = None  # a part that counts as 0 where it is NaN
     keeps_clearing: bool = False  # whether such a part stays one factor
 
-    def add(self, node: Expr) -> "_Product":
+    def _keep(self, factor: Expr, guards: frozenset[Expr]) -> None:
+        self.factors.append(factor)
+        self.guards[factor] = guards
+
+    def add(self, node: Expr, guards: frozenset[Expr] = frozenset()) -> "_Product":
         match node:
             case _ if self.key not in node.variables:
-                self.factors.append(node)
+                self._keep(node, guards)
             case Op("mul", (a, b)):
-                self.add(a).add(b)
+                self.add(a, guards).add(b, guards)
             case Op("div", (a, b)):
-                self.add(a).factors.append(make("div", const(1, b.dtype), b))
+                self.add(a, guards)._keep(make("div", const(1, b.dtype), b), guards)
             case Op("select", (Op("ne", (a, b)), Const(0), inner)) if a is b is inner:
                 if self.keeps_clearing:
-                    self.factors.append(node)
+                    self._keep(node, guards)
                 else:
-                    self.add(inner).cleared = inner
+                    self.add(inner, guards).cleared = inner
             case _ if (inner := _unrounded(node)) is not node:
-                self.add(inner)
+                self.add(inner, guards)
             case _ if (found := peeled(node, 0))[0]:
                 self.conditions |= found[0]
-                self.add(found[1])
+                self.add(found[1], guards | found[0])
             case _:
-                self.factors.append(node)
+                self._keep(node, guards)
         return self
+
+    def guarded(self, factor: Expr) -> Expr:
+        """Within those of its conditions that differ between keys."""
+        guards = (each for each in self.guards[factor] if self.key in each.variables)
+        return select(all_of(guards), factor, const(0, factor.dtype))
 
 
 def _unrounded(node: Expr) -> Expr:
@@ -134,6 +145,19 @@ def _sees_a_key(visible: Expr, key: Var) -> bool:
     last = length_of(key) - 1
     tried = (minimum(maximum(end, 0), last) for end in ends if key not in end.variables)
     return any(simplify(substitute(visible, {key: at}), known) is TRUE for at in (ZERO, last, *tried))
+
+
+def _only_divides(total: Load, result: Expr) -> bool:
+    users = [node for node in walk(result) if total in node.children]
+    return bool(users) and all(isinstance(node, Op) and node.name == "div" and node.args[1] is total for node in users)
+
+
+def _without_shift(result: Expr, shift: Load, total: Load) -> Expr:
+    """A row's largest score is minus infinity just where its total is 0, so a test of that needs no largest score."""
+    lowest = const(-math.inf, total.dtype)
+    stand_in = select(make("eq", total, const(0, total.dtype)), lowest, total)
+    tests = (node for node in walk(result) if node.dtype == BOOL and set(node.children) == {shift, lowest})
+    return replaced(result, {test: replaced(test, {shift: stand_in}) for test in tests})
 
 
 class _Matcher:
@@ -191,10 +215,11 @@ class _Matcher:
                 if peeled(terms, -math.inf) != (conditions | product.conditions, score):
                     return None
                 self._statistics.add(shift.buffer)
+                is_guarded = _unrounded(top) is not shift
                 score = score if scale == 1 else make("mul", score, const(scale, score.dtype))
             case _:
-                shift, (conditions, score) = None, peeled(exponent, -math.inf)
-        return _Term(frozenset(conditions | product.conditions), score, shift, others)
+                shift, is_guarded, (conditions, score) = None, True, peeled(exponent, -math.inf)
+        return _Term(frozenset(conditions | product.conditions), score, shift, is_guarded, others)
 
     def _totals(self, expr: Expr, term: _Term) -> Iterator[Load]:
         for read in loads_in(expr):
@@ -209,16 +234,34 @@ class _Matcher:
         is_hiding = set(loads_in(score)) <= set(products) and _sees_a_key(faint, self._key)
         return faint if is_hiding else all_of(seen_if(score, -math.inf))
 
+    def _may_leave_no_key(self, conditions: Iterable[Expr]) -> bool:
+        of_keys = [each for each in conditions if self._key in each.variables]
+        return bool(of_keys) and not _sees_a_key(all_of(of_keys), self._key)
+
+    def _row_conditions(self, product: _Product) -> set[Expr]:
+        """Those that clear a whole row of weights after the softmax, as `total > 0` does."""
+        found = {each for each in product.conditions if self._key not in each.variables}
+        is_after = any(self._reduction(read) for each in found for read in loads_in(each))
+        return found if is_after or not self._term(product) else set()
+
+    def _weighted(self, product: _Product, term: _Term, mixed: Load, total: Load) -> Expr:
+        """A row that sees no key has no terms, so a factor within the mask, such as 1 / total, cannot make it NaN."""
+        zero = const(0, mixed.dtype)
+        within = [each for each in term.others if self._may_leave_no_key(product.guards[each])]
+        inner = select(make("eq", total, zero), zero, _product([mixed, *within])) if within else mixed
+        return _product([inner, *(each for each in term.others if each not in within)])
+
     def match(
         self, summed: Formula, weights: Expr, value: Expr, conditions: set[Expr], read: Load | None
     ) -> Attention | None:
         """`read` is the head's read of the sum, if the head is its epilogue."""
         key, dtype = self._key, value.dtype
         product = _Product(key, conditions={self._flat(each) for each in conditions}).add(self._flat(weights))
+        product.conditions -= (of_rows := self._row_conditions(product))
         if not (term := self._term(product)) or any(self._column in each.variables for each in product.conditions):
             return None
         mixed, total = (load(Buffer(name, dtype, (1,)), [0]) for name in ("mixed:", "total:"))
-        result = _product([mixed, *term.others])
+        result = select(all_of(of_rows), self._weighted(product, term, mixed, total), const(0, dtype))
         if product.cleared is not None:  # once they are divided by their total, all of a row's weights are NaN or none
             if not term.shift or not list(self._totals(product.cleared, term)):
                 return None
@@ -226,6 +269,10 @@ class _Matcher:
             result = select(make("ne", ratio, ratio), const(0, dtype), result)
         result = replaced(self._flat(self._head.body), {read: result}) if read else result
         result = replaced(result, dict.fromkeys(self._totals(result, term), total))
+        if not (term.is_guarded or _only_divides(total, result) or self._may_leave_no_key(product.conditions)):
+            is_blind, nan = make("eq", total, const(0, dtype)), const(math.nan, dtype)  # minus infinity less itself
+            result = replaced(result, {each: select(is_blind, nan, each) for each in (mixed, total)})
+        result = _without_shift(result, term.shift, total) if term.shift else result
         score, hidden = term.score, const(-math.inf, dtype)
         for has_data in (True, False):
             score = select(all_of(each for each in term.conditions if bool(each.buffers) == has_data), score, hidden)
@@ -286,7 +333,7 @@ class _Finder:
             product = _Product(key, keeps_clearing=True).add(substitute(summed.body, {**places, depth[0]: key}))
             for column in reversed(_moving(head.axes)):
                 values = [each for each in product.factors if column in each.variables]
-                weights = [each for each in product.factors if column not in each.variables]
+                weights = [product.guarded(each) for each in product.factors if column not in each.variables]
                 if not values or not weights or column.extent > _MOST_COLUMNS:
                     continue
                 value = _product(values)

@@ -259,7 +259,9 @@ def _integer_power(base: Value, exponent: Value) -> Value:
 def power(name: str, base: Any, exponent: Any) -> Value:
     known = float(exponent) if isinstance(exponent, numbers.Real) else math.nan
     if 0 < abs(known) <= _MULTIPLIED_POWER and not 2 * known % 1:
-        return _multiplied(alike(name, base)[0], known)
+        (typed,) = alike(name, base)
+        if typed.dtype not in INTEGERS or (known > 0 and not known % 1):
+            return _multiplied(typed, known)
     a, b = alike(name, base, exponent)
     return _integer_power(a, b) if a.dtype in INTEGERS else real(name, a, b)
 

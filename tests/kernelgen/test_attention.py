@@ -165,3 +165,28 @@ def test_a_model_with_a_constant_mask(diagonal, tmp_path):
     inputs = running.random_inputs(operator)
     result = running.run_c(source_of(scheduled(operator), "kernel"), operator, inputs)["y"]
     networks.require_agreement(path, dict(zip("qkv", inputs.values(), strict=True)), result)
+
+
+# Each gives a weight from its power, its row's total and largest score, and whether its key is seen.
+BLIND_ROWS = {
+    "cleared where hidden": (False, lambda power, total, top, is_seen: kg.where(is_seen, power / total, 0)),
+    "cleared before dividing": (False, lambda power, total, top, is_seen: kg.where(is_seen, power, 0) / total),
+    "by the total": (True, lambda power, total, top, is_seen: kg.where(total > 0, power / total, 0)),
+    "by the top": (False, lambda power, total, top, is_seen: kg.where(top == -math.inf, 0, power / total)),
+    "an epsilon": (True, lambda power, total, top, is_seen: power / (total + 1e-9)),
+    "an epsilon alone": (False, lambda power, total, top, is_seen: power / (total + 1e-9)),
+}
+
+
+@pytest.mark.parametrize("form", BLIND_ROWS)
+def test_a_row_that_sees_no_key_gets_what_its_formula_says(form):
+    is_guarded, weight = BLIND_ROWS[form]
+    q, k, v = (kg.placeholder((3, 4), name=name) for name in "qkv")
+    c, n = kg.reduce_axis(4), kg.reduce_axis(3)
+    score = kg.compute((3, 3), lambda i, j: kg.where(j < i, kg.sum(q[i, c] * k[j, c], c), -math.inf))
+    top = kg.compute(3, lambda i: kg.max(score[i, n], n))
+    shift = kg.compute(3, lambda i: kg.where(top[i] == -math.inf, 0, top[i])) if is_guarded else top
+    power = kg.compute((3, 3), lambda i, j: kg.exp(score[i, j] - shift[i]))
+    total = kg.compute(3, lambda i: kg.sum(power[i, n], n))
+    y = kg.compute((3, 4), lambda i, d: kg.sum(weight(power[i, n], total[i], top[i], n < i) * v[n, d], n), "y")
+    Compiled([q, k, v, y], 'online_softmax("y", 2, 2)').run()
