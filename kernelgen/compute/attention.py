@@ -242,7 +242,7 @@ class _Matcher:
         """Those that clear a whole row of weights after the softmax, as `total > 0` does."""
         found = {each for each in product.conditions if self._key not in each.variables}
         is_after = any(self._reduction(read) for each in found for read in loads_in(each))
-        return found if is_after or not self._term(product) else set()
+        return found if is_after or not found or not self._term(product) else set()
 
     def _weighted(self, product: _Product, term: _Term, mixed: Load, total: Load) -> Expr:
         """A row that sees no key has no terms, so a factor within the mask, such as 1 / total, cannot make it NaN."""

@@ -178,6 +178,12 @@ def placeholder(
     return Tensor(name, _shape(buffer), dtype, buffer, range=range, values=drawn)
 
 
+def stand_in(shape: Sequence[int | Value], dtype: str, name: str) -> Tensor:
+    """An input that another part of a model computes. It may be of any size, since it may never be stored."""
+    buffer = _buffer(name, checked_dtype(dtype), _checked_axes(shape, f"the tensor {name!r}", is_stored=False))
+    return Tensor(name, _shape(buffer), dtype, buffer)
+
+
 def position(var: Var) -> Value:
     return Value(var if var.extent > 1 else ZERO, INDEX)
 

@@ -49,18 +49,26 @@ def _renamed(tensor: TensorDefinition, buffers: dict[Buffer, Buffer]) -> Formula
     return Formula(buffers[tensor.buffer], spatial, body, formula.reducer, reduced)
 
 
-def _check_sizes(formulas: Sequence[Formula], arguments: Sequence[Buffer]) -> None:
+def too_large_to_store(formulas: Sequence[Formula], kept: Sequence[Buffer]) -> Buffer | None:
     """The scores of an attention may be of any size, since they are never stored."""
-    if large := [each.buffer for each in formulas if each.buffer.size > MAX_ELEMENTS]:
-        from kernelgen.compute.attention import attentions
+    if not (large := [each.buffer for each in formulas if each.buffer.size > MAX_ELEMENTS]):
+        return None
+    from kernelgen.compute.attention import attentions
 
-        fused = {buffer for each in attentions(formulas, arguments) for buffer in each.members}
-        if stored := [buffer for buffer in large if buffer not in fused]:
-            raise too_large(f"the tensor {stored[0].name!r}", stored[0].shape)
+    fused = {buffer for each in attentions(formulas, kept) for buffer in each.members}
+    return next((buffer for buffer in large if buffer not in fused), None)
 
 
 def trace(returned: Any, sizes: Sequence[Value] = ()) -> Operator:
     """`sizes` are all the run-time sizes that the tensors were made with."""
+    operator = trace_part(returned, sizes)
+    if stored := too_large_to_store(operator.formulas, [each.buffer for each in operator.arguments]):
+        raise too_large(f"the tensor {stored.name!r}", stored.shape)
+    return operator
+
+
+def trace_part(returned: Any, sizes: Sequence[Value] = ()) -> Operator:
+    """For a part of a model, of which it is not yet known what will be stored."""
     if not isinstance(returned, Sequence) or not returned or not all(isinstance(each, Tensor) for each in returned):
         raise DefinitionError(f"it must return a list of its tensors, inputs too, in call order, not {returned!r:.80}")
     given: Sequence[Tensor] = returned
@@ -82,7 +90,6 @@ def trace(returned: Any, sizes: Sequence[Value] = ()) -> Operator:
     for tensor in (each for each in tensors if each.formula):
         taken = [*(its.name for its in buffers.values()), *(its.buffer.name for its in formulas)]
         formulas += as_scan(_renamed(tensor, buffers), taken)
-    _check_sizes(formulas, [buffers[each.buffer] for each in given])
     return Operator(
         tuple(
             Argument(buffers[each.buffer], each.dtype, each.formula is not None, each.range, each.values)

@@ -35,6 +35,7 @@ class Assumptions:
 
     facts: Facts = NO_FACTS
     required: dict[Expr, None] = field(default_factory=dict)
+    shrinkable: frozenset[Var] = frozenset()  # the sizes whose limits nobody chose
     too_large: frozenset[Var] = frozenset()  # the sizes of a tensor that would have too many elements
 
 

@@ -12,8 +12,8 @@ from kernelgen.compute.definition import given_name
 from kernelgen.compute.evaluator import Array
 from kernelgen.compute.external import External, Returned
 from kernelgen.compute.operator import Formula
-from kernelgen.compute.tensor import Tensor, placeholder
-from kernelgen.compute.tracing import trace
+from kernelgen.compute.tensor import Tensor, stand_in
+from kernelgen.compute.tracing import trace_part
 from kernelgen.compute.value import Value
 from kernelgen.errors import DefinitionError
 from kernelgen.expr.conditions import equal
@@ -202,7 +202,7 @@ class Flow:
     def _add(self, at: int, node: Node, define: Define) -> None:
         types = self.graph.types
         given = {
-            name: placeholder(stored_shape(types[name].shape), types[name].dtype, name="x")
+            name: stand_in(stored_shape(types[name].shape), types[name].dtype, "x")
             for name in node.inputs
             if name and 0 not in types[name].shape
         }
@@ -214,7 +214,7 @@ class Flow:
         if function := next((each.function for each in made if isinstance(each, Returned)), None):
             self.calls.append(self._call(function, named, at))
         elif made:
-            operator = trace(list(named))
+            operator = trace_part(list(named))
             names = {each.buffer: name for each, name in zip(operator.arguments, named.values(), strict=True)}
             inner: dict[Buffer, Buffer] = {}
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from kernelgen.compute.definition import given_name
 from kernelgen.compute.external import External
 from kernelgen.compute.operator import Argument, Formula, Operator, unused
+from kernelgen.compute.tensor import too_large
+from kernelgen.compute.tracing import too_large_to_store
 from kernelgen.compute.value import Value
 from kernelgen.derive.structure import cost, decoded_panel, evaluated_axes, products_in
 from kernelgen.expr.lengths import product
@@ -21,7 +23,7 @@ from kernelgen.graph.fusion import fused_groups, unfused_groups
 from kernelgen.graph.half_precision import widen_halves
 from kernelgen.graph.index_checks import add_index_checks
 from kernelgen.graph.merged_axes import with_merged_axes
-from kernelgen.graph.nodes import Graph, Node
+from kernelgen.graph.nodes import Graph, ModelError, Node
 from kernelgen.graph.quantized_products import find_quantized_products
 from kernelgen.graph.size_arguments import with_size_arguments
 from kernelgen.graph.winograd import filter_minimally
@@ -96,11 +98,19 @@ def _flops(formula: Formula) -> Expr:
     return points * (cost(formula.body, each=1) + bool(formula.reducer))
 
 
+def _check_sizes(flow: Flow, group: Sequence[Formula], outputs: Sequence[Buffer]) -> None:
+    if large := too_large_to_store(group, outputs):
+        of = "".join(f" of {flow.graph.nodes[at]}" for at in flow.origins[large][:1])
+        hint = "; give --dim lower limits" * bool(large.lengths)
+        raise ModelError(f"{too_large(f'a stored result{of}', large.shape)}{hint}")
+
+
 def _step(flow: Flow, group: Sequence[Formula], readers: Mapping[Buffer, set[Buffer]], pinned: set[Buffer]) -> Step:
     own = dict.fromkeys(formula.buffer for formula in group)
     read = dict.fromkeys(each.buffer for formula in group for each in loads_in(formula.body))
     inputs = [buffer for buffer in read if buffer not in own]
     outputs = [buffer for buffer in own if buffer in pinned or readers[buffer] - own.keys()]
+    _check_sizes(flow, group, outputs)
     names: dict[Buffer, Buffer] = {}
     for buffer in (*inputs, *own):
         wanted = (

@@ -5,6 +5,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 import kernelgen as kg
+from kernelgen.compute.tensor import stand_in
 from kernelgen.errors import CompilerError
 from kernelgen.graph.dims import dim, stored_shape
 from kernelgen.graph.flow import size_at
@@ -73,7 +74,7 @@ def rule_for(node: Node) -> Rule | None:
 def placeholders(node: Node, types: Mapping[str, Type]) -> list[kg.Tensor | None]:
     kinds = [types[name] if name else None for name in node.inputs]
     return [
-        kg.placeholder(stored_shape(kind.shape), kind.dtype, f"x{position}") if kind and all(kind.shape) else None
+        stand_in(stored_shape(kind.shape), kind.dtype, f"x{position}") if kind and all(kind.shape) else None
         for position, kind in enumerate(kinds)
     ]
 

@@ -9,7 +9,9 @@ import kernelgen as kg
 from kernelgen.compute.tensor import MAX_ELEMENTS, MAX_RANK
 from kernelgen.compute.value import Value, working_type
 from kernelgen.expr.dtypes import BOOL, identity_of
-from kernelgen.expr.nodes import Bounded, Size
+from kernelgen.expr.facts import NO_FACTS
+from kernelgen.expr.nodes import Bounded, Size, const
+from kernelgen.expr.simplify import substitute
 from kernelgen.graph.dims import (
     assumptions,
     divisor,
@@ -26,10 +28,18 @@ Shape = tuple[int, ...]  # a size may be a `Dim`
 _REDUCERS = {"add": kg.sum, "max": kg.max, "min": kg.min}
 
 
-def checked_shape(shape: Sequence[int], of: str) -> Shape:
+def _is_left_to_fusion(shape: Sequence[int]) -> bool:
+    """Whether no lower default limits would make it fit. It may be the scores of an attention, which are not stored."""
+    least = {size: const(NO_FACTS.bounds(size).low) for size in assumptions().shrinkable}
+    lengths = (NO_FACTS.bounds(substitute(node_of(size), least)).high for size in shape)
+    return max(map(most, shape)) <= MAX_ELEMENTS < math.prod(max(1, length) for length in lengths)
+
+
+def checked_shape(shape: Sequence[int], of: str, is_stored: bool = True) -> Shape:
     if not all(require(size >= 0) for size in shape):
         raise ModelError(f"{of} has the impossible shape {list(shape)}")
-    if len(shape) > MAX_RANK or math.prod(map(most, filter(None, shape))) > MAX_ELEMENTS:
+    is_large = math.prod(map(most, filter(None, shape))) > MAX_ELEMENTS
+    if len(shape) > MAX_RANK or (is_large and (is_stored or not _is_left_to_fusion(shape))):
         sizes = assumptions().too_large = frozenset(var for size in shape for var in node_of(size).variables)
         raise ModelError(
             f"{of} has the shape {list(shape)}; the limits are {MAX_RANK} dimensions and 2**31 - 1 elements"
@@ -58,7 +68,7 @@ class Operand:
     element: Callable[..., Any]
 
     def __post_init__(self) -> None:
-        checked_shape(self.shape, "its result")
+        checked_shape(self.shape, "its result", is_stored=False)
 
     @staticmethod
     def of(tensor: kg.Tensor | None, kind: Type) -> "Operand":

@@ -120,6 +120,7 @@ class Model:
         while True:
             failure = None
             with assuming(domain.conditions) as found:
+                found.shrinkable = frozenset(free.size for free in domain.free if free.name in domain.defaults)
                 try:
                     self._graph(domain.sizes)
                 except ModelError as error:  # it may only follow from what is not yet known of the sizes
@@ -171,6 +172,7 @@ class Model:
 
 def _check_output(graph: Graph, name: str, shape: Sequence[int | str] | None, dtype: str | None) -> None:
     found = graph.types[name]
+    checked_shape(found.shape, f"the output {name!r}")
     if found.dtype not in DTYPES.values():
         raise refusal({f"an output of {found.dtype}": [name]})
     fits = shape is None or (

@@ -131,7 +131,7 @@ def _slice(call: NodeCall) -> Operand:
 
 def _expand(call: NodeCall) -> Operand:
     x = call[0]
-    shape = common_shape(x.shape, checked_shape(call.required(1), "its result"))
+    shape = common_shape(x.shape, checked_shape(call.required(1), "its result", is_stored=False))
     return Operand(shape, x.dtype, lambda *at: x.broadcast(at))
 
 
