@@ -5,7 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from farm.workers.arrays import Array
+from farm.workers.compare import RTOL, widened
 from kernelgen.compute.evaluator import evaluate
+from kernelgen.compute.near_ties import with_near_ties_changed
 from kernelgen.compute.operator import Operator
 
 _JITTERED = (np.float32, np.float64)  # the tolerance of a 16-bit type is far above any such noise
@@ -14,6 +16,19 @@ _JITTER, _MARGIN = 2, 16  # in units in the last place; and over what that is se
 
 def evaluated(operator: str, inputs: Mapping[str, Array]) -> dict[str, Array]:
     return evaluate(Operator.from_json(operator), inputs)
+
+
+def undecided(operator: str, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """Which elements of each output depend on the order of near ties in a top-k, and so have several right values."""
+    if (others := with_near_ties_changed(Operator.from_json(operator), inputs)) is None:
+        return {}
+    outputs = evaluated(operator, inputs)
+
+    def differs(a: Array, b: Array) -> Array:
+        rtol = RTOL.get(a.dtype.name)
+        return np.asarray(a != b if rtol is None else ~np.isclose(widened(a), widened(b), rtol / 2, 0, equal_nan=True))
+
+    return {name: differs(values, others[name]) for name, values in outputs.items()}
 
 
 def rounding_noise(operator: str, inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> dict[str, float]:

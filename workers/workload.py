@@ -30,6 +30,7 @@ from farm.workers.arrays import (
     scalar,
     shaped,
     tolerance_path,
+    unknown_path,
     write_expected,
 )
 from farm.workers.compare import RTOL, large_size
@@ -197,6 +198,14 @@ def _write_tolerances(workload: Workload, operator: str, outputs: Mapping[str, A
         tolerance_path(folder, arg).write_text(repr(max(rtol * large_size(outputs[arg.name]), noise[arg.name])))
 
 
+def _write_undecided(workload: Workload, operator: str, folder: Path) -> None:
+    from farm.workers.evaluation import undecided
+
+    masks = undecided(operator, _inputs(workload, folder))
+    for arg in (arg for arg in workload.args if arg.name in masks and masks[arg.name].any()):
+        masks[arg.name].repeat(dtype_of(arg.dtype).itemsize).tofile(unknown_path(folder, arg))
+
+
 def _write_one_expected(workload: Workload, arg: Arg, value: Any, origin: str, folder: Path) -> None:
     values = _array(value, origin)
     values = values if workload.method.has_verify else _convert(values, arg, origin)
@@ -249,6 +258,7 @@ def write_data(workload: Workload, source: DataSource, folder: Path) -> FileDige
         outputs = _evaluated(workload, source.operator, folder)
         if source.reference is None:
             _write_expected(workload, outputs, "op", "the operator", folder)
+        _write_undecided(workload, source.operator, folder)
         if workload.method.atol is None:
             _write_tolerances(workload, source.operator, outputs, folder)
     if source.reference:
@@ -311,6 +321,8 @@ def write_data_set(workload: Workload, source: DataSource, usual_folder: Path, f
             except Exception as error:  # as for an index that is out of range
                 raise FarmError(f"op: evaluating it: {type(error).__name__}: {error}") from None
     _write_expected(workload, returned, "reference", reference.name if reference else "the operator", folder)
+    if operator and not workload.jitter:
+        _write_undecided(workload, operator, folder)
     if not scale_tolerances(workload, folder, usual_folder):
         raise FarmError("the reference has no finite answer")
     return ranges

@@ -230,11 +230,21 @@ def _scanned(formula: Formula, tensors: Tensors) -> Array:
     return result
 
 
+def along_rows(formula: Formula, expr: Expr, tensors: Tensors) -> Array:
+    """For each of the elements that a top-k chooses among."""
+    axes = [formula.reduce_axes[0] if axis is formula.ordered_axis else axis for axis in formula.axes]
+    return _elementwise(expr, axes, tensors)
+
+
+def order_of(formula: Formula, tensors: Tensors) -> Array:
+    """Of a top-k's whole rows."""
+    keys = along_rows(formula, formula.ordering.args[0], tensors)
+    return np.argsort(~keys, formula.axes.index(formula.ordered_axis), kind="stable")
+
+
 def _ranked(formula: Formula, tensors: Tensors) -> Array:
-    place = formula.axes.index(ranks := formula.ordered_axis)
-    axes = [formula.reduce_axes[0] if axis is ranks else axis for axis in formula.axes]
-    order = np.argsort(~_elementwise(formula.ordering.args[0], axes, tensors), place, kind="stable")
-    return order.take(range(ranks.extent), place).astype(np.int32)
+    ranks = formula.ordered_axis
+    return order_of(formula, tensors).take(range(ranks.extent), formula.axes.index(ranks)).astype(np.int32)
 
 
 @np.errstate(all="ignore")
@@ -288,7 +298,7 @@ def _unstored(operator: Operator) -> set[Buffer]:
     return found
 
 
-def evaluate(operator: Operator, inputs: Mapping[str, Array]) -> dict[str, Array]:
+def evaluate(operator: Operator, inputs: Mapping[str, Array], computed: Callable[[Formula, Tensors], Array] = tensor_of) -> dict[str, Array]:
     """The outputs by name. Sums of floats are taken in float64."""
     tensors: dict[str, Any] = {
         each.buffer.name: np.asarray(inputs[each.buffer.name]).astype(dtype_named(each.buffer.dtype), copy=False)
@@ -297,6 +307,6 @@ def evaluate(operator: Operator, inputs: Mapping[str, Array]) -> dict[str, Array
     }
     unstored = _unstored(operator)
     for formula in operator.formulas:
-        tensors[formula.buffer.name] = formula if formula.buffer in unstored else tensor_of(formula, tensors)
+        tensors[formula.buffer.name] = formula if formula.buffer in unstored else computed(formula, tensors)
     outputs = (each for each in operator.arguments if each.is_output)
     return {each.buffer.name: tensors[each.buffer.name].astype(dtype_named(each.dtype), copy=False) for each in outputs}

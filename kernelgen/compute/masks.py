@@ -7,7 +7,7 @@ import numpy as np
 
 from kernelgen.compute.evaluator import values_of
 from kernelgen.expr.conditions import all_of, any_of, conjuncts, negation
-from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, NARROW_FLOATS
+from kernelgen.expr.dtypes import BOOL, FLOATS, INDEX, NARROW_FLOATS, QUARTERS
 from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.nodes import Const, Expr, Load, Op, const, loads_in, walk
 from kernelgen.expr.simplify import COMPARISONS, make, rebuild, select
@@ -74,6 +74,9 @@ def peeled(expr: Expr, otherwise: float) -> tuple[set[Expr], Expr]:
             is_first = b is const(otherwise, expr.dtype)
             conditions, rest = peeled(a if is_first else b, otherwise)
             return {*conjuncts(test if is_first else negation(test)), *conditions}, rest
+        case Op("cast", (inner,)) if {expr.dtype, inner.dtype} <= {*FLOATS} - {*QUARTERS}:
+            conditions, rest = peeled(inner, otherwise)
+            return conditions, rebuild(expr, [rest])
     return set(), expr
 
 

@@ -1,12 +1,13 @@
 """A reduction over all terms up to an index, or from one on, becomes a scan. As written it would be quadratic."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from kernelgen.compute.operator import Formula, unused
-from kernelgen.expr.conditions import all_of, at_most, conjuncts, excess
+from kernelgen.expr.conditions import all_of, at_most, conjuncts, excess, in_range, negation
+from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.dtypes import identity_of
-from kernelgen.expr.nodes import ZERO, Expr, Op, Var, buffer_over, const, length_of, load, sizes_in, stride_of
-from kernelgen.expr.simplify import kept_in_bounds, make, minimum, select, substitute
+from kernelgen.expr.nodes import TRUE, ZERO, Expr, Op, Var, buffer_over, const, length_of, load, sizes_in, stride_of
+from kernelgen.expr.simplify import kept_in_bounds, make, minimum, select, simplify, substitute
 
 
 def _scanned(formula: Formula, k: Var, term: Expr, last: Expr, taken: Collection[str]) -> list[Formula]:
@@ -28,17 +29,29 @@ def _scanned(formula: Formula, k: Var, term: Expr, last: Expr, taken: Collection
     return [Formula(running, axes, body, "scan"), Formula(formula.buffer, formula.axes, result)]
 
 
+def _orders(k: Var, over: Expr) -> Iterator[tuple[Expr, Expr]]:
+    """The ways to count the terms for which `over` is 0 or less: what `k` then is, and the last count."""
+    top, end = length_of(k) - 1, substitute(over, {k: ZERO})
+    if stride_of(over, k) == -1:
+        yield top - k, top - end
+    elif stride_of(over, k) == 1:
+        yield k, -end
+        if simplify(at_most(-end, top), NO_FACTS.assuming(in_range(end.variables))) is TRUE:
+            yield -end - k, -end  # as for x[i + k], which then no longer depends on i
+
+
 def as_scan(formula: Formula, taken: Collection[str]) -> list[Formula]:
     """The formulas that take its place. A new tensor has none of the `taken` names."""
     match formula:
-        case Formula(_, _, Op("select", (condition, term, other)), "add" | "max" | "min" as reducer, (k,)) if (
-            other is const(identity_of(reducer, term.dtype), term.dtype)
-        ):
-            for part in conjuncts(condition):
-                over, rest = excess(part), select(all_of(set(conjuncts(condition)) - {part}), term, other)
-                if over is None or part.buffers or (stride := stride_of(over, k)) not in (1, -1):
+        case Formula(_, _, Op("select", (test, a, b)), "add" | "max" | "min" as reducer, (k,)) if (
+            identity := const(identity_of(reducer, a.dtype), a.dtype)
+        ) in (a, b):
+            parts, term = (conjuncts(test), a) if b is identity else (conjuncts(negation(test)), b)
+            for part in parts:
+                if part.buffers or (over := excess(part)) is None:
                     continue
-                if (bounding := over.variables - {k, *sizes_in(over)}) and bounding.isdisjoint(rest.variables):
-                    backwards = {k: length_of(k) - 1 - k} if stride == -1 else {}
-                    return _scanned(formula, k, substitute(rest, backwards), k - substitute(over, backwards), taken)
+                rest, bounding = select(all_of(set(parts) - {part}), term, identity), over.variables - {k, *sizes_in(over)}
+                for at, last in _orders(k, over) if bounding else ():
+                    if bounding.isdisjoint((counted := substitute(rest, {k: at})).variables):
+                        return _scanned(formula, k, counted, last, taken)
     return [formula]

@@ -17,6 +17,7 @@ from kernelgen.compute.tracing import trace
 from kernelgen.derive.space import derive_schedule
 from kernelgen.errors import DefinitionError, ScheduleError
 from kernelgen.expr.nodes import TRUE
+from kernelgen.graph.nodes import ModelError
 from kernelgen.graph.steps import steps_of
 from kernelgen.ir.statements import Allocate
 from kernelgen.machine import Cpu
@@ -178,10 +179,10 @@ BLIND_ROWS = {
 }
 
 
-@pytest.mark.parametrize("form", BLIND_ROWS)
-def test_a_row_that_sees_no_key_gets_what_its_formula_says(form):
+@pytest.mark.parametrize(("form", "dtype"), [*((form, "float32") for form in BLIND_ROWS), ("cleared where hidden", "float16")])
+def test_a_row_that_sees_no_key_gets_what_its_formula_says(form, dtype):
     is_guarded, weight = BLIND_ROWS[form]
-    q, k, v = (kg.placeholder((3, 4), name=name) for name in "qkv")
+    q, k, v = (kg.placeholder((3, 4), dtype, name) for name in "qkv")
     c, n = kg.reduce_axis(4), kg.reduce_axis(3)
     score = kg.compute((3, 3), lambda i, j: kg.where(j < i, kg.sum(q[i, c] * k[j, c], c), -math.inf))
     top = kg.compute(3, lambda i: kg.max(score[i, n], n))
@@ -190,3 +191,18 @@ def test_a_row_that_sees_no_key_gets_what_its_formula_says(form):
     total = kg.compute(3, lambda i: kg.sum(power[i, n], n))
     y = kg.compute((3, 4), lambda i, d: kg.sum(weight(power[i, n], total[i], top[i], n < i) * v[n, d], n), "y")
     Compiled([q, k, v, y], 'online_softmax("y", 2, 2)').run()
+
+
+def test_a_models_scores_have_a_limit_only_if_they_are_stored(tmp_path):
+    def steps(between, level=2):
+        net = Net()
+        q, k, v = (net.input(name, [1, "length", 8]) for name in "qkv")
+        scores = net.op("MatMul", q, net.op("Transpose", k, perm=[0, 2, 1]))
+        path = net.save(tmp_path / "net.onnx", net.op("MatMul", net.op(between, scores), v))
+        network = Network(CompileOptions(path, tmp_path, dims={"length": range(1, 65_537)}))
+        return steps_of(network.flow(1, level), level, CPU, {})
+
+    assert len(steps("Softmax")) == 1
+    for unfused in (("Relu",), ("Softmax", 0)):
+        with pytest.raises(ModelError, match=r"MatMul.* the limits are .* give --dim lower limits"):
+            steps(*unfused)

@@ -5,6 +5,8 @@ import pytest
 
 import kernelgen as kg
 from kernelgen.compiler import source_of
+from kernelgen.compute.evaluator import evaluate
+from kernelgen.compute.near_ties import with_near_ties_changed
 from kernelgen.compute.tracing import trace
 from kernelgen.derive.space import derive_schedule
 from kernelgen.errors import DefinitionError, ScheduleError
@@ -145,6 +147,35 @@ X, WHOLE, K = kg.placeholder((4, 6), name="x"), kg.placeholder(6, "int32"), kg.r
 def test_a_bad_definition(define, cause):
     with pytest.raises(DefinitionError, match=cause):
         define()
+
+
+@pytest.mark.parametrize(
+    ("extent", "term", "expected"),
+    [
+        (lambda i: 6 - i, lambda i, k: X[0, i + k], lambda x: x[::-1].cumsum()[::-1]),
+        (lambda i: 5 - i, lambda i, k: X[0, i + k], lambda x: x[::-1].cumsum()[::-1] - x[-1]),
+        (lambda i: 6, lambda i, k: kg.where(k > i, 0, X[0, k]), np.cumsum),
+    ],
+)
+def test_other_ways_to_write_a_running_sum_become_scans(extent, term, expected):
+    y = kg.compute(6, lambda i: kg.sum(term(i, k := kg.reduce_axis(extent(i))), k))
+    assert not any(each.is_reduction for each in (operator := trace([X, y])).formulas)
+    inputs = running.random_inputs(operator)
+    np.testing.assert_allclose(evaluate(operator, inputs)["output"], expected(inputs[X.name][0]), atol=1e-6)
+
+
+def test_an_integer_to_a_negative_power_is_truncated():
+    operator = trace([WHOLE, kg.compute(6, lambda i: WHOLE[i] ** -1)])
+    assert evaluate(operator, {WHOLE.name: np.int32([-2, -1, 1, 2, 3, 9])})["output"].tolist() == [0, -1, 1, 0, 0, 0]
+
+
+def test_rounding_may_order_only_computed_floats_that_are_nearly_equal():
+    x = kg.placeholder(6, name="x")
+    inputs = {"x": np.float32([1, 5, 1.0000001, 3, -2, 5])}
+    assert with_near_ties_changed(trace([x, *kg.top_k(x, 4)]), inputs) is None
+    operator = trace([x, *kg.top_k(kg.compute(6, lambda i: x[i] * 3), 4)])
+    assert evaluate(operator, inputs)["indices"].tolist() == [1, 5, 3, 2]
+    assert with_near_ties_changed(operator, inputs)["indices"].tolist() == [5, 1, 3, 0]
 
 
 @pytest.mark.parametrize(

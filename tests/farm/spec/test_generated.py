@@ -39,6 +39,10 @@ def cancelling(R, C):
 
 def ending(R, C):
     import os; os._exit(3)
+
+def likeliest(R, C):
+    x = kg.placeholder((R, C), name="x")
+    return [x, kg.top_k(kg.compute((R, C), lambda r, c: kg.exp(x[r, c] / 100)), 200)[1]]
 """
 
 
@@ -97,6 +101,15 @@ def test_a_schedule_by_hand_has_parameters_and_is_checked_against_the_reference(
 
 def test_an_output_that_is_all_rounding_error_passes(project, farm_here):
     assert farm_here("run", spec(project, op="ops.py:cancelling", shapes=[{"R": 50, "C": 300}]))["status"] == "ok"
+
+
+def test_a_top_k_may_order_near_ties_either_way_but_no_others(project):
+    keys = {"op": "ops.py:likeliest", "shapes": [{"R": 20, "C": 200}]}
+    order = "import numpy as np\ndef order(x): return np.argsort(-np.round(x * {}), kind='stable')"
+    for steps, status in ((1e4, "ok"), (10, "wrong_result")):
+        reference = project.write(f"{status}.py", order.format(steps))
+        with Rig(spec(project, **keys, reference=f"{reference}:order")) as rig:
+            assert rig.trial().status == status
 
 
 def test_the_version_follows_the_operator_and_the_generator(project, monkeypatch):
