@@ -298,7 +298,9 @@ def _unstored(operator: Operator) -> set[Buffer]:
     return found
 
 
-def evaluate(operator: Operator, inputs: Mapping[str, Array], computed: Callable[[Formula, Tensors], Array] = tensor_of) -> dict[str, Array]:
+def evaluate(
+    operator: Operator, inputs: Mapping[str, Array], computed: Callable[[Formula, Tensors], Array] = tensor_of
+) -> dict[str, Array]:
     """The outputs by name. Sums of floats are taken in float64."""
     tensors: dict[str, Any] = {
         each.buffer.name: np.asarray(inputs[each.buffer.name]).astype(dtype_named(each.buffer.dtype), copy=False)

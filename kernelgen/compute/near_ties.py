@@ -49,7 +49,9 @@ def _rotated(formula: Formula, floats: Expr, tensors: Tensors) -> Array:
 def with_near_ties_changed(operator: Operator, inputs: Mapping[str, Array]) -> dict[str, Array] | None:
     """The outputs, if rounding had ordered all near ties otherwise. None if it can decide no order."""
     rounded = _rounded(operator)
-    unsure = {each.buffer: its for each in operator.formulas if each.buffer in rounded and (its := _ranked_floats(each))}
+    unsure = {
+        each.buffer: its for each in operator.formulas if each.buffer in rounded and (its := _ranked_floats(each))
+    }
 
     def computed(formula: Formula, tensors: Tensors) -> Array:
         floats = unsure.get(formula.buffer)

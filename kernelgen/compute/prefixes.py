@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 
 from kernelgen.compute.operator import Formula, unused
 from kernelgen.expr.conditions import all_of, at_most, conjuncts, excess, in_range, negation
-from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.dtypes import identity_of
+from kernelgen.expr.facts import NO_FACTS
 from kernelgen.expr.nodes import TRUE, ZERO, Expr, Op, Var, buffer_over, const, length_of, load, sizes_in, stride_of
 from kernelgen.expr.simplify import kept_in_bounds, make, minimum, select, simplify, substitute
 
@@ -50,7 +50,10 @@ def as_scan(formula: Formula, taken: Collection[str]) -> list[Formula]:
             for part in parts:
                 if part.buffers or (over := excess(part)) is None:
                     continue
-                rest, bounding = select(all_of(set(parts) - {part}), term, identity), over.variables - {k, *sizes_in(over)}
+                rest, bounding = (
+                    select(all_of(set(parts) - {part}), term, identity),
+                    over.variables - {k, *sizes_in(over)},
+                )
                 for at, last in _orders(k, over) if bounding else ():
                     if bounding.isdisjoint((counted := substitute(rest, {k: at})).variables):
                         return _scanned(formula, k, counted, last, taken)

@@ -179,7 +179,9 @@ BLIND_ROWS = {
 }
 
 
-@pytest.mark.parametrize(("form", "dtype"), [*((form, "float32") for form in BLIND_ROWS), ("cleared where hidden", "float16")])
+@pytest.mark.parametrize(
+    ("form", "dtype"), [*((form, "float32") for form in BLIND_ROWS), ("cleared where hidden", "float16")]
+)
 def test_a_row_that_sees_no_key_gets_what_its_formula_says(form, dtype):
     is_guarded, weight = BLIND_ROWS[form]
     q, k, v = (kg.placeholder((3, 4), dtype, name) for name in "qkv")
@@ -190,7 +192,9 @@ def test_a_row_that_sees_no_key_gets_what_its_formula_says(form, dtype):
     power = kg.compute((3, 3), lambda i, j: kg.exp(score[i, j] - shift[i]))
     total = kg.compute(3, lambda i: kg.sum(power[i, n], n))
     y = kg.compute((3, 4), lambda i, d: kg.sum(weight(power[i, n], total[i], top[i], n < i) * v[n, d], n), "y")
-    Compiled([q, k, v, y], 'online_softmax("y", 2, 2)').run()
+    operator = trace([q, k, v, y])
+    (found,) = attentions(operator.formulas, [each.buffer for each in operator.arguments])
+    Compiled([q, k, v, y], f'online_softmax("{found.head.buffer.name}", 2, 2)').run()
 
 
 def test_a_models_scores_have_a_limit_only_if_they_are_stored(tmp_path):

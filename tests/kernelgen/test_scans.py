@@ -158,8 +158,8 @@ def test_a_bad_definition(define, cause):
     ],
 )
 def test_other_ways_to_write_a_running_sum_become_scans(extent, term, expected):
-    y = kg.compute(6, lambda i: kg.sum(term(i, k := kg.reduce_axis(extent(i))), k))
-    assert not any(each.is_reduction for each in (operator := trace([X, y])).formulas)
+    operator = trace([X, kg.compute(6, lambda i: kg.sum(term(i, k := kg.reduce_axis(extent(i))), k))])
+    assert not any(each.is_reduction for each in operator.formulas)
     inputs = running.random_inputs(operator)
     np.testing.assert_allclose(evaluate(operator, inputs)["output"], expected(inputs[X.name][0]), atol=1e-6)
 
