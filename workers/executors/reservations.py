@@ -18,6 +18,7 @@ LINGER_S = 3.0  # for which a lease may go unused. A GPU's next job would need a
 TURN_S = 20.0  # for which another job waits before it is given some of what the run holds
 _STAND_BACK_S = 3.0  # after that the run asks for nothing, so that the other job can take it
 _DIRECT_S = 3.0  # a request for what looked free is withdrawn after this long
+_REQUEST_S = 0.1  # and this much later for each other one, since the cluster serves them in turn
 _QUEUED = 32  # requests of a kind that wait at the cluster, at most
 _SMOOTHING_S = 2.0  # so that a moment's backlog starts no node
 _MISSES, _MISS_S = 3, 600.0  # after so many new nodes of the wrong kind within that time, no more are asked for
@@ -168,10 +169,10 @@ class Reservations:
 
     def _give_back(self, starting: Collection[str]) -> None:
         now, used = self._balanced_at, {node_id: each.collect_use() for node_id, each in self.holdings.items()}
-        counted = Counter[str]()
+        counted, ungranted = Counter[str](), sum(entry.grant is None for entry in self._entries)
         for entry in list(self._entries):
             if (grant := entry.grant) is None:
-                if entry.is_direct and now - entry.used_at > _DIRECT_S:
+                if entry.is_direct and now - entry.used_at > _DIRECT_S + _REQUEST_S * ungranted:
                     self._withdraw([entry])
                 continue
             if not entry.is_closed:

@@ -1,6 +1,7 @@
 """Reserves GPUs and cores from Ray, as placement groups of one bundle. Those need no process of their own."""
 
 import threading
+import time
 from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -12,7 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from farm.workers.executors.survey import GPU, Ask, Grant
 
 ACCELERATOR = "accelerator_type:"  # with a type, the resource by which both of Ray's autoscalers know it
-_IDENTIFY_S = 120.0
+_IDENTIFY_S, _LOOK_S = 120.0, 0.2
 
 
 class _Lease:
@@ -65,15 +66,22 @@ class Leases:
             group = ready.result()
             lease.is_placed = True
             (node_id,) = ray.util.placement_group_table(group)["bundles_to_node_id"].values()
-            lease.granted.set_result(self._gpu_of(group, node_id) if ask.resource == GPU else Grant(node_id, None))
+            lease.granted.set_result(
+                self._gpu_of(lease, group, node_id) if ask.resource == GPU else Grant(node_id, None)
+            )
         except Exception as error:  # it was withdrawn, or its node has gone
             lease.granted.set_exception(error)
 
-    def _gpu_of(self, group: PlacementGroup, node_id: str) -> Grant:
+    def _gpu_of(self, lease: _Lease, group: PlacementGroup, node_id: str) -> Grant:
         """Only a task in the bundle is told which of the node's GPUs that is."""
         task = self._identify.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0))
         with self._asking[node_id]:
-            node_id, (gpu,) = ray.get(task.remote(), timeout=_IDENTIFY_S)
+            answer, deadline = None if lease.is_released else task.remote(), time.monotonic() + _IDENTIFY_S
+            # A lease may be withdrawn just as it is placed. Its task then never runs, and must not hold up the others.
+            while answer is None or not ray.wait([answer], timeout=_LOOK_S)[0]:
+                if lease.is_released or time.monotonic() > deadline:
+                    raise TimeoutError("Ray did not say which GPU it has reserved")
+            node_id, (gpu,) = ray.get(answer)
         return Grant(node_id, str(gpu))
 
     def _remove(self, lease: _Lease) -> None:
