@@ -65,7 +65,7 @@ def _growths(graph: Graph) -> set[tuple[Expr, Expr]]:
     pairs = (zip(a, b, strict=True) for a in shapes[0] for b in shapes[1] if len(a) == len(b))
     changes = ([(a, b) for a, b in pair if a != b] for pair in pairs)
     grown = [its[0] for its in changes if len(its) == 1 and not is_fixed(its[0][0])]
-    sizes = ((node_of(a), node_of(b - a)) for a, b in grown if (b > a) is True)
+    sizes = ((node_of(a), node_of(b - a)) for a, b in grown if (b >= a) is True)
     found = {(kept, added) for kept, added in sizes if kept.variables.isdisjoint(added.variables)}
     # The new rows may be an input of the cache's own form. The cache is the one that comes first.
     firsts = {

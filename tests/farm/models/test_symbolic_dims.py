@@ -134,6 +134,16 @@ def test_a_c_program_decodes_in_place(decoding, tmp_path):
     ]
 
 
+def test_a_cache_is_found_where_no_rows_may_be_added_or_they_have_its_form(tmp_path):
+    net = Net()
+    x, past = net.input("x", [1, "length", 4]), net.input("past", [1, "kept", 4])
+    path = net.save(tmp_path / "m.onnx", net.op("Concat", past, net.op("Relu", x), axis=1))
+    for dims, least in (({}, 1), ({"length": range(5)}, 0)):
+        found = Network(CompileOptions(path, tmp_path, dims=dims)).dimensions.description()
+        assert found["caches"] == [{"input": 1, "output": 0, "axis": 1}]
+        assert [its["least"] for its in found["dims"].values()] == [least, 0]
+
+
 def test_a_short_table_of_positions_leaves_the_batch_unlimited(tmp_path):
     net = Net()
     x = net.input("x", ["batch", "length", 4])
