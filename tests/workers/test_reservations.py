@@ -129,8 +129,10 @@ def test_only_the_named_group_grows_and_only_to_the_cap():
 def test_new_nodes_of_the_wrong_kind_are_not_asked_for_without_end():
     cluster = SimulatedCluster([Machine(1)], [Machine(1, cpu="other")])
     with run_on(cluster, "c", most_devices=2) as (client,):
-        client.start("cpu", 150).finish()
-    assert len(cluster.started) == 3
+        client.start("cpu", 250).finish()
+        started = len(cluster.started)  # a node whose lease ends before its worker reports is not counted
+        client.start("cpu", 100).finish()
+    assert len(cluster.started) == started >= 3
 
 
 def test_a_run_waits_for_gpus_that_others_hold_and_hands_some_over_in_turn():

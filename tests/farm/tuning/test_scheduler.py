@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+import time
 
 import farm
 from farm.db import queries
@@ -23,6 +24,7 @@ class Recording(SimulatedNode):
 
     def measure(self, job, device):
         self.searched += [job.builds[0].resources["N"]] * (job.plan.best_ms is not None)
+        time.sleep(0.002)  # a loop that never waits keeps the GIL from the threads that prepare the next task
         return super().measure(job, device)
 
 
