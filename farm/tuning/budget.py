@@ -71,7 +71,7 @@ class PerTaskBudget(Budget):
 
     def choose(self, searching: Collection[TuningTask]) -> TuningTask | None:
         able = (task for task in searching if not self.is_spent(task))
-        return min(able, key=lambda task: task.statistics.in_flight, default=None)
+        return min(able, key=lambda task: (task.statistics.in_flight, task.progress.spent_s), default=None)
 
     def admit(self, task: TuningTask, active: Collection[TuningTask], open_tasks: int, waiting: int) -> bool:
         return sum(not self.is_spent(each) for each in active) < max(self._pool.devices, 1)

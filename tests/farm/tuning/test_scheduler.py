@@ -3,7 +3,6 @@
 import functools
 import re
 import sys
-import time
 
 import farm
 from farm.db import queries
@@ -11,6 +10,7 @@ from farm.db.database import Database
 from farm.db.location import Location
 from farm.search.strategies import Candidate, Strategy
 from farm.spec.loading import load_kernel
+from farm.tuning import session
 from farm.tuning.options import SearchOptions
 from farm.tuning.session import TuneOptions, tune
 from farm.workers.executors.messages import Fatal
@@ -24,7 +24,6 @@ class Recording(SimulatedNode):
 
     def measure(self, job, device):
         self.searched += [job.builds[0].resources["N"]] * (job.plan.best_ms is not None)
-        time.sleep(0.002)  # a loop that never waits keeps the GIL from the threads that prepare the next task
         return super().measure(job, device)
 
 
@@ -37,7 +36,14 @@ def tuned(tmp_path, open_executor, **budget):
     return outcome, [[row["config"]["X"] for row in trials if row["shape"] == {"N": n}] for n in (1, 2)]
 
 
-def test_two_devices_tune_two_shapes_at_once(tmp_path):
+def test_two_devices_tune_two_shapes_at_once(tmp_path, monkeypatch):
+    async def with_all_data(run, workloads, prepare=session._TuneRun.prepare):
+        """Making data pauses for any timing on this machine, which could outlast the first shape's search."""
+        await prepare(run, workloads)
+        for problem in run._problems:
+            await workloads.prepare(problem)
+
+    monkeypatch.setattr(session._TuneRun, "prepare", with_all_data)
     outcome, tried = tuned(tmp_path, functools.partial(InlineExecutor, node := Recording(), devices=2), time_s=1.5)
     assert [(each.shape, each.config) for each in outcome.results] == [({"N": n}, {"X": 5}) for n in (1, 2)]
     assert sum(map(int.__ne__, node.searched, node.searched[1:])) > 10
