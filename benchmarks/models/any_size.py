@@ -171,8 +171,6 @@ def main(
     """--threads is 1 and then 2 by default. --time is seconds of tuning. --models is where the models are kept."""
     print(f"ONNX Runtime {onnxruntime.__version__}")
     for name in names or CASES:
-        if not (path := models / name / "model.onnx").exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            CASES[name].make(path)
+        path = exports.kept(models / name, CASES[name].make)
         for count in threads or (1, 2):
             compare(name, CASES[name], path, count, time)

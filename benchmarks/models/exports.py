@@ -1,8 +1,17 @@
 """Published models as ONNX files: downloaded from Hugging Face, or exported by torch with their sizes symbolic."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+
+def kept(folder: Path, make: Callable[[Path], object]) -> Path:
+    """The model's file, which is made if its folder does not have it yet."""
+    if not (path := folder / "model.onnx").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        make(path)
+    return path
 
 
 def fetch_minilm(path: Path, file: str = "model.onnx") -> None:

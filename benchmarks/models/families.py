@@ -4,6 +4,7 @@ Each has the operators of its family in transformers, with few layers and seeded
 The batch and a text's length are symbolic, and each model runs at two sizes.
 """
 
+import functools
 import time
 import warnings
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ import numpy as np
 
 import farm
 from benchmarks.measuring import new_folder
+from benchmarks.models import exports
 from benchmarks.report import Names, benchmark, targets
 from farm.models.compiling import compile_model
 from farm.models.options import CompileOptions
@@ -123,9 +125,7 @@ def main(names: Names = None, legacy: bool = False, models: Path = Path("build/m
     """--legacy takes torch's TorchScript exporter. --models is the folder where the exports are kept."""
     agreeing = 0
     for name in (names := names or list(FAMILIES)):
-        if not (path := models / f"{name}{'-legacy' * legacy}" / "model.onnx").exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            _export(name, path, legacy)
+        path = exports.kept(models / f"{name}{'-legacy' * legacy}", functools.partial(_export, name, is_legacy=legacy))
         began = time.monotonic()
         try:
             error = _error(path, FAMILIES[name])

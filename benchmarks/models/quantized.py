@@ -22,10 +22,7 @@ _FLOAT16 = "minilm-float16"
 
 
 def _file(name: str, models: Path) -> Path:
-    if not (path := models / name / "model.onnx").exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        (_to_float16 if name == _FLOAT16 else (any_size.CASES | CASES)[name].make)(path)
-    return path
+    return exports.kept(models / name, _to_float16 if name == _FLOAT16 else (any_size.CASES | CASES)[name].make)
 
 
 def _to_4_bits(path: Path, accuracy_level: int | None = None) -> None:

@@ -63,11 +63,7 @@ CASES = {
 
 
 def fetched(name: str, folder: Path) -> Path:
-    """The model's file, which is made if the folder does not have it yet."""
-    if not (path := folder / name / "model.onnx").exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        CASES[name].make(path)
-    return path
+    return exports.kept(folder / name, CASES[name].make)
 
 
 def _median_s(call: Callable[[], object]) -> float:
